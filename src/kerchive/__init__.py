@@ -1,0 +1,53 @@
+"""Save any Keras model, with everything needed to go on training it, to one HDF5 file."""
+
+from kerchive.api import (
+    Archive,
+    RestoreReport,
+    SaveReport,
+    VerifyReport,
+    __version__,
+    load,
+    open,
+    restore,
+    save,
+    verify,
+)
+from kerchive.errors import (
+    CorruptError,
+    ExistsError,
+    FormatError,
+    KerchiveError,
+    MismatchError,
+    NotFoundError,
+    RebuildError,
+    StoreError,
+    TrustError,
+    UnsavableError,
+    UsageError,
+    VersionError,
+)
+
+__all__ = [
+    "Archive",
+    "CorruptError",
+    "ExistsError",
+    "FormatError",
+    "KerchiveError",
+    "MismatchError",
+    "NotFoundError",
+    "RebuildError",
+    "RestoreReport",
+    "SaveReport",
+    "StoreError",
+    "TrustError",
+    "UnsavableError",
+    "UsageError",
+    "VerifyReport",
+    "VersionError",
+    "__version__",
+    "load",
+    "open",
+    "restore",
+    "save",
+    "verify",
+]

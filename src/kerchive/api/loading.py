@@ -1,0 +1,154 @@
+"""`load` and `restore`."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from numpy.typing import NDArray
+
+from kerchive import frameworks, stores
+from kerchive.api.reports import RestoreReport
+from kerchive.archive import ArchiveFile
+from kerchive.capture import fill
+from kerchive.capture import load as loader
+from kerchive.capture.trust import Consent
+from kerchive.errors import UsageError
+from kerchive.snapshot import paths
+from kerchive.snapshot.data import Decoder
+
+
+class _ReadAhead:
+    """Reads a model's variables on other threads while its layers are being built."""
+
+    def __init__(self, file: ArchiveFile, pool: ThreadPoolExecutor, *, compile: bool) -> None:
+        self._file = file
+        self._pool = pool
+        state = file.manifest.state
+        unwanted = {paths.STATE, *(() if compile else state.optimizers)}
+        self._ahead = [p for p in state.variables if unwanted.isdisjoint(paths.lineage(p))]
+        self._future: Future[list[NDArray[Any]]] | None = None
+
+    def start(self) -> None:
+        self._future = self._pool.submit(self._file.read, self._ahead)
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        ready: dict[str, NDArray[Any]] = {}
+        if self._future is not None and not set(paths).isdisjoint(self._ahead):
+            ready = dict(zip(self._ahead, self._future.result(), strict=True))
+        rest = [path for path in paths if path not in ready]
+        ready.update(zip(rest, self._file.read(rest), strict=True))
+        return [ready[path] for path in paths]
+
+
+def _names(given: str | Iterable[Any], argument: str) -> tuple[str, ...]:
+    items = [given] if isinstance(given, str) else given
+    if isinstance(items, Iterable):
+        names = tuple(getattr(item, "__name__", item) for item in items)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise UsageError(f"{argument}= takes a list of names, but got {given!r}.")
+
+
+def _by_name(custom_objects: Mapping[str, Any] | Iterable[Any] | None) -> dict[str, Any]:
+    if custom_objects is None or isinstance(custom_objects, Mapping):
+        return dict(custom_objects or {})
+    if isinstance(custom_objects, Iterable):
+        items = list(custom_objects)
+        if all(hasattr(item, "__name__") for item in items):
+            return {item.__name__: item for item in items}
+    raise UsageError("custom_objects= takes a dict of classes and functions by name, or a list.")
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    custom_objects: Mapping[str, Any] | Iterable[Any] | None = None,
+    trusted: str | Iterable[str] = (),
+    run_code: bool = False,
+    compile: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Build the model in a file, ready to predict and to go on training.
+
+    Nothing is built until the whole file has passed the trust check.
+
+    Args:
+        source: The file to read.
+        custom_objects: Classes and functions that the model uses, by name.
+        trusted: Modules and packages from which the file may import classes and functions.
+        run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
+        compile: False leaves out the optimizer, the loss and the metrics.
+        storage_options: Options for the store; a local path takes none.
+    """
+    if not isinstance(run_code, bool):
+        raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")
+    consent = Consent(_by_name(custom_objects), _names(trusted, "trusted"), run_code)
+    with (
+        contextlib.closing(ArchiveFile(stores.locate(source, storage_options))) as file,
+        ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
+    ):
+        tensors = _ReadAhead(file, pool, compile=compile)
+        snapshot = dataclasses.replace(file.snapshot(), tensors=tensors)
+        loader.architecture_of(snapshot)
+        fw = frameworks.named(file.manifest.writer.framework)
+        return loader.load(fw, snapshot, consent, compile=compile, on_cleared=tensors.start)
+
+
+def restore(
+    obj: Any,
+    source: str | os.PathLike[str],
+    *,
+    state: MutableMapping[str, Any] | None = None,
+    only: str | Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    strict: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> RestoreReport:
+    """Fill an existing model or optimizer. If that fails, nothing has been changed.
+
+    It builds nothing that the file names, and so needs no trust.
+
+    Args:
+        obj: A Keras model or optimizer.
+        source: The file to read.
+        state: The objects to fill, under the names that `save` was given. Entries that are plain
+            data are replaced in this dict.
+        only: Paths or glob patterns; all else is left as it is.
+        rename: Maps a path in the file to the path in the model that it should fill.
+        strict: False restores what fits, and lists the rest in the report.
+        storage_options: Options for the store; a local path takes none.
+    """
+    fw = frameworks.of(obj)
+    if state is not None and not isinstance(state, MutableMapping):
+        raise UsageError('state= takes a dict with text keys, such as state={"rng": rng}.')
+    if rename is not None and not (
+        isinstance(rename, Mapping) and all(isinstance(n, str) for n in (*rename, *rename.values()))
+    ):
+        raise UsageError('rename= takes a dict of paths, such as rename={"old_head": "head"}.')
+    patterns = None if only is None else _names(only, "only")
+    with contextlib.closing(ArchiveFile(stores.locate(source, storage_options))) as file:
+        metadata = Decoder(lambda path: file.read([path])[0]).decode(file.manifest.metadata)
+        outcome = fill.restore(
+            fw, file.snapshot(), obj, state=state, only=patterns, rename=rename, strict=strict
+        )
+    plan = outcome.plan
+    restored = [place.path for place in (*plan.variables, *plan.cells)]
+    filled = set(restored)
+    return RestoreReport(
+        source=file.name,
+        restored=tuple(path for path in restored if not path.endswith(paths.ATTRIBUTES)),
+        missing=tuple(plan.missing),
+        unused=tuple(plan.unused),
+        mismatched=plan.mismatched,
+        deferred=tuple(path for tensors in plan.waiting.values() for path in tensors),
+        other_settings=tuple(outcome.other_settings),
+        state={
+            key: value
+            for key, value in (state or {}).items()
+            if paths.join(paths.STATE, paths.escape(key)) in filled
+        },
+        metadata={} if metadata is None else metadata,
+    )

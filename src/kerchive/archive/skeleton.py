@@ -1,0 +1,161 @@
+"""Lay a file out in memory, with a hole where each dataset's bytes belong.
+
+h5py never touches the real file: it can crash on a full disk, and its global lock would stall
+every other HDF5 reader in the process for as long as the write takes.
+"""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5g, h5p, h5s
+
+from kerchive.archive import layout, stock_view
+from kerchive.snapshot import Snapshot, buffers
+
+_PAGE_BYTES = 16 << 10
+
+
+class _SparseFile(io.RawIOBase):
+    """A file that takes memory only for the pages written to."""
+
+    def __init__(self) -> None:
+        self._pages: dict[int, bytearray] = {}
+        self._position = 0
+        self.size = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self._position if size is None else size
+        return self.size
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        total = len(rest)
+        while rest:
+            number, start = divmod(self._position, _PAGE_BYTES)
+            piece, rest = rest[: _PAGE_BYTES - start], rest[_PAGE_BYTES - start :]
+            if number not in self._pages:
+                self._pages[number] = bytearray(_PAGE_BYTES)
+            self._pages[number][start : start + len(piece)] = piece
+            self._position += len(piece)
+        self.size = max(self.size, self._position)
+        return total
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        target[:] = self.between(self._position, self._position + len(target))
+        self._position += len(target)
+        return len(target)
+
+    def between(self, start: int, stop: int) -> bytes:
+        pieces = []
+        while start < stop:
+            number, within = divmod(start, _PAGE_BYTES)
+            length = min(stop - start, _PAGE_BYTES - within)
+            page = self._pages.get(number)
+            pieces.append(bytes(length) if page is None else page[within : within + length])
+            start += length
+        return b"".join(pieces)
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    image: _SparseFile
+    manifest_offset: int
+    # Empty tensors have no bytes, and so no offset.
+    tensor_offsets: dict[str, int]
+    checksums_offset: int
+
+
+class _Datasets:
+    """Creates datasets through h5py's low-level API, which is several times faster."""
+
+    def __init__(self) -> None:
+        self._options = h5p.create(h5p.DATASET_CREATE)
+        self._options.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+        self._options.set_fill_time(h5d.FILL_TIME_NEVER)
+        self._options.set_obj_track_times(False)
+        self._links = h5p.create(h5p.LINK_CREATE)
+        self._links.set_char_encoding(h5py.h5t.CSET_UTF8)
+        self._group_options = h5p.create(h5p.GROUP_CREATE)
+        self._group_options.set_obj_track_times(False)
+        self._spaces: dict[tuple[int, ...], Any] = {(): h5s.create(h5s.SCALAR)}
+
+    def group(self, parent: Any, name: str) -> Any:
+        return h5g.create(parent, name.encode(), lcpl=self._links, gcpl=self._group_options)
+
+    def create(self, parent: Any, name: str, dtype: str, shape: tuple[int, ...]) -> Any:
+        if shape not in self._spaces:
+            self._spaces[shape] = h5s.create_simple(shape)
+        kind, space = layout.hdf5_type(dtype), self._spaces[shape]
+        dataset = h5d.create(parent, name.encode(), kind, space, self._options, self._links)
+        if layout.is_tagged(dtype):
+            h5py.Dataset(dataset).attrs[layout.DTYPE_ATTRIBUTE] = np.bytes_(dtype)
+        return dataset
+
+
+def _metadata_estimate(snapshot: Snapshot) -> int:
+    """About what HDF5's own records take, so that they sit together at the start of the file."""
+    tensors = snapshot.manifest.tensors
+    groups = {path.rpartition("/")[0] for path in tensors}
+    estimate = 2048 + 300 * len(tensors) + 200 * len(groups)
+    if view := snapshot.stock_view:
+        estimate += 400 * len(view.layers) + len(view.model_config or "")
+    return estimate
+
+
+def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
+    image = _SparseFile()
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, image)
+    # From this version on, HDF5 checksums its own records.
+    access.set_libver_bounds(h5f.LIBVER_V110, h5f.LIBVER_V110)
+    access.set_alignment(1, buffers.ALIGNMENT)
+    access.set_meta_block_size(_metadata_estimate(snapshot))
+    creation = h5p.create(h5p.FILE_CREATE)
+    creation.set_obj_track_times(False)
+    name = f"kerchive-skeleton-{id(image)}".encode()
+    with h5py.File(h5f.create(name, h5f.ACC_TRUNC, fcpl=creation, fapl=access)) as file:
+        offsets = _populate(file, snapshot, manifest)
+    return Skeleton(image, *offsets)
+
+
+def _populate(file: Any, snapshot: Snapshot, manifest: bytes) -> tuple[int, dict[str, int], int]:
+    datasets = _Datasets()
+    root = datasets.group(file.id, layout.GROUP)
+    attributes = h5py.Group(root).attrs
+    attributes[layout.VERSION_ATTRIBUTE] = np.int64(snapshot.manifest.format_version)
+    attributes[layout.MANIFEST_CHECKSUM_ATTRIBUTE] = np.uint64(layout.checksum(manifest))
+    manifest_offset = datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)).get_offset()
+
+    groups = {"": datasets.group(root, layout.TENSORS)}
+
+    def group_at(path: str) -> Any:
+        if path not in groups:
+            parent, _, name = path.rpartition("/")
+            groups[path] = datasets.group(group_at(parent), name)
+        return groups[path]
+
+    offsets, blocks = {}, 0
+    for path, info in snapshot.manifest.tensors.items():
+        parent, _, name = path.rpartition("/")
+        dataset = datasets.create(group_at(parent), name, info.dtype, layout.dataset_shape(info))
+        if info.nbytes:
+            offsets[path] = dataset.get_offset()
+            blocks += layout.block_count(info.nbytes)
+
+    if snapshot.stock_view is not None:
+        view_checksum = stock_view.add(file.id, snapshot.stock_view, groups[""], datasets.group)
+        attributes[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
+    # Last, so that a stream reaches it once every block has been hashed.
+    table = datasets.create(root, layout.CHECKSUMS, "uint64", (blocks + 1,))
+    return manifest_offset, offsets, table.get_offset()

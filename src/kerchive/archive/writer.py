@@ -1,0 +1,89 @@
+"""Stream a snapshot as an HDF5 file, front to back."""
+
+import queue
+import threading
+from types import TracebackType
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from kerchive.archive import layout
+from kerchive.archive.skeleton import lay_out
+from kerchive.errors import UnsavableError, printable
+from kerchive.snapshot import Snapshot
+from kerchive.stores import Writer
+
+# Below this size, a block is hashed in less time than it takes to hand it over.
+_HAND_OVER_BYTES = 256 << 10
+# Bounds the copies of device tensors that wait for the hashing thread.
+_BLOCKS_IN_FLIGHT = 8
+
+
+class _Hasher:
+    """Fills in the checksum table on a second thread."""
+
+    def __init__(self, blocks: int) -> None:
+        self.table = np.zeros(blocks + 1, "<u8")
+        self._queue: queue.Queue[tuple[int, memoryview] | None] = queue.Queue(_BLOCKS_IN_FLIGHT)
+        self._thread = threading.Thread(target=self._run, name="kerchive-hash", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._queue.put(None)
+        self._thread.join()
+        self.table[-1] = layout.checksum(self.table[:-1].tobytes())
+
+    def add(self, index: int, block: memoryview) -> None:
+        if len(block) < _HAND_OVER_BYTES:
+            self.table[index] = layout.checksum(block)
+        else:
+            self._queue.put((index, block))
+
+    def _run(self) -> None:
+        while (job := self._queue.get()) is not None:
+            self.table[job[0]] = layout.checksum(job[1])
+            del job
+
+
+def write(snapshot: Snapshot, sink: Writer) -> int:
+    """Write the whole file to `sink` without seeking, and return its size."""
+    manifest = msgspec.json.encode(snapshot.manifest)
+    skeleton = lay_out(snapshot, manifest)
+    tensors = snapshot.manifest.tensors
+    first_blocks, blocks = layout.first_blocks(tensors)
+    position = 0
+
+    def emit(offset: int, data: memoryview | bytes) -> None:
+        nonlocal position
+        if offset < position:
+            raise AssertionError("HDF5 placed two datasets out of order")
+        if offset > position:
+            sink.write(skeleton.image.between(position, offset))
+        sink.write(data)
+        position = offset + len(data)
+
+    holes: list[tuple[int, str | None]] = [(skeleton.manifest_offset, None)]
+    holes += ((offset, path) for path, offset in skeleton.tensor_offsets.items())
+    with _Hasher(blocks) as hasher:
+        for offset, path in sorted(holes):
+            if path is None:
+                emit(offset, manifest)
+                continue
+            data = layout.to_bytes(snapshot.tensors.read([path])[0])
+            if len(data) != tensors[path].nbytes:
+                raise UnsavableError(f"{printable(path)} changed its size during the save.")
+            for number, start in enumerate(range(0, len(data), layout.BLOCK_BYTES)):
+                block = data[start : start + layout.BLOCK_BYTES]
+                hasher.add(first_blocks[path] + number, block)
+                emit(offset + start, block)
+            # Frees a device tensor's copy before the next one is made.
+            del data, block
+    emit(skeleton.checksums_offset, hasher.table.tobytes())
+    emit(max(skeleton.image.size, position), b"")
+    return position

@@ -1,0 +1,1 @@
+"""Live objects to and from a Snapshot."""

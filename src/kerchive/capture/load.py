@@ -1,0 +1,145 @@
+"""Build the stored model and fill it: the one path from a Snapshot to a new model."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from kerchive.capture import entries
+from kerchive.capture.fill import Filler, mismatch
+from kerchive.capture.locate import Selection
+from kerchive.capture.match import Matcher, Plan
+from kerchive.capture.rebuild import Builder
+from kerchive.capture.trust import Audit, Consent
+from kerchive.capture.walk import Place, Walk
+from kerchive.errors import FormatError, UsageError
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.variables import Uninitialised
+from kerchive.snapshot import Snapshot, paths
+from kerchive.snapshot.records import Architecture, Symbol
+
+
+def architecture_of(snapshot: Snapshot) -> Architecture:
+    if snapshot.manifest.architecture is None:
+        holds = (
+            "an optimizer"
+            if snapshot.manifest.root == "optimizer"
+            else "state without an architecture"
+        )
+        raise UsageError(
+            f"{snapshot.name} holds {holds}. Make the {snapshot.manifest.root} in code, and pass "
+            "it to restore()."
+        )
+    return snapshot.manifest.architecture
+
+
+def load(
+    fw: Framework,
+    snapshot: Snapshot,
+    consent: Consent,
+    *,
+    compile: bool,
+    on_cleared: Callable[[], None],
+) -> Any:
+    """`on_cleared` is called once the audit has passed, when reading tensors may start."""
+    architecture = architecture_of(snapshot)
+    resolved = Audit(fw, snapshot, architecture, consent).run(compiled=compile).resolved
+    on_cleared()
+    builder = Builder(fw, snapshot, architecture.records, resolved, compile=compile)
+    with contextlib.ExitStack() as scopes:
+        names = _names_for_keras(fw, builder, architecture, consent)
+        scopes.enter_context(fw.configs.loading(names, run_code=consent.run_code))
+        with fw.variables.without_initialisers() as uninitialised:
+            try:
+                model = builder.get(architecture.root)
+            except RecursionError:
+                raise FormatError(
+                    f"{snapshot.name} nests its objects too deeply to build."
+                ) from None
+            roots = {"": model}
+            roots |= {
+                p: builder.built[n] for p, n in architecture.captured.items() if n in builder.built
+            }
+            walk, plan = _plan(fw, snapshot, builder, roots, compile)
+        filler = Filler(fw, snapshot, walk, plan, loading=True)
+        filler.read()
+        if plan.problems:
+            raise mismatch(snapshot, plan, _ADVICE)
+        _initialise_unfilled(uninitialised, plan)
+        filler.apply()
+    _set_flags_at_compile(walk, snapshot)
+    return model
+
+
+_ADVICE = (
+    "Its classes build something else now than what was saved. Build the model yourself and use "
+    "restore(), which can leave tensors out."
+)
+
+
+def _names_for_keras(
+    fw: Framework, builder: Builder, architecture: Architecture, consent: Consent
+) -> dict[str, Any]:
+    """Audited classes by name, for layers such as Bidirectional that copy others by config."""
+    names = {}
+    for index, found in builder.built.items():
+        symbol = architecture.records[index]
+        if isinstance(symbol, Symbol) and not fw.objects.is_keras(found):
+            names[symbol.registered or symbol.name.rpartition(".")[2]] = found
+    return names | dict(consent.custom_objects)
+
+
+def _plan(
+    fw: Framework, snapshot: Snapshot, builder: Builder, roots: dict[str, Any], compile: bool
+) -> tuple[Walk, Plan]:
+    state, locator = snapshot.manifest.state, builder.locator
+    matcher = Matcher(fw, snapshot.manifest, locator, Selection(None, locator))
+
+    def enter(place: Place) -> None:
+        if place.role is Role.OPTIMIZER:
+            matcher.enter_optimizer(walk, place)
+        elif place.stored is None:
+            return
+        elif place.role is Role.VARIABLE and place.stored in state.variables:
+            fw.variables.set_trainable(place.obj, state.variables[place.stored])
+        elif place.role is Role.HOLDER:
+            fw.layers.complete(place.obj, locator.children[place.stored])
+        elif place.role is Role.LAYER and place.stored in state.layers:
+            builder.preparer.finish(place.obj, place.stored, last=True)
+            # Again, as a parent's constructor may have frozen or thawed it since.
+            fw.layers.set_trainable(place.obj, state.layers[place.stored].trainable)
+
+    if compile:
+        roots[paths.RANDOM] = entries.Branch(fw.layers.global_generators(None))
+    walk = Walk(fw, loading=True, locate=locator, enter=enter)
+    plan = matcher.compare(walk.visit(roots), root_is_model=compile, entries=set())
+    if compile:
+        # Unlike a model given to `restore`, a loaded one must have every optimizer it had.
+        for path in state.optimizers.keys() - {p.stored for p in walk.having(Role.OPTIMIZER)}:
+            if not path.startswith((paths.STATE, paths.CAPTURED)):
+                plan.problems[path] = "is in the file, but not in the model"
+    first: dict[str | None, Place] = {}
+    for place in plan.variables:
+        if first.setdefault(place.stored, place) is not place:
+            plan.problems[place.path] = (
+                f"was shared with {first[place.stored].path}, and is not now"
+            )
+    return walk, plan
+
+
+def _initialise_unfilled(waiting: Uninitialised, plan: Plan) -> None:
+    """No variable keeps its placeholder: each gets either its stored value or its initialiser."""
+    for place in plan.variables:
+        waiting.discard(place.obj)
+    waiting.initialise_rest()
+
+
+def _set_flags_at_compile(walk: Walk, snapshot: Snapshot) -> None:
+    layers = {place.stored: place.obj for place in walk.having(Role.LAYER)}
+    for stored, layer in layers.items():
+        info = snapshot.manifest.state.layers.get(stored or "")
+        if info is not None and stored is not None and walk.fw.objects.is_model(layer):
+            flags = [
+                (layers[p], flag) for p, flag in info.trainable_at_compile.items() if p in layers
+            ]
+            walk.fw.layers.set_trainable_at_compile(layer, flags)

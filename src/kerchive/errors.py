@@ -1,0 +1,80 @@
+"""Every error that kerchive raises on purpose."""
+
+from collections.abc import Sequence
+
+
+class KerchiveError(Exception):
+    """The base of every error raised on purpose."""
+
+
+class UsageError(KerchiveError, ValueError):
+    """An argument is of the wrong kind, or names something that is not there."""
+
+
+class StoreError(KerchiveError, OSError):
+    """The store could not be read or written."""
+
+
+class NotFoundError(StoreError, FileNotFoundError):
+    """There is no file at the source."""
+
+
+class ExistsError(StoreError, FileExistsError):
+    """The target exists, and `overwrite=False` was given."""
+
+
+class FormatError(KerchiveError):
+    """The source is not a file that this release can read."""
+
+
+class VersionError(FormatError):
+    """The file was written in a newer format version."""
+
+
+class CorruptError(FormatError):
+    """The file is damaged. `damaged` names the tensors or parts."""
+
+    def __init__(self, message: str, damaged: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.damaged = tuple(damaged)
+
+
+class UnsavableError(KerchiveError):
+    """Something in the model or in `state=` cannot be recorded."""
+
+
+class TrustError(KerchiveError):
+    """The file needs consent. `trusted` and `run_code` are the arguments that give it."""
+
+    def __init__(self, message: str, trusted: Sequence[str] = (), run_code: bool = False) -> None:
+        super().__init__(message)
+        self.trusted = tuple(trusted)
+        self.run_code = run_code
+
+
+class RebuildError(KerchiveError):
+    """The stored model cannot be built in this process."""
+
+
+class MismatchError(KerchiveError):
+    """The stored state does not fit the live objects. `problems` maps paths to reasons."""
+
+    def __init__(self, message: str, problems: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.problems = dict(problems or {})
+
+
+def printable(text: object, limit: int = 160) -> str:
+    """Make a name from a file or a user safe and short enough for a terminal."""
+    shown = str(text)
+    if len(shown) > limit:
+        shown = f"{shown[: limit - 20]}...{shown[-17:]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+
+
+def table(rows: dict[str, str]) -> str:
+    """Lay names and their explanations out as two indented columns."""
+    names = [printable(name) for name in rows]
+    width = min(max(map(len, names), default=0), 60)
+    lines = zip(names, rows.values(), strict=True)
+    return "\n".join(f"  {name:<{width}}  {printable(why, 400)}" for name, why in lines)

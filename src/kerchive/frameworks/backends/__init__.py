@@ -1,0 +1,19 @@
+"""Moving values between NumPy and JAX, TensorFlow or PyTorch."""
+
+import functools
+import importlib
+
+from kerchive.errors import UsageError
+from kerchive.frameworks.backends.base import Backend
+
+NAMES = ("jax", "tensorflow", "torch")
+
+
+@functools.cache
+def named(name: str) -> Backend:
+    if name not in NAMES:
+        raise UsageError(
+            f"Keras is using the {name} back end. Set KERAS_BACKEND to one of {', '.join(NAMES)}."
+        )
+    backend: Backend = importlib.import_module(f"{__name__}.{name}_backend").BACKEND
+    return backend

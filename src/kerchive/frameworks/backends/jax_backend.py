@@ -1,0 +1,58 @@
+"""JAX."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from kerchive.errors import UnsavableError
+from kerchive.frameworks.backends.base import Backend
+from kerchive.frameworks.kinds import Recipe, Role
+
+
+class _Jax(Backend):
+    name = "jax"
+
+    def __init__(self) -> None:
+        self.makers = {
+            "jax.key": jax.random.wrap_key_data,
+            "jax.dtype": lambda name: getattr(jax.numpy, np.dtype(name).name),
+        }
+
+    def role(self, value: Any) -> Role | None:
+        return Role.TENSOR if isinstance(value, jax.Array | jax.core.Tracer) else None
+
+    def is_symbolic(self, tensor: Any) -> bool:
+        return isinstance(tensor, jax.core.Tracer)
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if any(device.platform != "cpu" for device in tensor.devices()):
+            # An array keeps its host copy for as long as it lives, so read through another.
+            tensor = jax.device_put(tensor, jax.devices("cpu")[0])
+        return np.asarray(tensor)
+
+    def to_tensor(self, array: NDArray[Any]) -> Any:
+        return jax.device_put(array)
+
+    def key_data(self, tensor: Any) -> NDArray[Any] | None:
+        if not jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):
+            return None
+        if tensor.dtype != jax.random.key(0).dtype:
+            raise UnsavableError(
+                f"A JAX key of type {tensor.dtype} is not of the default kind. "
+                "Save jax.random.key_data(key) in its place."
+            )
+        return np.asarray(jax.random.key_data(tensor))
+
+    def recipe(self, value: Any) -> Recipe | None:
+        if type(value) is type(jax.numpy.float32):
+            return "jax.dtype", [value.dtype.name]
+        return None
+
+    def forget_traces(self, *, constants_changed: bool) -> None:
+        # A user's own jax.jit treats even the variables that it closes over as constants.
+        jax.clear_caches()
+
+
+BACKEND = _Jax()

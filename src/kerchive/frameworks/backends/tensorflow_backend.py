@@ -1,0 +1,167 @@
+"""TensorFlow."""
+
+import gc
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from kerchive.frameworks.backends.base import Backend
+from kerchive.frameworks.kinds import Cell, Recipe, Role
+from kerchive.snapshot import buffers
+
+# Below this size a copy is quicker than DLPack.
+_ADOPT_BYTES = 64 << 10
+_Function = tf.__internal__.function.Function
+_MutableTable = tf.lookup.experimental.MutableHashTable
+
+
+def _dimensions(shape: Any) -> list[int | None] | None:
+    return None if shape.rank is None else list(shape)
+
+
+def _new_generator(algorithm: int, state: NDArray[Any]) -> Any:
+    return tf.random.Generator.from_state(state, algorithm)
+
+
+def _new_static_table(keys: Any, values: Any, default: Any) -> Any:
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
+
+
+def _new_function(function: Any, signature: Any, jit: Any, relax: bool, autograph: bool) -> Any:
+    return tf.function(function, signature, autograph, jit, reduce_retracing=relax)
+
+
+def _new_ragged_spec(shape: Any, dtype: Any, rank: int, splits_dtype: Any) -> Any:
+    return tf.RaggedTensorSpec(shape, dtype, rank, splits_dtype)
+
+
+def _refill(table: Any, content: Any) -> None:
+    table.remove(table.export()[0])
+    table.insert(*content)
+
+
+class _TensorFlow(Backend):
+    name = "tensorflow"
+
+    def __init__(self) -> None:
+        self.makers = {
+            "tf.dtype": tf.as_dtype,
+            "tf.shape": tf.TensorShape,
+            "tf.tensor_spec": tf.TensorSpec,
+            "tf.sparse_spec": tf.SparseTensorSpec,
+            "tf.ragged_spec": _new_ragged_spec,
+            "tf.sparse": tf.SparseTensor,
+            "tf.generator": _new_generator,
+            "tf.static_table": _new_static_table,
+            "tf.mutable_table": _MutableTable,
+            "tf.function": _new_function,
+        }
+
+    def role(self, value: Any) -> Role | None:
+        if isinstance(value, tf.Variable):
+            return Role.VARIABLE
+        if isinstance(value, tf.Tensor):
+            return Role.TENSOR
+        if isinstance(value, tf.Module | tf.random.Generator | _MutableTable):
+            return Role.HOLDER
+        return None
+
+    def is_symbolic(self, tensor: Any) -> bool:
+        return not isinstance(tensor, tf.__internal__.EagerTensor)
+
+    def dtype_of(self, tensor: Any) -> str:
+        return str(tensor.dtype.base_dtype.name)
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        value = tf.convert_to_tensor(tensor)
+        if value.dtype == tf.string:
+            return np.array(value.numpy(), dtype=object)
+        # Unlike numpy(), this does not copy. Writers copy a buffer that has other readers.
+        return np.asarray(getattr(value, "_numpy", value.numpy)())
+
+    def to_tensor(self, array: NDArray[Any]) -> Any:
+        if array.dtype == object:
+            return tf.constant(array, tf.string)
+        if array.nbytes < _ADOPT_BYTES or not buffers.is_adoptable(array):
+            return tf.constant(array)
+        if array.dtype.kind in "fiu" and array.dtype.isbuiltin == 1:
+            return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        if array.dtype.name == "bfloat16":
+            return tf.bitcast(self.to_tensor(array.view(np.int16)), tf.bfloat16)
+        return tf.constant(array)
+
+    def recipe(self, value: Any) -> Recipe | None:
+        cls = type(value)
+        if isinstance(value, tf.DType):
+            return "tf.dtype", [value.name]
+        if cls is tf.TensorShape:
+            return "tf.shape", [_dimensions(value)]
+        if cls is tf.TensorSpec:
+            return "tf.tensor_spec", [_dimensions(value.shape), value.dtype.name, value.name]
+        if cls is tf.SparseTensorSpec:
+            return "tf.sparse_spec", [_dimensions(value.shape), value.dtype.name]
+        if cls is tf.RaggedTensorSpec:
+            head = [_dimensions(value.shape), value.dtype.name]
+            return "tf.ragged_spec", [*head, value.ragged_rank, value.row_splits_dtype.name]
+        if cls is tf.SparseTensor:
+            return "tf.sparse", [value.indices, value.values, value.dense_shape]
+        if cls is tf.random.Generator:
+            return "tf.generator", [int(value.algorithm), value.state.numpy()]
+        if cls is tf.lookup.StaticHashTable:
+            return "tf.static_table", [*value.export(), value.default_value]
+        if cls is _MutableTable:
+            return "tf.mutable_table", [value.key_dtype, value.value_dtype, value._default_value]
+        if isinstance(value, _Function):
+            options = [value._jit_compile, value._reduce_retracing, value._autograph]
+            return "tf.function", [value.python_function, value.input_signature, *options]
+        return None
+
+    def cells(self, holder: Any) -> dict[str, Cell]:
+        if isinstance(holder, _MutableTable):
+            return {"@table": Cell(lambda: list(holder.export()), lambda v: _refill(holder, v))}
+        return {}
+
+    def variable_options(self, variable: Any) -> dict[str, Any]:
+        return {
+            "name": variable.name.rpartition(":")[0],
+            "shape": _dimensions(variable.shape),
+            "trainable": variable.trainable,
+            "constraint": variable.constraint,
+            "synchronization": variable.synchronization.name,
+            "aggregation": variable.aggregation.name,
+        }
+
+    def new_variable(self, zeros: NDArray[Any], options: dict[str, Any]) -> Any:
+        return tf.Variable(
+            self.to_tensor(zeros),
+            name=options["name"] or None,
+            shape=tf.TensorShape(options["shape"]),
+            trainable=options["trainable"],
+            constraint=options["constraint"],
+            synchronization=tf.VariableSynchronization[options["synchronization"]],
+            aggregation=tf.VariableAggregation[options["aggregation"]],
+        )
+
+    def is_trainable(self, variable: Any) -> bool:
+        return bool(variable.trainable)
+
+    def assign(self, variable: Any, array: NDArray[Any], *, adopt: bool) -> None:
+        # TensorFlow copies a buffer that it does not own before it writes, so sharing is safe.
+        variable.assign(self.to_tensor(array), read_value=False)
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()  # type: ignore[no-any-return]
+
+    def forget_traces(self, *, constants_changed: bool) -> None:
+        if not constants_changed:
+            return
+        # A trace does not say whose constants it holds, so every function traces again.
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), _Function):
+                candidate._function_cache.clear()
+
+
+BACKEND = _TensorFlow()

@@ -1,0 +1,118 @@
+"""PyTorch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kerchive.frameworks.backends.base import Backend
+from kerchive.frameworks.kinds import Cell, Recipe, Role
+from kerchive.snapshot import dtypes
+
+# Types that NumPy lacks cross as integers of the same size.
+_CARRIERS = {1: "uint8", 2: "int16"}
+
+
+def _needs_carrier(dtype: str) -> bool:
+    return dtype == "bfloat16" or dtype.startswith("float8")
+
+
+def _new_dtype(name: str) -> Any:
+    return getattr(torch, dtypes.NUMERIC[name].name)
+
+
+def _generator_states() -> dict[str, Any]:
+    states = {"cpu": torch.get_rng_state().numpy()}
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state().numpy()
+    return states
+
+
+def _set_generator_states(states: dict[str, Any]) -> None:
+    torch.set_rng_state(torch.tensor(states["cpu"]))
+    if "cuda" in states and torch.cuda.is_available():
+        torch.cuda.set_rng_state(torch.tensor(states["cuda"]))
+
+
+GLOBAL_GENERATOR = Cell(_generator_states, _set_generator_states)
+
+
+class _Torch(Backend):
+    name = "torch"
+
+    def __init__(self) -> None:
+        self.makers = {
+            "torch.dtype": _new_dtype,
+            "torch.device": torch.device,
+            "torch.generator": lambda device: torch.Generator(device),
+        }
+
+    def role(self, value: Any) -> Role | None:
+        if isinstance(value, torch.nn.Parameter):
+            return Role.VARIABLE
+        if isinstance(value, torch.Tensor):
+            return Role.TENSOR
+        if isinstance(value, torch.Generator | torch.nn.Module | torch.optim.Optimizer):
+            return Role.HOLDER
+        return None
+
+    def is_symbolic(self, tensor: Any) -> bool:
+        return bool(tensor.is_meta)
+
+    def dtype_of(self, tensor: Any) -> str:
+        return str(tensor.dtype).removeprefix("torch.")
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        dtype = self.dtype_of(tensor)
+        host = tensor.detach().cpu().resolve_conj()
+        if _needs_carrier(dtype):
+            host = host.view(getattr(torch, _CARRIERS[host.element_size()]))
+        return host.numpy().view(dtypes.NUMERIC[dtype])  # type: ignore[no-any-return]
+
+    def to_tensor(self, array: NDArray[Any]) -> Any:
+        if not array.flags.writeable:
+            array = np.array(array)
+        if _needs_carrier(array.dtype.name):
+            carried = torch.from_numpy(array.view(_CARRIERS[array.itemsize]))
+            return carried.view(_new_dtype(array.dtype.name))
+        return torch.from_numpy(array)
+
+    def recipe(self, value: Any) -> Recipe | None:
+        if isinstance(value, torch.dtype):
+            return "torch.dtype", [str(value).removeprefix("torch.")]
+        if isinstance(value, torch.device):
+            return "torch.device", [str(value)]
+        if isinstance(value, torch.Generator):
+            return "torch.generator", [str(value.device)]
+        return None
+
+    def cells(self, holder: Any) -> dict[str, Cell]:
+        if isinstance(holder, torch.Generator):
+            cell = Cell(
+                lambda: holder.get_state().numpy(),
+                lambda state: holder.set_state(torch.tensor(state)),
+            )
+            return {"@torch_generator": cell}
+        if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
+            return {"@state_dict": Cell(holder.state_dict, holder.load_state_dict)}
+        return {}
+
+    def variable_options(self, variable: Any) -> dict[str, Any]:
+        return {"trainable": variable.requires_grad}
+
+    def new_variable(self, zeros: NDArray[Any], options: dict[str, Any]) -> Any:
+        return torch.nn.Parameter(self.to_tensor(zeros), requires_grad=options["trainable"])
+
+    def is_trainable(self, variable: Any) -> bool:
+        return bool(variable.requires_grad)
+
+    def assign(self, variable: Any, array: NDArray[Any], *, adopt: bool) -> None:
+        if adopt and variable.device.type == "cpu":
+            variable.data = self.to_tensor(array)
+        else:
+            with torch.no_grad():
+                variable.copy_(self.to_tensor(array))
+
+
+BACKEND = _Torch()

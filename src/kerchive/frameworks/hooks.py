@@ -1,0 +1,51 @@
+"""Stand in for a Keras function on one thread, and leave it as it is on all others."""
+
+import contextlib
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Called with the original function, and then with the caller's arguments.
+Handler = Callable[..., Any]
+
+
+def _trampoline(*args: Any, _kerchive_dispatch: Any, **kwargs: Any) -> Any:
+    return _kerchive_dispatch(*args, **kwargs)
+
+
+class Hook(threading.local):
+    handler: Handler | None = None
+
+    @contextlib.contextmanager
+    def handled_by(self, handler: Handler | None) -> Iterator[None]:
+        previous, self.handler = self.handler, handler
+        try:
+            yield
+        finally:
+            self.handler = previous
+
+    def _dispatcher(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            if self.handler is None:
+                return original(*args, **kwargs)
+            return self.handler(original, *args, **kwargs)
+
+        return dispatch
+
+    def attach_to_method(self, cls: type, name: str) -> None:
+        setattr(cls, name, self._dispatcher(getattr(cls, name)))
+
+    def attach_to_function(self, function: Any) -> None:
+        """Replace a function's body, since Keras and its users import it under many names."""
+        original = types.FunctionType(
+            function.__code__, function.__globals__, function.__name__, function.__defaults__
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
+        function.__wrapped__ = original
+        keyword_defaults = original.__kwdefaults__ or {}
+        function.__kwdefaults__ = {
+            **keyword_defaults,
+            "_kerchive_dispatch": self._dispatcher(original),
+        }
+        function.__code__ = _trampoline.__code__

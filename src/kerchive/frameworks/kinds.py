@@ -1,0 +1,72 @@
+"""The few words that `frameworks` and its callers share."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+class Role(enum.Enum):
+    ATOM = enum.auto()
+    ARRAY = enum.auto()
+    TENSOR = enum.auto()
+    CONTAINER = enum.auto()
+    VARIABLE = enum.auto()
+    LAYER = enum.auto()
+    METRIC = enum.auto()
+    OPTIMIZER = enum.auto()
+    CALLBACK = enum.auto()
+    # Anything else of a framework's that has state, such as a seed generator.
+    HOLDER = enum.auto()
+    # A tensor of a functional graph.
+    WIRE = enum.auto()
+    OTHER = enum.auto()
+
+
+STATEFUL = frozenset({Role.VARIABLE, Role.LAYER, Role.METRIC, Role.OPTIMIZER, Role.HOLDER})
+
+# The name of a maker, and the arguments from which it makes an object again.
+Recipe: TypeAlias = tuple[str, list[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """State that is not a variable: read as plain data, and set from it."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    # Says why stored data does not fit, if it does not.
+    check: Callable[[Any], str | None] | None = None
+    # Whether traced functions hold the value as a constant.
+    traced: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node of a functional graph. `key` is the same in every model that shares the node."""
+
+    key: Any
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Any]
+    # What makes the outputs again; None for an input layer.
+    output_specs: Any
+
+
+@dataclass(frozen=True)
+class LiveGraph:
+    inputs: Any
+    outputs: Any
+    # Each call comes after those that feed it.
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A live object where a config would hold its serialised form."""
+
+    value: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Embedded":
+        return self

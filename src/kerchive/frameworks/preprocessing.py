@@ -1,0 +1,118 @@
+"""The state of adapted layers, which Keras keeps outside their variables."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from kerchive.frameworks import backends
+from kerchive.frameworks.kinds import Cell
+from kerchive.frameworks.objects import Objects
+
+
+@functools.cache
+def _lookup_class(objects: Objects) -> Any:
+    return objects.private("layers.preprocessing.index_lookup").IndexLookup
+
+
+def takes_vocabulary(objects: Objects, cls: type) -> bool:
+    return issubclass(cls, _lookup_class(objects) | objects.keras.layers.TextVectorization)
+
+
+def is_opaque(objects: Objects, layer: Any) -> bool:
+    """Whether `cells` holds all of the state of Keras's part of the layer."""
+    return isinstance(layer, _lookup_class(objects))
+
+
+def without_state(objects: Objects, obj: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """Vocabularies are stored as tensors, so that a file never depends on another file."""
+    if takes_vocabulary(objects, type(obj)):
+        config.update({key: None for key in ("vocabulary", "idf_weights") if key in config})
+        # The size is known again once the vocabulary is.
+        config.pop("vocabulary_size", None)
+    return config
+
+
+def cells(objects: Objects, layer: Any) -> dict[str, Cell]:
+    if isinstance(layer, _lookup_class(objects)):
+        get, put = functools.partial(_vocabulary, layer), functools.partial(_set_vocabulary, layer)
+        return {"vocabulary": Cell(get, put, functools.partial(_check, layer), traced=True)}
+    if isinstance(layer, objects.keras.layers.Discretization) and layer.num_bins is not None:
+        put = functools.partial(_set_boundaries, objects, layer)
+        return {"bin_boundaries": Cell(lambda: _boundaries(layer), put, traced=True)}
+    return {}
+
+
+def derives_constants(objects: Objects, layer: Any) -> bool:
+    """Whether `finalize_state` must run after the layer's variables change."""
+    if isinstance(layer, objects.keras.layers.Normalization):
+        return bool(layer.built and layer.input_mean is None)
+    return objects.facts(type(layer)).defines("finalize_state") and layer.built
+
+
+def is_in_stock_config(layer: Any) -> bool:
+    """Whether the layer's vocabulary was given to it, and so needs no file to bring it back."""
+    return getattr(layer, "input_vocabulary", None) is not None
+
+
+def _boundaries(layer: Any) -> Any:
+    boundaries = layer.bin_boundaries
+    return None if boundaries is None else np.array(list(boundaries), np.float64)
+
+
+def _set_boundaries(objects: Objects, layer: Any, boundaries: Any) -> None:
+    objects.set_attribute(
+        layer, "bin_boundaries", None if boundaries is None else boundaries.tolist()
+    )
+
+
+def _vocabulary(layer: Any) -> dict[str, Any]:
+    to_numpy = backends.named("tensorflow").to_numpy
+    # Straight from the table: get_vocabulary decodes, and loses what is not valid text.
+    keys, values = map(to_numpy, layer.lookup_table.export())
+    indices, tokens = (keys, values) if layer.invert else (values, keys)
+    state = {"tokens": tokens[np.argsort(indices)], "size": layer._frozen_vocab_size}
+    if state["size"] is not None:
+        state["size"] = int(state["size"])
+    if hasattr(layer, "idf_weights_const"):
+        state["idf_weights"] = to_numpy(layer.idf_weights_const)
+    return state
+
+
+def _check(layer: Any, state: dict[str, Any]) -> str | None:
+    tokens = state["tokens"]
+    if (tokens.dtype == object) != (layer.vocabulary_dtype == "string"):
+        return f"the stored tokens are not of the layer's type, {layer.vocabulary_dtype}"
+    size = layer._token_start_index() + len(tokens)
+    if len(tokens) and state["size"] is not None and state["size"] != size:
+        return "the layer has other mask or out-of-vocabulary tokens than the stored one"
+    if layer.max_tokens is not None and size > layer.max_tokens:
+        return f"stored {size} tokens, the layer has max_tokens={layer.max_tokens}"
+    if len(tokens) and ("idf_weights" in state) != (layer.output_mode == "tf_idf"):
+        return f"the stored output mode was not {layer.output_mode}"
+    return None
+
+
+def _set_vocabulary(layer: Any, state: dict[str, Any]) -> None:
+    import tensorflow as tf
+
+    tokens = state["tokens"]
+    if len(tokens):
+        typed = tf.constant(tokens, tf.as_dtype(layer.vocabulary_dtype))
+        layer.lookup_table = layer._lookup_table_from_tokens(typed)
+    else:
+        layer.lookup_table = layer._uninitialized_lookup_table()
+    layer._frozen_vocab_size = state["size"]
+    if "idf_weights" in state:
+        weights = tf.constant(state["idf_weights"])
+        variable = getattr(layer, "idf_weights", None)
+        if variable is not None and variable.shape.is_compatible_with(weights.shape):
+            variable.assign(weights)
+        else:
+            vars(layer)["idf_weights"] = tf.Variable(weights, trainable=False)
+        layer.idf_weights_const = weights
+    if layer.input_vocabulary is not None:
+        # Or stock Keras would go on saving the vocabulary that the layer was made with.
+        layer.input_vocabulary = layer.get_vocabulary()
+        if "idf_weights" in state:
+            layer.input_idf_weights = state["idf_weights"][: state["size"]].tolist()

@@ -1,0 +1,38 @@
+"""A Snapshot: a typed manifest and named arrays, with nothing live in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from kerchive.snapshot.manifest import Manifest
+
+
+class Tensors(Protocol):
+    """Where a snapshot's arrays come from: live variables, or a file."""
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        """Return the arrays at `paths`. String tensors are object arrays of bytes."""
+
+
+@dataclass(frozen=True)
+class StockView:
+    """What stock Keras needs in order to open the file."""
+
+    keras_version: str
+    backend: str
+    # Each layer's name, with the name and tensor path of each weight, in Keras's order.
+    layers: list[tuple[str, list[tuple[str, str]]]]
+    top_level: list[tuple[str, str]]
+    model_config: str | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    manifest: Manifest
+    tensors: Tensors
+    # What errors call it: the source it was read from.
+    name: str = "the snapshot"
+    stock_view: StockView | None = None
+    notes: list[str] = field(default_factory=list)

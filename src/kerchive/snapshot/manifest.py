@@ -1,0 +1,121 @@
+"""The manifest: all that a file says, apart from its tensors' bytes."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+
+from kerchive.snapshot import dtypes
+from kerchive.snapshot.records import Architecture, Symbol, Variable, references, values_of
+from kerchive.snapshot.values import Value, array_paths
+
+FORMAT_VERSION = 1
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Section(msgspec.Struct, omit_defaults=True):
+    pass
+
+
+class Writer(_Section):
+    kerchive: str
+    framework: Literal["keras2", "keras3"]
+    keras: str
+    backend: str
+    python: str
+
+
+class TensorInfo(_Section):
+    dtype: str
+    shape: tuple[Count, ...]
+    nbytes: Count
+
+
+class LayerInfo(_Section):
+    """What happened to a layer after its constructor ran."""
+
+    cls: str
+    name: str
+    trainable: bool = True
+    built: bool = True
+    build: Value = None
+    # The name scope of its variables, which patterns such as weight-decay exclusions match on.
+    scope: str | None = None
+    policy: str | None = None
+    quantization: Value = None
+    lora: tuple[int, float] | None = None
+    # Keras 2 trains with the flags that it saw in `compile`; these are the ones changed since.
+    trainable_at_compile: dict[str, bool] = {}
+
+
+class OptimizerInfo(_Section):
+    cls: str
+    # The variables it was built on, in order; None stands for one that the file does not hold.
+    variables: list[str | None] | None = None
+    # For each kind of slot, the tensor that belongs to each of those variables.
+    slots: dict[str, list[str | None]] = {}
+
+
+class State(_Section):
+    """The state of the saved objects, by path."""
+
+    # Variables, which are the tensors at the same paths, and whether each is trainable.
+    variables: dict[str, bool] = {}
+    values: dict[str, Value] = {}
+    # Other paths to an object, and the one under which it is stored.
+    links: dict[str, str] = {}
+    layers: dict[str, LayerInfo] = {}
+    optimizers: dict[str, OptimizerInfo] = {}
+    metrics: list[str] = []
+    # The keys of `state=`.
+    entries: list[str] = []
+
+
+class Manifest(_Section):
+    format_version: int
+    writer: Writer
+    root: Literal["model", "optimizer"]
+    tensors: dict[str, TensorInfo]
+    state: State
+    architecture: Architecture | None = None
+    metadata: Value = None
+
+    def contradictions(self) -> Iterator[str]:
+        """Yield each way in which the manifest disagrees with itself."""
+        for path, info in self.tensors.items():
+            count = math.prod(info.shape)
+            if info.dtype == dtypes.STRING:
+                fits = info.nbytes >= 8 * count
+            else:
+                dtype = dtypes.NUMERIC.get(info.dtype)
+                fits = dtype is not None and info.nbytes == count * dtype.itemsize
+            if not fits:
+                yield f"the dtype, shape and size of {path} disagree"
+
+        needed = list(self.state.variables)
+        values = [self.metadata, *self.state.values.values()]
+        for layer in self.state.layers.values():
+            values += (layer.build, layer.quantization)
+        records, indices = [], []
+        if self.architecture is not None:
+            records = self.architecture.records
+            indices = [self.architecture.root, *self.architecture.captured.values()]
+        for record in records:
+            values += values_of(record)
+            if isinstance(record, Variable):
+                needed.append(record.path)
+            elif isinstance(record, Symbol) and record.code is not None:
+                indices.append(record.code)
+        for value in values:
+            if isinstance(value, msgspec.Struct):
+                needed += array_paths(value)
+                indices += references(value)
+        for path, optimizer in self.state.optimizers.items():
+            for tensors in optimizer.slots.values():
+                needed += filter(None, tensors)
+                if len(tensors) != len(optimizer.variables or ()):
+                    yield f"the slots of {path} do not match its variables"
+        yield from (f"there is no tensor {path}" for path in needed if path not in self.tensors)
+        yield from (f"there is no record {n}" for n in indices if not 0 <= n < len(records))

@@ -1,0 +1,57 @@
+"""Paths: readable, unique names for places in the object graph."""
+
+import re
+from collections.abc import Iterator
+
+import xxhash
+
+# `escape` never yields a part that starts with "@" or "#", or holds "~", so these cannot collide.
+STATE = "@state"
+METADATA = "@metadata"
+CONSTANTS = "@constants"
+CAPTURED = "@captured"
+RANDOM = "@random"
+METRICS = "@metrics"
+LOSS = "@loss"
+ATTRIBUTES = "@attributes"
+OPTIMIZER = "optimizer"
+
+_SPECIAL = re.compile(r"[/%~\x00-\x1f\x7f-\x9f\ud800-\udfff]|^[@#]|^\.(?=\.?$)")
+_LONGEST_PART = 120
+
+
+def _percent(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogatepass"))
+
+
+def escape(name: str) -> str:
+    """Turn any name into one part of a path."""
+    part = _SPECIAL.sub(_percent, name) or "%"
+    if len(part) > _LONGEST_PART:
+        return f"{part[: _LONGEST_PART - 20]}%~{xxhash.xxh3_64_hexdigest(part.encode())}"
+    return part
+
+
+def unique(part: str, taken: set[str]) -> str:
+    """Add `part` to `taken`, with a suffix if it is already there."""
+    chosen, count = part, 0
+    while chosen in taken:
+        count += 1
+        chosen = f"{part}~{count}"
+    taken.add(chosen)
+    return chosen
+
+
+def join(parent: str, part: str) -> str:
+    return f"{parent}/{part}" if parent else part
+
+
+def is_within(path: str, prefix: str) -> bool:
+    return not prefix or path == prefix or path.startswith(f"{prefix}/")
+
+
+def lineage(path: str) -> Iterator[str]:
+    """Yield a path and then its ancestors, without the root."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]

@@ -1,0 +1,110 @@
+"""The JSON form of Python values. What JSON cannot say exactly gets a tag."""
+
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+import msgspec
+
+
+class Tagged(msgspec.Struct, tag_field="t", omit_defaults=True):
+    pass
+
+
+class Items(Tagged, tag="items"):
+    kind: Literal["list", "tuple", "set", "frozenset", "deque", "slice", "range"]
+    items: list["Value"]
+    maxlen: int | None = None
+
+
+class Fields(Tagged, tag="dict"):
+    """A dict whose keys are all text."""
+
+    items: dict[str, "Value"]
+
+
+class Pairs(Tagged, tag="pairs"):
+    kind: Literal["dict", "ordered", "counter", "defaultdict"]
+    items: list[tuple["Value", "Value"]]
+    factory: Literal["list", "dict", "set", "int", "float", "str"] | None = None
+
+
+class Text(Tagged, tag="text"):
+    """A small value, spelled out."""
+
+    kind: str
+    text: str
+
+
+class Scalar(Tagged, tag="scalar"):
+    """A NumPy scalar, as its bytes in hexadecimal."""
+
+    dtype: str
+    hex: str
+
+
+class Array(Tagged, tag="array"):
+    """A value whose bytes are the tensor at `path`."""
+
+    path: str
+    kind: Literal[
+        "numpy", "tensor", "jax_key", "bytes", "str_array", "bytes_array", "str_objects"
+    ] = "numpy"
+
+
+class Ref(Tagged, tag="ref"):
+    """The object that a record of the architecture describes."""
+
+    id: int
+
+
+class Serialized(Tagged, tag="serialized"):
+    """An object in a config that `from_config` expects in Keras's serialised form."""
+
+    value: "Value"
+
+
+class Wire(Tagged, tag="wire"):
+    """One output of a node in a functional graph."""
+
+    node: int
+    index: int
+
+
+Value: TypeAlias = (
+    bool
+    | int
+    | float
+    | str
+    | Items
+    | Fields
+    | Pairs
+    | Text
+    | Scalar
+    | Array
+    | Ref
+    | Serialized
+    | Wire
+    | None
+)
+
+
+def descend(value: Value) -> Iterator[Tagged]:
+    """Yield every tagged value in `value`, itself included."""
+    pending = [value]
+    while pending:
+        current = pending.pop()
+        if not isinstance(current, Tagged):
+            continue
+        yield current
+        if isinstance(current, Items):
+            pending.extend(current.items)
+        elif isinstance(current, Fields):
+            pending.extend(current.items.values())
+        elif isinstance(current, Pairs):
+            pending.extend(half for pair in current.items for half in pair)
+        elif isinstance(current, Serialized):
+            pending.append(current.value)
+
+
+def array_paths(value: Value) -> list[str]:
+    return [part.path for part in descend(value) if isinstance(part, Array)]
