@@ -1,5 +1,6 @@
 """The named ways that lead from an object to the state under it."""
 
+import enum
 import functools
 import types
 from collections.abc import Iterable
@@ -66,7 +67,7 @@ class Edges:
             return "<" in value.__qualname__ and not origins.is_framework(value.__module__ or "")
         if isinstance(value, types.MethodType | functools.partial) or cells.is_generator(value):
             return True
-        if isinstance(value, type | types.ModuleType):
+        if isinstance(value, type | types.ModuleType | enum.Enum):
             return False
         facts = self._fw.objects.facts(type(value))
         # A library's plain objects hold its own affairs, such as connections and credentials.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.capture import cells, codec, entries, fit, slots, take, trust
+from kerchive.capture import ambient, cells, codec, fit, slots, take, trust
 from kerchive.capture.locate import Locator, Selection
 from kerchive.capture.match import Matcher, Plan
 from kerchive.capture.prepare import Preparer
@@ -46,8 +46,6 @@ def restore(
     undo = Undo(fw, Walk(fw, enter=take.synchronising(fw)).visit(roots))
     preparer = Preparer(fw, manifest.state, decoder(fw, snapshot).decode)
     is_model = "" in roots
-    if is_model:
-        roots[paths.RANDOM] = entries.Branch(fw.layers.global_generators(None))
 
     def enter(place: Place) -> None:
         if place.role is Role.OPTIMIZER:
@@ -78,6 +76,8 @@ def restore(
     try:
         walk = Walk(fw, locate=locator, enter=enter)
         walk.visit(roots)
+        if is_model:
+            ambient.add_to(walk, saving=False)
         locator.check_renames()
         asked = {paths.join(paths.STATE, paths.escape(key)) for key in state or ()}
         plan = matcher.compare(walk, root_is_model=is_model, entries=asked)
@@ -209,7 +209,7 @@ class Filler:
         """Only users' own methods can fail by now, so only then is a copy worth its memory."""
         fw, plan = self._fw, self._plan
         can_fail = any(
-            not p.path.endswith(paths.ATTRIBUTES) and not p.path.startswith(paths.RANDOM)
+            not p.path.endswith(paths.ATTRIBUTES) and not p.path.startswith((paths.RANDOM, paths.GRADIENTS))
             for p in plan.cells
         )
         if self._loading or not can_fail:

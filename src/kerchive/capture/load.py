@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from kerchive.capture import entries
+from kerchive.capture import ambient
 from kerchive.capture.fill import Filler, mismatch
 from kerchive.capture.locate import Selection
 from kerchive.capture.match import Matcher, Plan
@@ -109,10 +109,11 @@ def _plan(
             # Again, as a parent's constructor may have frozen or thawed it since.
             fw.layers.set_trainable(place.obj, state.layers[place.stored].trainable)
 
-    if compile:
-        roots[paths.RANDOM] = entries.Branch(fw.layers.global_generators(None))
     walk = Walk(fw, loading=True, locate=locator, enter=enter)
-    plan = matcher.compare(walk.visit(roots), root_is_model=compile, entries=set())
+    walk.visit(roots)
+    if compile:
+        ambient.add_to(walk, saving=False)
+    plan = matcher.compare(walk, root_is_model=compile, entries=set())
     if compile:
         # Unlike a model given to `restore`, a loaded one must have every optimizer it had.
         for path in state.optimizers.keys() - {p.stored for p in walk.having(Role.OPTIMIZER)}:

@@ -12,7 +12,7 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest, OptimizerInfo
 
 # What one side may have and the other lack, without either being wrong.
-_OPTIONAL = frozenset({paths.METRICS, paths.LOSS, paths.ATTRIBUTES, paths.RANDOM, paths.CAPTURED})
+_OPTIONAL = frozenset({paths.METRICS, paths.LOSS, paths.ATTRIBUTES, paths.RANDOM, paths.GRADIENTS, paths.CAPTURED})
 
 
 @dataclass
@@ -194,6 +194,8 @@ class Matcher:
             path in self._spare_stored
             or (optimizer is not None and optimizer not in self._matched_optimizers)
             or any(step in self._state.metrics for step in lineage)
+            # Keras goes on tracking buffers that a wrapper has replaced and no longer uses.
+            or (paths.is_unnamed(path) and not self._state.variables.get(path, True) and not optimizer)
         )
         if (
             is_asked_for

@@ -11,10 +11,10 @@ from kerchive.capture.edges import Edge
 from kerchive.capture.walk import Place
 from kerchive.errors import KerchiveError
 from kerchive.frameworks.configs import named_parameters
-from kerchive.frameworks.kinds import STATEFUL, Embedded, Role
+from kerchive.frameworks.kinds import STATEFUL, Role
 from kerchive.snapshot import paths
 from kerchive.snapshot.data import CannotRecord
-from kerchive.snapshot.records import Attached, Instance, Part
+from kerchive.snapshot.records import Attached, Instance, Part, reachable, references
 from kerchive.snapshot.values import Ref, Value
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class InstanceRecorder:
             record.config = self._encode_config(obj, config, where)
         if self._fw.objects.role(obj) in STATEFUL or not facts.is_keras:
             later = self._later_attributes(obj)
-            grafts = self._claim_parts(obj, record, index, config, set(later))
+            grafts = self._claim_parts(obj, record, index, set(later))
             record.attached = self._attached(obj, later | grafts, where, required=set(grafts))
         return self._finish(obj, record, where, bare=False)
 
@@ -143,7 +143,7 @@ class InstanceRecorder:
             config = self._config(obj, base, where)
             record.config = self._encode_config(obj, config, where)
             if base is not facts.core or fw.objects.role(obj) is Role.OPTIMIZER:
-                attributes |= self._claim_parts(obj, record, index, config, set(attributes))
+                attributes |= self._claim_parts(obj, record, index, set(attributes))
         required = set() if facts.is_keras else set(attributes)
         record.attached = self._attached(obj, attributes, where, required=required)
         if not facts.is_keras and fw.objects.role(obj) is not Role.OPTIMIZER:
@@ -233,14 +233,14 @@ class InstanceRecorder:
         return record
 
     def _claim_parts(
-        self, obj: Any, record: Instance, index: int, config: dict[str, Any], recorded: set[str]
+        self, obj: Any, record: Instance, index: int, recorded: set[str]
     ) -> dict[str, Any]:
         """Note what `obj` will make for itself, and return attributes that it must be given."""
         walk = self._recorder.walk
         top = walk.find(obj)
-        if top is None:
+        if top is None or not top.edges:
             return {}
-        passed = self._reached_from(config)
+        passed = self._given_to(top, record.config)
         owners, seen = {index}, {top}
         grafts: dict[str, Any] = {}
         extended: list[tuple[Place, dict[str, Any]]] = []
@@ -292,13 +292,12 @@ class InstanceRecorder:
         ref = self._table.find(key)
         return set() if ref is None else {self._table.put(ref.id, part).id}
 
-    def _reached_from(self, config: dict[str, Any]) -> set[Place]:
-        """The places of the objects in a config, and of everything under them."""
-        walk = self._recorder.walk
-        leaves = (leaf for leaf, role in codec.leaves(self._fw, config) if role is not Role.ATOM)
-        given = (leaf.value if isinstance(leaf, Embedded) else leaf for leaf in leaves)
-        pending = [place for place in map(walk.find, given) if place is not None]
-        reached = set(pending)
+    def _given_to(self, top: Place, config: Value) -> set[Place]:
+        """The places of the objects that a config holds, and of everything under them."""
+        walk, table = self._recorder.walk, self._table
+        given = (table.objects[index] for index in reachable(table.records, references(config)))
+        pending = [place for place in map(walk.find, given) if place not in (None, top)]
+        reached = {top, *pending}
         while pending:
             fresh = {child for _, child in walk.children(pending.pop())} - reached
             reached |= fresh

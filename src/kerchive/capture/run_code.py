@@ -48,12 +48,14 @@ class CodeRunner:
 
     def _class(self, code: Code, scope: dict[str, Any], publish: Callable[[Any], None]) -> None:
         text = code.source or ""
-        compiled = source.compile_source(text, _register(text))
+        compiled = source.compile_source(text, filename := _register(text))
         needed = source.names_needed_to_define(compiled)
         self._classes_under_way += 1
         self._fill(scope, {name: value for name, value in code.globals.items() if name in needed})
         exec(compiled, scope)
-        publish(scope[code.name.rpartition(".")[2]])
+        cls = scope[code.name.rpartition(".")[2]]
+        setattr(cls, source.STORED_ORIGIN, (filename, scope))
+        publish(cls)
         self._classes_under_way -= 1
         # A base's methods may name the subclass that is waiting for that base.
         self._unfilled.append((scope, code.globals))

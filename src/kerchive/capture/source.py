@@ -16,6 +16,9 @@ from typing import Any
 
 from kerchive.frameworks.assignments import closure_of, code_objects, functions_in
 
+# The attribute in which a class that was made from stored code keeps its file name and globals.
+STORED_ORIGIN = "__kerchive_origin__"
+
 _ANNOTATIONS = __future__.annotations.compiler_flag
 _Definition = ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
 # These vary with what else is in the module or the notebook cell, and change no result.
@@ -169,7 +172,8 @@ def scope_of(cls: type) -> dict[str, Any]:
     """The names that the class's code can see."""
     methods = methods_of(cls)
     module = sys.modules.get(cls.__module__)
-    scope = dict(methods[0].__globals__ if methods else vars(module) if module else {})
+    home = methods[0].__globals__ if methods else vars(module) if module else {}
+    scope = dict(vars(cls)[STORED_ORIGIN][1] if STORED_ORIGIN in vars(cls) else home)
     for method in methods:
         scope.update(closure_of(method))
     return scope
@@ -178,7 +182,9 @@ def scope_of(cls: type) -> dict[str, Any]:
 @functools.lru_cache(256)
 def class_definition(cls: type) -> ast.ClassDef | None:
     methods = [method.__code__ for method in methods_of(cls)]
-    if methods:
+    if STORED_ORIGIN in vars(cls):
+        files = [vars(cls)[STORED_ORIGIN][0]]
+    elif methods:
         files = [methods[0].co_filename]
     elif module_file := getattr(sys.modules.get(cls.__module__), "__file__", None):
         files = [module_file]

@@ -70,8 +70,8 @@ def _against_layers(walk: Walk, root: Place, inside: list[Place]) -> str | None:
     top_level = {id(layer) for layer in root.obj.layers}
     for place in inside:
         if place.role is Role.LAYER:
-            nested = id(place.obj) not in top_level
-            if obstacle := walk.fw.layers.stock_obstacle(place.obj, nested=nested):
+            depth = 0 if place is root else 1 if id(place.obj) in top_level else 2
+            if obstacle := walk.fw.layers.stock_obstacle(place.obj, depth):
                 return f"{_label(place)} {obstacle}"
     return None
 
@@ -86,6 +86,8 @@ def _against_weights(
         if place.role is Role.VARIABLE:
             if place not in listed:
                 return f"{_label(place)} is not among the model's weights"
+            if paths.is_unnamed(place.path) and not manifest.state.variables[place.path]:
+                return f"{_label(place)} is a leftover weight, which a new model would not have"
             if manifest.tensors[place.path].dtype not in _READABLE_DTYPES:
                 return f"{_label(place)} has a dtype that it does not read"
         elif place.path.endswith(paths.ATTRIBUTES):
@@ -101,7 +103,7 @@ def _against_config(walk: Walk, manifest: Manifest, inside: list[Place]) -> str 
     if manifest.architecture is None:
         return "the architecture was not stored"
     records = manifest.architecture.records
-    for record in reachable(manifest.architecture, compiled=False).values():
+    for record in reachable(records, [manifest.architecture.root], compiled=False).values():
         if isinstance(record, Code) or (
             isinstance(record, Made) and not record.maker.startswith(("tf.", "input"))
         ):

@@ -17,8 +17,8 @@ class Table:
     def __init__(self) -> None:
         self.records: list[Record] = []
         self._indices: dict[Any, int] = {}
-        # Holding the objects keeps their ids from being used again.
-        self._objects: list[Any] = []
+        # What each record describes. Holding the objects keeps their ids from being used again.
+        self.objects: list[Any] = []
         self._undo: list[Callable[[], object]] = []
 
     def find(self, key: Any) -> Ref | None:
@@ -28,8 +28,8 @@ class Table:
     def reserve(self, key: Any, obj: Any) -> int:
         """Take an index before the record is known, so that what it holds can refer back to it."""
         self.records.append(_UNFINISHED)
-        self._undo.append(self.records.pop)
-        self._objects.append(obj)
+        self.objects.append(obj)
+        self._undo += (self.records.pop, self.objects.pop)
         self.remember(self._indices, key, len(self.records) - 1)
         return len(self.records) - 1
 

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive.capture import entries, slots, stock
+from kerchive.capture import ambient, entries, slots, stock
 from kerchive.capture.codec import LiveEncoder, LiveTensors
 from kerchive.capture.record import Recorder
 from kerchive.capture.walk import Place, Walk
@@ -70,8 +70,7 @@ def take(
         except CannotRecord as error:
             raise UnsavableError(f"{error}. {_ARCHITECTURE_ADVICE}") from error
 
-    layers = [place.obj for place in walk.having(Role.LAYER)]
-    walk.visit({paths.RANDOM: entries.Branch(fw.layers.global_generators(layers))})
+    ambient.add_to(walk, saving=True)
     encoder = LiveEncoder(fw, tensors, lambda v: getattr(walk.find(v), "path", None))
     try:
         stored = _state(walk, tensors, encoder)

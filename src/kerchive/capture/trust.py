@@ -83,7 +83,8 @@ def survey(manifest: Manifest) -> Needs:
     needs = Needs()
     if manifest.architecture is None:
         return needs
-    for record in reachable(manifest.architecture, compiled=True, into_code=False).values():
+    records, root = manifest.architecture.records, manifest.architecture.root
+    for record in reachable(records, [root], into_code=False).values():
         if isinstance(record, Code):
             needs.add_code(f"{record.module}.{record.name}")
         elif isinstance(record, Import):

@@ -18,7 +18,6 @@ from kerchive.frameworks.kinds import Embedded, Role
 from kerchive.frameworks.objects import Objects
 
 _MARK = "kerchive_object"
-_DATA_ROLES = (Role.ATOM, Role.ARRAY, Role.TENSOR, Role.CONTAINER, Role.WIRE)
 
 
 class _Unreadable(dict[str, Any]):
@@ -59,10 +58,13 @@ class Configs:
 
     def _embed_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         (value,) = (*args, *kwargs.values())
+        if self._objects.role(value) in (Role.ARRAY, Role.TENSOR):
+            return value
+        return original(value) if self._is_plain(value) else self.embed(value)
+
+    def _is_plain(self, value: Any) -> bool:
         is_shape_or_dtype = type(value).__name__ in ("TensorShape", "DType")
-        if is_shape_or_dtype or self._objects.role(value) in _DATA_ROLES:
-            return original(value)
-        return self.embed(value)
+        return is_shape_or_dtype or self._objects.role(value) in (Role.ATOM, Role.CONTAINER, Role.WIRE)
 
     def _release_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config = args[0] if args else kwargs.get("config")
@@ -145,16 +147,3 @@ class Configs:
 def named_parameters(cls: type) -> list[str]:
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-
-
-def drop_compile_configs(config: Any) -> None:
-    """Nested models would be compiled on load, which needs the user's losses and metrics."""
-    pending = [config]
-    while pending:
-        current = pending.pop()
-        if isinstance(current, dict):
-            current.pop("compile_config", None)
-            inner = current.get("config")
-            if isinstance(inner, dict):
-                pending += inner.get("layers", ())
-                pending.append(inner.get("layer"))

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.trackable import data_structures
 from tensorflow.python.util import tf_export
 
 from kerchive.frameworks import backends
 from kerchive.frameworks.assignments import closure_of
-from kerchive.frameworks.configs import Configs, drop_compile_configs
+from kerchive.frameworks.configs import Configs
 from kerchive.frameworks.framework import Framework
 from kerchive.frameworks.graphs import Graphs, room_for
 from kerchive.frameworks.kinds import Call, LiveGraph, Role
@@ -74,13 +73,12 @@ class _Objects(Objects):
             *(keras.regularizers.Regularizer, keras.constraints.Constraint),
             keras.callbacks.Callback,
         )
-        wrappers = ("ListWrapper", "_DictWrapper", "_TupleWrapper")
-        self.watched_containers = tuple(getattr(data_structures, name) for name in wrappers)
+        self.watched_containers = self.backend.watched_containers
 
     def undeclared_names(self, cls: type) -> frozenset[str]:
         if issubclass(cls, self.keras.Model):
             return frozenset({"optimizer", "_is_compiled", "_eval_data_handler"})
-        return frozenset()
+        return frozenset({"_steps_per_execution", "_mesh"})
 
     def set_attribute(self, obj: Any, name: str, value: Any) -> None:
         base: Any = self.facts(type(obj)).base
@@ -186,7 +184,12 @@ class _Layers(Layers):
             shapes = layer._saved_model_inputs_spec
         if shapes is None and self.has_own_build(layer):
             shapes = _shape_from(vars(layer).get("_input_spec"))
-        return None if shapes is None else {"input_shape": _plain_shapes(shapes)}
+        config = {} if shapes is None else {"input_shape": _plain_shapes(shapes)}
+        if vars(layer).get("_built_from_signature"):
+            # MultiHeadAttention makes its parts in `call`, from three shapes.
+            signature = [layer._query_shape, layer._value_shape, layer._key_shape]
+            config["signature"] = _plain_shapes(signature)
+        return config or None
 
     def configure(self, layer: Any, settings: Settings) -> None:
         self.set_trainable(layer, settings.trainable)
@@ -216,8 +219,12 @@ class _Layers(Layers):
                 layer.build_from_config(settings.build)
 
     def mark_built(self, layer: Any, settings: Settings) -> None:
-        if layer._build_input_shape is None and isinstance(settings.build, dict):
-            vars(layer)["_build_input_shape"] = _tensor_shapes(settings.build.get("input_shape"))
+        config = settings.build if isinstance(settings.build, dict) else {}
+        if "input_shape" in config:
+            vars(layer)["_build_input_shape"] = _tensor_shapes(config["input_shape"])
+        if "signature" in config and vars(layer).get("_built_from_signature") is False:
+            with tf.name_scope(layer.name):
+                layer._build_from_signature(*map(tf.TensorShape, config["signature"]))
         vars(layer)["built"] = True
 
     def internals(self, layer: Any, *, bare: bool) -> dict[str, Any]:
@@ -318,10 +325,10 @@ class _Layers(Layers):
             )
         return None
 
-    def stock_obstacle(self, layer: Any, *, nested: bool) -> str | None:
+    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
         if isinstance(layer, self._keras.layers.Discretization):
             return None if layer.num_bins is None else "has a weight whose shape changes"
-        return super().stock_obstacle(layer, nested=nested)
+        return super().stock_obstacle(layer, depth)
 
 
 def _shape_from(spec: Any) -> tuple[int | None, ...] | None:
@@ -503,10 +510,23 @@ class _Configs(Configs):
 
     def stock(self, model: Any) -> str:
         config = model.get_config()
-        drop_compile_configs({"config": config})
+        _drop_compile_configs({"config": config})
         name = self._keras.saving.get_registered_name(type(model))
         encoder = self._objects.private("saving.legacy.saved_model.json_utils").Encoder()
         return str(encoder.encode({"class_name": name, "config": config}))
+
+
+def _drop_compile_configs(config: Any) -> None:
+    """Nested models would be compiled on load, which needs the user's losses and metrics."""
+    pending = [config]
+    while pending:
+        current = pending.pop()
+        if isinstance(current, dict):
+            current.pop("compile_config", None)
+            inner = current.get("config")
+            if isinstance(inner, dict):
+                pending += inner.get("layers", ())
+                pending.append(inner.get("layer"))
 
 
 class _Symbols(Symbols):

@@ -1,5 +1,6 @@
 """What is particular to Keras 3."""
 
+import collections
 import contextlib
 import functools
 import re
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from kerchive.errors import UnsavableError, printable
 from kerchive.frameworks import backends
-from kerchive.frameworks.configs import Configs, drop_compile_configs
+from kerchive.frameworks.configs import Configs
 from kerchive.frameworks.framework import Framework
 from kerchive.frameworks.graphs import Graphs, room_for
 from kerchive.frameworks.hooks import Hook
@@ -54,10 +55,11 @@ class _Objects(Objects):
             *(keras.metrics.Metric, keras.optimizers.Optimizer, keras.losses.Loss),
             *(keras.optimizers.schedules.LearningRateSchedule, keras.initializers.Initializer),
             *(keras.regularizers.Regularizer, keras.constraints.Constraint),
-            keras.callbacks.Callback,
+            *(keras.callbacks.Callback, *self.backend.cores),
         )
         tracking = vars(self.private("utils.tracking"))
         self.watched_containers = tuple(v for k, v in tracking.items() if k.startswith("Tracked"))
+        self.watched_containers += self.backend.watched_containers
 
     def undeclared_names(self, cls: type) -> frozenset[str]:
         if self.backend.name != "torch":
@@ -100,12 +102,12 @@ class _Objects(Objects):
 
     def set_tracked(self, obj: Any, tracked: dict[str, list[Any]]) -> None:
         for name, items in self._lists(obj).items():
-            if name in tracked:
+            if name in tracked and list(map(id, items)) != list(map(id, tracked[name])):
                 items[:] = tracked[name]
                 obj._tracker.stored_ids[_STORES[name]] = {id(item) for item in items}
-        if self.backend.name == "torch" and self.role(obj) is Role.LAYER:
-            # PyTorch's list of parameters is made again on demand.
-            obj._modules.pop("_torch_params", None)
+        if self.role(obj) is Role.LAYER and obj.built:
+            # Gives PyTorch its list of parameters, by which it zeroes their gradients.
+            obj._post_build()
 
     def bookkeeping(self, obj: Any) -> list[Any]:
         tracker = getattr(obj, "__dict__", {}).get("_tracker")
@@ -218,7 +220,7 @@ class _Layers(Layers):
     base_settings = (
         *("autocast", "supports_jit", "_supports_masking", "_input_spec", "_manual_input_spec"),
         *("_convert_input_args", "_allow_non_tensor_positional_args", "_input_shape_arg"),
-        *("_call_context_args", "_call_has_context_arg"),
+        "_call_context_args",
     )
 
     def _policy(self, layer: Any) -> Any:
@@ -283,7 +285,9 @@ class _Layers(Layers):
             "input_shape" in config or "shapes_dict" in config
         ):
             vars(layer)["_build_shapes_dict"] = config.get("shapes_dict", config)
-        vars(layer)["built"] = True
+        if not layer.built:
+            vars(layer)["built"] = True
+            layer._post_build()
         layer._lock_state()
 
     def internals(self, layer: Any, *, bare: bool) -> dict[str, Any]:
@@ -296,6 +300,8 @@ class _Layers(Layers):
 
     def set_internals(self, layer: Any, internals: dict[str, Any]) -> None:
         super().set_internals(layer, internals)
+        for name in internals.get("_call_context_args", ()):
+            layer._call_has_context_arg[name] = name in layer.call_signature_parameters
         if "arguments" in internals:
             arguments = internals["arguments"]
             wrap = self._objects.private("saving.serialization_lib").SerializableDict
@@ -350,18 +356,38 @@ class _Layers(Layers):
             )
         return generators
 
+    def kept_gradients(self, model: Any) -> list[tuple[Any, Cell]]:
+        if self._objects.backend.name != "torch" or not model.compiled:
+            return []
+        from kerchive.frameworks.backends.torch_backend import gradient_cell
+
+        variables = model.trainable_variables
+        # A train_step of the user's may accumulate in `.grad`. Keras's own zeroes it, but misses
+        # variables that share a path.
+        if not self._objects.facts(type(model)).defines("train_step"):
+            counts = collections.Counter(variable.path for variable in variables)
+            variables = [variable for variable in variables if counts[variable.path] > 1]
+        return [(variable, gradient_cell(variable._value)) for variable in variables]
+
     def _runs_user_code(self, layer: Any) -> bool:
         wrappers = self._keras.layers.Lambda | self._keras.layers.TorchModuleWrapper
         return isinstance(layer, wrappers) or not self._objects.facts(type(layer)).is_keras
 
-    def stock_obstacle(self, layer: Any, *, nested: bool) -> str | None:
+    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
         if getattr(layer, "lora_enabled", False):
             return "has LoRA adapters that are not merged"
         if layer.quantization_mode is not None:
             return "is quantised"
-        if nested and self.derives_constants(layer):
+        if depth == 0 and _has_incomparable_weights(layer):
+            return "has several weights of its own, on which the classic loader fails"
+        if depth != 1 and self.derives_constants(layer):
             return "is adapted, and stock Keras applies that only to top-level layers"
-        return super().stock_obstacle(layer, nested=nested)
+        return super().stock_obstacle(layer, depth)
+
+
+def _has_incomparable_weights(model: Any) -> bool:
+    own = model._trainable_variables + model._non_trainable_variables
+    return len(own) > 1 and any(len(weight.shape) for weight in own)
 
 
 def _has_unseeded_dropout(layer: Any) -> bool:
@@ -386,6 +412,11 @@ class _Graphs(Graphs):
     def arguments(self, model: Any) -> list[Any]:
         nodes = self._in_order(vars(model).get("_nodes_by_depth", {}))
         return [value for node in nodes for value in node.arguments._flat_arguments]
+
+    def breaks_stock_config(self, call: Call) -> bool:
+        # The classic loader decodes these twice.
+        arguments = self._keras.tree.flatten([call.args, call.kwargs])
+        return any(argument is ... or isinstance(argument, bytes) for argument in arguments)
 
     def _call(self, node: Any) -> Call:
         if isinstance(node.operation, self._keras.layers.InputLayer):
@@ -476,7 +507,7 @@ class _Configs(Configs):
             return {"name": obj.name, "reduction": obj.reduction, "dtype": obj.dtype}
         if isinstance(obj, keras.metrics.Metric):
             return {"name": obj.name, "dtype": obj.dtype}
-        return {"name": obj.name} if isinstance(obj, keras.Operation) else {}
+        return {"name": obj.name} if isinstance(obj, (keras.Operation, *self._objects.backend.cores)) else {}
 
     @contextlib.contextmanager
     def default_policy(self, name: str | None) -> Iterator[None]:
@@ -489,9 +520,19 @@ class _Configs(Configs):
         finally:
             config.set_dtype_policy(previous)
 
+    def _serialise_for_stock(self, original: Any, obj: Any) -> Any:
+        """Keras's own form, but without compile settings, and without importing TensorFlow."""
+        library = self._objects.private("saving.serialization_lib")
+        if not hasattr(obj, "get_config"):
+            return original(obj)
+        config = library.serialize_with_public_class(type(obj), original(obj.get_config()))
+        if self._objects.role(obj) is Role.LAYER and (build := obj.get_build_config()) is not None:
+            config["build_config"] = original(build)
+        return config
+
     def stock(self, model: Any) -> str:
-        config = model.get_config()
-        drop_compile_configs({"config": config})
+        with self._serialise.handled_by(self._serialise_for_stock):
+            config = model.get_config()
         if isinstance(model, self._keras.Sequential):
             # The classic loader builds a Sequential only if a layer is in the classic form.
             first = config["layers"][0]
@@ -510,7 +551,7 @@ class _Symbols(Symbols):
             getattr(keras.optimizers, "OptimizerMap", None),
         ]
         self.kinds = (
-            *(core for core in objects.cores if core is not keras.callbacks.Callback),
+            *(core for core in objects.cores if core is not keras.callbacks.Callback and objects.is_keras(core)),
             *(keras.DTypePolicy, keras.quantizers.Quantizer, keras.random.SeedGenerator),
             objects.private("layers.preprocessing.feature_space").Feature,
             objects.private("layers.preprocessing.feature_space").Cross,

@@ -158,12 +158,19 @@ class Layers:
         """Process-wide random generators that the layers may draw from; all, given None."""
         return {}
 
+    def kept_gradients(self, model: Any) -> list[tuple[Any, Cell]]:
+        """Variables whose gradient may outlast a training step, and that gradient."""
+        return []
+
     def unsaved_randomness(self, layer: Any) -> str | None:
         """Why a layer's random state cannot be saved, if it cannot."""
         return None
 
-    def stock_obstacle(self, layer: Any, *, nested: bool) -> str | None:
-        """Why stock `load_weights` would not bring this layer back exactly, if it would not."""
+    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
+        """Why stock `load_weights` would not bring this layer back exactly, if it would not.
+
+        `depth` is 0 for the model, 1 for its own layers, and 2 for anything deeper.
+        """
         if self.cells(layer) and not preprocessing.is_in_stock_config(layer):
             return "has adapted state that is not in its weights"
         return None

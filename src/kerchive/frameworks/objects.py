@@ -16,7 +16,7 @@ from kerchive.frameworks.backends.base import Backend
 from kerchive.frameworks.kinds import Recipe, Role
 from kerchive.snapshot import data
 
-_FRAMEWORK_PACKAGES = frozenset({"keras", "tf_keras", "tensorflow", "torch", "jax", "builtins"})
+_FRAMEWORK_PACKAGES = sys.stdlib_module_names | {"keras", "tf_keras", "tensorflow", "torch", "jax"}
 # Set by Keras from outside a class's own methods, or never the user's whoever sets them.
 _BOOKKEEPING = frozenset(
     {
@@ -26,7 +26,7 @@ _BOOKKEEPING = frozenset(
         *("_trainable_variables", "_non_trainable_variables", "_trainable", "_dtype"),
         *("_trainable_weights", "_non_trainable_weights", "_obj_reference_counts_dict"),
         *("_attribute_sentinel", "_use_resource_variables", "_serialized_attributes"),
-        *("_is_wrapped_by_loss_scale_optimizer", "_torch_params", "_setattr_tracking"),
+        *("_is_wrapped_by_loss_scale_optimizer", "_torch_params", "_call_result", "_setattr_tracking"),
     }
 )
 _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
@@ -109,9 +109,11 @@ class Objects:
         """A container without the wrapper that Keras or a back end put around it."""
         if type(container) in data.CONTAINERS:
             return container
-        if isinstance(container, self.watched_containers) or type(container).__module__ == "torch":
+        if isinstance(container, self.watched_containers):
+            if hasattr(container, "__wrapped__"):
+                return self.plain(container.__wrapped__)
             if isinstance(container, tuple):
-                return getattr(container, "__wrapped__", None) or tuple(container)
+                return tuple(container)
             for kind in (collections.OrderedDict, dict, list, set):
                 if isinstance(container, kind):
                     return kind(container)

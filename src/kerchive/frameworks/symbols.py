@@ -117,7 +117,8 @@ class Symbols:
         """The class or function, if its kind is one that only computes; otherwise None."""
         found = self.lookup(module, name)
         if module.partition(".")[0] == "tensorflow":
-            return found if _is_tensorflow_operation(module, name, found) else None
+            is_holder = (module, name) == ("tensorflow", "Module")
+            return found if is_holder or _is_tensorflow_operation(module, name, found) else None
         if not self._objects.is_keras(found):
             return None
         if isinstance(found, type):

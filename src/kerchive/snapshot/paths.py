@@ -11,6 +11,7 @@ METADATA = "@metadata"
 CONSTANTS = "@constants"
 CAPTURED = "@captured"
 RANDOM = "@random"
+GRADIENTS = "@gradients"
 METRICS = "@metrics"
 LOSS = "@loss"
 ATTRIBUTES = "@attributes"
@@ -48,6 +49,11 @@ def join(parent: str, part: str) -> str:
 
 def is_within(path: str, prefix: str) -> bool:
     return not prefix or path == prefix or path.startswith(f"{prefix}/")
+
+
+def is_unnamed(path: str) -> bool:
+    """Whether the path ends in a position, because no attribute holds what is there."""
+    return path.rpartition("/")[2].startswith("#")
 
 
 def lineage(path: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 Records name each other by their index in the table, which is how sharing is kept.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -164,14 +164,14 @@ def references(value: Value) -> Iterator[int]:
 
 
 def reachable(
-    architecture: Architecture, *, compiled: bool, into_code: bool = True
+    records: list[Record], roots: Iterable[int], *, compiled: bool = True, into_code: bool = True
 ) -> dict[int, Record]:
-    """The records that building the model takes, when every name can be imported."""
+    """The records that making `roots` takes, when every name can be imported."""
     found: dict[int, Record] = {}
-    pending = [architecture.root]
+    pending = list(roots)
     while pending:
         if (index := pending.pop()) not in found:
-            found[index] = record = architecture.records[index]
+            found[index] = record = records[index]
             if into_code or not isinstance(record, Code):
                 for value in values_of(record, compiled=compiled):
                     pending.extend(references(value))

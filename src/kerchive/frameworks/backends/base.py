@@ -14,6 +14,9 @@ class Backend:
     name: str
     # Makers for the recipes that `recipe` returns.
     makers: dict[str, Callable[..., Any]]
+    # The wrappers in which the library watches lists and dicts, and its base class for holders.
+    watched_containers: tuple[type, ...] = ()
+    cores: tuple[type, ...] = ()
 
     def role(self, value: Any) -> Role | None:
         """The role of one of this library's objects. It may depend on the type alone."""

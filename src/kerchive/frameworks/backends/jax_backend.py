@@ -1,5 +1,6 @@
 """JAX."""
 
+import gc
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from kerchive.errors import UnsavableError
 from kerchive.frameworks.backends.base import Backend
 from kerchive.frameworks.kinds import Recipe, Role
+
+_Jitted = type(jax.jit(lambda: None))
 
 
 class _Jax(Backend):
@@ -51,8 +54,15 @@ class _Jax(Backend):
         return None
 
     def forget_traces(self, *, constants_changed: bool) -> None:
-        # A user's own jax.jit treats even the variables that it closes over as constants.
-        jax.clear_caches()
+        if constants_changed:
+            jax.clear_caches()
+            return
+        # Keras passes variables to its functions, but a user's jax.jit may have closed over them.
+        for candidate in gc.get_objects():
+            if type(candidate) is _Jitted:
+                module = getattr(candidate, "__module__", None) or ""
+                if module.partition(".")[0] not in ("jax", "jaxlib", "keras"):
+                    candidate.clear_cache()
 
 
 BACKEND = _Jax()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.python.trackable import data_structures
 
 from kerchive.frameworks.backends.base import Backend
 from kerchive.frameworks.kinds import Cell, Recipe, Role
@@ -45,6 +46,12 @@ def _refill(table: Any, content: Any) -> None:
 
 class _TensorFlow(Backend):
     name = "tensorflow"
+    watched_containers = (
+        data_structures.ListWrapper,
+        data_structures._DictWrapper,
+        data_structures._TupleWrapper,
+    )
+    cores = (tf.Module,)
 
     def __init__(self) -> None:
         self.makers = {

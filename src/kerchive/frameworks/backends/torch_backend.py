@@ -38,8 +38,21 @@ def _set_generator_states(states: dict[str, Any]) -> None:
 GLOBAL_GENERATOR = Cell(_generator_states, _set_generator_states)
 
 
+def gradient_cell(parameter: Any) -> Cell:
+    def get() -> NDArray[Any] | None:
+        return None if parameter.grad is None else BACKEND.to_numpy(parameter.grad.to_dense())
+
+    def put(array: NDArray[Any] | None) -> None:
+        # A gradient that does not fit belongs to a variable that was left out as well.
+        fits = array is not None and array.shape == tuple(parameter.shape)
+        parameter.grad = BACKEND.to_tensor(array).to(parameter) if fits and array is not None else None
+
+    return Cell(get, put)
+
+
 class _Torch(Backend):
     name = "torch"
+    watched_containers = (torch.Size,)
 
     def __init__(self) -> None:
         self.makers = {
