@@ -1,0 +1,44 @@
+"""One run tests one Keras, chosen with --keras; `make test` runs all four."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import flavours
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--keras", choices=flavours.ALL, default="jax", help="the Keras to test")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*flavours): runs on these flavours of Keras alone")
+    os.environ.update(flavours.environment(config.getoption("--keras")))
+    # Fresh processes then compile nothing that an earlier one did.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.rootpath / "build" / "jax-cache")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        return all(flavours.current() in mark.args for mark in item.iter_markers("only"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.h5"

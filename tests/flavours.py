@@ -1,0 +1,51 @@
+"""The four ways to run Keras, and fresh processes that run them."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+KERAS3 = ("jax", "tensorflow", "torch")
+ALL = (*KERAS3, "tf_keras")
+TESTS = Path(__file__).parent
+
+
+def current():
+    return "tf_keras" if os.environ["TF_USE_LEGACY_KERAS"] == "1" else os.environ["KERAS_BACKEND"]
+
+
+def environment(flavour):
+    return {
+        "KERAS_BACKEND": flavour if flavour in KERAS3 else "tensorflow",
+        "TF_USE_LEGACY_KERAS": "0" if flavour in KERAS3 else "1",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        # Results are compared bit for bit, which only one device and one order of sums allow.
+        "CUDA_VISIBLE_DEVICES": "",
+        "JAX_PLATFORMS": "cpu",
+        "TF_ENABLE_ONEDNN_OPTS": "0",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def start(*arguments, flavour=None, path=(TESTS,), **options):
+    env = os.environ | environment(flavour or current())
+    env["PYTHONPATH"] = os.pathsep.join(map(str, path))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes | options)
+
+
+def run(*arguments, **options):
+    """Run Python in a fresh process, and return what it printed."""
+    with start(*arguments, **options) as process:
+        try:
+            output, errors = process.communicate(timeout=900)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors[-6000:]
+    return output
+
+
+def script(file, text):
+    file.write_text(textwrap.dedent(text))
+    return file

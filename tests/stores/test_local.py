@@ -1,0 +1,247 @@
+"""Whatever happens to a save, the last good file stays."""
+
+import contextlib
+import errno
+import os
+import random
+import resource
+import stat
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import flavours
+import kerchive
+from zoo.base import mlp
+
+pytestmark = pytest.mark.only("jax")
+
+# One import serves many writers: each line on stdin forks one, which saves until it is killed.
+WRITERS = """
+    import itertools, os, sys, warnings
+    import numpy as np
+    import keras, kerchive
+
+    warnings.simplefilter("ignore")
+    model = keras.Sequential()
+    for line in sys.stdin:
+        if (child := os.fork()) == 0:
+            print(os.getpid(), flush=True)
+            for number in itertools.count(int(line)):
+                state = {"number": number, "filler": np.full(4_000_000, number)}
+                kerchive.save(model, sys.argv[1], state=state)
+"""
+
+
+@pytest.fixture(scope="module")
+def model():
+    return mlp()
+
+
+@contextlib.contextmanager
+def writers(path):
+    program = flavours.script(path.parent.parent / "writers.py", WRITERS)
+    children = []
+    with flavours.start(program, path, stdin=-1, stderr=None) as parent:
+
+        def start(number):
+            print(number, file=parent.stdin, flush=True)
+            children.append(int(parent.stdout.readline()))
+            return children[-1]
+
+        try:
+            yield start
+        finally:
+            # They stay zombies while their parent lives, so the ids are still theirs.
+            for child in children:
+                os.kill(child, 9)
+            parent.kill()
+
+
+def whole_number(path):
+    kerchive.verify(path)
+    state = kerchive.open(path).state
+    assert (state["filler"] == state["number"]).all()
+    return state["number"]
+
+
+def temporaries(folder):
+    return [name for name in os.listdir(folder) if name.endswith(".kerchive-tmp")]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def is_dead(pid):
+    with open(f"/proc/{pid}/stat") as status:
+        return status.read().rpartition(") ")[2][0] == "Z" and len(os.listdir(f"/proc/{pid}/task")) == 1
+
+
+def test_sigkill_never_costs_the_last_good_file_and_its_litter_is_cleared(model, tmp_path):
+    path, generator = tmp_path / "run" / "model.h5", random.Random(0)
+    kerchive.save(model, path, state={"number": 0, "filler": np.zeros(1)})
+    interrupted = 0
+    with writers(path) as start:
+        for round_number in range(1, 21):
+            before = set(temporaries(path.parent))
+            child = start(1000 * round_number)
+            wait_for(lambda before=before: set(temporaries(path.parent)) - before)
+            time.sleep(generator.random() * 0.03 * (round_number % 2))
+            os.kill(child, 9)
+            wait_for(lambda child=child: is_dead(child))
+            whole_number(path)
+            left = temporaries(path.parent)
+            assert len(left) <= 1
+            interrupted += len(left)
+    assert interrupted >= 5
+    kerchive.save(model, path.with_name("another name.h5"))
+    assert sorted(os.listdir(path.parent)) == ["another name.h5", "model.h5"]
+
+
+def test_a_reader_sees_one_whole_version_while_two_writers_race(tmp_path):
+    path = tmp_path / "run" / "model.h5"
+    with writers(path) as start:
+        children = [start(0), start(10**6)]
+        wait_for(path.exists)
+        seen = set()
+
+        def both_have_saved_often():
+            seen.add(whole_number(path))
+            return min(sum(n < 10**6 for n in seen), sum(n >= 10**6 for n in seen)) >= 5
+
+        wait_for(both_have_saved_often)
+        assert not any(map(is_dead, children))
+
+
+def test_only_one_of_many_exclusive_writers_wins(model, path):
+    outcomes, barrier = {}, threading.Barrier(6)
+
+    def write(number):
+        barrier.wait()
+        try:
+            state = {"number": number, "filler": np.full(1_000_000, number)}
+            outcomes[number] = kerchive.save(model, path, state=state, overwrite=False)
+        except kerchive.ExistsError:
+            outcomes[number] = None
+
+    threads = [threading.Thread(target=write, args=(number,)) for number in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(outcomes) == 6
+    assert [number for number, report in outcomes.items() if report] == [whole_number(path)]
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("room", [0, 5000, 3_000_000])
+def test_running_out_of_space_keeps_the_last_good_file(model, path, room):
+    kerchive.save(model, path)
+    good, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(kerchive.StoreError, match="unchanged") as caught:
+            kerchive.save(model, path, state={"filler": np.ones(1_000_000)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert path.read_bytes() == good
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()])
+def test_a_failure_at_fsync_keeps_the_last_good_file(model, path, monkeypatch, failure):
+    path.write_bytes(b"good")
+
+    def fail(descriptor):
+        raise failure
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((kerchive.StoreError, KeyboardInterrupt)):
+        kerchive.save(model, path)
+    assert path.read_bytes() == b"good"
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_the_file_is_synced_before_the_rename_and_its_new_folders_after(model, tmp_path, monkeypatch, durable):
+    path, synced, fsync = tmp_path / "new" / "deep" / "model.h5", [], os.fsync
+
+    def spy(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, path.exists()))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", spy)
+    kerchive.save(model, path, durable=durable)
+    folders = [(folder.stat().st_ino, True) for folder in path.parents[:3]]
+    assert synced == ([(path.stat().st_ino, False), *folders] if durable else [])
+
+
+def test_another_hosts_temporary_file_is_cleared_only_when_old(model, path):
+    fresh, old = (path.with_name(f".m.h5.00000000-{digit * 16}.kerchive-tmp") for digit in "12")
+    unrelated = path.with_name("notes.kerchive-tmp")
+    for file in (fresh, old, unrelated):
+        file.touch()
+    for file in (old, unrelated):
+        os.utime(file, (0, 0))
+    kerchive.save(model, path)
+    assert (fresh.exists(), old.exists(), unrelated.exists()) == (True, False, True)
+
+
+def test_a_save_writes_through_a_link_and_keeps_permissions(model, path):
+    path.touch()
+    path.chmod(0o640)
+    (link := path.with_name("latest [é] #1 100%.h5")).symlink_to(path)
+    kerchive.save(model, link)
+    assert link.is_symlink()
+    assert kerchive.verify(path).tensors == 4
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+def test_relative_long_and_home_paths(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("bare", "层" * 80 + ".h5", "~/model.h5"):
+        kerchive.save(model, name)
+    assert sorted(os.listdir()) == ["bare", "home", "层" * 80 + ".h5"]
+    assert kerchive.verify(tmp_path / "home" / "model.h5").tensors == 4
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "advice"),
+    [
+        (".", {}, "is a folder"),
+        ("new/", {}, "names a folder"),
+        ("", {}, "not a path"),
+        (7, {}, "Expected a path"),
+        ("s3://key:secret@bucket/m.h5", {}, "local paths only, not s3 URLs"),
+        ("m.keras", {}, "another format"),
+        ("m.weights.h5", {}, "another format"),
+        ("m.h5", {"format": "onnx"}, "onnx"),
+        ("m.h5", {"storage_options": {"anon": True}}, "storage_options"),
+        ("m.h5", {"state": [1]}, "takes a dict"),
+    ],
+)
+def test_bad_arguments_say_what_to_do_and_leave_nothing(model, tmp_path, monkeypatch, target, options, advice):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(kerchive.KerchiveError, match=advice) as caught:
+        kerchive.save(model, target, **options)
+    assert "secret" not in str(caught.value)
+    assert os.listdir() == []
+
+
+def test_what_is_not_a_file_is_not_waited_for(model, path):
+    with pytest.raises(FileNotFoundError, match="no file"):
+        kerchive.load(path)
+    with pytest.raises(kerchive.UsageError, match="object comes first"):
+        kerchive.save(path, model)
+    os.mkfifo(path)
+    for action in (kerchive.load, lambda target: kerchive.save(model, target)):
+        with pytest.raises(kerchive.StoreError, match="pipe"):
+            action(path)

@@ -1,0 +1,1 @@
+"""Models that are hard to save. Nothing here is registered, and few classes have a get_config."""
