@@ -81,7 +81,9 @@ def measure(keras, folder, rounds):
             saving, _ = timed(save, path)
             loading, loaded = timed(read, path)
             if name.startswith("kerchive"):
-                np.testing.assert_array_equal(loaded.optimizer.variables[-1].numpy(), model.optimizer.variables[-1].numpy())
+                np.testing.assert_array_equal(
+                    loaded.optimizer.variables[-1].numpy(), model.optimizer.variables[-1].numpy()
+                )
             del loaded
             sizes[name] = os.path.getsize(path)
             os.remove(path)
@@ -106,7 +108,9 @@ def report(times, sizes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keras", choices=("jax", "tensorflow", "torch", "tf_keras"), default="jax")
+    parser.add_argument(
+        "--keras", choices=("jax", "tensorflow", "torch", "tf_keras"), default="jax"
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     options = parser.parse_args()
@@ -115,8 +119,9 @@ def main():
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         results = measure(keras, Path(folder), options.rounds)
-    print(f"ResNet50 with Adam state, Keras {keras.__version__} ({options.keras}), {os.cpu_count()} cores, warm cache.")
-    print(f"Median (range) of {options.rounds} rounds in shuffled order, and speed against stock .keras.\n")
+    print(f"ResNet50 with Adam state, Keras {keras.__version__} ({options.keras}).")
+    print(f"{os.cpu_count()} cores, warm cache, {options.rounds} rounds in shuffled order.")
+    print("Median (range), and speed against stock .keras.\n")
     report(*results)
 
 

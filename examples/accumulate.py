@@ -30,14 +30,20 @@ class Accumulating(keras.Model):
         super().__init__(inputs=inner.input, outputs=inner.output)
         self.cycle = cycle
         self.seen = keras.Variable(0, trainable=False)
-        self.sums = [keras.Variable(ops.zeros(v.shape), trainable=False) for v in inner.trainable_variables]
+        self.sums = [
+            keras.Variable(ops.zeros(v.shape), trainable=False) for v in inner.trainable_variables
+        ]
 
     def train_step(self, state, data):
         weights, others, slots, metrics = state
         differentiate = jax.value_and_grad(self.compute_loss_and_updates, has_aux=True)
-        (loss, (_, _, others, metrics)), grads = differentiate(weights, others, metrics, *data[:2], None, training=True)
+        (loss, (_, _, others, metrics)), grads = differentiate(
+            weights, others, metrics, *data[:2], None, True, slots
+        )
 
-        with keras.StatelessScope(list(zip(self.non_trainable_variables, others, strict=True))) as scope:
+        with keras.StatelessScope(
+            list(zip(self.non_trainable_variables, others, strict=True))
+        ) as scope:
             is_due = self.seen.assign_add(1) % self.cycle == 0
             totals = [held + grad / self.cycle for held, grad in zip(self.sums, grads, strict=True)]
             for held, total in zip(self.sums, totals, strict=True):

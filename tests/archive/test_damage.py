@@ -31,7 +31,9 @@ def file(original, path):
 
 def everything_in(path):
     with kerchive.open(path) as archive:
-        return {name: array.tolist() for name, array in archive.tensors.items()}, repr(archive.metadata)
+        return {name: array.tolist() for name, array in archive.tensors.items()}, repr(
+            archive.metadata
+        )
 
 
 def stock_view_in(path):
@@ -65,7 +67,11 @@ def test_no_flipped_bit_gives_wrong_values(file, original):
 
 @pytest.mark.parametrize(
     ("dataset", "part"),
-    [(KERNEL, "head/kernel"), ("kerchive/manifest", "the manifest"), ("kerchive/checksums", "the checksum table")],
+    [
+        (KERNEL, "head/kernel"),
+        ("kerchive/manifest", "the manifest"),
+        ("kerchive/checksums", "the checksum table"),
+    ],
 )
 @pytest.mark.parametrize("action", [kerchive.load, kerchive.verify])
 def test_the_error_names_what_is_damaged(file, dataset, part, action):
@@ -88,7 +94,9 @@ def test_damage_in_a_later_block_of_a_large_tensor(original, path):
     large = np.arange(3_000_000, dtype="float32")
     kerchive.save(original[0], path, state={"large": large})
     np.testing.assert_array_equal(kerchive.open(path).state["large"], large)
-    crafting.flip(path, crafting.offset_of(path, "kerchive/tensors/@state/large") + large.nbytes - 1)
+    crafting.flip(
+        path, crafting.offset_of(path, "kerchive/tensors/@state/large") + large.nbytes - 1
+    )
     with pytest.raises(kerchive.CorruptError, match="@state/large"):
         kerchive.verify(path)
 
@@ -136,7 +144,10 @@ INDIRECT = {
     "soft group": _soft_group,
     "external link": lambda f, other, _: f.update({KERNEL: h5py.ExternalLink(other, KERNEL)}),
     "external storage": lambda f, other, value: f.create_dataset(
-        KERNEL, value.shape, value.dtype, external=[(other, crafting.offset_of(other, KERNEL), value.nbytes)]
+        KERNEL,
+        value.shape,
+        value.dtype,
+        external=[(other, crafting.offset_of(other, KERNEL), value.nbytes)],
     ),
     "virtual": _virtual,
     "filter": lambda f, _, value: f.create_dataset(KERNEL, data=value, compression="lzf"),
@@ -156,7 +167,9 @@ def test_bytes_from_anywhere_else_are_refused_even_if_they_are_right(file, origi
 
 
 EDITS = {
-    "a shape larger than the bytes": lambda m: m["tensors"]["head/bias"].update(shape=[2**40], nbytes=2**42),
+    "a shape larger than the bytes": lambda m: m["tensors"]["head/bias"].update(
+        shape=[2**40], nbytes=2**42
+    ),
     "a shape that disagrees": lambda m: m["tensors"]["head/bias"].update(shape=[3]),
     "an unknown dtype": lambda m: m["tensors"]["head/bias"].update(dtype="object"),
     "no such tensor": lambda m: m["state"]["variables"].update(ghost=True),

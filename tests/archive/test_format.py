@@ -94,7 +94,8 @@ def test_a_file_is_opened_and_verified_without_a_framework(saved):
         kerchive.verify(sys.argv[1])
         with kerchive.open(sys.argv[1]) as archive:
             print(archive.metadata, archive.tensors["head/bias"].shape, bool(archive.needs_trust))
-            print(archive.stock_view, archive.writer.backend, archive.tensor_info["head/bias"].dtype)
+            bias = archive.tensor_info["head/bias"]
+            print(archive.stock_view, archive.writer.backend, bias.dtype)
         print({"keras", "tf_keras", "jax", "tensorflow", "torch"} & set(sys.modules))
     """
     lines = flavours.run("-c", program, saved[2]).splitlines()

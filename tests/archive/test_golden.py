@@ -12,7 +12,7 @@ import pytest
 import flavours
 import kerchive
 from kerchive.snapshot.manifest import FORMAT_VERSION
-from zoo.base import FLAVOUR, X, Y, compiled, functional, keras, layers, ops
+from zoo.base import FLAVOUR, X, Y, compiled, keras, layers
 
 GOLDEN = Path(__file__).parent / "golden"
 SAME_KERAS = flavours.KERAS3 if FLAVOUR in flavours.KERAS3 else ("tf_keras",)
@@ -30,12 +30,16 @@ def build():
 
     normalization, shared, shift = layers.Normalization(), layers.Dense(4, "tanh"), 0.5
     normalization.adapt(3 * X)
-    inner = keras.Sequential([keras.Input((4,)), shared, layers.BatchNormalization(), layers.Dense(3)])
+    inner = keras.Sequential(
+        [keras.Input((4,)), shared, layers.BatchNormalization(), layers.Dense(3)]
+    )
     inputs = keras.Input((4,))
     x = shared(normalization(inputs))[..., :4]
     x = layers.Lambda(lambda x: x * x + shift)(Scaled(inner, 2.0)(x * 2))
     schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
-    return compiled(keras.Model(inputs, layers.Dense(2, name="head")(x)), keras.optimizers.Adam(schedule))
+    return compiled(
+        keras.Model(inputs, layers.Dense(2, name="head")(x)), keras.optimizers.Adam(schedule)
+    )
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -59,7 +63,10 @@ if __name__ == "__main__":
     target, golden = GOLDEN / f"v{FORMAT_VERSION}-{FLAVOUR}.h5", build()
     for _ in range(3):
         golden.train_on_batch(X, Y)
-    extras = {"state": {"epoch": 3, "rng": np.random.default_rng(7)}, "metadata": {"note": "golden"}}
+    extras = {
+        "state": {"epoch": 3, "rng": np.random.default_rng(7)},
+        "metadata": {"note": "golden"},
+    }
     kerchive.save(golden, target, code=True, overwrite=False, **extras)
     now = golden.predict_on_batch(X)
     golden.train_on_batch(X, Y)

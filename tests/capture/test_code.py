@@ -27,8 +27,10 @@ HELPERS = """
 
 # Each string is one cell of a notebook; together they are a script.
 CELLS = [
-    f"import collections, dataclasses, enum, functools, sys\nimport numpy as np\n{IMPORT}\nimport kerchive",
-    "import helpers\nOFFSET = np.arange(2, dtype='float32')\nPoint = collections.namedtuple('Point', 'x y')",
+    "import collections, dataclasses, enum, functools, sys\nimport numpy as np",
+    f"{IMPORT}\nimport kerchive",
+    "import helpers\nOFFSET = np.arange(2, dtype='float32')",
+    "Point = collections.namedtuple('Point', 'x y')",
     "@dataclasses.dataclass\nclass Config:\n    width: int\n    point: 'NotDefined' = Point(1, 2)",
     "class Mode(enum.Enum):\n    ON = 1\n    OFF = 2",
     """
@@ -99,7 +101,9 @@ def test_code_true_loads_where_the_code_is_not(tmp_path, path, kind, monkeypatch
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     (project := tmp_path / "project").mkdir()
     flavours.script(project / "helpers.py", HELPERS)
-    program = flavours.script(project / "main.py", NOTEBOOK if kind == "notebook" else "\n".join(CELLS))
+    program = flavours.script(
+        project / "main.py", NOTEBOOK if kind == "notebook" else "\n".join(CELLS)
+    )
     flavours.run(program, path, json.dumps(CELLS), path=[project])
 
     with pytest.raises(kerchive.TrustError, match=r"pass: run_code=True$"):
@@ -191,7 +195,9 @@ def test_what_cannot_be_recorded_fails_the_save_and_names_the_ways_out(path):
     path.write_bytes(b"the last good file")
     model = keras.Sequential([Locking()])
     model(X)
-    with pytest.raises(kerchive.UnsavableError, match=r"helpers/guard.*lock.*get_config.*architecture=False"):
+    with pytest.raises(
+        kerchive.UnsavableError, match=r"helpers/guard.*lock.*get_config.*architecture=False"
+    ):
         kerchive.save(model, path)
     assert path.read_bytes() == b"the last good file"
 

@@ -5,8 +5,22 @@ import pytest
 
 import crafting
 import kerchive
-from zoo.base import FLAVOUR, IS_KERAS3, X, Y, assert_same, compiled, differ, functional, keras
-from zoo.base import layers, mlp, ops, to_numpy, values
+from zoo.base import (
+    FLAVOUR,
+    IS_KERAS3,
+    X,
+    Y,
+    assert_same,
+    compiled,
+    differ,
+    functional,
+    keras,
+    layers,
+    mlp,
+    ops,
+    to_numpy,
+    values,
+)
 from zoo.subclassed import Defaulted, Derived, Mode, Options, Pair, Sizes
 
 
@@ -53,7 +67,9 @@ def test_generated_names_and_frozen_layers_make_no_difference(path):
     assert len([p for p in report.missing if p.startswith("optimizer/")]) == 4
     with kerchive.open(path) as archive:
         head = f"optimizer/momentums/{original.layers[-1].name}/kernel"
-        np.testing.assert_array_equal(to_numpy(fresh.optimizer._momentums[-2]), archive.tensors[head])
+        np.testing.assert_array_equal(
+            to_numpy(fresh.optimizer._momentums[-2]), archive.tensors[head]
+        )
     fresh.train_on_batch(X, Y)
 
 
@@ -69,7 +85,9 @@ def test_a_mismatch_lists_every_tensor_and_changes_nothing(saved):
     assert "stored (2,), model has (3,)" in message
     assert "Nothing was changed" in message
     assert "strict=False" in message
-    assert {"head/kernel", "head/bias", "optimizer/velocities/head/bias"} < set(caught.value.problems)
+    assert {"head/kernel", "head/bias", "optimizer/velocities/head/bias"} < set(
+        caught.value.problems
+    )
     assert_same(values(model.weights), before)
     assert vars(model.optimizer).keys() == attributes.keys()
     assert len(optimizer_values(model)) == len(optimizer_values(compiled(classifier())))
@@ -328,4 +346,6 @@ def test_a_file_of_keras_2_fills_a_model_of_keras_3():
     model = functional(layers.Dense(2, name="head"), shape=(3,))
     kerchive.restore(model, GOLDEN / "v1-tf_keras.h5", only="head")
     with kerchive.open(GOLDEN / "v1-tf_keras.h5") as archive:
-        np.testing.assert_array_equal(ops.convert_to_numpy(model.weights[0]), archive.tensors["head/kernel"])
+        np.testing.assert_array_equal(
+            ops.convert_to_numpy(model.weights[0]), archive.tensors["head/kernel"]
+        )

@@ -66,7 +66,12 @@ def test_it_predicts_and_trains_on_bit_for_bit(journeys, name, way):
     assert returned.keys() == original.keys()
     for key, expected in original.items():
         np.testing.assert_array_equal(returned[key], expected, err_msg=key, strict=True)
-    moved = [k for k in original if k.startswith("step 0") and not np.array_equal(original[k], original[k.replace("0", "1", 1)])]
+    moved = [
+        k
+        for k in original
+        if k.startswith("step 0")
+        and not np.array_equal(original[k], original[k.replace("0", "1", 1)])
+    ]
     assert moved or original["predictions/0"].tolist() != original["later predictions/0"].tolist()
 
 

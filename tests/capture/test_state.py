@@ -14,8 +14,20 @@ from hypothesis.extra import numpy as st_numpy
 
 import flavours
 import kerchive
-from zoo.base import FLAVOUR, IS_KERAS3, X, Y, assert_same, compiled, gradients, keras, mlp, ops
-from zoo.base import to_numpy, values
+from zoo.base import (
+    FLAVOUR,
+    IS_KERAS3,
+    X,
+    Y,
+    assert_same,
+    compiled,
+    gradients,
+    keras,
+    mlp,
+    ops,
+    to_numpy,
+    values,
+)
 
 optimizers = keras.optimizers
 OPTIMIZERS = {
@@ -132,7 +144,10 @@ def loop_state():
         "second": mlp(),
         "optimizers": (optimizers.Adam(0.05), optimizers.SGD(0.1, momentum=0.9)),
         "metric": keras.metrics.Mean(),
-        "callbacks": [keras.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True), Tally()],
+        "callbacks": [
+            keras.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True),
+            Tally(),
+        ],
         "numpy": np.random.default_rng(),
         "old numpy": np.random.RandomState(),
         "python": random.Random(),
@@ -225,7 +240,13 @@ def test_a_failing_set_state_takes_everything_back(path):
         def set_state(self, state):
             raise OSError("no such shard")
 
-    stored = {"a": Counter(5), "b": np.ones(2), "c": 7, "d": np.random.default_rng(1), "z": Counter()}
+    stored = {
+        "a": Counter(5),
+        "b": np.ones(2),
+        "c": 7,
+        "d": np.random.default_rng(1),
+        "z": Counter(),
+    }
     kerchive.save(compiled(*stepped(optimizers.Adam())), path, state=stored)
     model, generator = compiled(mlp()), np.random.default_rng(2)
     state = {"a": Counter(1), "b": np.zeros(2), "c": 0, "d": generator, "z": Refusing()}
@@ -266,11 +287,19 @@ def test_what_is_not_state_is_refused_by_name(model, path, value):
 _texts = st.text(st.characters(), max_size=8)
 _keys = _texts | st.integers() | st.tuples(st.integers(), _texts) | st.none()
 _numbers = st_numpy.boolean_dtypes() | st_numpy.integer_dtypes(endianness="=")
-_numbers |= st_numpy.floating_dtypes(endianness="=") | st_numpy.complex_number_dtypes(endianness="=")
+_numbers |= st_numpy.floating_dtypes(endianness="=") | st_numpy.complex_number_dtypes(
+    endianness="="
+)
 _arrays = st_numpy.arrays(_numbers, st_numpy.array_shapes(min_dims=0, min_side=0, max_side=3))
 _atoms = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.integers(min_value=2**64), st.floats(), _texts),
-    *(st.binary(max_size=300), st.complex_numbers(), st.datetimes(), st.timedeltas(), st.fractions()),
+    *(
+        st.binary(max_size=300),
+        st.complex_numbers(),
+        st.datetimes(),
+        st.timedeltas(),
+        st.fractions(),
+    ),
     *(_arrays, _arrays.map(np.transpose), _numbers.flatmap(st_numpy.from_dtype)),
     st.lists(_texts).map(lambda items: np.array(items, object)),
     st.frozensets(st.integers(), max_size=1),

@@ -52,7 +52,9 @@ def test_a_module_is_imported_only_once_it_is_trusted(plugin, path):
 
 def test_trust_does_not_extend_to_what_a_module_imports(plugin, path):
     with crafting.editing(path) as manifest:
-        manifest["architecture"]["records"][instance_of(manifest, "Double")["cls"]]["name"] = "os.system"
+        manifest["architecture"]["records"][instance_of(manifest, "Double")["cls"]]["name"] = (
+            "os.system"
+        )
     with pytest.raises(kerchive.RebuildError, match="not defined in a trusted module"):
         kerchive.load(path, trusted=["plugin"])
 
@@ -63,10 +65,14 @@ def test_the_error_lists_everything_and_its_argument_can_be_pasted(path):
     with pytest.raises(kerchive.TrustError) as caught:
         kerchive.load(path)
     message = str(caught.value)
-    assert all(name in message for name in ("zoo.subclassed.Gate", "zoo.training.Tilted", "<lambda>"))
+    assert all(
+        name in message for name in ("zoo.subclassed.Gate", "zoo.training.Tilted", "<lambda>")
+    )
     argument = message.rpartition("pass: ")[2]
     assert argument == 'trusted=["zoo.subclassed", "zoo.training"], run_code=True'
-    assert_same([eval(f"kerchive.load(path, {argument})").predict_on_batch(X)], [model.predict_on_batch(X)])
+    assert_same(
+        [eval(f"kerchive.load(path, {argument})").predict_on_batch(X)], [model.predict_on_batch(X)]
+    )
 
 
 def test_compile_false_needs_no_trust_for_the_loss(path):
@@ -92,7 +98,7 @@ def local_class(factor):
 def test_custom_objects_and_registered_classes_need_no_trust(path):
     cls = local_class(3)
     kerchive.save(functional(cls()), path)
-    with pytest.raises(kerchive.TrustError, match='custom_objects={"Local": Local}'):
+    with pytest.raises(kerchive.TrustError, match=r'custom_objects={"Local": Local}'):
         kerchive.load(path, trusted=[__name__])
     for given in ({"Local": cls}, [cls]):
         assert type(kerchive.load(path, custom_objects=given).layers[1]) is cls
@@ -139,14 +145,18 @@ def test_a_vocabulary_given_as_a_path_is_stored_and_never_read_again(path, tmp_p
 
 def _activation(module, name):
     def edit(manifest):
-        instance_of(manifest, "Dense")["config"]["items"]["activation"] = symbol(manifest, module, name)
+        instance_of(manifest, "Dense")["config"]["items"]["activation"] = symbol(
+            manifest, module, name
+        )
 
     return edit
 
 
 def _layer(module, name, /, **config):
     def edit(manifest):
-        instance_of(manifest, "Dense").update(cls=symbol(manifest, module, name)["id"], config=fields(**config))
+        instance_of(manifest, "Dense").update(
+            cls=symbol(manifest, module, name)["id"], config=fields(**config)
+        )
 
     return edit
 

@@ -8,8 +8,19 @@ import pytest
 
 import flavours
 import kerchive
-from zoo.base import IS_KERAS3, X, Y, assert_same, compiled, functional, keras, layers, mlp
-from zoo.base import to_numpy, values
+from zoo.base import (
+    IS_KERAS3,
+    X,
+    Y,
+    assert_same,
+    compiled,
+    functional,
+    keras,
+    layers,
+    mlp,
+    to_numpy,
+    values,
+)
 from zoo.graphs import long_chain
 from zoo.subclassed import Defaulted
 
@@ -78,7 +89,7 @@ def test_a_variable_that_the_file_lacks_is_an_error(path):
 
     kerchive.save(functional(Growing(name="growing")), path)
     Growing.names = ("a", "b")
-    with pytest.raises(kerchive.MismatchError, match="growing/own/b +is not in the file"):
+    with pytest.raises(kerchive.MismatchError, match=r"growing/own/b +is not in the file"):
         kerchive.load(path, custom_objects=[Growing])
 
 

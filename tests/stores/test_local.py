@@ -80,7 +80,10 @@ def wait_for(condition):
 
 def is_dead(pid):
     with open(f"/proc/{pid}/stat") as status:
-        return status.read().rpartition(") ")[2][0] == "Z" and len(os.listdir(f"/proc/{pid}/task")) == 1
+        return (
+            status.read().rpartition(") ")[2][0] == "Z"
+            and len(os.listdir(f"/proc/{pid}/task")) == 1
+        )
 
 
 def test_sigkill_never_costs_the_last_good_file_and_its_litter_is_cleared(model, tmp_path):
@@ -170,7 +173,9 @@ def test_a_failure_at_fsync_keeps_the_last_good_file(model, path, monkeypatch, f
 
 
 @pytest.mark.parametrize("durable", [True, False])
-def test_the_file_is_synced_before_the_rename_and_its_new_folders_after(model, tmp_path, monkeypatch, durable):
+def test_the_file_is_synced_before_the_rename_and_its_new_folders_after(
+    model, tmp_path, monkeypatch, durable
+):
     path, synced, fsync = tmp_path / "new" / "deep" / "model.h5", [], os.fsync
 
     def spy(descriptor):
@@ -228,7 +233,9 @@ def test_relative_long_and_home_paths(model, tmp_path, monkeypatch):
         ("m.h5", {"state": [1]}, "takes a dict"),
     ],
 )
-def test_bad_arguments_say_what_to_do_and_leave_nothing(model, tmp_path, monkeypatch, target, options, advice):
+def test_bad_arguments_say_what_to_do_and_leave_nothing(
+    model, tmp_path, monkeypatch, target, options, advice
+):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(kerchive.KerchiveError, match=advice) as caught:
         kerchive.save(model, target, **options)

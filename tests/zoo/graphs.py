@@ -6,8 +6,21 @@ import sys
 import numpy as np
 
 from flavours import KERAS3
-from zoo.base import FLAVOUR, IS_KERAS3, TOKENS, X, Y, case, compiled, data, functional, keras, layers
-from zoo.base import mlp, ops
+from zoo.base import (
+    FLAVOUR,
+    IS_KERAS3,
+    TOKENS,
+    X,
+    Y,
+    case,
+    compiled,
+    data,
+    functional,
+    keras,
+    layers,
+    mlp,
+    ops,
+)
 
 KERAS2 = ("tf_keras",)
 GAIN = 1.5
@@ -157,7 +170,9 @@ def dict_inputs_and_outputs():
     inputs, p, q = _two_heads()
     metrics = {"p": [keras.metrics.MeanAbsoluteError(name="error")], "q": ["mse"]}
     model = keras.Model(inputs, {"p": p, "q": q})
-    return compiled(model, loss={"p": "mse", "q": "mae"}, loss_weights={"p": 1, "q": 0.3}, metrics=metrics)
+    return compiled(
+        model, loss={"p": "mse", "q": "mae"}, loss_weights={"p": 1, "q": 0.3}, metrics=metrics
+    )
 
 
 @case(x={"pair": [X, -X], "one": X}, y=[Y, {"deep": (Y, -Y)}], stock="model")

@@ -66,7 +66,9 @@ def padded_tf_idf_with_a_users_function():
 
 @text_case(WORDS)
 def string_lookup():
-    return text_model(adapted(layers.StringLookup(output_mode="one_hot"), WORDS[:-2]), layers.Flatten())
+    return text_model(
+        adapted(layers.StringLookup(output_mode="one_hot"), WORDS[:-2]), layers.Flatten()
+    )
 
 
 @text_case(WORDS, stock="model")

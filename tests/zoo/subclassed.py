@@ -66,7 +66,9 @@ class AccumulatingInGrad(keras.Model):
         loss.backward()
         self.seen += 1
         if self.seen % 4 == 0:
-            self.optimizer.apply([v.value.grad for v in self.trainable_variables], self.trainable_variables)
+            self.optimizer.apply(
+                [v.value.grad for v in self.trainable_variables], self.trainable_variables
+            )
             self.zero_grad()
         return {"loss": loss}
 

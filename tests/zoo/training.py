@@ -3,8 +3,7 @@
 import contextlib
 
 from flavours import KERAS3
-from zoo.base import IS_KERAS3, TOKENS, X, case, compiled, data, functional, keras, layers
-from zoo.base import mlp, ops
+from zoo.base import IS_KERAS3, TOKENS, X, case, compiled, data, functional, keras, layers, mlp, ops
 from zoo.subclassed import Configured, Gate
 
 KERAS2 = ("tf_keras",)
@@ -26,7 +25,9 @@ def mixed_precision():
         model = functional(Configured(3, Gate(4)), layers.Dense(2, dtype="float32"))
         # A scale that starts too high and grows fast, so that it is in motion when saved.
         options = {"initial_scale": 2.0**17, "dynamic_growth_steps": 2}
-        return compiled(model, keras.mixed_precision.LossScaleOptimizer(optimizers.Adam(), **options))
+        return compiled(
+            model, keras.mixed_precision.LossScaleOptimizer(optimizers.Adam(), **options)
+        )
 
 
 @case(portable=False)

@@ -33,7 +33,9 @@ def go_on(case, model):
 
 def write(file, results):
     arrays = {f"{key}/{n}": a for key, items in results.items() for n, a in enumerate(items)}
-    np.savez(file, **{name: a.astype(bytes) if a.dtype == object else a for name, a in arrays.items()})
+    np.savez(
+        file, **{name: a.astype(bytes) if a.dtype == object else a for name, a in arrays.items()}
+    )
 
 
 def global_random_state():

@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive import frameworks, stores
+from kerchive.api import collector
 from kerchive.api.reports import RestoreReport
 from kerchive.archive import ArchiveFile
 from kerchive.capture import fill
@@ -27,19 +28,27 @@ class _ReadAhead:
         self._file = file
         self._pool = pool
         state = file.manifest.state
-        unwanted = {paths.STATE, *(() if compile else state.optimizers)}
-        self._ahead = [p for p in state.variables if unwanted.isdisjoint(paths.lineage(p))]
-        self._future: Future[list[NDArray[Any]]] | None = None
+        unwanted = {paths.STATE, paths.METADATA, *(() if compile else state.optimizers)}
+        wanted = [p for p in file.manifest.tensors if unwanted.isdisjoint(paths.lineage(p))]
+        # Constants go first, as the layers are built from them.
+        self._batches = [
+            [path for path in wanted if (path in state.variables) is are_variables]
+            for are_variables in (False, True)
+        ]
+        self._coming: dict[str, tuple[Future[list[NDArray[Any]]], int]] = {}
 
     def start(self) -> None:
-        self._future = self._pool.submit(self._file.read, self._ahead)
+        for batch in self._batches:
+            future = self._pool.submit(self._file.read, batch)
+            self._coming |= {path: (future, index) for index, path in enumerate(batch)}
 
     def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        ready: dict[str, NDArray[Any]] = {}
-        if self._future is not None and not set(paths).isdisjoint(self._ahead):
-            ready = dict(zip(self._ahead, self._future.result(), strict=True))
-        rest = [path for path in paths if path not in ready]
-        ready.update(zip(rest, self._file.read(rest), strict=True))
+        rest = [path for path in paths if path not in self._coming]
+        ready = dict(zip(rest, self._file.read(rest), strict=True))
+        for path in self._coming.keys() & paths:
+            # Handed out once, since whoever takes an array may change it.
+            future, index = self._coming.pop(path)
+            ready[path] = future.result()[index]
         return [ready[path] for path in paths]
 
 
@@ -56,7 +65,7 @@ def _by_name(custom_objects: Mapping[str, Any] | Iterable[Any] | None) -> dict[s
     if custom_objects is None or isinstance(custom_objects, Mapping):
         return dict(custom_objects or {})
     if isinstance(custom_objects, Iterable):
-        items = list(custom_objects)
+        items: list[Any] = list(custom_objects)
         if all(hasattr(item, "__name__") for item in items):
             return {item.__name__: item for item in items}
     raise UsageError("custom_objects= takes a dict of classes and functions by name, or a list.")
@@ -87,6 +96,7 @@ def load(
         raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")
     consent = Consent(_by_name(custom_objects), _names(trusted, "trusted"), run_code)
     with (
+        collector.paused(),
         contextlib.closing(ArchiveFile(stores.locate(source, storage_options))) as file,
         ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
     ):

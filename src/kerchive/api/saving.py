@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kerchive import archive, frameworks, stores
+from kerchive.api import collector
 from kerchive.api.reports import SaveReport, StockSupport
 from kerchive.capture.take import take
 from kerchive.errors import UnsavableError, UsageError, printable
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 _OTHER_FORMATS = (".keras", ".weights.h5", ".safetensors")
 
 
+@collector.paused()
 def save(
     obj: Any,
     target: str | os.PathLike[str],
@@ -66,14 +68,17 @@ def save(
             "The model or its state nests too deeply to record. Flatten it, or pass "
             "architecture=False if the nesting is in the model's attributes."
         ) from None
+    outgoing = archive.Outgoing(snapshot)
     with location.publish(overwrite=overwrite, durable=durable) as sink:
-        nbytes = archive.write(snapshot, sink)
+        outgoing.write(sink)
     view = snapshot.stock_view
-    support: StockSupport = view and ("weights" if view.model_config is None else "model")
+    support: StockSupport = None
+    if view is not None:
+        support = "weights" if view.model_config is None else "model"
     return SaveReport(
         target=location.name,
         tensors=len(snapshot.manifest.tensors),
-        nbytes=nbytes,
+        nbytes=outgoing.size,
         seconds=time.perf_counter() - started,
         stock_view=support,
         notes=tuple(snapshot.notes),

@@ -1,6 +1,6 @@
 """Snapshots to and from HDF5. `docs/format.md` describes the file."""
 
 from kerchive.archive.reader import ArchiveFile
-from kerchive.archive.writer import write
+from kerchive.archive.writer import Outgoing
 
-__all__ = ["ArchiveFile", "write"]
+__all__ = ["ArchiveFile", "Outgoing"]

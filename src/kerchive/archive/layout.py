@@ -14,6 +14,7 @@ from kerchive.snapshot.manifest import TensorInfo
 
 GROUP = "kerchive"
 MANIFEST = "manifest"
+INDEX = "index"
 TENSORS = "tensors"
 CHECKSUMS = "checksums"
 

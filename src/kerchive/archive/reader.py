@@ -1,12 +1,11 @@
 """Read a file: h5py finds the datasets, and their bytes are read and checked without it."""
 
 import contextlib
-import io
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import msgspec
@@ -14,7 +13,7 @@ import numpy as np
 from h5py import h5a, h5d, h5l, h5o
 from numpy.typing import NDArray
 
-from kerchive.archive import layout, stock_view
+from kerchive.archive import index, layout, ranges, stock_view
 from kerchive.errors import (
     CorruptError,
     FormatError,
@@ -26,34 +25,25 @@ from kerchive.errors import (
 )
 from kerchive.snapshot import Snapshot, buffers
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest
-from kerchive.stores import Location, Reader
+from kerchive.stores import Location
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_THREADS = min(8, os.cpu_count() or 1)
+_HASHING_THREADS = min(8, os.cpu_count() or 1)
+_VERIFY_BYTES = 64 << 20
+# From this many tensors on, it pays to fetch the index and all of HDF5's records.
+_MANY_TENSORS = 4
+# In a repacked file, the manifest may lie behind any number of tensors.
+_INDEXED_RECORDS_LIMIT = 128 << 20
 _ADVICE = "Use another copy of the file, or an earlier save."
 
-# A block of a tensor: its path, file offset, size and checksum, and the memory it goes to.
-_Block = tuple[str, int, int, int, memoryview | None]
 
-
-class _Stream(io.RawIOBase):
-    """A store's reader as the file object that h5py wants."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._position = 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._reader.size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._reader.read_into(self._position, memoryview(buffer).cast("B"))
-        self._position += count
-        return count
+class _Block(NamedTuple):
+    path: str
+    # Where it starts in the tensor, and in the file.
+    start: int
+    offset: int
+    size: int
+    checksum: int
 
 
 class ArchiveFile:
@@ -63,12 +53,14 @@ class ArchiveFile:
         self.name = location.name
         self._lock = threading.Lock()
         self._groups: dict[str, Any] = {}
+        self._indexed: dict[str, int] | None = None
         with contextlib.ExitStack() as resources:
             self._reader = resources.enter_context(contextlib.closing(location.open()))
             self.size = self._reader.size
+            self._stream = ranges.PagedStream(self._reader)
             self._check_signature()
             with self._part("the HDF5 header"):
-                self._file = resources.enter_context(h5py.File(_Stream(self._reader), "r"))
+                self._file = resources.enter_context(h5py.File(self._stream, "r"))
                 self._root = self._open_root()
             self.manifest = self._read_manifest()
             self._first_blocks, blocks = layout.first_blocks(self.manifest.tensors)
@@ -90,25 +82,38 @@ class ArchiveFile:
 
     def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
         tensors = self.manifest.tensors
+        self._require_open()
+        indexed = self._index() if len(paths) >= _MANY_TENSORS else self._indexed or {}
         # Located first: that proves the file holds the bytes before memory is taken for them.
-        offsets = [self._locate(path) for path in paths]
+        offsets = [indexed[path] if path in indexed else self._locate(path) for path in paths]
         raw = [buffers.aligned(tensors[path].nbytes) for path in paths]
-        blocks = []
-        for path, offset, buffer in zip(paths, offsets, raw, strict=True):
-            blocks += self._blocks(path, offset, buffer.data)
+        blocks = [
+            (block, buffer.data[block.start : block.start + block.size])
+            for path, offset, buffer in zip(paths, offsets, raw, strict=True)
+            for block in self._blocks(path, offset)
+        ]
         self._raise_for(self._damage_in(blocks))
         return [layout.from_bytes(data, tensors[p]) for p, data in zip(paths, raw, strict=True)]
 
     def verify(self) -> None:
         """Check every byte that has a meaning, in bounded memory."""
         damage: dict[str, str] = {}
-        blocks = []
+        blocks: list[_Block] = []
+        try:
+            indexed = self._index()
+        except CorruptError:
+            indexed, damage["the index"] = {}, "its checksum does not match"
         for path in self.manifest.tensors:
             try:
-                blocks += self._blocks(path, self._locate(path), None)
+                offset = self._locate(path)
             except CorruptError:
                 damage[path] = "its HDF5 record is damaged"
-        damage |= self._damage_in(blocks)
+                continue
+            blocks += self._blocks(path, offset)
+            if indexed.get(path, offset) != offset:
+                damage[path] = "its HDF5 record and the index disagree"
+        for batch in _in_batches(blocks):
+            damage |= self._damage_in(batch)
         try:
             self._verify_stock_view()
         except CorruptError:
@@ -116,6 +121,24 @@ class ArchiveFile:
         self._raise_for(damage)
         with self._part("the HDF5 structure"):
             self._verify_structure()
+
+    def _index(self) -> dict[str, int]:
+        with self._lock, self._part("the index"):
+            if self._indexed is None:
+                tensors, offsets = self.manifest.tensors, None
+                if self._records_end <= _INDEXED_RECORDS_LIMIT:
+                    records = memoryview(bytearray(self._records_end))
+                    self._stream.read_at(0, records)
+                    offsets = index.decode(self._read_whole(layout.INDEX)[1], len(tensors), records)
+                indexed = dict(zip(tensors, offsets or (), strict=False))
+                if any(start + tensors[p].nbytes > self.size for p, start in indexed.items()):
+                    raise ValueError("it points past the end of the file")
+                self._indexed = indexed
+            return self._indexed
+
+    def _require_open(self) -> None:
+        if not self._file:
+            raise UsageError(f"{self.name} is closed. Read tensors inside the `with` block.")
 
     def _verify_stock_view(self) -> None:
         if self.stock_view()[0]:
@@ -146,7 +169,7 @@ class ArchiveFile:
 
     def _check_signature(self) -> None:
         head = bytearray(48)
-        self._reader.read_into(0, memoryview(head))
+        self._stream.read_at(0, memoryview(head))
         if self.size == 0:
             raise CorruptError(f"{self.name} is empty. {_ADVICE}", ["the HDF5 header"])
         if not head.startswith(_SIGNATURE[: self.size]):
@@ -189,7 +212,8 @@ class ArchiveFile:
     def _read_manifest(self) -> Manifest:
         with self._part("the manifest"):
             self._check_version(self._number(layout.VERSION_ATTRIBUTE))
-            text = self._read_whole(layout.MANIFEST)
+            # The writer puts HDF5's records in front of the manifest.
+            self._records_end, text = self._read_whole(layout.MANIFEST)
             if layout.checksum(text) != self._number(layout.MANIFEST_CHECKSUM_ATTRIBUTE):
                 raise ValueError("its checksum does not match")
             manifest = msgspec.json.decode(text, type=Manifest)
@@ -200,17 +224,17 @@ class ArchiveFile:
 
     def _read_checksums(self, blocks: int) -> list[int]:
         with self._part("the checksum table"):
-            raw = self._read_whole(layout.CHECKSUMS)
+            _, raw = self._read_whole(layout.CHECKSUMS)
             checksums: list[int] = np.frombuffer(raw, "<u8").tolist()
             if len(checksums) != blocks + 1 or layout.checksum(raw[:-8]) != checksums[-1]:
                 raise ValueError("its own checksum does not match")
             return checksums
 
-    def _read_whole(self, name: str) -> memoryview:
+    def _read_whole(self, name: str) -> tuple[int, memoryview]:
         offset, nbytes = self._extent(self._child(self._root, name), name)
         buffer = memoryview(bytearray(nbytes))
-        self._reader.read_into(offset, buffer)
-        return buffer
+        self._stream.read_at(offset, buffer)
+        return offset, buffer
 
     def _refusal(self, name: str, what: str) -> FormatError:
         return FormatError(
@@ -246,8 +270,6 @@ class ArchiveFile:
         return self._groups[path]
 
     def _locate(self, path: str) -> int:
-        if not self._file:
-            raise UsageError(f"{self.name} is closed. Read tensors inside the `with` block.")
         with self._lock, self._part(path):
             parent, _, name = f"{layout.TENSORS}/{path}".rpartition("/")
             offset, nbytes = self._extent(self._child(self._group(parent), name), path)
@@ -255,34 +277,57 @@ class ArchiveFile:
                 raise ValueError("its size is not what the manifest says")
             return offset
 
-    def _blocks(self, path: str, offset: int, target: memoryview | None) -> Iterator[_Block]:
+    def _blocks(self, path: str, offset: int) -> Iterator[_Block]:
         nbytes = self.manifest.tensors[path].nbytes
         for number, start in enumerate(range(0, nbytes, layout.BLOCK_BYTES)):
             size = min(layout.BLOCK_BYTES, nbytes - start)
             expected = self._checksums[self._first_blocks[path] + number]
-            memory = None if target is None else target[start : start + size]
-            yield path, offset + start, size, expected, memory
+            yield _Block(path, start, offset + start, size, expected)
 
-    def _damage_in(self, blocks: list[_Block]) -> dict[str, str]:
-        pending = iter(blocks)
+    def _damage_in(self, blocks: list[tuple[_Block, memoryview]]) -> dict[str, str]:
+        """Read each block into its memory, and check it."""
         damage: dict[str, str] = {}
+        pending = iter(blocks)
 
-        def work() -> None:
-            for path, offset, size, expected, target in pending:
-                memory = buffers.aligned(size).data if target is None else target
-                filled = self._reader.read_into(offset, memory)
-                if filled != size or layout.checksum(memory) != expected:
-                    damage[path] = f"the checksum of the block at byte {offset:,} does not match"
+        def check() -> None:
+            for block, memory in pending:
+                if layout.checksum(memory) != block.checksum:
+                    where = f"the block at byte {block.offset:,}"
+                    damage[block.path] = f"the checksum of {where} does not match"
 
-        if sum(block[2] for block in blocks) <= layout.BLOCK_BYTES:
-            work()
+        reader = self._reader
+        requests = list(ranges.merged(reader, ((b.offset, memory) for b, memory in blocks)))
+        if len(requests) <= 1:
+            for request in requests:
+                reader.read_into(*request)
+            check()
             return damage
-        with ThreadPoolExecutor(_THREADS, "kerchive-read") as pool:
-            for job in [pool.submit(work) for _ in range(_THREADS)]:
+        # Hashing comes last: each block would wait for the interpreter while layers are built.
+        pool = ThreadPoolExecutor(reader.appetite.requests_at_once, "kerchive-read")
+        try:
+            for job in [pool.submit(reader.read_into, *request) for request in requests]:
                 job.result()
+            for checking in [pool.submit(check) for _ in range(_HASHING_THREADS)]:
+                checking.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
         return damage
 
     def _raise_for(self, damage: dict[str, str]) -> None:
         if damage:
             damage = dict(sorted(damage.items()))
             raise CorruptError(f"{self.name} is damaged:\n{table(damage)}\n{_ADVICE}", list(damage))
+
+
+def _in_batches(blocks: list[_Block]) -> Iterator[list[tuple[_Block, memoryview]]]:
+    """Give each block a part of one buffer, which every batch uses again."""
+    memory = buffers.aligned(min(_VERIFY_BYTES, sum(block.size for block in blocks))).data
+    batch: list[tuple[_Block, memoryview]] = []
+    used = 0
+    for block in blocks:
+        if used + block.size > len(memory):
+            yield batch
+            batch, used = [], 0
+        batch.append((block, memory[used : used + block.size]))
+        used += block.size
+    yield batch

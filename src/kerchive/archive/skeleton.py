@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5p, h5s
 
-from kerchive.archive import layout, stock_view
+from kerchive.archive import index, layout, stock_view
 from kerchive.snapshot import Snapshot, buffers
 
 _PAGE_BYTES = 16 << 10
@@ -71,6 +71,7 @@ class _SparseFile(io.RawIOBase):
 class Skeleton:
     image: _SparseFile
     manifest_offset: int
+    index_offset: int
     # Empty tensors have no bytes, and so no offset.
     tensor_offsets: dict[str, int]
     checksums_offset: int
@@ -125,17 +126,18 @@ def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     creation.set_obj_track_times(False)
     name = f"kerchive-skeleton-{id(image)}".encode()
     with h5py.File(h5f.create(name, h5f.ACC_TRUNC, fcpl=creation, fapl=access)) as file:
-        offsets = _populate(file, snapshot, manifest)
-    return Skeleton(image, *offsets)
+        return _populate(file, image, snapshot, manifest)
 
 
-def _populate(file: Any, snapshot: Snapshot, manifest: bytes) -> tuple[int, dict[str, int], int]:
+def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes) -> Skeleton:
     datasets = _Datasets()
     root = datasets.group(file.id, layout.GROUP)
     attributes = h5py.Group(root).attrs
     attributes[layout.VERSION_ATTRIBUTE] = np.int64(snapshot.manifest.format_version)
     attributes[layout.MANIFEST_CHECKSUM_ATTRIBUTE] = np.uint64(layout.checksum(manifest))
     manifest_offset = datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)).get_offset()
+    entries = index.length(len(snapshot.manifest.tensors))
+    index_offset = datasets.create(root, layout.INDEX, "uint64", (entries,)).get_offset()
 
     groups = {"": datasets.group(root, layout.TENSORS)}
 
@@ -158,4 +160,4 @@ def _populate(file: Any, snapshot: Snapshot, manifest: bytes) -> tuple[int, dict
         attributes[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
     # Last, so that a stream reaches it once every block has been hashed.
     table = datasets.create(root, layout.CHECKSUMS, "uint64", (blocks + 1,))
-    return manifest_offset, offsets, table.get_offset()
+    return Skeleton(image, manifest_offset, index_offset, offsets, table.get_offset())

@@ -44,7 +44,7 @@ def add(file: Any, view: StockView, tensors: Any, new_group: Callable[[Any, str]
 
 
 def checksum(file: Any, child: Callable[[Any, str], Any]) -> int:
-    """Recompute what `add` returned. `child` opens a member, and refuses anything but hard links."""
+    """Recompute what `add` returned. `child` opens a member, if it is a hard link."""
     digest = xxhash.xxh3_64()
     for value in _attributes(file, child):
         digest.update(value.tobytes())

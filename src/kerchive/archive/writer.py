@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from kerchive.archive import layout
+from kerchive.archive import index, layout
 from kerchive.archive.skeleton import lay_out
 from kerchive.errors import UnsavableError, printable
 from kerchive.snapshot import Snapshot
@@ -51,39 +51,55 @@ class _Hasher:
             del job
 
 
-def write(snapshot: Snapshot, sink: Writer) -> int:
-    """Write the whole file to `sink` without seeking, and return its size."""
-    manifest = msgspec.json.encode(snapshot.manifest)
-    skeleton = lay_out(snapshot, manifest)
-    tensors = snapshot.manifest.tensors
-    first_blocks, blocks = layout.first_blocks(tensors)
-    position = 0
+class Outgoing:
+    """A file that is laid out, and so has a size, but whose tensors have yet to be read."""
 
-    def emit(offset: int, data: memoryview | bytes) -> None:
-        nonlocal position
-        if offset < position:
-            raise AssertionError("HDF5 placed two datasets out of order")
-        if offset > position:
-            sink.write(skeleton.image.between(position, offset))
-        sink.write(data)
-        position = offset + len(data)
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        tensors = snapshot.manifest.tensors
+        manifest = msgspec.json.encode(snapshot.manifest)
+        self._skeleton = skeleton = lay_out(snapshot, manifest)
+        self._first_blocks, self._blocks = layout.first_blocks(tensors)
+        offsets = [skeleton.tensor_offsets.get(path, 0) for path in tensors]
+        records = skeleton.image.between(0, skeleton.manifest_offset)
+        # What fills each hole: bytes, or the tensor at a path.
+        self._holes: dict[int, bytes | str] = {
+            skeleton.manifest_offset: manifest,
+            skeleton.index_offset: index.encode(offsets, records),
+            **{offset: path for path, offset in skeleton.tensor_offsets.items()},
+        }
+        self.size = max(skeleton.image.size, skeleton.checksums_offset + 8 * (self._blocks + 1))
 
-    holes: list[tuple[int, str | None]] = [(skeleton.manifest_offset, None)]
-    holes += ((offset, path) for path, offset in skeleton.tensor_offsets.items())
-    with _Hasher(blocks) as hasher:
-        for offset, path in sorted(holes):
-            if path is None:
-                emit(offset, manifest)
-                continue
-            data = layout.to_bytes(snapshot.tensors.read([path])[0])
-            if len(data) != tensors[path].nbytes:
-                raise UnsavableError(f"{printable(path)} changed its size during the save.")
-            for number, start in enumerate(range(0, len(data), layout.BLOCK_BYTES)):
-                block = data[start : start + layout.BLOCK_BYTES]
-                hasher.add(first_blocks[path] + number, block)
-                emit(offset + start, block)
-            # Frees a device tensor's copy before the next one is made.
-            del data, block
-    emit(skeleton.checksums_offset, hasher.table.tobytes())
-    emit(max(skeleton.image.size, position), b"")
-    return position
+    def write(self, sink: Writer) -> None:
+        """Write the whole file without seeking."""
+        position = 0
+
+        def emit(offset: int, data: memoryview | bytes) -> None:
+            nonlocal position
+            if offset < position:
+                raise AssertionError("HDF5 placed two datasets out of order")
+            if offset > position:
+                sink.write(self._skeleton.image.between(position, offset))
+            sink.write(data)
+            position = offset + len(data)
+
+        with _Hasher(self._blocks) as hasher:
+            for offset, content in sorted(self._holes.items()):
+                if isinstance(content, bytes):
+                    emit(offset, content)
+                    continue
+                data = self._bytes_of(content)
+                for number, start in enumerate(range(0, len(data), layout.BLOCK_BYTES)):
+                    block = data[start : start + layout.BLOCK_BYTES]
+                    hasher.add(self._first_blocks[content] + number, block)
+                    emit(offset + start, block)
+                # Frees a device tensor's copy before the next one is made.
+                del data, block
+        emit(self._skeleton.checksums_offset, hasher.table.tobytes())
+        emit(self.size, b"")
+
+    def _bytes_of(self, path: str) -> memoryview:
+        data = layout.to_bytes(self._snapshot.tensors.read([path])[0])
+        if len(data) != self._snapshot.manifest.tensors[path].nbytes:
+            raise UnsavableError(f"{printable(path)} changed its size during the save.")
+        return data

@@ -26,9 +26,9 @@ def hooks(fw: Framework, obj: Any) -> dict[str, Cell]:
         put = functools.partial(_load_assets, obj)
         cells["@assets"] = Cell(functools.partial(_assets, obj), put, traced=True)
     # Such a method on a layer may as well be about an RNN's state, so its arguments must fit.
-    if _takes(facts.defines("get_state") and obj.get_state, 0):
-        if _takes(facts.defines("set_state") and obj.set_state, 1):
-            cells |= protocol(obj)
+    has_both = facts.defines("get_state") and facts.defines("set_state")
+    if has_both and _takes(obj.get_state, 0) and _takes(obj.set_state, 1):
+        cells |= protocol(obj)
     return cells
 
 
@@ -43,7 +43,7 @@ def _takes(method: Any, count: int) -> bool:
 def protocol(obj: Any) -> dict[str, Cell]:
     """The cell of a random generator, or of anything with `get_state` and `set_state`."""
     if isinstance(obj, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(obj, "bit_generator", obj)
+        bits = obj.bit_generator if isinstance(obj, np.random.Generator) else obj
         return {"@numpy_generator": Cell(lambda: bits.state, lambda s: setattr(bits, "state", s))}
     if obj is random or (isinstance(obj, random.Random) and type(obj) is not random.SystemRandom):
         return {"@python_generator": Cell(obj.getstate, obj.setstate)}

@@ -1,6 +1,7 @@
 """Plain data as it appears on live objects: with tensors, and inside Keras's wrappers."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -112,7 +113,7 @@ class LiveTensors:
             self.add_array(path, read())
         elif spec.dtype in dtypes.NUMERIC:
             shape = tuple(size or 0 for size in spec.shape)
-            nbytes = int(np.prod(shape, dtype=np.int64)) * dtypes.NUMERIC[spec.dtype].itemsize
+            nbytes = math.prod(shape) * dtypes.NUMERIC[spec.dtype].itemsize
             self._add(path, TensorInfo(spec.dtype, shape, nbytes), read)
         else:
             raise data.CannotRecord(path, f"is a variable of dtype {spec.dtype}")

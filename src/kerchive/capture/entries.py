@@ -98,7 +98,7 @@ def _data_cell(value: Any, put: Put) -> Cell:
 
 
 def _in_place(old: Any, new: Any) -> Any:
-    """Give `old` the content of `new` where it can hold it, as the caller may have other names for it."""
+    """Refill `old` where it can hold `new`, as the caller may have other names for it."""
     if type(old) is not type(new):
         return new
     if isinstance(old, np.ndarray):
@@ -133,9 +133,8 @@ def _callback(fw: Framework, callback: Any, where: str) -> Branch:
             continue
         if codec.is_data(fw, value):
             is_mutable = isinstance(value, list | dict | set | collections.deque | np.ndarray)
-            if name in changing or name not in made_with or (is_mutable and is_users):
-                progress[name] = value
-            elif name == "history":
+            is_own_record = is_mutable and (is_users or name == "history")
+            if name in changing or name not in made_with or is_own_record:
                 progress[name] = value
         elif not is_users or fw.objects.is_model(value):
             continue

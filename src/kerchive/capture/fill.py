@@ -1,7 +1,7 @@
 """Put a stored state into live objects: check everything, then change everything."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -158,8 +158,8 @@ class Filler:
         derived = [p for p in self._walk.having(Role.LAYER) if fw.layers.derives_constants(p.obj)]
         constants_changed = not self._loading and self._changes_constants(derived, outcome)
         with self._taken_back_on_failure():
-            for place in plan.variables:
-                fw.variables.write(place.obj, self._values[place], adopt=self._loading)
+            pairs = [(place.obj, self._values[place]) for place in plan.variables]
+            fw.variables.write_all(pairs, adopt=self._loading)
             for place in plan.cells:
                 self._run(place, place.obj.set, self._values[place])
             for place in derived:
@@ -178,8 +178,8 @@ class Filler:
         except Exception as error:
             reason = f"{type(error).__name__}: {printable(error, 400)}"
             raise MismatchError(
-                f"{printable(place.path)} in {self._snapshot.name} could not be put back: {reason}. "
-                "Nothing was changed.",
+                f"{printable(place.path)} in {self._snapshot.name} could not be put back: "
+                f"{reason}. Nothing was changed.",
                 {place.path: reason},
             ) from error
 
@@ -205,11 +205,12 @@ class Filler:
         return changed
 
     @contextlib.contextmanager
-    def _taken_back_on_failure(self) -> Any:
+    def _taken_back_on_failure(self) -> Iterator[None]:
         """Only users' own methods can fail by now, so only then is a copy worth its memory."""
         fw, plan = self._fw, self._plan
         can_fail = any(
-            not p.path.endswith(paths.ATTRIBUTES) and not p.path.startswith((paths.RANDOM, paths.GRADIENTS))
+            not p.path.endswith(paths.ATTRIBUTES)
+            and not p.path.startswith((paths.RANDOM, paths.GRADIENTS))
             for p in plan.cells
         )
         if self._loading or not can_fail:

@@ -103,10 +103,8 @@ class Selection:
         if place.stored is not None and self.has_stored(place.stored):
             return True
         lineage = list(paths.lineage(place.path))
-        return (
-            paths.STATE in lineage
-            and paths.STATE in self._stored
-            or any(_matching(pattern, lineage) for pattern in self._live_patterns)
+        return (paths.STATE in lineage and paths.STATE in self._stored) or any(
+            _matching(pattern, lineage) for pattern in self._live_patterns
         )
 
     def has(self, place: Place) -> bool:

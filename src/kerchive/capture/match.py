@@ -12,7 +12,9 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest, OptimizerInfo
 
 # What one side may have and the other lack, without either being wrong.
-_OPTIONAL = frozenset({paths.METRICS, paths.LOSS, paths.ATTRIBUTES, paths.RANDOM, paths.GRADIENTS, paths.CAPTURED})
+_OPTIONAL = frozenset(
+    {paths.METRICS, paths.LOSS, paths.ATTRIBUTES, paths.RANDOM, paths.GRADIENTS, paths.CAPTURED}
+)
 
 
 @dataclass
@@ -75,19 +77,13 @@ class Matcher:
         live = {p.stored: p.obj for p in walk.having(Role.VARIABLE) if p.stored is not None}
         above = [p for p in optimizer.lineage() if p.role is not Role.OPTIMIZER]
         model = above[0].obj if above and fw.objects.is_model(above[0].obj) else None
-        is_its_own = (
-            any(p.obj is vars(model).get("optimizer") for p in optimizer.lineage())
-            if model is not None
-            else False
-        )
         is_complete = all(path in live for path in info.variables or ())
         if is_complete and self._is_frozen_alike(walk):
             return [live[path] for path in info.variables or () if path is not None]
-        return (
-            list(model.trainable_variables)
-            if is_its_own and model is not None and model.built
-            else None
-        )
+        if model is None or not model.built:
+            return None
+        is_its_own = any(p.obj is vars(model).get("optimizer") for p in optimizer.lineage())
+        return list(model.trainable_variables) if is_its_own else None
 
     def _is_frozen_alike(self, walk: Walk) -> bool:
         for place in walk:
@@ -125,7 +121,7 @@ class Matcher:
         info = self._state.optimizers[optimizer.stored] if is_matched and optimizer.stored else None
         pairs: list[int | None] = [None] * len(owners)
         if info is not None and info.variables is not None:
-            found = slots.pair_up([owner and owner.stored for owner in owners], info.variables)
+            found = slots.pair_up([o.stored if o else None for o in owners], info.variables)
             if isinstance(found, str):
                 self.plan.refuse(optimizer.path, found)
             else:
@@ -139,7 +135,7 @@ class Matcher:
             )
         for slot, index, place in slots.place_slots(walk, optimizer):
             if place.parent is optimizer and place.stored is None:
-                place.stored = info and slots.stored_slot(info, slot, pairs[index])
+                place.stored = slots.stored_slot(info, slot, pairs[index]) if info else None
                 if pairs[index] is None:
                     self._spare_live.add(place)
 
@@ -195,7 +191,11 @@ class Matcher:
             or (optimizer is not None and optimizer not in self._matched_optimizers)
             or any(step in self._state.metrics for step in lineage)
             # Keras goes on tracking buffers that a wrapper has replaced and no longer uses.
-            or (paths.is_unnamed(path) and not self._state.variables.get(path, True) and not optimizer)
+            or (
+                paths.is_unnamed(path)
+                and not self._state.variables.get(path, True)
+                and not optimizer
+            )
         )
         if (
             is_asked_for

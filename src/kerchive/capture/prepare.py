@@ -40,8 +40,8 @@ class Preparer:
             raise
         except Exception as error:
             raise RebuildError(
-                f"Building {printable(label) or 'the model'}, a {type(layer).__name__}, from its stored "
-                f"input shapes failed: {type(error).__name__}: {printable(error, 600)}"
+                f"Building {printable(label) or 'the model'}, a {type(layer).__name__}, from "
+                f"its stored input shapes failed: {type(error).__name__}: {printable(error, 600)}"
             ) from error
 
     def finish(

@@ -15,7 +15,7 @@ from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
 from kerchive.snapshot import paths
 from kerchive.snapshot.data import CannotRecord, describe
 from kerchive.snapshot.records import Architecture, Graph, Made, Node, Variable
-from kerchive.snapshot.values import Fields, Items, Ref, Serialized, Value, Wire
+from kerchive.snapshot.values import Ref, Serialized, Value, Wire
 
 _HEAP_TYPE = 1 << 9
 

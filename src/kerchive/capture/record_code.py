@@ -64,9 +64,9 @@ class CodeRecorder:
         module, importable = origins.module_of(obj), origins.importable_name(obj)
         name = importable or obj.__qualname__
         is_class = isinstance(obj, type)
-        if is_class and self._everything and not origins.is_framework(module):
-            if fw.objects.facts(obj).base is not None:
-                self._model_packages.add(module.partition(".")[0])
+        is_users_class = is_class and not origins.is_framework(module)
+        if is_users_class and self._everything and fw.objects.facts(obj).base is not None:
+            self._model_packages.add(module.partition(".")[0])
         if name.endswith("<lambda>"):
             return self._table.put(index, self._function(obj, where))
         symbol = Symbol(module, name, fw.symbols.registered_name(obj))

@@ -136,7 +136,7 @@ class InstanceRecorder:
         if base is not None and fw.graphs.is_network(obj):
             record.base = recorder.code.symbol(fw.graphs.base_of(obj), where).id
             graph = fw.graphs.graph(obj)
-            record.graph = graph and recorder.graph(graph, where)
+            record.graph = None if graph is None else recorder.graph(graph, where)
             record.config = recorder.encode(fw.graphs.internals(obj), where)
         elif base is not None:
             record.base = recorder.code.symbol(base, where).id
@@ -189,17 +189,15 @@ class InstanceRecorder:
         self, obj: Any, attributes: dict[str, Any], where: str, *, required: set[str]
     ) -> Attached | None:
         fw, recorder = self._fw, self._recorder
-        from_compile = set()
+        from_compile, arguments = set(), None
         attached = Attached()
         if fw.objects.is_model(obj):
             user = fw.objects.facts(type(obj)).user
             from_compile = set(user.compiled - user.constructed) | {"optimizer"}
             required = required | user.compiled
-            if (arguments := fw.layers.compile_arguments(obj)) is None:
-                if vars(obj).get("optimizer") is not None:
-                    attributes = attributes | {"optimizer": obj.optimizer}
-        else:
-            arguments = None
+            arguments = fw.layers.compile_arguments(obj)
+            if arguments is None and vars(obj).get("optimizer") is not None:
+                attributes = attributes | {"optimizer": obj.optimizer}
         for name, value in attributes.items():
             target = attached.compiled_attributes if name in from_compile else attached.attributes
             try:

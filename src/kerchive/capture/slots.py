@@ -45,7 +45,7 @@ def owners_of(walk: Walk, optimizer: Place) -> list[Place | None] | None:
 def describe(walk: Walk, optimizer: Place) -> OptimizerInfo:
     info = OptimizerInfo(type(optimizer.obj).__name__)
     if (owners := owners_of(walk, optimizer)) is not None:
-        info.variables = [owner and owner.path for owner in owners]
+        info.variables = [owner.path if owner else None for owner in owners]
         for slot, index, place in place_slots(walk, optimizer):
             info.slots.setdefault(slot, [None] * len(owners))[index] = place.path
     return info

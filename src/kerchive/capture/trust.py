@@ -120,8 +120,10 @@ def _items(value: object) -> dict[str, Value]:
 
 def _outline(config: Value) -> dict[str, Any]:
     """A config's top level, with lists as empty lists and all else that is not JSON as it is."""
-    is_list = lambda item: isinstance(item, Items) and item.kind in ("list", "tuple")  # noqa: E731
-    return {key: [] if is_list(item) else item for key, item in _items(config).items()}
+    return {
+        key: [] if isinstance(item, Items) and item.kind in ("list", "tuple") else item
+        for key, item in _items(config).items()
+    }
 
 
 class Audit:
@@ -292,12 +294,11 @@ class Audit:
         if not isinstance(self._records[record.args[0].id], Symbol):
             raise FormatError(f"{self._snapshot.name} has a method that belongs to no class.")
         if self._fw.objects.is_keras(owner) and name not in makers.HARMLESS_METHODS:
-            self._needs.add_code(
-                f"{owner.__name__}.{name}", "is a method that may do more than compute"
-            )  # type: ignore[union-attr]
+            label = f"{getattr(owner, '__name__', owner)}.{name}"
+            self._needs.add_code(label, "is a method that may do more than compute")
 
     def _check_configs(self, values: Iterable[Value], where: str) -> None:
-        """Configs that Keras's own deserialiser would build, where the checks above do not reach."""
+        """Configs that Keras's own deserialiser would build, out of reach of the checks above."""
         for items in (items for value in values for items in _configs_in(value)):
             module, name = items.get("module"), items["class_name"]
             wanted = items["config"] if name == "function" else name

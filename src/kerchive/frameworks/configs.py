@@ -64,7 +64,11 @@ class Configs:
 
     def _is_plain(self, value: Any) -> bool:
         is_shape_or_dtype = type(value).__name__ in ("TensorShape", "DType")
-        return is_shape_or_dtype or self._objects.role(value) in (Role.ATOM, Role.CONTAINER, Role.WIRE)
+        return is_shape_or_dtype or self._objects.role(value) in (
+            Role.ATOM,
+            Role.CONTAINER,
+            Role.WIRE,
+        )
 
     def _release_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config = args[0] if args else kwargs.get("config")

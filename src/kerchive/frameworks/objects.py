@@ -26,7 +26,12 @@ _BOOKKEEPING = frozenset(
         *("_trainable_variables", "_non_trainable_variables", "_trainable", "_dtype"),
         *("_trainable_weights", "_non_trainable_weights", "_obj_reference_counts_dict"),
         *("_attribute_sentinel", "_use_resource_variables", "_serialized_attributes"),
-        *("_is_wrapped_by_loss_scale_optimizer", "_torch_params", "_call_result", "_setattr_tracking"),
+        *(
+            "_is_wrapped_by_loss_scale_optimizer",
+            "_torch_params",
+            "_call_result",
+            "_setattr_tracking",
+        ),
     }
 )
 _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
@@ -67,7 +72,8 @@ class Objects:
         self._facts_by_ancestry = functools.lru_cache(1024)(self._facts)
 
     def private(self, module: str) -> Any:
-        return importlib.import_module(f"{self.keras.__name__}.src.{module}")
+        name = f"{self.keras.__name__}.src.{module}"
+        return sys.modules.get(name) or importlib.import_module(name)
 
     def imported_backends(self) -> Iterator[Backend]:
         """Ours, and others in use: Keras 3 keeps vocabularies in TensorFlow on any back end."""
@@ -81,7 +87,7 @@ class Objects:
 
     def is_keras(self, symbol: Any) -> bool:
         module = getattr(symbol, "__module__", None) or ""
-        return module.partition(".")[0] == self.keras.__name__
+        return bool(module.partition(".")[0] == self.keras.__name__)
 
     def is_model(self, obj: Any) -> bool:
         return isinstance(obj, self.keras.Model)

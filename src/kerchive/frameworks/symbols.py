@@ -78,7 +78,7 @@ class Symbols:
         return None
 
     def module_name(self, module: types.ModuleType) -> str:
-        """The name that imports `module`. `tf.keras` is a stand-in for whichever Keras is in use."""
+        """The name that imports `module`. `tf.keras` stands for whichever Keras is in use."""
         if type(module).__name__ == "KerasLazyLoader":
             return str(module.Model.__module__.partition(".")[0])
         return module.__name__

@@ -68,12 +68,16 @@ class Variables:
         return self._objects.backend_of(native).to_numpy(native)
 
     def snapshot(self, variable: Any) -> NDArray[Any]:
-        """A value that later writes do not reach. Only PyTorch writes into memory that is shared."""
+        """A value that later writes do not reach. Only PyTorch writes into shared memory."""
         is_shared = self._objects.backend_of(self.native(variable)).name == "torch"
         return np.array(self.read(variable)) if is_shared else self.read(variable)
 
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         self._objects.backend_of(variable).assign(variable, array, adopt=adopt)
+
+    def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
+        for variable, array in pairs:
+            self.write(variable, array, adopt=adopt)
 
     def is_trainable(self, variable: Any) -> bool:
         return self._objects.backend_of(variable).is_trainable(variable)

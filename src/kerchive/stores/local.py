@@ -1,5 +1,6 @@
 """Files on a local or mounted disk."""
 
+import collections
 import contextlib
 import ctypes
 import errno
@@ -8,11 +9,12 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kerchive.errors import ExistsError, NotFoundError, StoreError, printable
 from kerchive.stores import temporary
+from kerchive.stores.base import Appetite
 
 _WRITE_BACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
@@ -50,30 +52,33 @@ class _FileWriter:
 
 
 class _FileReader:
+    appetite = Appetite(16 << 10, 32 << 20, min(8, os.cpu_count() or 1))
+
     def __init__(self, path: Path, name: str) -> None:
         self._file = io.FileIO(path)
         self._name = name
         self._seek_lock = threading.Lock()
         self.size = os.fstat(self._file.fileno()).st_size
 
-    def read_into(self, offset: int, buffer: memoryview) -> int:
-        filled = 0
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        rest, position = collections.deque(buffers), offset
         try:
-            while filled < len(buffer) and offset + filled < self.size:
-                count = self._read_some(offset + filled, buffer[filled:])
-                if not count:
-                    break
-                filled += count
+            while rest and position < self.size and (count := self._read_some(position, rest)):
+                position += count
+                while rest and count >= len(rest[0]):
+                    count -= len(rest.popleft())
+                if count:
+                    rest[0] = rest[0][count:]
         except OSError as error:
             raise StoreError(f"Could not read {self._name}: {error.strerror}.") from error
-        return filled
+        return position - offset
 
-    def _read_some(self, offset: int, buffer: memoryview) -> int:
+    def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [buffer], offset)
+            return os.preadv(self._file.fileno(), list(buffers), offset)
         with self._seek_lock:
             self._file.seek(offset)
-            return self._file.readinto(buffer)
+            return self._file.readinto(buffers[0])
 
     def close(self) -> None:
         self._file.close()

@@ -49,7 +49,7 @@ def claim(target: Path) -> Iterator[tuple[io.BufferedWriter, Path]]:
         path = target.with_name(f".{target.name[:40]}.{_host()}-{os.urandom(8).hex()}.kerchive-tmp")
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(_remove, path)
-            file = io.BufferedWriter(io.FileIO(path, "x"), _BUFFER_BYTES)
+            file: io.BufferedWriter = io.BufferedWriter(io.FileIO(path, "x"), _BUFFER_BYTES)
             cleanup.callback(_close_quietly, file)
             locked = _try_lock(file.fileno())
             if locked is False or not path.exists():

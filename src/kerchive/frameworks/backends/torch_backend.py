@@ -45,7 +45,9 @@ def gradient_cell(parameter: Any) -> Cell:
     def put(array: NDArray[Any] | None) -> None:
         # A gradient that does not fit belongs to a variable that was left out as well.
         fits = array is not None and array.shape == tuple(parameter.shape)
-        parameter.grad = BACKEND.to_tensor(array).to(parameter) if fits and array is not None else None
+        parameter.grad = (
+            BACKEND.to_tensor(array).to(parameter) if fits and array is not None else None
+        )
 
     return Cell(get, put)
 

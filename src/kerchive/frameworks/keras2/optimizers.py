@@ -1,0 +1,42 @@
+"""Keras 2's optimizers."""
+
+from typing import Any
+
+from kerchive.frameworks.keras2.objects import Keras2Objects
+from kerchive.frameworks.optimizers import Contents, Optimizers
+
+
+class Keras2Optimizers(Optimizers):
+    _objects: Keras2Objects
+
+    def _is_legacy(self, optimizer: Any) -> bool:
+        return isinstance(optimizer, self._objects.legacy_optimizer)
+
+    def key(self, optimizer: Any, variable: Any) -> Any:
+        return self._objects.private("optimizers.legacy.optimizer_v2")._var_key(variable)
+
+    def _keys(self, optimizer: Any) -> list[Any] | None:
+        known = vars(optimizer).get("_slots" if self._is_legacy(optimizer) else "_index_dict")
+        return list(known) if known else None
+
+    def contents(self, optimizer: Any) -> Contents:
+        contents = super().contents(optimizer)
+        if self._is_legacy(optimizer) and contents.keys:
+            # Any other list of slots is a second way to the same variables.
+            contents.slots.clear()
+            for name in optimizer._slot_names:
+                contents.slots[name] = [optimizer._slots[key].get(name) for key in contents.keys]
+            contents.tracked.extend(optimizer._weights)
+        return contents
+
+    def _build_method(self, optimizer: Any) -> str:
+        return "_create_all_weights" if self._is_legacy(optimizer) else "build"
+
+    def decay_exemptions(self, optimizer: Any) -> tuple[list[Any], list[str]]:
+        fields = vars(optimizer)
+        keys = fields.get("_exclude_from_weight_decay", ())
+        return list(keys), list(fields.get("_exclude_from_weight_decay_names", ()))
+
+    def constructor_state(self, optimizer: Any) -> dict[str, Any]:
+        names = ("_hyper", "_hypers_created", "_learning_rate", "_current_learning_rate")
+        return {name: vars(optimizer)[name] for name in names if name in vars(optimizer)}

@@ -1,0 +1,28 @@
+"""What is particular to Keras 3."""
+
+from typing import Any
+
+from kerchive.frameworks.framework import Framework
+from kerchive.frameworks.keras3.configs import Keras3Configs
+from kerchive.frameworks.keras3.graphs import Keras3Graphs
+from kerchive.frameworks.keras3.layers import Keras3Layers
+from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.frameworks.keras3.optimizers import Keras3Optimizers
+from kerchive.frameworks.keras3.symbols import Keras3Symbols
+from kerchive.frameworks.keras3.variables import Keras3Variables
+
+
+def create(keras: Any) -> Framework:
+    objects = Keras3Objects(keras)
+    return Framework(
+        name="keras3",
+        version=keras.__version__,
+        backend=objects.backend.name,
+        objects=objects,
+        variables=Keras3Variables(objects),
+        layers=Keras3Layers(objects),
+        graphs=Keras3Graphs(objects),
+        optimizers=Keras3Optimizers(objects),
+        configs=Keras3Configs(objects),
+        symbols=Keras3Symbols(objects),
+    )

@@ -1,0 +1,67 @@
+"""Keras 3's configs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from kerchive.frameworks.configs import Configs
+from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.frameworks.kinds import Role
+
+
+class Keras3Configs(Configs):
+    _objects: Keras3Objects
+    serialisers = ("saving.serialization_lib",)
+
+    def core_config(self, obj: Any) -> dict[str, Any]:
+        keras = self._keras
+        if isinstance(obj, keras.layers.Layer):
+            config = {"name": obj.name, "dtype": obj._dtype_policy}
+            if obj.activity_regularizer is not None:
+                config["activity_regularizer"] = obj.activity_regularizer
+            return config
+        if isinstance(obj, keras.optimizers.Optimizer):
+            config = keras.optimizers.Optimizer.get_config(obj)
+            if self._objects.role(obj._learning_rate) is not Role.VARIABLE:
+                config["learning_rate"] = obj._learning_rate
+            return dict(config)
+        if isinstance(obj, keras.losses.Loss):
+            return {"name": obj.name, "reduction": obj.reduction, "dtype": obj.dtype}
+        if isinstance(obj, keras.metrics.Metric):
+            return {"name": obj.name, "dtype": obj.dtype}
+        is_named = isinstance(obj, (keras.Operation, *self._objects.backend.cores))
+        return {"name": obj.name} if is_named else {}
+
+    @contextlib.contextmanager
+    def default_policy(self, name: str | None) -> Iterator[None]:
+        config = self._keras.config
+        previous = config.dtype_policy()
+        if name is not None:
+            config.set_dtype_policy(name.rpartition("_from_")[2])
+        try:
+            yield
+        finally:
+            config.set_dtype_policy(previous)
+
+    def _serialise_for_stock(self, original: Any, obj: Any) -> Any:
+        """Keras's own form, but without compile settings, and without importing TensorFlow."""
+        if obj is None or type(obj) in (bool, int, float, str):
+            return obj
+        if not hasattr(obj, "get_config"):
+            return original(obj)
+        library = self._objects.private("saving.serialization_lib")
+        config = library.serialize_with_public_class(type(obj), original(obj.get_config()))
+        if self._objects.role(obj) is Role.LAYER and (build := obj.get_build_config()) is not None:
+            config["build_config"] = original(build)
+        return config
+
+    def stock(self, model: Any) -> str:
+        with self._serialise.handled_by(self._serialise_for_stock):
+            config = model.get_config()
+        if isinstance(model, self._keras.Sequential):
+            # The classic loader builds a Sequential only if a layer is in the classic form.
+            first = config["layers"][0]
+            config["layers"][0] = {"class_name": first["class_name"], "config": first["config"]}
+        name = self._keras.saving.get_registered_name(type(model))
+        encoder = self._objects.private("legacy.saving.json_utils").Encoder()
+        return str(encoder.encode({"class_name": name, "config": config}))

@@ -1,0 +1,74 @@
+"""Keras 3's functional graphs."""
+
+import warnings
+from typing import Any
+
+from kerchive.frameworks.graphs import Graphs, room_for
+from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.frameworks.kinds import Call, LiveGraph
+
+
+class Keras3Graphs(Graphs):
+    def __init__(self, objects: Keras3Objects) -> None:
+        super().__init__(objects)
+        self.functional = objects.functional
+        self._node = objects.private("ops.node").Node
+
+    def graph(self, model: Any) -> LiveGraph | None:
+        network = model._functional if isinstance(model, self._keras.Sequential) else model
+        if network is None:
+            return None
+        calls = [self._call(node) for node in self._in_order(network._nodes_by_depth)]
+        return LiveGraph(network._inputs_struct, network._outputs_struct, calls)
+
+    def arguments(self, model: Any) -> list[Any]:
+        nodes = self._in_order(vars(model).get("_nodes_by_depth", {}))
+        return [value for node in nodes for value in node.arguments._flat_arguments]
+
+    def breaks_stock_config(self, call: Call) -> bool:
+        # The classic loader decodes these twice.
+        arguments = self._keras.tree.flatten([call.args, call.kwargs])
+        return any(argument is ... or isinstance(argument, bytes) for argument in arguments)
+
+    def _call(self, node: Any) -> Call:
+        if isinstance(node.operation, self._keras.layers.InputLayer):
+            return Call(node, node.operation, (), {}, node.outputs, None)
+        specs = [
+            (tuple(x.shape), x.dtype, *(flag for flag in ("sparse", "ragged") if getattr(x, flag)))
+            for x in node.outputs
+        ]
+        arguments = node.arguments
+        return Call(node, node.operation, arguments.args, arguments.kwargs, node.outputs, specs)
+
+    def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> Call:
+        if output_specs is None:
+            node = operation._inbound_nodes[0]
+        else:
+            outputs = [
+                self._keras.KerasTensor(shape, dtype, **dict.fromkeys(flags, True))
+                for shape, dtype, *flags in output_specs
+            ]
+            node = self._node(operation, call_args=args, call_kwargs=kwargs, outputs=outputs)
+        return Call(node, operation, args, kwargs, node.outputs, output_specs)
+
+    def internals(self, model: Any) -> dict[str, Any]:
+        if isinstance(model, self._keras.Sequential):
+            return {"name": model.name, "layers": list(model._layers)}
+        return {"name": model.name}
+
+    def make_functional(self, cls: type) -> None:
+        if not issubclass(cls, self.functional):
+            self._objects.private("models.model").inject_functional_model_class(cls)
+
+    def initialise(self, model: Any, graph: LiveGraph | None, internals: dict[str, Any]) -> None:
+        with room_for(len(graph.calls) if graph else 0), warnings.catch_warnings():
+            # The user has seen this about the original already.
+            warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
+            if not isinstance(model, self._keras.Sequential):
+                assert graph is not None
+                self.functional.__init__(model, graph.inputs, graph.outputs, name=internals["name"])
+                return
+            self._keras.Sequential.__init__(model, name=internals["name"])
+            model._layers.extend(internals["layers"])
+            if graph is not None:
+                model._functional = self.functional(graph.inputs, graph.outputs)

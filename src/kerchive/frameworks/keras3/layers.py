@@ -1,0 +1,191 @@
+"""Building and compiling Keras 3's layers and models."""
+
+import collections
+from typing import Any
+
+from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.frameworks.kinds import Cell
+from kerchive.frameworks.layers import Layers, Settings
+
+_GLOBAL_SEED = "global_seed_generator"
+
+
+class Keras3Layers(Layers):
+    _objects: Keras3Objects
+    base_settings = (
+        *("autocast", "supports_jit", "_supports_masking", "_input_spec", "_manual_input_spec"),
+        *("_convert_input_args", "_allow_non_tensor_positional_args", "_input_shape_arg"),
+        "_call_context_args",
+    )
+
+    def _policy(self, layer: Any) -> Any:
+        policy = layer._dtype_policy
+        if isinstance(policy, self._keras.dtype_policies.DTypePolicyMap):
+            return policy[layer.path] if layer.path else policy.default_policy
+        return policy
+
+    def settings(self, layer: Any) -> Settings:
+        has_lora = getattr(layer, "lora_enabled", False) and hasattr(layer, "enable_lora")
+        quantization = getattr(layer, "quantization_config", None)
+        return Settings(
+            name=layer.name,
+            trainable=layer.trainable,
+            built=layer.built,
+            build=layer.get_build_config(),
+            scope=layer._parent_path,
+            policy=self._policy(layer).name,
+            quantization=quantization and self._keras.saving.serialize_keras_object(quantization),
+            lora=(layer.lora_rank, float(layer.lora_alpha)) if has_lora else None,
+        )
+
+    def configure(self, layer: Any, settings: Settings) -> None:
+        fields = vars(layer)
+        self.set_trainable(layer, settings.trainable)
+        if not layer._inbound_nodes:
+            fields["name"] = settings.name
+        if settings.scope is not None:
+            fields["_parent_path"] = settings.scope
+            if not layer.built or layer.path is None:
+                fields["_path"] = f"{settings.scope}/{layer.name}".lstrip("/")
+        if settings.policy is not None and self._policy(layer).name != settings.policy:
+            policy = self._keras.dtype_policies.get(settings.policy)
+            if settings.quantization and getattr(layer, "quantization_config", None) is None:
+                restore = self._keras.saving.deserialize_keras_object
+                fields["quantization_config"] = restore(settings.quantization)
+            if not layer.built or policy.quantization_mode is None:
+                fields["_dtype_policy"] = policy
+
+    def adapt(self, layer: Any, settings: Settings) -> None:
+        if settings.policy is not None and self._policy(layer).name != settings.policy:
+            policy = self._keras.dtype_policies.get(settings.policy)
+            config = getattr(layer, "quantization_config", None)
+            if config is None:
+                layer.dtype_policy = policy
+            else:
+                layer.quantize(policy.quantization_mode, config=config)
+        if settings.lora is not None and not layer.lora_enabled:
+            layer.enable_lora(settings.lora[0], lora_alpha=settings.lora[1])
+
+    def _run_build(self, layer: Any, settings: Settings) -> None:
+        config = settings.build
+        if type(layer).build_from_config is self._keras.Model.build_from_config:
+            # Model's own version turns a failure into a warning.
+            self._keras.layers.Layer.build_from_config(layer, config)
+        elif config is not None:
+            layer.build_from_config(config)
+
+    def mark_built(self, layer: Any, settings: Settings) -> None:
+        config = settings.build if isinstance(settings.build, dict) else {}
+        if layer._build_shapes_dict is None and (
+            "input_shape" in config or "shapes_dict" in config
+        ):
+            vars(layer)["_build_shapes_dict"] = config.get("shapes_dict", config)
+        if not layer.built:
+            vars(layer)["built"] = True
+            layer._post_build()
+        layer._lock_state()
+
+    def internals(self, layer: Any, *, bare: bool) -> dict[str, Any]:
+        found = super().internals(layer, bare=bare)
+        if bare and self._objects.facts(type(layer)).user_classes:
+            # Stock Keras saves the model from this; a blank one would stand for the defaults.
+            automatic = vars(layer).get("_auto_config")
+            found["arguments"] = automatic and automatic.config
+        return found
+
+    def set_internals(self, layer: Any, internals: dict[str, Any]) -> None:
+        super().set_internals(layer, internals)
+        for name in internals.get("_call_context_args", ()):
+            layer._call_has_context_arg[name] = name in layer.call_signature_parameters
+        if "arguments" in internals:
+            arguments = internals["arguments"]
+            wrap = self._objects.private("saving.serialization_lib").SerializableDict
+            vars(layer)["_auto_config"] = None if arguments is None else wrap(**arguments)
+
+    def compile_arguments(self, model: Any) -> dict[str, Any] | None:
+        if not getattr(model, "compiled", False) or "_compile_config" not in vars(model):
+            return None
+        live = ("optimizer", "run_eagerly", "steps_per_execution", "jit_compile")
+        return dict(model._compile_config.config) | {name: getattr(model, name) for name in live}
+
+    def compile(self, model: Any, arguments: dict[str, Any], *, same_backend: bool) -> None:
+        if not same_backend:
+            arguments["jit_compile"] = "auto"
+        # The stored optimizer already has its loss scaling, or was meant to have none.
+        self._keras.Model.compile(model, **arguments, auto_scale_loss=False)
+
+    def metrics_made_by_compile(self, model: Any) -> list[Any]:
+        containers = (model._compile_metrics, model._compile_loss)
+        made = [metric for part in containers if part is not None for metric in part.metrics]
+        return [model._loss_tracker, *made]
+
+    def cells(self, obj: Any) -> dict[str, Cell]:
+        if isinstance(obj, self._keras.layers.TorchModuleWrapper):
+            return self._objects.backend.cells(obj.module)
+        return super().cells(obj)
+
+    def attributes_with_state(self, obj: Any) -> dict[str, Any]:
+        if isinstance(obj, self._keras.layers.TorchModuleWrapper):
+            return {}
+        return super().attributes_with_state(obj)
+
+    def synchronise(self, model: Any) -> None:
+        if hasattr(model, "jax_state_sync"):
+            model.jax_state_sync()
+
+    def global_generators(self, layers: list[Any] | None) -> dict[str, Cell]:
+        generators = {}
+        has_user_code = layers is None or any(map(self._runs_user_code, layers))
+        if self._objects.backend.name == "torch" and (
+            has_user_code or any(map(_has_unseeded_dropout, layers or ()))
+        ):
+            from kerchive.frameworks.backends.torch_backend import GLOBAL_GENERATOR
+
+            generators["torch"] = GLOBAL_GENERATOR
+        state = self._objects.private("backend.common.global_state")
+        if layers is None or (has_user_code and state.get_global_attribute(_GLOBAL_SEED)):
+            generator = self._objects.private("random.seed_generator").global_seed_generator
+            generators["keras"] = Cell(
+                lambda: generator().state.numpy(),
+                lambda seed: generator().state.assign(seed.astype(generator().state.dtype)),
+            )
+        return generators
+
+    def kept_gradients(self, model: Any) -> list[tuple[Any, Cell]]:
+        if self._objects.backend.name != "torch" or not model.compiled:
+            return []
+        from kerchive.frameworks.backends.torch_backend import gradient_cell
+
+        variables = model.trainable_variables
+        # A train_step of the user's may accumulate in `.grad`. Keras's own zeroes it, but misses
+        # variables that share a path.
+        if not self._objects.facts(type(model)).defines("train_step"):
+            counts = collections.Counter(variable.path for variable in variables)
+            variables = [variable for variable in variables if counts[variable.path] > 1]
+        return [(variable, gradient_cell(variable._value)) for variable in variables]
+
+    def _runs_user_code(self, layer: Any) -> bool:
+        wrappers = self._keras.layers.Lambda | self._keras.layers.TorchModuleWrapper
+        return isinstance(layer, wrappers) or not self._objects.facts(type(layer)).is_keras
+
+    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
+        if getattr(layer, "lora_enabled", False):
+            return "has LoRA adapters that are not merged"
+        if layer.quantization_mode is not None:
+            return "is quantised"
+        if depth == 0 and _has_incomparable_weights(layer):
+            return "has several weights of its own, on which the classic loader fails"
+        if depth != 1 and self.derives_constants(layer):
+            return "is adapted, and stock Keras applies that only to top-level layers"
+        return super().stock_obstacle(layer, depth)
+
+
+def _has_incomparable_weights(model: Any) -> bool:
+    own = model._trainable_variables + model._non_trainable_variables
+    return len(own) > 1 and any(len(weight.shape) for weight in own)
+
+
+def _has_unseeded_dropout(layer: Any) -> bool:
+    rates = ("rate", "dropout", "_dropout", "recurrent_dropout")
+    unseeded = any(generator._initial_seed is None for generator in layer._seed_generators)
+    return unseeded and any(isinstance(r := vars(layer).get(n), float) and r > 0 for n in rates)

@@ -1,0 +1,31 @@
+"""The names of Keras 3's that a file may use."""
+
+from typing import Any
+
+from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.frameworks.symbols import Symbols
+
+
+class Keras3Symbols(Symbols):
+    def __init__(self, objects: Keras3Objects) -> None:
+        super().__init__(objects)
+        keras = objects.keras
+        optional = [
+            getattr(keras.quantizers, "QuantizationConfig", None),
+            getattr(keras.optimizers, "OptimizerMap", None),
+        ]
+        self.kinds = (
+            *(
+                core
+                for core in objects.cores
+                if core is not keras.callbacks.Callback and objects.is_keras(core)
+            ),
+            *(keras.DTypePolicy, keras.quantizers.Quantizer, keras.random.SeedGenerator),
+            objects.private("layers.preprocessing.feature_space").Feature,
+            objects.private("layers.preprocessing.feature_space").Cross,
+            *filter(None, optional),
+        )
+
+    def _exported_name(self, symbol: Any) -> str | None:
+        name: str | None = self._objects.private("api_export").get_name_from_symbol(symbol)
+        return name

@@ -1,0 +1,130 @@
+"""Keras 3's variables."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from kerchive.errors import UnsavableError, printable
+from kerchive.frameworks.hooks import Hook
+from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.frameworks.variables import Spec, Uninitialised, Variables, zeros
+from kerchive.snapshot import dtypes
+
+
+class Keras3Variables(Variables):
+    _objects: Keras3Objects
+
+    def __init__(self, objects: Keras3Objects) -> None:
+        super().__init__(objects)
+        self._backend = objects.backend
+        self._initialisers = Hook()
+        variable = objects.private("backend").Variable
+        self._initialisers.attach_to_method(variable, "_initialize_with_initializer")
+
+    def _is_keras(self, variable: Any) -> bool:
+        return isinstance(variable, self._objects.variable)
+
+    def native(self, variable: Any) -> Any:
+        if not self._is_keras(variable):
+            return variable
+        value = variable._value
+        if value is None or (self._backend.name == "jax" and value.is_deleted()):
+            raise UnsavableError(
+                f"The variable {printable(variable.path)} has no value now. During fit on JAX, "
+                "use `self.model` in a callback, which brings the variables up to date."
+            )
+        return value
+
+    def spec(self, variable: Any) -> Spec:
+        if not self._is_keras(variable):
+            return super().spec(variable)
+        return Spec(self._backend.dtype_of(self.native(variable)), tuple(variable._shape))
+
+    def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
+        if not self._is_keras(variable):
+            super().write(variable, array, adopt=adopt)
+        elif self._backend.name == "jax" or getattr(variable, "_layout", None) is not None:
+            variable._direct_assign(self._backend.to_tensor(array))
+        else:
+            self._backend.assign(variable._value, array, adopt=adopt)
+
+    def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
+        if self._backend.name != "jax" or not adopt:
+            super().write_all(pairs, adopt=adopt)
+            return
+        import jax
+
+        # One call for all takes a third of the time. Sharded ones must not all meet on one device.
+        together = [(v, a) for v, a in pairs if self._is_keras(v) and v._layout is None]
+        for (variable, _), value in zip(
+            together, jax.device_put([a for _, a in together]), strict=True
+        ):
+            variable._direct_assign(value)
+        rest = [(v, a) for v, a in pairs if not self._is_keras(v) or v._layout is not None]
+        super().write_all(rest, adopt=adopt)
+
+    def is_trainable(self, variable: Any) -> bool:
+        return (
+            bool(variable.trainable) if self._is_keras(variable) else super().is_trainable(variable)
+        )
+
+    def set_trainable(self, variable: Any, trainable: bool) -> None:
+        if self._is_keras(variable) and variable.trainable != trainable:
+            variable.trainable = trainable
+
+    def is_seed(self, variable: Any) -> bool:
+        return self._is_keras(variable) and variable.name == "seed_generator_state"
+
+    def options(self, variable: Any) -> dict[str, Any]:
+        if not self._is_keras(variable):
+            return super().options(variable)
+        names = ("name", "path", "trainable", "aggregation", "regularizer", "constraint")
+        options = {name: getattr(variable, name) for name in names}
+        options["synchronization"] = getattr(variable, "synchronization", "auto")
+        options["overwrite_with_gradient"] = variable.overwrite_with_gradient
+        return {"library": "keras", "autocast": variable._autocast, **options}
+
+    def create(self, shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Any:
+        if options["library"] != "keras":
+            return super().create(shape, dtype, options)
+        arguments = {k: options[k] for k in ("name", "autocast", "aggregation", "synchronization")}
+        # It may be unfrozen later, and TensorFlow decides at creation what a tape can watch.
+        is_float = "float" in dtype
+        trainable = options["trainable"] or (is_float and options["synchronization"] != "on_read")
+        variable = self._objects.keras.Variable("zeros", shape, dtype, trainable, **arguments)
+        variable.trainable = options["trainable"]
+        variable._path = options["path"]
+        for name in ("regularizer", "constraint", "overwrite_with_gradient"):
+            setattr(variable, name, options[name])
+        return variable
+
+    def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
+        tensor = super().to_tensor(array, kind)
+        # This moves it to the device that Keras computes on.
+        is_torch = self._backend.name == "torch" and self._backend.role(tensor) is not None
+        return self._objects.keras.ops.convert_to_tensor(tensor) if is_torch else tensor
+
+    @contextlib.contextmanager
+    def without_initialisers(self) -> Iterator[Uninitialised]:
+        waiting = Uninitialised(self)
+
+        def placeholder(shape: tuple[int, ...], dtype: str) -> Any:
+            return self._backend.to_tensor(zeros(shape, dtype))
+
+        # PyTorch alone writes in place, so the others can share one tensor of each shape.
+        make = placeholder if self._backend.name == "torch" else functools.cache(placeholder)
+
+        def skip(original: Any, variable: Any, initializer: Any) -> None:
+            shape, dtype = tuple(variable._shape), variable._dtype
+            if dtype not in dtypes.NUMERIC:
+                original(variable, initializer)
+                return
+            with self._backend.eagerly():
+                variable._initialize(make(shape, dtype))
+            waiting.add(variable, lambda: variable.assign(initializer(shape, dtype=dtype)))
+
+        with self._initialisers.handled_by(skip):
+            yield waiting
