@@ -34,7 +34,7 @@ bench: .venv/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python $(INSTALL) torch==2.13.0 --editable '.[jax,tensorflow,torch,tf-keras,demo,dev]'
+	.venv/bin/python $(INSTALL) torch==2.13.0 --editable '.[jax,tensorflow,torch,tf-keras,s3,gcs,azure,hdfs,http,demo,dev]'
 	# Its requirements name releases that no longer install.
 	.venv/bin/python $(INSTALL) --no-deps gradient-accumulator
 	touch $@

@@ -22,6 +22,9 @@ def editing(path):
         del file["kerchive/manifest"]
         file["kerchive/manifest"] = np.frombuffer(text, np.uint8)
         file["kerchive"].attrs["manifest_xxh3"] = np.uint64(xxhash.xxh3_64_intdigest(text))
+        table = file["kerchive/checksums"]
+        seal = xxhash.xxh3_64_intdigest(table[:-1].tobytes(), xxhash.xxh3_64_intdigest(text))
+        table[-1] = np.uint64(seal)
 
 
 def add(manifest, record):

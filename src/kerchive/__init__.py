@@ -13,6 +13,7 @@ from kerchive.api import (
     verify,
 )
 from kerchive.errors import (
+    ChangedError,
     CorruptError,
     ExistsError,
     FormatError,
@@ -26,9 +27,12 @@ from kerchive.errors import (
     UsageError,
     VersionError,
 )
+from kerchive.stores import CommandStore, hadoop_store, register_store
 
 __all__ = [
     "Archive",
+    "ChangedError",
+    "CommandStore",
     "CorruptError",
     "ExistsError",
     "FormatError",
@@ -45,8 +49,10 @@ __all__ = [
     "VerifyReport",
     "VersionError",
     "__version__",
+    "hadoop_store",
     "load",
     "open",
+    "register_store",
     "restore",
     "save",
     "verify",

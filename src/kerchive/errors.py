@@ -23,6 +23,10 @@ class ExistsError(StoreError, FileExistsError):
     """The target exists, and `overwrite=False` was given."""
 
 
+class ChangedError(StoreError):
+    """The file was replaced while it was being read."""
+
+
 class FormatError(KerchiveError):
     """The source is not a file that this release can read."""
 

@@ -11,9 +11,18 @@ import flavours
 from zoo import trips
 from zoo.base import CASES, FLAVOUR
 
-OTHER_BACKENDS = [b for b in flavours.KERAS3 if b != FLAVOUR and FLAVOUR in flavours.KERAS3]
+# Each back end writes for one other, and reads from the third. Golden files cover the rest.
+OTHER_BACKEND = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}.get(FLAVOUR)
 PORTABLE = [name for name, case in CASES.items() if case.portable]
-every_case = pytest.mark.parametrize("name", CASES)
+# Tracing is slow, so JAX and TensorFlow take a sample of what PyTorch does for every case.
+SHARE = [
+    name
+    for number, (name, case) in enumerate(CASES.items())
+    if FLAVOUR not in ("jax", "tensorflow")
+    or "torch" not in case.flavours
+    or number % 4 == ("jax", "tensorflow").index(FLAVOUR)
+]
+WAYS = {"again": list(CASES), "restore": SHARE, "stock": SHARE}
 
 
 class Trips:
@@ -27,9 +36,10 @@ class Trips:
         self.errors = functools.cache(self._errors)
 
     def _errors(self, flavour):
-        ways, names = ("again,restore,stock", CASES) if flavour == FLAVOUR else ("load", PORTABLE)
-        saved = [name for name in names if isinstance(self.saves.get(name), dict)]
-        flavours.run("-m", "zoo.trips", self.folder, ways, *saved, flavour=flavour)
+        ways = WAYS if flavour == FLAVOUR else {"load": PORTABLE}
+        saved = {name for name, outcome in self.saves.items() if isinstance(outcome, dict)}
+        wanted = [f"{way}:{name}" for way in ways for name in ways[way] if name in saved]
+        flavours.run("-m", "zoo.trips", self.folder, *wanted, flavour=flavour)
         return json.loads((self.folder / f"errors.{flavour}.json").read_text())
 
     def saved(self, name):
@@ -53,15 +63,14 @@ def journeys(request, tmp_path_factory):
     return Trips(tmp_path_factory.mktemp("zoo"), [name for name in CASES if name in names])
 
 
-@every_case
+@pytest.mark.parametrize("name", CASES)
 def test_saving_changes_neither_the_model_nor_any_random_state(journeys, name):
     assert journeys.saved(name)["unchanged"]
 
 
-@every_case
-@pytest.mark.parametrize("way", ["again", "restore"])
+@pytest.mark.parametrize(("way", "name"), [(w, n) for w in ("again", "restore") for n in WAYS[w]])
 def test_it_predicts_and_trains_on_bit_for_bit(journeys, name, way):
-    """ "again" loads the file, saves the loaded model, and loads that."""
+    """To go again is to load the file, save the loaded model, and load that."""
     original, returned = journeys.results(name, way)
     assert returned.keys() == original.keys()
     for key, expected in original.items():
@@ -75,7 +84,7 @@ def test_it_predicts_and_trains_on_bit_for_bit(journeys, name, way):
     assert moved or original["predictions/0"].tolist() != original["later predictions/0"].tolist()
 
 
-@every_case
+@pytest.mark.parametrize("name", WAYS["stock"])
 def test_stock_keras_opens_what_the_report_promises(journeys, name):
     saved = journeys.saved(name)
     assert saved["stock"] == CASES[name].stock, saved["notes"]
@@ -88,11 +97,10 @@ def test_stock_keras_opens_what_the_report_promises(journeys, name):
 
 
 @pytest.mark.parametrize("name", PORTABLE)
-@pytest.mark.parametrize("backend", OTHER_BACKENDS)
 @pytest.mark.only(*flavours.KERAS3)
-def test_it_loads_on_another_back_end(journeys, name, backend):
-    original, returned = journeys.results(name, "load", backend)
+def test_it_loads_on_another_back_end(journeys, name):
+    original, returned = journeys.results(name, "load", OTHER_BACKEND)
     assert returned.keys() == original.keys()
     for key, expected in original.items():
-        if key.startswith("predictions") or not CASES[name].random:
+        if key.startswith("predictions") or CASES[name].trains_alike:
             np.testing.assert_allclose(returned[key], expected, rtol=2e-3, atol=2e-3, err_msg=key)

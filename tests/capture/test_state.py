@@ -41,8 +41,19 @@ if not IS_KERAS3:
 
 def step(model, optimizer):
     variables = model.trainable_variables
-    _, grads = gradients(lambda: ops.mean(ops.square(model(X) - Y)), variables)
-    optimizer.apply_gradients(zip(grads, variables, strict=True))
+    _, grads = gradients(
+        lambda: ops.mean(ops.square(model(X) - ops.convert_to_tensor(Y))), variables
+    )
+    if flavours.current() != "jax" or not hasattr(optimizer, "inner_optimizer"):
+        optimizer.apply_gradients(zip(grads, variables, strict=True))
+        return
+    # Loss scaling works only statelessly on JAX.
+    if not optimizer.built:
+        optimizer.build(variables)
+    held = [[v.value for v in group] for group in (optimizer.variables, variables)]
+    weights, slots = optimizer.stateless_apply(held[0], grads, held[1])
+    for variable, value in zip([*variables, *optimizer.variables], weights + slots, strict=True):
+        variable.assign(value)
 
 
 def stepped(optimizer):

@@ -142,6 +142,7 @@ def test_two_loads_share_no_memory(path):
     assert_same(values(second.weights), before)
 
 
+@pytest.mark.only("jax", "tf_keras")
 def test_two_thousand_layers(path):
     model = long_chain(2000)
     kerchive.save(model, path)

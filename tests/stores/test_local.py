@@ -8,6 +8,7 @@ import resource
 import stat
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -225,7 +226,10 @@ def test_relative_long_and_home_paths(model, tmp_path, monkeypatch):
         ("new/", {}, "names a folder"),
         ("", {}, "not a path"),
         (7, {}, "Expected a path"),
-        ("s3://key:secret@bucket/m.h5", {}, "local paths only, not s3 URLs"),
+        ("s3://key:secret@bucket/m.h5", {}, "Credentials and endpoints go in storage_options"),
+        (Path("s3://bucket/m.h5"), {}, "pass the URL as a str"),
+        ("file://host/m.h5", {}, "three slashes"),
+        ("nonesuch://a/m.h5", {}, "No store serves nonesuch"),
         ("m.keras", {}, "another format"),
         ("m.weights.h5", {}, "another format"),
         ("m.h5", {"format": "onnx"}, "onnx"),

@@ -130,12 +130,13 @@ class Case:
     y: object
     flavours: tuple
     run_code: bool
-    # Whether its training is the same on another back end: random streams are not.
+    # Whether it runs on another back end, and trains the same there: random streams differ.
     portable: bool
-    random: bool
+    trains_alike: bool
     # What stock Keras must be able to open.
     stock: str | None
     step: Callable | None
+    weights: Callable
 
     def train(self, model):
         if self.step is not None:
@@ -152,11 +153,13 @@ class Case:
 CASES = {}
 
 
-def case(x=X, y=Y, on=flavours.ALL, run_code=False, portable=True, random=False, **more):
+def case(x=X, y=Y, on=flavours.ALL, run_code=False, portable=True, trains_alike=True, **more):
     def register(make):
         if FLAVOUR in on:
             stock, step = more.get("stock", "model"), more.get("step")
-            CASES[make.__name__] = Case(make, x, y, on, run_code, portable, random, stock, step)
+            weights = more.get("weights", lambda model: model.weights)
+            traits = run_code, portable, trains_alike, stock, step, weights
+            CASES[make.__name__] = Case(make, x, y, on, *traits)
         return make
 
     return register

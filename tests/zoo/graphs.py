@@ -201,7 +201,8 @@ def model_cut_from_the_middle_of_another():
     return compiled(keras.Model(whole.layers[1].output, whole.output))
 
 
-@case()
+# Each back end refuses other names.
+@case(portable=False)
 def awkward_names():
     names = ["optimizer", "@state", "#0", ".", "..", "100%", "a~1", "x" * 70_000, "x" * 70_001]
     names += ["top_level_model_weights", "naïve 层"]
@@ -223,6 +224,8 @@ def long_chain(count):
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + 2 * count)
     try:
-        return functional(*(layers.Dense(4, "tanh") for _ in range(count)))
+        return functional(
+            *(layers.ReLU(6, 0.9) if n % 20 else layers.Dense(4) for n in range(count))
+        )
     finally:
         sys.setrecursionlimit(limit)

@@ -100,7 +100,8 @@ def discretization():
     return compiled(functional(layer, layers.Embedding(5, 2), layers.Flatten(), layers.Dense(2)))
 
 
-@case(x=data(8, 3, 4), stock=None)
+# On JAX alone, predict_on_batch leaves the states as they were.
+@case(x=data(8, 3, 4), stock=None, trains_alike=False)
 def stateful_rnns():
     stack = (
         layers.LSTM(3, stateful=True, return_sequences=True),
@@ -122,7 +123,7 @@ def savable_randomness():
             keras.backend.experimental.disable_tf_random_generator()
 
 
-@case(x=data(8, 3, 4), random=True)
+@case(x=data(8, 3, 4), trains_alike=False)
 def dropout():
     with savable_randomness():
         stack = (layers.Dropout(0.3), layers.Dropout(0.3, seed=4), layers.GaussianNoise(0.1))
@@ -130,7 +131,7 @@ def dropout():
         return compiled(functional(*stack, recurrent, shape=(3, 4)))
 
 
-@case(x=data(8, 6, 6, 3), random=True, on=KERAS3)
+@case(x=data(8, 6, 6, 3), trains_alike=False, on=KERAS3)
 def augmentation():
     stack = (layers.RandomFlip(), layers.RandomContrast(0.2), layers.Flatten(), layers.Dense(2))
     return compiled(functional(*stack, shape=(6, 6, 3)))

@@ -234,7 +234,7 @@ class Vae(keras.Model):
         return self.decoder(mean)
 
 
-@case(random=True, stock="weights" if IS_KERAS3 else None)
+@case(trains_alike=False, stock="weights" if IS_KERAS3 else None)
 def vae():
     return compiled(Vae(3))
 

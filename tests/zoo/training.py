@@ -219,26 +219,27 @@ def custom_optimizer():
     return compiled(mlp(), HeavyBall(0.05, friction=0.2))
 
 
-def _accumulator():
+def accumulator():
     import gradient_accumulator
 
     return gradient_accumulator
 
 
-@case(on=KERAS2, stock=None)
+# `weights` also lists the buffers that it dropped when training started.
+@case(on=KERAS2, stock=None, weights=lambda m: [*m.trainable_weights, *m.gradient_accumulation])
 def gradient_accumulator_model():
     inner = functional(layers.Dense(6, "tanh"), layers.Dense(2))
-    wrapper = _accumulator().GradientAccumulateModel
+    wrapper = accumulator().GradientAccumulateModel
     return compiled(wrapper(accum_steps=4, inputs=inner.input, outputs=inner.output))
 
 
 @case(on=KERAS2)
 def gradient_accumulator_optimizer():
     inner = optimizers.legacy.Adam(0.05)
-    return compiled(mlp(), _accumulator().GradientAccumulateOptimizer(inner, accum_steps=4))
+    return compiled(mlp(), accumulator().GradientAccumulateOptimizer(inner, accum_steps=4))
 
 
 @case(x=3 * X + 1, on=KERAS2)
 def gradient_accumulator_batch_normalization():
-    normalisation = _accumulator().AccumBatchNormalization(accum_steps=4, momentum=0.5)
+    normalisation = accumulator().AccumBatchNormalization(accum_steps=4, momentum=0.5)
     return compiled(functional(layers.Dense(3), normalisation, layers.Dense(2)))

@@ -1,4 +1,4 @@
-"""The two halves of a round trip. `python -m zoo.trips FOLDER WAY NAME...` is the second."""
+"""The two halves of a round trip. `python -m zoo.trips FOLDER WAY:NAME...` is the second."""
 
 import json
 import random
@@ -26,7 +26,7 @@ def go_on(case, model):
     results = {"predictions": case.predict(model)}
     for number in range(2):
         case.train(model)
-        results[f"step {number}"] = values(model.weights)
+        results[f"step {number}"] = values(case.weights(model))
     results["later predictions"] = case.predict(model)
     return results
 
@@ -93,6 +93,8 @@ def stock(case, file):
         results["load_weights"] = case.predict(model)
     if support == "model":
         known = {"Attention": subclassed.Attention}
+        if FLAVOUR == "tf_keras":
+            known["AccumBatchNormalization"] = training.accumulator().AccumBatchNormalization
         results["load_model"] = case.predict(keras.models.load_model(str(file), known))
     return results
 
@@ -100,15 +102,14 @@ def stock(case, file):
 WAYS = {"load": load, "again": load_and_save_again, "restore": restore, "stock": stock}
 
 
-def main(folder, ways, *names):
+def main(folder, *trips):
     errors = {}
-    for way in ways.split(","):
-        for name in names:
-            try:
-                results = WAYS[way](CASES[name], Path(folder, f"{name}.h5"))
-                write(Path(folder, f"{name}.{way}.{FLAVOUR}.npz"), results)
-            except Exception:
-                errors[f"{name}.{way}"] = traceback.format_exc()
+    for way, name in (trip.split(":") for trip in trips):
+        try:
+            results = WAYS[way](CASES[name], Path(folder, f"{name}.h5"))
+            write(Path(folder, f"{name}.{way}.{FLAVOUR}.npz"), results)
+        except Exception:
+            errors[f"{name}.{way}"] = traceback.format_exc()
     Path(folder, f"errors.{FLAVOUR}.json").write_text(json.dumps(errors))
 
 

@@ -2,17 +2,17 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from numpy.typing import NDArray
 
-from kerchive import frameworks, stores
+from kerchive import frameworks
 from kerchive.api import collector
+from kerchive.api.places import Place, opened
 from kerchive.api.reports import RestoreReport
-from kerchive.archive import ArchiveFile
+from kerchive.archive import Contents
 from kerchive.capture import fill
 from kerchive.capture import load as loader
 from kerchive.capture.trust import Consent
@@ -24,7 +24,7 @@ from kerchive.snapshot.data import Decoder
 class _ReadAhead:
     """Reads a model's variables on other threads while its layers are being built."""
 
-    def __init__(self, file: ArchiveFile, pool: ThreadPoolExecutor, *, compile: bool) -> None:
+    def __init__(self, file: Contents, pool: ThreadPoolExecutor, *, compile: bool) -> None:
         self._file = file
         self._pool = pool
         state = file.manifest.state
@@ -72,7 +72,7 @@ def _by_name(custom_objects: Mapping[str, Any] | Iterable[Any] | None) -> dict[s
 
 
 def load(
-    source: str | os.PathLike[str],
+    source: Place,
     *,
     custom_objects: Mapping[str, Any] | Iterable[Any] | None = None,
     trusted: str | Iterable[str] = (),
@@ -85,20 +85,21 @@ def load(
     Nothing is built until the whole file has passed the trust check.
 
     Args:
-        source: The file to read.
+        source: A path, a URL, an open binary file, or an open h5py file or group.
         custom_objects: Classes and functions that the model uses, by name.
         trusted: Modules and packages from which the file may import classes and functions.
         run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
         compile: False leaves out the optimizer, the loss and the metrics.
-        storage_options: Options for the store; a local path takes none.
+        storage_options: Options for the driver of a URL's store.
     """
     if not isinstance(run_code, bool):
         raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")
     consent = Consent(_by_name(custom_objects), _names(trusted, "trusted"), run_code)
     with (
         collector.paused(),
-        contextlib.closing(ArchiveFile(stores.locate(source, storage_options))) as file,
         ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
+        # Closed first, so that a failed load does not wait for the rest of a download.
+        contextlib.closing(opened(source, storage_options)) as file,
     ):
         tensors = _ReadAhead(file, pool, compile=compile)
         snapshot = dataclasses.replace(file.snapshot(), tensors=tensors)
@@ -109,7 +110,7 @@ def load(
 
 def restore(
     obj: Any,
-    source: str | os.PathLike[str],
+    source: Place,
     *,
     state: MutableMapping[str, Any] | None = None,
     only: str | Iterable[str] | None = None,
@@ -123,13 +124,13 @@ def restore(
 
     Args:
         obj: A Keras model or optimizer.
-        source: The file to read.
+        source: A path, a URL, an open binary file, or an open h5py file or group.
         state: The objects to fill, under the names that `save` was given. Entries that are plain
             data are replaced in this dict.
         only: Paths or glob patterns; all else is left as it is.
         rename: Maps a path in the file to the path in the model that it should fill.
         strict: False restores what fits, and lists the rest in the report.
-        storage_options: Options for the store; a local path takes none.
+        storage_options: Options for the driver of a URL's store.
     """
     fw = frameworks.of(obj)
     if state is not None and not isinstance(state, MutableMapping):
@@ -139,7 +140,7 @@ def restore(
     ):
         raise UsageError('rename= takes a dict of paths, such as rename={"old_head": "head"}.')
     patterns = None if only is None else _names(only, "only")
-    with contextlib.closing(ArchiveFile(stores.locate(source, storage_options))) as file:
+    with contextlib.closing(opened(source, storage_options)) as file:
         metadata = Decoder(lambda path: file.read([path])[0]).decode(file.manifest.metadata)
         outcome = fill.restore(
             fw, file.snapshot(), obj, state=state, only=patterns, rename=rename, strict=strict

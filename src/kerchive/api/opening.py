@@ -1,7 +1,6 @@
 """`open` and `verify`, which need no ML framework and run nothing from the file."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Iterator, Mapping
 from types import TracebackType
@@ -9,9 +8,9 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from kerchive import stores
+from kerchive.api.places import Place, opened
 from kerchive.api.reports import StockSupport, VerifyReport
-from kerchive.archive import ArchiveFile
+from kerchive.archive import Contents
 from kerchive.capture.trust import Needs, survey
 from kerchive.errors import UsageError, printable
 from kerchive.snapshot import paths
@@ -26,7 +25,7 @@ class _NoSuchTensor(UsageError, KeyError):
 
 
 class _Tensors(Mapping[str, NDArray[Any]]):
-    def __init__(self, archive: "Archive", file: ArchiveFile) -> None:
+    def __init__(self, archive: "Archive", file: Contents) -> None:
         # The archive closes the file when it goes, so it must outlive this view.
         self._archive = archive
         self._file = file
@@ -50,9 +49,9 @@ class _Tensors(Mapping[str, NDArray[Any]]):
 
 
 class Archive:
-    """An open file. It keeps showing the same version, even if a save replaces the file."""
+    """An open file. If a save replaces it, reads give the old version or `ChangedError`."""
 
-    def __init__(self, file: ArchiveFile) -> None:
+    def __init__(self, file: Contents) -> None:
         self._file = file
         self._manifest = file.manifest
         self._close = weakref.finalize(self, file.close)
@@ -121,17 +120,13 @@ class Archive:
         return f"<Archive {self._file.name}: {len(self._manifest.tensors)} tensors>"
 
 
-def open(
-    source: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
-) -> Archive:
+def open(source: Place, *, storage_options: Mapping[str, Any] | None = None) -> Archive:
     """Open a file to look at its tensors, its metadata and what it needs trust for."""
-    return Archive(ArchiveFile(stores.locate(source, storage_options)))
+    return Archive(opened(source, storage_options))
 
 
-def verify(
-    source: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
-) -> VerifyReport:
+def verify(source: Place, *, storage_options: Mapping[str, Any] | None = None) -> VerifyReport:
     """Check every checksum in a file. Raises `CorruptError`, which names all that is damaged."""
-    with contextlib.closing(ArchiveFile(stores.locate(source, storage_options))) as file:
+    with contextlib.closing(opened(source, storage_options)) as file:
         file.verify()
         return VerifyReport(file.name, len(file.manifest.tensors), file.size)

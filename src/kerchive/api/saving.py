@@ -1,12 +1,12 @@
 """`save`."""
 
-import os
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive import archive, frameworks, stores
+from kerchive import frameworks
 from kerchive.api import collector
+from kerchive.api.places import Destination, Place
 from kerchive.api.reports import SaveReport, StockSupport
 from kerchive.capture.take import take
 from kerchive.errors import UnsavableError, UsageError, printable
@@ -20,7 +20,7 @@ _OTHER_FORMATS = (".keras", ".weights.h5", ".safetensors")
 @collector.paused()
 def save(
     obj: Any,
-    target: str | os.PathLike[str],
+    target: Place,
     *,
     state: Mapping[str, Any] | None = None,
     metadata: Any = None,
@@ -37,7 +37,8 @@ def save(
 
     Args:
         obj: A Keras model or optimizer.
-        target: The file to write. Missing folders are made.
+        target: A path, a URL, an open binary file, or an open h5py file or group. Missing
+            folders are made.
         state: Anything else that belongs with it, by name: models, optimizers, metrics,
             callbacks, random generators, plain data, or objects with `get_state` and `set_state`.
         metadata: Plain data for `open(...).metadata`.
@@ -47,12 +48,12 @@ def save(
         overwrite: False refuses a target that exists.
         durable: False skips waiting for the disk. The file then survives a crash of the process,
             but maybe not of the machine.
-        storage_options: Options for the store; a local path takes none.
+        storage_options: Options for the driver of a URL's store.
     """
     started = time.perf_counter()
     fw = frameworks.of(obj)
-    location = stores.locate(target, storage_options)
-    _check_format(format, location.name)
+    destination = Destination(target, storage_options)
+    _check_format(format, destination.name)
     try:
         snapshot = take(
             fw,
@@ -68,17 +69,15 @@ def save(
             "The model or its state nests too deeply to record. Flatten it, or pass "
             "architecture=False if the nesting is in the model's attributes."
         ) from None
-    outgoing = archive.Outgoing(snapshot)
-    with location.publish(overwrite=overwrite, durable=durable) as sink:
-        outgoing.write(sink)
-    view = snapshot.stock_view
+    nbytes = destination.write(snapshot, overwrite=overwrite, durable=durable)
+    view = None if destination.is_group else snapshot.stock_view
     support: StockSupport = None
     if view is not None:
         support = "weights" if view.model_config is None else "model"
     return SaveReport(
-        target=location.name,
+        target=destination.name,
         tensors=len(snapshot.manifest.tensors),
-        nbytes=outgoing.size,
+        nbytes=nbytes,
         seconds=time.perf_counter() - started,
         stock_view=support,
         notes=tuple(snapshot.notes),

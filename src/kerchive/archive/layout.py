@@ -30,6 +30,11 @@ def checksum(data: memoryview | bytes) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
+def seal(table: memoryview | bytes, manifest_checksum: int) -> int:
+    """The table's last entry. It ties the tensors to their manifest, so versions cannot mix."""
+    return xxhash.xxh3_64_intdigest(table, manifest_checksum)
+
+
 def block_count(nbytes: int) -> int:
     return -(-nbytes // BLOCK_BYTES)
 

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from kerchive.errors import StoreError
 from kerchive.stores import Reader
 
 _PAGE_BYTES = 64 << 10
@@ -43,6 +44,13 @@ class PagedStream(io.RawIOBase):
         self._reader = reader
         self._position = 0
         self._pages: dict[int, memoryview] = {}
+        self._failure: StoreError | None = None
+
+    def raise_failure(self) -> None:
+        """h5py reports some failures of the store as its own, which would pass for damage."""
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._reader.size)[whence]
@@ -52,7 +60,14 @@ class PagedStream(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = self.read_at(self._position, memoryview(buffer).cast("B"))
+        # HDF5 tries again after a failed read, and each try may take the store's whole deadline.
+        if self._failure is not None:
+            raise self._failure
+        try:
+            count = self.read_at(self._position, memoryview(buffer).cast("B"))
+        except StoreError as error:
+            self._failure = error
+            raise
         self._position += count
         return count
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5p, h5s
+from h5py import h5f, h5p
 
 from kerchive.archive import index, layout, stock_view
+from kerchive.archive.datasets import Datasets
 from kerchive.snapshot import Snapshot, buffers
 
 _PAGE_BYTES = 16 << 10
@@ -77,33 +78,6 @@ class Skeleton:
     checksums_offset: int
 
 
-class _Datasets:
-    """Creates datasets through h5py's low-level API, which is several times faster."""
-
-    def __init__(self) -> None:
-        self._options = h5p.create(h5p.DATASET_CREATE)
-        self._options.set_alloc_time(h5d.ALLOC_TIME_EARLY)
-        self._options.set_fill_time(h5d.FILL_TIME_NEVER)
-        self._options.set_obj_track_times(False)
-        self._links = h5p.create(h5p.LINK_CREATE)
-        self._links.set_char_encoding(h5py.h5t.CSET_UTF8)
-        self._group_options = h5p.create(h5p.GROUP_CREATE)
-        self._group_options.set_obj_track_times(False)
-        self._spaces: dict[tuple[int, ...], Any] = {(): h5s.create(h5s.SCALAR)}
-
-    def group(self, parent: Any, name: str) -> Any:
-        return h5g.create(parent, name.encode(), lcpl=self._links, gcpl=self._group_options)
-
-    def create(self, parent: Any, name: str, dtype: str, shape: tuple[int, ...]) -> Any:
-        if shape not in self._spaces:
-            self._spaces[shape] = h5s.create_simple(shape)
-        kind, space = layout.hdf5_type(dtype), self._spaces[shape]
-        dataset = h5d.create(parent, name.encode(), kind, space, self._options, self._links)
-        if layout.is_tagged(dtype):
-            h5py.Dataset(dataset).attrs[layout.DTYPE_ATTRIBUTE] = np.bytes_(dtype)
-        return dataset
-
-
 def _metadata_estimate(snapshot: Snapshot) -> int:
     """About what HDF5's own records take, so that they sit together at the start of the file."""
     tensors = snapshot.manifest.tensors
@@ -130,34 +104,20 @@ def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
 
 
 def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes) -> Skeleton:
-    datasets = _Datasets()
-    root = datasets.group(file.id, layout.GROUP)
-    attributes = h5py.Group(root).attrs
-    attributes[layout.VERSION_ATTRIBUTE] = np.int64(snapshot.manifest.format_version)
-    attributes[layout.MANIFEST_CHECKSUM_ATTRIBUTE] = np.uint64(layout.checksum(manifest))
+    datasets = Datasets()
+    root = datasets.root(file.id, layout.GROUP, snapshot.manifest.format_version, manifest)
     manifest_offset = datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)).get_offset()
-    entries = index.length(len(snapshot.manifest.tensors))
+    tensors = snapshot.manifest.tensors
+    entries = index.length(len(tensors))
     index_offset = datasets.create(root, layout.INDEX, "uint64", (entries,)).get_offset()
-
-    groups = {"": datasets.group(root, layout.TENSORS)}
-
-    def group_at(path: str) -> Any:
-        if path not in groups:
-            parent, _, name = path.rpartition("/")
-            groups[path] = datasets.group(group_at(parent), name)
-        return groups[path]
-
-    offsets, blocks = {}, 0
-    for path, info in snapshot.manifest.tensors.items():
-        parent, _, name = path.rpartition("/")
-        dataset = datasets.create(group_at(parent), name, info.dtype, layout.dataset_shape(info))
-        if info.nbytes:
-            offsets[path] = dataset.get_offset()
-            blocks += layout.block_count(info.nbytes)
-
+    top = datasets.group(root, layout.TENSORS)
+    offsets = {
+        p: made.get_offset() for p, made in datasets.tensors(top, tensors) if tensors[p].nbytes
+    }
+    blocks = layout.first_blocks(tensors)[1]
     if snapshot.stock_view is not None:
-        view_checksum = stock_view.add(file.id, snapshot.stock_view, groups[""], datasets.group)
-        attributes[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
+        view_checksum = stock_view.add(file.id, snapshot.stock_view, top, datasets.group)
+        h5py.Group(root).attrs[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
     # Last, so that a stream reaches it once every block has been hashed.
     table = datasets.create(root, layout.CHECKSUMS, "uint64", (blocks + 1,))
     return Skeleton(image, manifest_offset, index_offset, offsets, table.get_offset())

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -37,7 +38,6 @@ class _Hasher:
     ) -> None:
         self._queue.put(None)
         self._thread.join()
-        self.table[-1] = layout.checksum(self.table[:-1].tobytes())
 
     def add(self, index: int, block: memoryview) -> None:
         if len(block) < _HAND_OVER_BYTES:
@@ -58,6 +58,7 @@ class Outgoing:
         self._snapshot = snapshot
         tensors = snapshot.manifest.tensors
         manifest = msgspec.json.encode(snapshot.manifest)
+        self._manifest_checksum = layout.checksum(manifest)
         self._skeleton = skeleton = lay_out(snapshot, manifest)
         self._first_blocks, self._blocks = layout.first_blocks(tensors)
         offsets = [skeleton.tensor_offsets.get(path, 0) for path in tensors]
@@ -70,7 +71,7 @@ class Outgoing:
         }
         self.size = max(skeleton.image.size, skeleton.checksums_offset + 8 * (self._blocks + 1))
 
-    def write(self, sink: Writer) -> None:
+    def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
         """Write the whole file without seeking."""
         position = 0
 
@@ -81,6 +82,7 @@ class Outgoing:
             if offset > position:
                 sink.write(self._skeleton.image.between(position, offset))
             sink.write(data)
+            advance(offset + len(data) - position)
             position = offset + len(data)
 
         with _Hasher(self._blocks) as hasher:
@@ -88,18 +90,20 @@ class Outgoing:
                 if isinstance(content, bytes):
                     emit(offset, content)
                     continue
-                data = self._bytes_of(content)
+                data = bytes_of(self._snapshot, content)
                 for number, start in enumerate(range(0, len(data), layout.BLOCK_BYTES)):
                     block = data[start : start + layout.BLOCK_BYTES]
                     hasher.add(self._first_blocks[content] + number, block)
                     emit(offset + start, block)
                 # Frees a device tensor's copy before the next one is made.
                 del data, block
+        hasher.table[-1] = layout.seal(hasher.table[:-1].tobytes(), self._manifest_checksum)
         emit(self._skeleton.checksums_offset, hasher.table.tobytes())
         emit(self.size, b"")
 
-    def _bytes_of(self, path: str) -> memoryview:
-        data = layout.to_bytes(self._snapshot.tensors.read([path])[0])
-        if len(data) != self._snapshot.manifest.tensors[path].nbytes:
-            raise UnsavableError(f"{printable(path)} changed its size during the save.")
-        return data
+
+def bytes_of(snapshot: Snapshot, path: str) -> memoryview:
+    data = layout.to_bytes(snapshot.tensors.read([path])[0])
+    if len(data) != snapshot.manifest.tensors[path].nbytes:
+        raise UnsavableError(f"{printable(path)} changed its size during the save.")
+    return data

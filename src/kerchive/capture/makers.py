@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from kerchive.capture import origins
 from kerchive.errors import FormatError
 from kerchive.frameworks.kinds import Recipe
 from kerchive.snapshot import dtypes
@@ -117,8 +118,8 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "bound_function": types.MethodType,
     "enum": lambda cls, value: _subclass(cls, enum.Enum)(value),
     "namedtuple": lambda cls, items: tuple.__new__(_subclass(cls, tuple), items),
-    "namedtuple_class": lambda name, fields, defaults: collections.namedtuple(
-        name, fields, defaults=defaults
+    "namedtuple_class": lambda module, name, fields, defaults: collections.namedtuple(
+        name, fields, defaults=defaults, module=f"{origins.STORED_PACKAGE}.{module}"
     ),
     "container": lambda cls, *rest: _container(_subclass(cls, (dict, list)), *rest),
     "pattern": re.compile,

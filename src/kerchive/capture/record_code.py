@@ -83,9 +83,8 @@ class CodeRecorder:
     def _definition(self, obj: Any, where: str) -> int:
         if isinstance(obj, type) and _is_bare_namedtuple(obj):
             fields: Any = obj._fields, list(obj._field_defaults.values())  # type: ignore[attr-defined]
-            return self._recorder.made(
-                object(), "namedtuple_class", [obj.__name__, *fields], where
-            ).id
+            arguments = [origins.module_of(obj), obj.__name__, *fields]
+            return self._recorder.made(object(), "namedtuple_class", arguments, where).id
         index = self._table.reserve(("code", id(obj)), obj)
         code = self._class(obj, where) if isinstance(obj, type) else self._function(obj, where)
         return self._table.put(index, code).id

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from kerchive.errors import ChangedError, ExistsError
+
 
 @dataclass(frozen=True)
 class Appetite:
@@ -17,12 +19,12 @@ class Appetite:
 
 
 class Writer(Protocol):
-    def write(self, data: memoryview | bytes) -> None:
+    def write(self, data: memoryview | bytes, /) -> object:
         """Append all of `data`."""
 
 
 class Reader(Protocol):
-    """One version of a file, which later saves to the same place do not change."""
+    """A file, as it was when it was opened."""
 
     size: int
     appetite: Appetite
@@ -33,13 +35,47 @@ class Reader(Protocol):
         Thread-safe.
         """
 
+    def check_unchanged(self) -> None:
+        """Raise `ChangedError` if what is read now may belong to another version."""
+
     def close(self) -> None: ...
 
 
 class Location(Protocol):
     name: str
 
-    def publish(self, *, overwrite: bool, durable: bool) -> AbstractContextManager[Writer]:
+    def publish(
+        self, size: int, *, overwrite: bool, durable: bool
+    ) -> AbstractContextManager[Writer]:
         """Collect bytes, which become the file only if the block ends without an error."""
 
     def open(self) -> Reader: ...
+
+
+class Address(Location, Protocol):
+    """A location with a path, which may also be a folder."""
+
+    def child(self, name: str) -> "Address": ...
+
+    def names(self) -> list[str]:
+        """The files in this folder: none if there is no such folder, an error if unknown."""
+
+    def delete(self) -> None:
+        """Remove this file, if it is there."""
+
+
+def scatter(data: memoryview | bytes, buffers: Sequence[memoryview]) -> int:
+    source, filled = memoryview(data), 0
+    for buffer in buffers:
+        piece = source[filled : filled + len(buffer)]
+        buffer[: len(piece)] = piece
+        filled += len(piece)
+    return filled
+
+
+def exists_error(name: str) -> ExistsError:
+    return ExistsError(f"{name} exists. Pass overwrite=True to replace it.")
+
+
+def changed_error(name: str) -> ChangedError:
+    return ChangedError(f"{name} was replaced or removed while it was being read. Read it again.")

@@ -2,63 +2,48 @@
 
 import collections
 import contextlib
-import ctypes
 import errno
 import io
 import os
+import shutil
 import stat
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kerchive.errors import ExistsError, NotFoundError, StoreError, printable
-from kerchive.stores import temporary
-from kerchive.stores.base import Appetite
+from kerchive.errors import NotFoundError, StoreError, printable
+from kerchive.stores import hints, leftovers, temporary
+from kerchive.stores.base import Appetite, changed_error, exists_error
 
-_WRITE_BACK_BYTES = 8 << 20
-_SYNC_FILE_RANGE_WRITE = 2
 # What file systems answer when they do not have an operation at all.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES}
-
-
-def _find_write_back() -> Callable[[int, int, int, int], int] | None:
-    if sys.platform != "linux":
-        return None
-    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
-    if function is not None:
-        function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
-    return function
-
-
-_start_write_back = _find_write_back()
+# What a bucket's mount, or a file that is itself mounted, answers to a rename.
+_CANNOT_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EBUSY, errno.EEXIST}
 
 
 class _FileWriter:
     def __init__(self, file: io.BufferedWriter, durable: bool) -> None:
         self._file = file
-        self._write_back = _start_write_back if durable else None
+        self._durable = durable
         self._written = self._handed_over = 0
 
     def write(self, data: memoryview | bytes) -> None:
         self._written += self._file.write(data)
         waiting = self._written - self._handed_over
-        if self._write_back is not None and waiting >= _WRITE_BACK_BYTES:
-            # Only a hint, which lets the disk work while we copy; fsync reports any failure.
-            self._write_back(
-                self._file.fileno(), self._handed_over, waiting, _SYNC_FILE_RANGE_WRITE
-            )
+        if self._durable and waiting >= hints.LARGE_BYTES:
+            hints.start_write_back(self._file.fileno(), self._handed_over, waiting)
             self._handed_over = self._written
 
 
-class _FileReader:
+class FileReader:
     appetite = Appetite(16 << 10, 32 << 20, min(8, os.cpu_count() or 1))
 
-    def __init__(self, path: Path, name: str) -> None:
-        self._file = io.FileIO(path)
+    def __init__(self, file: io.FileIO, name: str) -> None:
+        self._file = file
         self._name = name
         self._seek_lock = threading.Lock()
-        self.size = os.fstat(self._file.fileno()).st_size
+        self._status = os.fstat(file.fileno())
+        self.size = self._status.st_size
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         rest, position = collections.deque(buffers), offset
@@ -70,6 +55,8 @@ class _FileReader:
                 if count:
                     rest[0] = rest[0][count:]
         except OSError as error:
+            if error.errno == errno.ESTALE:
+                raise changed_error(self._name) from error
             raise StoreError(f"Could not read {self._name}: {error.strerror}.") from error
         return position - offset
 
@@ -80,6 +67,12 @@ class _FileReader:
             self._file.seek(offset)
             return self._file.readinto(buffers[0])
 
+    def check_unchanged(self) -> None:
+        """A rename leaves us the old file, but a copy onto it does not."""
+        now = os.fstat(self._file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+            raise changed_error(self._name)
+
     def close(self) -> None:
         self._file.close()
 
@@ -89,12 +82,34 @@ class LocalFile:
         self.name = printable(path, 400)
         self._names_a_folder = path.endswith((os.sep, "/"))
         # Resolving links makes a save write through them, and not replace them.
+        self._given = os.path.abspath(os.path.expanduser(path))
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
 
-    def open(self) -> _FileReader:
+    def child(self, name: str) -> "LocalFile":
+        child = LocalFile(os.path.join(self._path, name))
+        child.name = os.path.join(self.name, printable(name))
+        return child
+
+    def names(self) -> list[str]:
+        try:
+            with os.scandir(self._path) as entries:
+                return sorted(entry.name for entry in entries if not entry.is_dir())
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise StoreError(f"Could not list {self.name}: {error.strerror}.") from error
+
+    def delete(self) -> None:
+        try:
+            # The link, if it is one, and not what it points to.
+            Path(self._given).unlink(missing_ok=True)
+        except OSError as error:
+            raise StoreError(f"Could not delete {self.name}: {error.strerror}.") from error
+
+    def open(self) -> FileReader:
         try:
             self._require_regular(self._path.stat())
-            return _FileReader(self._path, self.name)
+            return FileReader(io.FileIO(self._path), self.name)
         except StoreError:
             raise
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -103,7 +118,7 @@ class LocalFile:
             raise StoreError(f"Could not open {self.name}: {error.strerror}.") from error
 
     @contextlib.contextmanager
-    def publish(self, *, overwrite: bool, durable: bool) -> Iterator[_FileWriter]:
+    def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[_FileWriter]:
         committed = False
         try:
             existing = self._existing(overwrite)
@@ -114,13 +129,14 @@ class LocalFile:
                 if existing is not None:
                     with _if_supported():
                         staged.chmod(stat.S_IMODE(existing.st_mode))
+                hints.reserve(file.fileno(), size)
                 yield _FileWriter(file, durable)
                 file.flush()
                 if durable:
-                    os.fsync(file.fileno())
+                    sync_if_supported(file.fileno())
                 # Network file systems report a failed write as late as this.
                 file.close()
-                self._commit(staged, overwrite)
+                self._commit(staged, overwrite, durable)
                 committed = True
             if durable:
                 for entry in (self._path, *new_folders):
@@ -146,7 +162,7 @@ class LocalFile:
             return None
         self._require_regular(status)
         if not overwrite:
-            raise self._exists()
+            raise exists_error(self.name)
         return status
 
     def _require_regular(self, status: os.stat_result) -> None:
@@ -154,10 +170,7 @@ class LocalFile:
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device, pipe or socket"
             raise StoreError(f"{self.name} is {kind}. Give the path of a file.")
 
-    def _exists(self) -> ExistsError:
-        return ExistsError(f"{self.name} exists. Pass overwrite=True to replace it.")
-
-    def _commit(self, staged: Path, overwrite: bool) -> None:
+    def _commit(self, staged: Path, overwrite: bool, durable: bool) -> None:
         if not overwrite:
             try:
                 with _if_supported():
@@ -165,9 +178,62 @@ class LocalFile:
                     os.link(staged, self._path)
                     return
             except FileExistsError:
-                raise self._exists() from None
+                raise exists_error(self.name) from None
             self._existing(overwrite)
-        os.replace(staged, self._path)
+        try:
+            with hints.freed_in_background(self._path):
+                os.replace(staged, self._path)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            self._copy_into_place(staged, overwrite, durable)
+
+    def _copy_into_place(self, staged: Path, overwrite: bool, durable: bool) -> None:
+        """A kill leaves part of a file here, so the old one is kept beside it until the end."""
+        folder, name = self._path.parent, self._path.name
+        earlier = [folder / found for found in leftovers.earlier(name, os.listdir(folder))]
+        kept = folder / leftovers.aside_name(name) if overwrite and self._path.exists() else None
+        if kept is not None:
+            _copy(self._path, kept, "xb", durable)
+        try:
+            _copy(staged, self._path, "wb" if overwrite else "xb", durable)
+        except FileExistsError:
+            raise exists_error(self.name) from None
+        except BaseException as error:
+            try:
+                if kept is not None:
+                    _copy(kept, self._path, "wb", durable)
+                    kept.unlink()
+            except OSError:
+                raise StoreError(
+                    f"Could not write {self.name}. The old file is at {printable(kept, 400)}."
+                ) from error
+            raise
+        for old in filter(None, (*earlier, kept)):
+            old.unlink(missing_ok=True)
+
+
+def _copy(source: Path, target: Path, mode: str, durable: bool) -> None:
+    with source.open("rb") as reader:
+        writer = target.open(mode)
+        try:
+            with writer:
+                shutil.copyfileobj(reader, writer, 1 << 20)
+                writer.flush()
+                if durable:
+                    sync_if_supported(writer.fileno())
+        except BaseException:
+            with contextlib.suppress(OSError):
+                target.unlink()
+            raise
+
+
+def sync_if_supported(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise
 
 
 @contextlib.contextmanager

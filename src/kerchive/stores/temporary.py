@@ -16,11 +16,12 @@ from pathlib import Path
 
 import xxhash
 
+from kerchive.stores.leftovers import ABANDONED_AFTER_SECONDS
+
 if sys.platform != "win32":
     import fcntl
 
 _NAME = re.compile(r"\..*\.(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.kerchive-tmp", re.DOTALL)
-_ABANDONED_AFTER_SECONDS = 24 * 3600
 _BUFFER_BYTES = 1 << 20
 
 
@@ -74,7 +75,7 @@ def _clear_if_abandoned(path: Path, *, same_host: bool) -> None:
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
     try:
         locked = _try_lock(descriptor)
-        is_old = time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS
+        is_old = time.time() - os.fstat(descriptor).st_mtime > ABANDONED_AFTER_SECONDS
         if locked and same_host:
             path.unlink()  # While locked, so that a writer who is just starting notices.
             return

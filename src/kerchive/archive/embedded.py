@@ -1,0 +1,133 @@
+"""An archive inside an HDF5 file that the user has open, read and written through h5py."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from h5py import h5s
+from numpy.typing import NDArray
+
+from kerchive.archive import layout, stock_view
+from kerchive.archive.contents import Contents
+from kerchive.archive.datasets import Datasets
+from kerchive.archive.writer import bytes_of
+from kerchive.errors import CorruptError, KerchiveError, StoreError, UsageError, printable
+from kerchive.snapshot import Snapshot, buffers
+from kerchive.stores.base import exists_error
+from kerchive.stores.local import sync_if_supported
+
+_UNFINISHED = f".{layout.GROUP}-unfinished"
+
+
+def name_of(group: Any) -> str:
+    if not group:
+        raise UsageError("The h5py file is closed. Use it inside its `with` block.")
+    return f"the group {printable(group.name)} of {printable(group.file.filename)}"
+
+
+class EmbeddedArchive(Contents):
+    def __init__(self, group: Any) -> None:
+        self.name = name_of(group)
+        self._open(group.id)
+        self.size = sum(info.nbytes for info in self.manifest.tensors.values())
+
+    def _read_whole(self, name: str) -> memoryview:
+        return self._raw(self._child(self._root, name), name).data
+
+    def _raw(self, dataset: Any, name: str) -> NDArray[np.uint8]:
+        self._require_plain(dataset, name)
+        kind, nbytes = dataset.get_type(), dataset.get_storage_size()
+        # HDF5 fills as many bytes as the type and the shape say, whatever the buffer holds.
+        needed = kind.get_size() * dataset.get_space().get_simple_extent_npoints()
+        if nbytes != needed or dataset.dtype.hasobject:
+            raise ValueError("its size is not what its shape and type say")
+        raw = buffers.aligned(nbytes)
+        if nbytes:
+            dataset.read(h5s.ALL, h5s.ALL, raw, kind)
+        return raw
+
+    def _checked(self, path: str) -> NDArray[np.uint8]:
+        with self._part(path):
+            dataset = self._dataset(path)
+            self._require_plain(dataset, path)
+            if dataset.get_storage_size() != self.manifest.tensors[path].nbytes:
+                raise ValueError("its size is not what the manifest says")
+            raw = self._raw(dataset, path)
+        for block in self._blocks(path):
+            self._raise_for(block.damage(raw.data[block.start : block.start + block.size]))
+        return raw
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        self._require_open()
+        return [layout.from_bytes(self._checked(p), self.manifest.tensors[p]) for p in paths]
+
+    def verify(self) -> None:
+        damage = {}
+        for path in self.manifest.tensors:
+            try:
+                self._checked(path)
+            except CorruptError:
+                damage[path] = "its record or its checksum does not match"
+        self._raise_for(damage)
+
+
+def write(snapshot: Snapshot, group: Any, *, overwrite: bool, durable: bool) -> int:
+    """Write beside what the group holds, and swap at the end. Returns the bytes stored."""
+    name = name_of(group)
+    if group.file.mode == "r":
+        raise UsageError(f'Cannot write to {name}. Open the file with mode "a" or "r+".')
+    old = group.get(layout.GROUP)
+    if old is not None and layout.VERSION_ATTRIBUTE not in old.attrs:
+        raise UsageError(f'{name} has a "{layout.GROUP}" of its own. Save into another group.')
+    if old is not None and not overwrite:
+        raise exists_error(f"An archive in {name}")
+    try:
+        _unlink(group, _UNFINISHED)
+        nbytes = _write_unfinished(snapshot, group)
+        group.file.flush()
+        if old is not None and layout.VIEW_CHECKSUM_ATTRIBUTE in old.attrs:
+            # Stock Keras would go on finding the old weights there.
+            _unlink(group, stock_view.GROUP)
+            group.attrs.pop(stock_view.MODEL_CONFIG, None)
+        _unlink(group, layout.GROUP)
+        group.move(_UNFINISHED, layout.GROUP)
+        group.file.flush()
+        if durable and group.file.driver == "sec2" and os.name == "posix":
+            sync_if_supported(group.file.id.get_vfd_handle())
+    except BaseException as error:
+        if old is None or layout.GROUP in group:
+            with contextlib.suppress(Exception):
+                _unlink(group, _UNFINISHED)
+        if isinstance(error, OSError) and not isinstance(error, KerchiveError):
+            raise StoreError(f"Could not write to {name}: {printable(error, 300)}.") from error
+        raise
+    return nbytes
+
+
+def _unlink(group: Any, name: str) -> None:
+    if name in group:
+        del group[name]
+
+
+def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
+    manifest, tensors = msgspec.json.encode(snapshot.manifest), snapshot.manifest.tensors
+    datasets = Datasets()
+    root = datasets.root(group.id, _UNFINISHED, snapshot.manifest.format_version, manifest)
+    _fill(datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)), manifest)
+    checksums: list[int] = []
+    for path, dataset in datasets.tensors(datasets.group(root, layout.TENSORS), tensors):
+        if tensors[path].nbytes:
+            _fill(dataset, data := bytes_of(snapshot, path))
+            starts = range(0, len(data), layout.BLOCK_BYTES)
+            checksums += (layout.checksum(data[n : n + layout.BLOCK_BYTES]) for n in starts)
+    checksums.append(layout.seal(np.array(checksums, "<u8").tobytes(), layout.checksum(manifest)))
+    table = datasets.create(root, layout.CHECKSUMS, "uint64", (len(checksums),))
+    _fill(table, np.array(checksums, "<u8").tobytes())
+    return len(manifest) + sum(info.nbytes for info in tensors.values())
+
+
+def _fill(dataset: Any, data: memoryview | bytes) -> None:
+    dataset.write(h5s.ALL, h5s.ALL, np.frombuffer(data, np.uint8), dataset.get_type())

@@ -1,0 +1,76 @@
+"""Calls to a store that end: by a deadline, on Ctrl-C, or after a few tries."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+DEADLINE_OPTION = "request_deadline"
+DEADLINE_SECONDS = 300.0
+ATTEMPTS = 4
+
+
+class NoAnswer(Exception):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            f"no answer in {seconds:g} s (if it is only slow, raise {DEADLINE_OPTION} in "
+            "storage_options)"
+        )
+
+
+class Calls:
+    """Drivers may wait for ever on a peer that has stopped, so they run on other threads."""
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+
+    def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        # Not a pool, whose threads the interpreter would wait for at exit.
+        threading.Thread(target=work, name="kerchive-store", daemon=True).start()
+        return self.result(future)
+
+    def run_on(self, loop: Any, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        return self.result(asyncio.run_coroutine_threadsafe(coroutine, loop))
+
+    def result(self, future: Future[Result]) -> Result:
+        try:
+            if not wait([future], self.deadline).done:
+                raise NoAnswer(self.deadline)
+            return future.result()
+        finally:
+            future.cancel()
+
+    def tidy(self, action: Callable[[], object]) -> None:
+        """Clear up after a failure. The store may be gone, so this neither fails nor waits long."""
+        with contextlib.suppress(Exception):
+            Calls(min(self.deadline, 10)).run(action)
+
+
+def retried(
+    action: Callable[[], Result],
+    is_transient: Callable[[BaseException], bool],
+    attempts: int = ATTEMPTS,
+) -> Result:
+    """Only for failures that the driver does not retry itself."""
+    import tenacity
+
+    # No jitter, which would draw from the user's random state.
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        stop=tenacity.stop_after_attempt(attempts),
+        wait=tenacity.wait_exponential(0.25),
+        reraise=True,
+    )(action)

@@ -1,0 +1,93 @@
+"""Azure Blob Storage and Data Lake Gen2, through the client that adlfs sets up."""
+
+import os
+from typing import Any
+
+import adlfs
+
+from kerchive.stores.calls import Calls
+from kerchive.stores.drivers.base import NoBucket, Stat
+from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.urls import Url
+
+
+def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Azure", str]:
+    authority, key = bucket_and_key(url)
+    container, _, host = authority.partition("@")
+    if host:
+        options = {"account_name": host.partition(".")[0]} | options
+    return _Azure(adlfs.AzureBlobFileSystem(**options), container, calls), key
+
+
+class _Azure(BucketDriver):
+    def blob(self, key: str) -> Any:
+        return self.fs.service_client.get_blob_client(self.bucket, key)
+
+    def translate(self, error: Exception) -> Exception:
+        code, status = getattr(error, "error_code", None), getattr(error, "status_code", None)
+        if code == "ContainerNotFound":
+            return NoBucket(self.bucket, "container")
+        if code == "InvalidBlockList":
+            return OSError("another writer replaced it during this upload")
+        if code == "BlobAlreadyExists":
+            return FileExistsError()
+        if status in (401, 403):
+            return PermissionError(getattr(code, "value", code))
+        return FileNotFoundError() if status == 404 else error
+
+    def stat(self, path: str) -> Stat:
+        if not path or path.endswith("/"):
+            raise IsADirectoryError(path)
+        found = self.run(self.blob(path).get_blob_properties())
+        if _is_folder(found):
+            raise IsADirectoryError(path)
+        return Stat(found.size, found.etag)
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        async def download() -> bytes:
+            return bytes(await (await self.blob(path).download_blob(start, stop - start)).readall())
+
+        return self.run(download())
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        prefix = prefix_of(folder)
+
+        async def walk() -> dict[str, bool]:
+            container = self.fs.service_client.get_container_client(self.bucket)
+            return {
+                item.name.removeprefix(prefix).rstrip("/"): _is_folder(item)
+                async for item in container.walk_blobs(prefix, include=["metadata"])
+            }
+
+        return self.run(walk())
+
+    def delete(self, path: str) -> None:
+        self.run(self.blob(path).delete_blob())
+
+    def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
+        return _Blocks(self.blob(key), overwrite)
+
+
+def _is_folder(item: Any) -> bool:
+    metadata = getattr(item, "metadata", None) or {}
+    return bool(item.name.endswith("/") or metadata.get("hdi_isfolder") == "true")
+
+
+class _Blocks(Upload):
+    """Blocks that are never committed expire by themselves."""
+
+    def __init__(self, blob: Any, overwrite: bool) -> None:
+        self._blob = blob
+        self._overwrite = overwrite
+
+    async def whole(self, data: bytes) -> None:
+        await self._blob.upload_blob(data, overwrite=self._overwrite)
+
+    async def send(self, number: int, offset: int, data: bytes) -> Any:
+        # Writers of one blob share its blocks, so numbered ids would mix their files.
+        await self._blob.stage_block(block := os.urandom(16).hex(), data)
+        return block
+
+    async def commit(self, receipts: list[Any]) -> None:
+        condition = {} if self._overwrite else {"if_none_match": "*"}
+        await self._blob.commit_block_list(receipts, **condition)

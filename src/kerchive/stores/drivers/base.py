@@ -1,0 +1,68 @@
+"""What a driver does for `RemoteFile`.
+
+A driver says what went wrong with Python's own errors: `FileNotFoundError`, `FileExistsError`,
+`PermissionError` and `IsADirectoryError`.
+"""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from kerchive.errors import printable
+from kerchive.stores.base import Reader, Writer
+from kerchive.stores.calls import NoAnswer
+
+
+class NoBucket(Exception):
+    def __init__(self, name: str, kind: str = "bucket") -> None:
+        super().__init__(f"there is no {kind} named {printable(name)}")
+
+
+@dataclass(frozen=True)
+class Stat:
+    size: int
+    # Anything that changes when the file is replaced.
+    version: object
+
+
+class Driver:
+    # Otherwise the old file is first set aside, and readers look for it there.
+    replaces_atomically = True
+
+    def stat(self, path: str) -> Stat:
+        raise NotImplementedError
+
+    def fetch(self, path: str, name: str) -> Stat | Reader:
+        """What reading in ranges needs, or else a reader of a local copy."""
+        return self.stat(path)
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        raise NotImplementedError
+
+    def may_mean_changed(self, error: Exception) -> bool:
+        """Whether it is worth asking the store again, after a read has failed."""
+        return not isinstance(error, NoAnswer | PermissionError | ConnectionError | TimeoutError)
+
+    def child(self, folder: str, name: str) -> str:
+        return join(folder, name)
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        """The names in a folder, and whether each is a folder. Empty if there is no such folder."""
+        raise NotImplementedError
+
+    def delete(self, path: str) -> None:
+        raise NotImplementedError
+
+    def upload(
+        self, path: str, size: int, *, overwrite: bool, durable: bool
+    ) -> AbstractContextManager[Writer]:
+        raise NotImplementedError
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}{name}" if folder.endswith("/") or not folder else f"{folder}/{name}"
+
+
+def split(path: str) -> tuple[str, str]:
+    """The folder keeps its slash, so that the root has a name."""
+    name = path.rpartition("/")[2]
+    return path.removesuffix(name), name

@@ -1,0 +1,157 @@
+"""Object stores: an upload goes in parts, and is invisible until one last request commits it."""
+
+import asyncio
+import collections
+import contextlib
+import io
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from kerchive.errors import UsageError
+from kerchive.stores.base import Writer
+from kerchive.stores.calls import Calls, NoAnswer
+from kerchive.stores.drivers.base import Driver
+from kerchive.stores.urls import Url
+
+Result = TypeVar("Result")
+
+_PART_BYTES = 16 << 20
+_MOST_PARTS = 10_000
+_BYTES_IN_FLIGHT = 96 << 20
+
+
+class Upload:
+    """One store's requests for one file."""
+
+    in_order = False
+
+    async def whole(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    async def begin(self) -> None:
+        pass
+
+    async def send(self, number: int, offset: int, data: bytes) -> Any:
+        """Send a part, and return what `commit` needs to know of it."""
+        raise NotImplementedError
+
+    async def commit(self, receipts: list[Any]) -> None:
+        raise NotImplementedError
+
+    async def abort(self) -> None:
+        pass
+
+
+class BucketDriver(Driver):
+    """Paths are keys within the one bucket."""
+
+    def __init__(self, fs: Any, bucket: str, calls: Calls) -> None:
+        self.fs = fs
+        self.bucket = bucket
+        self.calls = calls
+
+    def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        return self.calls.result(self.start(coroutine))
+
+    def start(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+        async def translated() -> Result:
+            try:
+                return await coroutine
+            except Exception as error:
+                raise self.translate(error) from None
+
+        return asyncio.run_coroutine_threadsafe(translated(), self.fs.loop)
+
+    def translate(self, error: Exception) -> Exception:
+        return error
+
+    def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
+        raise NotImplementedError
+
+    def _exists(self, key: str) -> bool:
+        try:
+            self.stat(key)
+        except (FileNotFoundError, IsADirectoryError, PermissionError):
+            # The right to write does not bring the right to read.
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def upload(self, path: str, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
+        # Asked in any case, since some servers make a bucket that a write names.
+        if self._exists(path) and not overwrite:
+            raise FileExistsError(path)
+        parts = _Parts(self, self.new_upload(path, size, overwrite=overwrite), size)
+        try:
+            yield parts
+            try:
+                parts.commit()
+            except Exception as error:
+                # Each store has its own way to tell the loser of a race.
+                if not overwrite and not isinstance(error, NoAnswer) and self._exists(path):
+                    raise FileExistsError(path) from None
+                raise
+        except BaseException:
+            parts.abort()
+            raise
+
+
+class _Parts:
+    def __init__(self, driver: BucketDriver, upload: Upload, size: int) -> None:
+        self._driver = driver
+        self._upload = upload
+        self._part_bytes = _PART_BYTES * -(-size // (_PART_BYTES * _MOST_PARTS))
+        self._at_once = 1 if upload.in_order else max(1, _BYTES_IN_FLIGHT // self._part_bytes)
+        self._buffer = io.BytesIO()
+        self._in_flight: collections.deque[Future[Any]] = collections.deque()
+        self._receipts: list[Any] = []
+        self._started = 0
+
+    def write(self, data: memoryview | bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            # The last part is held back, because on some stores it commits the file.
+            if self._buffer.tell() == self._part_bytes:
+                self._send()
+            rest = rest[self._buffer.write(rest[: self._part_bytes - self._buffer.tell()]) :]
+
+    def _send(self) -> None:
+        if not self._started:
+            self._driver.run(self._upload.begin())
+        self._settle(self._at_once - 1)
+        number, data = self._started, self._buffer.getvalue()
+        self._started, self._buffer = number + 1, io.BytesIO()
+        sending = self._upload.send(number, number * self._part_bytes, data)
+        self._in_flight.append(self._driver.start(sending))
+
+    def _settle(self, allowed: int) -> None:
+        while len(self._in_flight) > allowed:
+            self._receipts.append(self._driver.calls.result(self._in_flight.popleft()))
+
+    def commit(self) -> None:
+        if not self._started:
+            self._driver.run(self._upload.whole(self._buffer.getvalue()))
+            return
+        self._send()
+        self._settle(0)
+        self._driver.run(self._upload.commit(self._receipts))
+
+    def abort(self) -> None:
+        for future in self._in_flight:
+            future.cancel()
+        if self._started:
+            self._driver.calls.tidy(lambda: self._driver.run(self._upload.abort()))
+
+
+def bucket_and_key(url: Url) -> tuple[str, str]:
+    if not url.authority or ":" in url.authority:
+        raise UsageError(
+            f"Write the URL as {url.scheme}://bucket/name. Credentials and endpoints go in "
+            "storage_options."
+        )
+    return url.authority, url.path.lstrip("/")
+
+
+def prefix_of(folder: str) -> str:
+    return f"{folder.rstrip('/')}/".lstrip("/")

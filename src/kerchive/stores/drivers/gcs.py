@@ -1,0 +1,95 @@
+"""Google Cloud Storage, through gcsfs."""
+
+import json
+from typing import Any
+
+import gcsfs
+from gcsfs import core
+
+from kerchive.stores.calls import Calls
+from kerchive.stores.drivers.base import NoBucket, Stat
+from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.urls import Url
+
+_CONTENT_TYPE = "application/octet-stream"
+
+
+def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Gcs", str]:
+    bucket, key = bucket_and_key(url)
+    return _Gcs(gcsfs.GCSFileSystem(**options), bucket, calls), key
+
+
+class _Gcs(BucketDriver):
+    def translate(self, error: Exception) -> Exception:
+        is_denied = str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
+        return PermissionError(str(error)) if is_denied else error
+
+    def _get(self, path: str, *arguments: str, **query: Any) -> Any:
+        return json.loads(self.run(self.fs._call("GET", path, self.bucket, *arguments, **query))[1])
+
+    def _page(self, **query: Any) -> Any:
+        try:
+            return self._get("b/{}/o", delimiter="/", **query)
+        except FileNotFoundError:
+            raise NoBucket(self.bucket) from None
+
+    def stat(self, path: str) -> Stat:
+        if not path or path.endswith("/"):
+            raise IsADirectoryError(path)
+        try:
+            found = self._get("b/{}/o/{}", path)
+        except FileNotFoundError as missing:
+            try:
+                self._page(prefix=path, maxResults=1)
+            except PermissionError:
+                raise missing from None
+            raise
+        return Stat(int(found["size"]), (found.get("generation"), found.get("crc32c")))
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        return bytes(self.run(self.fs._cat_file(f"{self.bucket}/{path}", start, stop)))
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        prefix, names, token = prefix_of(folder), [], None
+        while True:
+            page = self._page(prefix=prefix, pageToken=token)
+            names += [item["name"].removeprefix(prefix) for item in page.get("items", ())]
+            if not (token := page.get("nextPageToken")):
+                return {name: False for name in names if name and "/" not in name}
+
+    def delete(self, path: str) -> None:
+        self.run(self.fs._rm_file(f"{self.bucket}/{path}"))
+
+    def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
+        return _Resumable(self, key, size, overwrite)
+
+
+class _Resumable(Upload):
+    """Its parts go in order. Composing objects would be quicker, but a killed save leaves them."""
+
+    in_order = True
+
+    def __init__(self, gcs: _Gcs, key: str, size: int, overwrite: bool) -> None:
+        self._fs = gcs.fs
+        self._where = gcs.bucket, key
+        self._size = size
+        self._mode = "overwrite" if overwrite else "create"
+
+    async def whole(self, data: bytes) -> None:
+        await core.simple_upload(self._fs, *self._where, data, mode=self._mode)
+
+    async def begin(self) -> None:
+        self._session = await core.initiate_upload(self._fs, *self._where, mode=self._mode)
+
+    async def send(self, number: int, offset: int, data: bytes) -> Any:
+        return await core.upload_chunk(
+            self._fs, self._session, data, offset, self._size, _CONTENT_TYPE
+        )
+
+    async def commit(self, receipts: list[Any]) -> None:
+        # The last part commits. gcsfs takes the answer "cancelled" for a success, so look.
+        if int((receipts[-1] or {}).get("size", -1)) != self._size:
+            raise OSError("the store did not confirm the upload")
+
+    async def abort(self) -> None:
+        await self._fs._call("DELETE", self._session)

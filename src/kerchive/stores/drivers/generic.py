@@ -1,0 +1,110 @@
+"""Any other fsspec file system, of which nothing is taken on trust."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import fsspec
+
+from kerchive.errors import StoreError, printable
+from kerchive.stores.base import Writer
+from kerchive.stores.calls import Calls, retried
+from kerchive.stores.drivers.base import Stat
+from kerchive.stores.drivers.folders import Chunks, FolderDriver
+from kerchive.stores.urls import Url
+
+_REPLACING_MOVES = ("sftp", "ssh")
+_VERSION_FIELDS = ("ETag", "etag", "mtime", "modificationTime", "modified", "created", "ino")
+
+
+def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["Generic", str]:
+    # Some drivers hand what they do not know on to their client.
+    del options["use_listings_cache"]
+    try:
+        fs, path = calls.run(fsspec.url_to_fs, url.text, **options)
+    except ImportError as error:
+        raise StoreError(f"{url.scheme}:// needs a driver: {printable(error, 300)}") from None
+    driver = Generic(fs, calls)
+    driver.replaces_atomically = url.scheme in _REPLACING_MOVES and not url.is_chained
+    return driver, path + "/" * url.text.endswith("/")
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, ConnectionError | TimeoutError)
+
+
+class Generic(FolderDriver):
+    def __init__(self, fs: Any, calls: Calls) -> None:
+        super().__init__(calls)
+        self.fs = fs
+        # Many drivers have one connection, which threads cannot share.
+        self._turn = contextlib.nullcontext() if fs.async_impl else threading.Lock()
+
+    def _once(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._turn:
+            self.fs.invalidate_cache()
+            return self.calls.run(function, *args, **kwargs)
+
+    def _repeatable(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return retried(lambda: self._once(function, *args, **kwargs), _is_transient)
+
+    def stat(self, path: str) -> Stat:
+        found = self._repeatable(self.fs.info, path)
+        if found["type"] == "directory":
+            raise IsADirectoryError(path)
+        return Stat(found["size"], [found.get(field) for field in _VERSION_FIELDS])
+
+    def _exists(self, path: str) -> bool:
+        """fsspec's own `exists` takes any failure for a no."""
+        try:
+            self.stat(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        return bytes(self._repeatable(self.fs.cat_file, path, start=start, end=stop))
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        folder = folder.rstrip("/") or folder
+        try:
+            found = self._repeatable(self.fs.ls, folder, detail=True)
+        except FileNotFoundError:
+            return {}
+        if [(item["name"], item["type"]) for item in found] == [(folder, "file")]:
+            raise NotADirectoryError(f"{folder} is a file")
+        return {i["name"].rstrip("/").rpartition("/")[2]: i["type"] == "directory" for i in found}
+
+    def delete(self, path: str) -> None:
+        self._repeatable(self.fs.rm_file, path)
+
+    def make_folder(self, folder: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            self._repeatable(self.fs.makedirs, folder.rstrip("/") or folder, exist_ok=True)
+
+    @contextlib.contextmanager
+    def create(self, path: str, size: int, *, durable: bool) -> Iterator[Writer]:
+        file = self._repeatable(self.fs.open, path, "wb")
+        try:
+            yield (chunks := Chunks(lambda data: self._once(file.write, data)))
+            chunks.flush()
+        except BaseException:
+            self.calls.tidy(file.close)
+            raise
+        self._once(file.close)
+        if (stored := self.stat(path).size) != size:
+            raise OSError(f"the store kept {stored:,} of {size:,} bytes")
+
+    def move(self, source: str, target: str, *, replace: bool) -> None:
+        if not replace and self._exists(target):
+            raise FileExistsError(target)
+        if type(self.fs).mv is fsspec.AbstractFileSystem.mv:
+            # That one reads names as patterns.
+            self._repeatable(self.fs.cp_file, source, target)
+            self.delete(source)
+            return
+        self._once(self.fs.mv, source, target)
+        # WebHDFS says nothing when it does not move.
+        if self._exists(source):
+            raise FileExistsError(target) if self._exists(target) else OSError("the move failed")

@@ -1,0 +1,96 @@
+"""HDFS, through hdfs-native, whose rename can both replace and refuse in one step."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import hdfs_native
+
+from kerchive.stores.base import Writer
+from kerchive.stores.calls import Calls
+from kerchive.stores.drivers.base import Stat
+from kerchive.stores.drivers.folders import Chunks, FolderDriver
+from kerchive.stores.urls import Url
+
+
+@functools.lru_cache(16)
+def _client(url: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
+    return hdfs_native.Client(url, dict(settings))
+
+
+def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Hdfs", str]:
+    """`options` are Hadoop settings, or the `host` and `port` that fsspec's drivers take."""
+    del options["use_listings_cache"]
+    given = ":".join(str(options.pop(name)) for name in ("host", "port") if name in options)
+    settings = tuple(sorted((name, str(value)) for name, value in options.items()))
+    client = _client(f"{url.scheme}://{url.authority or given}", settings, os.getpid())
+    return _Hdfs(client, calls), url.path or "/"
+
+
+class _Hdfs(FolderDriver):
+    def __init__(self, client: Any, calls: Calls) -> None:
+        super().__init__(calls)
+        self._client = client
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return self.calls.run(function, *args)
+        except Exception as error:
+            said = str(error).partition("\n")[0]
+            if "AccessControlException" in said or "Permission denied" in said:
+                raise PermissionError(said) from None
+            if "FileAlreadyExistsException" in said:
+                raise FileExistsError(said) from None
+            raise
+
+    def stat(self, path: str) -> Stat:
+        found = self._run(self._client.get_file_info, path)
+        if found.isdir:
+            raise IsADirectoryError(path)
+        return Stat(found.length, found.modification_time)
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        def read() -> bytes:
+            file = self._client.read(path)
+            # It panics on a range past the end, which a replaced file may bring.
+            return bytes(file.read_range(start, stop - start)) if stop <= len(file) else b""
+
+        return bytes(self._run(read))
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        folder = folder.rstrip("/") or "/"
+        try:
+            found = self._run(lambda: list(self._client.list_status(folder, False)))
+        except FileNotFoundError:
+            return {}
+        if [item.path for item in found] == [folder]:
+            raise NotADirectoryError(f"{folder} is a file")
+        return {item.path.rpartition("/")[2]: item.isdir for item in found}
+
+    def delete(self, path: str) -> None:
+        self._run(self._client.delete, path, False)
+
+    def make_folder(self, folder: str) -> None:
+        self._run(self._client.mkdirs, folder.rstrip("/") or "/", 0o755, True)
+
+    @contextlib.contextmanager
+    def create(self, path: str, size: int, *, durable: bool) -> Iterator[Writer]:
+        file = self._run(self._client.create, path)
+        try:
+            yield (chunks := Chunks(lambda data: self._run(file.write, data)))
+            chunks.flush()
+            if durable:
+                self._run(file.hsync)
+        except BaseException:
+            self.calls.tidy(file.close)
+            raise
+        self._run(file.close)
+
+    def move(self, source: str, target: str, *, replace: bool) -> None:
+        if replace:
+            with contextlib.suppress(FileNotFoundError):
+                mode = self._run(self._client.get_file_info, target).permission
+                self._run(self._client.set_permission, source, mode)
+        self._run(self._client.rename, source, target, replace)

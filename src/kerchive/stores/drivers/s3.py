@@ -1,0 +1,111 @@
+"""Amazon S3 and its like, through s3fs."""
+
+from typing import Any
+
+import s3fs
+
+from kerchive.stores.calls import Calls, retried
+from kerchive.stores.drivers.base import NoBucket, Stat
+from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.urls import Url
+
+
+class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
+    # botocore retries by itself, and s3fs would repeat each such series five times.
+    retries = 1
+
+
+class _BrokenOff(ConnectionError):
+    """An answer ended early, which botocore does not retry."""
+
+
+def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_S3", str]:
+    bucket, key = bucket_and_key(url)
+    return _S3(_FileSystem(**options), bucket, calls), key
+
+
+def _code(error: BaseException) -> str:
+    response = getattr(error.__cause__ or error, "response", None)
+    return str(response.get("Error", {}).get("Code")) if isinstance(response, dict) else ""
+
+
+class _S3(BucketDriver):
+    async def call(self, method: str, **arguments: Any) -> Any:
+        return await self.fs._call_s3(method, Bucket=self.bucket, **arguments)
+
+    def translate(self, error: Exception) -> Exception:
+        code = _code(error)
+        if code == "NoSuchBucket":
+            return NoBucket(self.bucket)
+        return FileExistsError() if code == "PreconditionFailed" else error
+
+    async def _get(self, key: str, start: int, stop: int) -> tuple[Any, bytes]:
+        answer = await self.call("get_object", Key=key, Range=f"bytes={start}-{stop - 1}")
+        try:
+            return answer, await answer["Body"].read()
+        except Exception as error:
+            raise _BrokenOff(str(error)) from None
+        finally:
+            answer["Body"].close()
+
+    def _range(self, key: str, start: int, stop: int) -> tuple[Any, bytes]:
+        return retried(
+            lambda: self.run(self._get(key, start, stop)), lambda e: isinstance(e, _BrokenOff)
+        )
+
+    def stat(self, path: str) -> Stat:
+        if not path or path.endswith("/"):
+            raise IsADirectoryError(path)
+        # Unlike HEAD, a GET says whether it is the key or the bucket that is missing.
+        try:
+            answer, _ = self._range(path, 0, 1)
+        except OSError as error:
+            if "range" in str(error).lower():
+                return Stat(0, None)
+            raise
+        size = answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"]
+        return Stat(int(size), answer.get("ETag"))
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        return self._range(path, start, stop)[1]
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        prefix, names = prefix_of(folder), []
+        where: dict[str, str] = {"Prefix": prefix, "Delimiter": "/"}
+        while True:
+            page = self.run(self.call("list_objects_v2", **where))
+            names += [item["Key"].removeprefix(prefix) for item in page.get("Contents", ())]
+            if not page.get("IsTruncated"):
+                return {name: False for name in names if name}
+            where["ContinuationToken"] = page["NextContinuationToken"]
+
+    def delete(self, path: str) -> None:
+        self.run(self.call("delete_object", Key=path))
+
+    def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
+        return _Multipart(self, key, overwrite)
+
+
+class _Multipart(Upload):
+    def __init__(self, s3: _S3, key: str, overwrite: bool) -> None:
+        self._call = s3.call
+        self._where = {"Key": key}
+        self._condition = {} if overwrite else {"IfNoneMatch": "*"}
+
+    async def whole(self, data: bytes) -> None:
+        await self._call("put_object", Body=data, **self._where, **self._condition)
+
+    async def begin(self) -> None:
+        answer = await self._call("create_multipart_upload", **self._where)
+        self._where["UploadId"] = answer["UploadId"]
+
+    async def send(self, number: int, offset: int, data: bytes) -> Any:
+        answer = await self._call("upload_part", PartNumber=number + 1, Body=data, **self._where)
+        return {"PartNumber": number + 1, "ETag": answer["ETag"]}
+
+    async def commit(self, receipts: list[Any]) -> None:
+        arguments = {"MultipartUpload": {"Parts": receipts}, **self._where, **self._condition}
+        await self._call("complete_multipart_upload", **arguments)
+
+    async def abort(self) -> None:
+        await self._call("abort_multipart_upload", **self._where)

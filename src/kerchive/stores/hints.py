@@ -1,0 +1,62 @@
+"""Hints that make Linux write a file sooner. Where they are missing, it is only slower."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+_SYNC_FILE_RANGE_WRITE = 2
+_FALLOC_FL_KEEP_SIZE = 1
+# Below this size, the hints cost more than they save.
+LARGE_BYTES = 8 << 20
+
+
+def _from_libc(name: str, *argument_types: type) -> Callable[..., int] | None:
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return None
+    function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    if function is not None:
+        function.argtypes = argument_types
+    return function
+
+
+_INT, _OFFSET = ctypes.c_int, ctypes.c_int64
+_sync_file_range = _from_libc("sync_file_range", _INT, _OFFSET, _OFFSET, _INT)
+# Not os.posix_fallocate, which falls back on writing all over the file.
+_fallocate = _from_libc("fallocate", _INT, _INT, _OFFSET, _OFFSET)
+
+
+def start_write_back(descriptor: int, offset: int, count: int) -> None:
+    """Let the disk work while we copy. fsync reports any failure."""
+    if _sync_file_range is not None:
+        _sync_file_range(descriptor, offset, count, _SYNC_FILE_RANGE_WRITE)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Without this, ext4 allocates the whole file inside the rename that replaces another."""
+    if _fallocate is None or size < LARGE_BYTES:
+        return
+    failed = _fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, 0, size)
+    if failed and ctypes.get_errno() in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@contextlib.contextmanager
+def freed_in_background(path: Path) -> Iterator[None]:
+    """Hold a file that is about to go, so that the caller does not wait for its blocks."""
+    descriptor = None
+    with contextlib.suppress(OSError, AttributeError):
+        if path.stat().st_size >= LARGE_BYTES:
+            descriptor = os.open(path, os.O_PATH)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            try:
+                threading.Thread(target=os.close, args=(descriptor,), daemon=True).start()
+            except RuntimeError:  # The interpreter is exiting.
+                os.close(descriptor)

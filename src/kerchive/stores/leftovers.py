@@ -1,0 +1,58 @@
+"""The names of what a save leaves beside a file while it runs, where no lock can guard them."""
+
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Iterable
+
+import xxhash
+
+ABANDONED_AFTER_SECONDS = 24 * 3600
+
+# `hadoop fs -put` adds an ending of its own.
+_UNFINISHED = re.compile(r"\.([0-9a-f]{8})-(\d{1,7})-(\d{1,12})-[0-9a-f]{16}\.kerchive-part.*")
+_SET_ASIDE = re.compile(r"(.+)\.\d{20}\.kerchive-previous", re.DOTALL)
+
+
+def _process_table() -> str:
+    """The same for processes that see each other's ids."""
+    try:
+        namespace = os.readlink("/proc/self/ns/pid")
+    except OSError:
+        namespace = ""
+    return xxhash.xxh32_hexdigest(f"{socket.gethostname()} {namespace}".encode())
+
+
+def unfinished_name() -> str:
+    writer = f"{_process_table()}-{os.getpid()}"
+    return f".{writer}-{int(time.time())}-{os.urandom(8).hex()}.kerchive-part"
+
+
+def is_abandoned(name: str) -> bool:
+    if (found := _UNFINISHED.fullmatch(name)) is None:
+        return False
+    if found[1] == _process_table() and sys.platform != "win32":
+        try:
+            os.kill(int(found[2]), 0)
+        except ProcessLookupError:
+            return True
+        except PermissionError:
+            pass
+    return time.time() - int(found[3]) > ABANDONED_AFTER_SECONDS
+
+
+def aside_name(name: str) -> str:
+    return f"{name}.{time.time_ns():020d}.kerchive-previous"
+
+
+def earlier(name: str, names: Iterable[str]) -> list[str]:
+    """The versions of a file that were set aside, oldest first."""
+    return sorted(n for n in names if (found := _SET_ASIDE.fullmatch(n)) and found[1] == name)
+
+
+def visible(names: Iterable[str]) -> list[str]:
+    """The files that can be read, each under its own name."""
+    finished = (name for name in names if not _UNFINISHED.fullmatch(name))
+    return sorted({found[1] if (found := _SET_ASIDE.fullmatch(n)) else n for n in finished})

@@ -1,0 +1,141 @@
+"""Choose the store for a target or a source."""
+
+import importlib
+import importlib.util
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kerchive.errors import KerchiveError, StoreError, UsageError, printable
+from kerchive.stores import secrets, urls
+from kerchive.stores.base import Address, Location
+from kerchive.stores.calls import DEADLINE_OPTION, DEADLINE_SECONDS, Calls
+from kerchive.stores.drivers import hadoop
+from kerchive.stores.drivers.base import Driver
+from kerchive.stores.drivers.command import CommandDriver, CommandStore
+from kerchive.stores.local import LocalFile
+from kerchive.stores.remote import RemoteFile
+from kerchive.stores.streams import Stream
+
+# For each scheme: our driver and its extra, which have one name, and the package that it needs.
+_DRIVERS = {
+    **dict.fromkeys(("s3", "s3a"), ("s3", "s3fs")),
+    **dict.fromkeys(("gs", "gcs"), ("gcs", "gcsfs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "adlfs")),
+    **dict.fromkeys(("hdfs", "viewfs"), ("hdfs", "hdfs_native")),
+    **dict.fromkeys(("http", "https"), ("http", "aiohttp")),
+    "memory": ("memory", "fsspec"),
+}
+_registered: dict[str, CommandStore] = {}
+
+
+def register_store(scheme: str, store: CommandStore) -> None:
+    """Have `store` serve the URLs that start with `scheme://`, in this process."""
+    if not isinstance(scheme, str) or not re.fullmatch(r"[A-Za-z][\w+.-]+", scheme):
+        raise UsageError(f'{scheme!r} is not a URL scheme. Give a name such as "myfs".')
+    if not isinstance(store, CommandStore):
+        raise UsageError(f"Expected a CommandStore, but got a {type(store).__name__}.")
+    _registered[scheme.lower()] = store
+
+
+def locate(target: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
+    """Find the place that a path, a URL or an open file stands for."""
+    if not isinstance(target, os.PathLike) and (
+        hasattr(target, "read") or hasattr(target, "write")
+    ):
+        if storage_options:
+            raise UsageError("An open file takes no storage_options. Leave them out.")
+        return Stream(target)
+    return address(target, storage_options)
+
+
+def address(target: Any, storage_options: Mapping[str, Any] | None = None) -> Address:
+    """Find the place that a path or a URL names."""
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise UsageError("storage_options= takes a dict of options for the store's driver.")
+    options = dict(storage_options or {})
+    if hasattr(target, "joinpath") and re.match(r"\w\w+://", str(target)):
+        # A path object for the cloud, whose __fspath__ would name a local cache.
+        options = dict(getattr(target, "storage_options", {})) | options
+        target = str(target)
+    if not isinstance(target, str | bytes | os.PathLike):
+        raise UsageError(
+            f"Expected a path, a URL or an open binary file, but got a {type(target).__name__}."
+        )
+    if isinstance(target, bytes) and target.startswith(b"\x89HDF"):
+        raise UsageError("These are a file's bytes, not its path. Wrap them in io.BytesIO.")
+    path = os.fsdecode(target)
+    url = urls.parse(path, from_path_object=isinstance(target, os.PathLike))
+    if url is not None:
+        if url.is_chained or url.scheme in _registered:
+            return _remote(url, options)
+        if url.scheme in ("file", "local"):
+            path = urls.file_path(url)
+        elif url.scheme == "dbfs" and not options:
+            path = urls.dbfs_path(url)
+        else:
+            return _remote(url, options)
+    if options:
+        raise UsageError("A local path takes no storage_options. Leave them out.")
+    if not path or "\0" in path:
+        raise UsageError(f"{printable(path)!r} is not a path.")
+    return LocalFile(path)
+
+
+def _remote(url: urls.Url, options: dict[str, Any]) -> RemoteFile:
+    name, scrub = secrets.public_name(url.text), secrets.Scrubber(url.text, options)
+    deadline = options.pop(DEADLINE_OPTION, DEADLINE_SECONDS)
+    if not isinstance(deadline, int | float) or not 0 < deadline < 1e9:
+        raise UsageError(f"{DEADLINE_OPTION} takes a positive number of seconds.")
+    try:
+        driver, path = _connect(url, options, Calls(deadline))
+    except KerchiveError:
+        raise
+    except Exception as error:
+        cause = scrub(f"{type(error).__name__}: {error}").rstrip(".")
+        raise StoreError(f"Could not reach {name}: {cause}. Check storage_options.") from None
+    return RemoteFile(driver, path, name, scrub)
+
+
+def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driver, str]:
+    if store := _command_store(url):
+        if options:
+            raise UsageError(f"A store run by a command takes no option but {DEADLINE_OPTION}.")
+        return CommandDriver(store, calls), url.text.removeprefix("hadoop+")
+    extra, package = ("generic", "fsspec") if url.is_chained else _driver_for(url)
+    if importlib.util.find_spec(package) is None:
+        also = ", or put the hadoop command on the PATH" if extra == "hdfs" else ""
+        raise StoreError(
+            f"{url.scheme}:// needs the package {package}. Install kerchive[{extra}]{also}."
+        )
+    module = importlib.import_module(f"kerchive.stores.drivers.{extra}")
+    # A cached listing would give the size of a file that has since been replaced.
+    connected: tuple[Driver, str] = module.connect(
+        url, options | {"use_listings_cache": False}, calls
+    )
+    return connected
+
+
+def _driver_for(url: urls.Url) -> tuple[str, str]:
+    return _DRIVERS.get(url.scheme, ("generic", "fsspec"))
+
+
+def _command_store(url: urls.Url) -> CommandStore | None:
+    import fsspec
+
+    if url.scheme in _registered:
+        return _registered[url.scheme]
+    if url.scheme.startswith("hadoop+"):
+        return hadoop.hadoop_store()
+    extra, package = _driver_for(url)
+    is_unknown = url.scheme not in (*_DRIVERS, *fsspec.available_protocols(), *fsspec.registry)
+    lacks_driver = is_unknown or (extra == "hdfs" and importlib.util.find_spec(package) is None)
+    if lacks_driver and hadoop.installed():
+        return hadoop.hadoop_store()
+    if is_unknown:
+        raise UsageError(
+            f"No store serves {printable(url.scheme)}:// URLs. Install an fsspec driver for it, "
+            "or name its commands with kerchive.register_store."
+        )
+    return None

@@ -1,0 +1,134 @@
+"""A file on a store that a driver reaches: its name, its errors, and reading it in ranges."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from kerchive.errors import KerchiveError, NotFoundError, StoreError
+from kerchive.stores import leftovers
+from kerchive.stores.base import Appetite, Reader, Writer, changed_error, exists_error, scatter
+from kerchive.stores.drivers.base import Driver, NoBucket, Stat, join, split
+from kerchive.stores.secrets import public_name
+
+
+class RemoteFile:
+    def __init__(self, driver: Driver, path: str, name: str, scrub: Callable[[str], str]) -> None:
+        self.name = name
+        self._driver = driver
+        self._path = path
+        self._scrub = scrub
+
+    def child(self, name: str) -> "RemoteFile":
+        shown = join(self.name, public_name(name))
+        return RemoteFile(self._driver, self._driver.child(self._path, name), shown, self._scrub)
+
+    def open(self) -> Reader:
+        with self.explaining("read"):
+            # Twice, as a file that was set aside goes once its successor is in place.
+            for _ in range(2):
+                if reader := self._open(self._path):
+                    return reader
+                if self._driver.replaces_atomically:
+                    break
+                earlier = self._set_aside()
+                if earlier and (reader := self._open(earlier[-1])):
+                    return reader
+        raise NotFoundError(f"There is no file at {self.name}.")
+
+    def _open(self, path: str) -> Reader | None:
+        try:
+            found = self._driver.fetch(path, self.name)
+        except FileNotFoundError:
+            return None
+        return _RangeReader(self, self._driver, path, found) if isinstance(found, Stat) else found
+
+    def _set_aside(self) -> list[str]:
+        folder, name = split(self._path)
+        return [join(folder, n) for n in leftovers.earlier(name, self._driver.entries(folder))]
+
+    @contextlib.contextmanager
+    def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
+        if self._path.endswith("/") or not self._path:
+            raise StoreError(f"{self.name} names a folder. Add a file name to it.")
+        outcome = "Whatever was there before is unchanged."
+        with (
+            self.explaining("write", lambda: outcome),
+            self._driver.upload(self._path, size, overwrite=overwrite, durable=durable) as sink,
+        ):
+            yield sink
+            outcome = "It holds what it held before, or else the whole new file."
+
+    def names(self) -> list[str]:
+        with self.explaining("list"):
+            entries = self._driver.entries(self._path)
+        return leftovers.visible(name for name, is_folder in entries.items() if not is_folder)
+
+    def delete(self) -> None:
+        with self.explaining("delete"):
+            earlier = [] if self._driver.replaces_atomically else self._set_aside()
+            for path in (*earlier, self._path):
+                with contextlib.suppress(FileNotFoundError):
+                    self._driver.delete(path)
+
+    @contextlib.contextmanager
+    def explaining(self, verb: str, outcome: Callable[[], str] = str) -> Iterator[None]:
+        """The driver's error is not chained, as it may hold a signed URL or a key."""
+        try:
+            yield
+        except KerchiveError:
+            raise
+        except Exception as error:
+            if isinstance(error, FileExistsError) and verb == "write":
+                raise exists_error(self.name) from None
+            said = self._scrub(f"{type(error).__name__}: {error}").rstrip(".: ")
+            if isinstance(error, IsADirectoryError):
+                reason = "it is a folder. Give the URL of a file"
+            elif isinstance(error, NoBucket):
+                reason = f"{error}. Create it, or correct the URL"
+            elif isinstance(error, PermissionError):
+                reason = f"access is denied ({said}). Check the credentials and their rights"
+            else:
+                reason = said
+            raise StoreError(
+                f"Could not {verb} {self.name}: {reason}. {outcome()}".strip()
+            ) from None
+
+
+class _RangeReader:
+    appetite = Appetite(gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6)
+
+    def __init__(self, file: RemoteFile, driver: Driver, path: str, stat: Stat) -> None:
+        self._file = file
+        self._driver = driver
+        self._path = path
+        self._stat = stat
+        self._is_closed = False
+        self.size = stat.size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        stop = min(offset + sum(map(len, buffers)), self.size)
+        if self._is_closed:
+            raise StoreError(f"{self._file.name} is closed.")
+        if offset >= stop:
+            return 0
+        with self._file.explaining("read"):
+            try:
+                data = self._driver.read(self._path, offset, stop)
+                if len(data) != stop - offset:
+                    raise OSError(f"it sent {len(data):,} bytes for a range of {stop - offset:,}")
+            except Exception as error:
+                if self._driver.may_mean_changed(error):
+                    self.check_unchanged()
+                raise
+        return scatter(data, buffers)
+
+    def check_unchanged(self) -> None:
+        with self._file.explaining("read"):
+            try:
+                is_same = self._driver.stat(self._path) == self._stat
+            except FileNotFoundError:
+                is_same = False
+        if not is_same:
+            raise changed_error(self._file.name)
+
+    def close(self) -> None:
+        self._is_closed = True
