@@ -7,7 +7,7 @@ JOBS ?= 2
 FLAVOURS := jax tensorflow tf_keras torch
 INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench $(FLAVOURS:%=test-%)
+.PHONY: demo test test-services lint bench $(FLAVOURS:%=test-%)
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/accumulate.py
@@ -17,6 +17,9 @@ test: .venv/ready
 
 $(FLAVOURS:%=test-%): test-%: .venv/ready
 	.venv/bin/python -m pytest -q --keras $*
+
+test-services: .venv/ready
+	.venv/bin/python -m pytest -q --services
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -20,10 +20,12 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--keras", choices=flavours.ALL, default="jax", help="the Keras to test")
+    parser.addoption("--services", action="store_true", help="run the tests that need servers")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(*flavours): runs on these flavours of Keras alone")
+    config.addinivalue_line("markers", "services: needs a server; runs with --services alone")
     os.environ.update(flavours.environment(config.getoption("--keras")))
     # Fresh processes then compile nothing that an earlier one did.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.rootpath / "build" / "jax-cache")
@@ -33,6 +35,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def applies(item):
+        if bool(item.get_closest_marker("services")) != config.getoption("--services"):
+            return False
         return all(flavours.current() in mark.args for mark in item.iter_markers("only"))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

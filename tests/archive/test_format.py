@@ -52,7 +52,8 @@ def test_the_checksum_table_is_last_and_can_be_recomputed(saved):
                 assert start < table.id.get_offset()
                 expected.append(xxhash.xxh3_64_intdigest(raw[start : start + info["nbytes"]]))
         assert table[:-1].tolist() == expected
-        assert table[-1] == xxhash.xxh3_64_intdigest(table[:-1].tobytes())
+        seed = int(file["kerchive"].attrs["manifest_xxh3"])
+        assert table[-1] == xxhash.xxh3_64_intdigest(table[:-1].tobytes(), seed)
 
 
 def test_there_are_no_variable_length_strings(saved):

@@ -69,7 +69,7 @@ def make(config, factor):
             self.block, self.head = Block(config.width), keras.layers.Dense(2)
         def call(self, x):
             shift = self.config.point.y if self.mode is Mode.ON else 0
-            return self.head(self.block(x)) * factor + OFFSET + shift
+            return self.head(self.block(x)) * factor + float(OFFSET.sum()) + shift
     return Net()
 
 def loss(y_true, y_pred):
