@@ -93,7 +93,9 @@ class LocalFile:
     def names(self) -> list[str]:
         try:
             with os.scandir(self._path) as entries:
-                return sorted(entry.name for entry in entries if not entry.is_dir())
+                files = [entry.name for entry in entries if not entry.is_dir()]
+            finished = {name for name in files if not temporary.is_temporary(name)}
+            return [name for name in leftovers.visible(finished) if name in finished]
         except FileNotFoundError:
             return []
         except OSError as error:

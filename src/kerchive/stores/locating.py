@@ -15,7 +15,7 @@ from kerchive.stores.drivers import hadoop
 from kerchive.stores.drivers.base import Driver
 from kerchive.stores.drivers.command import CommandDriver, CommandStore
 from kerchive.stores.local import LocalFile
-from kerchive.stores.remote import RemoteFile
+from kerchive.stores.remote import Connection, RemoteFile, described
 from kerchive.stores.streams import Stream
 
 # For each scheme: our driver and its extra, which have one name, and the package that it needs.
@@ -27,6 +27,16 @@ _DRIVERS = {
     **dict.fromkeys(("http", "https"), ("http", "aiohttp")),
     "memory": ("memory", "fsspec"),
 }
+# Where fsspec's own choices for those schemes come from.
+_STOCK_FILE_SYSTEMS = {
+    "s3": r"s3fs\.",
+    "gcs": r"gcsfs\.",
+    "azure": r"adlfs\.",
+    "hdfs": r"hdfs_native\.|fsspec\.implementations\.arrow\.",
+    "http": r"fsspec\.implementations\.http\.",
+    "memory": r"fsspec\.implementations\.memory\.",
+}
+_GENERIC = "generic", "fsspec"
 _registered: dict[str, CommandStore] = {}
 
 
@@ -41,9 +51,9 @@ def register_store(scheme: str, store: CommandStore) -> None:
 
 def locate(target: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
     """Find the place that a path, a URL or an open file stands for."""
-    if not isinstance(target, os.PathLike) and (
-        hasattr(target, "read") or hasattr(target, "write")
-    ):
+    # Some path objects can read and write, and some open files have a path.
+    is_path = isinstance(target, os.PathLike) and not hasattr(target, "closed")
+    if not is_path and (hasattr(target, "read") or hasattr(target, "write")):
         if storage_options:
             raise UsageError("An open file takes no storage_options. Leave them out.")
         return Stream(target)
@@ -89,13 +99,14 @@ def _remote(url: urls.Url, options: dict[str, Any]) -> RemoteFile:
     if not isinstance(deadline, int | float) or not 0 < deadline < 1e9:
         raise UsageError(f"{DEADLINE_OPTION} takes a positive number of seconds.")
     try:
-        driver, path = _connect(url, options, Calls(deadline))
+        driver, path = _connect(url, options, calls := Calls(deadline))
     except KerchiveError:
         raise
     except Exception as error:
-        cause = scrub(f"{type(error).__name__}: {error}").rstrip(".")
+        cause = scrub(described(error))
         raise StoreError(f"Could not reach {name}: {cause}. Check storage_options.") from None
-    return RemoteFile(driver, path, name, scrub)
+    connection = Connection(driver, lambda: _connect(url, options, calls)[0])
+    return RemoteFile(connection, path, name, scrub)
 
 
 def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driver, str]:
@@ -103,7 +114,7 @@ def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driv
         if options:
             raise UsageError(f"A store run by a command takes no option but {DEADLINE_OPTION}.")
         return CommandDriver(store, calls), url.text.removeprefix("hadoop+")
-    extra, package = ("generic", "fsspec") if url.is_chained else _driver_for(url)
+    extra, package = _driver_for(url)
     if importlib.util.find_spec(package) is None:
         also = ", or put the hadoop command on the PATH" if extra == "hdfs" else ""
         raise StoreError(
@@ -118,7 +129,18 @@ def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driv
 
 
 def _driver_for(url: urls.Url) -> tuple[str, str]:
-    return _DRIVERS.get(url.scheme, ("generic", "fsspec"))
+    """Our own drivers would pass by a file system that the user has put in the stock one's place."""
+    from fsspec.registry import known_implementations, registry
+
+    if url.is_chained or url.scheme not in _DRIVERS:
+        return _GENERIC
+    extra, package = _DRIVERS[url.scheme]
+    if chosen := registry.get(url.scheme):
+        origin = f"{chosen.__module__}.{chosen.__name__}"
+    else:
+        origin = known_implementations.get(url.scheme, {}).get("class")
+    is_replaced = origin and not re.match(_STOCK_FILE_SYSTEMS[extra], origin)
+    return _GENERIC if is_replaced else (extra, package)
 
 
 def _command_store(url: urls.Url) -> CommandStore | None:

@@ -1,6 +1,7 @@
 """A file on a store that a driver reaches: its name, its errors, and reading it in ranges."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
@@ -9,17 +10,47 @@ from kerchive.stores.base import Appetite, Reader, Writer, changed_error, exists
 from kerchive.stores.drivers.base import Driver, NoBucket, Stat, join, split
 from kerchive.stores.secrets import public_name
 
+_UNCHANGED = "Whatever was there before is unchanged."
+_OLD_OR_NEW = "It holds what it held before, or else the whole new file."
+
+
+def described(error: Exception) -> str:
+    """The name of a driver's own error type is often all that it says."""
+    kind = type(error)
+    is_plain = kind in (OSError, PermissionError) or kind.__module__.startswith("kerchive.")
+    text = str(error) if is_plain and str(error) else f"{kind.__name__}: {error}"
+    return text.rstrip(".: ")
+
+
+class Connection:
+    """A driver for each process, since a fork inherits none of a driver's threads."""
+
+    def __init__(self, driver: Driver, connect: Callable[[], Driver]) -> None:
+        self._drivers = {os.getpid(): driver}
+        self._connect = connect
+
+    def driver(self) -> Driver:
+        if os.getpid() not in self._drivers:
+            self._drivers[os.getpid()] = self._connect()
+        return self._drivers[os.getpid()]
+
 
 class RemoteFile:
-    def __init__(self, driver: Driver, path: str, name: str, scrub: Callable[[str], str]) -> None:
+    def __init__(
+        self, connection: Connection, path: str, name: str, scrub: Callable[[str], str]
+    ) -> None:
         self.name = name
-        self._driver = driver
+        self._connection = connection
         self._path = path
         self._scrub = scrub
 
+    @property
+    def driver(self) -> Driver:
+        return self._connection.driver()
+
     def child(self, name: str) -> "RemoteFile":
         shown = join(self.name, public_name(name))
-        return RemoteFile(self._driver, self._driver.child(self._path, name), shown, self._scrub)
+        return RemoteFile(self._connection, self.driver.child(self._path, name), shown, self._scrub)
 
     def open(self) -> Reader:
         with self.explaining("read"):
@@ -27,7 +58,7 @@ class RemoteFile:
             for _ in range(2):
                 if reader := self._open(self._path):
                     return reader
-                if self._driver.replaces_atomically:
+                if self.driver.replaces_atomically:
                     break
                 earlier = self._set_aside()
                 if earlier and (reader := self._open(earlier[-1])):
@@ -36,41 +67,43 @@ class RemoteFile:
 
     def _open(self, path: str) -> Reader | None:
         try:
-            found = self._driver.fetch(path, self.name)
+            found = self.driver.fetch(path, self.name)
         except FileNotFoundError:
             return None
-        return _RangeReader(self, self._driver, path, found) if isinstance(found, Stat) else found
+        return _RangeReader(self, found.pinned or path, found) if isinstance(found, Stat) else found
 
     def _set_aside(self) -> list[str]:
         folder, name = split(self._path)
-        return [join(folder, n) for n in leftovers.earlier(name, self._driver.entries(folder))]
+        return [join(folder, n) for n in leftovers.earlier(name, self.driver.entries(folder))]
 
     @contextlib.contextmanager
     def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
         if self._path.endswith("/") or not self._path:
             raise StoreError(f"{self.name} names a folder. Add a file name to it.")
-        outcome = "Whatever was there before is unchanged."
-        with (
-            self.explaining("write", lambda: outcome),
-            self._driver.upload(self._path, size, overwrite=overwrite, durable=durable) as sink,
-        ):
-            yield sink
-            outcome = "It holds what it held before, or else the whole new file."
+        # Apart from the driver's errors, so that the caller's own reach it as they are.
+        with contextlib.ExitStack() as upload:
+            with self.explaining("write", _UNCHANGED):
+                sink = upload.enter_context(
+                    self.driver.upload(self._path, size, overwrite=overwrite, durable=durable)
+                )
+            yield _ExplainingWriter(self, sink)
+            with self.explaining("write", _OLD_OR_NEW):
+                upload.close()
 
     def names(self) -> list[str]:
         with self.explaining("list"):
-            entries = self._driver.entries(self._path)
+            entries = self.driver.entries(self._path)
         return leftovers.visible(name for name, is_folder in entries.items() if not is_folder)
 
     def delete(self) -> None:
         with self.explaining("delete"):
-            earlier = [] if self._driver.replaces_atomically else self._set_aside()
+            earlier = [] if self.driver.replaces_atomically else self._set_aside()
             for path in (*earlier, self._path):
                 with contextlib.suppress(FileNotFoundError):
-                    self._driver.delete(path)
+                    self.driver.delete(path)
 
     @contextlib.contextmanager
-    def explaining(self, verb: str, outcome: Callable[[], str] = str) -> Iterator[None]:
+    def explaining(self, verb: str, outcome: str = "") -> Iterator[None]:
         """The driver's error is not chained, as it may hold a signed URL or a key."""
         try:
             yield
@@ -79,7 +112,7 @@ class RemoteFile:
         except Exception as error:
             if isinstance(error, FileExistsError) and verb == "write":
                 raise exists_error(self.name) from None
-            said = self._scrub(f"{type(error).__name__}: {error}").rstrip(".: ")
+            said = self._scrub(described(error))
             if isinstance(error, IsADirectoryError):
                 reason = "it is a folder. Give the URL of a file"
             elif isinstance(error, NoBucket):
@@ -88,17 +121,24 @@ class RemoteFile:
                 reason = f"access is denied ({said}). Check the credentials and their rights"
             else:
                 reason = said
-            raise StoreError(
-                f"Could not {verb} {self.name}: {reason}. {outcome()}".strip()
-            ) from None
+            raise StoreError(f"Could not {verb} {self.name}: {reason}. {outcome}".strip()) from None
+
+
+class _ExplainingWriter:
+    def __init__(self, file: RemoteFile, sink: Writer) -> None:
+        self._file = file
+        self._sink = sink
+
+    def write(self, data: memoryview | bytes) -> None:
+        with self._file.explaining("write", _UNCHANGED):
+            self._sink.write(data)
 
 
 class _RangeReader:
     appetite = Appetite(gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6)
 
-    def __init__(self, file: RemoteFile, driver: Driver, path: str, stat: Stat) -> None:
+    def __init__(self, file: RemoteFile, path: str, stat: Stat) -> None:
         self._file = file
-        self._driver = driver
         self._path = path
         self._stat = stat
         self._is_closed = False
@@ -112,11 +152,11 @@ class _RangeReader:
             return 0
         with self._file.explaining("read"):
             try:
-                data = self._driver.read(self._path, offset, stop)
+                data = self._file.driver.read(self._path, offset, stop)
                 if len(data) != stop - offset:
                     raise OSError(f"it sent {len(data):,} bytes for a range of {stop - offset:,}")
             except Exception as error:
-                if self._driver.may_mean_changed(error):
+                if self._file.driver.may_mean_changed(error):
                     self.check_unchanged()
                 raise
         return scatter(data, buffers)
@@ -124,7 +164,7 @@ class _RangeReader:
     def check_unchanged(self) -> None:
         with self._file.explaining("read"):
             try:
-                is_same = self._driver.stat(self._path) == self._stat
+                is_same = self._file.driver.stat(self._path) == self._stat
             except FileNotFoundError:
                 is_same = False
         if not is_same:

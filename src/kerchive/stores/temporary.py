@@ -62,6 +62,10 @@ def claim(target: Path) -> Iterator[tuple[io.BufferedWriter, Path]]:
             return
 
 
+def is_temporary(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 def clear_abandoned(folder: Path) -> None:
     """Remove what dead writers left. No failure here is worth failing a save for."""
     with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ A driver says what went wrong with Python's own errors: `FileNotFoundError`, `Fi
 """
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kerchive.errors import printable
 from kerchive.stores.base import Reader, Writer
@@ -22,6 +22,8 @@ class Stat:
     size: int
     # Anything that changes when the file is replaced.
     version: object
+    # A path that gives this version even after that, on a store that keeps versions.
+    pinned: str | None = field(default=None, compare=False)
 
 
 class Driver:

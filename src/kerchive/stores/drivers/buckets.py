@@ -16,9 +16,10 @@ from kerchive.stores.urls import Url
 
 Result = TypeVar("Result")
 
-_PART_BYTES = 16 << 20
+_PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000
-_BYTES_IN_FLIGHT = 96 << 20
+# The drivers copy each part once more on its way out.
+_BYTES_IN_FLIGHT = 64 << 20
 
 
 class Upload:
@@ -101,7 +102,9 @@ class _Parts:
     def __init__(self, driver: BucketDriver, upload: Upload, size: int) -> None:
         self._driver = driver
         self._upload = upload
-        self._part_bytes = _PART_BYTES * -(-size // (_PART_BYTES * _MOST_PARTS))
+        # Parts that go one at a time are larger, to spend less time between them.
+        fewest = 2 if upload.in_order else 1
+        self._part_bytes = _PART_BYTES * max(fewest, -(-size // (_PART_BYTES * _MOST_PARTS)))
         self._at_once = 1 if upload.in_order else max(1, _BYTES_IN_FLIGHT // self._part_bytes)
         self._buffer = io.BytesIO()
         self._in_flight: collections.deque[Future[Any]] = collections.deque()

@@ -169,6 +169,8 @@ class CommandDriver(FolderDriver):
         cause = said.replace(split(url.rstrip("/"))[1] or url, "")
         if re.search(store.denied, cause):
             raise PermissionError(said[-300:])
+        if "Is a directory" in cause:
+            raise IsADirectoryError(url)
         if re.search(store.missing, cause) and status not in (126, 127):
             raise FileNotFoundError(said[-300:])
         raise _Failed(f"{Path(arguments[0]).name} ended with status {status}: {said[-300:]}")

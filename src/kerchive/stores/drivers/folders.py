@@ -10,7 +10,7 @@ from kerchive.stores.base import Writer
 from kerchive.stores.calls import Calls
 from kerchive.stores.drivers.base import Driver, join, split
 
-_CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 8 << 20
 
 
 class FolderDriver(Driver):
@@ -87,7 +87,7 @@ class Chunks:
 
     def write(self, data: memoryview | bytes) -> None:
         self._buffer.write(data)
-        if self._buffer.tell() >= _CHUNK_BYTES:
+        if self._buffer.tell() >= CHUNK_BYTES:
             self.flush()
 
     def flush(self) -> None:

@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-import gcsfs
 from gcsfs import core
 
 from kerchive.stores.calls import Calls
@@ -16,7 +15,8 @@ _CONTENT_TYPE = "application/octet-stream"
 
 def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Gcs", str]:
     bucket, key = bucket_and_key(url)
-    return _Gcs(gcsfs.GCSFileSystem(**options), bucket, calls), key
+    # Not gcsfs's default class, whose uploads may take a gRPC route that ours cannot follow.
+    return _Gcs(core.GCSFileSystem(**options), bucket, calls), key
 
 
 class _Gcs(BucketDriver):
@@ -47,7 +47,11 @@ class _Gcs(BucketDriver):
         return Stat(int(found["size"]), (found.get("generation"), found.get("crc32c")))
 
     def read(self, path: str, start: int, stop: int) -> bytes:
-        return bytes(self.run(self.fs._cat_file(f"{self.bucket}/{path}", start, stop)))
+        # gcsfs's own functions would take a "#" in the name for a generation.
+        url, span = f"{self.fs._location}/download/storage/v1/b/{{}}/o/{{}}", f"{start}-{stop - 1}"
+        headers = {"Range": f"bytes={span}"}
+        request = self.fs._call("GET", url, self.bucket, path, alt="media", headers=headers)
+        return bytes(self.run(request)[1])
 
     def entries(self, folder: str) -> dict[str, bool]:
         prefix, names, token = prefix_of(folder), [], None
@@ -58,7 +62,7 @@ class _Gcs(BucketDriver):
                 return {name: False for name in names if name and "/" not in name}
 
     def delete(self, path: str) -> None:
-        self.run(self.fs._rm_file(f"{self.bucket}/{path}"))
+        self.run(self.fs._call("DELETE", "b/{}/o/{}", self.bucket, path))
 
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
         return _Resumable(self, key, size, overwrite)

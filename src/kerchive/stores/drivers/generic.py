@@ -11,7 +11,7 @@ from kerchive.errors import StoreError, printable
 from kerchive.stores.base import Writer
 from kerchive.stores.calls import Calls, retried
 from kerchive.stores.drivers.base import Stat
-from kerchive.stores.drivers.folders import Chunks, FolderDriver
+from kerchive.stores.drivers.folders import CHUNK_BYTES, Chunks, FolderDriver
 from kerchive.stores.urls import Url
 
 _REPLACING_MOVES = ("sftp", "ssh")
@@ -96,12 +96,25 @@ class Generic(FolderDriver):
         if (stored := self.stat(path).size) != size:
             raise OSError(f"the store kept {stored:,} of {size:,} bytes")
 
+    def _copy(self, source: str, target: str) -> None:
+        try:
+            try:
+                self._repeatable(self.fs.cp_file, source, target)
+            except NotImplementedError:
+                size = self.stat(source).size
+                with self.create(target, size, durable=False) as sink:
+                    for start in range(0, size, CHUNK_BYTES):
+                        sink.write(self.read(source, start, min(start + CHUNK_BYTES, size)))
+        except BaseException:
+            self._discard(target)
+            raise
+
     def move(self, source: str, target: str, *, replace: bool) -> None:
         if not replace and self._exists(target):
             raise FileExistsError(target)
         if type(self.fs).mv is fsspec.AbstractFileSystem.mv:
             # That one reads names as patterns.
-            self._repeatable(self.fs.cp_file, source, target)
+            self._copy(source, target)
             self.delete(source)
             return
         self._once(self.fs.mv, source, target)

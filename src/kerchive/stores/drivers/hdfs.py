@@ -8,16 +8,27 @@ from typing import Any
 
 import hdfs_native
 
+from kerchive.errors import UsageError, printable
 from kerchive.stores.base import Writer
 from kerchive.stores.calls import Calls
 from kerchive.stores.drivers.base import Stat
 from kerchive.stores.drivers.folders import Chunks, FolderDriver
 from kerchive.stores.urls import Url
 
+_CLIENT_OPTIONS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
+
 
 @functools.lru_cache(16)
 def _client(url: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
-    return hdfs_native.Client(url, dict(settings))
+    config = dict(settings)
+    named = {name: config.pop(name) for name in _CLIENT_OPTIONS if name in config}
+    if unknown := [name for name in config if "." not in name]:
+        raise UsageError(
+            f"HDFS has no option {printable(unknown[0])}. Give Hadoop settings such as "
+            f"dfs.replication, or host, port, {', '.join(_CLIENT_OPTIONS)}. "
+            "The user comes from HADOOP_USER_NAME."
+        )
+    return hdfs_native.Client(url, config, **named)
 
 
 def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Hdfs", str]:

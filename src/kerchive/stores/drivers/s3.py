@@ -4,10 +4,13 @@ from typing import Any
 
 import s3fs
 
+from kerchive.errors import UsageError
 from kerchive.stores.calls import Calls, retried
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
 from kerchive.stores.urls import Url
+
+_VERSION = "?versionId="
 
 
 class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
@@ -29,18 +32,25 @@ def _code(error: BaseException) -> str:
     return str(response.get("Error", {}).get("Code")) if isinstance(response, dict) else ""
 
 
+def _object(path: str) -> dict[str, str]:
+    key, _, version = path.partition(_VERSION)
+    return {"Key": key, "VersionId": version} if version else {"Key": key}
+
+
 class _S3(BucketDriver):
     async def call(self, method: str, **arguments: Any) -> Any:
-        return await self.fs._call_s3(method, Bucket=self.bucket, **arguments)
+        return await self.fs._call_s3(method, self.fs.req_kw, Bucket=self.bucket, **arguments)
 
     def translate(self, error: Exception) -> Exception:
         code = _code(error)
         if code == "NoSuchBucket":
             return NoBucket(self.bucket)
+        if code == "InvalidRange":
+            return EOFError("it is shorter than it was")
         return FileExistsError() if code == "PreconditionFailed" else error
 
-    async def _get(self, key: str, start: int, stop: int) -> tuple[Any, bytes]:
-        answer = await self.call("get_object", Key=key, Range=f"bytes={start}-{stop - 1}")
+    async def _get(self, path: str, start: int, stop: int) -> tuple[Any, bytes]:
+        answer = await self.call("get_object", **_object(path), Range=f"bytes={start}-{stop - 1}")
         try:
             return answer, await answer["Body"].read()
         except Exception as error:
@@ -59,12 +69,13 @@ class _S3(BucketDriver):
         # Unlike HEAD, a GET says whether it is the key or the bucket that is missing.
         try:
             answer, _ = self._range(path, 0, 1)
-        except OSError as error:
-            if "range" in str(error).lower():
-                return Stat(0, None)
-            raise
+        except EOFError:
+            return Stat(0, None)
         size = answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"]
-        return Stat(int(size), answer.get("ETag"))
+        # Only on request, since reading by version takes a right of its own.
+        version = answer.get("VersionId") if self.fs.version_aware else None
+        pinned = f"{_object(path)['Key']}{_VERSION}{version}" if version else None
+        return Stat(int(size), answer.get("ETag"), pinned)
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         return self._range(path, start, stop)[1]
@@ -80,9 +91,11 @@ class _S3(BucketDriver):
             where["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, path: str) -> None:
-        self.run(self.call("delete_object", Key=path))
+        self.run(self.call("delete_object", **_object(path)))
 
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
+        if _VERSION in key:
+            raise UsageError("A version cannot be written to. Leave ?versionId= out of the URL.")
         return _Multipart(self, key, overwrite)
 
 
@@ -90,6 +103,7 @@ class _Multipart(Upload):
     def __init__(self, s3: _S3, key: str, overwrite: bool) -> None:
         self._call = s3.call
         self._where = {"Key": key}
+        self._checksum = f"Checksum{s3.fs.s3_additional_kwargs.get('ChecksumAlgorithm')}"
         self._condition = {} if overwrite else {"IfNoneMatch": "*"}
 
     async def whole(self, data: bytes) -> None:
@@ -101,7 +115,8 @@ class _Multipart(Upload):
 
     async def send(self, number: int, offset: int, data: bytes) -> Any:
         answer = await self._call("upload_part", PartNumber=number + 1, Body=data, **self._where)
-        return {"PartNumber": number + 1, "ETag": answer["ETag"]}
+        proofs = {name: answer[name] for name in ("ETag", self._checksum) if name in answer}
+        return {"PartNumber": number + 1, **proofs}
 
     async def commit(self, receipts: list[Any]) -> None:
         arguments = {"MultipartUpload": {"Parts": receipts}, **self._where, **self._condition}
