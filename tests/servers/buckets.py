@@ -8,6 +8,7 @@ import subprocess
 import sys
 import urllib.request
 from collections.abc import Callable
+from pathlib import Path
 
 from servers.processes import call, free_ports, installed, listens, running
 
@@ -92,12 +93,17 @@ def seaweedfs(folder):
     command = [
         *(install_seaweedfs(), "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
         *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=100"),
-        *("-volume.minFreeSpace=0", f"-filer.localSocket={folder}/filer.sock"),
-        *("-s3", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"),
+        *("-volume.minFreeSpace=0", "-s3", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"),
         *(f"{flag}={port}" for flag, port in zip(flags, ports, strict=True)),
     ]
-    with running(command, folder / "seaweedfs.log", lambda: _s3_takes_writes(ports[0])) as process:
-        yield Server(process, ports[0], f"s3://{BUCKET}", s3_options)
+    try:
+        with running(command, folder / "weed.log", lambda: _s3_takes_writes(ports[0])) as process:
+            yield Server(process, ports[0], f"s3://{BUCKET}", s3_options)
+    finally:
+        # It has a socket there for each port, whatever TMPDIR says.
+        for port in ports:
+            for file in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                file.unlink()
 
 
 def azure_options(port, secret=SECRET):

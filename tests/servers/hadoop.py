@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 from servers.processes import call, free_ports, installed, listens, running
@@ -17,6 +18,18 @@ _SHELL_RELEASE = "4.3.0"
 _SHELL_JARS = ("hadoop-client-*", "slf4j-api-*", "jcl-over-slf4j-*")
 _QUICK_JAVA = ("java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx400m")
 _SERVERS = "org.apache.hadoop.hdfs.server"
+_RESIDENT_CLIENT = r"""
+import os, socket, sys
+os.chdir(os.path.dirname(sys.argv[0]))
+with socket.socket(socket.AF_UNIX) as shell:
+    shell.connect("socket")
+    shell.sendall("\0".join(sys.argv[2:]).encode())
+    shell.shutdown(socket.SHUT_WR)
+    status, output, errors = shell.makefile("rb").read().split(b"\0")
+sys.stdout.buffer.write(output)
+sys.stderr.buffer.write(errors)
+sys.exit(int(status))
+"""
 
 
 @dataclasses.dataclass
@@ -99,19 +112,34 @@ def hdfs(folder):
         yield Hdfs(url, settings, names, data)
 
 
-def write_command(folder, server):
-    """Put a `hadoop` in `folder` that runs FsShell, as Hadoop's own script does for `fs`."""
-    jars = ":".join(map(str, sorted(install_shell().glob("*.jar"))))
-    java = [*_QUICK_JAVA, "-Xlog:disable", "-cp", f"{jars}:{server.settings}"]
-    shell, classes = "org.apache.hadoop.fs.FsShell", folder / "classes.jsa"
-    # Keeping the loaded classes halves the time that each command takes to start.
-    trial = [*_QUICK_JAVA, f"-XX:ArchiveClassesAtExit={classes}", "-cp", jars, shell]
-    call(*trial, "-D", "dfs.replication=1", "-put", __file__, f"{server.url}/{folder.name}.trial")
-    arguments = [*java, f"-XX:SharedArchiveFile={classes}", shell]
-    command = folder / "hadoop"
-    command.write_text(
-        f"#!{sys.executable} -IS\nimport os, sys\n"
-        f"os.execvp('java', {arguments!r} + sys.argv[2:])\n"
-    )
+def _shell_java(folder, server):
+    # In a jar, since Java keeps no loaded classes for a class path that has a folder.
+    with zipfile.ZipFile(settings := folder / "settings.jar", "w") as jar:
+        for file in server.settings.glob("*.xml"):
+            jar.write(file, file.name)
+    jars = ":".join(map(str, [*sorted(install_shell().glob("*.jar")), settings]))
+    return [*_QUICK_JAVA, "-Xlog:disable", "-cp", jars]
+
+
+def _write_program(folder, source):
+    (command := folder / "hadoop").write_text(f"#!{sys.executable} -IS\n{source}")
     command.chmod(0o755)
     return command
+
+
+def write_command(folder, server):
+    """Put a `hadoop` in `folder` that starts FsShell, as Hadoop's own script does for `fs`."""
+    java, shell = _shell_java(folder, server), "org.apache.hadoop.fs.FsShell"
+    # Keeping the classes that one run loads lets each later command start sooner.
+    classes = folder / "classes.jsa"
+    call(*java, f"-XX:ArchiveClassesAtExit={classes}", shell, "-put", __file__, f"/{folder.name}")
+    arguments = [*java, f"-XX:SharedArchiveFile={classes}", shell]
+    return _write_program(folder, f"import os, sys\nos.execvp('java', {arguments} + sys.argv[2:])")
+
+
+@contextlib.contextmanager
+def resident_command(folder, server):
+    """A `hadoop` whose FsShell stays up between commands, as each start of Java takes a second."""
+    java = [*_shell_java(folder, server), Path(__file__).with_name("ResidentShell.java"), "socket"]
+    with running(java, folder / "shell.log", (folder / "socket").exists, {"LC_ALL": "C.UTF-8"}):
+        yield _write_program(folder, _RESIDENT_CLIENT)

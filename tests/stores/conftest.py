@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +14,7 @@ from servers import buckets, hadoop, processes, web
 
 EMBEDDED = ("local", "memory", "moto", "command", "fsspec")
 SERVICES = ("seaweedfs", "azurite", "gcs", "hdfs", "hadoop")
+SLOW_INSTALLS = (buckets.install_azurite, hadoop.install_servers, hadoop.install_shell)
 STARTERS = {
     "moto": buckets.moto,
     "seaweedfs": buckets.seaweedfs,
@@ -25,6 +27,7 @@ STARTERS = {
 def pytest_configure(config):
     config.addinivalue_line("markers", "on(*kinds): runs on these stores alone")
     config.addinivalue_line("markers", "not_on(*kinds): runs on all stores but these")
+    config.addinivalue_line("markers", "fresh_java: each `hadoop fs` is a process of its own")
 
 
 def pytest_generate_tests(metafunc):
@@ -43,7 +46,7 @@ def _clients_stay_on_loopback(monkeypatch):
 
 
 @pytest.fixture(scope="package")
-def started(tmp_path_factory):
+def started(tmp_path_factory, pytestconfig):
     """Gives the server of a kind. One that failed to start fails each later test at once."""
     servers = {}
 
@@ -54,13 +57,22 @@ def started(tmp_path_factory):
         assert servers[kind] is not None, f"{kind} did not start"
         return servers[kind]
 
-    with contextlib.ExitStack() as stack:
+    with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as stack:
+        # Only a head start: each server waits for its own install, or repeats it and fails.
+        for install in SLOW_INSTALLS if pytestconfig.getoption("--services") else ():
+            pool.submit(install)
         yield server
 
 
 @pytest.fixture(scope="package")
 def hadoop_command(started, tmp_path_factory):
     return hadoop.write_command(tmp_path_factory.mktemp("hadoop"), started("hdfs"))
+
+
+@pytest.fixture(scope="package")
+def resident_hadoop_command(started, tmp_path_factory):
+    with hadoop.resident_command(tmp_path_factory.mktemp("shell"), started("hdfs")) as command:
+        yield command
 
 
 @pytest.fixture
@@ -81,8 +93,9 @@ def store(kind, request, tmp_path, monkeypatch):
         return kit.Store(kind, f"{scheme}{tmp_path}/store")
     server = request.getfixturevalue("server")
     if kind == "hadoop":
-        folder = request.getfixturevalue("hadoop_command").parent
-        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+        is_fresh = request.node.get_closest_marker("fresh_java")
+        command = request.getfixturevalue("hadoop_command" if is_fresh else "resident_hadoop_command")
+        monkeypatch.setenv("PATH", str(command.parent), prepend=os.pathsep)
         return kit.Store(kind, f"hadoop+{server.url}/{unique}")
     if kind == "gcs":
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.options["endpoint_url"])

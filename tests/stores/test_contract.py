@@ -52,13 +52,12 @@ def test_a_file_of_several_parts_replaces_a_small_one_and_the_reverse(store):
 
 
 def test_names_are_taken_literally(store):
-    names = ODD_NAMES[:1] if store.kind == "hadoop" else ODD_NAMES
     store.folder += "/run [a] 5%"
-    for number, name in enumerate(names):
+    for number, name in enumerate(ODD_NAMES):
         store.save(-1, name)
         store.save(number, name)
-    assert store.address.names() == sorted(names)
-    for number, name in enumerate(names):
+    assert store.address.names() == sorted(ODD_NAMES)
+    for number, name in enumerate(ODD_NAMES):
         assert store.number(name) == number
         store.address.child(name).delete()
     assert store.address.names() == []
@@ -130,7 +129,6 @@ def test_sigkill_in_mid_upload_leaves_the_old_file(store, elsewhere):
     assert store.number() == 3
 
 
-@pytest.mark.not_on("hadoop")
 def test_a_reader_sees_the_old_file_during_an_upload(store):
     store.save(1)
     seen = []
@@ -158,6 +156,7 @@ def test_overwrite_false_loses_to_a_file_that_appears_during_the_upload(store, s
 
 # moto looks and then writes, without a lock, and so must a driver that has no exclusive move.
 @pytest.mark.not_on("gcs", "moto", "fsspec")
+@pytest.mark.fresh_java
 def test_one_of_several_exclusive_writers_wins(store):
     barrier = threading.Barrier(3)
 
@@ -199,7 +198,7 @@ def test_an_upload_takes_less_than_256_mb(store, elsewhere, record_property):
     assert extra < 256e6
 
 
-@pytest.mark.not_on("memory", "hadoop")
+@pytest.mark.not_on("memory")
 def test_an_address_and_an_open_file_work_after_a_fork(store, elsewhere):
     before, in_child, saved = elsewhere("use_across_fork", store.url(), store.options)
     assert (before, in_child, saved) == (["model.h5"], [1, ["model.h5", "model.h5.child"]], 2)

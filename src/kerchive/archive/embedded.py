@@ -98,9 +98,11 @@ def write(snapshot: Snapshot, group: Any, *, overwrite: bool, durable: bool) -> 
         if durable and group.file.driver == "sec2" and os.name == "posix":
             sync_if_supported(group.file.id.get_vfd_handle())
     except BaseException as error:
-        if old is None or layout.GROUP in group:
-            with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):
+            if old is None or layout.GROUP in group:
                 _unlink(group, _UNFINISHED)
+            else:  # The old archive has gone, and the new one is complete.
+                group.move(_UNFINISHED, layout.GROUP)
         if isinstance(error, OSError) and not isinstance(error, KerchiveError):
             raise StoreError(f"Could not write to {name}: {printable(error, 300)}.") from error
         raise

@@ -1,11 +1,17 @@
 """Read many pieces of a file in few requests."""
 
+import contextlib
+import functools
 import io
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from kerchive.errors import StoreError
 from kerchive.stores import Reader
+from kerchive.stores.local import FileReader
+
+Result = TypeVar("Result")
 
 _PAGE_BYTES = 64 << 10
 # Systems limit the buffers that one call can fill.
@@ -37,20 +43,56 @@ def merged(reader: Reader, pieces: Iterable[tuple[int, memoryview]]) -> Iterator
         yield start, buffers
 
 
+@contextlib.contextmanager
+def side_by_side(reader: Reader) -> Iterator[Callable[[Iterable[Callable[[], object]]], None]]:
+    """Yield a function that runs jobs to their end. A failure does not wait for the others."""
+    pool = ThreadPoolExecutor(reader.appetite.requests_at_once, "kerchive-read")
+
+    def run(jobs: Iterable[Callable[[], object]]) -> None:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
+
+    try:
+        yield run
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _NotFetched(Exception):
+    """Its arguments are the start and the end of the bytes that h5py asked for."""
+
+
 class PagedStream(io.RawIOBase):
-    """A reader as the file object that h5py wants, with a cache for its many small reads."""
+    """A reader as the file object that h5py wants, with a cache for its many small reads.
+
+    h5py holds its global lock while it reads. A driver's thread takes that lock whenever it collects
+    h5py's garbage, so waiting there for a driver can deadlock. Such a read fails instead, and
+    `fetching` gets the bytes and starts again.
+    """
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._position = 0
         self._pages: dict[int, memoryview] = {}
-        self._failure: StoreError | None = None
+        self._failure: StoreError | _NotFetched | None = None
+
+    def fetching(self, action: Callable[[], Result]) -> Result:
+        """Run something that uses h5py and can be repeated. One thread at a time."""
+        while True:
+            try:
+                result = action()
+                self.raise_failure()
+                return result
+            except _NotFetched as wanted:
+                span = wanted.args
+            finally:
+                self._failure = None
+            self._fetch(*span)
 
     def raise_failure(self) -> None:
         """h5py reports some failures of the store as its own, which would pass for damage."""
-        failure, self._failure = self._failure, None
-        if failure is not None:
-            raise failure
+        if self._failure is not None:
+            raise self._failure
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._reader.size)[whence]
@@ -60,12 +102,15 @@ class PagedStream(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        # HDF5 tries again after a failed read, and each try may take the store's whole deadline.
-        if self._failure is not None:
-            raise self._failure
+        # HDF5 tries again after a failed read.
+        self.raise_failure()
+        target = memoryview(buffer).cast("B")
+        span = self._position, min(self._position + len(target), self._reader.size)
         try:
-            count = self.read_at(self._position, memoryview(buffer).cast("B"))
-        except StoreError as error:
+            if not isinstance(self._reader, FileReader) and self._absent(*span):
+                raise _NotFetched(*span)
+            count = self.read_at(self._position, target)
+        except (StoreError, _NotFetched) as error:
             self._failure = error
             raise
         self._position += count
@@ -82,9 +127,22 @@ class PagedStream(io.RawIOBase):
             position += len(piece)
         return position - offset
 
-    def _fetch(self, start: int, stop: int) -> None:
+    def fetch_all_but(self, skipped: Iterable[tuple[int, int]]) -> None:
+        """Fetch what lies between these spans side by side, as h5py would ask for it piecemeal."""
+        edges = [0, *(edge for span in sorted(skipped) for edge in span), self._reader.size]
+        gaps = zip(edges[::2], edges[1::2], strict=True)
+        pages = {n: memoryview(bytearray(_PAGE_BYTES)) for gap in gaps for n in self._absent(*gap)}
+        requests = merged(self._reader, ((n * _PAGE_BYTES, page) for n, page in pages.items()))
+        with side_by_side(self._reader) as run:
+            run(functools.partial(self._reader.read_into, *request) for request in requests)
+        self._pages |= pages
+
+    def _absent(self, start: int, stop: int) -> list[int]:
         numbers = range(start // _PAGE_BYTES, -(-stop // _PAGE_BYTES))
-        if start < stop and (absent := [n for n in numbers if n not in self._pages]):
+        return [n for n in numbers if n not in self._pages] if start < stop else []
+
+    def _fetch(self, start: int, stop: int) -> None:
+        if absent := self._absent(start, stop):
             first, count = absent[0], absent[-1] + 1 - absent[0]
             memory = memoryview(bytearray(count * _PAGE_BYTES))
             self._reader.read_into(first * _PAGE_BYTES, [memory])

@@ -1,11 +1,11 @@
 """Read a file: h5py finds the datasets, and their bytes are read and checked without it."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 from h5py import h5l
@@ -17,6 +17,8 @@ from kerchive.errors import CorruptError, FormatError
 from kerchive.snapshot import buffers
 from kerchive.stores import Location, progress
 from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
+
+Result = TypeVar("Result")
 
 _HASHING_THREADS = min(8, os.cpu_count() or 1)
 _VERIFY_BYTES = 96 << 20
@@ -40,10 +42,22 @@ class ArchiveFile(Contents):
             self.size = self._reader.size
             self._stream = ranges.PagedStream(self._reader)
             self._check_signature()
-            with self._part("the HDF5 header"):
-                self._file = resources.enter_context(h5py.File(self._stream, "r"))
-            self._open(self._file.id)
+            self._file = resources.enter_context(
+                self._with_h5py("the HDF5 header", lambda: h5py.File(self._stream, "r"))
+            )
+            self._stream.fetching(lambda: self._open(self._file.id))
             self._resources = resources.pop_all()
+
+    def _with_h5py(self, part: str, action: Callable[[], Result]) -> Result:
+        def attempt() -> Result:
+            with self._part(part):
+                return action()
+
+        with self._lock:
+            return self._stream.fetching(attempt)
+
+    def stock_view(self) -> tuple[bool, bool]:
+        return self._with_h5py("the stock view", super().stock_view)
 
     def close(self) -> None:
         super().close()
@@ -74,7 +88,11 @@ class ArchiveFile(Contents):
             indexed = self._index()
         except CorruptError:
             indexed, damage["the index"] = {}, "its checksum does not match"
-        for path in self.manifest.tensors:
+        tensors = self.manifest.tensors
+        spans = [(at, at + tensors[p].nbytes) for p, at in indexed.items() if tensors[p].nbytes]
+        if spans and self.size - sum(stop - at for at, stop in spans) <= _INDEXED_RECORDS_LIMIT:
+            self._stream.fetch_all_but(spans)
+        for path in tensors:
             try:
                 offset = self._locate(path)
             except CorruptError:
@@ -91,31 +109,34 @@ class ArchiveFile(Contents):
         except CorruptError:
             damage["the stock view"] = "its names or its config are damaged"
         self._raise_for(damage)
-        with self._part("the HDF5 structure"):
-            self._verify_structure()
+        self._with_h5py("the HDF5 structure", self._verify_structure)
 
     def _index(self) -> dict[str, int]:
-        with self._lock, self._part("the index"):
-            if self._indexed is None:
-                tensors, offsets = self.manifest.tensors, None
-                # The writer puts HDF5's records in front of the manifest.
-                records_end = self._starts[layout.MANIFEST]
-                has_index = self._root.links.exists(layout.INDEX.encode())
-                if has_index and records_end <= _INDEXED_RECORDS_LIMIT:
-                    self._stream.read_at(0, records := memoryview(bytearray(records_end)))
-                    offsets = index.decode(self._read_whole(layout.INDEX), len(tensors), records)
-                indexed = dict(zip(tensors, offsets or (), strict=False))
-                if any(start + tensors[p].nbytes > self.size for p, start in indexed.items()):
-                    raise ValueError("it points past the end of the file")
-                self._indexed = indexed
-            return self._indexed
+        if self._indexed is None:
+            self._indexed = self._with_h5py("the index", self._read_index)
+        return self._indexed
+
+    def _read_index(self) -> dict[str, int]:
+        tensors, offsets = self.manifest.tensors, None
+        # The writer puts HDF5's records in front of the manifest.
+        records_end = self._starts[layout.MANIFEST]
+        has_index = self._root.links.exists(layout.INDEX.encode())
+        if has_index and records_end <= _INDEXED_RECORDS_LIMIT:
+            self._stream.read_at(0, records := memoryview(bytearray(records_end)))
+            offsets = index.decode(self._read_whole(layout.INDEX), len(tensors), records)
+        indexed = dict(zip(tensors, offsets or (), strict=False))
+        if any(start + tensors[p].nbytes > self.size for p, start in indexed.items()):
+            raise ValueError("it points past the end of the file")
+        return indexed
 
     def _verify_stock_view(self) -> None:
+        def check() -> None:
+            expected = self._number(layout.VIEW_CHECKSUM_ATTRIBUTE)
+            if stock_view.checksum(self._file.id, self._child) != expected:
+                raise ValueError("its checksum does not match")
+
         if self.stock_view()[0]:
-            with self._part("the stock view"):
-                expected = self._number(layout.VIEW_CHECKSUM_ATTRIBUTE)
-                if stock_view.checksum(self._file.id, self._child) != expected:
-                    raise ValueError("its checksum does not match")
+            self._with_h5py("the stock view", check)
 
     def _verify_structure(self) -> None:
         kinds: dict[bytes, int] = {}
@@ -166,11 +187,13 @@ class ArchiveFile(Contents):
         return offset, nbytes
 
     def _locate(self, path: str) -> int:
-        with self._lock, self._part(path):
+        def locate() -> int:
             offset, nbytes = self._extent(self._dataset(path), path)
             if nbytes != self.manifest.tensors[path].nbytes:
                 raise ValueError("its size is not what the manifest says")
             return offset
+
+        return self._with_h5py(path, locate)
 
     def _damage_in(
         self, transfers: list[_Transfer], advance: Callable[[int], None]
@@ -193,14 +216,9 @@ class ArchiveFile(Contents):
             check()
             return damage
         # Hashing comes last: each block would wait for the interpreter while layers are built.
-        pool = ThreadPoolExecutor(reader.appetite.requests_at_once, "kerchive-read")
-        try:
-            for job in [pool.submit(fetch, request) for request in requests]:
-                job.result()
-            for job in [pool.submit(check) for _ in range(_HASHING_THREADS)]:
-                job.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        with ranges.side_by_side(reader) as run:
+            run(functools.partial(fetch, request) for request in requests)
+            run([check] * _HASHING_THREADS)
         return damage
 
 

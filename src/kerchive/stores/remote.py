@@ -119,6 +119,8 @@ class RemoteFile:
                 reason = f"{error}. Create it, or correct the URL"
             elif isinstance(error, PermissionError):
                 reason = f"access is denied ({said}). Check the credentials and their rights"
+            elif isinstance(error, TypeError) and "keyword argument" in said:
+                reason = f"{said}. Check storage_options"
             else:
                 reason = said
             raise StoreError(f"Could not {verb} {self.name}: {reason}. {outcome}".strip()) from None

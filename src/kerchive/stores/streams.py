@@ -71,7 +71,7 @@ class Stream:
                 raise exists_error(f"Data in {self.name}")
             with self._replacing() if end > start else self._appending(start) as sink:
                 yield sink
-            getattr(self._file, "flush", int)()
+            _flush(self._file)
             if durable and (descriptor := self._regular_file()) is not None:
                 sync_if_supported(descriptor)
 
@@ -135,6 +135,15 @@ def _read(file: Any, count: int) -> bytes:
     return b"".join(pieces)
 
 
+def _flush(file: Any) -> None:
+    while hasattr(file, "flush"):
+        try:
+            file.flush()
+            return
+        except BlockingIOError:
+            select.select([], [file], [])
+
+
 class _StreamWriter:
     def __init__(self, file: Any) -> None:
         self._file = file
@@ -144,7 +153,12 @@ class _StreamWriter:
     def write(self, data: memoryview | bytes) -> None:
         rest = memoryview(data)
         while rest:
-            count = self._file.write(rest if self._takes_views else bytes(rest))
+            try:
+                count = self._file.write(rest if self._takes_views else bytes(rest))
+            except BlockingIOError as full:
+                rest = rest[getattr(full, "characters_written", 0) :]
+                select.select([], [self._file], [])
+                continue
             if count is None and isinstance(self._file, io.FileIO):
                 select.select([], [self._file], [])
             elif count is None:

@@ -81,6 +81,15 @@ class CommandStore:
             if {found for word in command for found in _PLACEHOLDER.findall(str(word))} != needed:
                 wanted = " and ".join(f"{{{placeholder}}}" for placeholder in sorted(needed))
                 raise UsageError(f"The arguments of {name}= must use {wanted}, and no other.")
+        for name in ("entry", "missing", "denied"):
+            try:
+                re.compile(getattr(self, name))
+            except (re.error, TypeError) as error:
+                raise UsageError(f"{name}= is not a pattern: {error}.") from None
+        if "name" not in re.compile(self.entry).groupindex:
+            raise UsageError("entry= needs a group for the file's name: (?P<name>...).")
+        if not isinstance(self.attempts, int) or self.attempts < 1:
+            raise UsageError("attempts= takes a whole number, 1 or more.")
 
 
 class _Failed(OSError):
@@ -166,7 +175,7 @@ class CommandDriver(FolderDriver):
             return output
         # A name in the message must not pass for its cause.
         said = (errors.strip() or output.strip())[-2000:]
-        cause = said.replace(split(url.rstrip("/"))[1] or url, "")
+        cause = _without_names(said, f"{url}/{target}")
         if re.search(store.denied, cause):
             raise PermissionError(said[-300:])
         if "Is a directory" in cause:
@@ -174,6 +183,13 @@ class CommandDriver(FolderDriver):
         if re.search(store.missing, cause) and status not in (126, 127):
             raise FileNotFoundError(said[-300:])
         raise _Failed(f"{Path(arguments[0]).name} ended with status {status}: {said[-300:]}")
+
+
+def _without_names(text: str, path: str) -> str:
+    """Drop the names in `path` wherever they stand beside a slash or in quotes."""
+    names = sorted(filter(None, path.split("/")), key=len, reverse=True)
+    name = f"(?:{'|'.join(map(re.escape, names))})"
+    return re.sub(rf"(?<=[/'\"`]){name}|{name}(?=/)", "", text)
 
 
 def _execute(

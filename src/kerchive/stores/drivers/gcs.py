@@ -96,4 +96,6 @@ class _Resumable(Upload):
             raise OSError("the store did not confirm the upload")
 
     async def abort(self) -> None:
-        await self._fs._call("DELETE", self._session)
+        # Once, without gcsfs's retries: a session that is left expires by itself.
+        async with self._fs.session.delete(self._session):
+            pass

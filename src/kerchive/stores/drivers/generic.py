@@ -1,11 +1,13 @@
 """Any other fsspec file system, of which nothing is taken on trust."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
 
 from kerchive.errors import StoreError, printable
 from kerchive.stores.base import Writer
@@ -78,6 +80,13 @@ class Generic(FolderDriver):
 
     def delete(self, path: str) -> None:
         self._repeatable(self.fs.rm_file, path)
+        self._uncache(path)
+
+    def _uncache(self, path: str) -> None:
+        """fsspec's caches would go on serving a file that was replaced through them."""
+        if isinstance(self.fs, CachingFileSystem) and (cached := self.fs._check_file(path)):
+            with contextlib.suppress(OSError):
+                os.unlink(cached if isinstance(cached, str) else cached[1])
 
     def make_folder(self, folder: str) -> None:
         with contextlib.suppress(FileExistsError):
@@ -112,6 +121,7 @@ class Generic(FolderDriver):
     def move(self, source: str, target: str, *, replace: bool) -> None:
         if not replace and self._exists(target):
             raise FileExistsError(target)
+        self._uncache(target)
         if type(self.fs).mv is fsspec.AbstractFileSystem.mv:
             # That one reads names as patterns.
             self._copy(source, target)

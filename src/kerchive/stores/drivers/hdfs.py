@@ -19,7 +19,8 @@ _CLIENT_OPTIONS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerbe
 
 
 @functools.lru_cache(16)
-def _client(url: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
+def _client(url: str, settings: tuple[tuple[str, str], ...], surroundings: object) -> Any:
+    """A client belongs to its process, and reads Hadoop's variables only when it is made."""
     config = dict(settings)
     named = {name: config.pop(name) for name in _CLIENT_OPTIONS if name in config}
     if unknown := [name for name in config if "." not in name]:
@@ -36,7 +37,8 @@ def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Hdfs", s
     del options["use_listings_cache"]
     given = ":".join(str(options.pop(name)) for name in ("host", "port") if name in options)
     settings = tuple(sorted((name, str(value)) for name, value in options.items()))
-    client = _client(f"{url.scheme}://{url.authority or given}", settings, os.getpid())
+    variables = frozenset(item for item in os.environ.items() if item[0].startswith("HADOOP_"))
+    client = _client(f"{url.scheme}://{url.authority or given}", settings, (os.getpid(), variables))
     return _Hdfs(client, calls), url.path or "/"
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import tempfile
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from urllib.parse import quote
 
 import aiohttp
+import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
 from kerchive.stores import progress
@@ -23,6 +25,7 @@ Result = TypeVar("Result")
 
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _CHUNK_BYTES = 4 << 20
+_ESCAPED = re.compile(r"(?:[\w/.~:@!$&'()*+,;=?-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 
 def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Http", str]:
@@ -54,7 +57,9 @@ class _Http(Driver):
         if span is not None:
             headers["Range"] = f"bytes={span}"
         session = await self._fs.set_session()
-        answer = await session.get(self._fs.encode_url(url), headers=headers, **options)
+        # A URL that needs no escaping goes as it is, since a signature may cover its spelling.
+        spelt = yarl.URL(url, encoded=self._fs.encoded or bool(_ESCAPED.fullmatch(url)))
+        answer = await session.get(spelt, headers=headers, **options)
         if answer.status < 400 or answer.status == 416:
             return answer
         answer.close()
