@@ -11,6 +11,8 @@ public class ResidentShell {
   public static void main(String[] socket) throws Exception {
     var server = ServerSocketChannel.open(StandardProtocolFamily.UNIX);
     server.bind(UnixDomainSocketAddress.of(socket[0]));
+    var log = System.err;
+    Thread.currentThread().setUncaughtExceptionHandler((thread, error) -> error.printStackTrace(log));
     while (true) {
       try (var client = server.accept()) {
         var request = Channels.newInputStream(client).readAllBytes();
@@ -18,10 +20,8 @@ public class ResidentShell {
         var errors = new ByteArrayOutputStream();
         System.setOut(new PrintStream(output, true));
         System.setErr(new PrintStream(errors, true));
-        var settings = new Configuration();
-        settings.setQuietMode(false);
         var arguments = new String(request, StandardCharsets.UTF_8).split("\0");
-        int status = ToolRunner.run(settings, new FsShell(), arguments);
+        int status = ToolRunner.run(new Configuration(), new FsShell(), arguments);
         var answer = status + "\0" + output + "\0" + errors;
         Channels.newOutputStream(client).write(answer.getBytes(StandardCharsets.UTF_8));
       }

@@ -4,7 +4,6 @@ Each call is added to the file TOOL_LOG. TOOL_FAULT is "verb:which calls:what go
 """
 
 import os
-import signal
 import sys
 
 
@@ -20,6 +19,8 @@ def fault_for(verb):
 
 
 def go_wrong(fault):
+    import signal  # Here, since it would double the time that each call takes.
+
     if fault in ("SIGKILL", "SIGINT"):
         os.kill(os.getppid(), getattr(signal, fault))
     if fault in ("SIGINT", "hang"):
@@ -32,9 +33,9 @@ def main(verb, *arguments):
     fault = fault_for(verb)
     if verb in ("get", "put"):
         with open(source, "rb") as reader, open(rest[0], "xb") as writer:
-            while (chunk := reader.read(1 << 20)) and writer.write(chunk[: 99 if fault else None]):
-                if fault:
-                    break
+            writer.write(reader.read(99))
+            while not fault and (chunk := reader.read(1 << 20)):
+                writer.write(chunk)
     if fault:
         go_wrong(fault)
     if verb == "move":

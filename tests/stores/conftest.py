@@ -8,9 +8,10 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from servers import buckets, hadoop, processes, web
 
 import flavours
-from servers import buckets, hadoop, processes, web
+from kerchive.stores import calls
 
 EMBEDDED = ("local", "memory", "moto", "command", "fsspec")
 SERVICES = ("seaweedfs", "azurite", "gcs", "hdfs", "hadoop")
@@ -34,7 +35,9 @@ def pytest_generate_tests(metafunc):
     if "kind" not in metafunc.fixturenames:
         return
     only, but = map(metafunc.definition.get_closest_marker, ("on", "not_on"))
-    kinds = [k for k in (only.args if only else EMBEDDED + SERVICES) if not but or k not in but.args]
+    kinds = [
+        k for k in (only.args if only else EMBEDDED + SERVICES) if not but or k not in but.args
+    ]
     marked = [pytest.param(k, marks=[pytest.mark.services] * (k in SERVICES)) for k in kinds]
     metafunc.parametrize("kind", marked)
 
@@ -43,6 +46,11 @@ def pytest_generate_tests(metafunc):
 def _clients_stay_on_loopback(monkeypatch):
     for name, value in processes.CLIENT_ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr(calls, "FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture(scope="package")
@@ -94,7 +102,9 @@ def store(kind, request, tmp_path, monkeypatch):
     server = request.getfixturevalue("server")
     if kind == "hadoop":
         is_fresh = request.node.get_closest_marker("fresh_java")
-        command = request.getfixturevalue("hadoop_command" if is_fresh else "resident_hadoop_command")
+        command = request.getfixturevalue(
+            "hadoop_command" if is_fresh else "resident_hadoop_command"
+        )
         monkeypatch.setenv("PATH", str(command.parent), prepend=os.pathsep)
         return kit.Store(kind, f"hadoop+{server.url}/{unique}")
     if kind == "gcs":
@@ -110,9 +120,12 @@ def relay(store, server):
         yield relay
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="package", autouse=True)
 def elsewhere():
-    """Runs a function of `jobs` in a process that has never seen a model or a store."""
+    """Runs a function of `jobs` in a process that has never seen a model or a store.
+
+    It starts with the first test, so that it imports Keras while others run.
+    """
 
     def run(name, *arguments):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -9,10 +9,10 @@ import uuid
 
 import numpy as np
 import pytest
-
-import kerchive
 from servers import buckets, processes
 from stores import kit
+
+import kerchive
 from zoo.base import keras, layers
 
 pytestmark = [pytest.mark.only("jax"), pytest.mark.on("moto", "seaweedfs", "azurite", "gcs")]
@@ -77,7 +77,9 @@ def test_parts_go_up_and_ranges_come_down_side_by_side(store, relay):
         return met
 
     def is_long_range(request):
-        start, _, end = request.headers.get("x-ms-range", request.headers["Range"])[6:].partition("-")
+        start, _, end = request.headers.get("x-ms-range", request.headers["Range"])[6:].partition(
+            "-"
+        )
         return int(end) - int(start) > kit.MB
 
     met = meet_if(is_part)
@@ -240,7 +242,9 @@ def test_a_bucket_with_versions_gives_the_one_that_was_opened_or_named(store, se
     store.folder = f"s3a://{bucket}"
     store.save(1, size=kit.MB)
     first = "model.h5?versionId=" + client.head_object(Bucket=bucket, Key="model.h5")["VersionId"]
-    with kerchive.open(store.url(), storage_options={**store.options, "version_aware": True}) as old:
+    with kerchive.open(
+        store.url(), storage_options={**store.options, "version_aware": True}
+    ) as old:
         store.save(2, size=kit.MB)
         assert (old.state["filler"] == 1).all()
     assert (store.number(first), store.number()) == (1, 2)

@@ -5,9 +5,9 @@ import os
 import tempfile
 
 import pytest
+from stores import kit
 
 import kerchive
-from stores import kit
 
 pytestmark = [pytest.mark.only("jax"), pytest.mark.on("command")]
 
@@ -115,7 +115,9 @@ def test_no_shell_sees_a_name_and_nothing_stays_staged(store, tmp_path, monkeypa
 
 
 def test_a_command_that_is_not_installed_is_named(store):
-    kerchive.register_store("tool", dataclasses.replace(kit.tool_store(), list=["nonesuch", "{url}"]))
+    kerchive.register_store(
+        "tool", dataclasses.replace(kit.tool_store(), list=["nonesuch", "{url}"])
+    )
     with pytest.raises(kerchive.StoreError, match="nonesuch is not on the PATH"):
         store.save(1)
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from stores import kit
 
 import kerchive
-from stores import kit
 from zoo.base import X, Y, compiled, mlp
 
 pytestmark = pytest.mark.only("jax")

@@ -4,10 +4,10 @@ import importlib.util
 
 import hdfs_native
 import pytest
-
-import kerchive
 from servers import processes
 from stores import kit
+
+import kerchive
 
 pytestmark = [pytest.mark.only("jax"), pytest.mark.on("hdfs"), pytest.mark.fresh_java]
 
@@ -22,7 +22,9 @@ def test_without_the_driver_hdfs_urls_go_to_the_command_in_any_locale(store, ser
     kit.save(server.url + path, 1)
     monkeypatch.setenv("LC_ALL", "C")
     with monkeypatch.context() as patch:
-        patch.setattr(importlib.util, "find_spec", lambda n: n != "hdfs_native" and find_spec(n) or None)
+        patch.setattr(
+            importlib.util, "find_spec", lambda n: (n != "hdfs_native" and find_spec(n)) or None
+        )
         # With no host, only the command's own settings can find the NameNode.
         assert kit.number_in(f"hdfs:{path}") == 1
         kit.save(f"hdfs://{path}", 2)

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import select
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from stores import kit
 
 import kerchive
 from kerchive.stores import progress
-from stores import kit
 
 pytestmark = pytest.mark.only("jax")
 
@@ -42,6 +43,19 @@ def test_a_terminal_shows_long_transfers_and_gets_its_cursor_back(monkeypatch):
         assert f"{verb} memory://[red].h5" in shown
     assert " MB" in shown
     assert shown.count("\x1b[?25l") == shown.count("\x1b[?25h")
+
+
+def test_a_transfer_that_counts_nothing_gets_its_bar_all_the_same(monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = os.openpty()
+    with open(screen, "rb", 0), open(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream)
+        shown = b""
+        with progress.bar("Waiting", None):
+            while b"Waiting" not in shown:
+                assert select.select([screen], [], [], 60)[0]
+                shown += os.read(screen, 4096)
 
 
 def test_a_terminal_shows_nothing_of_short_transfers(monkeypatch):

@@ -9,10 +9,10 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
+from stores import kit
 
 import kerchive
 from kerchive.stores import urls
-from stores import kit
 
 pytestmark = pytest.mark.only("jax")
 
@@ -70,7 +70,9 @@ def test_a_missing_driver_names_its_extra(monkeypatch, tmp_path, scheme, extra):
 
 def test_a_missing_fsspec_driver_says_what_fsspec_says(monkeypatch):
     entry = {"class": "nonesuch.FileSystem", "err": "Install nonesuchfs"}
-    monkeypatch.setitem(importlib.import_module("fsspec.registry").known_implementations, "no", entry)
+    monkeypatch.setitem(
+        importlib.import_module("fsspec.registry").known_implementations, "no", entry
+    )
     with pytest.raises(kerchive.StoreError, match="Install nonesuchfs"):
         kerchive.load("no://a/m.h5")
 

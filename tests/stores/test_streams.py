@@ -13,10 +13,10 @@ import fsspec
 import h5py
 import numpy as np
 import pytest
+from stores import kit
 
 import kerchive
 from kerchive.archive import ranges
-from stores import kit
 from zoo.base import X, Y, compiled, mlp
 
 pytestmark = pytest.mark.only("jax")
@@ -185,7 +185,9 @@ def test_a_model_lives_in_a_group_beside_the_users_data(trained, path, where):
         assert kerchive.verify(file[where]).tensors > 4
         (blank := compiled(mlp())).optimizer.build(blank.trainable_variables)
         kerchive.restore(blank.optimizer, file["optimizer"])
-        for ours, theirs in zip(blank.optimizer.variables, trained.optimizer.variables, strict=True):
+        for ours, theirs in zip(
+            blank.optimizer.variables, trained.optimizer.variables, strict=True
+        ):
             np.testing.assert_array_equal(ours, theirs)
         assert list(file[where]["mine"]) == [1, 2, 3]
 

@@ -6,10 +6,10 @@ import traceback
 
 import numpy as np
 import pytest
-
-import kerchive
 from servers import web
 from stores import kit
+
+import kerchive
 from zoo.base import X, mlp
 
 pytestmark = pytest.mark.only("jax")

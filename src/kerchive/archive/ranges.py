@@ -65,9 +65,9 @@ class _NotFetched(Exception):
 class PagedStream(io.RawIOBase):
     """A reader as the file object that h5py wants, with a cache for its many small reads.
 
-    h5py holds its global lock while it reads. A driver's thread takes that lock whenever it collects
-    h5py's garbage, so waiting there for a driver can deadlock. Such a read fails instead, and
-    `fetching` gets the bytes and starts again.
+    h5py holds its global lock while it reads. A driver's thread takes that lock whenever it
+    collects h5py's garbage, so waiting there for a driver can deadlock. Such a read fails instead,
+    and `fetching` gets the bytes and starts again.
     """
 
     def __init__(self, reader: Reader) -> None:

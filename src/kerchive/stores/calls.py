@@ -12,6 +12,7 @@ Result = TypeVar("Result")
 DEADLINE_OPTION = "request_deadline"
 DEADLINE_SECONDS = 300.0
 ATTEMPTS = 4
+FIRST_PAUSE_SECONDS = 0.25
 
 
 class NoAnswer(Exception):
@@ -71,6 +72,6 @@ def retried(
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
         stop=tenacity.stop_after_attempt(attempts),
-        wait=tenacity.wait_exponential(0.25),
+        wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
         reraise=True,
     )(action)

@@ -129,7 +129,7 @@ def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driv
 
 
 def _driver_for(url: urls.Url) -> tuple[str, str]:
-    """Our own drivers would pass by a file system that the user has put in the stock one's place."""
+    """Our own drivers would bypass a file system that a user has put in the stock one's place."""
     from fsspec.registry import known_implementations, registry
 
     if url.is_chained or url.scheme not in _DRIVERS:

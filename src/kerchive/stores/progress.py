@@ -17,18 +17,26 @@ def bar(label: str, total: int | None, *, quiet: bool = False) -> Iterator[Calla
     is_wanted = not quiet and _is_terminal(sys.stderr)
     done, display = 0, None
 
-    def advance(count: int) -> None:
+    def advance(count: int, is_due: bool = False) -> None:
         nonlocal done, display
         with lock:
             done += count
-            if is_wanted and display is None and time.monotonic() - started > _QUIET_SECONDS:
+            is_due = is_due or time.monotonic() - started > _QUIET_SECONDS
+            if is_wanted and display is None and is_due:
                 display = _start(label, total, done)
             elif is_wanted and display is not None:
                 display.update(display.task_ids[0], completed=done)
 
+    # A transfer may be long without counting anything, as when a command makes it.
+    alarm = threading.Timer(_QUIET_SECONDS, advance, (0, True))
+    alarm.daemon = True
     try:
+        if is_wanted:
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                alarm.start()
         yield advance
     finally:
+        alarm.cancel()
         with lock:
             is_wanted = False
             if display is not None:

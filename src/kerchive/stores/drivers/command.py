@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kerchive.errors import UsageError
-from kerchive.stores import leftovers
+from kerchive.stores import leftovers, progress
 from kerchive.stores.base import Reader, Writer
 from kerchive.stores.calls import ATTEMPTS, Calls, NoAnswer, retried
 from kerchive.stores.drivers.base import split
@@ -105,11 +105,11 @@ class CommandDriver(FolderDriver):
         self.replaces_atomically = store.move_replaces
 
     def fetch(self, path: str, name: str) -> Reader:
-        with _staging() as local:
+        with _staging() as local, progress.bar(f"Fetching {name}", None) as advance:
 
             def get() -> None:
                 local.unlink(missing_ok=True)
-                self._once(self._store.get, path, local=local)
+                self._once(self._store.get, path, local=local, advance=advance)
 
             self._retried(get)
             return FileReader(io.FileIO(local), name)
@@ -165,12 +165,13 @@ class CommandDriver(FolderDriver):
         target: str = "",
         local: Path | None = None,
         size: int = 0,
+        advance: Callable[[int], object] = int,
     ) -> str:
         store = self._store
         values = {"url": store.quote(url), "target": store.quote(target), "local": str(local)}
         arguments = [_PLACEHOLDER.sub(lambda found: values[found[1]], str(w)) for w in command]
         patience = self.calls.deadline + size / _SLOWEST_BYTES_PER_SECOND
-        status, output, errors = _execute(arguments, store.env, patience, local)
+        status, output, errors = _execute(arguments, store.env, patience, local, advance)
         if status == 0:
             return output
         # A name in the message must not pass for its cause.
@@ -193,7 +194,11 @@ def _without_names(text: str, path: str) -> str:
 
 
 def _execute(
-    arguments: list[str], env: Mapping[str, str], patience: float, local: Path | None
+    arguments: list[str],
+    env: Mapping[str, str],
+    patience: float,
+    local: Path | None,
+    advance: Callable[[int], object],
 ) -> tuple[int, str, str]:
     """Run a tool until it ends, or until `patience` seconds pass with no download growing."""
     if shutil.which(arguments[0]) is None:
@@ -214,6 +219,7 @@ def _execute(
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(min(1, patience))
                 if local is not None and (now := _bytes_in(local.parent)) != staged:
+                    advance(now - staged)
                     staged, since = now, time.monotonic()
                 if process.poll() is None and time.monotonic() - since > patience:
                     raise NoAnswer(round(patience, 1))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,22 @@ from kerchive.stores.drivers.folders import Chunks, FolderDriver
 from kerchive.stores.urls import Url
 
 _CLIENT_OPTIONS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
+# How long hdfs-native keeps an idle connection to a DataNode, and a margin.
+_IDLE_SECONDS = 3.25
+_last_read_by_process: dict[int, float] = {}
+
+
+@contextlib.contextmanager
+def _own_connections() -> Iterator[None]:
+    """All clients share those connections, and one that came through a fork never answers."""
+    process = os.getpid()
+    for other, moment in tuple(_last_read_by_process.items()):
+        if other != process:
+            time.sleep(max(0, moment + _IDLE_SECONDS - time.monotonic()))
+    try:
+        yield
+    finally:
+        _last_read_by_process[process] = time.monotonic()
 
 
 @functools.lru_cache(16)
@@ -70,7 +87,8 @@ class _Hdfs(FolderDriver):
             # It panics on a range past the end, which a replaced file may bring.
             return bytes(file.read_range(start, stop - start)) if stop <= len(file) else b""
 
-        return bytes(self._run(read))
+        with _own_connections():
+            return bytes(self._run(read))
 
     def entries(self, folder: str) -> dict[str, bool]:
         folder = folder.rstrip("/") or "/"

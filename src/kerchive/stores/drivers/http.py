@@ -94,7 +94,9 @@ class _Http(Driver):
         with contextlib.ExitStack() as resources:
             resources.callback(self._fs.loop.call_soon_threadsafe, answer.close)
             spool = resources.enter_context(tempfile.TemporaryFile())
-            advance = resources.enter_context(progress.bar(name, answer.content_length))
+            advance = resources.enter_context(
+                progress.bar(f"Fetching {name}", answer.content_length)
+            )
             while chunk := self._run(answer.content.read(_CHUNK_BYTES)):
                 advance(spool.write(chunk))
             spool.flush()
