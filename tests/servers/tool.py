@@ -31,6 +31,9 @@ def go_wrong(fault):
 def main(verb, *arguments):
     source, *rest = (argument.removeprefix("tool://") for argument in arguments)
     fault = fault_for(verb)
+    if verb == "get" and os.path.isdir(source):
+        os.mkdir(rest[0])
+        go_wrong("hang")  # As a copy of a large folder would seem to.
     if verb in ("get", "put"):
         with open(source, "rb") as reader, open(rest[0], "xb") as writer:
             writer.write(reader.read(99))

@@ -3,15 +3,16 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import buckets, hadoop, processes, web
 
 import flavours
 from kerchive.stores import calls
+from servers import buckets, hadoop, processes, web
 
 EMBEDDED = ("local", "memory", "moto", "command", "fsspec")
 SERVICES = ("seaweedfs", "azurite", "gcs", "hdfs", "hadoop")
@@ -51,6 +52,14 @@ def _clients_stay_on_loopback(monkeypatch):
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(calls, "FIRST_PAUSE_SECONDS", 0.01)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="package")

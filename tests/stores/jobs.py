@@ -10,9 +10,9 @@ import traceback
 import warnings
 
 import numpy as np
-from stores import kit
 
 import kerchive
+from stores import kit
 from zoo.base import X
 
 

@@ -9,9 +9,9 @@ from unittest import mock
 
 import fsspec
 import numpy as np
-import servers
 
 import kerchive
+import servers
 from kerchive import stores
 from kerchive.stores import progress
 from zoo.base import keras

@@ -1,6 +1,7 @@
 """Requests, retries and refusals, seen from between the client and a real server."""
 
 import asyncio
+import itertools
 import logging
 import socket
 import threading
@@ -9,10 +10,10 @@ import uuid
 
 import numpy as np
 import pytest
-from servers import buckets, processes
-from stores import kit
 
 import kerchive
+from servers import buckets, processes
+from stores import kit
 from zoo.base import keras, layers
 
 pytestmark = [pytest.mark.only("jax"), pytest.mark.on("moto", "seaweedfs", "azurite", "gcs")]
@@ -67,10 +68,10 @@ def test_750_tensors_open_in_10_requests_and_one_is_read_alone(
 @pytest.mark.not_on("gcs")
 def test_parts_go_up_and_ranges_come_down_side_by_side(store, relay):
     def meet_if(is_chosen):
-        barrier, met = threading.Barrier(2, timeout=60), []
+        barrier, arrivals, met = threading.Barrier(2, timeout=60), itertools.count(), []
 
         def spoil(request):
-            if is_chosen(request) and not met:
+            if is_chosen(request) and next(arrivals) < 2:
                 met.append(barrier.wait())
 
         relay.spoil = spoil
@@ -205,7 +206,7 @@ def test_gcs_is_asked_to_create_exclusively_and_its_refusal_is_understood(store,
 def test_azure_takes_each_spelling(store):
     store.save(1)
     key = store.url().removeprefix(f"az://{buckets.BUCKET}")
-    for host in ("", "@test.dfs.core.windows.net"):
+    for host in ("", "@test.dfs.cloud.invalid"):
         url = f"abfss://{buckets.BUCKET}{host}{key}"
         assert kit.number_in(url, storage_options=store.options) == 1
 

@@ -5,9 +5,9 @@ import os
 import tempfile
 
 import pytest
-from stores import kit
 
 import kerchive
+from stores import kit
 
 pytestmark = [pytest.mark.only("jax"), pytest.mark.on("command")]
 

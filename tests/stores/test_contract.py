@@ -1,14 +1,15 @@
 """What holds on every store."""
 
+import errno
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from stores import kit
 
 import kerchive
+from stores import kit
 from zoo.base import X, Y, compiled, mlp
 
 pytestmark = pytest.mark.only("jax")
@@ -96,8 +97,9 @@ def test_what_is_no_file_is_named(store):
     with pytest.raises(kerchive.StoreError, match="names a folder"):
         store.save(1, "inner/")
     store.save(1, "inner/model.h5")
-    with pytest.raises(kerchive.StoreError, match=r"is a folder|no file at"):
-        store.number("inner")
+    with pytest.raises(kerchive.StoreError, match=r"is a folder|no file at") as caught:
+        store.address.child("inner").open()
+    assert isinstance(caught.value, kerchive.NotFoundError) or caught.value.errno == errno.EISDIR
 
 
 class Mishap(Exception):
@@ -189,7 +191,7 @@ def test_a_file_replaced_while_open_gives_its_old_bytes_or_says_so(store, change
                 _ = archive.state
 
 
-# memory:// keeps the file, and the other two share a driver with a store that is named here.
+# memory:// keeps the file. moto and hadoop each share their driver with one of these.
 @pytest.mark.on("local", "command", "fsspec", "seaweedfs", "azurite", "gcs", "hdfs")
 def test_an_upload_takes_less_than_256_mb(store, elsewhere, record_property):
     extra = elsewhere("memory_of_save", store.url(), store.options, 288 * kit.MB)

@@ -4,10 +4,10 @@ import importlib.util
 
 import hdfs_native
 import pytest
-from servers import processes
-from stores import kit
 
 import kerchive
+from servers import processes
+from stores import kit
 
 pytestmark = [pytest.mark.only("jax"), pytest.mark.on("hdfs"), pytest.mark.fresh_java]
 

@@ -8,10 +8,10 @@ import shutil
 import stat
 
 import pytest
-from stores import kit
 
 import kerchive
 from kerchive.stores import hints
+from stores import kit
 
 pytestmark = pytest.mark.only("jax")
 

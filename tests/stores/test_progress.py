@@ -7,10 +7,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from stores import kit
 
 import kerchive
 from kerchive.stores import progress
+from stores import kit
 
 pytestmark = pytest.mark.only("jax")
 

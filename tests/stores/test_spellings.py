@@ -9,10 +9,10 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
-from stores import kit
 
 import kerchive
 from kerchive.stores import urls
+from stores import kit
 
 pytestmark = pytest.mark.only("jax")
 
@@ -66,6 +66,12 @@ def test_a_missing_driver_names_its_extra(monkeypatch, tmp_path, scheme, extra):
     monkeypatch.delenv("HADOOP_HOME", raising=False)
     with pytest.raises(kerchive.StoreError, match=rf"Install kerchive\[{extra}\]"):
         kerchive.stores.address(f"{scheme}://127.0.0.1/m.h5")
+
+
+def test_an_azure_url_names_its_account_and_its_cloud():
+    options = {"account_key": "ZHVtbXk="}
+    found = kerchive.stores.address("abfss://models@team.dfs.cloud.invalid/m.h5", options)
+    assert found.driver.blob("m.h5").url == "https://team.blob.cloud.invalid/models/m.h5"
 
 
 def test_a_missing_fsspec_driver_says_what_fsspec_says(monkeypatch):

@@ -13,10 +13,10 @@ import fsspec
 import h5py
 import numpy as np
 import pytest
-from stores import kit
 
 import kerchive
 from kerchive.archive import ranges
+from stores import kit
 from zoo.base import X, Y, compiled, mlp
 
 pytestmark = pytest.mark.only("jax")
@@ -157,6 +157,27 @@ def test_no_read_waits_for_a_driver_while_h5py_is_locked(trained, is_embedded, m
         assert kerchive.verify(Driven(file.getvalue())).tensors > 4
         view = kerchive.open(Driven(file.getvalue())).stock_view
     assert view == (None if is_embedded else "model")
+
+
+def test_damage_is_judged_alike_in_a_local_file_and_in_one_that_is_fetched(
+    trained, path, monkeypatch
+):
+    def damage_in(source):
+        try:
+            kerchive.verify(source)
+        except kerchive.FormatError as error:
+            return type(error), getattr(error, "damaged", ())
+        return None
+
+    monkeypatch.setattr(ranges, "_PAGE_BYTES", 1024)
+    size, verdicts = kerchive.save(trained, path).nbytes, []
+    whole = path.read_bytes()
+    for offset in range(0, size, size // 40):
+        (data := bytearray(whole))[offset] ^= 4
+        path.write_bytes(data)
+        verdicts.append(damage_in(path))
+        assert damage_in(io.BytesIO(data)) == verdicts[-1]
+    assert len(set(verdicts)) > 5
 
 
 def test_a_file_that_is_open_in_the_wrong_way_is_refused(path):

@@ -6,10 +6,10 @@ import traceback
 
 import numpy as np
 import pytest
-from servers import web
-from stores import kit
 
 import kerchive
+from servers import web
+from stores import kit
 from zoo.base import X, mlp
 
 pytestmark = pytest.mark.only("jax")

@@ -1,11 +1,12 @@
 """What every store offers."""
 
+import errno
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from kerchive.errors import ChangedError, ExistsError
+from kerchive.errors import ChangedError, ExistsError, StoreError
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,13 @@ def scatter(data: memoryview | bytes, buffers: Sequence[memoryview]) -> int:
 
 def exists_error(name: str) -> ExistsError:
     return ExistsError(f"{name} exists. Pass overwrite=True to replace it.")
+
+
+def folder_error(name: str) -> StoreError:
+    """Its `errno` tells it from a failure of the store."""
+    error = StoreError(f"{name} is a folder. Give the path of a file.")
+    error.errno = errno.EISDIR
+    return error
 
 
 def changed_error(name: str) -> ChangedError:

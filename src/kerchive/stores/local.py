@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kerchive.errors import NotFoundError, StoreError, printable
 from kerchive.stores import hints, leftovers, temporary
-from kerchive.stores.base import Appetite, changed_error, exists_error
+from kerchive.stores.base import Appetite, changed_error, exists_error, folder_error
 
 # What file systems answer when they do not have an operation at all.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES}
@@ -168,9 +168,10 @@ class LocalFile:
         return status
 
     def _require_regular(self, status: os.stat_result) -> None:
+        if stat.S_ISDIR(status.st_mode):
+            raise folder_error(self.name)
         if not stat.S_ISREG(status.st_mode):
-            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device, pipe or socket"
-            raise StoreError(f"{self.name} is {kind}. Give the path of a file.")
+            raise StoreError(f"{self.name} is a device, pipe or socket. Give the path of a file.")
 
     def _commit(self, staged: Path, overwrite: bool, durable: bool) -> None:
         if not overwrite:

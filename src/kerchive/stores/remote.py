@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import leftovers
-from kerchive.stores.base import Appetite, Reader, Writer, changed_error, exists_error, scatter
+from kerchive.stores.base import (
+    Appetite,
+    Reader,
+    Writer,
+    changed_error,
+    exists_error,
+    folder_error,
+    scatter,
+)
 from kerchive.stores.drivers.base import Driver, NoBucket, Stat, join, split
 from kerchive.stores.secrets import public_name
 
@@ -112,10 +120,10 @@ class RemoteFile:
         except Exception as error:
             if isinstance(error, FileExistsError) and verb == "write":
                 raise exists_error(self.name) from None
-            said = self._scrub(described(error))
             if isinstance(error, IsADirectoryError):
-                reason = "it is a folder. Give the URL of a file"
-            elif isinstance(error, NoBucket):
+                raise folder_error(self.name) from None
+            said = self._scrub(described(error))
+            if isinstance(error, NoBucket):
                 reason = f"{error}. Create it, or correct the URL"
             elif isinstance(error, PermissionError):
                 reason = f"access is denied ({said}). Check the credentials and their rights"

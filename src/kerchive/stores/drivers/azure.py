@@ -16,6 +16,9 @@ def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Azure", 
     container, _, host = authority.partition("@")
     if host:
         options = {"account_name": host.partition(".")[0]} | options
+    if "." in host:
+        # adlfs would otherwise assume the public cloud.
+        options = {"account_host": host.replace(".dfs.", ".blob.", 1)} | options
     return _Azure(adlfs.AzureBlobFileSystem(**options), container, calls), key
 
 

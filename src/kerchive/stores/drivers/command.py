@@ -217,7 +217,10 @@ def _execute(
             staged, since = 0, time.monotonic()
             while process.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(min(1, patience))
+                    process.wait(min(0.1, patience))
+                if local is not None and local.is_dir():
+                    # The tool would go on to download all that the folder holds.
+                    raise IsADirectoryError(local)
                 if local is not None and (now := _bytes_in(local.parent)) != staged:
                     advance(now - staged)
                     staged, since = now, time.monotonic()
