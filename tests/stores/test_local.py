@@ -30,9 +30,10 @@ WRITERS = """
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             print(os.getpid(), flush=True)
-            for number in itertools.count(int(line)):
+            first, path = line.rstrip().split(" ", 1)
+            for number in itertools.count(int(first)):
                 state = {"number": number, "filler": np.full(4_000_000, number)}
-                kerchive.save(model, sys.argv[1], state=state)
+                kerchive.save(model, path, state=state)
 """
 
 
@@ -41,24 +42,29 @@ def model():
     return mlp()
 
 
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory):
+    program = flavours.script(tmp_path_factory.mktemp("writers") / "writers.py", WRITERS)
+    with flavours.start(program, stdin=-1, stderr=None) as process:
+        yield process
+        process.kill()
+
+
 @contextlib.contextmanager
-def writers(path):
-    program = flavours.script(path.parent.parent / "writers.py", WRITERS)
+def writers(parent, path):
     children = []
-    with flavours.start(program, path, stdin=-1, stderr=None) as parent:
 
-        def start(number):
-            print(number, file=parent.stdin, flush=True)
-            children.append(int(parent.stdout.readline()))
-            return children[-1]
+    def start(number):
+        print(number, path, file=parent.stdin, flush=True)
+        children.append(int(parent.stdout.readline()))
+        return children[-1]
 
-        try:
-            yield start
-        finally:
-            # They stay zombies while their parent lives, so the ids are still theirs.
-            for child in children:
-                os.kill(child, 9)
-            parent.kill()
+    try:
+        yield start
+    finally:
+        # They stay zombies while their parent lives, so the ids are still theirs.
+        for child in children:
+            os.kill(child, 9)
 
 
 def whole_number(path):
@@ -87,11 +93,11 @@ def is_dead(pid):
         )
 
 
-def test_sigkill_never_costs_the_last_good_file_and_its_litter_is_cleared(model, tmp_path):
+def test_sigkill_never_costs_the_last_good_file_and_its_litter_is_cleared(model, parent, tmp_path):
     path, generator = tmp_path / "run" / "model.h5", random.Random(0)
     kerchive.save(model, path, state={"number": 0, "filler": np.zeros(1)})
     interrupted = 0
-    with writers(path) as start:
+    with writers(parent, path) as start:
         for round_number in range(1, 21):
             before = set(temporaries(path.parent))
             child = start(1000 * round_number)
@@ -108,9 +114,9 @@ def test_sigkill_never_costs_the_last_good_file_and_its_litter_is_cleared(model,
     assert sorted(os.listdir(path.parent)) == ["another name.h5", "model.h5"]
 
 
-def test_a_reader_sees_one_whole_version_while_two_writers_race(tmp_path):
+def test_a_reader_sees_one_whole_version_while_two_writers_race(parent, tmp_path):
     path = tmp_path / "run" / "model.h5"
-    with writers(path) as start:
+    with writers(parent, path) as start:
         children = [start(0), start(10**6)]
         wait_for(path.exists)
         seen = set()

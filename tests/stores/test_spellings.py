@@ -70,8 +70,8 @@ def test_a_missing_driver_names_its_extra(monkeypatch, tmp_path, scheme, extra):
 
 def test_an_azure_url_names_its_account_and_its_cloud():
     options = {"account_key": "ZHVtbXk="}
-    found = kerchive.stores.address("abfss://models@team.dfs.cloud.invalid/m.h5", options)
-    assert found.driver.blob("m.h5").url == "https://team.blob.cloud.invalid/models/m.h5"
+    found = kerchive.stores.address("abfss://models@team.dfs.core.cloud.invalid/m.h5", options)
+    assert found.driver.blob("m.h5").url == "https://team.blob.core.cloud.invalid/models/m.h5"
 
 
 def test_a_missing_fsspec_driver_says_what_fsspec_says(monkeypatch):
