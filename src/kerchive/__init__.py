@@ -3,6 +3,7 @@
 from kerchive.api import (
     Archive,
     RestoreReport,
+    Saved,
     SaveReport,
     VerifyReport,
     __version__,
@@ -10,10 +11,14 @@ from kerchive.api import (
     open,
     restore,
     save,
+    save_async,
     verify,
 )
+from kerchive.cluster import Cluster
 from kerchive.errors import (
     ChangedError,
+    CheckpointWarning,
+    ClusterError,
     CorruptError,
     ExistsError,
     FormatError,
@@ -28,20 +33,30 @@ from kerchive.errors import (
     VersionError,
 )
 from kerchive.stores import CommandStore, hadoop_store, register_store
+from kerchive.training import Batches, Checkpoint, Keep, Resumed, Run
 
 __all__ = [
     "Archive",
+    "Batches",
     "ChangedError",
+    "Checkpoint",
+    "CheckpointWarning",
+    "Cluster",
+    "ClusterError",
     "CommandStore",
     "CorruptError",
     "ExistsError",
     "FormatError",
+    "Keep",
     "KerchiveError",
     "MismatchError",
     "NotFoundError",
     "RebuildError",
     "RestoreReport",
+    "Resumed",
+    "Run",
     "SaveReport",
+    "Saved",
     "StoreError",
     "TrustError",
     "UnsavableError",
@@ -55,5 +70,6 @@ __all__ = [
     "register_store",
     "restore",
     "save",
+    "save_async",
     "verify",
 ]

@@ -68,6 +68,14 @@ class MismatchError(KerchiveError):
         self.problems = dict(problems or {})
 
 
+class ClusterError(KerchiveError):
+    """Another worker failed, did something else, or did not answer."""
+
+
+class CheckpointWarning(UserWarning):
+    """Something that a run went on without, such as a damaged checkpoint."""
+
+
 def printable(text: object, limit: int = 160) -> str:
     """Make a name from a file or a user safe and short enough for a terminal."""
     shown = str(text)

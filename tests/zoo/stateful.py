@@ -97,7 +97,9 @@ def nested_normalization():
 @case(stock=None)
 def discretization():
     layer = adapted(layers.Discretization(num_bins=4), X)
-    return compiled(functional(layer, layers.Embedding(5, 2), layers.Flatten(), layers.Dense(2)))
+    model = functional(layer, layers.Embedding(5, 2), layers.Flatten(), layers.Dense(2))
+    # Adam treats the repeated rows of a sparse gradient in another way on TensorFlow.
+    return compiled(model, keras.optimizers.SGD(0.1, momentum=0.9))
 
 
 # On JAX alone, predict_on_batch leaves the states as they were.

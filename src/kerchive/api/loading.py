@@ -2,22 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from numpy.typing import NDArray
 
 from kerchive import frameworks
-from kerchive.api import collector
-from kerchive.api.places import Place, opened
+from kerchive.api import collector, sharing, sources
+from kerchive.api.places import Place, label
 from kerchive.api.reports import RestoreReport
 from kerchive.archive import Contents
 from kerchive.capture import fill
 from kerchive.capture import load as loader
 from kerchive.capture.trust import Consent
+from kerchive.cluster import TIMEOUT_SECONDS, ClusterChoice, Team, team_for
 from kerchive.errors import UsageError
-from kerchive.snapshot import paths
+from kerchive.snapshot import Snapshot, paths, ranks
 from kerchive.snapshot.data import Decoder
 
 
@@ -28,7 +29,8 @@ class _ReadAhead:
         self._file = file
         self._pool = pool
         state = file.manifest.state
-        unwanted = {paths.STATE, paths.METADATA, *(() if compile else state.optimizers)}
+        unwanted = {paths.STATE, paths.METADATA, paths.RANKS}
+        unwanted.update(() if compile else state.optimizers)
         wanted = [p for p in file.manifest.tensors if unwanted.isdisjoint(paths.lineage(p))]
         # Constants go first, as the layers are built from them.
         self._batches = [
@@ -79,33 +81,45 @@ def load(
     run_code: bool = False,
     compile: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
 ) -> Any:
     """Build the model in a file, ready to predict and to go on training.
 
     Nothing is built until the whole file has passed the trust check.
 
     Args:
-        source: A path, a URL, an open binary file, or an open h5py file or group.
+        source: A path, a URL, an open binary file, or an open h5py file or group. A run's
+            folder stands for its latest checkpoint.
         custom_objects: Classes and functions that the model uses, by name.
         trusted: Modules and packages from which the file may import classes and functions.
         run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
         compile: False leaves out the optimizer, the loss and the metrics.
         storage_options: Options for the driver of a URL's store.
+        cluster: As for `save`.
+        timeout: Seconds to wait for another worker.
     """
     if not isinstance(run_code, bool):
         raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")
     consent = Consent(_by_name(custom_objects), _names(trusted, "trusted"), run_code)
-    with (
-        collector.paused(),
-        ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
-        # Closed first, so that a failed load does not wait for the rest of a download.
-        contextlib.closing(opened(source, storage_options)) as file,
-    ):
-        tensors = _ReadAhead(file, pool, compile=compile)
-        snapshot = dataclasses.replace(file.snapshot(), tensors=tensors)
-        loader.architecture_of(snapshot)
-        fw = frameworks.named(file.manifest.writer.framework)
-        return loader.load(fw, snapshot, consent, compile=compile, on_cleared=tensors.start)
+    team = team_for(cluster, timeout)
+
+    def build(file: Contents) -> Any:
+        with (
+            collector.paused(),
+            ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
+            # Closed first, so that a failed load does not wait for the rest of a download.
+            contextlib.closing(file),
+        ):
+            tensors = _ReadAhead(file, pool, compile=compile)
+            snapshot = dataclasses.replace(file.snapshot(), tensors=tensors)
+            snapshot = ranks.view(snapshot, team.rank, team.size)
+            loader.architecture_of(snapshot)
+            fw = frameworks.named(file.manifest.writer.framework)
+            return loader.load(fw, snapshot, consent, compile=compile, on_cleared=tensors.start)
+
+    with sharing.task(team, f"load {label(source)}"):
+        return sources.use(team, source, storage_options, build)
 
 
 def restore(
@@ -117,6 +131,8 @@ def restore(
     rename: Mapping[str, str] | None = None,
     strict: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
 ) -> RestoreReport:
     """Fill an existing model or optimizer. If that fails, nothing has been changed.
 
@@ -124,32 +140,71 @@ def restore(
 
     Args:
         obj: A Keras model or optimizer.
-        source: A path, a URL, an open binary file, or an open h5py file or group.
+        source: A path, a URL, an open binary file, or an open h5py file or group. A run's
+            folder stands for its latest checkpoint.
         state: The objects to fill, under the names that `save` was given. Entries that are plain
             data are replaced in this dict.
         only: Paths or glob patterns; all else is left as it is.
         rename: Maps a path in the file to the path in the model that it should fill.
         strict: False restores what fits, and lists the rest in the report.
         storage_options: Options for the driver of a URL's store.
+        cluster: As for `save`.
+        timeout: Seconds to wait for another worker.
     """
-    fw = frameworks.of(obj)
+    team = team_for(cluster, timeout)
+    with sharing.task(team, f"restore from {label(source)}"):
+        action = restorer(team, obj, state=state, only=only, rename=rename, strict=strict)
+        return sources.use(team, source, storage_options, action)
+
+
+def restorer(
+    team: Team,
+    obj: Any,
+    *,
+    state: MutableMapping[str, Any] | None,
+    only: str | Iterable[str] | None,
+    rename: Mapping[str, str] | None,
+    strict: bool,
+) -> Callable[[Contents], RestoreReport]:
+    """Check the arguments of `restore`, and return what restores from a file and closes it."""
+    frameworks.of(frameworks.unwrapped(obj))
     if state is not None and not isinstance(state, MutableMapping):
         raise UsageError('state= takes a dict with text keys, such as state={"rng": rng}.')
     if rename is not None and not (
         isinstance(rename, Mapping) and all(isinstance(n, str) for n in (*rename, *rename.values()))
     ):
         raise UsageError('rename= takes a dict of paths, such as rename={"old_head": "head"}.')
-    patterns = None if only is None else _names(only, "only")
-    with contextlib.closing(opened(source, storage_options)) as file:
-        metadata = Decoder(lambda path: file.read([path])[0]).decode(file.manifest.metadata)
-        outcome = fill.restore(
-            fw, file.snapshot(), obj, state=state, only=patterns, rename=rename, strict=strict
-        )
+    terms = fill.Terms(None if only is None else _names(only, "only"), rename, strict)
+
+    def action(file: Contents) -> RestoreReport:
+        with contextlib.closing(file):
+            snapshot = ranks.view(file.snapshot(), team.rank, team.size)
+            return restore_snapshot(team, snapshot, obj, state, terms)
+
+    return action
+
+
+def restore_snapshot(
+    team: Team,
+    snapshot: Snapshot,
+    obj: Any,
+    state: MutableMapping[str, Any] | None,
+    terms: fill.Terms,
+) -> RestoreReport:
+    obj, manifest = frameworks.unwrapped(obj), snapshot.manifest
+    metadata = Decoder(lambda path: snapshot.tensors.read([path])[0]).decode(manifest.metadata)
+    # No worker changes anything until all have read and checked everything.
+    outcome = fill.restore(frameworks.of(obj), snapshot, obj, state, terms, agree=team.meet)
+    notes = []
+    if (workers := max(1, len(manifest.ranks))) != team.size:
+        notes.append(f"the number of workers was {workers}, and is now {team.size}")
+    elif outcome.sharding != manifest.sharding:
+        notes.append("the variables are spread over the devices in another way")
     plan = outcome.plan
     restored = [place.path for place in (*plan.variables, *plan.cells)]
     filled = set(restored)
     return RestoreReport(
-        source=file.name,
+        source=snapshot.name,
         restored=tuple(path for path in restored if not path.endswith(paths.ATTRIBUTES)),
         missing=tuple(plan.missing),
         unused=tuple(plan.unused),
@@ -162,4 +217,6 @@ def restore(
             if paths.join(paths.STATE, paths.escape(key)) in filled
         },
         metadata={} if metadata is None else metadata,
+        step=manifest.mark.step if manifest.mark else None,
+        notes=tuple(notes),
     )

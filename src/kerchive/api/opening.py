@@ -8,10 +8,12 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from kerchive.api.places import Place, opened
+from kerchive.api import sources
+from kerchive.api.places import Place
 from kerchive.api.reports import StockSupport, VerifyReport
 from kerchive.archive import Contents
 from kerchive.capture.trust import Needs, survey
+from kerchive.cluster import ALONE
 from kerchive.errors import UsageError, printable
 from kerchive.snapshot import paths
 from kerchive.snapshot.data import Decoder
@@ -99,6 +101,16 @@ class Archive:
         return self._manifest.writer
 
     @property
+    def step(self) -> int | None:
+        """The step, if a run saved the file."""
+        return self._manifest.mark.step if self._manifest.mark else None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The metrics that a run saved with the file."""
+        return self._manifest.mark.numbers() if self._manifest.mark else {}
+
+    @property
     def format_version(self) -> int:
         return self._manifest.format_version
 
@@ -122,11 +134,17 @@ class Archive:
 
 def open(source: Place, *, storage_options: Mapping[str, Any] | None = None) -> Archive:
     """Open a file to look at its tensors, its metadata and what it needs trust for."""
-    return Archive(opened(source, storage_options))
+    return sources.use(ALONE, source, storage_options, Archive)
 
 
 def verify(source: Place, *, storage_options: Mapping[str, Any] | None = None) -> VerifyReport:
-    """Check every checksum in a file. Raises `CorruptError`, which names all that is damaged."""
-    with contextlib.closing(opened(source, storage_options)) as file:
-        file.verify()
-        return VerifyReport(file.name, len(file.manifest.tensors), file.size)
+    """Check every checksum in a file or a run. `CorruptError` names all that is damaged."""
+    reports: list[VerifyReport] = []
+
+    def check(file: Contents) -> None:
+        with contextlib.closing(file):
+            file.verify()
+            reports.append(VerifyReport(file.name, len(file.manifest.tensors), file.size))
+
+    name = sources.use_each(source, storage_options, check)
+    return VerifyReport(name, sum(r.tensors for r in reports), sum(r.nbytes for r in reports))

@@ -1,6 +1,8 @@
 """What `save`, `restore` and `verify` return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal
 
 from kerchive.errors import printable, table
@@ -50,6 +52,10 @@ class RestoreReport:
     # The entries of `state=` that were asked for and are plain data.
     state: dict[str, Any] = field(repr=False)
     metadata: Any = field(repr=False)
+    # The step, if a run saved the file.
+    step: int | None = None
+    # Why training will not go on bit for bit, such as another number of workers.
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         left_out = {
@@ -63,7 +69,22 @@ class RestoreReport:
             lines.append(f"{len(self.deferred)} more follow when the optimizer is built.")
         if left_out:
             lines += ("Left out:", table(left_out))
+        lines += (f"Not exact: {note}." for note in self.notes)
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One checkpoint of a run. `load`, `restore`, `open` and `verify` take it as their source."""
+
+    step: int
+    epoch: int | None
+    metrics: dict[str, float]
+    time: datetime
+    nbytes: int
+    name: str
+    url: str = field(repr=False)
+    storage_options: Mapping[str, Any] | None = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True)

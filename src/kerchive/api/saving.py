@@ -1,23 +1,16 @@
-"""`save`."""
+"""`save` and `save_async`."""
 
-import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
-from kerchive import frameworks
-from kerchive.api import collector
+from kerchive.api import places
 from kerchive.api.places import Destination, Place
-from kerchive.api.reports import SaveReport, StockSupport
-from kerchive.capture.take import take
-from kerchive.errors import UnsavableError, UsageError, printable
-
-__version__ = "0.1.0"
-
-# Other tools go by these endings, and would misread a kerchive file that had one.
-_OTHER_FORMATS = (".keras", ".weights.h5", ".safetensors")
+from kerchive.api.publishing import Cargo, Delivery, publish
+from kerchive.api.reports import SaveReport
+from kerchive.cluster import TIMEOUT_SECONDS, ClusterChoice, team_for
 
 
-@collector.paused()
 def save(
     obj: Any,
     target: Place,
@@ -30,6 +23,8 @@ def save(
     overwrite: bool = True,
     durable: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
 ) -> SaveReport:
     """Save a model or an optimizer, with all that is needed to go on training it.
 
@@ -49,46 +44,46 @@ def save(
         durable: False skips waiting for the disk. The file then survives a crash of the process,
             but maybe not of the machine.
         storage_options: Options for the driver of a URL's store.
+        cluster: On several workers, all make this call. False saves from this one alone, and a
+            `Cluster` names an engine that is not detected.
+        timeout: Seconds to wait for another worker.
     """
-    started = time.perf_counter()
-    fw = frameworks.of(obj)
-    destination = Destination(target, storage_options)
-    _check_format(format, destination.name)
-    try:
-        snapshot = take(
-            fw,
-            obj,
-            state=state,
-            metadata=metadata,
-            code=code,
-            architecture=architecture,
-            version=__version__,
-        )
-    except RecursionError:
-        raise UnsavableError(
-            "The model or its state nests too deeply to record. Flatten it, or pass "
-            "architecture=False if the nesting is in the model's attributes."
-        ) from None
-    nbytes = destination.write(snapshot, overwrite=overwrite, durable=durable)
-    view = None if destination.is_group else snapshot.stock_view
-    support: StockSupport = None
-    if view is not None:
-        support = "weights" if view.model_config is None else "model"
-    return SaveReport(
-        target=destination.name,
-        tensors=len(snapshot.manifest.tensors),
-        nbytes=nbytes,
-        seconds=time.perf_counter() - started,
-        stock_view=support,
-        notes=tuple(snapshot.notes),
-    )
+    cargo = Cargo(obj, state, metadata, code, architecture)
+    delivery = _delivery(target, storage_options, format, overwrite, durable)
+    return publish(team_for(cluster, timeout), cargo, delivery, in_background=False).result()
 
 
-def _check_format(format: str | None, name: str) -> None:
-    if format not in (None, "kerchive"):
-        raise UsageError(f'This release writes only format="kerchive", not {printable(format)!r}.')
-    if format is None and (ending := next(filter(name.lower().endswith, _OTHER_FORMATS), None)):
-        raise UsageError(
-            f"The ending {ending} stands for another format, which this release does not write. "
-            'End the name in .h5, or pass format="kerchive" to use it all the same.'
-        )
+def save_async(
+    obj: Any,
+    target: Place,
+    *,
+    state: Mapping[str, Any] | None = None,
+    metadata: Any = None,
+    code: bool = False,
+    architecture: bool = True,
+    format: str | None = None,
+    overwrite: bool = True,
+    durable: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> Future[SaveReport]:
+    """Like `save`, but return once the state is copied, and write on another thread.
+
+    One write is in flight at a time, and the interpreter waits for it at exit. A failure that
+    nobody has taken from the future is raised by the next save.
+    """
+    cargo = Cargo(obj, state, metadata, code, architecture)
+    delivery = _delivery(target, storage_options, format, overwrite, durable)
+    return publish(team_for(cluster, timeout), cargo, delivery, in_background=True)
+
+
+def _delivery(
+    target: Place, options: places.Options, format: str | None, overwrite: bool, durable: bool
+) -> Delivery:
+    def find() -> Destination:
+        destination = Destination(target, options)
+        places.check_format(format, destination.name)
+        return destination
+
+    return Delivery(places.label(target), find, overwrite, durable)

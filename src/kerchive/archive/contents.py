@@ -51,6 +51,15 @@ class Contents:
         """Check every byte that has a meaning, in bounded memory."""
         raise NotImplementedError
 
+    def raw(self, offset: int, count: int) -> bytearray:
+        """The file's own bytes, unchecked."""
+        raise UsageError(f"{self.name} must hold the same archive on every worker.")
+
+    @property
+    def identity(self) -> int:
+        """The same for two files only if their manifests and their tensors are."""
+        return self._checksums[-1]
+
     def _read_whole(self, name: str) -> memoryview:
         """One of the datasets beside the tensors."""
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Training state that no object of the model holds: global generators, and kept gradients."""
 
-from kerchive.capture.entries import Branch
+from kerchive.capture.branches import Branch
 from kerchive.capture.walk import Place, Walk
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import paths

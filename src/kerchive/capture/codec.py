@@ -100,6 +100,10 @@ class LiveTensors:
         self.infos: dict[str, TensorInfo] = {}
         self._readers: dict[str, Callable[[], NDArray[Any]]] = {}
         self._groups: set[str] = set()
+        # Variables that every worker must read at once, and those that differ between devices.
+        self.sharded: list[str] = []
+        self.replicas: dict[str, NDArray[Any]] = {}
+        self._replicated: dict[str, Any] = {}
         # Holding each origin keeps its id from being used again.
         self._by_origin: dict[int, tuple[object, str]] = {}
 
@@ -109,6 +113,10 @@ class LiveTensors:
     def add_variable(self, path: str, variable: Any) -> None:
         spec = self._fw.variables.spec(variable)
         read = functools.partial(self._fw.variables.read, variable)
+        if self._fw.variables.is_sharded(variable):
+            self.sharded.append(path)
+        elif (replicas := self._fw.variables.replicas(variable)) is not None:
+            self.replicas[path], self._replicated[path] = replicas, variable
         if spec.dtype == dtypes.STRING or spec.shape is None or None in spec.shape:
             self.add_array(path, read())
         elif spec.dtype in dtypes.NUMERIC:
@@ -117,6 +125,11 @@ class LiveTensors:
             self._add(path, TensorInfo(spec.dtype, shape, nbytes), read)
         else:
             raise data.CannotRecord(path, f"is a variable of dtype {spec.dtype}")
+
+    def combine(self, path: str, replicas: NDArray[Any]) -> None:
+        """Let a variable's tensor stand for its values on the devices of all workers."""
+        if path in self._replicated:
+            self.add_array(path, self._fw.variables.combined(self._replicated[path], replicas))
 
     def add_array(self, path: str, array: NDArray[Any]) -> None:
         if array.dtype == object:

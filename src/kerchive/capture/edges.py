@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kerchive.capture import cells, codec, origins, source
-from kerchive.capture.entries import Branch
+from kerchive.capture.branches import Branch
 from kerchive.frameworks import Framework
 from kerchive.frameworks.assignments import closure_of
 from kerchive.frameworks.kinds import STATEFUL, Cell, Role

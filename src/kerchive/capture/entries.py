@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kerchive.capture import cells, codec
+from kerchive.capture import callbacks, cells, codec
+from kerchive.capture.branches import Branch, in_place
 from kerchive.errors import UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import STATEFUL, Cell, Role
@@ -18,15 +19,6 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.data import CannotRecord, describe
 
 Put = Callable[[Any], None]
-# What Keras hands to every callback when training starts.
-_GIVEN_TO_CALLBACKS = frozenset({"model", "_model", "params", "validation_data"})
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Branch:
-    """A place in the walk that has named children, and nothing of its own."""
-
-    children: dict[str, Any]
 
 
 def tree(fw: Framework, state: Mapping[str, Any]) -> Branch:
@@ -59,6 +51,8 @@ def _members(
 
 def _entry(fw: Framework, value: Any, put: Put, where: str, ancestors: frozenset[int]) -> Any:
     role = fw.objects.role(value)
+    if isinstance(value, Branch | Cell):
+        return value
     if codec.is_data(fw, value):
         return _data_cell(value, put)
     if role in STATEFUL:
@@ -78,7 +72,7 @@ def _entry(fw: Framework, value: Any, put: Put, where: str, ancestors: frozenset
         members = value if isinstance(value, dict) else dict(enumerate(value))
         return _members(fw, members, functools.partial(_set_item, value), where, inside)
     if role is Role.CALLBACK:
-        return _callback(fw, value, where)
+        return callbacks.branch(fw, value, where)
     if isinstance(value, types.SimpleNamespace | argparse.Namespace) or (
         dataclasses.is_dataclass(value) and not isinstance(value, type)
     ):
@@ -94,61 +88,4 @@ def _data_cell(value: Any, put: Put) -> Cell:
             return f"stored {stored.shape}, given {value.shape}; give None to take any shape"
         return None
 
-    return Cell(lambda: value, lambda stored: put(_in_place(value, stored)), check)
-
-
-def _in_place(old: Any, new: Any) -> Any:
-    """Refill `old` where it can hold `new`, as the caller may have other names for it."""
-    if type(old) is not type(new):
-        return new
-    if isinstance(old, np.ndarray):
-        if old.shape != new.shape or old.dtype != new.dtype or not old.flags.writeable:
-            return new
-        old[...] = new
-    elif isinstance(old, dict):
-        # Not further in: the same placeholder may stand under several keys.
-        old.clear()
-        old.update(new)
-    elif isinstance(old, list | collections.deque):
-        old.clear()
-        old.extend(new)
-    elif isinstance(old, set):
-        old.clear()
-        old.update(new)
-    else:
-        return new
-    return old
-
-
-def _callback(fw: Framework, callback: Any, where: str) -> Branch:
-    """A callback's progress: what its methods change, as opposed to what it was made with."""
-    facts = fw.objects.facts(type(callback))
-    changing = facts.user.running | facts.concrete.running
-    made_with = facts.user.constructed | facts.concrete.constructed
-    children: dict[str, Any] = {}
-    progress = {}
-    for name, value in fw.objects.attributes(callback).items():
-        is_users = name not in facts.concrete.anywhere
-        if name in _GIVEN_TO_CALLBACKS:
-            continue
-        if codec.is_data(fw, value):
-            is_mutable = isinstance(value, list | dict | set | collections.deque | np.ndarray)
-            is_own_record = is_mutable and (is_users or name == "history")
-            if name in changing or name not in made_with or is_own_record:
-                progress[name] = value
-        elif not is_users or fw.objects.is_model(value):
-            continue
-        elif cells.is_generator(value):
-            children[paths.escape(name)] = Branch(cells.protocol(value))
-        elif any(role in STATEFUL for _, role in codec.leaves(fw, value)):
-            children[paths.escape(name)] = value
-        elif name in changing and not callable(value):
-            raise CannotRecord(f"{where}/{name}", f"is {describe(value)}, which is not plain data")
-
-    def put(stored: dict[str, Any]) -> None:
-        for name, value in stored.items():
-            if not callable(getattr(callback, name, None)) and not name.startswith("__"):
-                vars(callback)[name] = _in_place(vars(callback).get(name), value)
-
-    name = paths.escape(type(callback).__name__)
-    return Branch({f"@{name}": Cell(lambda: progress, put), **children})
+    return Cell(lambda: value, lambda stored: put(in_place(value, stored)), check)

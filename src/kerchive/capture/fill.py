@@ -20,10 +20,22 @@ from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.values import Value, array_paths
 
+_ANOTHER_RUN = "It belongs to another run. Give this one a URL of its own."
+
+
+@dataclass(frozen=True)
+class Terms:
+    only: Iterable[str] | None = None
+    rename: Mapping[str, str] | None = None
+    strict: bool = True
+    # For going on with a run: the optimizers must train the variables that they did.
+    same_training: bool = False
+
 
 @dataclass
 class Outcome:
     plan: Plan
+    sharding: str = ""
     # Plain attributes that differ from the stored ones, and were left as they are.
     other_settings: list[str] = field(default_factory=list)
 
@@ -32,16 +44,16 @@ def restore(
     fw: Framework,
     snapshot: Snapshot,
     obj: Any,
-    *,
     state: Mapping[str, Any] | None,
-    only: Iterable[str] | None,
-    rename: Mapping[str, str] | None,
-    strict: bool,
+    terms: Terms,
+    *,
+    agree: Callable[[], object],
 ) -> Outcome:
-    manifest = snapshot.manifest
+    """`agree` is called last before anything changes, and may still call it off."""
+    manifest, rename, strict = snapshot.manifest, terms.rename, terms.strict
     roots = take.roots(fw, obj, state)
     locator = Locator(manifest.state, rename)
-    wanted = Selection(only, locator)
+    wanted = Selection(terms.only, locator)
     matcher = Matcher(fw, manifest, locator, wanted)
     undo = Undo(fw, Walk(fw, enter=take.synchronising(fw)).visit(roots))
     preparer = Preparer(fw, manifest.state, decoder(fw, snapshot).decode)
@@ -83,11 +95,17 @@ def restore(
         plan = matcher.compare(walk, root_is_model=is_model, entries=asked)
         filler = Filler(fw, snapshot, walk, plan, loading=False)
         filler.read()
+        if terms.same_training and (problems := plan.problems | matcher.other_training(walk)):
+            plan.problems = problems
+            raise mismatch(snapshot, plan, _ANOTHER_RUN)
         if strict and plan.problems:
             raise mismatch(snapshot, plan, "Pass strict=False to restore the other {fitting}.")
         if not (plan.variables or plan.cells or plan.waiting) and (plan.problems or plan.unused):
             raise mismatch(snapshot, plan, "Nothing in it fits; see only= and rename=.")
-        return filler.apply()
+        agree()
+        outcome = filler.apply()
+        outcome.sharding = take.sharding(walk)
+        return outcome
     except BaseException:
         undo.roll_back()
         raise
@@ -129,6 +147,7 @@ class Filler:
         needed = [place.stored or "" for place in plan.variables]
         needed += (path for value in stored.values() for path in array_paths(value))
         needed += (path for tensors in plan.waiting.values() for path in tensors)
+        needed += self._replicas().values()
         needed = list(dict.fromkeys(needed))
         self._arrays = dict(zip(needed, self._snapshot.tensors.read(needed), strict=True))
 
@@ -152,6 +171,10 @@ class Filler:
         plan.variables = [place for place in plan.variables if place in self._values]
         plan.cells = [place for place in plan.cells if place in self._values]
 
+    def _replicas(self) -> dict[Place, str]:
+        stacks = self._snapshot.replicas
+        return {p: stacks[p.stored or ""] for p in self._plan.variables if p.stored in stacks}
+
     def apply(self) -> Outcome:
         fw, plan = self._fw, self._plan
         outcome = Outcome(plan)
@@ -160,6 +183,8 @@ class Filler:
         with self._taken_back_on_failure():
             pairs = [(place.obj, self._values[place]) for place in plan.variables]
             fw.variables.write_all(pairs, adopt=self._loading)
+            for place, path in self._replicas().items():
+                fw.variables.write_replicas(place.obj, self._arrays[path])
             for place in plan.cells:
                 self._run(place, place.obj.set, self._values[place])
             for place in derived:
@@ -217,7 +242,7 @@ class Filler:
             yield
             return
         contents = [(place, _current(fw, place)) for place in plan.cells]
-        values = [(place.obj, fw.variables.snapshot(place.obj)) for place in plan.variables]
+        resets = [fw.variables.holding(place.obj) for place in plan.variables]
         try:
             yield
         except BaseException:
@@ -225,8 +250,8 @@ class Filler:
                 if content is not _UNKNOWN:
                     with contextlib.suppress(Exception):
                         place.obj.set(content)
-            for variable, value in values:
-                fw.variables.write(variable, value)
+            for reset in resets:
+                reset()
             raise
 
     def _wait(self, place: Place, tensors: list[str]) -> None:

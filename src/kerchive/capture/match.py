@@ -110,6 +110,19 @@ class Matcher:
                 self._leave_over(path, root_is_model, entries)
         return self.plan
 
+    def other_training(self, walk: Walk) -> dict[str, str]:
+        """Slots that only one side has, and whole optimizers that only the file has."""
+        found = dict.fromkeys(self._spare_stored, "was being trained, and is frozen now")
+        for place in self._spare_live:
+            info = self._state.optimizers.get(getattr(place.parent, "stored", ""))
+            if info is not None and info.variables is not None:
+                found[place.path] = "was frozen, and is being trained now"
+        live = {place.stored for place in walk.having(Role.OPTIMIZER)}
+        for path in self._state.optimizers.keys() - live:
+            if not path.startswith((paths.STATE, paths.CAPTURED)):
+                found[path] = "is in the file, but not in the model"
+        return dict(sorted(found.items()))
+
     def _stored_leaves(self) -> list[str]:
         return [*self._state.variables, *self._state.values]
 

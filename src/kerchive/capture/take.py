@@ -4,6 +4,8 @@ import platform
 from collections.abc import Mapping
 from typing import Any
 
+import xxhash
+
 from kerchive.capture import ambient, entries, slots, stock
 from kerchive.capture.codec import LiveEncoder, LiveTensors
 from kerchive.capture.record import Recorder
@@ -84,8 +86,21 @@ def take(
     manifest = Manifest(
         FORMAT_VERSION, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
+    manifest.sharding = sharding(walk)
     view, notes = stock.view(walk, manifest) if fw.objects.is_model(obj) else (None, [])
     return Snapshot(manifest, tensors, stock_view=view, notes=notes + _randomness_notes(walk))
+
+
+def sharding(walk: Walk) -> str:
+    variables = walk.fw.variables
+    found = {
+        variables.placement(place.obj)
+        for place in walk.having(Role.VARIABLE)
+        if not place.path.startswith((paths.STATE, paths.OPTIMIZER))
+        and variables.is_trainable(place.obj)
+    }
+    text = " ".join(sorted(found - {""}))
+    return text and xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _state(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:

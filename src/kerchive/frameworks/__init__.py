@@ -7,9 +7,11 @@ import threading
 from typing import Any
 
 from kerchive.errors import RebuildError, UsageError
+from kerchive.frameworks import backends
 from kerchive.frameworks.framework import Framework
+from kerchive.frameworks.kinds import Role
 
-__all__ = ["Framework", "named", "of"]
+__all__ = ["Framework", "as_numpy", "imported", "named", "of", "unwrapped"]
 
 _lock = threading.RLock()
 _by_package: dict[str, Framework] = {}
@@ -35,6 +37,27 @@ def of(obj: Any) -> Framework:
         f"Expected a Keras model or optimizer, but got a {type(obj).__name__}. "
         "The object comes first and the path second; anything else goes in state=."
     )
+
+
+def unwrapped(obj: Any) -> Any:
+    """The model inside PyTorch's DistributedDataParallel, or else `obj`."""
+    parallel = sys.modules.get("torch.nn.parallel")
+    return obj.module if parallel and isinstance(obj, parallel.DistributedDataParallel) else obj
+
+
+def as_numpy(value: Any) -> Any:
+    """The value of any back end's tensor or variable; anything else as it is."""
+    if type(value).__module__.startswith("keras.") and hasattr(value, "numpy"):
+        return value.numpy()
+    for name in filter(sys.modules.__contains__, backends.NAMES):
+        if backends.named(name).role(value) in (Role.TENSOR, Role.VARIABLE):
+            return backends.named(name).to_numpy(value)
+    return value
+
+
+def imported() -> list[Any]:
+    """The Keras packages that this process has imported."""
+    return [sys.modules[package] for package in ("keras", "tf_keras") if package in sys.modules]
 
 
 def named(name: str) -> Framework:

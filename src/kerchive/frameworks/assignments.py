@@ -127,6 +127,12 @@ class Assignments:
         setup = self._reached_from(_CONSTRUCTORS) | {"compile", *_LOADERS}
         return self._by({m.name for m in self._methods if not m.is_property} - setup)
 
+    def assigned_from(self, methods: Iterable[str]) -> frozenset[str]:
+        return self._by(self._reached_from(methods))
+
+    def mentioned_from(self, methods: Iterable[str]) -> set[str]:
+        return self._reached_from(methods)
+
     def _reached_from(self, names: Iterable[str]) -> set[str]:
         reached, fresh = set(), set(names)
         while fresh:

@@ -158,6 +158,10 @@ class Layers:
         """Process-wide random generators that the layers may draw from; all, given None."""
         return {}
 
+    def generators_in_use(self) -> dict[str, Cell]:
+        """Those of `global_generators` that can be read without making them."""
+        return {}
+
     def kept_gradients(self, model: Any) -> list[tuple[Any, Cell]]:
         """Variables whose gradient may outlast a training step, and that gradient."""
         return []

@@ -72,6 +72,31 @@ class Variables:
         is_shared = self._objects.backend_of(self.native(variable)).name == "torch"
         return np.array(self.read(variable)) if is_shared else self.read(variable)
 
+    def is_sharded(self, variable: Any) -> bool:
+        native = self.native(variable)
+        return self._objects.backend_of(native).is_sharded(native)
+
+    def placement(self, variable: Any) -> str:
+        native = self.native(variable)
+        return self._objects.backend_of(native).placement(native)
+
+    def replicas(self, variable: Any) -> NDArray[Any] | None:
+        native = self.native(variable)
+        return self._objects.backend_of(native).replicas(native)
+
+    def combined(self, variable: Any, replicas: NDArray[Any]) -> NDArray[Any]:
+        native = self.native(variable)
+        return self._objects.backend_of(native).combined(native, replicas)
+
+    def write_replicas(self, variable: Any, replicas: NDArray[Any]) -> None:
+        native = self.native(variable)
+        self._objects.backend_of(native).assign_replicas(native, replicas)
+
+    def holding(self, variable: Any) -> Callable[[], object]:
+        """A function that gives the variable its present value again."""
+        native = self.native(variable)
+        return self._objects.backend_of(native).holding(native)
+
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         self._objects.backend_of(variable).assign(variable, array, adopt=adopt)
 

@@ -1,6 +1,6 @@
 """A Snapshot: a typed manifest and named arrays, with nothing live in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -36,3 +36,5 @@ class Snapshot:
     name: str = "the snapshot"
     stock_view: StockView | None = None
     notes: list[str] = field(default_factory=list)
+    # For a variable that differs between devices, the tensor that stacks its values on them.
+    replicas: Mapping[str, str] = field(default_factory=dict)

@@ -73,6 +73,33 @@ class State(_Section):
     entries: list[str] = []
 
 
+class Rank(_Section):
+    """What one worker had in place of the rest of the file."""
+
+    # A tensor's path, and where this worker's version of it is.
+    tensors: dict[str, str] = {}
+    # A variable's path, and the tensor that stacks its values on this worker's devices.
+    replicas: dict[str, str] = {}
+    values: dict[str, Value] = {}
+    absent: list[str] = []
+    entries: list[str] | None = None
+
+
+class Mark(_Section):
+    """What makes a file one of a run's checkpoints."""
+
+    step: Count
+    # Seconds since 1970.
+    time: Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+    # The template of the run's file names.
+    filename: str
+    epoch: Count | None = None
+    metrics: dict[str, float | Literal["nan", "inf", "-inf"]] = {}
+
+    def numbers(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self.metrics.items()}
+
+
 class Manifest(_Section):
     format_version: int
     writer: Writer
@@ -81,6 +108,10 @@ class Manifest(_Section):
     state: State
     architecture: Architecture | None = None
     metadata: Value = None
+    mark: Mark | None = None
+    ranks: list[Rank] = []
+    # A digest of how the variables were spread over devices; empty if they were not.
+    sharding: str = ""
 
     def contradictions(self) -> Iterator[str]:
         """Yield each way in which the manifest disagrees with itself."""
@@ -112,6 +143,10 @@ class Manifest(_Section):
             if isinstance(value, msgspec.Struct):
                 needed += array_paths(value)
                 indices += references(value)
+        for rank in self.ranks:
+            needed += (*rank.tensors.values(), *rank.replicas.values())
+            held = (path for value in rank.values.values() for path in array_paths(value))
+            needed += (path for path in held if path not in rank.tensors)
         for path, optimizer in self.state.optimizers.items():
             for tensors in optimizer.slots.values():
                 needed += filter(None, tensors)

@@ -1,13 +1,35 @@
 """What every back end offers."""
 
 import contextlib
-from collections.abc import Callable
+import contextvars
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from numpy.typing import NDArray
 
+from kerchive.errors import UsageError
 from kerchive.frameworks.kinds import Cell, Recipe, Role
+
+_may_gather = contextvars.ContextVar("may_gather", default=False)
+
+
+@contextlib.contextmanager
+def gathering(allowed: bool) -> Iterator[None]:
+    """Say whether every worker is making the same call, so that a gather cannot hang."""
+    token = _may_gather.set(allowed)
+    try:
+        yield
+    finally:
+        _may_gather.reset(token)
+
+
+def require_all_workers() -> None:
+    if not _may_gather.get():
+        raise UsageError(
+            "A tensor is spread over several processes, so one of them cannot read it. Make the "
+            "call on every worker, without cluster=False."
+        )
 
 
 class Backend:
@@ -35,6 +57,29 @@ class Backend:
 
     def to_tensor(self, array: NDArray[Any]) -> Any:
         """A tensor that may share the array's memory."""
+        raise NotImplementedError
+
+    def is_sharded(self, tensor: Any) -> bool:
+        """Whether `to_numpy` needs every process to call it."""
+        return False
+
+    def placement(self, tensor: Any) -> str:
+        """How a tensor is spread over devices; empty if it is on one."""
+        return ""
+
+    def replicas(self, variable: Any) -> NDArray[Any] | None:
+        """A variable's values on this process's devices, stacked, if they need not be equal."""
+        return None
+
+    def combined(self, variable: Any, replicas: NDArray[Any]) -> NDArray[Any]:
+        """The one value that stands for those on all devices."""
+        raise NotImplementedError
+
+    def assign_replicas(self, variable: Any, replicas: NDArray[Any]) -> None:
+        """Give each device its own value, if the variable is on as many."""
+
+    def holding(self, variable: Any) -> Callable[[], object]:
+        """A function that gives a variable its present value again. It gathers nothing."""
         raise NotImplementedError
 
     def key_data(self, tensor: Any) -> NDArray[Any] | None:

@@ -8,10 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.errors import UnsavableError
-from kerchive.frameworks.backends.base import Backend
+from kerchive.frameworks.backends.base import Backend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role
 
 _Jitted = type(jax.jit(lambda: None))
+
+
+def _assembled(tensor: Any) -> NDArray[Any]:
+    """`np.asarray` would leave the whole copy cached on the array."""
+    whole = np.empty(tensor.shape, tensor.dtype)
+    for shard in tensor.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = BACKEND.to_numpy(shard.data)
+    return whole
 
 
 class _Jax(Backend):
@@ -29,10 +38,30 @@ class _Jax(Backend):
     def is_symbolic(self, tensor: Any) -> bool:
         return isinstance(tensor, jax.core.Tracer)
 
+    def is_sharded(self, tensor: Any) -> bool:
+        return not (tensor.is_fully_addressable or tensor.is_fully_replicated)
+
+    def placement(self, tensor: Any) -> str:
+        devices = tensor.sharding.num_devices
+        return f"{devices} {tensor.sharding.shard_shape(tensor.shape)}" if devices > 1 else ""
+
+    def like(self, array: NDArray[Any], tensor: Any) -> Any:
+        """The array, spread as `tensor` is. Unlike `device_put`, this asks no other process."""
+        return jax.make_array_from_callback(array.shape, tensor.sharding, array.__getitem__)
+
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if self.is_sharded(tensor):
+            from jax.experimental import multihost_utils
+
+            require_all_workers()
+            return np.asarray(multihost_utils.process_allgather(tensor, tiled=True))
+        if tensor.sharding.num_devices > 1:
+            if not tensor.is_fully_replicated:
+                return _assembled(tensor)
+            tensor = tensor.addressable_data(0)
         if any(device.platform != "cpu" for device in tensor.devices()):
             # An array keeps its host copy for as long as it lives, so read through another.
-            tensor = jax.device_put(tensor, jax.devices("cpu")[0])
+            tensor = jax.device_put(tensor, jax.local_devices(backend="cpu")[0])
         return np.asarray(tensor)
 
     def to_tensor(self, array: NDArray[Any]) -> Any:

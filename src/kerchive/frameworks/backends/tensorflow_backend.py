@@ -1,6 +1,7 @@
 """TensorFlow."""
 
 import gc
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,6 +22,16 @@ _MutableTable = tf.lookup.experimental.MutableHashTable
 
 def _dimensions(shape: Any) -> list[int | None] | None:
     return None if shape.rank is None else list(shape)
+
+
+def _copies(variable: Any) -> tuple[Any, ...]:
+    """Under a strategy, the variable on each of this process's devices."""
+    is_distributed = isinstance(variable, tf.distribute.DistributedValues)
+    return tuple(variable._values) if is_distributed else ()
+
+
+def _is_synced_on_read(variable: Any) -> bool:
+    return bool(variable.synchronization == tf.VariableSynchronization.ON_READ)
 
 
 def _new_generator(algorithm: int, state: NDArray[Any]) -> Any:
@@ -82,7 +93,41 @@ class _TensorFlow(Backend):
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype.base_dtype.name)
 
+    def placement(self, tensor: Any) -> str:
+        return str(len(_copies(tensor))) if len(_copies(tensor)) > 1 else ""
+
+    def replicas(self, variable: Any) -> NDArray[Any] | None:
+        copies = _copies(variable)
+        if not copies or variable.trainable:
+            return None
+        is_own = _is_synced_on_read(variable)
+        if not is_own and len(copies) == 1:
+            return None
+        first, *rest = values = [self.to_numpy(copy) for copy in copies]
+        return np.stack(values) if is_own or any((first != v).any() for v in rest) else None
+
+    def combined(self, variable: Any, replicas: NDArray[Any]) -> NDArray[Any]:
+        how = variable.aggregation.name if _is_synced_on_read(variable) else None
+        if how not in ("SUM", "MEAN"):
+            return replicas[0, ...]
+        total = replicas.sum(0) if how == "SUM" else replicas.mean(0)
+        return np.asarray(total, replicas.dtype)
+
+    def assign_replicas(self, variable: Any, replicas: NDArray[Any]) -> None:
+        if len(_copies(variable)) == len(replicas):
+            for index, copy in enumerate(_copies(variable)):
+                copy.assign(self.to_tensor(replicas[index, ...]), read_value=False)
+
+    def holding(self, variable: Any) -> Callable[[], object]:
+        pairs = [(copy, copy.read_value()) for copy in _copies(variable) or [variable]]
+        return lambda: [copy.assign(value) for copy, value in pairs]
+
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if copies := _copies(tensor):
+            # Reading it through the strategy would wait for every other worker to do the same.
+            if _is_synced_on_read(tensor):
+                return self.combined(tensor, np.stack([self.to_numpy(copy) for copy in copies]))
+            tensor = copies[0]
         value = tf.convert_to_tensor(tensor)
         if value.dtype == tf.string:
             return np.array(value.numpy(), dtype=object)
@@ -157,7 +202,12 @@ class _TensorFlow(Backend):
 
     def assign(self, variable: Any, array: NDArray[Any], *, adopt: bool) -> None:
         # TensorFlow copies a buffer that it does not own before it writes, so sharing is safe.
-        variable.assign(self.to_tensor(array), read_value=False)
+        copies = _copies(variable)
+        if copies and _is_synced_on_read(variable) and variable.aggregation.name == "SUM":
+            variable.assign(self.to_tensor(array), read_value=False)  # Each takes a share.
+            return
+        for copy in copies or [variable]:
+            copy.assign(self.to_tensor(array), read_value=False)
 
     def eagerly(self) -> AbstractContextManager[Any]:
         return tf.init_scope()  # type: ignore[no-any-return]

@@ -1,12 +1,13 @@
 """PyTorch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kerchive.frameworks.backends.base import Backend
+from kerchive.frameworks.backends.base import Backend, require_all_workers
 from kerchive.frameworks.kinds import Cell, Recipe, Role
 from kerchive.snapshot import dtypes
 
@@ -16,6 +17,25 @@ _CARRIERS = {1: "uint8", 2: "int16"}
 
 def _needs_carrier(dtype: str) -> bool:
     return dtype == "bfloat16" or dtype.startswith("float8")
+
+
+def _is_distributed(tensor: Any) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def _local(tensor: Any) -> Any:
+    """This process's part of a tensor, sharing its memory."""
+    return tensor.detach().to_local() if _is_distributed(tensor) else tensor.detach()
+
+
+def _spread_like(source: Any, tensor: Any) -> Any:
+    if not _is_distributed(tensor):
+        return source.to(tensor)
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    # Every process has the whole value, so none needs to send it.
+    return distribute_tensor(source, tensor.device_mesh, placements, src_data_rank=None)
 
 
 def _new_dtype(name: str) -> Any:
@@ -38,15 +58,21 @@ def _set_generator_states(states: dict[str, Any]) -> None:
 GLOBAL_GENERATOR = Cell(_generator_states, _set_generator_states)
 
 
+def _dense(tensor: Any) -> Any:
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
 def gradient_cell(parameter: Any) -> Cell:
     def get() -> NDArray[Any] | None:
-        return None if parameter.grad is None else BACKEND.to_numpy(parameter.grad.to_dense())
+        return None if parameter.grad is None else BACKEND.to_numpy(_dense(parameter.grad))
 
     def put(array: NDArray[Any] | None) -> None:
         # A gradient that does not fit belongs to a variable that was left out as well.
         fits = array is not None and array.shape == tuple(parameter.shape)
         parameter.grad = (
-            BACKEND.to_tensor(array).to(parameter) if fits and array is not None else None
+            _spread_like(BACKEND.to_tensor(array), parameter)
+            if fits and array is not None
+            else None
         )
 
     return Cell(get, put)
@@ -78,9 +104,22 @@ class _Torch(Backend):
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype).removeprefix("torch.")
 
+    def is_sharded(self, tensor: Any) -> bool:
+        return _is_distributed(tensor) and not all(p.is_replicate() for p in tensor.placements)
+
+    def placement(self, tensor: Any) -> str:
+        return f"{tensor.device_mesh.shape} {tensor.placements}" if _is_distributed(tensor) else ""
+
+    def holding(self, variable: Any) -> Callable[[], object]:
+        value = _local(variable).to("cpu", copy=True)
+        return lambda: _local(variable).copy_(value)
+
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         dtype = self.dtype_of(tensor)
-        host = tensor.detach().cpu().resolve_conj()
+        if self.is_sharded(tensor):
+            require_all_workers()
+            tensor = tensor.detach().full_tensor()
+        host = _local(tensor).cpu().resolve_conj()
         if _needs_carrier(dtype):
             host = host.view(getattr(torch, _CARRIERS[host.element_size()]))
         return host.numpy().view(dtypes.NUMERIC[dtype])  # type: ignore[no-any-return]
@@ -123,7 +162,9 @@ class _Torch(Backend):
         return bool(variable.requires_grad)
 
     def assign(self, variable: Any, array: NDArray[Any], *, adopt: bool) -> None:
-        if adopt and variable.device.type == "cpu":
+        if _is_distributed(variable):
+            _local(variable).copy_(_local(_spread_like(self.to_tensor(array), variable)))
+        elif adopt and variable.device.type == "cpu":
             variable.data = self.to_tensor(array)
         else:
             with torch.no_grad():

@@ -151,6 +151,11 @@ class Keras3Layers(Layers):
             )
         return generators
 
+    def generators_in_use(self) -> dict[str, Cell]:
+        state = self._objects.private("backend.common.global_state")
+        is_made = state.get_global_attribute(_GLOBAL_SEED) is not None
+        return {n: c for n, c in self.global_generators(None).items() if n != "keras" or is_made}
+
     def kept_gradients(self, model: Any) -> list[tuple[Any, Cell]]:
         if self._objects.backend.name != "torch" or not model.compiled:
             return []

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
@@ -46,10 +46,17 @@ class Keras3Variables(Variables):
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         if not self._is_keras(variable):
             super().write(variable, array, adopt=adopt)
-        elif self._backend.name == "jax" or getattr(variable, "_layout", None) is not None:
-            variable._direct_assign(self._backend.to_tensor(array))
-        else:
+        elif self._backend.name != "jax":
             self._backend.assign(variable._value, array, adopt=adopt)
+        elif variable._value is not None and self._backend.placement(variable._value):
+            variable._direct_assign(self._backend.like(array, variable._value))  # type: ignore[attr-defined]
+        else:
+            variable._direct_assign(self._backend.to_tensor(array))
+
+    def holding(self, variable: Any) -> Callable[[], object]:
+        if self._backend.name == "jax" and self._is_keras(variable):
+            return functools.partial(variable._direct_assign, self.native(variable))
+        return super().holding(variable)
 
     def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
         if self._backend.name != "jax" or not adopt:

@@ -1,0 +1,100 @@
+"""A save on several workers: all give what they have, and the chief alone writes."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import msgspec
+from numpy.typing import NDArray
+
+from kerchive.capture import ranks
+from kerchive.capture.codec import LiveTensors
+from kerchive.cluster import Team
+from kerchive.errors import UsageError, printable
+from kerchive.frameworks.backends.base import gathering
+from kerchive.snapshot import Snapshot
+
+_GATHER, _WORKING, _DONE = "gather", "working", "done"
+
+
+def merge(team: Team, snapshot: Snapshot) -> None:
+    """Add to the chief's snapshot what differs on the other workers and devices."""
+    tensors = cast(LiveTensors, snapshot.tensors)
+    merger = ranks.Merger(snapshot.manifest, tensors)
+    if team.size == 1:
+        if tensors.sharded:
+            raise UsageError(
+                f"{printable(tensors.sharded[0])} is spread over several processes, so one of "
+                "them cannot save it. Make the call on every worker, without cluster=False."
+            )
+        merger.add([({}, tensors.replicas)])
+        return
+
+    def compare(outlines: list[Any]) -> list[list[str]]:
+        return merger.compare(msgspec.convert(outlines, list[ranks.Outline]))
+
+    def add(sent: list[Any]) -> None:
+        merger.add([(_each(ranks.unpack, own), _each(ranks.unpack, rest)) for own, rest in sent])
+
+    wanted = team.meet(ranks.outline(snapshot.manifest, tensors), compare)[team.rank]
+    own = dict(zip(wanted, tensors.read(wanted), strict=True))
+    team.meet([_each(ranks.pack, own), _each(ranks.pack, tensors.replicas)], add)
+
+
+def _each(convert: Callable[[Any], Any], items: dict[str, Any]) -> dict[str, Any]:
+    return {path: convert(item) for path, item in items.items()}
+
+
+class Lead:
+    """The chief at work. It calls on the others for each sharded tensor, and keeps them posted."""
+
+    def __init__(self, team: Team, live: Snapshot | None = None) -> None:
+        self._team = team
+        self._live = live
+        self._sharded = {path: number for number, path in enumerate(_sharded(live))}
+        self._heard_from = time.monotonic()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return dataclasses.replace(cast(Snapshot, self._live), tensors=self)
+
+    def _tell(self, *order: Any) -> None:
+        self._team.meet(None, lambda _: order)
+        self._heard_from = time.monotonic()
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        arrays = []
+        for path in paths:
+            if path in self._sharded:
+                self._tell(_GATHER, self._sharded[path])
+            arrays += cast(Snapshot, self._live).tensors.read([path])
+        return arrays
+
+    def still_working(self) -> None:
+        """Keeps the others from timing out on a long write."""
+        if time.monotonic() - self._heard_from > min(self._team.timeout / 10, 5):
+            self._tell(_WORKING, None)
+
+
+def led(team: Team, live: Snapshot | None, work: Callable[[Lead], Any]) -> Any:
+    """Run `work` on the chief while the others serve it. Its result is plain data for all."""
+    if team.is_chief:
+        result = work(Lead(team, live))
+        return team.meet(None, lambda _: (_DONE, result))[1]
+    while (order := team.meet())[0] != _DONE:
+        if order[0] == _GATHER:
+            cast(Snapshot, live).tensors.read([_sharded(live)[order[1]]])
+    return order[1]
+
+
+def _sharded(live: Snapshot | None) -> list[str]:
+    return [] if live is None else cast(LiveTensors, live.tensors).sharded
+
+
+@contextlib.contextmanager
+def task(team: Team, what: str) -> Iterator[None]:
+    """One call on all workers, during which tensors that span them may be gathered."""
+    with team.together(what), gathering(team.size > 1):
+        yield

@@ -1,0 +1,37 @@
+"""Places in a walk that stand for no object of their own."""
+
+import collections
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Branch:
+    """A place in the walk that has named children, and nothing of its own."""
+
+    children: dict[str, Any]
+
+
+def in_place(old: Any, new: Any) -> Any:
+    """Refill `old` where it can hold `new`, as the caller may have other names for it."""
+    if type(old) is not type(new):
+        return new
+    if isinstance(old, np.ndarray):
+        if old.shape != new.shape or old.dtype != new.dtype or not old.flags.writeable:
+            return new
+        old[...] = new
+    elif isinstance(old, dict):
+        # Not further in: the same placeholder may stand under several keys.
+        old.clear()
+        old.update(new)
+    elif isinstance(old, list | collections.deque):
+        old.clear()
+        old.extend(new)
+    elif isinstance(old, set):
+        old.clear()
+        old.update(new)
+    else:
+        return new
+    return old

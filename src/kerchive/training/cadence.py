@@ -1,0 +1,69 @@
+"""When to save. On several workers, the chief's clock counts, and anyone's SIGTERM."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from kerchive.cluster import Team
+from kerchive.errors import UsageError
+from kerchive.training.keep import require_count
+from kerchive.training.termination import Termination
+
+# Asking after every step would slow short steps down.
+_POLL_SECONDS = 0.25
+_MOST_STEPS_BETWEEN_POLLS = 50
+
+
+@dataclass(frozen=True)
+class Cadence:
+    steps: int | None
+    epochs: int | None
+    seconds: float | None
+
+    def __post_init__(self) -> None:
+        require_count("every_steps", self.steps)
+        require_count("every_epochs", self.epochs)
+        is_number = isinstance(self.seconds, int | float) and not isinstance(self.seconds, bool)
+        if self.seconds is not None and not (is_number and 0 < self.seconds < math.inf):
+            raise UsageError(f"every_seconds= takes a positive number, but got {self.seconds!r}.")
+
+    def is_due_between(self, earlier: int, step: int) -> bool:
+        return self.steps is not None and step // self.steps > earlier // self.steps
+
+    def is_due_after(self, epochs: int) -> bool:
+        every = self.epochs or (None if self.steps or self.seconds else 1)
+        return every is not None and epochs % every == 0
+
+
+class Clock:
+    def __init__(self, seconds: float | None, team: Team, termination: Termination) -> None:
+        self._seconds = seconds or math.inf
+        self._team = team
+        self._termination = termination
+        self._polled = time.monotonic()
+        self._gap = self._until_poll = 1
+        self.restart()
+
+    def restart(self) -> None:
+        self._due = time.monotonic() + self._seconds
+
+    def look(self, *, is_writing: bool, now: bool = False) -> tuple[bool, bool]:
+        """Whether it is time to save, and whether to exit. All workers get the same answer."""
+        if self._team.size == 1:
+            return not is_writing and time.monotonic() >= self._due, self._termination.is_asked
+        self._until_poll -= 1
+        if self._until_poll > 0 and not now:
+            return False, False
+
+        def decide(asked: list[bool]) -> list[Any]:
+            moment = time.monotonic()
+            per_step = (moment - self._polled) / (self._gap - self._until_poll)
+            fitting = int(min(_POLL_SECONDS, self._seconds) / max(per_step, 1e-6))
+            self._polled = moment
+            gap = max(1, min(fitting, 2 * self._gap, _MOST_STEPS_BETWEEN_POLLS))
+            return [not is_writing and moment >= self._due, any(asked), gap]
+
+        is_due, is_asked, self._gap = self._team.poll("train", self._termination.is_asked, decide)
+        self._until_poll = self._gap
+        return is_due, is_asked

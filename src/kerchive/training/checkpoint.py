@@ -1,0 +1,135 @@
+"""The callback."""
+
+import warnings
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from kerchive import frameworks
+from kerchive.api import templates
+from kerchive.cluster import TIMEOUT_SECONDS, ClusterChoice
+from kerchive.errors import CheckpointWarning, UsageError
+from kerchive.frameworks.training import running_fit
+from kerchive.frameworks.training.public_loop import PublicLoop
+from kerchive.training.cadence import Cadence
+from kerchive.training.disguise import Disguised
+from kerchive.training.keep import Keep
+from kerchive.training.resuming import Resumed
+from kerchive.training.run import DEFAULT_KEEP, Run
+from kerchive.training.session import Session, Settings
+
+
+class Checkpoint(Disguised):
+    """A Keras callback that makes `fit` safe to kill: run the script again, and it goes on.
+
+    It saves at each epoch's end unless told otherwise, on SIGTERM, and when training ends.
+
+    Args:
+        url: The run's folder, on any store. Each `fit` needs its own.
+        every_steps: Save after every so many batches.
+        every_epochs: Save after every so many epochs.
+        every_seconds: Save when this long has passed since the last save.
+        keep: Which checkpoints stay. None keeps all.
+        filename: A template with `{step}`, `{epoch}` and any metric, or one fixed name.
+        state: Anything else to save and restore, as for `save`. Plain data is put into this dict.
+        metadata: Plain data for each file, such as hyperparameters.
+        code: Also store the source of your classes.
+        architecture: False stores the state alone.
+        background: False stalls training until each write is done, and holds no copy of the state.
+        resume: False starts afresh, and refuses a folder that has checkpoints.
+        verbose: False leaves out the line that says where it resumed.
+        storage_options: Options for the driver of a URL's store.
+        cluster: As for `save`.
+        timeout: Seconds to wait for another worker.
+
+    Attributes:
+        run: The `Run` that holds the checkpoints.
+        resumed: Where the last `fit` went on from, and whether exactly. None if it started afresh.
+    """
+
+    keras_base = "callbacks.Callback"
+
+    def __init__(
+        self,
+        url: Any,
+        *,
+        every_steps: int | None = None,
+        every_epochs: int | None = None,
+        every_seconds: float | None = None,
+        keep: Keep | None = DEFAULT_KEEP,
+        filename: str = templates.DEFAULT,
+        state: MutableMapping[str, Any] | None = None,
+        metadata: Any = None,
+        code: bool = False,
+        architecture: bool = True,
+        background: bool = True,
+        resume: bool = True,
+        verbose: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        cluster: ClusterChoice = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        super().__init__()
+        if state is not None and not (
+            isinstance(state, MutableMapping)
+            and all(isinstance(key, str) and not key.startswith("kerchive.") for key in state)
+        ):
+            raise UsageError(
+                'state= takes a dict with text keys that do not start with "kerchive.".'
+            )
+        self.run = Run(
+            url,
+            keep=keep,
+            filename=filename,
+            storage_options=storage_options,
+            cluster=cluster,
+            timeout=timeout,
+        )
+        self.resumed: Resumed | None = None
+        self._settings = Settings(
+            self.run,
+            Cadence(every_steps, every_epochs, every_seconds),
+            {} if state is None else state,
+            *(metadata, code, architecture, background, resume, verbose),
+        )
+        self._model: Any = None
+        self._public: PublicLoop | None = None
+        # Or Keras 2 would copy each step's logs from the device for us.
+        self._supports_tf_logs = True
+
+    @property
+    def model(self) -> Any:
+        return frameworks.unwrapped(self._model)
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = model
+
+    def set_model(self, model: Any) -> None:
+        self._model = model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None, "_public": None}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        fw, self.resumed, self._public = frameworks.of(self.model), None, None
+        loop = running_fit(fw, self.model)
+        if loop is None:
+            warnings.warn(
+                "This training loop is not one that kerchive knows, so Checkpoint saves and "
+                "resumes between epochs alone. For a loop of your own, use kerchive.Run.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+            loop = self._public = PublicLoop(fw, self.model, getattr(self, "params", None) or {})
+        elif sum(isinstance(callback, Checkpoint) for callback in loop.callbacks) > 1:
+            raise UsageError("A fit can resume from one run only. Pass it one Checkpoint.")
+        loop.attach(Session(fw, loop, self, self._settings, lambda r: setattr(self, "resumed", r)))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._public is not None:
+            self._public.end_epoch(logs or {})
+
+    def on_train_end(self, logs: Any = None) -> None:
+        public, self._public = self._public, None
+        if public is not None:
+            public.end_training()

@@ -1,0 +1,311 @@
+"""Ways to call `fit`. Run as a program, it resumes those that its arguments name."""
+
+import dataclasses
+import json
+import random
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import flavours
+import kerchive
+from zoo.base import FLAVOUR, IS_KERAS3, data, keras, layers, values
+
+X, Y = data(44, 4), data(44, 2, seed=1)
+VALIDATION = data(12, 4, seed=2), data(12, 2, seed=3)
+BATCH = 8
+ON_TF = ("tensorflow", "tf_keras")
+NOT_TF = ("jax", "torch")
+# The batches that the datasets here have loaded.
+LOADED = []
+
+
+@dataclasses.dataclass
+class Fit:
+    make: Callable
+    # The steps to resume from. An epoch has 6 unless the case says otherwise.
+    steps: tuple
+    # Words from the reason, if it cannot be exact.
+    inexact: str | None
+
+
+FITS = {}
+
+
+def fit_case(on=flavours.ALL, steps=(14, 12), inexact=None):
+    def register(make):
+        if FLAVOUR in on:
+            FITS[make.__name__] = Fit(make, steps, inexact)
+        return make
+
+    return register
+
+
+def network(optimizer="adam", dropout=0.25, **options):
+    stack = [layers.Dense(8, "tanh"), layers.BatchNormalization(), layers.Dropout(dropout)]
+    model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(2)])
+    model.compile(optimizer, "mse", metrics=["mae"], **options)
+    return model
+
+
+def batches():
+    """Arrays as each Keras can resume them."""
+    if IS_KERAS3:
+        return {"x": X, "y": Y, "batch_size": BATCH}
+    return {"x": kerchive.Batches(X, Y, batch_size=BATCH, seed=3)}
+
+
+class Noise(keras.callbacks.Callback):
+    """Draws from the global generators, and keeps its own counts with no get_state."""
+
+    def __init__(self):
+        super().__init__()
+        self.begun, self.drawn, self.schedule = 0, [], Counter()
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.begun += 1
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.drawn.append(random.random() + np.random.random())
+        self.schedule.calls += 1
+
+    def on_epoch_end(self, epoch, logs=None):
+        logs["noise"] = sum(self.drawn) + self.begun + self.schedule.calls
+
+
+class Counter:
+    def __init__(self):
+        self.calls = 0
+
+
+@fit_case(steps=(1, 14, 12, 17))
+def arrays_and_callbacks():
+    calls = keras.callbacks
+    others = [
+        Noise(),
+        calls.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+        calls.ReduceLROnPlateau(patience=1, min_delta=0.5, factor=0.5),
+        calls.EarlyStopping(patience=3, min_delta=0.5, restore_best_weights=True),
+    ]
+    return network(), batches() | {"validation_data": VALIDATION, "callbacks": others, "epochs": 9}
+
+
+@fit_case(steps=(10, 12))
+def several_steps_in_an_execution():
+    return network(steps_per_execution=4), batches()
+
+
+@fit_case(steps=(7, 8, 10))
+def epochs_shorter_than_the_data():
+    options = {"x": X, "y": Y, "batch_size": 4, "shuffle": IS_KERAS3, "steps_per_epoch": 4}
+    return network(), options | {"epochs": 5}
+
+
+@fit_case(steps=(15,))
+def moving_average_and_accumulation():
+    extra = {"gradient_accumulation_steps": 4} if IS_KERAS3 else {}
+    return network(keras.optimizers.Adam(0.05, use_ema=True, ema_momentum=0.5, **extra)), batches()
+
+
+class Unbuilt(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = layers.Dense(5, "tanh"), layers.Dense(2)
+
+    def call(self, x):
+        return self.head(self.hidden(x))
+
+
+@fit_case(steps=(14,))
+def subclass_that_runs_eagerly():
+    model = Unbuilt()
+    model.compile("adam", "mse", metrics=["mae"], run_eagerly=True)
+    return model, batches()
+
+
+class Shuffling(keras.utils.Sequence):
+    """As most tutorials write it."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.x, self.y = X.copy(), Y.copy()
+        self.order = np.arange(len(X))
+        self.on_epoch_end()
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        LOADED.append(index)
+        rows = self.order[index * BATCH :][:BATCH]
+        return self.x[rows], self.y[rows]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+class ShufflingInPlace(Shuffling):
+    def on_epoch_end(self):
+        rows = np.random.permutation(len(X))
+        self.x, self.y = self.x[rows], self.y[rows]
+
+
+class Augmenting(Shuffling):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + np.random.random(), y
+
+
+@fit_case()
+def sequence():
+    return network(), {"x": Shuffling(), "validation_data": Shuffling()}
+
+
+@fit_case(steps=(16,))
+def sequence_in_order():
+    return network(), {"x": ShufflingInPlace(), "shuffle": False}
+
+
+@fit_case(on=flavours.KERAS3)
+def sequence_with_workers():
+    return network(), {"x": Shuffling(workers=2)}
+
+
+@fit_case(on=NOT_TF, steps=(14,))
+def sequence_that_augments():
+    return network(), {"x": Augmenting()}
+
+
+@fit_case(on=ON_TF, steps=(14,), inexact="seed each batch")
+def sequence_that_augments_ahead():
+    return network(), {"x": Augmenting()}
+
+
+class Endless(keras.utils.Sequence):
+    num_batches = None
+
+    def __getitem__(self, index):
+        return data(BATCH, 4, seed=index), Y[:BATCH]
+
+
+@fit_case(on=flavours.KERAS3, steps=(14,))
+def endless_sequence():
+    return network(), {"x": Endless(), "steps_per_epoch": 6}
+
+
+def dataset(arrays=(X, Y), seed=5):
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices(arrays).shuffle(20, seed=seed).batch(BATCH)
+
+
+@fit_case(on=("jax", *ON_TF))
+def tf_data():
+    validation = {"validation_data": dataset(VALIDATION), "validation_steps": 1}
+    return network(), {"x": dataset().prefetch(2), **validation}
+
+
+@fit_case(on=ON_TF)
+def repeating_tf_data():
+    return network(steps_per_execution=2), {"x": dataset().repeat(), "steps_per_epoch": 4}
+
+
+@fit_case(on=ON_TF, steps=(3, 14))
+def tf_data_of_unknown_length():
+    return network(), {"x": dataset().cache().filter(lambda x, y: True)}
+
+
+@fit_case(on=ON_TF, steps=(14,), inexact="stateless")
+def tf_data_that_augments():
+    import tensorflow as tf
+
+    return network(), {"x": dataset().map(lambda x, y: (x + tf.random.normal(()), y))}
+
+
+def loader(**options):
+    import torch
+
+    class Jittered(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            LOADED.append(index)
+            x, y = super().__getitem__(index)
+            return x + torch.rand(()), y
+
+    samples = Jittered(torch.from_numpy(X), torch.from_numpy(Y))
+    return torch.utils.data.DataLoader(samples, BATCH, shuffle=True, **options)
+
+
+@fit_case(on=NOT_TF)
+def data_loader():
+    import torch
+
+    torch.manual_seed(0)
+    return network(), {"x": loader()}
+
+
+@fit_case(on=("torch",), steps=(10, 8))
+def data_loader_with_workers_and_a_generator():
+    import torch
+
+    options = {"num_workers": 2, "generator": torch.Generator().manual_seed(1)}
+    return network(), {"x": loader(**options), "steps_per_epoch": 3, "epochs": 5}
+
+
+@fit_case(steps=(14,), inexact="generator")
+def generator():
+    forever = ((X[:BATCH] + n, Y[:BATCH]) for n in range(1000))
+    return network(), {"x": forever, "steps_per_epoch": 6}
+
+
+@fit_case(on=("tf_keras",), steps=(14,), inexact="kerchive.Batches")
+def shuffled_arrays():
+    return network(), {"x": X, "y": Y, "batch_size": BATCH}
+
+
+def seed_everything(seed=0):
+    if not IS_KERAS3:
+        keras.backend.experimental.enable_tf_random_generator()
+    keras.utils.set_random_seed(seed)
+
+
+def outcome(model, history):
+    slots = model.optimizer.variables
+    return {
+        "variables": [v.tobytes().hex() for v in values([*model.weights, *slots])],
+        "history": {name: list(map(float, found)) for name, found in history.history.items()},
+        "epochs": history.epoch,
+    }
+
+
+def run(name, checkpoint, *, first=True, **changes):
+    seed_everything()
+    model, options = FITS[name].make()
+    others = options.pop("callbacks", [])
+    ours = [checkpoint] if checkpoint else []
+    options |= {"callbacks": ours + others if first else others[::-1][:1] + others[:-1] + ours}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        history = model.fit(**{"epochs": 4, "verbose": 0} | options | changes)
+    if not IS_KERAS3:
+        keras.backend.experimental.disable_tf_random_generator()
+    return outcome(model, history)
+
+
+def main(*folders):
+    for folder in map(Path, folders):
+        LOADED.clear()
+        try:
+            checkpoint = kerchive.Checkpoint(folder, every_epochs=100, verbose=False)
+            found = run(folder.parent.name, checkpoint, first=False)
+            found |= {"resumed": dataclasses.asdict(checkpoint.resumed), "loaded": LOADED}
+        except Exception:
+            found = {"error": traceback.format_exc()}
+        (folder / "outcome.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

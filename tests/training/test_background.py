@@ -1,0 +1,74 @@
+"""Saves that write on another thread."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import flavours
+import kerchive
+from kerchive import Run
+from zoo.base import X, Y, assert_same, compiled, mlp, values
+
+
+class Gate:
+    """A file that takes no bytes until it is opened."""
+
+    def __init__(self):
+        self.opened, self.content = threading.Event(), bytearray()
+
+    def write(self, data):
+        assert self.opened.wait(120)
+        self.content += data
+
+
+def test_a_background_save_holds_the_state_as_it_was(path):
+    model, state, gate = compiled(mlp(300, inputs=4)), {"array": np.zeros(300_000)}, Gate()
+    model.train_on_batch(X, np.tile(Y, 150))
+    expected = values(model.weights)
+    future = kerchive.save_async(model, gate, state=state)
+    model.train_on_batch(X, np.tile(Y, 150))
+    state["array"] += 1
+    assert not future.done()
+    gate.opened.set()
+    # The next one uses the same memory, so it must wait.
+    kerchive.save_async(model, path.with_name("next.h5"), state=state)
+    assert future.done()
+    path.write_bytes(gate.content)
+    kerchive.restore(model, path, state=state)
+    assert_same(values(model.weights), expected)
+    assert not state["array"].any()
+
+
+@pytest.mark.only("jax")
+def test_a_failed_write_is_raised_once_by_whatever_comes_next(path):
+    model = mlp()
+    path.touch()
+    for after in (lambda: kerchive.save(model, path), Run(path.parent).wait):
+        kerchive.save_async(model, path / "below a file.h5")
+        with pytest.raises(kerchive.StoreError, match="below a file"):
+            after()
+    assert isinstance(kerchive.save_async(model, path / "x.h5").exception(), kerchive.StoreError)
+    assert Run(path.parent).save(1, model, background=True).result().tensors == 4
+
+
+@pytest.mark.only("jax")
+def test_the_interpreter_waits_for_a_write_and_fails_if_it_does(path):
+    program = """if True:
+        import io, sys, time, keras, kerchive
+
+        class Slow(io.FileIO):
+            def write(self, data):
+                time.sleep(0.2)
+                return super().write(data)
+
+            def flush(self):
+                if not self.closed:
+                    raise OSError("the disk is on fire")
+
+        kerchive.save_async(keras.Sequential(), Slow(sys.argv[1], "w"), state={"a": b"x" * 999})
+    """
+    with flavours.start("-c", program, path) as process:
+        errors = process.communicate(timeout=300)[1]
+    assert (process.returncode, "the disk is on fire" in errors) == (1, True), errors
+    assert kerchive.open(path).state == {"a": b"x" * 999}

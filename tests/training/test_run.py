@@ -1,0 +1,181 @@
+"""A run's folder: names, pruning and damage."""
+
+import math
+import os
+import uuid
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import crafting
+import kerchive
+from kerchive import Keep, Run
+from zoo.base import X, Y, mlp
+
+pytestmark = pytest.mark.only("jax")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return mlp()
+
+
+@pytest.fixture(params=["local", "memory"])
+def url(request, tmp_path):
+    return tmp_path / "a run" if request.param == "local" else f"memory://runs/{uuid.uuid4()}"
+
+
+def fill(run, model, losses):
+    for step, loss in enumerate(losses, 1):
+        model.layers[-1].bias.assign(np.full(2, step, "float32"))
+        run.save(step, model, metrics={"val_loss": loss}, epoch=step, state={"step": step})
+
+
+def step_of(model):
+    return int(model.layers[-1].bias.numpy()[0])
+
+
+def damage(file):
+    crafting.flip(file, crafting.offset_of(file, "kerchive/tensors/@state/filler"))
+
+
+def test_a_custom_loop_saves_finds_restores_and_deletes(model, url):
+    run = Run(url, keep=Keep(last=2, best=1, every=4))
+    assert (run.latest(), run.best(), run.list(), run.restore(model)) == (None, None, [], None)
+    fill(run, model, [0.9, 0.2, math.nan, 0.5, 0.2, 0.7, math.inf])
+    again, fresh, state = Run(url), mlp(), {"step": 0}
+    assert again.steps() == [2, 4, 6, 7]
+    assert (again.latest().metrics, again.best().step) == ({"val_loss": math.inf}, 2)
+    assert again.best("val_loss", "max").step == 7
+    assert again.restore(fresh, state=state).step == state["step"] == step_of(fresh) == 7
+    assert again.restore(fresh, 4).step == step_of(fresh) == 4
+    assert step_of(kerchive.load(again.best())) == 2
+    again.delete(7)
+    assert step_of(kerchive.load(url)) == kerchive.restore(fresh, url).step == 6
+    assert (kerchive.open(url).step, kerchive.verify(url).tensors) == (6, 12)
+    with pytest.raises(kerchive.NotFoundError, match="Its steps: 2, 4, 6"):
+        again.restore(fresh, 5)
+
+
+@pytest.mark.parametrize(
+    ("filename", "last"),
+    [
+        ("checkpoint.h5", "checkpoint.h5"),
+        ("{step}", "11"),
+        ("[é] {epoch:02d}-{val_loss:.2f}.h5", "[é] 11-0.50.h5"),
+    ],
+)
+def test_the_file_name_is_the_users(model, tmp_path, filename, last):
+    fill(Run(tmp_path, filename=filename, keep=Keep(last=2)), model, [0.5] * 11)
+    assert len(os.listdir(tmp_path)) == (1 if filename == last else 2)
+    assert Run(tmp_path, filename=filename).latest().name == last
+    assert step_of(kerchive.load(tmp_path)) == 11
+
+
+def test_files_that_are_not_the_runs_are_neither_pruned_nor_replaced(model, tmp_path):
+    kerchive.save(model, tmp_path / "step-000000000.h5")
+    kerchive.save(model, tmp_path / "step-000000009.h5")
+    Run(tmp_path, filename="other-{step}.h5").save(1, model)
+    for name in ("notes.txt", "step-1.h5", "step-000000001.h5.bak"):
+        (tmp_path / name).write_text("mine")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    run = Run(tmp_path, keep=Keep(last=1))
+    fill(run, model, [0.1, 0.2, 0.3])
+    with pytest.raises(kerchive.ExistsError, match="not saved by a run"):
+        run.save(9, model)
+    assert run.steps() == [3]
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_damaged_checkpoints_are_reported_and_passed_over(model, tmp_path):
+    run = Run(tmp_path, keep=None)
+    for step in (1, 2, 3):
+        run.save(step, model, state={"filler": np.full(9, step)}, metrics={"val_loss": -step})
+    first, second, third = (tmp_path / saved.name for saved in run)
+    damage(second)
+    third.write_bytes(third.read_bytes()[:-100])
+    state = {"filler": None}
+    for find in (lambda: run.restore(model, state=state), run.latest, run.best):
+        with pytest.warns(kerchive.CheckpointWarning) as caught:
+            assert find().step == 1
+        assert all(f.name in "".join(str(w.message) for w in caught) for f in (second, third))
+    with pytest.raises(kerchive.CorruptError) as caught:
+        kerchive.verify(tmp_path)
+    assert caught.value.damaged == (second.name, third.name)
+    damage(first)
+    for find in (lambda: run.restore(model, state=state), run.latest):
+        with pytest.raises(kerchive.CorruptError, match="No checkpoint"):
+            find()
+
+
+def test_damaged_newer_files_do_not_push_the_good_ones_out(model, tmp_path):
+    for step in (10, 20, 30):
+        Run(tmp_path).save(step, model, state={"filler": np.ones(9)})
+    for saved in Run(tmp_path).list()[1:]:
+        damage(saved.url)
+    run = Run(tmp_path, keep=Keep(last=2))
+    with pytest.warns(kerchive.CheckpointWarning):
+        run.restore(model, state={"filler": None})
+    run.save(11, model)
+    assert run.steps() == [10, 11, 20, 30]
+
+
+def test_a_store_that_cannot_be_listed_is_no_fresh_start(model, path):
+    path.write_text("a file, and not a folder")
+    for call in (Run(path).latest, Run(path).list, lambda: Run(path).restore(model)):
+        with pytest.raises(kerchive.StoreError, match="Could not list"):
+            call()
+
+
+def test_a_newer_format_is_not_taken_for_damage(model, tmp_path):
+    fill(run := Run(tmp_path), model, [0.1, 0.2])
+    with crafting.editing(run.latest().url) as manifest:
+        manifest["format_version"] = 99
+    with pytest.raises(kerchive.VersionError):
+        run.restore(model)
+
+
+@given(
+    st.lists(
+        st.floats(allow_infinity=False, width=16) | st.just(math.nan), min_size=1, max_size=12
+    ),
+    *(st.integers(1, 3), st.integers(1, 3), st.integers(2, 5), st.sampled_from(["min", "max"])),
+)
+def test_pruning_after_each_save_keeps_the_union(losses, last, best, every, mode):
+    keep, kept = Keep(last=last, best=best, every=every, mode=mode), []
+    for step, loss in enumerate(losses, 1):
+        kept = keep.select(
+            [*kept, kerchive.Saved(step, None, {"val_loss": loss}, 0, 0, "", "", {})]
+        )
+    steps = range(1, len(losses) + 1)
+    rated = [step for step in steps if not math.isnan(losses[step - 1])]
+    rated.sort(key=lambda step: losses[step - 1], reverse=mode == "max")
+    assert {s.step for s in kept} == {*steps[-last:], *rated[:best], *steps[every - 1 :: every]}
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda: Keep(), "keep=None"),
+        (lambda: Keep(last=-1), "whole number"),
+        (lambda: Keep(best=1, monitor="bleu"), "mode="),
+        (lambda: Run("r", keep=3), "takes a Keep"),
+        (lambda: Run("r", filename="a/{step}.h5"), "without a folder"),
+        (lambda: Run("r", filename="{step:x}.h5"), "decimal"),
+        (lambda: Run("r", filename="{}.h5"), "a field must be"),
+        (lambda: Run("r", filename="{step}.keras"), "cannot resume"),
+        (lambda: Run("r", filename="one.h5", keep=Keep(best=1)), "put the step in the name"),
+        (lambda: Run("r").save(mlp(), 1), "step must be a whole number"),
+        (lambda: Run("r").save(1, mlp(), metrics={"loss": [1, 2]}), "not a named number"),
+        (lambda: kerchive.Checkpoint("r", every_steps=0), "whole number"),
+        (lambda: kerchive.Checkpoint("r", every_seconds="5"), "positive number"),
+        (lambda: kerchive.Batches(X, Y[:3]), "one length"),
+    ],
+)
+def test_bad_arguments_say_what_to_do(tmp_path, monkeypatch, call, advice):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(kerchive.UsageError, match=advice):
+        call()
+    assert os.listdir() == []
