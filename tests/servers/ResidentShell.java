@@ -24,6 +24,8 @@ public class ResidentShell {
         int status = ToolRunner.run(new Configuration(), new FsShell(), arguments);
         var answer = status + "\0" + output + "\0" + errors;
         Channels.newOutputStream(client).write(answer.getBytes(StandardCharsets.UTF_8));
+      } catch (IOException clientWasKilled) {
+        clientWasKilled.printStackTrace(log);
       }
     }
   }
