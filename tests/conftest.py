@@ -21,9 +21,15 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--keras", choices=flavours.ALL, default="jax", help="the Keras to test")
     parser.addoption("--services", action="store_true", help="run the tests that need servers")
+    parser.addoption("--cluster", action="store_true", help="run the tests that start workers")
 
 
 def pytest_configure(config):
+    if config.getoption("--cluster") and "KERCHIVE_CONFINED" not in os.environ:
+        raise pytest.UsageError(
+            "Run --cluster through tests/confined.py, as `make test-cluster` does."
+        )
+    config.addinivalue_line("markers", "cluster: starts workers; runs with --cluster alone")
     config.addinivalue_line("markers", "only(*flavours): runs on these flavours of Keras alone")
     config.addinivalue_line("markers", "services: needs a server; runs with --services alone")
     os.environ.update(flavours.environment(config.getoption("--keras")))
@@ -35,8 +41,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def applies(item):
-        if bool(item.get_closest_marker("services")) != config.getoption("--services"):
-            return False
+        for suite in ("services", "cluster"):
+            if bool(item.get_closest_marker(suite)) != config.getoption(f"--{suite}"):
+                return False
         return all(flavours.current() in mark.args for mark in item.iter_markers("only"))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

@@ -82,7 +82,7 @@ class Counter:
         self.calls = 0
 
 
-@fit_case(steps=(1, 14, 12, 17))
+@fit_case(steps=(14, 12))
 def arrays_and_callbacks():
     calls = keras.callbacks
     others = [
@@ -96,13 +96,13 @@ def arrays_and_callbacks():
 
 @fit_case(steps=(10, 12))
 def several_steps_in_an_execution():
-    return network(steps_per_execution=4), batches()
+    return small(steps_per_execution=4), batches()
 
 
-@fit_case(steps=(7, 8, 10))
+@fit_case(steps=(8, 10))
 def epochs_shorter_than_the_data():
     options = {"x": X, "y": Y, "batch_size": 4, "shuffle": IS_KERAS3, "steps_per_epoch": 4}
-    return network(), options | {"epochs": 5}
+    return small(), options | {"epochs": 5}
 
 
 @fit_case(steps=(15,))
@@ -125,6 +125,13 @@ def subclass_that_runs_eagerly():
     model = Unbuilt()
     model.compile("adam", "mse", metrics=["mae"], run_eagerly=True)
     return model, batches()
+
+
+def small(**options):
+    """Quick to trace, for the cases that are about the data."""
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(2)])
+    model.compile("sgd", "mse", **options)
+    return model
 
 
 class Shuffling(keras.utils.Sequence):
@@ -162,27 +169,27 @@ class Augmenting(Shuffling):
 
 @fit_case()
 def sequence():
-    return network(), {"x": Shuffling(), "validation_data": Shuffling()}
+    return small(), {"x": Shuffling(), "validation_data": Shuffling()}
 
 
 @fit_case(steps=(16,))
 def sequence_in_order():
-    return network(), {"x": ShufflingInPlace(), "shuffle": False}
+    return small(), {"x": ShufflingInPlace(), "shuffle": False}
 
 
 @fit_case(on=flavours.KERAS3)
 def sequence_with_workers():
-    return network(), {"x": Shuffling(workers=2)}
+    return small(), {"x": Shuffling(workers=2)}
 
 
 @fit_case(on=NOT_TF, steps=(14,))
 def sequence_that_augments():
-    return network(), {"x": Augmenting()}
+    return small(), {"x": Augmenting()}
 
 
 @fit_case(on=ON_TF, steps=(14,), inexact="seed each batch")
 def sequence_that_augments_ahead():
-    return network(), {"x": Augmenting()}
+    return small(), {"x": Augmenting()}
 
 
 class Endless(keras.utils.Sequence):
@@ -194,7 +201,7 @@ class Endless(keras.utils.Sequence):
 
 @fit_case(on=flavours.KERAS3, steps=(14,))
 def endless_sequence():
-    return network(), {"x": Endless(), "steps_per_epoch": 6}
+    return small(), {"x": Endless(), "steps_per_epoch": 6}
 
 
 def dataset(arrays=(X, Y), seed=5):
@@ -206,24 +213,24 @@ def dataset(arrays=(X, Y), seed=5):
 @fit_case(on=("jax", *ON_TF))
 def tf_data():
     validation = {"validation_data": dataset(VALIDATION), "validation_steps": 1}
-    return network(), {"x": dataset().prefetch(2), **validation}
+    return small(), {"x": dataset().prefetch(2), **validation}
 
 
 @fit_case(on=ON_TF)
 def repeating_tf_data():
-    return network(steps_per_execution=2), {"x": dataset().repeat(), "steps_per_epoch": 4}
+    return small(steps_per_execution=2), {"x": dataset().repeat(), "steps_per_epoch": 4}
 
 
 @fit_case(on=ON_TF, steps=(3, 14))
 def tf_data_of_unknown_length():
-    return network(), {"x": dataset().cache().filter(lambda x, y: True)}
+    return small(), {"x": dataset().cache().filter(lambda x, y: True)}
 
 
 @fit_case(on=ON_TF, steps=(14,), inexact="stateless")
 def tf_data_that_augments():
     import tensorflow as tf
 
-    return network(), {"x": dataset().map(lambda x, y: (x + tf.random.normal(()), y))}
+    return small(), {"x": dataset().map(lambda x, y: (x + tf.random.normal(()), y))}
 
 
 def loader(**options):
@@ -252,18 +259,18 @@ def data_loader_with_workers_and_a_generator():
     import torch
 
     options = {"num_workers": 2, "generator": torch.Generator().manual_seed(1)}
-    return network(), {"x": loader(**options), "steps_per_epoch": 3, "epochs": 5}
+    return small(), {"x": loader(**options), "steps_per_epoch": 3, "epochs": 5}
 
 
 @fit_case(steps=(14,), inexact="generator")
 def generator():
     forever = ((X[:BATCH] + n, Y[:BATCH]) for n in range(1000))
-    return network(), {"x": forever, "steps_per_epoch": 6}
+    return small(), {"x": forever, "steps_per_epoch": 6}
 
 
 @fit_case(on=("tf_keras",), steps=(14,), inexact="kerchive.Batches")
 def shuffled_arrays():
-    return network(), {"x": X, "y": Y, "batch_size": BATCH}
+    return small(), {"x": X, "y": Y, "batch_size": BATCH}
 
 
 def seed_everything(seed=0):

@@ -1,6 +1,7 @@
 """Open a source on every worker: a file, or the newest whole checkpoint of a run."""
 
 import contextlib
+import errno
 import functools
 import io
 import os
@@ -128,7 +129,7 @@ def use_each(source: Place, options: Options, action: Callable[[Contents], None]
 
 
 def _template_in(source: Place, options: Options, failure: StoreError) -> str | None:
-    if not (isinstance(failure, NotFoundError) or "folder" in str(failure)):
+    if not (isinstance(failure, NotFoundError) or failure.errno == errno.EISDIR):
         return None
     with contextlib.suppress(StoreError):
         if places.has_path(source) and (run := shelf.discover(places.Folder(source, options).at)):

@@ -16,7 +16,7 @@ class Datasets:
 
     def __init__(self) -> None:
         self._options = h5p.create(h5p.DATASET_CREATE)
-        self._options.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+        self._options.set_alloc_time(h5d.ALLOC_TIME_LATE)
         self._options.set_fill_time(h5d.FILL_TIME_NEVER)
         self._options.set_obj_track_times(False)
         self._links = h5p.create(h5p.LINK_CREATE)

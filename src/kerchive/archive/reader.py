@@ -81,6 +81,10 @@ class ArchiveFile(Contents):
             self._raise_for(self._damage_in(transfers, advance))
         return [layout.from_bytes(data, tensors[p]) for p, data in zip(paths, raw, strict=True)]
 
+    def raw(self, offset: int, count: int) -> bytearray:
+        self._reader.read_into(offset, [memoryview(content := bytearray(count))])
+        return content
+
     def verify(self) -> None:
         damage: dict[str, str] = {}
         blocks: list[tuple[Block, int]] = []

@@ -10,13 +10,14 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5f, h5p
+from h5py import h5f, h5p, h5s
 
 from kerchive.archive import index, layout, stock_view
 from kerchive.archive.datasets import Datasets
 from kerchive.snapshot import Snapshot, buffers
 
 _PAGE_BYTES = 16 << 10
+_ELEMENT_BYTES = 16
 
 
 class _SparseFile(io.RawIOBase):
@@ -41,6 +42,9 @@ class _SparseFile(io.RawIOBase):
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
         total = len(rest)
+        if total <= _ELEMENT_BYTES and not any(rest):
+            # The element that made HDF5 place a dataset. Each of its records has a signature.
+            self._position, rest = self._position + total, rest[:0]
         while rest:
             number, start = divmod(self._position, _PAGE_BYTES)
             piece, rest = rest[: _PAGE_BYTES - start], rest[_PAGE_BYTES - start :]
@@ -78,16 +82,6 @@ class Skeleton:
     checksums_offset: int
 
 
-def _metadata_estimate(snapshot: Snapshot) -> int:
-    """About what HDF5's own records take, so that they sit together at the start of the file."""
-    tensors = snapshot.manifest.tensors
-    groups = {path.rpartition("/")[0] for path in tensors}
-    estimate = 2048 + 300 * len(tensors) + 200 * len(groups)
-    if view := snapshot.stock_view:
-        estimate += 400 * len(view.layers) + len(view.model_config or "")
-    return estimate
-
-
 def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     image = _SparseFile()
     access = h5p.create(h5p.FILE_ACCESS)
@@ -95,7 +89,6 @@ def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     # From this version on, HDF5 checksums its own records.
     access.set_libver_bounds(h5f.LIBVER_V110, h5f.LIBVER_V110)
     access.set_alignment(1, buffers.ALIGNMENT)
-    access.set_meta_block_size(_metadata_estimate(snapshot))
     creation = h5p.create(h5p.FILE_CREATE)
     creation.set_obj_track_times(False)
     name = f"kerchive-skeleton-{id(image)}".encode()
@@ -106,18 +99,35 @@ def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
 def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes) -> Skeleton:
     datasets = Datasets()
     root = datasets.root(file.id, layout.GROUP, snapshot.manifest.format_version, manifest)
-    manifest_offset = datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)).get_offset()
     tensors = snapshot.manifest.tensors
-    entries = index.length(len(tensors))
-    index_offset = datasets.create(root, layout.INDEX, "uint64", (entries,)).get_offset()
+    text = datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),))
+    offsets = datasets.create(root, layout.INDEX, "uint64", (index.length(len(tensors)),))
+    table = datasets.create(
+        root, layout.CHECKSUMS, "uint64", (layout.first_blocks(tensors)[1] + 1,)
+    )
     top = datasets.group(root, layout.TENSORS)
-    offsets = {
-        p: made.get_offset() for p, made in datasets.tensors(top, tensors) if tensors[p].nbytes
-    }
-    blocks = layout.first_blocks(tensors)[1]
+    made = {path: data for path, data in datasets.tensors(top, tensors) if tensors[path].nbytes}
     if snapshot.stock_view is not None:
         view_checksum = stock_view.add(file.id, snapshot.stock_view, top, datasets.group)
         h5py.Group(root).attrs[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
-    # Last, so that a stream reaches it once every block has been hashed.
-    table = datasets.create(root, layout.CHECKSUMS, "uint64", (blocks + 1,))
-    return Skeleton(image, manifest_offset, index_offset, offsets, table.get_offset())
+
+    # Only now, so that HDF5's records sit together at the start. It makes room on a first write.
+    one, element = h5s.create(h5s.SCALAR), np.zeros(_ELEMENT_BYTES, np.uint8)
+    corners: dict[tuple[int, ...], Any] = {}
+
+    def place(dataset: Any, dtype: str, shape: tuple[int, ...]) -> int:
+        if shape not in corners:
+            corners[shape] = space = dataset.get_space()
+            if shape:
+                space.select_hyperslab((0,) * len(shape), (1,) * len(shape))
+        dataset.write(one, corners[shape], element, layout.hdf5_type(dtype))
+        return int(dataset.get_offset())
+
+    return Skeleton(
+        image,
+        place(text, "uint8", text.shape),
+        place(offsets, "uint64", offsets.shape),
+        {p: place(d, tensors[p].dtype, layout.dataset_shape(tensors[p])) for p, d in made.items()},
+        # Last, so that a stream reaches it once every block has been hashed.
+        place(table, "uint64", table.shape),
+    )

@@ -15,7 +15,9 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.data import CannotRecord, describe
 
 # What Keras hands to every callback when training starts.
-_GIVEN = frozenset({"model", "_model", "params", "validation_data", "_supports_tf_logs", "_chief_worker_only"})
+_GIVEN = frozenset(
+    {"model", "_model", "params", "validation_data", "_supports_tf_logs", "_chief_worker_only"}
+)
 
 # Given an attribute's path and value: whether it has changed since training began.
 HasChanged = Callable[[str, Any], bool]

@@ -87,7 +87,8 @@ def restore(
     built_now: set[Place] = set()
     try:
         walk = Walk(fw, locate=locator, enter=enter)
-        walk.visit(roots)
+        with fw.objects.backend.scope_of(obj):
+            walk.visit(roots)
         if is_model:
             ambient.add_to(walk, saving=False)
         locator.check_renames()

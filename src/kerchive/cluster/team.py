@@ -41,6 +41,8 @@ class Team:
         self.is_chief = self.rank == 0
         self._task = ""
         self._shared: BaseException | None = None
+        # Once a worker has gone silent, there is no use in waiting for it again.
+        self._is_broken = False
 
     @contextlib.contextmanager
     def together(self, task: str) -> Iterator[None]:
@@ -58,7 +60,7 @@ class Team:
             raise
         finally:
             self._task = outer
-            if not outer and not isinstance(self._shared, _Silence | KeyboardInterrupt):
+            if not (outer or self._is_broken or isinstance(self._shared, KeyboardInterrupt)):
                 self._link.part()
 
     def _share(self, link: Link, error: BaseException) -> None:
@@ -146,7 +148,8 @@ class Team:
         return None if link is None else Team(link, self.timeout)
 
     def _silence(self, who: str) -> ClusterError:
-        return _Silence(
+        self._is_broken = True
+        return ClusterError(
             f"Timed out after {self.timeout:g} s waiting for {who} to {self._task}: it has died, "
             f"is stuck, or never made the call. {_ADVICE} If it is only slow, raise timeout=."
         )
@@ -161,14 +164,11 @@ class Team:
         try:
             yield
         except Exception as error:
-            raise _Silence(
+            self._is_broken = True
+            raise ClusterError(
                 f"Lost touch with the other workers while trying to {self._task}; one of them "
                 f"has probably died. {type(error).__name__}: {printable(error, 300)}"
             ) from error
-
-
-class _Silence(ClusterError):
-    """There is no use in waiting for the others again."""
 
 
 ALONE = Team(None)

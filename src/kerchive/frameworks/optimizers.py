@@ -68,7 +68,8 @@ class Optimizers:
         return "build"
 
     def build(self, optimizer: Any, variables: list[Any]) -> None:
-        getattr(optimizer, self._build_method(optimizer))(variables)
+        with self._objects.backend.scope_of(optimizer):
+            getattr(optimizer, self._build_method(optimizer))(variables)
 
     def has_stepped(self, optimizer: Any) -> bool:
         counter = vars(optimizer).get("_iterations")

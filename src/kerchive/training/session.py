@@ -255,7 +255,9 @@ class Session:
         elif self._ending is not None and self._ending.note_changes():
             self._publish(self._ending.progress, self._ending.entries, self._ending.mark, True)
         self._wait()
-        if self._clock.look(is_writing=False, now=True)[1]:
+        with self._team.together("end training"):
+            must_exit = self._clock.look(is_writing=False, now=True)[1]
+        if must_exit:
             self._exit()
         self._close()
 

@@ -107,6 +107,10 @@ class Backend:
         """Set a native variable. With `adopt`, it may take over the array's memory."""
         raise NotImplementedError
 
+    def scope_of(self, obj: Any) -> AbstractContextManager[Any]:
+        """Where a model's or an optimizer's new variables are spread as its others are."""
+        return contextlib.nullcontext()
+
     def eagerly(self) -> AbstractContextManager[Any]:
         """Leave any function that is being traced."""
         return contextlib.nullcontext()

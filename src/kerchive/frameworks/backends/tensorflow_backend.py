@@ -209,6 +209,16 @@ class _TensorFlow(Backend):
         for copy in copies or [variable]:
             copy.assign(self.to_tensor(array), read_value=False)
 
+    def scope_of(self, obj: Any) -> AbstractContextManager[Any]:
+        strategy = vars(obj).get("_distribution_strategy") or vars(obj).get("_distribute_strategy")
+        if (
+            strategy is None
+            or tf.distribute.has_strategy()
+            or strategy is tf.distribute.get_strategy()
+        ):
+            return super().scope_of(obj)
+        return strategy.scope()  # type: ignore[no-any-return]
+
     def eagerly(self) -> AbstractContextManager[Any]:
         return tf.init_scope()  # type: ignore[no-any-return]
 

@@ -1,0 +1,96 @@
+"""Join fresh processes into one data-parallel cluster, by each framework's own means."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Joined:
+    keras: Any
+    # Models are made inside this.
+    scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    strategy: Any = None
+
+    def feed(self, source: Any, *, endless: bool) -> dict[str, Any]:
+        """`fit`'s data and steps, for a Sequence that holds this worker's batches alone."""
+        if self.strategy is None:
+            return {"data": source, "steps": None}
+        import tensorflow as tf
+
+        def batches() -> Iterator[Any]:
+            while True:
+                yield from (source[index] for index in range(len(source)))
+                if not endless:
+                    return
+                source.on_epoch_end()
+
+        def spec(array: Any) -> Any:
+            kind = tf.string if array.dtype == object else array.dtype
+            return tf.TensorSpec((None, *array.shape[1:]), kind)
+
+        # Given a Sequence, the strategy would split each worker's batches a second time.
+        dataset = tf.data.Dataset.from_generator(
+            batches, output_signature=tf.nest.map_structure(spec, source[0])
+        )
+        spread = self.strategy.distribute_datasets_from_function(lambda _: dataset.prefetch(2))
+        return {"data": spread, "steps": len(source)}
+
+
+def join(framework: str, backend: str, addresses: list[str], rank: int, seed: int) -> Joined:
+    """Call this before anything has used the back end."""
+    size = len(addresses)
+    if framework == "keras2":
+        return _join_tensorflow(addresses, rank, seed)
+    if size > 1 and backend == "jax":
+        import jax
+
+        options = {
+            "coordinator_bind_address": addresses[0],
+            "cluster_detection_method": "deactivate",
+        }
+        jax.distributed.initialize(addresses[0], size, rank, **options)
+    elif size > 1:
+        _join_torch(addresses[0], size, rank)
+    import keras
+
+    # JAX's workers are one program, with one seed. PyTorch copies the chief's weights to all.
+    keras.utils.set_random_seed(seed + rank * (backend == "torch"))
+    if size > 1 and backend == "jax":
+        spread = keras.distribution
+        spread.set_distribution(spread.DataParallel(auto_shard_dataset=False))
+    return Joined(keras)
+
+
+def _join_torch(address: str, size: int, rank: int) -> None:
+    import torch
+
+    host, _, port = address.rpartition(":")
+    if socket.gethostbyname(host).startswith("127.") and os.path.exists("/sys/class/net/lo"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((host, int(port))).detach() if rank == 0 else None
+    store = torch.distributed.TCPStore(host, int(port), size, rank == 0, master_listen_fd=listener)
+    library = "nccl" if torch.cuda.is_available() else "gloo"
+    torch.distributed.init_process_group(library, store=store, rank=rank, world_size=size)
+
+
+def _join_tensorflow(addresses: list[str], rank: int, seed: int) -> Joined:
+    import tensorflow as tf
+
+    from kerchive import frameworks
+
+    strategy = None
+    if len(addresses) > 1:
+        task = {"type": "worker", "index": rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    keras = frameworks.named("keras2").objects.keras
+    # Or Dropout would draw from operations whose state no checkpoint can hold.
+    keras.backend.experimental.enable_tf_random_generator()
+    keras.utils.set_random_seed(seed)
+    return Joined(keras) if strategy is None else Joined(keras, strategy.scope, strategy)

@@ -1,0 +1,279 @@
+"""`KerasEstimator`."""
+
+import csv
+import io
+import itertools
+import os
+import re
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import xxhash
+from pyspark import cloudpickle
+from pyspark.ml import Estimator
+from pyspark.ml.util import MLReadable, MLWritable
+from pyspark.sql import SparkSession, functions
+
+from kerchive import api, frameworks, stores
+from kerchive.api import places
+from kerchive.errors import CheckpointWarning, UsageError, printable
+from kerchive.spark import launching, persistence, schema
+from kerchive.spark.job import Job
+from kerchive.spark.model import KerasModel
+from kerchive.spark.params import Declared
+from kerchive.spark.parcel import Parcel
+from kerchive.spark.wiring import Wiring
+from kerchive.training import Checkpoint, Keep, Resumed, Run, starting
+from kerchive.training.keep import require_count
+
+# Horovod's, for tuning parts that do not exist here.
+_WITHOUT_EFFECT = (
+    *("compress_sparse_cols", "gradient_compression", "inmemory_cache_all", "label_shapes"),
+    *("mp_start_method", "partitions_per_process", "reader_pool_type", "shuffle_buffer_size"),
+    *("train_reader_num_workers", "val_reader_num_workers"),
+)
+_REPLACED = {
+    "backend": "num_proc= and backend_env=",
+    "checkpoint_callback": "monitor= and mode=",
+    "data_module": "transformation_fn=",
+}
+_COUNTS = (
+    "batch_size",
+    "val_batch_size",
+    "epochs",
+    "num_proc",
+    "checkpoint_every_steps",
+    "train_steps_per_epoch",
+    "validation_steps_per_epoch",
+)
+
+
+class Store:
+    """For scripts written for Horovod. Here a store is its URL."""
+
+    @staticmethod
+    def create(prefix_path: str) -> str:
+        return prefix_path
+
+
+class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: ignore[misc]
+    """Trains a copy of a Keras model on a DataFrame, on several workers. See `explainParams()`."""
+
+    declared: ClassVar[dict[str, tuple[Any, str]]] = {
+        "model": (None, "the Keras model, which is left as it is"),
+        "optimizer": (None, "as for compile; without it and loss, the model must be compiled"),
+        "loss": (None, "as for compile"),
+        "loss_weights": (None, "as for compile"),
+        "metrics": (None, "as for compile"),
+        "callbacks": (None, "Keras callbacks, of which each worker gets a copy"),
+        "custom_objects": (None, "what names in loss, metrics and optimizer stand for"),
+        "feature_cols": (None, "a column for each input, or several for the only one"),
+        "label_cols": (None, "a column for each output"),
+        "sample_weight_col": (None, "a column of weights"),
+        "validation": (None, "a fraction of the rows, or a column that marks them"),
+        "batch_size": (32, "rows in each worker's batch"),
+        "val_batch_size": (None, "the same for validation; batch_size by default"),
+        "epochs": (1, "epochs in all, those of an earlier fit of this run included"),
+        "train_steps_per_epoch": (None, "by default, one pass over the rows"),
+        "validation_steps_per_epoch": (None, "by default, one pass over the rows"),
+        "shuffle": (True, "whether each pass takes the rows in a new order"),
+        "random_seed": (None, "by default, one that follows from run_id"),
+        "transformation_fn": (None, "takes and returns each batch, as a pandas DataFrame"),
+        "num_proc": (None, "the number of workers; by default, all task slots"),
+        "use_gpu": (True, "whether each worker takes a GPU, where there are any"),
+        "backend_env": (None, "environment variables for the processes that train"),
+        "verbose": (1, "as for fit, on the chief"),
+        "store": (None, "a URL that the driver and the chief can reach"),
+        "storage_options": (None, "options for the store's driver, which are never saved"),
+        "run_id": (None, "the run's name; the same name goes on from its last checkpoint"),
+        "checkpoint_filename": ("checkpoint.h5", "the name of the trained model's file"),
+        "checkpoint_every_steps": (None, "also take checkpoints within an epoch"),
+        "monitor": (None, "keep the epoch that is best by this metric, and not the last"),
+        "mode": ("auto", 'whether monitor is better when low ("min") or high ("max")'),
+    }
+
+    def __init__(self, model: Any = None, **params: Any) -> None:
+        Declared.__init__(self, model=model, **params)
+
+    def setParams(self, **values: Any) -> Self:
+        for name in _REPLACED.keys() & values.keys():
+            if values.pop(name) is not None:
+                raise UsageError(f"Horovod's {name}= has no meaning here. Use {_REPLACED[name]}.")
+        for name in filter(values.__contains__, _WITHOUT_EFFECT):
+            del values[name]
+            warnings.warn(f"Horovod's {name}= has no effect here.", stacklevel=3)
+        return super().setParams(**values)
+
+    def write(self) -> Any:
+        model = self.getModel()
+        return persistence.Writer(self, {"model": model if model is None else Parcel.of(model)})
+
+    @classmethod
+    def read(cls) -> Any:
+        return persistence.Reader(cls)
+
+    def fitMultiple(self, dataset: Any, paramMaps: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """Each is a run of its own, or a cross-validation's folds would resume one another."""
+        maps = [{**params, self.run_id: _new_run_id(self.getRunId())} for params in paramMaps]
+        fitted: Iterator[tuple[int, Any]] = super().fitMultiple(dataset, maps)
+        return fitted
+
+    def fit_on_parquet(self, path: Any = None, params: Any = None) -> KerasModel:
+        """Fit on the Parquet files at `path`: by default, `<store>/intermediate_train_data`."""
+        if isinstance(path, Mapping):
+            path, params = None, path
+        if path is None and self.getStore() is None:
+            raise UsageError("Give fit_on_parquet the path of the files.")
+        path = f"{self._store(None)}/intermediate_train_data" if path is None else os.fspath(path)
+        fitted: KerasModel = self.fit(SparkSession.active().read.parquet(path), params)
+        return fitted
+
+    def _store(self, session: Any) -> str:
+        store = getattr(self.getStore(), "prefix_path", self.getStore())
+        if store is None and launching.is_local(session):
+            return tempfile.mkdtemp(prefix="kerchive-store-")
+        if not places.has_path(store):
+            raise UsageError("store= takes a path or a URL that the driver and the workers share.")
+        text = places.text_of(store)
+        is_url = re.match(r"[A-Za-z][\w+.-]+:/", text)
+        return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))
+
+    def _compiled_copy(self) -> Any:
+        if self.getModel() is None:
+            raise UsageError("Give the estimator a Keras model, with model=.")
+        fw = frameworks.of(self.getModel())
+        model = Parcel.of(self.getModel()).open(on_driver=True)
+        given = {n: self.getOrDefault(n) for n in ("optimizer", "loss", "loss_weights", "metrics")}
+        given = {name: value for name, value in given.items() if value not in (None, [])}
+        earlier = fw.layers.compile_arguments(model) or {}
+        if not earlier and "optimizer" not in given:
+            raise UsageError("Give the estimator optimizer= and loss=, or compile the model first.")
+        if hasattr(optimizer := given.get("optimizer"), "get_config"):
+            # One that has trained belongs to another model's variables.
+            given["optimizer"] = type(optimizer).from_config(optimizer.get_config())  # type: ignore[union-attr]
+        if given:
+            kept = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
+            with fw.objects.keras.utils.custom_object_scope(self.getCustomObjects() or {}):
+                model.compile(**{n: earlier[n] for n in kept if earlier.get(n) is not None} | given)
+        return model
+
+    def _selected(self, frame: Any, wiring: Wiring, seed: int) -> tuple[Any, list[str], str | None]:
+        """The columns that training needs, their names, and a name for the validation mark."""
+        columns, is_transformed = {}, self.getTransformationFn() is not None
+        for name in wiring.features:
+            may_be_text = is_transformed or wiring.takes_text(name)
+            columns[name] = schema.values(frame, name, "feature_cols", may_be_text=may_be_text)
+        for name in wiring.labels:
+            columns[name] = schema.values(frame, name, "label_cols", may_be_text=is_transformed)
+        if (weight := self.getSampleWeightCol()) is not None:
+            columns[weight] = schema.scalar(frame, weight, "sample_weight_col")
+        validation = self.getValidation()
+        if isinstance(validation, str):
+            mark = schema.scalar(frame, validation, "validation") > 0
+        elif not validation or (isinstance(validation, float) and 0 < validation < 1):
+            mark = functions.rand(seed) < validation if validation else functions.lit(False)
+        else:
+            raise UsageError(f"validation= takes a fraction or a column, but got {validation!r}.")
+        parts = (part.alias(f"_{n}") for n, part in enumerate([*columns.values(), mark]))
+        return frame.select(*parts), list(columns), str(validation) if validation else None
+
+    def _fit(self, dataset: Any) -> KerasModel:
+        for name in _COUNTS:
+            require_count(name, self.getOrDefault(name))
+        run_id, filename = self.getRunId() or _new_run_id(None), self.getCheckpointFilename()
+        for name in (run_id, filename):
+            if not isinstance(name, str) or name in ("", ".", "..") or re.search(r"[/\\]", name):
+                raise UsageError(f"{printable(name)!r} must be a name without a folder.")
+        places.check_format(None, filename)
+        if any(isinstance(callback, Checkpoint) for callback in self.getCallbacks() or ()):
+            raise UsageError("The estimator takes its own checkpoints. Leave the Checkpoint out.")
+        model = self._compiled_copy()
+        wiring = Wiring(model, self.columns("feature_cols"), self.columns("label_cols"))
+        if not wiring.labels and (self.getLoss() is not None or self.getSampleWeightCol()):
+            raise UsageError("Name the columns that the loss compares with, with label_cols=.")
+        seed = self.getRandomSeed()
+        seed = xxhash.xxh32_intdigest(run_id.encode()) >> 2 if seed is None else seed
+        frame, columns, validation = self._selected(dataset, wiring, seed)
+        workers = launching.workers_for(dataset.sparkSession, self.getNumProc())
+        parcel = Parcel.of(model)
+        if workers > 1 and (parcel.framework, parcel.backend) == ("keras3", "tensorflow"):
+            raise UsageError(
+                "Keras 3 cannot fit on several TensorFlow workers. Use its JAX or PyTorch back "
+                "end, tf_keras, or num_proc=1."
+            )
+        folder, options = (
+            f"{self._store(dataset.sparkSession)}/runs/{run_id}",
+            self.getStorageOptions(),
+        )
+        monitor = self.getMonitor()
+        keep = Keep(2, 1, monitor=monitor, mode=self.getMode()) if monitor else Keep(2)
+        run = {"url": f"{folder}/checkpoints", "keep": keep, "storage_options": options}
+        starting.begin(stores.address(folder, options), [])
+        job = Job(
+            *(wiring, columns, self.getSampleWeightCol(), validation),
+            *(self.getBatchSize(), self.getValBatchSize() or self.getBatchSize(), self.getEpochs()),
+            train_steps=self.getTrainStepsPerEpoch(),
+            validation_steps=self.getValidationStepsPerEpoch(),
+            shuffle=bool(self.getShuffle()),
+            seed=seed,
+            use_gpu=bool(self.getUseGpu()),
+            verbose=self.getVerbose(),
+            environment=parcel.environment
+            | {k: str(v) for k, v in (self.getBackendEnv() or {}).items()},
+            checkpoint=run | {"every_epochs": 1, "every_steps": self.getCheckpointEverySteps()},
+            pickled=cloudpickle.dumps(
+                (list(self.getCallbacks() or ()), self.getTransformationFn())
+            ),
+        )
+        outcome = launching.train(frame, job, parcel, workers)
+        self._tell(outcome["resumed"])
+        _collect(Run(**run, cluster=False), model)
+        target = f"{folder}/{filename}"
+        api.save(model, target, code=parcel.has_code, storage_options=options, cluster=False)
+        _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome["history"])
+        return KerasModel(
+            model,
+            feature_cols=self.columns("feature_cols"),
+            label_cols=self.columns("label_cols"),
+            array_cols=[name for name in wiring.labels if schema.is_array(dataset, name)],
+            history=outcome["history"],
+            run_id=run_id,
+        )
+
+    def _tell(self, found: dict[str, Any] | None) -> None:
+        if found is None:
+            return
+        resumed = Resumed(**found)
+        if resumed.finished or not resumed.exact or resumed.passed_over:
+            damaged = "".join(f" {printable(name)} is damaged." for name in resumed.passed_over)
+            warnings.warn(f"{resumed}{damaged}", CheckpointWarning, stacklevel=4)
+        elif self.getVerbose():
+            print(f"kerchive: {resumed}", file=sys.stderr)
+
+
+def _new_run_id(stem: str | None) -> str:
+    return f"{stem or 'keras'}_{int(time.time())}_{os.urandom(4).hex()}"
+
+
+def _collect(run: Run, model: Any) -> None:
+    """Restored and not loaded, so that no code from the store runs on the driver."""
+    best = run.best() if run.keep and run.keep.best else None
+    if run.restore(model, best.step if best else None) is None:
+        raise UsageError(
+            f"The driver sees no checkpoint in {run.folder.name}, where the workers saved theirs. "
+            "Use a store that they share, such as HDFS or a bucket."
+        )
+
+
+def _write_log(file: stores.Address, history: dict[str, list[Any]]) -> None:
+    rows = csv.writer(text := io.StringIO())
+    rows.writerow(["epoch", *history])
+    rows.writerows([n, *row] for n, row in enumerate(itertools.zip_longest(*history.values())))
+    with file.publish(
+        len(content := text.getvalue().encode()), overwrite=True, durable=True
+    ) as sink:
+        sink.write(content)

@@ -1,0 +1,52 @@
+"""What the driver sends to each worker, and how a failure finds its way back."""
+
+import base64
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kerchive import errors
+from kerchive.errors import KerchiveError
+from kerchive.spark.wiring import Wiring
+
+_MARK = "kerchive-failure:"
+
+
+@dataclass(frozen=True)
+class Job:
+    wiring: Wiring
+    # The DataFrame's names for the columns that arrive, in their order.
+    columns: list[str]
+    weight: str | None
+    # What errors call the column that marks validation rows; None if there is no validation.
+    validation: str | None
+    batch_size: int
+    val_batch_size: int
+    epochs: int
+    train_steps: int | None
+    validation_steps: int | None
+    shuffle: bool
+    seed: int
+    use_gpu: bool
+    verbose: int
+    environment: dict[str, str] = field(repr=False)
+    # The arguments of Checkpoint.
+    checkpoint: Mapping[str, Any] = field(repr=False)
+    # The callbacks and the transformation. Only the process that trains may import Keras for them.
+    pickled: bytes = field(repr=False)
+
+
+def encode_failure(error: BaseException, text: str) -> str:
+    """A failure that another try would meet again, in a form that survives Spark's wrapping."""
+    kind = type(error).__name__ if type(error).__module__ == errors.__name__ else ""
+    return _MARK + base64.b64encode(json.dumps([kind, text]).encode()).decode()
+
+
+def decode_failure(message: str) -> KerchiveError | None:
+    if (found := re.search(rf"{_MARK}([A-Za-z0-9+/=]+)", message)) is None:
+        return None
+    kind, text = json.loads(base64.b64decode(found[1]))
+    failure: KerchiveError = getattr(errors, kind, errors.ClusterError)(text)
+    return failure

@@ -1,0 +1,81 @@
+"""Deal a DataFrame's rows out evenly, and run the barrier stage until it has trained."""
+
+import functools
+import json
+import re
+import time
+from typing import Any
+
+from pyspark.sql import functions
+
+from kerchive.errors import ClusterError, UsageError, printable
+from kerchive.spark import task
+from kerchive.spark.job import Job, decode_failure
+from kerchive.spark.parcel import Parcel
+
+_TRIES = 4
+_EXECUTOR_WAIT_SECONDS = 30
+
+
+def is_local(session: Any) -> bool:
+    return bool(session.sparkContext.master.startswith("local"))
+
+
+def workers_for(session: Any, num_proc: int | None) -> int:
+    """Spark itself would try for ten minutes before it says that there are too few slots."""
+    context = session.sparkContext
+    inner = context._jsc.sc()
+    has_executors = not re.fullmatch(r"local(\[.*\])?", context.master)
+    deadline = time.monotonic() + _EXECUTOR_WAIT_SECONDS * has_executors
+    while True:
+        slots = inner.maxNumConcurrentTasks(inner.resourceProfileManager().defaultResourceProfile())
+        if slots >= (num_proc or 1):
+            return num_proc or int(slots)
+        if time.monotonic() >= deadline:
+            raise UsageError(
+                f"Training needs {num_proc or 1} task slots at once, but Spark has {slots}. Lower "
+                "num_proc, or give Spark more cores."
+            )
+        time.sleep(0.5)
+
+
+def dealt(frame: Any, workers: int) -> Any:
+    """Like cards, and in the same way each time. The last column marks validation rows."""
+    # For each partition, a key that Spark's hash sends there.
+    numbers = frame.sparkSession.range(50 * workers, numPartitions=1)
+    keys = dict(numbers.select(functions.pmod(functions.hash("id"), workers), "id").collect())
+    choices = functions.array(*(functions.lit(keys[n]).cast("long") for n in range(workers)))
+    numbered = frame.sortWithinPartitions(frame.columns[-1]).select(
+        "*", functions.monotonically_increasing_id().alias("number")
+    )
+    # The upper bits count the partitions, so that each starts with another worker.
+    turn = (functions.col("number") % 2**33 + functions.shiftright("number", 33)) % workers
+    spread = numbered.repartition(workers, choices[turn.cast("int")])
+    return spread.sortWithinPartitions("number").drop("number")
+
+
+def train(frame: Any, job: Job, parcel: Parcel, workers: int) -> dict[str, Any]:
+    """The chief's outcome. Spark never retries a last stage that is a barrier, so we do."""
+    shipped = frame.sparkSession.sparkContext.broadcast(parcel)
+    rows, work = dealt(frame, workers), functools.partial(task.run, job, shipped)
+    try:
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                found = rows.mapInArrow(work, "rank long, outcome string", barrier=True).collect()
+                break
+            except Exception as error:
+                said = str(error)
+                if failure := decode_failure(said):
+                    raise failure from None
+                if "failed barrier" not in said.lower():
+                    raise
+                if not tries_left:
+                    cause = re.findall(r"(?m)^RuntimeError: (.*)", said) or [said]
+                    raise ClusterError(
+                        f"Training failed {_TRIES} times; the executors' logs say more. The same "
+                        f"run_id goes on from the last checkpoint. {printable(cause[0], 1000)}"
+                    ) from error
+    finally:
+        shipped.destroy()
+    outcome: dict[str, Any] = json.loads(min(found).outcome)
+    return outcome

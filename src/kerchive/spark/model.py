@@ -1,0 +1,120 @@
+"""`KerasModel`."""
+
+from typing import Any, ClassVar
+
+from pyspark.ml import Model
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.util import MLReadable, MLWritable
+from pyspark.sql import functions
+
+from kerchive import api
+from kerchive.api import places
+from kerchive.errors import UsageError, printable
+from kerchive.spark import arrays, persistence, schema
+from kerchive.spark.params import Declared
+from kerchive.spark.parcel import Parcel
+from kerchive.spark.predicting import Predictor
+from kerchive.spark.wiring import Wiring
+from kerchive.training.keep import require_count
+
+_OUTPUTS = "kerchive outputs"
+
+
+class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
+    """Adds a Keras model's predictions to a DataFrame. See `explainParams()`."""
+
+    declared: ClassVar[dict[str, tuple[Any, str]]] = {
+        "model": (None, "a Keras model, or the path or URL of a saved one"),
+        "feature_cols": (None, "a column for each input, or several for the only one"),
+        "label_cols": (None, "each output's column is named <label>__output"),
+        "output_cols": (None, "other names for the outputs' columns"),
+        "array_cols": (None, "the labels whose output is an array, and not a vector"),
+        "batch_size": (None, "rows in a batch; by default, about a million numbers"),
+        "backend_env": (None, "environment variables for the workers that predict"),
+        "history": (None, "each metric's value in each epoch"),
+        "run_id": (None, "the run that trained the model"),
+        "custom_objects": (None, "as for kerchive.load"),
+        "trusted": (None, "as for kerchive.load"),
+        "run_code": (False, "as for kerchive.load"),
+        "storage_options": (None, "options for the store's driver, which are never saved"),
+    }
+    aliases: ClassVar[dict[str, str]] = {
+        "feature_columns": "feature_cols",
+        "label_columns": "label_cols",
+    }
+
+    def __init__(self, model: Any = None, **params: Any) -> None:
+        Declared.__init__(self, model=model, **params)
+        # The source that was last loaded, and its model.
+        self._loaded: tuple[Any, Any] | None = None
+
+    def getModel(self) -> Any:
+        source = self.getOrDefault("model")
+        if not (places.has_path(source) or isinstance(source, api.Saved)):
+            return source
+        if self._loaded is None or self._loaded[0] != source:
+            consent = {"trusted": self.getTrusted() or (), "run_code": self.getRunCode()}
+            options = {n: self.getOrDefault(n) for n in ("custom_objects", "storage_options")}
+            self._loaded = source, api.load(source, **consent, **options, cluster=False)
+        return self._loaded[1]
+
+    def getOutputCols(self) -> list[str]:
+        named = [f"{label}__output" for label in self.columns("label_cols")]
+        return self.columns("output_cols") or named
+
+    def write(self) -> Any:
+        return persistence.Writer(self, {"model": self._parcel(), "custom_objects": None})
+
+    @classmethod
+    def read(cls) -> Any:
+        return persistence.Reader(cls)
+
+    def _parcel(self) -> Parcel:
+        if self.getModel() is None:
+            raise UsageError("Give the KerasModel a Keras model or a URL, with model=.")
+        return Parcel.of(self.getModel())
+
+    def _sizes(self, features: Any, wiring: Wiring, labels: list[str]) -> list[int | None]:
+        """The numbers in each output. A subclassed model tells only by predicting."""
+        if (slots := wiring.output_slots(labels)) is not None:
+            return [slot.size for slot in slots]
+        if not len(first := features.limit(1).toArrow()):
+            return [None] * max(1, len(self.getOutputCols()))
+        parts = zip(wiring.features, first.columns, strict=True)
+        row = {n: arrays.rows(arrays.decode(c.combine_chunks(), n), 0, 1) for n, c in parts}
+        predictions = self.getModel().predict_on_batch(wiring.x(row))
+        return [output.size for output in wiring.flat(predictions, labels)]
+
+    def _transform(self, dataset: Any) -> Any:
+        require_count("batch_size", self.getBatchSize())
+        labels, parcel = self.columns("label_cols"), self._parcel()
+        wiring = Wiring(self.getModel(), self.columns("feature_cols"), labels)
+        features = [
+            schema.values(dataset, name, "feature_cols", may_be_text=wiring.takes_text(name)).alias(
+                f"_{number}"
+            )
+            for number, name in enumerate(wiring.features)
+        ]
+        sizes = self._sizes(dataset.select(*features), wiring, labels)
+        names = self.getOutputCols() or ["prediction"]
+        if len(names) != len(sizes):
+            raise UsageError(f"The model has {len(sizes)} outputs. Give as many output_cols.")
+        if taken := set(names) & set(dataset.columns):
+            raise UsageError(
+                f"The DataFrame already has a column {printable(min(taken))!r}. Drop it, or name "
+                "the outputs with setOutputCols."
+            )
+        is_array = [label in self.columns("array_cols") for label in labels] or [False] * len(sizes)
+        is_scalar = [size == 1 and not array for size, array in zip(sizes, is_array, strict=True)]
+        predictor = Predictor(
+            parcel.key,
+            dataset.sparkSession.sparkContext.broadcast(parcel),
+            parcel.environment | {k: str(v) for k, v in (self.getBackendEnv() or {}).items()},
+            *(wiring, labels, is_scalar, self.getBatchSize()),
+        )
+        found = dataset.withColumn(_OUTPUTS, predictor.as_function()(functions.struct(*features)))
+        for number, name in enumerate(names):
+            output = schema.quoted(_OUTPUTS)[f"_{number}"]
+            is_vector = not (is_scalar[number] or is_array[number])
+            found = found.withColumn(name, array_to_vector(output) if is_vector else output)
+        return found.drop(_OUTPUTS)

@@ -1,0 +1,58 @@
+"""Save and load a stage as Spark ML does: its metadata, and a table with all that is not JSON."""
+
+import json
+import os
+from typing import Any
+
+from pyspark import cloudpickle
+from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
+
+from kerchive.spark.parcel import Parcel
+
+_ROW_BYTES = 16 << 20
+# Credentials are never written.
+_LEFT_OUT = ("storage_options",)
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError):
+        return False
+
+
+class Writer(MLWriter):  # type: ignore[misc]
+    def __init__(self, stage: Any, replaced: dict[str, Any]) -> None:
+        super().__init__()
+        self._stage = stage
+        self._replaced = replaced
+
+    def saveImpl(self, path: str) -> None:
+        stage, session = self._stage, self.sparkSession
+        values = {p.name: stage.getOrDefault(p) for p in stage.params if stage.isSet(p)}
+        values = {n: v for n, v in (values | self._replaced).items() if n not in _LEFT_OUT}
+        plain = {name: value for name, value in values.items() if _is_json(value)}
+        blob = cloudpickle.dumps({n: value for n, value in values.items() if n not in plain})
+        starts = range(0, len(blob), _ROW_BYTES)
+        rows = [(start, blob[start : start + _ROW_BYTES]) for start in starts]
+        table = session.createDataFrame(rows, "start long, content binary")
+        table.write.parquet(os.path.join(path, "data"))
+        # An empty dict would stand for all parameters.
+        plain.setdefault("backend_env", None)
+        DefaultParamsWriter.saveMetadata(stage, path, self.sc, paramMap=plain)
+
+
+class Reader(MLReader):  # type: ignore[misc]
+    def __init__(self, cls: type) -> None:
+        super().__init__()
+        self._cls = cls
+
+    def load(self, path: str) -> Any:
+        metadata = DefaultParamsReader.loadMetadata(path, self.sc)
+        rows = sorted(self.sparkSession.read.parquet(os.path.join(path, "data")).collect())
+        values = cloudpickle.loads(b"".join(row.content for row in rows))
+        if isinstance(parcel := values.get("model"), Parcel):
+            values["model"] = parcel.open(on_driver=True)
+        stage = self._cls()
+        stage._resetUid(metadata["uid"])
+        return stage.setParams(**metadata["paramMap"] | values)

@@ -1,0 +1,77 @@
+"""Predict on Arrow batches, in a Spark worker."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyspark.sql import functions, types
+
+from kerchive.spark import arrays
+from kerchive.spark.wiring import Wiring
+
+_BATCH_NUMBERS = 1 << 20
+_MOST_ROWS = 8192
+_MOST_MODELS = 2
+
+# Spark keeps a worker for many tasks.
+_models: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Predictor:
+    key: str
+    # A broadcast Parcel.
+    shipped: Any
+    environment: dict[str, str]
+    wiring: Wiring
+    labels: list[str]
+    is_scalar: list[bool]
+    batch_size: int | None
+
+    def _model(self) -> Any:
+        if self.key not in _models:
+            while len(_models) >= _MOST_MODELS:
+                del _models[next(iter(_models))]
+            os.environ.update(self.environment)
+            _models[self.key] = self.shipped.value.open(compile=False)
+        return _models[self.key]
+
+    def _outputs(self, rows: Any) -> list[NDArray[Any]]:
+        model, names = self._model(), self.wiring.features
+        columns = {n: arrays.decode(part, n) for n, part in zip(names, rows.flatten(), strict=True)}
+        width = sum(map(arrays.row_size, columns.values())) or 1
+        size = self.batch_size or min(_MOST_ROWS, 2 ** (_BATCH_NUMBERS // width).bit_length())
+        found = []
+        for start in range(0, len(rows), size):
+            count = min(size, len(rows) - start)
+            # JAX and TensorFlow compile again for each new size, so only a few sizes occur.
+            padded = np.minimum(np.arange(min(size, 2 ** (count - 1).bit_length())), count - 1)
+            batch = {n: arrays.rows(part, start, start + count) for n, part in columns.items()}
+            if len(padded) > count:
+                batch = {name: part[padded] for name, part in batch.items()}
+            outputs = self.wiring.flat(model.predict_on_batch(self.wiring.x(batch)), self.labels)
+            found.append([part[:count].reshape(count, -1) for part in outputs])
+        return [np.concatenate(parts, dtype=np.float64) for parts in zip(*found, strict=True)]
+
+    def predict(self, rows: Any) -> Any:
+        """From a struct of features to a struct of outputs."""
+        outputs = self._outputs(rows) if len(rows) else [np.empty((0, 1))] * len(self.is_scalar)
+        parts = []
+        for output, is_scalar in zip(outputs, self.is_scalar, strict=True):
+            starts = np.arange(len(output) + 1, dtype=np.int32) * output.shape[1]
+            flat = pa.array(output.reshape(-1))
+            parts.append(flat if is_scalar else pa.ListArray.from_arrays(starts, flat))
+        return pa.StructArray.from_arrays(parts, [f"_{n}" for n in range(len(parts))])
+
+    def as_function(self) -> Any:
+        kinds = ("double" if is_scalar else "array<double>" for is_scalar in self.is_scalar)
+        result = types.DataType.fromDDL(", ".join(f"_{n} {kind}" for n, kind in enumerate(kinds)))
+
+        def on_arrow(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+            return map(self.predict, batches)
+
+        return functions.arrow_udf(on_arrow, result)

@@ -1,0 +1,117 @@
+"""The child process of a barrier task, which joins the others and runs `fit`."""
+
+import dataclasses
+import json
+import os
+import pickle
+import re
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+from pyspark import cloudpickle
+
+from kerchive.errors import ClusterError, KerchiveError, StoreError
+from kerchive.frameworks.joining import join
+from kerchive.spark.feeding import Feed
+from kerchive.spark.job import Job, encode_failure
+from kerchive.spark.parcel import Parcel
+from kerchive.spark.spill import Spill
+from kerchive.training import Checkpoint
+from kerchive.training.run import as_number
+
+# How each framework says that another worker has gone.
+_PEER_LOST = re.compile(
+    r"gloo|nccl|connection (reset|closed|refused)|unavailable|collective ops is aborted|"
+    r"DistNetworkError|DistStoreError|coordination service|address already in use",
+    re.IGNORECASE,
+)
+# Time for the worker that caused a failure to report it first.
+_DEFERENCE_SECONDS = 5
+
+
+def main() -> None:
+    *work, outcome_file = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        outcome = _train(*work)
+    except Exception as error:
+        traceback.print_exc()
+        outcome = {"failure": _failure(error)}
+    outcome_file.write_text(json.dumps(outcome))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The frameworks' own farewells wait for workers that may be gone.
+    os._exit(0)
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def _failure(error: Exception) -> str:
+    if isinstance(error, KerchiveError) and not isinstance(error, ClusterError | StoreError):
+        return encode_failure(error, str(error))
+    if isinstance(error, KerchiveError) or _PEER_LOST.search(repr(error)):
+        time.sleep(_DEFERENCE_SECONDS * (not isinstance(error, StoreError)))
+        return f"{type(error).__name__}: {error}"
+    return encode_failure(error, f"Training failed on a worker.\n{traceback.format_exc()}")
+
+
+def _train(
+    job: Job, parcel: Parcel, spills: tuple[Spill, Spill], peers: list[dict[str, Any]], rank: int
+) -> dict[str, Any]:
+    addresses = [f"{peer['host']}:{peer['port']}" for peer in peers]
+    joined = join(parcel.framework, parcel.backend, addresses, rank, job.seed)
+    with joined.scope():
+        model = parcel.open()
+        callbacks, transform = cloudpickle.loads(job.pickled)
+
+    def feed(side: int, batch_size: int, steps: int | None) -> dict[str, Any]:
+        source = Feed(
+            spills[side],
+            job.wiring,
+            rows=steps * batch_size if steps else max(peer["rows"][side] for peer in peers),
+            batch_size=batch_size,
+            seed=[job.seed, rank] if job.shuffle and side == 0 else None,
+            goes_on=side == 0,
+            weight=job.weight,
+            transform=transform,
+        )
+        # Here, what is wrong with the data is still our own error, and not a framework's.
+        source[0]
+        # Keras 3 ends an epoch of its own when it first looks at the data.
+        restart = joined.keras.callbacks.LambdaCallback(
+            on_train_begin=lambda _: source.set_state(0)
+        )
+        callbacks.append(restart)
+        return joined.feed(source, endless=side == 0)
+
+    training = feed(0, job.batch_size, job.train_steps)
+    validation = feed(1, job.val_batch_size, job.validation_steps) if job.validation else {}
+    checkpoint = Checkpoint(**job.checkpoint, code=parcel.has_code, verbose=False)
+    calls = joined.keras.callbacks
+    # Under a strategy, the last two need every worker, and see to it that only one writes.
+    writers = (calls.CSVLogger, calls.TensorBoard, calls.ModelCheckpoint)
+    chiefs_alone = writers[:1] if joined.strategy else writers
+    history = model.fit(
+        training["data"],
+        steps_per_epoch=training["steps"],
+        validation_data=validation.get("data"),
+        validation_steps=validation.get("steps"),
+        epochs=job.epochs,
+        shuffle=False,
+        verbose=0 if rank else job.verbose,
+        callbacks=[
+            *(c for c in callbacks if not (rank and isinstance(c, chiefs_alone))),
+            checkpoint,
+        ],
+    )
+    resumed = checkpoint.resumed
+    return {
+        "history": {name: list(map(as_number, found)) for name, found in history.history.items()},
+        "resumed": resumed and dataclasses.asdict(resumed),
+    }
