@@ -1,17 +1,15 @@
 """Time saving and loading ResNet50 with Adam state, beside stock Keras, in one run."""
 
 import argparse
-import gc
 import logging
 import os
 import random
-import statistics
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
 import numpy as np
+from timing import ratio, spread, timed, wait_for
 
 import kerchive
 
@@ -30,31 +28,17 @@ def import_keras(flavour):
 
 def build(keras):
     model = keras.applications.ResNet50(weights=None)
-    model.compile("adam", keras.losses.CategoricalCrossentropy())
+    return with_adam_state(model, keras.losses.CategoricalCrossentropy())
+
+
+def with_adam_state(model, loss="mse"):
+    model.compile("adam", loss)
     model.optimizer.build(model.trainable_variables)
     generator = np.random.default_rng(0)
     for slot in model.optimizer.variables:
         if len(slot.shape):
             slot.assign(generator.random(tuple(slot.shape), "float32"))
     return model
-
-
-def wait_for(model):
-    """JAX hands back arrays that it is still filling."""
-    for variable in [*model.weights, *model.optimizer.variables]:
-        value = getattr(variable, "value", None)
-        if hasattr(value, "block_until_ready"):
-            value.block_until_ready()
-    return model
-
-
-def timed(action, *arguments):
-    # Or one contender would pay for the garbage and the dirty pages of the one before.
-    gc.collect()
-    os.sync()
-    started = time.perf_counter()
-    result = action(*arguments)
-    return time.perf_counter() - started, result
 
 
 def measure(keras, folder, rounds):
@@ -97,8 +81,7 @@ def measure(keras, folder, rounds):
 def report(times, sizes):
     def cells(name, which):
         own, stock = times[name][which], times["stock .keras"][which]
-        spread = f"{statistics.median(own):.3f} ({min(own):.3f}-{max(own):.3f})"
-        return spread, f"{statistics.median(stock) / statistics.median(own):.1f}x"
+        return spread(own), f"{ratio(stock, own):.1f}x"
 
     line = "{:<25}{:>5}  {:>21}{:>7}  {:>21}{:>7}".format
     print(line("", "MB", "save, s", "", "load, s", ""))

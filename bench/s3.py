@@ -1,17 +1,15 @@
 """Time a save and a load on S3, beside s3fs moving the same bytes. SeaweedFS serves on loopback."""
 
 import argparse
-import gc
 import os
 import random
-import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import s3fs
+from timing import ratio, spread, timed, wait_for
 
 import kerchive
 
@@ -29,22 +27,6 @@ def build(megabytes):
     depth = max(1, round(megabytes * 1e6 / (4 * WIDTH * WIDTH)))
     layers = [keras.layers.Dense(WIDTH) for _ in range(depth)]
     return wait_for(keras.Sequential([keras.Input((WIDTH,)), *layers]))
-
-
-def wait_for(model):
-    """JAX hands back arrays that it is still filling."""
-    for variable in model.weights:
-        variable.value.block_until_ready()
-    return model
-
-
-def timed(action):
-    # Or one contender would pay for the garbage and the dirty pages of the one before.
-    gc.collect()
-    os.sync()
-    started = time.perf_counter()
-    result = action()
-    return time.perf_counter() - started, result
 
 
 def measure(model, server, folder, rounds):
@@ -83,16 +65,13 @@ def measure(model, server, folder, rounds):
 
 
 def report(times):
-    def spread(own):
-        return f"{statistics.median(own):.2f} ({min(own):.2f}-{max(own):.2f})"
-
     line = "{:<24}{:>22}{:>22}".format
     print(line("", "save, s", "load, s"))
     for name, columns in times.items():
         print(line(name, *map(spread, columns)))
     pairs = zip(*times.values(), strict=True)
-    ratios = (statistics.median(own) / statistics.median(plain) for own, plain in pairs)
-    print(line(f"ratio (target {TARGET}x)", *(f"{ratio:.2f}x" for ratio in ratios)))
+    ratios = (ratio(own, plain) for own, plain in pairs)
+    print(line(f"ratio (target {TARGET}x)", *(f"{found:.2f}x" for found in ratios)))
 
 
 def main():

@@ -1,5 +1,6 @@
 """Saves that write on another thread."""
 
+import json
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import flavours
 import kerchive
 from kerchive import Run
+from servers import buckets, processes
 from zoo.base import X, Y, assert_same, compiled, mlp, values
 
 
@@ -72,3 +74,23 @@ def test_the_interpreter_waits_for_a_write_and_fails_if_it_does(path):
         errors = process.communicate(timeout=300)[1]
     assert (process.returncode, "the disk is on fire" in errors) == (1, True), errors
     assert kerchive.open(path).state == {"a": b"x" * 999}
+
+
+@pytest.mark.only("torch")
+def test_a_run_in_a_bucket_is_written_and_pruned_before_the_interpreter_ends(tmp_path):
+    program = """if True:
+        import json, sys, keras, kerchive
+
+        options = json.loads(sys.argv[2])
+        run = kerchive.Run(sys.argv[1], keep=kerchive.Keep(2), storage_options=options)
+        for step in range(4):
+            run.save(step, keras.Sequential(), background=True)
+    """
+    with buckets.moto(tmp_path) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in processes.CLIENT_ENVIRONMENT.items():
+            patch.setenv(name, value)
+        url, options = f"{server.url}/run", {"storage_options": server.options}
+        flavours.run("-c", program, url, json.dumps(server.options))
+        assert (Run(url, **options).steps(), kerchive.open(url, **options).step) == ([2, 3], 3)
+        with pytest.raises(kerchive.StoreError, match="no bucket"):
+            Run("s3://absent/run", **options).latest()
