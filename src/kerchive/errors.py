@@ -31,6 +31,10 @@ class FormatError(KerchiveError):
     """The source is not a file that this release can read."""
 
 
+class ForeignError(FormatError):
+    """The source is HDF5 that kerchive did not write."""
+
+
 class VersionError(FormatError):
     """The file was written in a newer format version."""
 
@@ -74,6 +78,10 @@ class ClusterError(KerchiveError):
 
 class CheckpointWarning(UserWarning):
     """Something that a run went on without, such as a damaged checkpoint."""
+
+
+class FormatWarning(UserWarning):
+    """The format that was asked for cannot hold all of the state."""
 
 
 def printable(text: object, limit: int = 160) -> str:

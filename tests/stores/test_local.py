@@ -236,8 +236,6 @@ def test_relative_long_and_home_paths(model, tmp_path, monkeypatch):
         (Path("s3://bucket/m.h5"), {}, "pass the URL as a str"),
         ("file://host/m.h5", {}, "three slashes"),
         ("nonesuch://a/m.h5", {}, "No store serves nonesuch"),
-        ("m.keras", {}, "another format"),
-        ("m.weights.h5", {}, "another format"),
         ("m.h5", {"format": "onnx"}, "onnx"),
         ("m.h5", {"storage_options": {"anon": True}}, "storage_options"),
         ("m.h5", {"state": [1]}, "takes a dict"),

@@ -4,13 +4,13 @@ import dataclasses
 import os
 import queue
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.snapshot import Snapshot, buffers, dtypes
+from kerchive.snapshot.held import Held
 
 _HELPERS = min(4, os.cpu_count() or 1) - 1
 # Below this size, a copy takes less time than handing it over.
@@ -18,16 +18,6 @@ _HAND_OVER_BYTES = 256 << 10
 _PIECE_BYTES = 8 << 20
 
 _memory: NDArray[np.uint8] = np.empty(0, np.uint8)
-
-
-class Held:
-    """Tensors that are in memory."""
-
-    def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
-        self._arrays = arrays
-
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        return [self._arrays[path] for path in paths]
 
 
 def _padded(nbytes: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive import frameworks
-from kerchive.api import collector, sharing, sources
+from kerchive.api import collector, converting, old_files, sharing, sources
 from kerchive.api.places import Place, label
 from kerchive.api.reports import RestoreReport
 from kerchive.archive import Contents
@@ -80,6 +80,7 @@ def load(
     trusted: str | Iterable[str] = (),
     run_code: bool = False,
     compile: bool = True,
+    into: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cluster: ClusterChoice = None,
     timeout: float = TIMEOUT_SECONDS,
@@ -95,6 +96,8 @@ def load(
         trusted: Modules and packages from which the file may import classes and functions.
         run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
         compile: False leaves out the optimizer, the loss and the metrics.
+        into: "keras3" or "tf_keras". By default, a kerchive file loads into the Keras that wrote
+            it, and a file of Keras's own into Keras 3.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
         timeout: Seconds to wait for another worker.
@@ -104,7 +107,12 @@ def load(
     consent = Consent(_by_name(custom_objects), _names(trusted, "trusted"), run_code)
     team = team_for(cluster, timeout)
 
+    generation = converting.generation(into)
+
     def build(file: Contents) -> Any:
+        if isinstance(file, old_files.OldFile):
+            with collector.paused(), contextlib.closing(file):
+                return converting.load_old(file.stored, generation, consent, compile=compile)
         with (
             collector.paused(),
             ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
@@ -115,11 +123,21 @@ def load(
             snapshot = dataclasses.replace(file.snapshot(), tensors=tensors)
             snapshot = ranks.view(snapshot, team.rank, team.size)
             loader.architecture_of(snapshot)
-            fw = frameworks.named(file.manifest.writer.framework)
+            written_by = file.manifest.writer.framework
+            if (written_by, generation) == ("keras2", "keras3"):
+                return converting.load_from_tf_keras(snapshot, consent, compile=compile)
+            if generation not in (None, written_by):
+                raise UsageError(f"Keras 3 wrote {file.name}, so it does not load into tf_keras.")
+            fw = frameworks.named(written_by)
             return loader.load(fw, snapshot, consent, compile=compile, on_cleared=tensors.start)
 
     with sharing.task(team, f"load {label(source)}"):
-        return sources.use(team, source, storage_options, build)
+        try:
+            return sources.use(team, source, storage_options, build)
+        except old_files.SavedModelFound as found:
+            if team.size > 1 or generation == "keras3":
+                raise
+            return converting.load_saved_model(found, consent, compile=compile)
 
 
 def restore(
@@ -178,6 +196,11 @@ def restorer(
 
     def action(file: Contents) -> RestoreReport:
         with contextlib.closing(file):
+            if isinstance(file, old_files.OldFile):
+                bound = converting.for_restoring(
+                    file.stored, frameworks.unwrapped(obj), state, terms
+                )
+                return restore_snapshot(team, bound[0], obj, state, bound[1])
             snapshot = ranks.view(file.snapshot(), team.rank, team.size)
             return restore_snapshot(team, snapshot, obj, state, terms)
 

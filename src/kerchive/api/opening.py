@@ -9,6 +9,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from kerchive.api import sources
+from kerchive.api.old_files import OldFile
 from kerchive.api.places import Place
 from kerchive.api.reports import StockSupport, VerifyReport
 from kerchive.archive import Contents
@@ -83,11 +84,17 @@ class Archive:
     @property
     def needs_trust(self) -> Needs:
         """What `load` would ask consent for, were nothing registered. False if nothing."""
+        if isinstance(self._file, OldFile):
+            raise UsageError(
+                f"Only Keras can tell its own classes from others in {self._file.name}. Call load: "
+                "it lists what needs consent, and builds nothing until that is given."
+            )
         return survey(self._manifest)
 
     @property
     def has_architecture(self) -> bool:
-        return self._manifest.architecture is not None
+        is_old = isinstance(self._file, OldFile) and self._file.stored.config is not None
+        return is_old or self._manifest.architecture is not None
 
     @property
     def stock_view(self) -> StockSupport:
@@ -112,6 +119,7 @@ class Archive:
 
     @property
     def format_version(self) -> int:
+        """0 for a file that kerchive did not write."""
         return self._manifest.format_version
 
     def _decode(self, value: Value) -> Any:

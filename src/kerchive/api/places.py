@@ -3,32 +3,20 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, Protocol, TypeAlias
 
 import h5py
 
 from kerchive import stores
+from kerchive.api import old_files
 from kerchive.api.reports import Saved
-from kerchive.archive import ArchiveFile, Contents, Outgoing, embedded
-from kerchive.errors import UsageError, printable
+from kerchive.archive import Contents, embedded
+from kerchive.errors import UsageError
 from kerchive.snapshot import Snapshot
 from kerchive.stores import progress, secrets
 
 Place: TypeAlias = "str | os.PathLike[str] | IO[bytes] | h5py.Group | Saved"
 Options: TypeAlias = Mapping[str, Any] | None
-
-# Other tools go by these endings, and would misread a kerchive file that had one.
-OTHER_FORMATS = (".keras", ".weights.h5", ".safetensors")
-
-
-def check_format(format: str | None, name: str) -> None:
-    if format not in (None, "kerchive"):
-        raise UsageError(f'This release writes only format="kerchive", not {printable(format)!r}.')
-    if format is None and (ending := next(filter(name.lower().endswith, OTHER_FORMATS), None)):
-        raise UsageError(
-            f"The ending {ending} stands for another format, which this release does not write. "
-            'End the name in .h5, or pass format="kerchive" to use it all the same.'
-        )
 
 
 def has_path(place: Place) -> bool:
@@ -76,7 +64,18 @@ def opened(source: Place, storage_options: Options) -> Contents:
         return opened(source.url, storage_options or source.storage_options)
     if _is_group(source, storage_options):
         return embedded.EmbeddedArchive(source)
-    return ArchiveFile(stores.locate(source, storage_options))
+    location = stores.locate(source, storage_options)
+    if not has_path(source):
+        return old_files.contents(location)
+    return old_files.at(
+        text_of(source), storage_options or getattr(source, "storage_options", None), location
+    )
+
+
+class Sendable(Protocol):
+    size: int
+
+    def write(self, sink: stores.Writer, advance: Callable[[int], None]) -> None: ...
 
 
 class Destination:
@@ -84,33 +83,32 @@ class Destination:
         self, target: Place, storage_options: Options, location: stores.Location | None = None
     ) -> None:
         self._target = target
-        self.is_group = _is_group(target, storage_options)
-        self._location = location
-        if location is None and not self.is_group:
-            self._location = stores.locate(target, storage_options)
-        self.name = embedded.name_of(target) if self._location is None else self._location.name
+        self.location = location
+        if location is None and not _is_group(target, storage_options):
+            self.location = stores.locate(target, storage_options)
+        self.name = embedded.name_of(target) if self.location is None else self.location.name
 
-    def write(
-        self,
-        snapshot: Snapshot,
-        *,
-        overwrite: bool,
-        durable: bool,
-        quiet: bool,
-        on_progress: Callable[[], None],
-    ) -> int:
-        """Returns the size of what was written."""
-        if self._location is None:
-            return embedded.write(snapshot, self._target, overwrite=overwrite, durable=durable)
-        outgoing = Outgoing(snapshot)
-        with (
-            progress.bar(f"Saving {self.name}", outgoing.size, quiet=quiet) as advance,
-            self._location.publish(outgoing.size, overwrite=overwrite, durable=durable) as sink,
-        ):
+    def embed(self, snapshot: Snapshot, *, overwrite: bool, durable: bool) -> int:
+        return embedded.write(snapshot, self._target, overwrite=overwrite, durable=durable)
 
-            def count(nbytes: int) -> None:
-                advance(nbytes)
-                on_progress()
 
-            outgoing.write(sink, count)
-        return outgoing.size
+def send(
+    content: Sendable,
+    location: stores.Location,
+    *,
+    overwrite: bool,
+    durable: bool,
+    quiet: bool,
+    on_progress: Callable[[], None],
+) -> int:
+    with (
+        progress.bar(f"Saving {location.name}", content.size, quiet=quiet) as advance,
+        location.publish(content.size, overwrite=overwrite, durable=durable) as sink,
+    ):
+
+        def count(nbytes: int) -> None:
+            advance(nbytes)
+            on_progress()
+
+        content.write(sink, count)
+    return content.size

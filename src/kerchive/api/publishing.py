@@ -1,19 +1,23 @@
 """The one way from live objects to a committed file, alone or together, now or later."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from kerchive import frameworks
-from kerchive.api import background, collector, copying, sharing
+from kerchive.api import background, collector, copying, exporting, places, sharing
 from kerchive.api.places import Destination
 from kerchive.api.reports import SaveReport, StockSupport
+from kerchive.archive import Outgoing
 from kerchive.capture.take import take
 from kerchive.cluster import Team
-from kerchive.errors import UnsavableError
+from kerchive.errors import UnsavableError, UsageError
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.manifest import Mark
 
@@ -70,6 +74,7 @@ class Delivery:
     find: Callable[[], Destination]
     overwrite: bool = True
     durable: bool = True
+    format: str = "kerchive"
     before: Callable[[], None] = lambda: None
     after: Callable[[], None] = lambda: None
 
@@ -88,40 +93,25 @@ def _publish(
     team: Team, cargo: Cargo, delivery: Delivery, *, in_background: bool
 ) -> background.Write[SaveReport]:
     what = f"save to {delivery.label}"
-    with sharing.task(team, what):
+    with contextlib.ExitStack() as staging, sharing.task(team, what):
         background.finish()
-        started = time.perf_counter()
         frameworks.of(frameworks.unwrapped(cargo.obj))
-        destination = delivery.find() if team.is_chief else None
+        job = _Job(cargo, delivery, delivery.find() if team.is_chief else None)
+        staging.callback(job.close)
         # Before the snapshot, which may gather tensors and would wait for ever for the absent.
         team.meet()
-        live = cargo.snapshot()
-        sharing.merge(team, live)
-        later = team.branch() if in_background else None
-        held: list[Snapshot] = []
-
-        def write(lead: sharing.Lead) -> SaveReport:
-            assert destination is not None
-            snapshot = held.pop() if held else lead.snapshot
-            delivery.before()
-            nbytes = destination.write(
-                snapshot,
-                overwrite=delivery.overwrite,
-                durable=delivery.durable,
-                quiet=later is not None,
-                on_progress=lead.still_working,
-            )
-            report = _report(destination, snapshot, nbytes, time.perf_counter() - started)
-            delivery.after()
-            return report
-
+        live = job.prepare(team)
+        job.later = later = team.branch() if in_background else None
         if later is None:
-            return background.finished(_as_report(sharing.led(team, live, write)))
-        sharing.led(team, live, lambda lead: held.append(copying.copied(lead.snapshot)))
+            return background.finished(_as_report(sharing.led(team, live, job.write)))
+        if live is not None:
+            sharing.led(team, live, job.copy)
+        team.meet()
+        staged = staging.pop_all()
 
     def write_later() -> SaveReport:
-        with later.together(what):
-            return _as_report(sharing.led(later, None, write))
+        with staged, later.together(what):
+            return _as_report(sharing.led(later, None, job.write))
 
     return background.start(write_later)
 
@@ -130,10 +120,93 @@ def _as_report(sent: Any) -> SaveReport:
     return sent if isinstance(sent, SaveReport) else msgspec.convert(sent, SaveReport)
 
 
-def _report(destination: Destination, snapshot: Snapshot, size: int, seconds: float) -> SaveReport:
-    view = None if destination.is_group else snapshot.stock_view
-    support: StockSupport = None
-    if view is not None:
-        support = "weights" if view.model_config is None else "model"
-    tensors = len(snapshot.manifest.tensors)
-    return SaveReport(destination.name, tensors, size, seconds, support, tuple(snapshot.notes))
+class _Job:
+    """One save. Only the chief has a destination, and only it copies and writes."""
+
+    def __init__(self, cargo: Cargo, delivery: Delivery, destination: Destination | None) -> None:
+        self._cargo, self._delivery, self._destination = cargo, delivery, destination
+        self._started = time.perf_counter()
+        self._export: exporting.Export | None = None
+        self._exported: Path | None = None
+        self._copy: Snapshot | None = None
+        self.later: Team | None = None
+        if destination is not None and delivery.format != "kerchive":
+            is_folder = delivery.format == "saved_model"
+            if not hasattr(destination.location, "child" if is_folder else "publish"):
+                raise UsageError(
+                    f'The format "{delivery.format}" cannot go into {destination.name}.'
+                )
+
+    def prepare(self, team: Team) -> Snapshot | None:
+        cargo, format = self._cargo, self._delivery.format
+        if format != "kerchive":
+            given = {
+                "state=": cargo.state,
+                "metadata=": cargo.metadata is not None,
+                "code=": cargo.code,
+            }
+            self._export = exporting.Export(cargo.obj, format, [n for n in given if given[n]])
+            if team.is_chief:
+                self._export.warn()
+            if format != "safetensors":
+                self._exported = self._export.run()
+                return None
+            cargo = Cargo(cargo.obj, architecture=False)
+        live = cargo.snapshot()
+        sharing.merge(team, live)
+        return live
+
+    def copy(self, lead: sharing.Lead) -> None:
+        self._copy = copying.copied(lead.snapshot)
+
+    def close(self) -> None:
+        self._copy = None
+        if self._export is not None:
+            self._export.close()
+
+    def write(self, lead: sharing.Lead) -> SaveReport:
+        delivery, destination, export = self._delivery, self._destination, self._export
+        assert destination is not None
+        delivery.before()
+        if export is not None:
+            size = self._write_export(export, lead)
+            support: StockSupport = {"keras": "model", "weights": "weights"}.get(export.format)  # type: ignore[assignment]
+            count, notes = len(export.weights), export.notes
+        else:
+            snapshot, support = self._copy or lead.snapshot, None
+            if destination.location is None:
+                size = destination.embed(
+                    snapshot, overwrite=delivery.overwrite, durable=delivery.durable
+                )
+            else:
+                size = self._sender(lead)(Outgoing(snapshot), destination.location)
+                if (view := snapshot.stock_view) is not None:
+                    support = "weights" if view.model_config is None else "model"
+            count, notes = len(snapshot.manifest.tensors), snapshot.notes
+        seconds = time.perf_counter() - self._started
+        delivery.after()
+        return SaveReport(destination.name, count, size, seconds, support, tuple(notes))
+
+    def _sender(self, lead: sharing.Lead) -> Callable[..., int]:
+        return functools.partial(
+            places.send,
+            overwrite=self._delivery.overwrite,
+            durable=self._delivery.durable,
+            quiet=self.later is not None,
+            on_progress=lead.still_working,
+        )
+
+    def _write_export(self, export: exporting.Export, lead: sharing.Lead) -> int:
+        send, location = self._sender(lead), getattr(self._destination, "location", None)
+        if self._exported is None:
+            return send(
+                exporting.Safetensors(self._copy or lead.snapshot, export.weights), location
+            )
+        if self._exported.is_file():
+            return send(exporting.Copy(self._exported), location)
+        return exporting.publish_folder(
+            self._exported,
+            location,  # type: ignore[arg-type]
+            lambda path, where: send(exporting.Copy(path), where, overwrite=True),
+            overwrite=self._delivery.overwrite,
+        )

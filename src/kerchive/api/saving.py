@@ -1,10 +1,11 @@
 """`save` and `save_async`."""
 
+import functools
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from kerchive.api import places
+from kerchive.api import exporting, places
 from kerchive.api.places import Destination, Place
 from kerchive.api.publishing import Cargo, Delivery, publish
 from kerchive.api.reports import SaveReport
@@ -39,7 +40,8 @@ def save(
         metadata: Plain data for `open(...).metadata`.
         code: Also store the source of your classes, for `load(..., run_code=True)`.
         architecture: False stores the state alone, for `restore`.
-        format: None or "kerchive".
+        format: "kerchive", "keras", "weights", "safetensors" or "saved_model". By default, names
+            that end in .keras, .weights.h5 or .safetensors get that format, and all others ours.
         overwrite: False refuses a target that exists.
         durable: False skips waiting for the disk. The file then survives a crash of the process,
             but maybe not of the machine.
@@ -81,9 +83,8 @@ def save_async(
 def _delivery(
     target: Place, options: places.Options, format: str | None, overwrite: bool, durable: bool
 ) -> Delivery:
-    def find() -> Destination:
-        destination = Destination(target, options)
-        places.check_format(format, destination.name)
-        return destination
-
-    return Delivery(places.label(target), find, overwrite, durable)
+    name = places.label(target) if places.has_path(target) else str(getattr(target, "name", ""))
+    find = functools.partial(Destination, target, options)
+    return Delivery(
+        places.label(target), find, overwrite, durable, exporting.format_for(format, name)
+    )

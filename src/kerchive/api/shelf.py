@@ -7,7 +7,14 @@ from typing import NamedTuple
 from kerchive.api import templates
 from kerchive.api.templates import Template
 from kerchive.archive import ArchiveFile
-from kerchive.errors import FormatError, NotFoundError, UsageError, VersionError, printable
+from kerchive.errors import (
+    ForeignError,
+    FormatError,
+    NotFoundError,
+    UsageError,
+    VersionError,
+    printable,
+)
 from kerchive.snapshot.manifest import Mark
 from kerchive.stores import Address
 
@@ -73,7 +80,7 @@ def _read(folder: Address, name: str) -> Entry | None:
     except VersionError:
         raise
     except FormatError as error:
-        return Entry(name, None, 0, str(error), "kerchive did not write" in str(error))
+        return Entry(name, None, 0, str(error), isinstance(error, ForeignError))
 
 
 def discover(folder: Address) -> Shelf | None:

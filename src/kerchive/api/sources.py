@@ -1,7 +1,6 @@
 """Open a source on every worker: a file, or the newest whole checkpoint of a run."""
 
 import contextlib
-import errno
 import functools
 import io
 import os
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kerchive.api import background, places, shelf
+from kerchive.api import background, old_files, places, shelf
 from kerchive.api.places import Options, Place
 from kerchive.api.templates import Template
 from kerchive.archive import ArchiveFile, Contents
@@ -71,7 +70,7 @@ def opened(team: Team, open_file: Callable[[], Contents]) -> Contents:
                 if team.rank in ranks:
                     spool.flush()
                     on_failure.close()
-                    file = ArchiveFile(_Spooled(name, spool.fileno()))  # type: ignore[arg-type]
+                    file = old_files.contents(_Spooled(name, spool.fileno()))  # type: ignore[arg-type]
         on_failure.pop_all()
     assert file is not None
     return file
@@ -129,7 +128,7 @@ def use_each(source: Place, options: Options, action: Callable[[Contents], None]
 
 
 def _template_in(source: Place, options: Options, failure: StoreError) -> str | None:
-    if not (isinstance(failure, NotFoundError) or failure.errno == errno.EISDIR):
+    if not old_files.is_no_file(failure):
         return None
     with contextlib.suppress(StoreError):
         if places.has_path(source) and (run := shelf.discover(places.Folder(source, options).at)):

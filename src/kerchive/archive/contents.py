@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kerchive.archive import layout, stock_view
 from kerchive.errors import (
     CorruptError,
+    ForeignError,
     FormatError,
     KerchiveError,
     UsageError,
@@ -77,10 +78,7 @@ class Contents:
         self._is_closed = False
         with self._part("the HDF5 header"):
             if not top.links.exists(layout.GROUP.encode()):
-                raise FormatError(
-                    f"{self.name} is HDF5 that kerchive did not write. "
-                    "If Keras wrote it, open it with keras.models.load_model or load_weights."
-                )
+                raise ForeignError(f"{self.name} is HDF5 that kerchive did not write.")
             self._root = self._child(top, layout.GROUP)
         self.manifest = self._read_manifest()
         self._first_blocks, blocks = layout.first_blocks(self.manifest.tensors)

@@ -15,7 +15,7 @@ from kerchive.archive import index, layout, ranges, stock_view
 from kerchive.archive.contents import ADVICE, Block, Contents
 from kerchive.errors import CorruptError, FormatError
 from kerchive.snapshot import buffers
-from kerchive.stores import Location, progress
+from kerchive.stores import Location, Reader, progress
 from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
 
 Result = TypeVar("Result")
@@ -32,13 +32,14 @@ _Transfer = tuple[Block, int, memoryview]
 
 
 class ArchiveFile(Contents):
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, reader: Reader | None = None) -> None:
+        """A `reader` that is open already stays so if this fails."""
         self.name = location.name
         self._lock = threading.Lock()
         self._indexed: dict[str, int] | None = None
         self._starts: dict[str, int] = {}
         with contextlib.ExitStack() as resources:
-            self._reader = resources.enter_context(contextlib.closing(location.open()))
+            self._reader = reader or resources.enter_context(contextlib.closing(location.open()))
             self.size = self._reader.size
             self._stream = ranges.PagedStream(self._reader)
             self._check_signature()
@@ -162,7 +163,7 @@ class ArchiveFile(Contents):
             raise CorruptError(f"{self.name} is empty. {ADVICE}", ["the HDF5 header"])
         if not head.startswith(HDF5_SIGNATURE[: self.size]):
             raise FormatError(
-                f"{self.name} is not a kerchive file, or its header is damaged: "
+                f"{self.name} is not a model file, or its header is damaged: "
                 "it does not start with the HDF5 signature."
             )
         if self.size < (expected := declared_size(head) or HEAD_BYTES):

@@ -54,7 +54,7 @@ def restore(
     roots = take.roots(fw, obj, state)
     locator = Locator(manifest.state, rename)
     wanted = Selection(terms.only, locator)
-    matcher = Matcher(fw, manifest, locator, wanted)
+    matcher = Matcher(fw, snapshot, locator, wanted)
     undo = Undo(fw, Walk(fw, enter=take.synchronising(fw)).visit(roots))
     preparer = Preparer(fw, manifest.state, decoder(fw, snapshot).decode)
     is_model = "" in roots

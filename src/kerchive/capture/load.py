@@ -1,12 +1,12 @@
 """Build the stored model and fill it: the one path from a Snapshot to a new model."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerchive.capture import ambient
 from kerchive.capture.fill import Filler, mismatch
-from kerchive.capture.locate import Selection
+from kerchive.capture.locate import Locator, Selection
 from kerchive.capture.match import Matcher, Plan
 from kerchive.capture.rebuild import Builder
 from kerchive.capture.trust import Audit, Consent
@@ -39,9 +39,13 @@ def load(
     consent: Consent,
     *,
     compile: bool,
-    on_cleared: Callable[[], None],
+    on_cleared: Callable[[], None] = lambda: None,
+    bind: Callable[[Any, Mapping[int, Any]], Snapshot] | None = None,
 ) -> Any:
-    """`on_cleared` is called once the audit has passed, when reading tensors may start."""
+    """`on_cleared` is called once the audit has passed, when reading tensors may start.
+
+    For a file of another Keras, `bind` gives the state, from the model and each record's object.
+    """
     architecture = architecture_of(snapshot)
     resolved = Audit(fw, snapshot, architecture, consent).run(compiled=compile).resolved
     on_cleared()
@@ -60,11 +64,14 @@ def load(
             roots |= {
                 p: builder.built[n] for p, n in architecture.captured.items() if n in builder.built
             }
-            walk, plan = _plan(fw, snapshot, builder, roots, compile)
+            if bind is not None:
+                snapshot = bind(model, builder.built)
+                builder.locator = Locator(snapshot.manifest.state)
+            walk, plan = _plan(fw, snapshot, builder, roots, compile or bind is not None)
         filler = Filler(fw, snapshot, walk, plan, loading=True)
         filler.read()
         if plan.problems:
-            raise mismatch(snapshot, plan, _ADVICE)
+            raise mismatch(snapshot, plan, _ADVICE if bind is None else _ADVICE_FOR_OLD)
         _initialise_unfilled(uninitialised, plan)
         filler.apply()
     _set_flags_at_compile(walk, snapshot)
@@ -74,6 +81,12 @@ def load(
 _ADVICE = (
     "Its classes build something else now than what was saved. Build the model yourself and use "
     "restore(), which can leave tensors out."
+)
+
+
+_ADVICE_FOR_OLD = (
+    "If only the optimizer is listed, pass compile=False. Otherwise build the model yourself and "
+    "use restore(), which can leave tensors out."
 )
 
 
@@ -93,7 +106,7 @@ def _plan(
     fw: Framework, snapshot: Snapshot, builder: Builder, roots: dict[str, Any], compile: bool
 ) -> tuple[Walk, Plan]:
     state, locator = snapshot.manifest.state, builder.locator
-    matcher = Matcher(fw, snapshot.manifest, locator, Selection(None, locator))
+    matcher = Matcher(fw, snapshot, locator, Selection(None, locator))
 
     def enter(place: Place) -> None:
         if place.role is Role.OPTIMIZER:

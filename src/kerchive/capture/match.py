@@ -8,8 +8,8 @@ from kerchive.capture.locate import Locator, Selection
 from kerchive.capture.walk import Place, Walk
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
-from kerchive.snapshot import paths
-from kerchive.snapshot.manifest import Manifest, OptimizerInfo
+from kerchive.snapshot import Snapshot, paths
+from kerchive.snapshot.manifest import OptimizerInfo
 
 # What one side may have and the other lack, without either being wrong.
 _OPTIONAL = frozenset(
@@ -35,9 +35,10 @@ class Plan:
 
 class Matcher:
     def __init__(
-        self, fw: Framework, manifest: Manifest, locator: Locator, wanted: Selection
+        self, fw: Framework, snapshot: Snapshot, locator: Locator, wanted: Selection
     ) -> None:
-        self._fw = fw
+        self._fw, manifest = fw, snapshot.manifest
+        self._unstored = snapshot.unstored
         self._manifest = manifest
         self._state = manifest.state
         self._locator = locator
@@ -173,6 +174,8 @@ class Matcher:
 
     def _may_be_missing(self, place: Place) -> bool:
         if _is_optional(place.path) or place in self._spare_live:
+            return True
+        if self._unstored and not self._unstored.isdisjoint(paths.lineage(place.path)):
             return True
         for above in place.lineage():
             if above.path in self.plan.problems:

@@ -84,6 +84,8 @@ class Builder(codec.LiveDecoder):
         if isinstance(record, Instance):
             name = printable(getattr(self._records[record.cls], "name", "object"))
             return f"the {name}" + (f" at {printable(record.place)}" if record.place else "")
+        if isinstance(record, Node):
+            return f"a call of {self._label(self._records[record.operation])}"
         return printable(getattr(record, "name", f"a {type(record).__name__.lower()}"))
 
     def _make(self, index: int, record: Record) -> None:
@@ -93,7 +95,10 @@ class Builder(codec.LiveDecoder):
         elif isinstance(record, Node):
             arguments = (self.decode(record.args) or (), self.decode(record.kwargs) or {})
             operation = self.get(record.operation)
-            built[index] = fw.graphs.connect(operation, *arguments, self.decode(record.outputs))
+            if record.is_called:
+                built[index] = fw.graphs.call(operation, *arguments)
+            else:
+                built[index] = fw.graphs.connect(operation, *arguments, self.decode(record.outputs))
         elif isinstance(record, Variable):
             info = self._manifest.tensors[record.path]
             built[index] = fw.variables.create(info.shape, info.dtype, self.decode(record.options))

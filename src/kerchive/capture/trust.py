@@ -11,6 +11,7 @@ from kerchive.capture import makers, origins
 from kerchive.errors import FormatError, RebuildError, TrustError, printable, table
 from kerchive.frameworks import Framework
 from kerchive.frameworks.symbols import RISKY_LAYERS
+from kerchive.legacy.things import STAND_INS
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.manifest import Manifest
 from kerchive.snapshot.records import (
@@ -71,8 +72,9 @@ class Needs:
         is_local = "<locals>" in symbol.name
         if symbol.code is not None and (is_local or not importable):
             self.add_code(symbol.label)
-        elif is_local:
-            self.reasons[symbol.label] = "was defined inside a function"
+        elif is_local or not symbol.module:
+            why = "was defined inside a function" if is_local else "is not one of Keras's"
+            self.reasons[symbol.label] = why
             self.custom_objects.append(symbol.name.rpartition(".")[2])
         else:
             self.add_module(symbol.label, symbol.module)
@@ -90,7 +92,10 @@ def survey(manifest: Manifest) -> Needs:
         elif isinstance(record, Import):
             needs.add_module(record.module, record.module)
         elif isinstance(record, Symbol):
-            if record.module.partition(".")[0] not in ("keras", "tensorflow"):
+            if (
+                record.module.partition(".")[0] not in ("keras", "tensorflow")
+                and record.module != STAND_INS
+            ):
                 needs.add_symbol(record, importable=record.module != "__main__")
             elif record.name in RISKY_LAYERS:
                 needs.add_code(record.label, RISKY_LAYERS[record.name])
@@ -200,6 +205,8 @@ class Audit:
         found = self._fw.symbols.harmless(symbol.module, symbol.name)
         if found is None:
             found = self._given(symbol)
+        if found is None and not symbol.module:
+            found = self._in_trusted_module(symbol.name)
         is_trusted = self._consent.trusts(symbol.module)
         has_stand_in = symbol.code is not None and self._consent.run_code
         failure = ""
@@ -222,6 +229,11 @@ class Audit:
             )
         else:
             self._needs.add_symbol(symbol, importable=not failure and _might_import(symbol))
+
+    def _in_trusted_module(self, name: str) -> Any:
+        """An old file gives a class's name alone."""
+        found = (self._import(Symbol(m, name), any_origin=False)[0] for m in self._consent.trusted)
+        return next(filter(None, found), None)
 
     def _given(self, symbol: Symbol) -> Any:
         """What the caller passed or registered under one of the symbol's names."""

@@ -31,7 +31,7 @@ def of(obj: Any) -> Framework:
     """The Keras that a live object belongs to."""
     for cls in type(obj).__mro__:
         package = cls.__module__.partition(".")[0]
-        if package in ("keras", "tf_keras") and package in sys.modules:
+        if package in ("keras", "tf_keras") and sys.modules.get(package):
             return _framework(package)
     raise UsageError(
         f"Expected a Keras model or optimizer, but got a {type(obj).__name__}. "
@@ -49,7 +49,7 @@ def as_numpy(value: Any) -> Any:
     """The value of any back end's tensor or variable; anything else as it is."""
     if type(value).__module__.startswith("keras.") and hasattr(value, "numpy"):
         return value.numpy()
-    for name in filter(sys.modules.__contains__, backends.NAMES):
+    for name in filter(sys.modules.get, backends.NAMES):
         if backends.named(name).role(value) in (Role.TENSOR, Role.VARIABLE):
             return backends.named(name).to_numpy(value)
     return value
@@ -57,7 +57,7 @@ def as_numpy(value: Any) -> Any:
 
 def imported() -> list[Any]:
     """The Keras packages that this process has imported."""
-    return [sys.modules[package] for package in ("keras", "tf_keras") if package in sys.modules]
+    return [sys.modules[package] for package in ("keras", "tf_keras") if sys.modules.get(package)]
 
 
 def named(name: str) -> Framework:
@@ -76,6 +76,6 @@ def named(name: str) -> Framework:
     advice = (
         "Install kerchive's jax, tensorflow or torch extra, and set KERAS_BACKEND to match."
         if name == "keras3"
-        else "Install kerchive's tf-keras extra."
+        else 'Install the tf-keras extra, or pass into="keras3" to load.'
     )
     raise RebuildError(f"The model needs Keras {name[-1]}.{failure} {advice}")

@@ -57,6 +57,15 @@ class Graphs:
     def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> Call:
         raise NotImplementedError
 
+    def call(self, operation: Any, args: Any, kwargs: Any) -> Call:
+        """Like `connect`, where the outputs' shapes are not known."""
+        operation(*args, **kwargs)
+        node = operation._inbound_nodes[-1]
+        return Call(node, operation, args, kwargs, self._outputs_of(node), None)
+
+    def _outputs_of(self, node: Any) -> list[Any]:
+        return list(node.outputs)
+
     def make_functional(self, cls: type) -> None:
         """Swap Model for Functional among a class's bases, as Keras does on its first instance."""
         raise NotImplementedError

@@ -69,6 +69,7 @@ class Objects:
         self.keras = keras
         self.backend = backend
         self._roles: dict[type, Role] = {}
+        self._backends: dict[type, Backend] = {}
         self._facts_by_ancestry = functools.lru_cache(1024)(self._facts)
 
     def private(self, module: str) -> Any:
@@ -79,11 +80,14 @@ class Objects:
         """Ours, and others in use: Keras 3 keeps vocabularies in TensorFlow on any back end."""
         yield self.backend
         for name in backends.NAMES:
-            if name != self.backend.name and name in sys.modules:
+            if name != self.backend.name and sys.modules.get(name):
                 yield backends.named(name)
 
     def backend_of(self, value: Any) -> Backend:
-        return next(b for b in self.imported_backends() if b.role(value) is not None)
+        if (found := self._backends.get(type(value))) is None:
+            found = next(b for b in self.imported_backends() if b.role(value) is not None)
+            self._backends[type(value)] = found
+        return found
 
     def is_keras(self, symbol: Any) -> bool:
         module = getattr(symbol, "__module__", None) or ""

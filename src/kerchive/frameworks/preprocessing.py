@@ -55,6 +55,21 @@ def is_in_stock_config(layer: Any) -> bool:
     return getattr(layer, "input_vocabulary", None) is not None
 
 
+def stock_vocabulary(
+    objects: Objects, layer: Any, assets: dict[str, bytes], variables: dict[str, Any]
+) -> tuple[Any, dict[str, Any]] | None:
+    """A lookup layer and its cell's content, from what a `.keras` file has for it."""
+    layer = layer if is_opaque(objects, layer) else layer._lookup_layer
+    if not (text := assets.get("vocabulary.txt")):
+        return None
+    lines = text.replace(b"\r\n", b"\n").split(b"\n")
+    tokens = [line for line in lines[layer._token_start_index() :] if line]
+    is_text = layer.vocabulary_dtype == "string"
+    found = np.array(tokens, object) if is_text else np.array(list(map(int, tokens)), np.int64)
+    state = {"tokens": found, "size": layer._token_start_index() + len(tokens)}
+    return layer, state | {key: variables[key] for key in variables.keys() & {"idf_weights"}}
+
+
 def _boundaries(layer: Any) -> Any:
     boundaries = layer.bin_boundaries
     return None if boundaries is None else np.array(list(boundaries), np.float64)

@@ -45,6 +45,9 @@ class Symbols:
     def _exported_name(self, symbol: Any) -> str | None:
         raise NotImplementedError
 
+    def operations_with_stand_ins(self) -> frozenset[str]:
+        return frozenset()
+
     def registered_name(self, symbol: Any) -> str | None:
         name = self._keras.saving.get_registered_name(symbol)
         return str(name) if ">" in name else None

@@ -38,3 +38,5 @@ class Snapshot:
     notes: list[str] = field(default_factory=list)
     # For a variable that differs between devices, the tensor that stacks its values on them.
     replicas: Mapping[str, str] = field(default_factory=dict)
+    # Live paths whose state the file's format does not hold, and so may lack.
+    unstored: frozenset[str] = frozenset()

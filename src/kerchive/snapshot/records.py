@@ -22,7 +22,7 @@ class Symbol(Tagged, tag="symbol"):
 
     @property
     def label(self) -> str:
-        return f"{self.module}.{self.name}"
+        return f"{self.module}.{self.name}" if self.module else self.name
 
 
 class Code(Tagged, tag="code"):
@@ -62,6 +62,8 @@ class Node(Tagged, tag="node"):
     kwargs: Value = None
     # The shape and dtype of each output; None for an input layer, which makes its own.
     outputs: Value = None
+    # For a graph from an old file, whose shapes only calling its layers can tell. Never stored.
+    is_called: bool = False
 
 
 class Attached(msgspec.Struct, omit_defaults=True):

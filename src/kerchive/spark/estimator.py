@@ -19,7 +19,7 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
 from kerchive import api, frameworks, stores
-from kerchive.api import places
+from kerchive.api import exporting, places
 from kerchive.errors import CheckpointWarning, UsageError, printable
 from kerchive.spark import launching, persistence, schema
 from kerchive.spark.job import Job
@@ -188,7 +188,6 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         for name in (run_id, filename):
             if not isinstance(name, str) or name in ("", ".", "..") or re.search(r"[/\\]", name):
                 raise UsageError(f"{printable(name)!r} must be a name without a folder.")
-        places.check_format(None, filename)
         if any(isinstance(callback, Checkpoint) for callback in self.getCallbacks() or ()):
             raise UsageError("The estimator takes its own checkpoints. Leave the Checkpoint out.")
         model = self._compiled_copy()
@@ -233,7 +232,8 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         self._tell(outcome["resumed"])
         _collect(Run(**run, cluster=False), model)
         target = f"{folder}/{filename}"
-        api.save(model, target, code=parcel.has_code, storage_options=options, cluster=False)
+        has_code = parcel.has_code and exporting.format_for(None, filename) == "kerchive"
+        api.save(model, target, code=has_code, storage_options=options, cluster=False)
         _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome["history"])
         return KerasModel(
             model,

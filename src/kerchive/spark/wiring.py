@@ -37,8 +37,11 @@ class Slot:
 
 def _slots(model: Any, side: str) -> tuple[list[Slot] | None, list[str] | None]:
     """The model's inputs or outputs if it knows them, and their keys if they are a dict."""
-    try:
+    found = None
+    # A Sequential has only the list.
+    with contextlib.suppress(AttributeError, ValueError, RuntimeError):
         found = getattr(model, side)
+    try:
         tensors = list(found.values()) if isinstance(found, Mapping) else getattr(model, f"{side}s")
         slots = [Slot(tuple(t.shape)[1:], getattr(t.dtype, "name", t.dtype)) for t in tensors]
     except (AttributeError, ValueError, TypeError, RuntimeError):

@@ -85,6 +85,10 @@ class LocalFile:
         self._given = os.path.abspath(os.path.expanduser(path))
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
 
+    @property
+    def path(self) -> Path:
+        return self._path
+
     def child(self, name: str) -> "LocalFile":
         child = LocalFile(os.path.join(self._path, name))
         child.name = os.path.join(self.name, printable(name))

@@ -17,6 +17,7 @@ from kerchive.api import (
     Saved,
     SaveReport,
     background,
+    exporting,
     loading,
     places,
     sharing,
@@ -72,7 +73,7 @@ class Run:
         self.keep = keep
         self.folder = places.Folder(url, storage_options)
         self.template = templates.Template(filename)
-        if filename.lower().endswith(places.OTHER_FORMATS):
+        if filename.lower().endswith(tuple(exporting.ENDINGS.values())):
             raise UsageError(
                 f"A file named {printable(filename)} stands for a format that cannot resume "
                 "training. End the name in .h5."

@@ -17,6 +17,7 @@ class Keras2Graphs(Graphs):
         super().__init__(objects)
         self.functional = objects.functional
         self._node = objects.private("engine.node").Node
+        self._op_layer = objects.private("layers.core.tf_op_layer").TFOpLambda
 
     def graph(self, model: Any) -> LiveGraph | None:
         if not model._is_graph_network:
@@ -33,7 +34,13 @@ class Keras2Graphs(Graphs):
         if node.is_input:
             return Call(node, node.layer, (), {}, outputs, None)
         specs = tf.nest.map_structure(_spec_of, node.outputs)
-        return Call(node, node.layer, tuple(node.call_args), dict(node.call_kwargs), outputs, specs)
+        args, kwargs = tuple(node.call_args), dict(node.call_kwargs)
+        if isinstance(node.layer, self._op_layer):
+            # By name, as in Keras's own configs, so that they mean the same without TensorFlow.
+            names = node.layer._call_spec.arg_names
+            if len(args) <= len(names):
+                args, kwargs = args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs
+        return Call(node, node.layer, args, kwargs, outputs, specs)
 
     def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> Call:
         if output_specs is None:
@@ -43,6 +50,9 @@ class Keras2Graphs(Graphs):
             outputs = tf.nest.map_structure(lambda s: make(s, operation.name), output_specs)
             node = self._node(operation, call_args=args, call_kwargs=kwargs, outputs=outputs)
         return Call(node, operation, args, kwargs, tf.nest.flatten(node.outputs), output_specs)
+
+    def _outputs_of(self, node: Any) -> list[Any]:
+        return list(tf.nest.flatten(node.outputs))
 
     def internals(self, model: Any) -> dict[str, Any]:
         layers = list(model._flatten_layers(include_self=False, recursive=False))

@@ -32,6 +32,13 @@ class Keras3Configs(Configs):
         is_named = isinstance(obj, (keras.Operation, *self._objects.backend.cores))
         return {"name": obj.name} if is_named else {}
 
+    def create(self, cls: Any, config: dict[str, Any]) -> Any:
+        made = super().create(cls, config)
+        if cls is self._keras.Sequential and not made.built:
+            # `from_config` leaves this to a build config, which an old file does not have.
+            made._maybe_rebuild()
+        return made
+
     @contextlib.contextmanager
     def default_policy(self, name: str | None) -> Iterator[None]:
         config = self._keras.config

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kerchive.frameworks.keras3 import stand_ins
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.symbols import Symbols
 
@@ -25,6 +26,21 @@ class Keras3Symbols(Symbols):
             objects.private("layers.preprocessing.feature_space").Cross,
             *filter(None, optional),
         )
+
+    def operations_with_stand_ins(self) -> frozenset[str]:
+        return stand_ins.expressions.NAMES
+
+    def name_of(self, symbol: Any) -> tuple[str, str] | None:
+        name = getattr(symbol, "__name__", "")
+        return (
+            (stand_ins.MODULE, name)
+            if stand_ins.BY_NAME.get(name) is symbol
+            else super().name_of(symbol)
+        )
+
+    def harmless(self, module: str, name: str) -> Any:
+        is_ours = module == stand_ins.MODULE
+        return stand_ins.BY_NAME.get(name) if is_ours else super().harmless(module, name)
 
     def _exported_name(self, symbol: Any) -> str | None:
         name: str | None = self._objects.private("api_export").get_name_from_symbol(symbol)

@@ -1,0 +1,82 @@
+"""Small stand-ins."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerchive.errors import UsageError
+
+
+def hard_sigmoid(x: Any) -> Any:
+    """As Keras 2 had it. Keras 3's has a slope of 1/6."""
+    return ops.clip(0.2 * x + 0.5, 0.0, 1.0)
+
+
+class TimeMajor(keras.layers.Wrapper):  # type: ignore[misc]
+    """A recurrent layer whose sequences have time as their first axis."""
+
+    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+        self.layer.build((sequences_shape[1], sequences_shape[0], *sequences_shape[2:]))
+
+    def call(
+        self, sequences: Any, initial_state: Any = None, mask: Any = None, training: bool = False
+    ) -> Any:
+        mask = None if mask is None else ops.swapaxes(mask, 0, 1)
+        found = self.layer(
+            ops.swapaxes(sequences, 0, 1), initial_state=initial_state, mask=mask, training=training
+        )
+        if not self.layer.return_sequences:
+            return found
+        if not isinstance(found, list | tuple):
+            return ops.swapaxes(found, 0, 1)
+        count = 2 if getattr(self.layer, "merge_mode", "") is None else 1
+        return [*(ops.swapaxes(part, 0, 1) for part in found[:count]), *found[count:]]
+
+
+class WithLosses(keras.layers.Layer):  # type: ignore[misc]
+    """Passes its first input on, and adds the others to the model's loss."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return mask and mask[0]
+
+    def call(self, inputs: list[Any]) -> Any:
+        for loss in inputs[1:]:
+            self.add_loss(ops.mean(loss))
+        return inputs[0]
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name}
+
+
+class _RandomSize(keras.layers.Layer):  # type: ignore[misc]
+    """It did nothing outside training, and in training it changed the shape at random."""
+
+    def __init__(
+        self, factor: Any, interpolation: str = "bilinear", seed: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.factor, self.interpolation, self.seed = factor, interpolation, seed
+
+    def call(self, images: Any, training: bool = False) -> Any:
+        if training:
+            raise UsageError(
+                f"The layer {self.name} changes the size of images at random, which Keras 3 cannot "
+                'train with. Leave it out, or load the model with into="tf_keras".'
+            )
+        return images
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"factor": self.factor, "interpolation": self.interpolation, "seed": self.seed}
+        return {**super().get_config(), **own}
+
+
+class RandomHeight(_RandomSize):
+    pass
+
+
+class RandomWidth(_RandomSize):
+    pass

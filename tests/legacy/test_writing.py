@@ -1,0 +1,145 @@
+"""Other tools' formats, each checked with its own reader, and read back by us."""
+
+import io
+import os
+import uuid
+import warnings
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import flavours
+import kerchive
+from zoo.base import IS_KERAS3, X, Y, assert_same, compiled, functional, keras, layers, values
+
+INTO = None if IS_KERAS3 else "tf_keras"
+
+
+def network():
+    return compiled(
+        functional(layers.Dense(3, name="body"), layers.BatchNormalization(), layers.Dense(2))
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    trained = network()
+    trained.train_on_batch(X, Y)
+    return trained
+
+
+def everything(model):
+    return values([*model.weights, *model.optimizer.variables])
+
+
+def test_keras_archives_and_weights_files_are_stock_ones(model, tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", kerchive.FormatWarning)
+        assert kerchive.save(model, tmp_path / "a.keras").notes == ()
+        kerchive.save_async(model, tmp_path / "a.weights.h5").result()
+    assert sorted(os.listdir(tmp_path)) == ["a.keras", "a.weights.h5"]
+    assert_same(everything(keras.models.load_model(tmp_path / "a.keras")), everything(model))
+    assert_same(everything(kerchive.load(tmp_path / "a.keras", into=INTO)), everything(model))
+    stock, ours = network(), network()
+    stock.load_weights(str(tmp_path / "a.weights.h5"))
+    assert_same(values(stock.weights), values(model.weights))
+    kerchive.restore(ours, tmp_path / "a.weights.h5")
+    assert_same(everything(ours), everything(model))
+
+
+def test_safetensors_has_the_weights_and_says_what_it_lacks(model, tmp_path):
+    with pytest.warns(kerchive.FormatWarning, match="does not hold: optimizer, state=") as caught:
+        report = kerchive.save(model, tmp_path / "a.safetensors", state={"epoch": 1})
+    (ours,) = (found for found in caught if found.category is kerchive.FormatWarning)
+    assert report.notes[0] in str(ours.message)
+    found = safetensors.numpy.load_file(tmp_path / "a.safetensors")
+    assert len(found) == len(model.weights)
+    assert_same([found["body/kernel"]], values(model.weights[:1]))
+    kerchive.restore(fresh := network(), tmp_path / "a.safetensors")
+    assert_same(values(fresh.weights), values(model.weights))
+
+
+@pytest.mark.only("torch")
+def test_the_format_can_be_named_on_any_store_and_is_recognised_by_content(model):
+    url, stream = f"memory://{uuid.uuid4()}/model.h5", io.BytesIO()
+    for target in (url, stream):
+        kerchive.save(model, target, format="keras")
+        assert_same(everything(kerchive.load(target)), everything(model))
+    assert stream.getvalue().startswith(b"PK")
+    assert kerchive.open(url).format_version == 0
+    with pytest.raises(kerchive.ExistsError):
+        kerchive.save(model, url, format="keras", overwrite=False)
+    kerchive.save(model, f"{url}.keras", format="kerchive")
+    assert kerchive.open(f"{url}.keras").format_version == 1
+
+
+@pytest.mark.only("torch")
+def test_state_that_stock_keras_drops_is_named(tmp_path):
+    model = functional(
+        dense := layers.Dense(4, name="body"), layers.Dropout(0.5, seed=1, name="drop")
+    )
+    dense.enable_lora(2)
+    dense.lora_kernel_b.assign(np.ones((2, 4), "float32"))
+    with pytest.warns(kerchive.FormatWarning, match=r"LoRA adapters of body.*drop/seed_generator"):
+        kerchive.save(model, tmp_path / "a.keras")
+    found = kerchive.load(tmp_path / "a.keras").predict_on_batch(X)
+    np.testing.assert_allclose(found, model.predict_on_batch(X), atol=1e-5)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Tower(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.blocks = [layers.Dense(3), layers.LSTM(2), layers.Dense(2)]
+        self.gate = self.add_weight(shape=(), name="gate")
+
+    def call(self, x):
+        return self.gate * self.blocks[2](self.blocks[1](self.blocks[0](x)[..., None]))
+
+
+@pytest.mark.only("torch")
+def test_stock_files_of_a_subclass_in_shards_unzipped_and_classic(tmp_path):
+    (model := compiled(Tower())).train_on_batch(X, Y)
+    model.save(tmp_path / "a.keras")
+    model.save(tmp_path / "unzipped", zipped=False)
+    for name in ("a.keras", "unzipped"):
+        assert_same(everything(kerchive.load(tmp_path / name)), everything(model))
+    model.save_weights(tmp_path / "a.weights.json", max_shard_size=2e-7)
+    assert len(list(tmp_path.glob("a_*.weights.h5"))) > 1
+    (fresh := compiled(Tower()))(X)
+    kerchive.restore(fresh, tmp_path / "a.weights.json")
+    assert_same(everything(fresh), everything(model))
+
+
+@pytest.mark.only("tensorflow", "tf_keras")
+def test_a_vocabulary_comes_out_of_a_keras_archive(tmp_path):
+    texts = np.array([["a b c"], ["b c d"], ["c é"]], object)
+    (words := layers.TextVectorization(output_mode="tf_idf")).adapt(texts)
+    model = functional(words, layers.Dense(2), shape=(1,), dtype="string")
+    model.save(tmp_path / "a.keras")
+    loaded = kerchive.load(tmp_path / "a.keras", into=INTO)
+    assert loaded.layers[1].get_vocabulary() == words.get_vocabulary()
+    assert_same(values([loaded(texts)]), values([model(texts)]))
+
+
+@pytest.mark.only(*set(flavours.ALL) - {"torch"})
+@pytest.mark.filterwarnings("ignore::kerchive.FormatWarning")
+def test_a_saved_model_serves_and_replaces_only_its_like(model, tmp_path):
+    import tensorflow as tf
+
+    (tmp_path / "1" / "variables").mkdir(parents=True)
+    (tmp_path / "1" / "variables" / "stale").touch()
+    kerchive.save(model, tmp_path / "1", format="saved_model")
+    assert os.listdir(tmp_path) == ["1"] and not (tmp_path / "1" / "variables" / "stale").exists()
+    (served,) = (
+        tf.saved_model.load(str(tmp_path / "1"))
+        .signatures["serving_default"](tf.constant(X))
+        .values()
+    )
+    np.testing.assert_allclose(served, model.predict_on_batch(X), atol=1e-6)
+    if not IS_KERAS3:
+        kerchive.save(model, url := f"memory://{uuid.uuid4()}/1", format="saved_model")
+        assert_same(values(kerchive.load(url, run_code=True).weights), values(model.weights))
+        with pytest.raises(kerchive.StoreError, match="other folders"):
+            kerchive.save(model, tmp_path, format="saved_model")
