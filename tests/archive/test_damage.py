@@ -118,12 +118,13 @@ def test_a_newer_format_says_to_upgrade(file):
             action(file)
 
 
-def test_other_files_are_called_what_they_are(original, path):
+def test_other_files_are_called_what_they_are(path):
     path.write_text("<html>" * 20)
-    with pytest.raises(kerchive.FormatError, match="not a kerchive file"):
+    with pytest.raises(kerchive.FormatError, match="is an HTML page"):
         kerchive.load(path)
-    original[0].save(path)
-    with pytest.raises(kerchive.FormatError, match="kerchive did not write"):
+    with h5py.File(path, "w") as file:
+        file["readings"] = X
+    with pytest.raises(kerchive.FormatError, match="neither Keras nor kerchive wrote it"):
         kerchive.load(path)
 
 

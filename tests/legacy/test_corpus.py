@@ -36,7 +36,7 @@ def test_old_files_and_their_copies_in_our_format_load_without_tensorflow(tmp_pa
     files = [file for file in FILES if file.stat().st_size < 200_000]
     for file in files:
         kerchive.save(kerchive.load(file), tmp_path / file.stem, durable=False)
-        (tmp_path / f"{file.stem}.npz").symlink_to(file.with_suffix(".npz"))
+        (tmp_path / f"{file.stem}.npz").symlink_to(file.with_suffix(".npz").resolve())
         assert not kerchive.open(tmp_path / file.stem).needs_trust
     both = files + [tmp_path / file.stem for file in files]
     assert flavours.run("-m", "legacy.references", *both).split() == [file.name for file in both]

@@ -4,6 +4,7 @@ import atexit
 
 # Imported first, so that its threads are shut down after our last write and not before.
 import concurrent.futures.thread
+import contextlib
 import dataclasses
 import os
 import sys
@@ -112,7 +113,8 @@ def _forget() -> None:
 
 
 # Drivers need thread pools, which are gone by the time that `atexit` runs.
-getattr(threading, "_register_atexit", atexit.register)(settle)
+with contextlib.suppress(RuntimeError):  # The first save may itself come at exit.
+    getattr(threading, "_register_atexit", atexit.register)(settle)
 atexit.register(_fail_if_lost)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)

@@ -12,6 +12,8 @@ from typing import Any
 
 from kerchive import frameworks
 from kerchive.api import old_files
+from kerchive.api.formats import ENDINGS
+from kerchive.archive import Contents
 from kerchive.archive.writer import bytes_of
 from kerchive.capture import losses, take
 from kerchive.capture.walk import Walk
@@ -23,20 +25,7 @@ from kerchive.snapshot import Snapshot
 from kerchive.stores import Address, Writer
 from kerchive.stores.base import exists_error
 
-ENDINGS = {"keras": ".keras", "weights": ".weights.h5", "safetensors": ".safetensors"}
-FORMATS = ("kerchive", *ENDINGS, "saved_model")
-_SPELLINGS = {"weights.h5": "weights", "weights_h5": "weights", "tf": "saved_model"}
 _CHUNK_BYTES = 4 << 20
-
-
-def format_for(format: str | None, name: str) -> str:
-    if format is None:
-        return next((f for f, end in ENDINGS.items() if name.lower().endswith(end)), "kerchive")
-    if (found := _SPELLINGS.get(format, format)) not in FORMATS:
-        raise UsageError(
-            f"format= takes one of {', '.join(FORMATS)}, but got {printable(format)!r}."
-        )
-    return found
 
 
 class Export:
@@ -91,6 +80,17 @@ class Copy:
             while chunk := file.read(_CHUNK_BYTES):
                 sink.write(chunk)
                 advance(len(chunk))
+
+
+class Raw:
+    def __init__(self, file: Contents) -> None:
+        self._file, self.size = file, file.size
+
+    def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
+        for start in range(0, self.size, _CHUNK_BYTES):
+            chunk = self._file.raw(start, min(_CHUNK_BYTES, self.size - start))
+            sink.write(memoryview(chunk))
+            advance(len(chunk))
 
 
 class Safetensors:

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive import frameworks
-from kerchive.api import collector, converting, old_files, sharing, sources
+from kerchive.api import collector, old_files, old_models, sharing, sources
 from kerchive.api.places import Place, label
 from kerchive.api.reports import RestoreReport
 from kerchive.archive import Contents
@@ -107,12 +107,12 @@ def load(
     consent = Consent(_by_name(custom_objects), _names(trusted, "trusted"), run_code)
     team = team_for(cluster, timeout)
 
-    generation = converting.generation(into)
+    generation = old_models.generation(into)
 
     def build(file: Contents) -> Any:
         if isinstance(file, old_files.OldFile):
             with collector.paused(), contextlib.closing(file):
-                return converting.load_old(file.stored, generation, consent, compile=compile)
+                return old_models.load_old(file.stored, generation, consent, compile=compile)
         with (
             collector.paused(),
             ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
@@ -125,7 +125,7 @@ def load(
             loader.architecture_of(snapshot)
             written_by = file.manifest.writer.framework
             if (written_by, generation) == ("keras2", "keras3"):
-                return converting.load_from_tf_keras(snapshot, consent, compile=compile)
+                return old_models.load_from_tf_keras(snapshot, consent, compile=compile)
             if generation not in (None, written_by):
                 raise UsageError(f"Keras 3 wrote {file.name}, so it does not load into tf_keras.")
             fw = frameworks.named(written_by)
@@ -137,7 +137,7 @@ def load(
         except old_files.SavedModelFound as found:
             if team.size > 1 or generation == "keras3":
                 raise
-            return converting.load_saved_model(found, consent, compile=compile)
+            return old_models.load_saved_model(found, consent, compile=compile)
 
 
 def restore(
@@ -197,7 +197,7 @@ def restorer(
     def action(file: Contents) -> RestoreReport:
         with contextlib.closing(file):
             if isinstance(file, old_files.OldFile):
-                bound = converting.for_restoring(
+                bound = old_models.for_restoring(
                     file.stored, frameworks.unwrapped(obj), state, terms
                 )
                 return restore_snapshot(team, bound[0], obj, state, bound[1])

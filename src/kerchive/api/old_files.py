@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from kerchive import stores
 from kerchive.archive import ArchiveFile, Contents
 from kerchive.errors import ForeignError, FormatError, NotFoundError, StoreError, VersionError
-from kerchive.legacy import files, sniff
+from kerchive.legacy import files, outline, sniff
 from kerchive.legacy.stored import Stored
 from kerchive.snapshot import held
 from kerchive.snapshot.manifest import Writer
+from kerchive.snapshot.outline import Layer
 from kerchive.stores import Address, Location, Reader, progress
 from kerchive.stores.local import FileReader
 
@@ -39,6 +40,9 @@ class OldFile(Contents):
 
     def __init__(self, stored: Stored, reader: Reader | None) -> None:
         self.name, self.stored, self._reader = stored.name, stored, reader
+        self.format = stored.format
+        if not stored.is_checked:
+            self.unchecked = (f"the values of its tensors, as {self.format} has no checksums",)
         framework: Any = "keras3" if stored.version >= (3,) else "keras2"
         writer = Writer("", framework, stored.keras, stored.backend, "")
         self._held = held.snapshot(self.name, writer, stored.arrays())
@@ -51,6 +55,9 @@ class OldFile(Contents):
 
     def verify(self) -> None:
         """Opening it has checked all that its format allows."""
+
+    def outline(self) -> list[Layer]:
+        return outline.of(self.stored, list(self.manifest.tensors))
 
     def stock_view(self) -> tuple[bool, bool]:
         return self.stored.flat is None, self.stored.config is not None

@@ -8,17 +8,20 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from kerchive.api import sources
+from kerchive.api import notebook, sources
 from kerchive.api.old_files import OldFile
 from kerchive.api.places import Place
-from kerchive.api.reports import StockSupport, VerifyReport
-from kerchive.archive import Contents
-from kerchive.capture.trust import Needs, survey
+from kerchive.api.reports import StockSupport, VerifyReport, size
+from kerchive.archive import Contents, numbers
+from kerchive.archive.numbers import Stats
 from kerchive.cluster import ALONE
 from kerchive.errors import UsageError, printable
+from kerchive.legacy import outline
 from kerchive.snapshot import paths
 from kerchive.snapshot.data import Decoder
 from kerchive.snapshot.manifest import TensorInfo, Writer
+from kerchive.snapshot.needs import Needs, survey
+from kerchive.snapshot.outline import Layer
 from kerchive.snapshot.values import Value
 
 
@@ -54,10 +57,10 @@ class _Tensors(Mapping[str, NDArray[Any]]):
 class Archive:
     """An open file. If a save replaces it, reads give the old version or `ChangedError`."""
 
-    def __init__(self, file: Contents) -> None:
+    def __init__(self, file: Contents, *, closes: bool = True) -> None:
         self._file = file
         self._manifest = file.manifest
-        self._close = weakref.finalize(self, file.close)
+        self._close = weakref.finalize(self, file.close if closes else lambda: None)
 
     @property
     def tensors(self) -> Mapping[str, NDArray[Any]]:
@@ -84,12 +87,47 @@ class Archive:
     @property
     def needs_trust(self) -> Needs:
         """What `load` would ask consent for, were nothing registered. False if nothing."""
-        if isinstance(self._file, OldFile):
-            raise UsageError(
-                f"Only Keras can tell its own classes from others in {self._file.name}. Call load: "
-                "it lists what needs consent, and builds nothing until that is given."
-            )
+        if isinstance(self._file, OldFile) and self.has_architecture:
+            from kerchive.legacy import converting
+
+            return survey(converting.without_keras(self._file.stored).manifest)
         return survey(self._manifest)
+
+    @property
+    def name(self) -> str:
+        """The file's path or URL, without credentials. For a run, that of its latest checkpoint."""
+        return self._file.name
+
+    @property
+    def nbytes(self) -> int:
+        return self._file.size
+
+    @property
+    def format(self) -> str:
+        """The format in words: "kerchive", or one of Keras's, or "safetensors"."""
+        return self._file.format
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The model and each layer in it, with its `path`, `cls`, `settings` and `tensors`."""
+        return self._file.outline()
+
+    @property
+    def optimizers(self) -> dict[str, str]:
+        """Each optimizer's class, by path."""
+        if isinstance(self._file, OldFile):
+            found = outline.optimizer(self._file.stored)
+            groups = [*self._file.stored.optimizers]
+            groups += {path.partition("/")[0] for path in self.tensors} & {paths.OPTIMIZER}
+            unnamed = dict.fromkeys(groups, "unnamed")
+            return unnamed | ({paths.OPTIMIZER: found} if found else {})
+        return {path: info.cls for path, info in self._manifest.state.optimizers.items()}
+
+    def stats(self, path: str) -> Stats:
+        """A tensor's `minimum`, `maximum` and `mean`, and its counts of `nan` and `infinite`."""
+        if path not in self.tensors:
+            raise _NoSuchTensor(f"{self.name} has no tensor {printable(path)!r}.")
+        return numbers.stats(self._file, path)
 
     @property
     def has_architecture(self) -> bool:
@@ -139,6 +177,13 @@ class Archive:
     def __repr__(self) -> str:
         return f"<Archive {self._file.name}: {len(self._manifest.tensors)} tensors>"
 
+    def _repr_html_(self) -> str:
+        infos = self._manifest.tensors
+        step = "" if self.step is None else f", step {self.step:,}"
+        caption = f"{self.name}: {self.format}, {len(infos):,} tensors, {size(self.nbytes)}{step}"
+        rows = ((path, i.shape, i.dtype, size(i.nbytes)) for path, i in infos.items())
+        return notebook.table(caption, ("Tensor", "Shape", "dtype", "Size"), rows)
+
 
 def open(source: Place, *, storage_options: Mapping[str, Any] | None = None) -> Archive:
     """Open a file to look at its tensors, its metadata and what it needs trust for."""
@@ -152,7 +197,9 @@ def verify(source: Place, *, storage_options: Mapping[str, Any] | None = None) -
     def check(file: Contents) -> None:
         with contextlib.closing(file):
             file.verify()
-            reports.append(VerifyReport(file.name, len(file.manifest.tensors), file.size))
+            count = len(file.manifest.tensors)
+            reports.append(VerifyReport(file.name, count, file.size, unchecked=file.unchecked))
 
     name = sources.use_each(source, storage_options, check)
-    return VerifyReport(name, sum(r.tensors for r in reports), sum(r.nbytes for r in reports))
+    totals = sum(r.tensors for r in reports), sum(r.nbytes for r in reports)
+    return VerifyReport(name, *totals, len(reports), sum((r.unchecked for r in reports), ()))

@@ -20,8 +20,7 @@ from kerchive.cluster import Team
 from kerchive.errors import UnsavableError, UsageError
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.manifest import Mark
-
-__version__ = "0.1.0"
+from kerchive.version import __version__
 
 
 @dataclass(frozen=True)

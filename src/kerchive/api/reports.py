@@ -1,22 +1,30 @@
-"""What `save`, `restore` and `verify` return."""
+"""What `save`, `restore`, `verify` and `diff` return."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from kerchive.api import notebook
+from kerchive.archive.numbers import Change
 from kerchive.errors import printable, table
+from kerchive.snapshot.manifest import TensorInfo
 
 StockSupport = Literal["model", "weights"] | None
 
 
-def _size(nbytes: int) -> str:
-    size = float(nbytes)
+def size(nbytes: int) -> str:
+    amount = float(nbytes)
     for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 1000 or unit == "GB":
+        if amount < 1000 or unit == "GB":
             break
-        size /= 1000
-    return f"{size:.{0 if unit == 'bytes' else 1}f} {unit}"
+        amount /= 1000
+    return f"{amount:.{0 if unit == 'bytes' else 1}f} {unit}"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
 @dataclass(frozen=True)
@@ -31,8 +39,17 @@ class SaveReport:
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        saved = f"Saved {self.tensors} tensors ({_size(self.nbytes)}) to {self.target}"
+        saved = f"Saved {self.tensors} tensors ({size(self.nbytes)}) to {self.target}"
         return "\n".join([f"{saved} in {self.seconds:.2f} s.", *self.notes])
+
+    def _repr_html_(self) -> str:
+        facts = {"Tensors": self.tensors, "Size": size(self.nbytes)}
+        facts |= {
+            "Seconds": f"{self.seconds:.2f}",
+            "Stock Keras opens": self.stock_view or "nothing",
+        }
+        rows = [*facts.items(), *(("Note", note) for note in self.notes)]
+        return notebook.table(f"Saved to {self.target}", (), rows)
 
 
 @dataclass(frozen=True)
@@ -57,13 +74,20 @@ class RestoreReport:
     # Why training will not go on bit for bit, such as another number of workers.
     notes: tuple[str, ...] = ()
 
-    def __str__(self) -> str:
-        left_out = {
+    def _left_out(self) -> dict[str, str]:
+        return {
             **dict.fromkeys(self.missing, "left as it was"),
             **dict.fromkeys(self.unused, "in the file, but not used"),
             **self.mismatched,
             **dict.fromkeys(self.other_settings, "differs from the stored setting, and was kept"),
         }
+
+    def _repr_html_(self) -> str:
+        rows = [*self._left_out().items(), *(("Not exact", note) for note in self.notes)]
+        return notebook.table(str(self).partition("\n")[0], ("Left out", "Why"), rows)
+
+    def __str__(self) -> str:
+        left_out = self._left_out()
         lines = [f"Restored {len(self.restored)} tensors from {self.source}."]
         if self.deferred:
             lines.append(f"{len(self.deferred)} more follow when the optimizer is built.")
@@ -85,6 +109,8 @@ class Saved:
     name: str
     url: str = field(repr=False)
     storage_options: Mapping[str, Any] | None = field(repr=False, compare=False)
+    # The metric by which its run kept the best, and the mode.
+    best_by: tuple[str, Literal["auto", "min", "max"]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -92,7 +118,84 @@ class VerifyReport:
     source: str
     tensors: int
     nbytes: int
+    files: int = 1
+    # What the format has no checksums for.
+    unchecked: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        checked = f"{self.tensors} tensors, {_size(self.nbytes)}"
-        return f"{printable(self.source, 400)} is whole: {checked}."
+        checked = f"{self.files} files, " * (self.files != 1)
+        checked += f"{self.tensors} tensors, {size(self.nbytes)}"
+        verdict = "can be read" if self.unchecked else "is whole"
+        limits = "".join(f" Not checked: {what}." for what in self.unchecked)
+        return f"{printable(self.source, 400)} {verdict}: {checked}.{limits}"
+
+    def _repr_html_(self) -> str:
+        rows = [("Files", self.files), ("Tensors", self.tensors), ("Size", size(self.nbytes))]
+        unchecked = (("Not checked", what) for what in self.unchecked)
+        verdict = "can be read" if self.unchecked else "is whole"
+        return notebook.table(f"{self.source} {verdict}", (), [*rows, *unchecked])
+
+
+def _described(info: TensorInfo) -> str:
+    return f"{info.dtype} {info.shape}"
+
+
+def _explained(change: Change) -> str:
+    before, after = _described(change.before), _described(change.after)
+    parts = [f"was {before}, is {after}"] * (before != after)
+    if change.elements is not None:
+        parts.append(f"{change.elements:,} of {math.prod(change.after.shape):,} differ")
+    if change.largest is not None:
+        parts.append(
+            "NaN among them" if math.isnan(change.largest) else f"by up to {change.largest:.3g}"
+        )
+    return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    """False if the files hold the same."""
+
+    a: str
+    b: str
+    architecture: tuple[str, ...]
+    # Tensors, by path. `renamed` has those with the same values under another path.
+    added: dict[str, TensorInfo]
+    removed: dict[str, TensorInfo]
+    renamed: dict[str, str]
+    changed: dict[str, Change]
+    # The paths of plain data that differs, such as "@metadata".
+    values: tuple[str, ...]
+    unchanged: int
+
+    def __bool__(self) -> bool:
+        return bool(self.architecture or self.rows())
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """What happened, to which path, and the details."""
+        return [
+            *(("removed", path, _described(info)) for path, info in self.removed.items()),
+            *(("added", path, _described(info)) for path, info in self.added.items()),
+            *(("renamed", path, f"is now {other}") for path, other in self.renamed.items()),
+            *(("changed", path, _explained(change)) for path, change in self.changed.items()),
+            *(("changed", path, "plain data") for path in self.values),
+        ]
+
+    def summary(self) -> str:
+        if not self:
+            return f"No differences in {self.unchanged:,} tensors."
+        kinds = "changed", "added", "removed", "renamed"
+        counts = [f"{len(getattr(self, k)):,} {k}" for k in kinds if getattr(self, k)]
+        gaps = [change.largest for change in self.changed.values() if change.largest is not None]
+        gaps = [gap for gap in gaps if not math.isnan(gap)]
+        largest = f" The largest difference is {max(gaps):.3g}." if gaps else ""
+        return f"Tensors: {', '.join([*counts, f'{self.unchanged:,} unchanged'])}.{largest}"
+
+    def __str__(self) -> str:
+        lines = [printable(change, 800) for change in self.architecture]
+        rows = {f"{kind} {path}": details for kind, path, details in self.rows()}
+        return "\n".join([*lines, *([table(rows)] if rows else []), self.summary()])
+
+    def _repr_html_(self) -> str:
+        rows = [*(("layers", *change.split(": ", 1)) for change in self.architecture), *self.rows()]
+        return notebook.table(self.summary(), ("Change", "Path", "Details"), rows)

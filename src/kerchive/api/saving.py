@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from kerchive.api import exporting, places
+from kerchive.api import formats, places
 from kerchive.api.places import Destination, Place
 from kerchive.api.publishing import Cargo, Delivery, publish
 from kerchive.api.reports import SaveReport
@@ -86,5 +86,5 @@ def _delivery(
     name = places.label(target) if places.has_path(target) else str(getattr(target, "name", ""))
     find = functools.partial(Destination, target, options)
     return Delivery(
-        places.label(target), find, overwrite, durable, exporting.format_for(format, name)
+        places.label(target), find, overwrite, durable, formats.format_for(format, name)
     )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -125,6 +126,12 @@ def use_each(source: Place, options: Options, action: Callable[[Contents], None]
     if damaged:
         raise CorruptError(f"{folder.name} has damaged files:\n{table(damaged)}", list(damaged))
     return folder.name
+
+
+def taking_options(*given: Place) -> list[bool]:
+    """Of places that share one `storage_options`, those that are remote, or else all."""
+    remote = [bool(re.match(r"(?!file:)[\w+.-]{2,}://", places.label(place))) for place in given]
+    return remote if any(remote) else [True] * len(given)
 
 
 def _template_in(source: Place, options: Options, failure: StoreError) -> str | None:

@@ -20,10 +20,12 @@ from kerchive.errors import (
     printable,
     table,
 )
-from kerchive.snapshot import Snapshot
+from kerchive.snapshot import Snapshot, outline
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest
 
 ADVICE = "Use another copy of the file, or an earlier save."
+# A whole number of blocks, whatever the dtype.
+PIECE_ELEMENTS = layout.BLOCK_BYTES
 
 
 class Block(NamedTuple):
@@ -44,9 +46,24 @@ class Contents:
 
     name: str
     size: int
+    format = "kerchive"
+    # What `verify` cannot check in this format.
+    unchecked: tuple[str, ...] = ()
+
+    @property
+    def is_ours(self) -> bool:
+        return self.format == Contents.format
 
     def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
         raise NotImplementedError
+
+    def pieces(self, path: str) -> Iterator[NDArray[Any]]:
+        """A tensor, flattened, in runs of `PIECE_ELEMENTS`."""
+        flat = self.read([path])[0].reshape(-1)
+        return (flat[n : n + PIECE_ELEMENTS] for n in range(0, flat.size, PIECE_ELEMENTS))
+
+    def outline(self) -> list[outline.Layer]:
+        return outline.of(self.manifest)
 
     def verify(self) -> None:
         """Check every byte that has a meaning, in bounded memory."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +13,9 @@ from h5py import h5l
 from numpy.typing import NDArray
 
 from kerchive.archive import index, layout, ranges, stock_view
-from kerchive.archive.contents import ADVICE, Block, Contents
+from kerchive.archive.contents import ADVICE, PIECE_ELEMENTS, Block, Contents
 from kerchive.errors import CorruptError, FormatError
-from kerchive.snapshot import buffers
+from kerchive.snapshot import buffers, dtypes
 from kerchive.stores import Location, Reader, progress
 from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
 
@@ -81,6 +82,23 @@ class ArchiveFile(Contents):
         with progress.bar(f"Reading {self.name}", sum(map(len, raw))) as advance:
             self._raise_for(self._damage_in(transfers, advance))
         return [layout.from_bytes(data, tensors[p]) for p, data in zip(paths, raw, strict=True)]
+
+    def pieces(self, path: str) -> Iterator[NDArray[Any]]:
+        info = self.manifest.tensors[path]
+        if info.dtype == dtypes.STRING:
+            yield from super().pieces(path)
+            return
+        self._require_open()
+        offset = self._index().get(path) or self._locate(path)
+        dtype, blocks = dtypes.NUMERIC[info.dtype], self._blocks(path)
+        count = PIECE_ELEMENTS * dtype.itemsize // layout.BLOCK_BYTES
+        while batch := list(itertools.islice(blocks, count)):
+            raw, first = buffers.aligned(sum(block.size for block in batch)), batch[0].start
+            transfers = [
+                (b, offset + b.start, raw.data[b.start - first :][: b.size]) for b in batch
+            ]
+            self._raise_for(self._damage_in(transfers, lambda _: None))
+            yield raw.view(dtype)
 
     def raw(self, offset: int, count: int) -> bytearray:
         self._reader.read_into(offset, [memoryview(content := bytearray(count))])

@@ -18,13 +18,6 @@ from kerchive.errors import FormatError
 from kerchive.frameworks.kinds import Recipe
 from kerchive.snapshot import dtypes
 
-_TYPES: dict[str, type] = {
-    **{
-        kind.__name__: kind
-        for kind in (bool, int, float, complex, str, bytes, list, tuple, dict, set)
-    },
-    **{f"numpy.{name}": dtype.type for name, dtype in dtypes.NUMERIC.items()},
-}
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
@@ -33,10 +26,17 @@ _NAMESPACES: dict[str, type] = {"simple": types.SimpleNamespace, "argparse": arg
 HARMLESS_METHODS = ("call", "__call__")
 
 
+@functools.cache
+def _types() -> dict[str, type]:
+    builtin = bool, int, float, complex, str, bytes, list, tuple, dict, set
+    of_numpy = {f"numpy.{name}": dtype.type for name, dtype in dtypes.NUMERIC.items()}
+    return {kind.__name__: kind for kind in builtin} | of_numpy
+
+
 def recipe(value: Any) -> Recipe | None:
     cls = type(value)
     if isinstance(value, type):
-        return next((("type", [name]) for name, kind in _TYPES.items() if kind is value), None)
+        return next((("type", [name]) for name, kind in _types().items() if kind is value), None)
     if cls is functools.partial:
         return "partial", [value.func, value.args, value.keywords]
     if cls is types.MethodType:
@@ -112,7 +112,7 @@ def _python_generator(state: Any) -> random.Random:
 
 
 MAKERS: dict[str, Callable[..., Any]] = {
-    "type": _TYPES.__getitem__,
+    "type": lambda name: _types()[name],
     "partial": lambda function, args, keywords: functools.partial(function, *args, **keywords),
     "method": _bind,
     "bound_function": types.MethodType,

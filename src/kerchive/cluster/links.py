@@ -2,10 +2,12 @@
 
 import contextlib
 import time
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from kerchive.frameworks.boards import Board
 from kerchive.stores.calls import Calls, NoAnswer
+
+if TYPE_CHECKING:
+    from kerchive.frameworks.boards import Board
 
 # PyTorch's store refuses values of more than 8 MB.
 _PIECE_BYTES = 3 << 20
@@ -47,7 +49,7 @@ class Link:
 
 
 class BoardLink(Link):
-    def __init__(self, board: Board, prefix: str = "kerchive") -> None:
+    def __init__(self, board: "Board", prefix: str = "kerchive") -> None:
         self.board = board
         self.rank, self.size = board.rank, board.size
         self._prefix = prefix

@@ -9,7 +9,6 @@ import msgspec
 from kerchive import errors
 from kerchive.cluster.links import BoardLink, Cluster, GatherLink, Link
 from kerchive.errors import ClusterError, KerchiveError, UsageError, printable
-from kerchive.frameworks import boards
 
 Answer = TypeVar("Answer")
 # None detects the cluster, and False works on this process alone.
@@ -187,6 +186,8 @@ def team_for(cluster: ClusterChoice, timeout: float = TIMEOUT_SECONDS) -> Team:
                 "cluster= takes False, or an object with a rank, a size and all_gather(message)."
             )
         return Team(GatherLink(cluster), timeout) if cluster.size > 1 else ALONE
+    from kerchive.frameworks import boards
+
     if (board := boards.detect()) is None:
         return ALONE
     if _detected is None or _detected.board.client is not board.client:

@@ -7,13 +7,8 @@ from typing import Any
 
 from kerchive.frameworks import preprocessing
 from kerchive.frameworks.objects import Objects
+from kerchive.snapshot.needs import RISKY_LAYERS
 
-# Layers that act on something other than tensors, whatever their config.
-RISKY_LAYERS = {
-    "TFSMLayer": "loads a SavedModel from a path",
-    "TorchModuleWrapper": "unpickles a PyTorch module",
-    "TensorFlowOpLayer": "runs any TensorFlow operation",
-}
 _FUNCTION_MODULES = ("activations", "losses", "metrics", "ops", "backend", "random")
 _NOT_COMPUTATION = frozenset({"get", "serialize", "deserialize", "clear_session"})
 _TENSORFLOW_MODULES = frozenset(

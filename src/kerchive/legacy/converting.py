@@ -1,7 +1,9 @@
 """From an old file to a Snapshot of its architecture. Its weights are placed once that is built."""
 
 import contextlib
+import importlib.resources
 import platform
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +51,6 @@ def _explaining(name: str) -> Iterator[None]:
 def _converted(
     parser: Parser, model: Any, arguments: Any, layers: dict[str, Any], build: Any = None
 ) -> Converted:
-    parser.check()
     if not isinstance(model, Thing | Network):
         raise ValueError("it describes no model")
     recorder = Recorder(parser.target)
@@ -77,11 +78,29 @@ def from_keras(stored: Stored, target: Target, *, compiled: bool) -> Converted:
         model = parser.thing(stored.config)
         arguments = compiling.arguments(parser, model) if compiled else None
         build = parser.value(stored.config.get("build_config"))
+        parser.check()
         return _converted(parser, model, arguments, parser.layers, build)
+
+
+class _AnyName:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def without_keras(stored: Stored) -> Snapshot:
+    """The architecture as far as a list of Keras's names can tell. It is not fit to be built."""
+    names = set((importlib.resources.files(__package__) / "keras_names.txt").read_text().split())
+    target = Target("keras3", "", lambda _, name: name in names, lambda _: False, _AnyName())
+    with _explaining(stored.name), warnings.catch_warnings(action="ignore"):
+        parser = Parser(stored, target)
+        model = parser.thing(stored.config)
+        return _converted(parser, model, compiling.arguments(parser, model), {}).snapshot
 
 
 def from_tf_keras(snapshot: Snapshot, target: Target, *, compiled: bool) -> Converted:
     with _explaining(snapshot.name):
         parser = Parser(Stored(snapshot.name, "2.15.0"), target)
         reader = kerchive2.Reader(snapshot, parser)
-        return _converted(parser, *reader.model(compiled=compiled), reader.places)
+        model, arguments = reader.model(compiled=compiled)
+        parser.check()
+        return _converted(parser, model, arguments, reader.places)

@@ -1,6 +1,7 @@
 """Read any of the formats that Keras and its kin write."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import re
@@ -70,7 +71,8 @@ def _archive(stream: IO[bytes], name: str) -> Stored:
             raise FormatError(f"{name} is a zip archive, but {kind} model. It holds: {holds}.")
         if any(i.compress_type not in (0, zipfile.ZIP_DEFLATED) for i in members.values()):
             raise FormatError(f"{name} is compressed in a way that Keras never uses.")
-        return unpacked(lambda member: archive.open(members[member]), list(members), name)
+        stored = unpacked(lambda member: archive.open(members[member]), list(members), name)
+        return dataclasses.replace(stored, is_checked=True)
 
 
 def unpacked(open_member: Sibling, members: list[str], name: str) -> Stored:

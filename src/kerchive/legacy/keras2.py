@@ -7,7 +7,8 @@ import json
 import re
 from typing import Any
 
-from kerchive.legacy.things import STAND_INS, Name, Thing
+from kerchive.legacy.things import Name, Thing
+from kerchive.snapshot.records import STAND_INS
 
 # Keras 3 has no such layers. The first of them is also gone from Keras 2.
 STOOD_IN = ("Highway", "MaxoutDense", "LocallyConnected1D", "LocallyConnected2D")

@@ -8,7 +8,6 @@ import json
 from typing import Any
 
 from kerchive.legacy.things import (
-    STAND_INS,
     Call,
     Name,
     Operation,
@@ -17,6 +16,7 @@ from kerchive.legacy.things import (
     mapped,
     outputs_in,
 )
+from kerchive.snapshot.records import STAND_INS
 
 _OF_SHAPES = ("shape", "size", "rank")
 _SEVERAL = ("unstack", "split")

@@ -10,7 +10,6 @@ from kerchive.errors import RebuildError, TrustError, printable, table
 from kerchive.legacy import graphs, keras1, keras2, lambdas, operations
 from kerchive.legacy.stored import Stored
 from kerchive.legacy.things import (
-    STAND_INS,
     Bytecode,
     Call,
     Name,
@@ -24,6 +23,7 @@ from kerchive.legacy.things import (
     outputs_in,
 )
 from kerchive.snapshot import dtypes
+from kerchive.snapshot.records import STAND_INS
 
 _AREAS = {
     "initializer": "initializers",
@@ -62,7 +62,14 @@ class Parser:
         self._unsupported: dict[str, str] = {}
         self._foreign_lambdas: list[str] = []
 
-    def name(self, name: str, area: str, module: Any = None, registered: Any = None) -> Name:
+    def name(
+        self,
+        name: str,
+        area: str,
+        module: Any = None,
+        registered: Any = None,
+        areas: tuple[str, ...] = _ANY_AREA,
+    ) -> Name:
         registered = registered if isinstance(registered, str) and ">" in registered else None
         if ">" in name:
             name, registered = name.rpartition(">")[2], name
@@ -70,7 +77,7 @@ class Parser:
         if not is_users and (registered or "Custom>").startswith("Custom>"):
             is_given = self.target.is_given(name) or self.target.is_given(registered or name)
             # A user's class may have a name that Keras took later.
-            for found in () if is_given and not module else (area, *_ANY_AREA):
+            for found in () if is_given and not module else (area, *areas):
                 if self.target.has(f"keras.{found}", name):
                     return Name(f"keras.{found}", name)
             if module and self.target.has(module, name):
@@ -182,7 +189,9 @@ class Parser:
         elif is_keras and self.converts and cls in keras2.STOOD_IN:
             name = Name(STAND_INS, cls)
         else:
-            name = self.name(cls, area, module, raw.get("registered_name"))
+            # A user's layer must not pass for a metric or an operation of its name.
+            areas = ("src.applications",) if "trainable" in config else _ANY_AREA
+            name = self.name(cls, area, module, raw.get("registered_name"), areas)
         if not self.is_old and name.module == "keras.src.ops.numpy" and isinstance(module, str):
             name = Name(module, cls) if self.target.has(module, cls) else name
         for key, value in config.items():

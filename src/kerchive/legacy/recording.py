@@ -124,7 +124,7 @@ class Recorder(Encoder):
         used = {n: m for n, m in libraries.items() if bytes([len(n)]) + n.encode() in function.code}
         return Code(
             "function",
-            "the Lambda layer",
+            "Lambda",
             function.layer,
             bytecode=base64.b64encode(function.code).decode(),
             globals={name: Ref(self._add(Import(module))) for name, module in used.items()},

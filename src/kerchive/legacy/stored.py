@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from kerchive.snapshot import paths
+
 
 class Named(NamedTuple):
     name: str
@@ -41,6 +43,8 @@ class Tree:
 class Stored:
     # What errors call the file.
     name: str
+    # Whether the format's own checksums were there, and matched.
+    is_checked: bool = field(default=False, kw_only=True)
     # Empty if the file does not say.
     keras: str = ""
     backend: str = ""
@@ -64,6 +68,14 @@ class Stored:
         return (2, 15) if self.tree is None else (3,)
 
     @property
+    def format(self) -> str:
+        if self.flat is not None:
+            return "safetensors"
+        if self.tree is not None:
+            return "Keras weights" if self.config is None else "Keras archive"
+        return "classic Keras HDF5"
+
+    @property
     def is_theano(self) -> bool:
         if self.backend or self.version >= (2,):
             return self.backend == "theano"
@@ -75,5 +87,10 @@ class Stored:
         found = dict(self.flat or {}) | dict(self.tree.arrays() if self.tree else ())
         groups = (self.groups or {}) | {"top_level_model_weights": self.own} | self.optimizers
         for group, weights in groups.items():
-            found |= {f"{group}/{weight.name}": weight.array for weight in weights}
+            taken: set[str] = set()
+            for name, array in weights:
+                # As kerchive would call it: "sequential/dense/kernel:0" is "dense/kernel".
+                short = f"/{name}".partition(f"/{group}/")[2] or name
+                part = paths.unique(short.removesuffix(":0"), taken)
+                found[f"{paths.escape(group)}/{part}"] = array
         return found

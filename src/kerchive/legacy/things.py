@@ -4,8 +4,6 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-STAND_INS = "kerchive.stand_ins"
-
 
 @dataclass(frozen=True)
 class Target:

@@ -1,8 +1,9 @@
 """The element types that a tensor can have."""
 
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,10 +18,38 @@ _EXTENDED = (
     *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3b11fnuz"),
 )
 
-NUMERIC: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in _NUMPY},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED},
-}
+ITEM_BYTES = {name: np.dtype(name).itemsize for name in _NUMPY}
+ITEM_BYTES |= dict.fromkeys(_EXTENDED, 1) | {"bfloat16": 2}
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    if name in _NUMPY:
+        return np.dtype(name)
+    if name not in _EXTENDED:
+        raise KeyError(name)
+    # Importing it takes a second, which most commands need not wait.
+    import ml_dtypes
+
+    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return found
+
+
+class _Numeric(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return _dtype(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in ITEM_BYTES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(ITEM_BYTES)
+
+    def __len__(self) -> int:
+        return len(ITEM_BYTES)
+
+
+NUMERIC = _Numeric()
 
 
 def string_bytes(array: NDArray[Any]) -> int:

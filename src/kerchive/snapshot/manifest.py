@@ -95,6 +95,8 @@ class Mark(_Section):
     filename: str
     epoch: Count | None = None
     metrics: dict[str, float | Literal["nan", "inf", "-inf"]] = {}
+    # The metric by which the run keeps its best, and the way in which it improves.
+    best_by: tuple[str, Literal["auto", "min", "max"]] | None = None
 
     def numbers(self) -> dict[str, float]:
         return {name: float(value) for name, value in self.metrics.items()}
@@ -120,8 +122,8 @@ class Manifest(_Section):
             if info.dtype == dtypes.STRING:
                 fits = info.nbytes >= 8 * count
             else:
-                dtype = dtypes.NUMERIC.get(info.dtype)
-                fits = dtype is not None and info.nbytes == count * dtype.itemsize
+                width = dtypes.ITEM_BYTES.get(info.dtype)
+                fits = width is not None and info.nbytes == count * width
             if not fits:
                 yield f"the dtype, shape and size of {path} disagree"
 

@@ -10,6 +10,9 @@ import msgspec
 
 from kerchive.snapshot.values import Fields, Items, Ref, Tagged, Value, Wire, descend
 
+# The module under which files name the layers that replace those that Keras has removed.
+STAND_INS = "kerchive.stand_ins"
+
 
 class Symbol(Tagged, tag="symbol"):
     """A class or a function, by name."""

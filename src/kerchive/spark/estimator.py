@@ -18,8 +18,8 @@ from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
-from kerchive import api, frameworks, stores
-from kerchive.api import exporting, places
+from kerchive import frameworks, stores
+from kerchive.api import formats, places, saving
 from kerchive.errors import CheckpointWarning, UsageError, printable
 from kerchive.spark import launching, persistence, schema
 from kerchive.spark.job import Job
@@ -27,8 +27,11 @@ from kerchive.spark.model import KerasModel
 from kerchive.spark.params import Declared
 from kerchive.spark.parcel import Parcel
 from kerchive.spark.wiring import Wiring
-from kerchive.training import Checkpoint, Keep, Resumed, Run, starting
-from kerchive.training.keep import require_count
+from kerchive.training import starting
+from kerchive.training.checkpoint import Checkpoint
+from kerchive.training.keep import Keep, require_count
+from kerchive.training.resuming import Resumed
+from kerchive.training.run import Run
 
 # Horovod's, for tuning parts that do not exist here.
 _WITHOUT_EFFECT = (
@@ -232,8 +235,8 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         self._tell(outcome["resumed"])
         _collect(Run(**run, cluster=False), model)
         target = f"{folder}/{filename}"
-        has_code = parcel.has_code and exporting.format_for(None, filename) == "kerchive"
-        api.save(model, target, code=has_code, storage_options=options, cluster=False)
+        has_code = parcel.has_code and formats.format_for(None, filename) == "kerchive"
+        saving.save(model, target, code=has_code, storage_options=options, cluster=False)
         _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome["history"])
         return KerasModel(
             model,

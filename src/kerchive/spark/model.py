@@ -7,8 +7,8 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import functions
 
-from kerchive import api
-from kerchive.api import places
+from kerchive.api import loading, places
+from kerchive.api.reports import Saved
 from kerchive.errors import UsageError, printable
 from kerchive.spark import arrays, persistence, schema
 from kerchive.spark.params import Declared
@@ -50,12 +50,12 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
 
     def getModel(self) -> Any:
         source = self.getOrDefault("model")
-        if not (places.has_path(source) or isinstance(source, api.Saved)):
+        if not (places.has_path(source) or isinstance(source, Saved)):
             return source
         if self._loaded is None or self._loaded[0] != source:
             consent = {"trusted": self.getTrusted() or (), "run_code": self.getRunCode()}
             options = {n: self.getOrDefault(n) for n in ("custom_objects", "storage_options")}
-            self._loaded = source, api.load(source, **consent, **options, cluster=False)
+            self._loaded = source, loading.load(source, **consent, **options, cluster=False)
         return self._loaded[1]
 
     def getOutputCols(self) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Any
 import xxhash
 from pyspark import cloudpickle
 
-from kerchive import api, frameworks
+from kerchive import frameworks
+from kerchive.api import loading, opening, saving
 from kerchive.errors import UnsavableError
 
 
@@ -27,12 +28,12 @@ class Parcel:
     def of(cls, model: Any) -> "Parcel":
         fw, file, pickled = frameworks.of(model), io.BytesIO(), None
         try:
-            api.save(model, file, code=True, cluster=False)
+            saving.save(model, file, code=True, cluster=False)
             has_code = True
         except UnsavableError:
-            api.save(model, file, cluster=False)
+            saving.save(model, file, cluster=False)
             has_code = False
-        with api.open(file) as archive:
+        with opening.open(file) as archive:
             needs = archive.needs_trust
         if not has_code:
             names = (
@@ -57,7 +58,7 @@ class Parcel:
         return {"KERAS_BACKEND": self.backend} | legacy
 
     def open(self, *, on_driver: bool = False, compile: bool = True) -> Any:
-        return api.load(
+        return loading.load(
             io.BytesIO(self.content),
             custom_objects=self.pickled and cloudpickle.loads(self.pickled),
             trusted=self.modules + ["__main__"] * on_driver,

@@ -19,7 +19,7 @@ from kerchive.spark.feeding import Feed
 from kerchive.spark.job import Job, encode_failure
 from kerchive.spark.parcel import Parcel
 from kerchive.spark.spill import Spill
-from kerchive.training import Checkpoint
+from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.run import as_number
 
 # How each framework says that another worker has gone.

@@ -1,6 +1,5 @@
 """Calls to a store that end: by a deadline, on Ctrl-C, or after a few tries."""
 
-import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine
@@ -44,6 +43,8 @@ class Calls:
         return self.result(future)
 
     def run_on(self, loop: Any, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        import asyncio
+
         return self.result(asyncio.run_coroutine_threadsafe(coroutine, loop))
 
     def result(self, future: Future[Result]) -> Result:

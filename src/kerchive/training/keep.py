@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kerchive.api import Saved
+from kerchive.api.reports import Saved
 from kerchive.errors import UsageError
 
 Mode = Literal["auto", "min", "max"]

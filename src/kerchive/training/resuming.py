@@ -8,7 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kerchive.api import RestoreReport, loading
+from kerchive.api import loading
+from kerchive.api.reports import RestoreReport
 from kerchive.archive import Contents
 from kerchive.capture import fill
 from kerchive.cluster import Team

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from kerchive import frameworks
-from kerchive.api import Saved, SaveReport, background, sharing
+from kerchive.api import background, sharing
 from kerchive.api.publishing import Cargo
+from kerchive.api.reports import Saved, SaveReport
 from kerchive.api.shelf import Entry, Shelf
 from kerchive.errors import CheckpointWarning, ExistsError, UnsavableError, UsageError, printable
 from kerchive.frameworks import Framework

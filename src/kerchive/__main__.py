@@ -1,0 +1,3 @@
+from kerchive.cli import main
+
+main()

@@ -1,0 +1,45 @@
+"""The options that several commands take."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from kerchive.errors import UsageError
+
+Storage = dict[str, Any] | None
+
+# Keys and tokens can be all digits.
+_CREDENTIAL = re.compile(r"(^|_)(key|secret|token|password|user|username|name|id)$")
+
+
+def _storage(_context: object, _option: object, pairs: tuple[str, ...]) -> Storage:
+    """A value is JSON if it can be, and otherwise text."""
+    found = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (key and equals):
+            # Without the text, which may be a secret.
+            raise UsageError("--storage-option takes KEY=VALUE, such as anon=true.")
+        try:
+            value = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            value = text
+        found[key] = text if _CREDENTIAL.search(key) and not isinstance(value, dict) else value
+    return found or None
+
+
+def common(command: Callable[..., None]) -> Callable[..., None]:
+    with_storage = click.option(
+        "--storage-option",
+        "-o",
+        "storage",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_storage,
+        help="An option for the store's driver. Repeat it for more.",
+    )
+    with_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+    return with_json(with_storage(command))

@@ -1,0 +1,57 @@
+"""ls and prune."""
+
+import pytest
+
+import crafting
+import kerchive
+from cli.terminal import as_json, kerchive_
+from zoo.base import compiled, functional, layers
+
+pytestmark = pytest.mark.only("torch")
+SCORES = {10: 0.2, 20: 0.9, 30: float("nan"), 40: 0.7, 50: 0.5, 60: 0.6}
+
+
+@pytest.fixture
+def run(tmp_path):
+    model = compiled(functional(layers.Dense(2, name="head")))
+    keep = kerchive.Keep(last=9, best=1, monitor="fit", mode="max")
+    run = kerchive.Run(tmp_path, keep=keep, filename="model-{step}.h5")
+    for step, score in SCORES.items():
+        run.save(step, model, metrics={"loss": 1 / step, "fit": score}, durable=False)
+    (tmp_path / "notes.txt").write_text("not the run's")
+    return run
+
+
+def test_ls_marks_the_latest_and_the_best_by_the_runs_own_metric(run, tmp_path):
+    lines = kerchive_("ls", tmp_path).stdout.splitlines()
+    marks = {line.split()[0]: line.split()[-1] for line in lines[1:7]}
+    assert (marks["20"], marks["60"]) == ("best", "latest")
+    assert "".join(lines).count("*") == 5 and max(map(len, lines)) <= 80
+    listed = as_json("ls", tmp_path, "--monitor", "loss")["checkpoints"]
+    assert [found["step"] for found in listed if found["best"]] == [60]
+    assert "no checkpoint" in kerchive_("ls", tmp_path / "absent", code=3).stderr
+
+
+def test_prune_removes_what_the_dry_run_said_and_nothing_else(run, tmp_path):
+    rule = tmp_path, "--best", 1, "--every", 50
+    said = as_json("prune", "--dry-run", *rule)["removed"]
+    assert [found["step"] for found in said] == [10, 30, 40] and run.steps() == list(SCORES)
+    assert "Removed 3 of 6" in kerchive_("prune", *rule).stdout
+    assert run.steps() == [20, 50, 60] and (tmp_path / "notes.txt").exists()
+
+
+def test_prune_keeps_whole_checkpoints_in_place_of_damaged_ones(run, tmp_path):
+    for file in tmp_path / "model-60.h5", tmp_path / "model-20.h5":
+        crafting.flip(file, crafting.offset_of(file, "kerchive/tensors/head/kernel"))
+    assert "damaged" in kerchive_("prune", tmp_path, "--last", 1, "--best", 1).stderr
+    assert run.steps() == [20, 40, 50, 60]
+    assert as_json("verify", tmp_path, code=1)["results"][0]["damaged"] == [
+        "model-20.h5",
+        "model-60.h5",
+    ]
+
+
+def test_prune_refuses_a_rule_that_makes_no_sense(run, tmp_path):
+    kerchive_("prune", tmp_path, code=2)
+    assert "fit" in kerchive_("prune", tmp_path, "--best", 1, "--monitor", "fti", code=2).stderr
+    assert run.steps() == list(SCORES)
