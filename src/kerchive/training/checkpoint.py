@@ -11,10 +11,11 @@ from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.frameworks.training import running_fit
 from kerchive.frameworks.training.public_loop import PublicLoop
 from kerchive.training.cadence import Cadence
+from kerchive.training.catalogue import DEFAULT_KEEP
 from kerchive.training.disguise import Disguised
 from kerchive.training.keep import Keep
 from kerchive.training.resuming import Resumed
-from kerchive.training.run import DEFAULT_KEEP, Run
+from kerchive.training.run import Run
 from kerchive.training.session import Session, Settings
 
 
