@@ -1,15 +1,26 @@
 PYTHON ?= python3
 # Each flavour's tests run in a process of their own; this many at a time.
 JOBS ?= 2
+# `make bench QUICK=1` and `make faults QUICK=1` take a minute or two.
+QUICK ?=
 
 # The slowest first.
-FLAVOURS := tf_keras tensorflow jax torch
-INSTALL = -m pip install --quiet --constraint constraints.txt
+FLAVOURS := tf_keras jax torch tensorflow
+VERSIONS := tf-2.15 keras-3.12.0 keras-3.15.1
 SIDE_BY_SIDE = $(MAKE) --jobs $(JOBS) --keep-going --output-sync --no-print-directory
-PYTEST = .venv/bin/python -m pytest -q --durations 8
+PIP = -m pip install --quiet --no-compile --constraint constraints.txt
+UV = .venv/bin/uv --quiet
+INSTALL = $(UV) pip install --python .venv --constraint constraints.txt
+PYTEST = -m pytest -q --disable-warnings --durations 5
+# What each other release of Keras runs. `make test-versions LEG=` runs all the core and resume tests.
+LEG ?= -k '(again and (lora or wrapper or tied or tile or vae)) or golden or (ends_the_same and arrays_and)'
+CORE := tests/capture tests/archive tests/training
 
-.PHONY: demo lint bench test test-services test-cluster
-.PHONY: $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%)
+# Nothing is compiled as it is installed, and the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo lint bench faults test test-services test-cluster test-versions test-others
+.PHONY: $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS:%=on-%)
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/accumulate.py
@@ -19,40 +30,74 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/lint-imports
+	.venv/bin/lint-imports --no-logo
 
 test: .venv/ready
 	$(SIDE_BY_SIDE) $(FLAVOURS:%=test-%)
 
 $(FLAVOURS:%=test-%): test-%: .venv/ready
-	$(PYTEST) --keras $*
+	.venv/bin/python $(PYTEST) --keras $*
 
 test-services: .venv/ready
-	$(PYTEST) --services
+	.venv/bin/python $(PYTEST) --services
 
 test-cluster: .venv/spark-ready
 	$(SIDE_BY_SIDE) $(FLAVOURS:%=cluster-%)
 
 $(FLAVOURS:%=cluster-%): cluster-%: .venv/spark-ready
-	.venv/bin/python tests/confined.py $(PYTEST) --cluster --keras $*
+	.venv/bin/python tests/confined.py .venv/bin/python $(PYTEST) --cluster --keras $*
 
-bench: .venv/spark-ready
-	.venv/bin/python bench/resnet50.py
+test-versions: .venv/ready
+	$(SIDE_BY_SIDE) $(VERSIONS:%=on-%)
+
+on-keras-3.12.0 on-keras-3.15.1: on-keras-%: .venv/ready
+	$(UV) pip install --python .venv --no-deps --target build/keras-$* keras==$*
+	PYTHONPATH=$(CURDIR)/build/keras-$* .venv/bin/python $(PYTEST) --keras jax $(LEG) $(CORE)
+
+on-tf-2.15: .venv/ready
+	$(UV) venv --allow-existing --python .venv/bin/python build/tf-2.15
+	$(UV) pip install --python build/tf-2.15 --editable . tensorflow==2.15.1 pytest hypothesis optree ipython
+	$(UV) pip install --python build/tf-2.15 --no-deps --constraint constraints.txt gradient-accumulator
+	build/tf-2.15/bin/python $(PYTEST) --keras tf_keras $(LEG) $(CORE)
+
+# Downloads two pretrained models from Hugging Face.
+test-others: .venv/ready
+	$(UV) venv --allow-existing --python .venv/bin/python build/others
+	$(UV) pip install --python build/others --editable '.[tensorflow]' keras==3.15.1 keras-hub==0.32.0 huggingface-hub safetensors
+	rm -rf build/others/models
+	for half in save load; do KERAS_BACKEND=tensorflow build/others/bin/python tests/others/models.py build/others/models $$half || exit; done
+
+faults: .venv/ready
+	cd tests && ../.venv/bin/python -m faults $(if $(QUICK),--quick)
+
+bench: .venv/bench-ready $(if $(QUICK),,.venv/spark-ready)
+ifdef QUICK
+	.venv/bin/python bench/compare.py --quick
+else
+	for keras in $(FLAVOURS); do .venv/bin/python bench/compare.py --keras $$keras || exit; done
+	for script in chart growth background s3 spark_transform; do .venv/bin/python bench/$$script.py || exit; done
+endif
 
 .venv-demo/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python $(INSTALL) --editable '.[jax,demo]'
+	.venv-demo/bin/python $(PIP) --editable '.[jax,demo]'
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python $(INSTALL) torch==2.13.0 --editable '.[jax,tensorflow,torch,tf-keras,s3,gcs,azure,hdfs,http,demo,dev]'
-	# Its requirements name releases that no longer install.
-	.venv/bin/python $(INSTALL) --no-deps gradient-accumulator
+	@# With pip, which can be pointed at a CPU build of PyTorch. uv is much faster for the rest.
+	.venv/bin/python $(PIP) torch==2.13.0 uv
+	$(INSTALL) --editable '.[jax,tensorflow,torch,tf-keras,s3,gcs,azure,hdfs,http,demo,dev]'
+	@# Its requirements name releases that no longer install.
+	$(INSTALL) --no-deps gradient-accumulator
 	touch $@
 
 .venv/spark-ready: .venv/ready
-	.venv/bin/python $(INSTALL) pyspark pyarrow pandas
-	# The tests of clusters have no network to fetch it from.
+	$(INSTALL) pyspark pyarrow pandas
+	@# The tests of clusters have no network to fetch it from.
 	cd tests && ../.venv/bin/python -c 'from servers import hadoop; hadoop.install_servers()'
+	touch $@
+
+.venv/bench-ready: .venv/ready
+	$(INSTALL) orbax-checkpoint matplotlib
 	touch $@

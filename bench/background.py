@@ -8,16 +8,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from resnet50 import build, import_keras, with_adam_state
 from timing import ratio, spread, timed
+from workloads import import_keras, resnet50, transformer
 
 import kerchive
-
-
-def transformer_sized(keras):
-    """About GPT-2's number of weights and of tensors."""
-    layers = [keras.layers.Dense(1536) for _ in range(50)]
-    return with_adam_state(keras.Sequential([keras.Input((1536,)), *layers]))
 
 
 def stall(model, folder, rounds):
@@ -72,7 +66,7 @@ def main():
     print(f"Keras {keras.__version__} ({options.keras}). Median (range).")
     with tempfile.TemporaryDirectory(dir=".") as name:
         print("A small CNN's step:", step_times(keras, Path(name), options.rounds))
-        for label, make in ("ResNet50", build), ("50 wide layers", transformer_sized):
+        for label, make in ("ResNet50", resnet50), ("The transformer", transformer):
             print(f"{label} with Adam state,", stall(make(keras), Path(name), options.rounds))
 
 

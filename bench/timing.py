@@ -6,10 +6,11 @@ import statistics
 import time
 
 
-def timed(action, *arguments):
+def timed(action, *arguments, flush=True):
     # Or one contender would pay for the garbage and the dirty pages of the one before.
     gc.collect()
-    os.sync()
+    if flush:
+        os.sync()
     started = time.perf_counter()
     result = action(*arguments)
     return time.perf_counter() - started, result

@@ -30,7 +30,9 @@ def environment(flavour):
 
 def start(*arguments, flavour=None, path=(TESTS,), **options):
     env = os.environ | environment(flavour or current())
-    env["PYTHONPATH"] = os.pathsep.join(map(str, path))
+    # What was given to the tests themselves may hold another release of Keras.
+    given = filter(None, [os.environ.get("PYTHONPATH")])
+    env["PYTHONPATH"] = os.pathsep.join(map(str, (*path, *given)))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes | options)
 

@@ -39,6 +39,10 @@ class VersionError(FormatError):
     """The file was written in a newer format version."""
 
 
+class LimitError(FormatError):
+    """The file asks for more than any real model does."""
+
+
 class CorruptError(FormatError):
     """The file is damaged. `damaged` names the tensors or parts."""
 

@@ -111,3 +111,11 @@ def test_an_open_archive_keeps_its_version_until_it_is_closed(saved, path):
         assert archive.tensors.get("nothing") is None
     with pytest.raises(kerchive.UsageError, match="closed"):
         archive.tensors["head/bias"]
+
+
+def test_a_layout_that_is_used_again_gives_the_bytes_of_a_fresh_one(tmp_path):
+    model = functional(layers.Dense(2))
+    for name, number in ("first", 1), ("again", 2), ("other", [np.ones(3)]), ("fresh", 2):
+        kerchive.save(model, tmp_path / name, metadata=number)
+    assert (tmp_path / "again").read_bytes() == (tmp_path / "fresh").read_bytes()
+    assert kerchive.open(tmp_path / "again").metadata == 2

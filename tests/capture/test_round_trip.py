@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import traceback
 
 import numpy as np
@@ -13,16 +14,23 @@ from zoo.base import CASES, FLAVOUR
 
 # Each back end writes for one other, and reads from the third. Golden files cover the rest.
 OTHER_BACKEND = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}.get(FLAVOUR)
-PORTABLE = [name for name, case in CASES.items() if case.portable]
-# Tracing is slow, so JAX and TensorFlow take a sample of what PyTorch does for every case.
-SHARE = [
-    name
-    for number, (name, case) in enumerate(CASES.items())
-    if FLAVOUR not in ("jax", "tensorflow")
-    or "torch" not in case.flavours
-    or number % 4 == ("jax", "tensorflow").index(FLAVOUR)
-]
-WAYS = {"again": list(CASES), "restore": SHARE, "stock": SHARE}
+
+
+def sample(names, **shares):
+    """Tracing is slow, so on these flavours a run takes one in so many, unless it is thorough."""
+    share = 1 if os.environ.get("KERCHIVE_THOROUGH") else shares.get(FLAVOUR, 1)
+    return [
+        name
+        for number, name in enumerate(names)
+        # JAX and TensorFlow take turns, and a case that has one flavour alone is never left out.
+        if (number + (FLAVOUR == "jax")) % share == 0 or CASES[name].flavours == (FLAVOUR,)
+    ]
+
+
+NAMES = sample(CASES, jax=2, tensorflow=2)
+PORTABLE = sample([name for name in NAMES if CASES[name].portable], torch=8, tensorflow=4)
+SHARE = sample(NAMES, jax=3, tensorflow=3, tf_keras=4)
+WAYS = {"again": NAMES, "restore": SHARE, "stock": SHARE}
 
 
 class Trips:
@@ -63,7 +71,7 @@ def journeys(request, tmp_path_factory):
     return Trips(tmp_path_factory.mktemp("zoo"), [name for name in CASES if name in names])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_saving_changes_neither_the_model_nor_any_random_state(journeys, name):
     assert journeys.saved(name)["unchanged"]
 

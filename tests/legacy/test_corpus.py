@@ -1,6 +1,8 @@
 """Real files, from Keras 1.1 on. KERCHIVE_CORPUS names a folder of other people's."""
 
+import json
 import os
+import shutil
 from pathlib import Path
 
 import h5py
@@ -103,3 +105,16 @@ def test_foreign_bytecode_is_never_run_and_its_function_can_be_given():
     assert any(isinstance(layer, layers.Lambda) for layer in model.layers)
     with pytest.raises(kerchive.UsageError, match="weights alone"):
         kerchive.load(CORPUS / "w_k1_cnn.h5")
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("found", [{"config": {}}, {"class_name": "Adam"}, {"class_name": 7}, []])
+def test_a_garbled_optimizer_config_fails_a_load_but_not_a_restore(path, found):
+    shutil.copyfile(original := WRITTEN / "tf215_adam.h5", path)
+    with h5py.File(path, "r+") as file:
+        file.attrs["training_config"] = json.dumps({"optimizer_config": found} if found else [1])
+    with pytest.raises(kerchive.FormatError, match="not one that Keras writes"):
+        kerchive.load(path)
+    model = functional(layers.Dense(5, "tanh"), layers.Dense(2))
+    kerchive.restore(compiled(model, keras.optimizers.Adam(0.01)), path)
+    assert_trains_on(model, recorded_for(original))

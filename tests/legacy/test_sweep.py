@@ -1,7 +1,6 @@
 """Every layer of Keras 2, in each of its formats, against tf_keras's own results."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +10,10 @@ import kerchive
 from legacy.references import assert_predicts, assert_trains_on
 from zoo.base import FLAVOUR, X, layers
 
-# Writing the files takes a minute, so CI sweeps on one back end unless it is given them.
-GIVEN = os.environ.get("KERCHIVE_SWEEP")
-pytestmark = pytest.mark.only(*flavours.KERAS3 if GIVEN else ["torch"])
+# Writing the files takes a minute, so a run sweeps on one back end unless it is thorough.
+pytestmark = pytest.mark.only(
+    *flavours.KERAS3 if os.environ.get("KERCHIVE_THOROUGH") else ["torch"]
+)
 NAMES = ["vectors", "sequences", "recurrent", "images", "tokens", "operations", "nested"]
 NAMES += ["old_sgd", "old_amsgrad", "old_rmsprop", "old_adadelta", "old_adamax"]
 NAMES += ["sgd", "adamw", "rmsprop", "adagrad"]
@@ -21,9 +21,8 @@ NAMES += ["sgd", "adamw", "rmsprop", "adagrad"]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    found = Path(GIVEN) if GIVEN else tmp_path_factory.mktemp("sweep")
-    if not (found / "lambda.h5").exists():
-        flavours.run("-m", "legacy.sweep", found, *NAMES, flavour="tf_keras")
+    found = tmp_path_factory.mktemp("sweep")
+    flavours.run("-m", "legacy.sweep", found, *NAMES, flavour="tf_keras")
     return found
 
 

@@ -85,7 +85,7 @@ class Request:
 class Relay:
     port: int = 0
     requests: list[Request] = dataclasses.field(default_factory=list)
-    # Returns a status to answer with, "cut" to break the answer off, or None to pass it on.
+    # Returns a status to answer with, "drop" to hang up, "cut" to break the answer off, or None.
     spoil: Callable[[Request], int | str | None] = lambda request: None
 
 
@@ -99,6 +99,9 @@ def relay(port):
             state.requests.append(seen := Request(self.command, self.path, self.headers, len(body)))
             if isinstance(fault := state.spoil(seen), int):
                 return self.answer(fault)
+            if fault == "drop":
+                self.close_connection = True
+                return None
             headers = {n: v for n, v in self.headers.items() if n.lower() != "expect"}
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
                 server.request(self.command, self.path, body or None, headers)

@@ -251,7 +251,12 @@ def test_tensorboard_goes_on_from_its_step(tmp_path):
 
     def train(logs, *more):
         board = calls.TensorBoard(str(tmp_path / logs), update_freq=1, write_graph=False)
-        fit(network(), Checkpoint(tmp_path / "run", every_steps=8), board, *more)
+        try:
+            fit(network(), Checkpoint(tmp_path / "run", every_steps=8), board, *more)
+        except Crash:
+            # Its events are buffered until then.
+            board.on_train_end()
+            raise
 
     def steps(logs):
         events = (

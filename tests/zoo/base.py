@@ -15,7 +15,9 @@ if IS_KERAS3:
     from keras import ops
 else:
     import tensorflow as tf
-    import tf_keras as keras
+
+    # Up to 2.15, Keras 2 is TensorFlow's own.
+    keras = __import__("keras" if tf.__version__.startswith("2.15.") else "tf_keras")
 
     class ops:
         exp, square, matmul, tanh = map(staticmethod, (tf.exp, tf.square, tf.matmul, tf.tanh))

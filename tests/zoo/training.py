@@ -58,7 +58,13 @@ def int4():
     return quantised("int4")
 
 
-@case(on=KERAS3, portable=False, stock=None)
+def float8_weights(model):
+    """Keras 3.12 lists them in another order if a layer was quantised before it was built."""
+    is_old = keras.__version__.startswith("3.12.")
+    return [w for x in model.layers for w in sorted(x.weights, key=lambda w: is_old and w.name)]
+
+
+@case(on=KERAS3, portable=False, stock=None, weights=float8_weights)
 def float8():
     return quantised("float8")
 
@@ -110,7 +116,7 @@ def schedule():
     return compiled(mlp(), kind(optimizers.schedules.CosineDecay(0.1, 6)))
 
 
-@case(on=KERAS3)
+@case(on=KERAS3 if hasattr(optimizers, "OptimizerMap") else ())
 def optimizer_of_optimizers():
     model = functional(layers.Dense(3, name="body"), layers.Dense(2, name="head"))
     mapping = optimizers.OptimizerMap(optimizers.Muon(0.05), {".*head.*": optimizers.Lion(0.01)})

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,7 +17,7 @@ from kerchive.capture import fill
 from kerchive.capture import load as loader
 from kerchive.capture.trust import Consent
 from kerchive.cluster import TIMEOUT_SECONDS, ClusterChoice, Team, team_for
-from kerchive.errors import UsageError
+from kerchive.errors import KerchiveError, RebuildError, UsageError, printable
 from kerchive.snapshot import Snapshot, paths, ranks
 from kerchive.snapshot.data import Decoder
 
@@ -52,6 +52,20 @@ class _ReadAhead:
             future, index = self._coming.pop(path)
             ready[path] = future.result()[index]
         return [ready[path] for path in paths]
+
+
+@contextlib.contextmanager
+def _explained(file: Contents) -> Iterator[None]:
+    """Not a FormatError, for which a run would go back to an earlier checkpoint."""
+    try:
+        yield
+    except KerchiveError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
+        raise RebuildError(
+            f"An unforeseen {type(error).__name__} came up with {file.name}: "
+            f"{printable(error, 600)}. If the file was edited, use the original."
+        ) from error
 
 
 def _names(given: str | Iterable[Any], argument: str) -> tuple[str, ...]:
@@ -110,6 +124,10 @@ def load(
     generation = old_models.generation(into)
 
     def build(file: Contents) -> Any:
+        with _explained(file):
+            return build_from(file)
+
+    def build_from(file: Contents) -> Any:
         if isinstance(file, old_files.OldFile):
             with collector.paused(), contextlib.closing(file):
                 return old_models.load_old(file.stored, generation, consent, compile=compile)
@@ -129,7 +147,14 @@ def load(
             if generation not in (None, written_by):
                 raise UsageError(f"Keras 3 wrote {file.name}, so it does not load into tf_keras.")
             fw = frameworks.named(written_by)
-            return loader.load(fw, snapshot, consent, compile=compile, on_cleared=tensors.start)
+            return loader.load(
+                fw,
+                snapshot,
+                consent,
+                compile=compile,
+                stored_bytes=file.manifest.tensor_bytes(),
+                on_cleared=tensors.start,
+            )
 
     with sharing.task(team, f"load {label(source)}"):
         try:
@@ -195,7 +220,7 @@ def restorer(
     terms = fill.Terms(None if only is None else _names(only, "only"), rename, strict)
 
     def action(file: Contents) -> RestoreReport:
-        with contextlib.closing(file):
+        with _explained(file), contextlib.closing(file):
             if isinstance(file, old_files.OldFile):
                 bound = old_models.for_restoring(
                     file.stored, frameworks.unwrapped(obj), state, terms

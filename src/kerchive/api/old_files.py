@@ -48,7 +48,7 @@ class OldFile(Contents):
         self._held = held.snapshot(self.name, writer, stored.arrays())
         self.manifest = self._held.manifest
         self.manifest.format_version = 0
-        self.size = reader.size if reader else sum(t.nbytes for t in self.manifest.tensors.values())
+        self.size = reader.size if reader else self.manifest.tensor_bytes()
 
     def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
         return self._held.tensors.read(paths)

@@ -57,7 +57,10 @@ def load_old(stored: Stored, into: str | None, consent: Consent, *, compile: boo
         known = {name: built[index] for name, index in converted.layers.items() if index in built}
         return binding.bind(fw, stored, {"": model}, known=known)
 
-    return loader.load(fw, converted.snapshot, consent, compile=compile, bind=bind)
+    size = sum(array.nbytes for array in stored.arrays().values())
+    return loader.load(
+        fw, converted.snapshot, consent, compile=compile, stored_bytes=size, bind=bind
+    )
 
 
 def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -> Any:
@@ -68,7 +71,10 @@ def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -
         layers = {path: built[index] for path, index in converted.layers.items()}
         return binding.moved.bind(fw, snapshot, model, layers)
 
-    return loader.load(fw, converted.snapshot, consent, compile=compile, bind=bind)
+    size = snapshot.manifest.tensor_bytes()
+    return loader.load(
+        fw, converted.snapshot, consent, compile=compile, stored_bytes=size, bind=bind
+    )
 
 
 def load_saved_model(found: old_files.SavedModelFound, consent: Consent, *, compile: bool) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,7 +16,6 @@ from kerchive.archive import Contents, numbers
 from kerchive.archive.numbers import Stats
 from kerchive.cluster import ALONE
 from kerchive.errors import UsageError, printable
-from kerchive.legacy import outline
 from kerchive.snapshot import paths
 from kerchive.snapshot.data import Decoder
 from kerchive.snapshot.manifest import TensorInfo, Writer
@@ -24,10 +23,19 @@ from kerchive.snapshot.needs import Needs, survey
 from kerchive.snapshot.outline import Layer
 from kerchive.snapshot.values import Value
 
+_BATCH_BYTES = 128 << 20
+
 
 class _NoSuchTensor(UsageError, KeyError):
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class _Items(ItemsView[str, NDArray[Any]]):
+    _mapping: "_Tensors"
+
+    def __iter__(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        return self._mapping.read_ahead()
 
 
 class _Tensors(Mapping[str, NDArray[Any]]):
@@ -40,6 +48,22 @@ class _Tensors(Mapping[str, NDArray[Any]]):
         if path not in self:
             raise _NoSuchTensor(f"{self._file.name} has no tensor {printable(path)!r}.")
         return self._file.read([path])[0]
+
+    def items(self) -> ItemsView[str, NDArray[Any]]:
+        return _Items(self)
+
+    def read_ahead(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Several tensors at a time, which takes fewer requests and more threads."""
+        batches: list[list[str]] = [[]]
+        used = 0
+        for path, info in self._file.manifest.tensors.items():
+            if used > _BATCH_BYTES:
+                batches.append([])
+                used = 0
+            batches[-1].append(path)
+            used += info.nbytes
+        for batch in batches:
+            yield from zip(batch, self._file.read(batch), strict=True)
 
     def __contains__(self, path: object) -> bool:
         return path in self._file.manifest.tensors
@@ -116,11 +140,11 @@ class Archive:
     def optimizers(self) -> dict[str, str]:
         """Each optimizer's class, by path."""
         if isinstance(self._file, OldFile):
-            found = outline.optimizer(self._file.stored)
+            found = self._file.stored.optimizer
             groups = [*self._file.stored.optimizers]
             groups += {path.partition("/")[0] for path in self.tensors} & {paths.OPTIMIZER}
             unnamed = dict.fromkeys(groups, "unnamed")
-            return unnamed | ({paths.OPTIMIZER: found} if found else {})
+            return unnamed | ({paths.OPTIMIZER: found[0]} if found else {})
         return {path: info.cls for path, info in self._manifest.state.optimizers.items()}
 
     def stats(self, path: str) -> Stats:

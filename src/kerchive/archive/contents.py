@@ -20,7 +20,7 @@ from kerchive.errors import (
     printable,
     table,
 )
-from kerchive.snapshot import Snapshot, outline
+from kerchive.snapshot import Snapshot, limits, outline
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest
 
 ADVICE = "Use another copy of the file, or an earlier save."
@@ -80,6 +80,11 @@ class Contents:
 
     def _read_whole(self, name: str) -> memoryview:
         """One of the datasets beside the tensors."""
+        dataset = self._child(self._root, name)
+        limits.refuse(self.name, f"the {name}", limits.excess_of_size(dataset.get_storage_size()))
+        return self._read_dataset(dataset, name)
+
+    def _read_dataset(self, dataset: Any, name: str) -> memoryview:
         raise NotImplementedError
 
     def _raise_store_failure(self) -> None:
@@ -152,14 +157,18 @@ class Contents:
     def _read_manifest(self) -> Manifest:
         with self._part("the manifest"):
             self._check_version(self._number(layout.VERSION_ATTRIBUTE))
-            text = self._read_whole(layout.MANIFEST)
+            text = self._read_whole(layout.MANIFEST).tobytes()
             self._manifest_checksum = layout.checksum(text)
             if self._manifest_checksum != self._number(layout.MANIFEST_CHECKSUM_ATTRIBUTE):
                 raise ValueError("its checksum does not match")
+            limits.refuse(self.name, "the manifest", limits.excess(text))
             manifest = msgspec.json.decode(text, type=Manifest)
             self._check_version(manifest.format_version)
             for contradiction in manifest.contradictions():
                 raise ValueError(contradiction)
+            # Also stops links from making many tensors of one dataset.
+            if (declared := manifest.tensor_bytes()) > self.size:
+                raise ValueError(f"it declares {declared:,} bytes, in a file of {self.size:,}")
             return manifest
 
     def _read_checksums(self, blocks: int) -> list[int]:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 from h5py import h5s
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from kerchive.archive import layout, stock_view
 from kerchive.archive.contents import Contents
 from kerchive.archive.datasets import Datasets
-from kerchive.archive.writer import bytes_of
+from kerchive.archive.writer import bytes_of, encoded
 from kerchive.errors import CorruptError, KerchiveError, StoreError, UsageError, printable
 from kerchive.snapshot import Snapshot, buffers
 from kerchive.stores.base import exists_error
@@ -31,11 +30,12 @@ def name_of(group: Any) -> str:
 class EmbeddedArchive(Contents):
     def __init__(self, group: Any) -> None:
         self.name = name_of(group)
+        self.size = group.file.id.get_filesize()
         self._open(group.id)
-        self.size = sum(info.nbytes for info in self.manifest.tensors.values())
+        self.size = self.manifest.tensor_bytes()
 
-    def _read_whole(self, name: str) -> memoryview:
-        return self._raw(self._child(self._root, name), name).data
+    def _read_dataset(self, dataset: Any, name: str) -> memoryview:
+        return self._raw(dataset, name).data
 
     def _raw(self, dataset: Any, name: str) -> NDArray[np.uint8]:
         self._require_plain(dataset, name)
@@ -115,7 +115,7 @@ def _unlink(group: Any, name: str) -> None:
 
 
 def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
-    manifest, tensors = msgspec.json.encode(snapshot.manifest), snapshot.manifest.tensors
+    manifest, tensors = encoded(snapshot.manifest), snapshot.manifest.tensors
     datasets = Datasets()
     root = datasets.root(group.id, _UNFINISHED, snapshot.manifest.format_version, manifest)
     _fill(datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)), manifest)

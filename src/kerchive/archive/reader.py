@@ -192,8 +192,8 @@ class ArchiveFile(Contents):
                 ["the end of the file"],
             )
 
-    def _read_whole(self, name: str) -> memoryview:
-        self._starts[name], nbytes = self._extent(self._child(self._root, name), name)
+    def _read_dataset(self, dataset: Any, name: str) -> memoryview:
+        self._starts[name], nbytes = self._extent(dataset, name)
         buffer = memoryview(bytearray(nbytes))
         self._stream.read_at(self._starts[name], buffer)
         return buffer

@@ -4,6 +4,7 @@ h5py never touches the real file: it can crash on a full disk, and its global lo
 every other HDF5 reader in the process for as long as the write takes.
 """
 
+import dataclasses
 import io
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,12 @@ class _SparseFile(io.RawIOBase):
         self._pages: dict[int, bytearray] = {}
         self._position = 0
         self.size = 0
+
+    def copy(self) -> "_SparseFile":
+        other = _SparseFile()
+        other._pages = {number: page.copy() for number, page in self._pages.items()}
+        other.size = self.size
+        return other
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self.size)[whence]
@@ -82,7 +89,24 @@ class Skeleton:
     checksums_offset: int
 
 
+# The latest layout, and all that it depends on. A run saves the same one again and again.
+_latest: tuple[object, Skeleton] | None = None
+
+
 def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
+    global _latest
+    key = len(manifest), list(snapshot.manifest.tensors.items()), snapshot.stock_view
+    if (latest := _latest) is None or latest[0] != key:
+        _latest = latest = key, _afresh(snapshot, manifest)
+        return latest[1]
+    image = latest[1].image.copy()
+    with h5py.File(image, "r+") as file:
+        checksum = np.uint64(layout.checksum(manifest))
+        file[layout.GROUP].attrs.modify(layout.MANIFEST_CHECKSUM_ATTRIBUTE, checksum)
+    return dataclasses.replace(latest[1], image=image)
+
+
+def _afresh(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     image = _SparseFile()
     access = h5p.create(h5p.FILE_ACCESS)
     access.set_fileobj_driver(h5py.h5fd.fileobj_driver, image)

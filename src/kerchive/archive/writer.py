@@ -12,13 +12,15 @@ import numpy as np
 from kerchive.archive import index, layout
 from kerchive.archive.skeleton import lay_out
 from kerchive.errors import UnsavableError, printable
-from kerchive.snapshot import Snapshot
+from kerchive.snapshot import Snapshot, limits
+from kerchive.snapshot.manifest import Manifest
 from kerchive.stores import Writer
 
 # Below this size, a block is hashed in less time than it takes to hand it over.
 _HAND_OVER_BYTES = 256 << 10
 # Bounds the copies of device tensors that wait for the hashing thread.
 _BLOCKS_IN_FLIGHT = 8
+_MANIFEST_STEP_BYTES = 1024
 
 
 class _Hasher:
@@ -57,7 +59,7 @@ class Outgoing:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         tensors = snapshot.manifest.tensors
-        manifest = msgspec.json.encode(snapshot.manifest)
+        manifest = encoded(snapshot.manifest)
         self._manifest_checksum = layout.checksum(manifest)
         self._skeleton = skeleton = lay_out(snapshot, manifest)
         self._first_blocks, self._blocks = layout.first_blocks(tensors)
@@ -100,6 +102,21 @@ class Outgoing:
         hasher.table[-1] = layout.seal(hasher.table[:-1].tobytes(), self._manifest_checksum)
         emit(self._skeleton.checksums_offset, hasher.table.tobytes())
         emit(self.size, b"")
+
+
+def encoded(manifest: Manifest) -> bytes:
+    text = msgspec.json.encode(manifest)
+    # To a round size, so that the next checkpoint can have the same layout.
+    text += b" " * (-len(text) % _MANIFEST_STEP_BYTES)
+    problem = limits.excess(text)
+    if any(len(info.shape) > limits.RANK for info in manifest.tensors.values()):
+        problem = f"has a tensor of more than {limits.RANK} axes"
+    if problem:
+        raise UnsavableError(
+            f"The file could not be read again: its manifest {problem}. Put long lists into NumPy "
+            "arrays, join small arrays, and flatten deep nests."
+        )
+    return text
 
 
 def bytes_of(snapshot: Snapshot, path: str) -> memoryview:

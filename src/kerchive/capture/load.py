@@ -1,6 +1,7 @@
 """Build the stored model and fill it: the one path from a Snapshot to a new model."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from kerchive.errors import FormatError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 from kerchive.frameworks.variables import Uninitialised
-from kerchive.snapshot import Snapshot, paths
+from kerchive.snapshot import Snapshot, limits, paths
 from kerchive.snapshot.records import Architecture, Symbol
 
 
@@ -33,12 +34,29 @@ def architecture_of(snapshot: Snapshot) -> Architecture:
     return snapshot.manifest.architecture
 
 
+class _Budget:
+    """Stops a config from building variables that the file's bytes could never fill."""
+
+    def __init__(self, name: str, stored_bytes: int) -> None:
+        self._name, self._stored_bytes, self._elements = name, stored_bytes, 0
+
+    def admit(self, shape: tuple[int, ...]) -> None:
+        self._elements += math.prod(shape)
+        self.check()
+
+    def check(self) -> None:
+        if self._elements > limits.built_elements(self._stored_bytes):
+            found = f"builds {self._elements:,} values from {self._stored_bytes:,} bytes of tensors"
+            limits.refuse(self._name, "the architecture", found)
+
+
 def load(
     fw: Framework,
     snapshot: Snapshot,
     consent: Consent,
     *,
     compile: bool,
+    stored_bytes: int,
     on_cleared: Callable[[], None] = lambda: None,
     bind: Callable[[Any, Mapping[int, Any]], Snapshot] | None = None,
 ) -> Any:
@@ -53,13 +71,17 @@ def load(
     with contextlib.ExitStack() as scopes:
         names = _names_for_keras(fw, builder, architecture, consent)
         scopes.enter_context(fw.configs.loading(names, run_code=consent.run_code))
-        with fw.variables.without_initialisers() as uninitialised:
+        budget = _Budget(snapshot.name, stored_bytes)
+        with fw.variables.without_initialisers(budget.admit) as uninitialised:
             try:
                 model = builder.get(architecture.root)
             except RecursionError:
                 raise FormatError(
                     f"{snapshot.name} nests its objects too deeply to build."
                 ) from None
+            finally:
+                # Keras wraps or swallows what is raised while it builds.
+                budget.check()
             roots = {"": model}
             roots |= {
                 p: builder.built[n] for p, n in architecture.captured.items() if n in builder.built

@@ -1,6 +1,7 @@
 """Make objects from the records of an architecture that has passed its audit."""
 
 import importlib
+import re
 from typing import Any
 
 from kerchive.capture import codec, makers
@@ -10,6 +11,7 @@ from kerchive.capture.prepare import Preparer
 from kerchive.capture.run_code import CodeRunner
 from kerchive.errors import FormatError, KerchiveError, RebuildError, printable
 from kerchive.frameworks import Framework
+from kerchive.frameworks.configs import without_unset_novelties
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.records import (
@@ -27,6 +29,10 @@ from kerchive.snapshot.records import (
 from kerchive.snapshot.values import Ref, Serialized, Value, Wire
 
 
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,6}", version)[:3]]
+
+
 class Builder(codec.LiveDecoder):
     def __init__(
         self,
@@ -42,6 +48,7 @@ class Builder(codec.LiveDecoder):
         self._name = snapshot.name
         self._records = records
         self._compile = compile
+        self._is_from_newer_keras = _release(snapshot.manifest.writer.keras) > _release(fw.version)
         self._code = CodeRunner(self.decode, snapshot.manifest.writer.python)
         self._under_way: set[int] = set()
         # Objects whose Keras base has still to be built, which a part of them may need first.
@@ -71,9 +78,14 @@ class Builder(codec.LiveDecoder):
         except (KerchiveError, RecursionError):
             raise
         except Exception as error:
+            cause = "If the code has changed since,"
+            if self._is_from_newer_keras:
+                cause = (
+                    f"Upgrade to Keras {printable(self._manifest.writer.keras)}, which wrote it, or"
+                )
             raise RebuildError(
                 f"Could not rebuild {self._label(record)} from {self._name}: "
-                f"{type(error).__name__}: {printable(error, 600)}\nIf the code has changed since, "
+                f"{type(error).__name__}: {printable(error, 600)}\n{cause} "
                 "build the model yourself and use restore()."
             ) from error
         finally:
@@ -130,6 +142,8 @@ class Builder(codec.LiveDecoder):
         config = self.decode(record.config)
         settings = self.preparer.settings(record.place)
         is_users = not fw.objects.is_keras(cls)
+        if self._is_from_newer_keras and not is_users and isinstance(cls, type):
+            config = without_unset_novelties(cls, config)
         with fw.configs.default_policy(settings.policy if settings and is_users else None):
             self.built[index] = obj = fw.configs.create(cls, config)
             self._build(obj, record)

@@ -29,6 +29,7 @@ from kerchive.snapshot.values import Fields, Items, Pairs, Ref, Value, descend
 _DATA_CLASSES = frozenset(
     {"__bytes__", "__ellipsis__", "__keras_tensor__", "__numpy__", "__slice__", "__tensor__"}
 )
+_MAPPINGS = Fields, Pairs
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ def is_inert(value: Value) -> bool:
     return next(_configs_in(value), None) is None
 
 
-def _configs_in(value: Value) -> Iterator[dict[str, Value]]:
-    for part in descend(value):
-        items = _items(part)
+def _configs_in(*values: Value) -> Iterator[dict[str, Value]]:
+    for part in descend(*values):
+        items = _items(part) if isinstance(part, _MAPPINGS) else {}
         if "class_name" in items and "config" in items:
             name = items["class_name"]
             if not (isinstance(name, str) and name in _DATA_CLASSES):
@@ -139,8 +140,7 @@ class Audit:
                 if not self._consent.run_code:
                     self._needs.add_code(f"{record.module}.{record.name}")
             else:
-                values = values_of(record, compiled=compiled)
-                pending += (n for value in values for n in references(value))
+                pending += references(*values_of(record, compiled=compiled))
         return seen
 
     def _resolve(self, index: int, symbol: Symbol, *, in_code: bool) -> None:
@@ -231,7 +231,7 @@ class Audit:
             values = values[1:]
         if isinstance(record, Code):
             return
-        for index in {n for value in values for n in references(value)} - classes:
+        for index in set(references(*values)) - classes:
             # As a plain value, a class could be called with any arguments.
             self._check_class(index, None)
         self._check_configs(values, "a config")
@@ -253,7 +253,7 @@ class Audit:
 
     def _check_configs(self, values: Iterable[Value], where: str) -> None:
         """Configs that Keras's own deserialiser would build, out of reach of the checks above."""
-        for items in (items for value in values for items in _configs_in(value)):
+        for items in _configs_in(*values):
             module, name = items.get("module"), items["class_name"]
             wanted = items["config"] if name == "function" else name
             found = None

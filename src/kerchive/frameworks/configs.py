@@ -6,6 +6,7 @@ intercepted, so that every nested object becomes a record of its own and passes 
 """
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -151,3 +152,15 @@ class Configs:
 def named_parameters(cls: type) -> list[str]:
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+@functools.cache
+def _parameters_anywhere(cls: type) -> frozenset[str]:
+    ancestors = (ancestor for ancestor in cls.__mro__[:-1] if "__init__" in vars(ancestor))
+    return frozenset(name for ancestor in ancestors for name in named_parameters(ancestor))
+
+
+def without_unset_novelties(cls: type, config: dict[str, Any]) -> dict[str, Any]:
+    """A later Keras's config, without the arguments that `cls` lacks and that were not in use."""
+    known = _parameters_anywhere(cls)
+    return {k: v for k, v in config.items() if k in known or not (v is None or v is False)}

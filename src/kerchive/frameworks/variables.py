@@ -12,6 +12,9 @@ from kerchive.frameworks import backends
 from kerchive.frameworks.objects import Objects
 from kerchive.snapshot import buffers, dtypes
 
+# Sees the shape of each variable before it is made, and may raise.
+Admit = Callable[[tuple[int, ...]], None]
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -136,6 +139,6 @@ class Variables:
         return backend.to_tensor(array)
 
     @contextlib.contextmanager
-    def without_initialisers(self) -> Iterator[Uninitialised]:
+    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
         """On this thread, new variables hold zeros that cost neither time nor memory."""
         raise NotImplementedError

@@ -15,12 +15,11 @@ from kerchive.errors import CorruptError, FormatError, KerchiveError, printable
 from kerchive.legacy import hdf5
 from kerchive.legacy.sniff import Kind
 from kerchive.legacy.stored import Stored, Tree
-from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot import buffers, dtypes, limits
 
 # Opens a file in the same folder.
 Sibling = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
 
-_LONGEST_JSON = 256 << 20
 SAFETENSORS_TYPES = {
     **{f"{k[0].upper()}{n}": f"{k}{n}" for k in ("int", "uint") for n in (8, 16, 32, 64)},
     "F16": "float16",
@@ -58,8 +57,8 @@ def read(kind: Kind, stream: IO[bytes], name: str, sibling: Sibling) -> Stored:
         )
 
 
-def _json(stream: IO[bytes]) -> Any:
-    return json.loads(stream.read(_LONGEST_JSON))
+def _json(stream: IO[bytes], name: str, part: str) -> Any:
+    return hdf5.parsed(stream.read(limits.JSON_BYTES + 1), name, part)
 
 
 def _archive(stream: IO[bytes], name: str) -> Stored:
@@ -71,6 +70,10 @@ def _archive(stream: IO[bytes], name: str) -> Stored:
             raise FormatError(f"{name} is a zip archive, but {kind} model. It holds: {holds}.")
         if any(i.compress_type not in (0, zipfile.ZIP_DEFLATED) for i in members.values()):
             raise FormatError(f"{name} is compressed in a way that Keras never uses.")
+        # zipfile stops at the size that a member declares.
+        if sum(i.file_size for i in members.values()) > limits.unpacked_bytes(stream.seek(0, 2)):
+            limits.refuse(name, "the members", "unpack to more than 50 times the file's size")
+        limits.refuse(name, "the config", limits.excess_of_size(members["config.json"].file_size))
         stored = unpacked(lambda member: archive.open(members[member]), list(members), name)
         return dataclasses.replace(stored, is_checked=True)
 
@@ -81,9 +84,9 @@ def unpacked(open_member: Sibling, members: list[str], name: str) -> Stored:
     with _explaining(name):
         if "metadata.json" in members:
             with open_member("metadata.json") as file:
-                stored.keras = str(_json(file).get("keras_version", ""))
+                stored.keras = str(_json(file, name, "the metadata").get("keras_version", ""))
         with open_member("config.json") as file:
-            stored.config = _json(file)
+            stored.config = _json(file, name, "the config")
         stored.training = stored.config.get("compile_config")
         # Reading it to the end checks its checksum.
         with open_member("model.weights.h5") as file, tempfile.TemporaryFile() as copy:
@@ -97,7 +100,7 @@ def unpacked(open_member: Sibling, members: list[str], name: str) -> Stored:
 
 
 def _shards(stream: IO[bytes], name: str, sibling: Sibling) -> Stored:
-    index = _json(stream)
+    index = _json(stream, name, "the JSON")
     if "weight_map" not in index:
         is_config = "class_name" in index
         what = "a model's config, without weights" if is_config else "JSON, and not a model"
@@ -116,7 +119,8 @@ def _safetensors(stream: IO[bytes], name: str) -> Stored:
     size = stream.seek(0, 2)
     stream.seek(0)
     start = 8 + int.from_bytes(stream.read(8), "little")
-    header = json.loads(stream.read(min(start - 8, _LONGEST_JSON)))
+    limits.refuse(name, "the header", limits.excess_of_size(start - 8))
+    header = hdf5.parsed(stream.read(start - 8), name, "the header")
     links = json.loads(header.pop("__metadata__", {}).get("kerchive.links", "{}"))
     flat, taken = {}, 0
     for path, info in header.items():

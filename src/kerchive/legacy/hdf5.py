@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kerchive.errors import FormatError, printable
 from kerchive.legacy.stored import Named, Stored, Tree
-from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot import buffers, dtypes, limits
 
 _FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32)
 # The most that deflate can make of one byte.
@@ -35,14 +35,24 @@ def _attribute(group: Any, name: str) -> list[str] | None:
     return [_text(item) for v in found if not isinstance(v, h5py.Empty) for item in np.ravel(v)]
 
 
-def _json(group: Any, name: str) -> Any:
-    found = _attribute(group, name)
-    return json.loads("".join(found)) if found else None
+def parsed(text: bytes, name: str, part: str) -> Any:
+    limits.refuse(name, part, limits.excess(text))
+    return json.loads(text)
 
 
 class _Reader:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, file: Any) -> None:
         self._name = name
+        self._tensors, self._room = 0, limits.unpacked_bytes(file.id.get_filesize())
+
+    def json(self, group: Any, name: str) -> Any:
+        found = _attribute(group, name)
+        return parsed("".join(found).encode(errors="replace"), self._name, name) if found else None
+
+    def expect(self, count: int) -> None:
+        self._tensors += count
+        if self._tensors > limits.TENSORS:
+            limits.refuse(self._name, "the list of tensors", f"is longer than {limits.TENSORS:,}")
 
     def _refusal(self, path: str, what: str) -> FormatError:
         return FormatError(
@@ -71,6 +81,9 @@ class _Reader:
         stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
         if dataset.nbytes > stored * (_EXPANSION if filters else 1) + (1 << 16):
             raise self._refusal(dataset.name, "larger than the bytes that it has")
+        self._room -= dataset.nbytes
+        if self._room < 0:
+            limits.refuse(self._name, "the weights", "unpack to more than 50 times the file's size")
         if dataset.dtype.kind in "OS":
             return dtypes.strings([bytes(item) for item in np.ravel(dataset[()])], dataset.shape)
         dtype = dataset.dtype.newbyteorder("=")
@@ -88,6 +101,7 @@ class _Reader:
         if names is None:
             # The first releases only counted.
             names = [f"param_{n}" for n in range(min(group.attrs.get("nb_params", 0), len(group)))]
+        self.expect(len(names))
         return [Named(name, self.array(self.member(group, name))) for name in names]
 
     def tree(self, group: Any, into: Tree, seen: set[Any], depth: int = 0) -> None:
@@ -99,6 +113,7 @@ class _Reader:
             if isinstance(member, h5py.Dataset):
                 raise self._refusal(member.name, "a dataset outside a group named vars")
             if name == "vars":
+                self.expect(len(member))
                 into.variables |= {key: self.array(self.member(member, key)) for key in member}
             else:
                 self.tree(member, into.at(name), seen, depth + 1)
@@ -106,17 +121,18 @@ class _Reader:
 
 def read_tree(stream: IO[bytes], name: str, into: Tree) -> None:
     with h5py.File(stream, "r") as file:
-        _Reader(name).tree(file, into, set())
+        _Reader(name, file).tree(file, into, set())
 
 
 def read(stream: IO[bytes], name: str) -> Stored:
-    reader, stored = _Reader(name), Stored(name)
     with h5py.File(stream, "r") as file:
+        reader, stored = _Reader(name, file), Stored(name)
         weights = reader.member(file, "model_weights") if "model_weights" in file else file
         for group in (weights, file):
             stored.keras = "".join(_attribute(group, "keras_version") or stored.keras)
             stored.backend = "".join(_attribute(group, "backend") or stored.backend)
-        stored.config, stored.training = _json(file, "model_config"), _json(file, "training_config")
+        stored.config = reader.json(file, "model_config")
+        stored.training = reader.json(file, "training_config")
         layers = _attribute(weights, "layer_names")
         if layers is None and "nb_layers" in weights.attrs:
             layers = [f"layer_{n}" for n in range(min(weights.attrs["nb_layers"], len(weights)))]

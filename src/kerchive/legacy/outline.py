@@ -57,10 +57,3 @@ def of(stored: Stored, tensors: list[str]) -> list[Layer]:
         if owner := next((step for step in paths.lineage(path) if step in owners), None):
             owners[owner].tensors.append(path)
     return [layer for layer, _ in found]
-
-
-def optimizer(stored: Stored) -> str | None:
-    training = stored.training if isinstance(stored.training, dict) else {}
-    found = training.get("optimizer_config", training.get("optimizer"))
-    name = found.get("class_name") if isinstance(found, dict) else found
-    return name.rpartition(">")[2] if isinstance(name, str) else None

@@ -76,6 +76,15 @@ class Stored:
         return "classic Keras HDF5"
 
     @property
+    def optimizer(self) -> tuple[str, dict[str, Any]] | None:
+        """The class and the config of the model's optimizer, if the file has both."""
+        training = self.training if isinstance(self.training, dict) else {}
+        match training.get("optimizer_config", training.get("optimizer")):
+            case {"class_name": str(name), "config": dict(config)}:
+                return name.rpartition(">")[2], config
+        return None
+
+    @property
     def is_theano(self) -> bool:
         if self.backend or self.version >= (2,):
             return self.backend == "theano"

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kerchive.snapshot import dtypes
+from kerchive.snapshot import dtypes, limits
 from kerchive.snapshot.records import Architecture, Symbol, Variable, references, values_of
 from kerchive.snapshot.values import Value, array_paths
 
@@ -29,7 +29,7 @@ class Writer(_Section):
 
 class TensorInfo(_Section):
     dtype: str
-    shape: tuple[Count, ...]
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=limits.RANK)]
     nbytes: Count
 
 
@@ -115,6 +115,9 @@ class Manifest(_Section):
     # A digest of how the variables were spread over devices; empty if they were not.
     sharding: str = ""
 
+    def tensor_bytes(self) -> int:
+        return sum(info.nbytes for info in self.tensors.values())
+
     def contradictions(self) -> Iterator[str]:
         """Yield each way in which the manifest disagrees with itself."""
         for path, info in self.tensors.items():
@@ -124,7 +127,8 @@ class Manifest(_Section):
             else:
                 width = dtypes.ITEM_BYTES.get(info.dtype)
                 fits = width is not None and info.nbytes == count * width
-            if not fits:
+            # NumPy refuses even an empty array whose other sizes overflow.
+            if not fits or math.prod(filter(None, info.shape)) >= 2**58:
                 yield f"the dtype, shape and size of {path} disagree"
 
         needed = list(self.state.variables)
@@ -141,10 +145,8 @@ class Manifest(_Section):
                 needed.append(record.path)
             elif isinstance(record, Symbol) and record.code is not None:
                 indices.append(record.code)
-        for value in values:
-            if isinstance(value, msgspec.Struct):
-                needed += array_paths(value)
-                indices += references(value)
+        needed += array_paths(*values)
+        indices += references(*values)
         for rank in self.ranks:
             needed += (*rank.tensors.values(), *rank.replicas.values())
             held = (path for value in rank.values.values() for path in array_paths(value))

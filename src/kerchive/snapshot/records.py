@@ -3,7 +3,7 @@
 Records name each other by their index in the table, which is how sharing is kept.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -12,6 +12,7 @@ from kerchive.snapshot.values import Fields, Items, Ref, Tagged, Value, Wire, de
 
 # The module under which files name the layers that replace those that Keras has removed.
 STAND_INS = "kerchive.stand_ins"
+_LINKS = Ref, Wire
 
 
 class Symbol(Tagged, tag="symbol"):
@@ -160,12 +161,9 @@ def _attached_values(attached: Attached | None, compiled: bool) -> list[Value]:
     return [Fields(attached.attributes), *(training if compiled else ())]
 
 
-def references(value: Value) -> Iterator[int]:
-    for part in descend(value):
-        if isinstance(part, Ref):
-            yield part.id
-        elif isinstance(part, Wire):
-            yield part.node
+def references(*values: Value) -> list[int]:
+    links = [part for part in descend(*values) if isinstance(part, _LINKS)]
+    return [part.id if isinstance(part, Ref) else part.node for part in links]
 
 
 def reachable(
@@ -178,6 +176,5 @@ def reachable(
         if (index := pending.pop()) not in found:
             found[index] = record = records[index]
             if into_code or not isinstance(record, Code):
-                for value in values_of(record, compiled=compiled):
-                    pending.extend(references(value))
+                pending += references(*values_of(record, compiled=compiled))
     return found

@@ -1,7 +1,6 @@
 """The JSON form of Python values. What JSON cannot say exactly gets a tag."""
 
-from collections.abc import Iterator
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -88,23 +87,23 @@ Value: TypeAlias = (
 )
 
 
-def descend(value: Value) -> Iterator[Tagged]:
-    """Yield every tagged value in `value`, itself included."""
-    pending = [value]
-    while pending:
-        current = pending.pop()
-        if not isinstance(current, Tagged):
-            continue
-        yield current
-        if isinstance(current, Items):
-            pending.extend(current.items)
-        elif isinstance(current, Fields):
-            pending.extend(current.items.values())
-        elif isinstance(current, Pairs):
-            pending.extend(half for pair in current.items for half in pair)
-        elif isinstance(current, Serialized):
-            pending.append(current.value)
+_ATOMS = frozenset({bool, int, float, str, type(None)})
 
 
-def array_paths(value: Value) -> list[str]:
-    return [part.path for part in descend(value) if isinstance(part, Array)]
+def descend(*values: Value) -> list[Tagged]:
+    """Every tagged value in `values`, themselves included. A load calls this for each config."""
+    found: list[Any] = [value for value in values if type(value) not in _ATOMS]
+    for current in found:
+        if (kind := type(current)) is Fields:
+            found += [item for item in current.items.values() if type(item) not in _ATOMS]
+        elif kind is Items:
+            found += [item for item in current.items if type(item) not in _ATOMS]
+        elif kind is Pairs:
+            found += [half for pair in current.items for half in pair if type(half) not in _ATOMS]
+        elif kind is Serialized and type(current.value) not in _ATOMS:
+            found.append(current.value)
+    return found
+
+
+def array_paths(*values: Value) -> list[str]:
+    return [part.path for part in descend(*values) if type(part) is Array]

@@ -148,11 +148,8 @@ def _bind(
 
 
 def _stored_class(binder: Binder) -> tuple[str | None, dict[str, Any] | None]:
-    training = binder.stored.training or {}
-    raw = training.get("optimizer_config", training.get("optimizer"))
-    if not isinstance(raw, dict) or "LossScale" in raw["class_name"]:
-        return None, None
-    return raw["class_name"].rpartition(">")[2], raw["config"]
+    found = binder.stored.optimizer
+    return (None, None) if found is None or "LossScale" in found[0] else found
 
 
 def _is_other(binder: Binder, optimizer: Any, cls: str | None, weights: list[Named]) -> bool:

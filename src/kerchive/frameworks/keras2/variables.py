@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerchive.frameworks.keras2.objects import Keras2Objects
-from kerchive.frameworks.variables import Uninitialised, Variables, zeros
+from kerchive.frameworks.variables import Admit, Uninitialised, Variables, zeros
 from kerchive.snapshot import dtypes
 
 
@@ -38,7 +38,7 @@ class Keras2Variables(Variables):
         )
 
     @contextlib.contextmanager
-    def without_initialisers(self) -> Iterator[Uninitialised]:
+    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
         waiting = Uninitialised(self)
         to_tensor = self._objects.backend.to_tensor
         placeholder = functools.cache(lambda shape, dtype: to_tensor(zeros(shape, dtype)))
@@ -49,6 +49,7 @@ class Keras2Variables(Variables):
             can_skip = callable(initialiser) and shape.is_fully_defined() and dtype is not None
             if not can_skip or tf.as_dtype(dtype).name not in dtypes.NUMERIC:
                 return create(**arguments)
+            admit(tuple(shape))
             with tf.init_scope():
                 value = placeholder(tuple(shape), tf.as_dtype(dtype).name)
             variable = create(**arguments | {"initial_value": value})

@@ -9,6 +9,13 @@ from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.kinds import Role
 
 
+class _Fresh(dict[str, Any]):
+    """A config that nothing else holds. Keras would spend half of `get_config` on copying it."""
+
+    def __deepcopy__(self, _: Any) -> dict[str, Any]:
+        return dict(self)
+
+
 class Keras3Configs(Configs):
     _objects: Keras3Objects
     serialisers = ("saving.serialization_lib",)
@@ -60,7 +67,7 @@ class Keras3Configs(Configs):
         config = library.serialize_with_public_class(type(obj), original(obj.get_config()))
         if self._objects.role(obj) is Role.LAYER and (build := obj.get_build_config()) is not None:
             config["build_config"] = original(build)
-        return config
+        return _Fresh(config)
 
     def stock(self, model: Any) -> str:
         with self._serialise.handled_by(self._serialise_for_stock):

@@ -65,6 +65,9 @@ class Keras3Layers(Layers):
                 layer.quantize(policy.quantization_mode, config=config)
         if settings.lora is not None and not layer.lora_enabled:
             layer.enable_lora(settings.lora[0], lora_alpha=settings.lora[1])
+        if settings.lora is not None and layer.lora_alpha != settings.lora[1]:
+            # Keras 3.12 forgets it when it builds the layer.
+            vars(layer)["lora_alpha"] = settings.lora[1]
 
     def _run_build(self, layer: Any, settings: Settings) -> None:
         config = settings.build

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kerchive.errors import UnsavableError, printable
 from kerchive.frameworks.hooks import Hook
 from kerchive.frameworks.keras3.objects import Keras3Objects
-from kerchive.frameworks.variables import Spec, Uninitialised, Variables, zeros
+from kerchive.frameworks.variables import Admit, Spec, Uninitialised, Variables, zeros
 from kerchive.snapshot import dtypes
 
 
@@ -115,7 +115,7 @@ class Keras3Variables(Variables):
         return self._objects.keras.ops.convert_to_tensor(tensor) if is_torch else tensor
 
     @contextlib.contextmanager
-    def without_initialisers(self) -> Iterator[Uninitialised]:
+    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
         waiting = Uninitialised(self)
 
         def placeholder(shape: tuple[int, ...], dtype: str) -> Any:
@@ -126,6 +126,7 @@ class Keras3Variables(Variables):
 
         def skip(original: Any, variable: Any, initializer: Any) -> None:
             shape, dtype = tuple(variable._shape), variable._dtype
+            admit(shape)
             if dtype not in dtypes.NUMERIC:
                 original(variable, initializer)
                 return

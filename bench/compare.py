@@ -1,0 +1,104 @@
+"""Time saving and loading beside stock Keras, other libraries and the disk, in one process."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import contenders
+import numpy as np
+from timing import spread, timed
+from workloads import FLAVOURS, WORKLOADS, import_keras, state_of
+
+import kerchive
+
+RESULTS = Path(__file__).parents[1] / "build" / "bench"
+
+
+def field(keras, flavour, workload, model, nbytes, is_quick):
+    found = contenders.ours(model) | contenders.stock(keras, model)
+    if flavour == "jax" and not is_quick:
+        found |= contenders.tensors_alone(model) | contenders.floors(nbytes)
+    # It takes minutes for the tiny layers.
+    if flavour == "tf_keras" and workload != "tiny_layers" and not is_quick:
+        found |= contenders.saved_model(keras, model)
+    return found
+
+
+def turn(contender, folder):
+    """The seconds of a save to a new name, and of a load; None for what it does not do."""
+    folder.mkdir()
+    path, saving, loading = str(folder / contender.file), None, None
+    if contender.prepare:
+        contender.prepare(path)
+        if contender.save:
+            os.remove(path)
+    if contender.save:
+        saving, result = timed(contender.save, path)
+        if contender.finish:
+            contender.finish(result)
+    if contender.load:
+        loading = timed(contender.load, path, flush=False)[0]
+    shutil.rmtree(folder)
+    return saving, loading
+
+
+def measure(keras, flavour, workload, folder, options):
+    model = WORKLOADS[workload](keras)
+    report = kerchive.save(model, folder / "check.h5", durable=False)
+    for ours, theirs in zip(
+        state_of(kerchive.load(folder / "check.h5")), state_of(model), strict=True
+    ):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+    (folder / "check.h5").unlink()
+    entrants = field(keras, flavour, workload, model, report.nbytes, options.quick)
+    times = {name: {"save": [], "load": []} for name in entrants}
+    order = random.Random(0)
+    for _ in range(options.rounds):
+        for name in order.sample(list(entrants), len(entrants)):
+            for what, seconds in zip(
+                times[name], turn(entrants[name], folder / "turn"), strict=True
+            ):
+                times[name][what] += [seconds] * (seconds is not None)
+    return {"nbytes": report.nbytes, "tensors": report.tensors, "times": times}
+
+
+def show(flavour, workload, result):
+    times = result["times"]
+    print(
+        f"\n{workload} on {flavour}: {result['nbytes'] / 1e6:,.0f} MB, {result['tensors']} tensors"
+    )
+    line = "{:<21}{:>20}{:>17}{:>20}{:>17}".format
+    print(line("", "save, s", "/ kerchive", "load, s", "/ kerchive"))
+    for name, found in times.items():
+        cells = []
+        for what, own in found.items():
+            ratios = [a / b for a, b in zip(own, times["kerchive"][what], strict=False)]
+            cells += (spread(own, 2), spread(ratios, 1)) if own else ("", "")
+        print(line(name, *cells), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default, all")
+    parser.add_argument("--keras", choices=FLAVOURS, default="jax")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="ResNet50, and stock Keras alone")
+    parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
+    options = parser.parse_args()
+    keras = import_keras(options.keras)
+    print(f"Keras {keras.__version__}, {os.cpu_count()} cores, warm cache, checksums on.")
+    print(f"Median (range) of {options.rounds} shuffled rounds. Each ratio is within one round.")
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for workload in options.workloads or (["resnet50"] if options.quick else WORKLOADS):
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            result = measure(keras, options.keras, workload, Path(folder).absolute(), options)
+        show(options.keras, workload, result)
+        (RESULTS / f"{options.keras}-{workload}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
