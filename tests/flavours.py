@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 KERAS3 = ("jax", "tensorflow", "torch")
@@ -12,13 +13,15 @@ TESTS = Path(__file__).parent
 
 
 def current():
-    return "tf_keras" if os.environ["TF_USE_LEGACY_KERAS"] == "1" else os.environ["KERAS_BACKEND"]
+    return os.environ["KERCHIVE_FLAVOUR"]
 
 
 def environment(flavour):
     return {
         "KERAS_BACKEND": flavour if flavour in KERAS3 else "tensorflow",
-        "TF_USE_LEGACY_KERAS": "0" if flavour in KERAS3 else "1",
+        "KERCHIVE_FLAVOUR": flavour,
+        # Up to TensorFlow 2.15, Keras 2 is its own, and there is no tf_keras.
+        "TF_USE_LEGACY_KERAS": "1" if flavour not in KERAS3 and find_spec("tf_keras") else "0",
         "TF_CPP_MIN_LOG_LEVEL": "3",
         # Results are compared bit for bit, which only one device and one order of sums allow.
         "CUDA_VISIBLE_DEVICES": "",

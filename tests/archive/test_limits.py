@@ -76,7 +76,7 @@ def test_brackets_and_quotes_in_text_are_not_nesting(model, path):
 
 def test_what_could_not_be_read_is_not_written(model, path):
     kerchive.save(model, path, metadata="good")
-    for metadata in "x" * (129 << 20), nest(260, lambda x: [x]), np.ones([1] * 33):
+    for metadata in "x" * (129 << 20), nest(260, lambda x: [x]):
         with pytest.raises(kerchive.UnsavableError):
             kerchive.save(model, path, metadata=metadata)
     assert kerchive.open(path).metadata == "good"

@@ -87,7 +87,7 @@ def test_a_child_is_written_and_read(store):
         assert (reader.size, reader.read_into(0, [memoryview(buffer)])) == (len(data), len(data))
         assert buffer.rstrip(b"\0") == data
         reader.close()
-    with pytest.raises(kerchive.FormatError, match="not a kerchive file"):
+    with pytest.raises(kerchive.FormatError, match="not a model file"):
         store.number("notes")
 
 

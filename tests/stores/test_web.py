@@ -82,7 +82,7 @@ def test_the_web_is_read_only(site):
 
 @both_ways
 def test_what_is_no_archive_says_so(site, path):
-    for content, said in ((b"", "is empty"), (b"<html>Sign in</html>", "not a kerchive file")):
+    for content, said in ((b"", "is empty"), (b"<html>Sign in</html>", "is an HTML page")):
         path.write_bytes(content)
         with pytest.raises(kerchive.FormatError, match=said):
             kerchive.load(url_on(site))

@@ -69,8 +69,8 @@ def test_it_saves_when_told_and_at_the_end_and_tells_callbacks(tmp_path):
 
 
 def test_a_finished_run_trains_no_more_and_more_epochs_go_on(tmp_path, capsys):
-    def train(folder, epochs):
-        model = network(keras.optimizers.Adam(0.3, use_ema=True, ema_momentum=0.8))
+    def train(folder, epochs, averages=True):
+        model = network(keras.optimizers.Adam(0.3, use_ema=averages, ema_momentum=0.8))
         checkpoint = Checkpoint(tmp_path / folder)
         return model, fits.outcome(model, fit(model, checkpoint, epochs=epochs)), checkpoint
 
@@ -81,6 +81,8 @@ def test_a_finished_run_trains_no_more_and_more_epochs_go_on(tmp_path, capsys):
     assert (second, checkpoint.resumed.finished) == (first, True)
     assert "had finished at step 12" in capsys.readouterr().err
     assert train("run", 4)[1] == train("whole", 4)[1]
+    # On JAX, stock Keras cannot fit a model again once it has taken its averages.
+    _, (model, _, _) = (train("plain", 1, averages=False) for _ in range(2))
     assert fit(model, epochs=1).epoch == [0]
 
 
@@ -266,7 +268,8 @@ def test_tensorboard_goes_on_from_its_step(tmp_path):
 
     with pytest.raises(Crash):
         train("first", CrashAt(1, 2))
-    train("second")
+    # Keras 2 logs batches only if another callback asks for them.
+    train("second", CrashAt(9, 9))
     assert steps("second")[0] == steps("first")[-1] + 1
     assert len(steps("first") + steps("second")) == 18
 

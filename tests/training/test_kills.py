@@ -10,8 +10,8 @@ import flavours
 import kerchive
 from training import killed
 
-# Each one costs an import of Keras. Raise it for a longer trial.
-KILLS = int(os.environ.get("KERCHIVE_KILLS", 2))
+# Each one costs an import of Keras.
+KILLS = 8 if os.environ.get("KERCHIVE_THOROUGH") else 1
 
 
 def run_until(folder, step, end):

@@ -16,7 +16,6 @@ if IS_KERAS3:
 else:
     import tensorflow as tf
 
-    # Up to 2.15, Keras 2 is TensorFlow's own.
     keras = __import__("keras" if tf.__version__.startswith("2.15.") else "tf_keras")
 
     class ops:

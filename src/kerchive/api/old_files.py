@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
@@ -183,7 +184,7 @@ def at(url: str, options: Any, location: Location) -> Contents:
         with contextlib.suppress(StoreError):
             names = (found := stores.address(url, options)).names()
         with contextlib.suppress(StoreError):
-            if not names:
+            if not (names or re.search(r"\?|\.(h5|hdf5|keras)$", url)):
                 stores.address(f"{url}.index", options).open().close()
                 is_prefix = True
         if is_prefix:

@@ -123,11 +123,19 @@ class Builder(codec.LiveDecoder):
             built.setdefault(index, maker(*map(self.decode, record.args)))
         elif isinstance(record, Import):
             for name in (*record.submodules, record.module):
-                built[index] = importlib.import_module(name)
+                built[index] = importlib.import_module(self._library(name))
         elif isinstance(record, Code):
             self._code.run(record, lambda obj: built.__setitem__(index, obj))
         elif isinstance(record, Symbol) and record.code is not None:
             built[index] = self.get(record.code)
+
+    def _library(self, module: str) -> str:
+        """Keras 2's package is keras up to 2.15, and tf_keras from then on."""
+        package, dot, rest = module.partition(".")
+        was_keras2 = package == "keras" and _release(self._manifest.writer.keras) < [2, 16]
+        if self.fw.name == "keras2" and (package == "tf_keras" or was_keras2):
+            return f"{self.fw.objects.keras.__name__}{dot}{rest}"
+        return module
 
     def _class(self, index: int) -> Any:
         cls = self.get(index)

@@ -42,6 +42,12 @@ def _from_utf8(raw: bytes) -> str:
     return raw.decode("utf-8", "surrogatepass")
 
 
+def _datetime(text: str) -> datetime.datetime:
+    """When the clocks go back, an hour comes again."""
+    spelled, _, fold = text.partition(" ")
+    return datetime.datetime.fromisoformat(spelled).replace(fold=int(bool(fold)))
+
+
 def _timedelta(text: str) -> datetime.timedelta:
     return datetime.timedelta(*map(int, text.split()))
 
@@ -56,7 +62,11 @@ _SPELLINGS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] =
     "bytearray": (bytearray, bytearray.hex, bytearray.fromhex),
     "ellipsis": (type(...), lambda _: "", lambda _: ...),
     "path": (type(pathlib.Path()), str, pathlib.Path),
-    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "datetime": (
+        datetime.datetime,
+        lambda moment: moment.isoformat() + " again" * moment.fold,
+        _datetime,
+    ),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "timedelta": (
         datetime.timedelta,

@@ -133,8 +133,9 @@ class Keras3Layers(Layers):
         return super().attributes_with_state(obj)
 
     def synchronise(self, model: Any) -> None:
-        if hasattr(model, "jax_state_sync"):
-            model.jax_state_sync()
+        # The older name comes second.
+        if sync := getattr(model, "state_sync", getattr(model, "jax_state_sync", None)):
+            sync()
 
     def global_generators(self, layers: list[Any] | None) -> dict[str, Cell]:
         generators = {}
