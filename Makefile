@@ -13,18 +13,23 @@ UV = .venv/bin/uv --quiet
 INSTALL = $(UV) pip install --python .venv --constraint constraints.txt
 PYTEST = -m pytest -q --disable-warnings --durations 5
 # What each other release of Keras runs. `make test-versions LEG=` runs all the core and resume tests.
-LEG ?= -k '(again and (lora or wrapper or tied or tile or vae)) or golden or (ends_the_same and arrays_and)'
+LEG ?= -k '(again and (lora or tied or tile or vae or accumulating_wrapper)) or golden or (ends_the_same and arrays_and)'
 CORE := tests/capture tests/archive tests/training
 
 # Nothing is compiled as it is installed, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint bench faults test test-services test-cluster test-versions test-others
+.PHONY: other-checks demo lint bench faults test test-services test-cluster test-versions test-others
 .PHONY: $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS:%=on-%)
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/accumulate.py
 	.venv-demo/bin/python examples/resume.py
+
+# All that CI runs besides `test`: in one pool, the slowest first, so that no core waits.
+other-checks: .venv/spark-ready
+	$(SIDE_BY_SIDE) cluster-torch test-services cluster-jax cluster-tf_keras cluster-tensorflow \
+		$(VERSIONS:%=on-%) faults demo lint QUICK=1
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -31,6 +31,7 @@ def pytest_configure(config):
         )
     config.addinivalue_line("markers", "cluster: starts workers; runs with --cluster alone")
     config.addinivalue_line("markers", "only(*flavours): runs on these flavours of Keras alone")
+    config.addinivalue_line("markers", "thorough(*flavours): on these, in a thorough run alone")
     config.addinivalue_line("markers", "services: needs a server; runs with --services alone")
     os.environ.update(flavours.environment(config.getoption("--keras")))
     # Fresh processes then compile nothing that an earlier one did.
@@ -44,6 +45,9 @@ def pytest_collection_modifyitems(config, items):
         for suite in ("services", "cluster"):
             if bool(item.get_closest_marker(suite)) != config.getoption(f"--{suite}"):
                 return False
+        is_slow = any(flavours.current() in mark.args for mark in item.iter_markers("thorough"))
+        if is_slow and not flavours.IS_THOROUGH:
+            return False
         return all(flavours.current() in mark.args for mark in item.iter_markers("only"))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

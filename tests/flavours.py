@@ -10,6 +10,8 @@ from pathlib import Path
 KERAS3 = ("jax", "tensorflow", "torch")
 ALL = (*KERAS3, "tf_keras")
 TESTS = Path(__file__).parent
+# A plain run leaves out the slowest repeats of what another flavour covers.
+IS_THOROUGH = bool(os.environ.get("KERCHIVE_THOROUGH"))
 
 
 def current():

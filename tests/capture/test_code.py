@@ -97,6 +97,7 @@ NOTEBOOK = """
 
 
 @pytest.mark.parametrize("kind", ["script", "notebook"])
+@pytest.mark.thorough("jax", "tensorflow")
 def test_code_true_loads_where_the_code_is_not(tmp_path, path, kind, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     (project := tmp_path / "project").mkdir()

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import traceback
 
 import numpy as np
@@ -18,7 +17,7 @@ OTHER_BACKEND = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}.get
 
 def sample(names, **shares):
     """Tracing is slow, so on these flavours a run takes one in so many, unless it is thorough."""
-    share = 1 if os.environ.get("KERCHIVE_THOROUGH") else shares.get(FLAVOUR, 1)
+    share = 1 if flavours.IS_THOROUGH else shares.get(FLAVOUR, 1)
     return [
         name
         for number, name in enumerate(names)

@@ -18,7 +18,9 @@ _CALLS = ("open", "fsync", "replace", "mkdir", "chmod", "stat", "scandir", "list
 
 
 def _killed(folder, saver, count, source, save):
-    model = numbered(0)
+    # Once before the forks, each of which would otherwise do the imports again.
+    saver.save(model := numbered(0), folder / saver.file)
+    saver.load(folder / saver.file)
 
     def work(report):
         for number in itertools.count(1):
@@ -122,7 +124,7 @@ def failing_calls(folder, saver, _):
 
 
 def two_writers(folder, saver, count):
-    path, model = folder / saver.file, numbered(0)
+    saver.save(model := numbered(0), path := folder / saver.file)
 
     def trial(seed):
         def write(number, report):

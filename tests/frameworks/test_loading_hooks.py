@@ -143,6 +143,7 @@ def test_two_loads_share_no_memory(path):
 
 
 @pytest.mark.only("jax", "tf_keras")
+@pytest.mark.thorough("tf_keras")
 def test_two_thousand_layers(path):
     model = long_chain(2000)
     kerchive.save(model, path)

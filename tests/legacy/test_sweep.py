@@ -1,7 +1,5 @@
 """Every layer of Keras 2, in each of its formats, against tf_keras's own results."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -10,10 +8,7 @@ import kerchive
 from legacy.references import assert_predicts, assert_trains_on
 from zoo.base import FLAVOUR, X, layers
 
-# Writing the files takes a minute, so a run sweeps on one back end unless it is thorough.
-pytestmark = pytest.mark.only(
-    *flavours.KERAS3 if os.environ.get("KERCHIVE_THOROUGH") else ["torch"]
-)
+pytestmark = [pytest.mark.only(*flavours.KERAS3), pytest.mark.thorough("jax", "tensorflow")]
 NAMES = ["vectors", "sequences", "recurrent", "images", "tokens", "operations", "nested"]
 NAMES += ["old_sgd", "old_amsgrad", "old_rmsprop", "old_adadelta", "old_adamax"]
 NAMES += ["sgd", "adamw", "rmsprop", "adagrad"]

@@ -12,6 +12,7 @@ from servers import hadoop
 from zoo.base import assert_same, data, keras, layers, ops, values
 
 pytestmark = [pytest.mark.cluster, pytest.mark.only("jax", "torch", "tf_keras")]
+pytestmark.append(pytest.mark.thorough("tf_keras"))
 ROWS = 203
 IMAGES, EXTRA = data(ROWS, 2, 3), data(ROWS, 5, seed=1).round().clip(0)
 SUMS = IMAGES.sum((1, 2)) + EXTRA[:, 0]
@@ -205,6 +206,7 @@ def test_short_epochs_reach_every_training_row_and_no_other(frame, tmp_path):
 
 
 @ONE
+@pytest.mark.thorough("torch")
 def test_cross_validation_trains_each_fold_afresh(frame, tmp_path):
     from pyspark.ml.evaluation import RegressionEvaluator
     from pyspark.ml.tuning import CrossValidator

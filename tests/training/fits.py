@@ -13,7 +13,7 @@ import numpy as np
 
 import flavours
 import kerchive
-from zoo.base import FLAVOUR, IS_KERAS3, data, keras, layers, values
+from zoo.base import FLAVOUR, IS_KERAS3, RELEASE, data, keras, layers, values
 
 X, Y = data(44, 4), data(44, 2, seed=1)
 VALIDATION = data(12, 4, seed=2), data(12, 2, seed=3)
@@ -177,7 +177,7 @@ def sequence_in_order():
     return small(), {"x": ShufflingInPlace(), "shuffle": False}
 
 
-@fit_case(on=flavours.KERAS3)
+@fit_case(on=flavours.KERAS3, inexact="upgrade" if RELEASE < (3, 16) else None)
 def sequence_with_workers():
     return small(), {"x": Shuffling(workers=2)}
 
@@ -214,6 +214,11 @@ def dataset(arrays=(X, Y), seed=5):
 def tf_data():
     validation = {"validation_data": dataset(VALIDATION), "validation_steps": 1}
     return small(), {"x": dataset().prefetch(2), **validation}
+
+
+@fit_case(on=("jax",), steps=(10,))
+def tf_data_in_several_steps_an_execution():
+    return small(steps_per_execution=2), {"x": dataset(), "validation_data": dataset()}
 
 
 @fit_case(on=ON_TF)

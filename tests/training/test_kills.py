@@ -11,7 +11,7 @@ import kerchive
 from training import killed
 
 # Each one costs an import of Keras.
-KILLS = 8 if os.environ.get("KERCHIVE_THOROUGH") else 1
+KILLS = 8 if flavours.IS_THOROUGH else 1
 
 
 def run_until(folder, step, end):

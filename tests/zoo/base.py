@@ -27,6 +27,7 @@ else:
 
 
 layers = keras.layers
+RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
 
 
 def data(*shape, seed=0):

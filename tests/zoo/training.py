@@ -3,7 +3,20 @@
 import contextlib
 
 from flavours import KERAS3
-from zoo.base import IS_KERAS3, TOKENS, X, case, compiled, data, functional, keras, layers, mlp, ops
+from zoo.base import (
+    IS_KERAS3,
+    RELEASE,
+    TOKENS,
+    X,
+    case,
+    compiled,
+    data,
+    functional,
+    keras,
+    layers,
+    mlp,
+    ops,
+)
 from zoo.subclassed import Configured, Gate
 
 KERAS2 = ("tf_keras",)
@@ -60,7 +73,7 @@ def int4():
 
 def float8_weights(model):
     """Keras 3.12 lists them in another order if a layer was quantised before it was built."""
-    is_old = keras.__version__.startswith("3.12.")
+    is_old = RELEASE <= (3, 12)
     return [w for x in model.layers for w in sorted(x.weights, key=lambda w: is_old and w.name)]
 
 

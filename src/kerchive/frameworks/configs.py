@@ -163,4 +163,11 @@ def _parameters_anywhere(cls: type) -> frozenset[str]:
 def without_unset_novelties(cls: type, config: dict[str, Any]) -> dict[str, Any]:
     """A later Keras's config, without the arguments that `cls` lacks and that were not in use."""
     known = _parameters_anywhere(cls)
-    return {k: v for k, v in config.items() if k in known or not (v is None or v is False)}
+    unset = {key for key, value in config.items() if value is None or value is False} - known
+    # So are the settings of what is switched off, as `renorm_momentum` is with `renorm`.
+    prefixes = tuple(f"{key}_" for key in unset)
+    return {
+        key: value
+        for key, value in config.items()
+        if key in known or not (key in unset or key.startswith(prefixes))
+    }

@@ -6,7 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from kerchive.frameworks.training import randomness
-from kerchive.frameworks.training.keras3_sources import source_for
+from kerchive.frameworks.training.keras3_sources import (
+    batches_per_item,
+    has_accelerator,
+    source_for,
+)
 from kerchive.frameworks.training.loop import Loop, Position, is_tf_dataset
 
 
@@ -30,6 +34,9 @@ class Keras3Loop(Loop):
         # The iterator that a resumed epoch is given in place of a new one.
         self._prepared: list[Any] = []
         self.patch(self._feed, "_get_iterator", self._next_pass)
+        if hasattr(self._feed, "_prefetch_numpy_iterator") and not has_accelerator():
+            # Keras 3.12 loads ahead on a CPU too, which gains nothing and hides the position.
+            self.patch(self._feed, "_prefetch_numpy_iterator", iter)
 
     def detach(self) -> None:
         super().detach()
@@ -118,7 +125,7 @@ class Keras3Loop(Loop):
 
         pipeline, feed = Pipeline(self._validation), self.model._eval_epoch_iterator
         reads_all = pipeline.batches_to_replay(2) > 1
-        items = 1 if self._fw.backend == "jax" else self._stride
+        items = self._stride // batches_per_item(self._fw, feed)
         ambient = randomness.of_data()
         for _ in range(count if pipeline.reshuffles else 0):
             for step, _, iterator in feed._enumerate_iterator():

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,18 @@ from kerchive.frameworks.training.sequences import Watched
 
 def _drop(iterator: Iterator[Any], count: int) -> None:
     collections.deque(itertools.islice(iterator, count), 0)
+
+
+def batches_per_item(fw: Framework, feed: Any) -> int:
+    """From Keras 3.16 on, an item on JAX holds all the batches of one execution."""
+    parameters = inspect.signature(feed.data_adapter.get_jax_iterator).parameters
+    return feed.steps_per_execution if fw.backend == "jax" and "super_batch" in parameters else 1
+
+
+def has_accelerator() -> bool:
+    import jax
+
+    return bool(jax.default_backend() != "cpu")
 
 
 class Source:
@@ -95,9 +108,7 @@ class Source:
         return iterator
 
     def drop(self, iterator: Any, batches: int) -> None:
-        # On JAX, an item holds all the batches of one execution.
-        size = self._feed.steps_per_execution if self._fw.backend == "jax" else 1
-        _drop(iterator, -(-batches // size))
+        _drop(iterator, -(-batches // batches_per_item(self._fw, self._feed)))
 
     def _override(self, owner: Any, name: str, replacement: Any) -> None:
         """It holds until the next pass."""
@@ -109,11 +120,7 @@ class Source:
         fields[name] = replacement
 
     def _reads_ahead(self) -> bool:
-        if self._fw.backend == "jax":
-            import jax
-
-            return bool(jax.default_backend() != "cpu")
-        return self._fw.backend == "tensorflow"
+        return has_accelerator() if self._fw.backend == "jax" else self._fw.backend == "tensorflow"
 
 
 class _Generator(Source):
@@ -226,6 +233,11 @@ class _PyDataset(Source):
         self.reasons += self._watched.rewind(stored)
         if self._workers is not None and (is_over or not self.passes[-1]):
             self.reasons += self._watched.read_ahead_hazards([0])
+        if self._has_leftovers and self._adapter.shuffle and not hasattr(self._adapter, "_epoch"):
+            self.reasons.append(
+                "this Keras shuffles a PyDataset that has workers on another thread; upgrade "
+                "Keras, or pass shuffle=False"
+            )
         if self._has_leftovers and self._feed.num_batches != self._adapter.num_batches:
             self.reasons.append(
                 "Keras carries a varying number of batches between epochs if a PyDataset has "
