@@ -12,6 +12,18 @@ ALL = (*KERAS3, "tf_keras")
 TESTS = Path(__file__).parent
 # A plain run leaves out the slowest repeats of what another flavour covers.
 IS_THOROUGH = bool(os.environ.get("KERCHIVE_THOROUGH"))
+HAS_GPU = bool(os.environ.get("KERCHIVE_GPU"))
+# Results are compared bit for bit, which only one device and one order of sums allow.
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+ON_GPU = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "TF_DETERMINISTIC_OPS": "1",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 
 
 def current():
@@ -25,16 +37,14 @@ def environment(flavour):
         # Up to TensorFlow 2.15, Keras 2 is its own, and there is no tf_keras.
         "TF_USE_LEGACY_KERAS": "1" if flavour not in KERAS3 and find_spec("tf_keras") else "0",
         "TF_CPP_MIN_LOG_LEVEL": "3",
-        # Results are compared bit for bit, which only one device and one order of sums allow.
-        "CUDA_VISIBLE_DEVICES": "",
-        "JAX_PLATFORMS": "cpu",
+        **(ON_GPU if HAS_GPU else ON_CPU),
         "TF_ENABLE_ONEDNN_OPTS": "0",
         "OMP_NUM_THREADS": "1",
     }
 
 
-def start(*arguments, flavour=None, path=(TESTS,), **options):
-    env = os.environ | environment(flavour or current())
+def start(*arguments, flavour=None, path=(TESTS,), variables=None, **options):
+    env = os.environ | environment(flavour or current()) | (variables or {})
     # What was given to the tests themselves may hold another release of Keras.
     given = filter(None, [os.environ.get("PYTHONPATH")])
     env["PYTHONPATH"] = os.pathsep.join(map(str, (*path, *given)))
