@@ -247,7 +247,7 @@ class Decoder:
         array = self._read(value.path)
         if value.kind == "numpy":
             return array
-        if value.kind in ("tensor", "jax_key"):
+        if value.kind in ("tensor", "host_tensor", "jax_key"):
             return self.tensor(array, value.kind)
         if value.kind == "bytes":
             return array.tobytes()

@@ -46,7 +46,14 @@ class Array(Tagged, tag="array"):
 
     path: str
     kind: Literal[
-        "numpy", "tensor", "jax_key", "bytes", "str_array", "bytes_array", "str_objects"
+        "numpy",
+        "tensor",
+        "host_tensor",
+        "jax_key",
+        "bytes",
+        "str_array",
+        "bytes_array",
+        "str_objects",
     ] = "numpy"
 
 

@@ -61,7 +61,9 @@ class _Jax(Backend):
             tensor = tensor.addressable_data(0)
         if any(device.platform != "cpu" for device in tensor.devices()):
             # An array keeps its host copy for as long as it lives, so read through another.
-            tensor = jax.device_put(tensor, jax.local_devices(backend="cpu")[0])
+            tensor = jax.make_array_from_single_device_arrays(
+                tensor.shape, tensor.sharding, [tensor]
+            )
         return np.asarray(tensor)
 
     def to_tensor(self, array: NDArray[Any]) -> Any:

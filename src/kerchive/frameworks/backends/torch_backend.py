@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kerchive.errors import RebuildError
 from kerchive.frameworks.backends.base import Backend, require_all_workers
 from kerchive.frameworks.kinds import Cell, Recipe, Role
 from kerchive.snapshot import dtypes
@@ -40,6 +41,15 @@ def _spread_like(source: Any, tensor: Any) -> Any:
 
 def _new_dtype(name: str) -> Any:
     return getattr(torch, dtypes.NUMERIC[name].name)
+
+
+def _new_generator(device: str) -> Any:
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise RebuildError(
+            "The file holds a torch.Generator of a GPU, whose state no other device can take. "
+            "Load it where there is a GPU, or read its tensors with kerchive.open."
+        )
+    return torch.Generator(device)
 
 
 def _generator_states() -> dict[str, Any]:
@@ -86,7 +96,7 @@ class _Torch(Backend):
         self.makers = {
             "torch.dtype": _new_dtype,
             "torch.device": torch.device,
-            "torch.generator": lambda device: torch.Generator(device),
+            "torch.generator": _new_generator,
         }
 
     def role(self, value: Any) -> Role | None:

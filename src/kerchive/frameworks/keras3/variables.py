@@ -87,7 +87,8 @@ class Keras3Variables(Variables):
 
     def options(self, variable: Any) -> dict[str, Any]:
         if not self._is_keras(variable):
-            return super().options(variable)
+            on_host = {"on_host": True} if self._is_kept_on_host(variable) else {}
+            return super().options(variable) | on_host
         names = ("name", "path", "trainable", "aggregation", "regularizer", "constraint")
         options = {name: getattr(variable, name) for name in names}
         options["synchronization"] = getattr(variable, "synchronization", "auto")
@@ -96,7 +97,10 @@ class Keras3Variables(Variables):
 
     def create(self, shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Any:
         if options["library"] != "keras":
-            return super().create(shape, dtype, options)
+            native = super().create(shape, dtype, options)
+            if self._is_torch(native) and not options.get("on_host"):
+                native.data = native.data.to(self._torch_device())
+            return native
         arguments = {k: options[k] for k in ("name", "autocast", "aggregation", "synchronization")}
         # It may be unfrozen later, and TensorFlow decides at creation what a tape can watch.
         is_float = "float" in dtype
@@ -108,11 +112,24 @@ class Keras3Variables(Variables):
             setattr(variable, name, options[name])
         return variable
 
+    def _is_torch(self, tensor: Any) -> bool:
+        return self._backend.name == "torch" and self._backend.role(tensor) is not None
+
+    def _torch_device(self) -> Any:
+        return self._objects.keras.ops.convert_to_tensor(0).device
+
+    def _is_kept_on_host(self, tensor: Any) -> bool:
+        """PyTorch wants some tensors there, such as a generator's state. The rest follow Keras."""
+        return self._is_torch(tensor) and tensor.is_cpu and self._torch_device().type != "cpu"
+
+    def from_tensor(self, tensor: Any) -> tuple[NDArray[Any], Any] | None:
+        found = super().from_tensor(tensor)
+        return (found[0], "host_tensor") if found and self._is_kept_on_host(tensor) else found
+
     def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
         tensor = super().to_tensor(array, kind)
-        # This moves it to the device that Keras computes on.
-        is_torch = self._backend.name == "torch" and self._backend.role(tensor) is not None
-        return self._objects.keras.ops.convert_to_tensor(tensor) if is_torch else tensor
+        is_moved = self._is_torch(tensor) and kind != "host_tensor"
+        return tensor.to(self._torch_device()) if is_moved else tensor
 
     @contextlib.contextmanager
     def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
