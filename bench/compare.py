@@ -85,7 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default, all")
     parser.add_argument("--keras", choices=FLAVOURS, default="jax")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="ResNet50, and stock Keras alone")
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     options = parser.parse_args()

@@ -11,7 +11,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5f, h5p, h5s
+from h5py import h5d, h5f, h5p, h5s
 
 from kerchive.archive import index, layout, stock_view
 from kerchive.archive.datasets import Datasets
@@ -113,7 +113,11 @@ def _afresh(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     # From this version on, HDF5 checksums its own records.
     access.set_libver_bounds(h5f.LIBVER_V110, h5f.LIBVER_V110)
     access.set_alignment(1, buffers.ALIGNMENT)
+    # Nothing is gained by buffering the one element that each dataset is given.
+    access.set_sieve_buf_size(0)
     creation = h5p.create(h5p.FILE_CREATE)
+    # Or HDF5 searches every gap that alignment has left for each new dataset: quadratic time.
+    creation.set_file_space_strategy(h5f.FSPACE_STRATEGY_FSM_AGGR, False, buffers.ALIGNMENT)
     creation.set_obj_track_times(False)
     name = f"kerchive-skeleton-{id(image)}".encode()
     with h5py.File(h5f.create(name, h5f.ACC_TRUNC, fcpl=creation, fapl=access)) as file:
@@ -130,7 +134,8 @@ def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes
         root, layout.CHECKSUMS, "uint64", (layout.first_blocks(tensors)[1] + 1,)
     )
     top = datasets.group(root, layout.TENSORS)
-    made = {path: data for path, data in datasets.tensors(top, tensors) if tensors[path].nbytes}
+    # An open dataset takes 14 kB, so each is closed here and opened again to be placed.
+    filled = [path for path, _ in datasets.tensors(top, tensors) if tensors[path].nbytes]
     if snapshot.stock_view is not None:
         view_checksum = stock_view.add(file.id, snapshot.stock_view, top, datasets.group)
         h5py.Group(root).attrs[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
@@ -147,11 +152,15 @@ def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes
         dataset.write(one, corners[shape], element, layout.hdf5_type(dtype))
         return int(dataset.get_offset())
 
+    def place_tensor(path: str) -> int:
+        info = tensors[path]
+        return place(h5d.open(top, path.encode()), info.dtype, layout.dataset_shape(info))
+
     return Skeleton(
         image,
         place(text, "uint8", text.shape),
         place(offsets, "uint64", offsets.shape),
-        {p: place(d, tensors[p].dtype, layout.dataset_shape(tensors[p])) for p, d in made.items()},
+        {path: place_tensor(path) for path in filled},
         # Last, so that a stream reaches it once every block has been hashed.
         place(table, "uint64", table.shape),
     )
