@@ -20,6 +20,8 @@ def main():
     for panel, what in zip(panels, ("save", "load"), strict=True):
         for shift, (peer, colour) in zip((-0.15, 0.15), PEERS.items(), strict=True):
             for row, times in enumerate(rows.values()):
+                if not times[peer][what]:
+                    continue
                 pairs = zip(times[peer][what], times["kerchive"][what], strict=True)
                 ratios = [theirs / ours for theirs, ours in pairs]
                 panel.hlines(row + shift, min(ratios), max(ratios), colour)

@@ -22,13 +22,16 @@ def field(keras, flavour, workload, model, nbytes, is_quick):
     found = contenders.ours(model) | contenders.stock(keras, model)
     if flavour == "jax" and not is_quick:
         found |= contenders.tensors_alone(model) | contenders.floors(nbytes)
+    if flavour == "tf_keras":
+        # Its load reads the zip again from the start at each seek, which takes minutes.
+        found[".keras"] = found[".keras"]._replace(load=None)
     # It takes minutes for the tiny layers.
     if flavour == "tf_keras" and workload != "tiny_layers" and not is_quick:
         found |= contenders.saved_model(keras, model)
     return found
 
 
-def turn(contender, folder):
+def turn(contender, folder, touch):
     """The seconds of a save to a new name, and of a load; None for what it does not do."""
     folder.mkdir()
     path, saving, loading = str(folder / contender.file), None, None
@@ -37,11 +40,11 @@ def turn(contender, folder):
         if contender.save:
             os.remove(path)
     if contender.save:
-        saving, result = timed(contender.save, path)
+        saving, result = timed(contender.save, path, touch=touch)
         if contender.finish:
             contender.finish(result)
     if contender.load:
-        loading = timed(contender.load, path, flush=False)[0]
+        loading = timed(contender.load, path, flush=False, touch=touch)[0]
     shutil.rmtree(folder)
     return saving, loading
 
@@ -59,9 +62,8 @@ def measure(keras, flavour, workload, folder, options):
     order = random.Random(0)
     for _ in range(options.rounds):
         for name in order.sample(list(entrants), len(entrants)):
-            for what, seconds in zip(
-                times[name], turn(entrants[name], folder / "turn"), strict=True
-            ):
+            found = turn(entrants[name], folder / "turn", touch=3 * report.nbytes)
+            for what, seconds in zip(times[name], found, strict=True):
                 times[name][what] += [seconds] * (seconds is not None)
     return {"nbytes": report.nbytes, "tensors": report.tensors, "times": times}
 

@@ -5,12 +5,16 @@ import os
 import statistics
 import time
 
+import numpy as np
 
-def timed(action, *arguments, flush=True):
+
+def timed(action, *arguments, flush=True, touch=0):
     # Or one contender would pay for the garbage and the dirty pages of the one before.
     gc.collect()
     if flush:
         os.sync()
+    # A virtual machine hands idle memory back to its host, and whoever uses it next waits for it.
+    np.ones(touch, np.uint8)
     started = time.perf_counter()
     result = action(*arguments)
     return time.perf_counter() - started, result
