@@ -11,7 +11,7 @@ from pathlib import Path
 import contenders
 import numpy as np
 from timing import spread, timed
-from workloads import FLAVOURS, WORKLOADS, import_keras, state_of
+from workloads import FLAVOURS, WORKLOADS, import_keras, state_of, tiny_layers
 
 import kerchive
 
@@ -57,6 +57,8 @@ def measure(keras, flavour, workload, folder, options):
     ):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
     (folder / "check.h5").unlink()
+    # Keras 3 imports TensorFlow for its first .h5 file, which takes seconds.
+    tiny_layers(keras, 2).save(folder / "warm.h5")
     entrants = field(keras, flavour, workload, model, report.nbytes, options.quick)
     times = {name: {"save": [], "load": []} for name in entrants}
     order = random.Random(0)
