@@ -42,7 +42,7 @@ def step_times(keras, folder, rounds):
     steps, order = 300, random.Random(0)
     x, y = np.ones((32 * steps, 8, 8, 1), "float32"), np.ones((32 * steps, 10), "float32")
     times = {False: [], True: []}
-    for number in range(6 * rounds + 1):
+    for number in range(30 * rounds + 1):
         for is_on in order.sample(list(times), 2):
             timer, checkpoint = (
                 Timer(),

@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import workloads
-from timing import timed, wait_for
+from timing import timed, touch_memory, wait_for
 
 import kerchive
 
@@ -34,8 +35,9 @@ def resident(field):
         return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))
 
 
-def measured(action):
+def measured(action, nbytes):
     """The seconds, and by how much the resident memory's peak lay above its start."""
+    touch_memory(2 * nbytes)
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
@@ -49,9 +51,10 @@ def half(flavour, name, path, what):
     kerchive.load(warm)
     if what == "save":
         model = wait_for(MODELS[name](keras))
-        figures, _ = measured(lambda: kerchive.save(model, path, durable=False))
+        nbytes = sum(4 * math.prod(variable.shape) for variable in workloads.state_of(model))
+        figures, _ = measured(lambda: kerchive.save(model, path, durable=False), nbytes)
     else:
-        figures, model = measured(lambda: wait_for(kerchive.load(path)))
+        figures, model = measured(lambda: wait_for(kerchive.load(path)), Path(path).stat().st_size)
         assert np.any(model.weights[0][-1:] != 0)
     print(json.dumps(figures))
 

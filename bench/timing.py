@@ -8,13 +8,17 @@ import time
 import numpy as np
 
 
+def touch_memory(nbytes):
+    """A virtual machine hands idle memory back to its host, and its next user waits for it."""
+    np.ones(nbytes, np.uint8)
+
+
 def timed(action, *arguments, flush=True, touch=0):
     # Or one contender would pay for the garbage and the dirty pages of the one before.
     gc.collect()
     if flush:
         os.sync()
-    # A virtual machine hands idle memory back to its host, and whoever uses it next waits for it.
-    np.ones(touch, np.uint8)
+    touch_memory(touch)
     started = time.perf_counter()
     result = action(*arguments)
     return time.perf_counter() - started, result
