@@ -1,7 +1,6 @@
 """Time saving and loading beside stock Keras, other libraries and the disk, in one process."""
 
 import argparse
-import json
 import os
 import random
 import shutil
@@ -14,8 +13,6 @@ from timing import spread, timed
 from workloads import FLAVOURS, WORKLOADS, import_keras, state_of, tiny_layers
 
 import kerchive
-
-RESULTS = Path(__file__).parents[1] / "build" / "bench"
 
 
 def field(keras, flavour, workload, model, nbytes, is_quick):
@@ -96,12 +93,10 @@ def main():
     keras = import_keras(options.keras)
     print(f"Keras {keras.__version__}, {os.cpu_count()} cores, warm cache, checksums on.")
     print(f"Median (range) of {options.rounds} shuffled rounds. Each ratio is within one round.")
-    RESULTS.mkdir(parents=True, exist_ok=True)
     for workload in options.workloads or (["resnet50"] if options.quick else WORKLOADS):
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             result = measure(keras, options.keras, workload, Path(folder).absolute(), options)
         show(options.keras, workload, result)
-        (RESULTS / f"{options.keras}-{workload}.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ VALIDATION = data(12, 4, seed=2), data(12, 2, seed=3)
 BATCH = 8
 ON_TF = ("tensorflow", "tf_keras")
 NOT_TF = ("jax", "torch")
+# On an accelerator, JAX's trainer loads a batch before its step.
+LOADS_AHEAD = FLAVOUR == "jax" and flavours.HAS_GPU
 # The batches that the datasets here have loaded.
 LOADED = []
 
@@ -182,7 +184,7 @@ def sequence_with_workers():
     return small(), {"x": Shuffling(workers=2)}
 
 
-@fit_case(on=NOT_TF, steps=(14,))
+@fit_case(on=NOT_TF, steps=(14,), inexact="seed each batch" if LOADS_AHEAD else None)
 def sequence_that_augments():
     return small(), {"x": Augmenting()}
 
@@ -251,7 +253,7 @@ def loader(**options):
     return torch.utils.data.DataLoader(samples, BATCH, shuffle=True, **options)
 
 
-@fit_case(on=NOT_TF)
+@fit_case(on=NOT_TF, **({"steps": (14,), "inexact": "num_workers=1"} if LOADS_AHEAD else {}))
 def data_loader():
     import torch
 
@@ -259,7 +261,7 @@ def data_loader():
     return network(), {"x": loader()}
 
 
-@fit_case(on=("torch",), steps=(10, 8))
+@fit_case(on=NOT_TF if LOADS_AHEAD else ("torch",), steps=(10, 8))
 def data_loader_with_workers_and_a_generator():
     import torch
 

@@ -58,6 +58,7 @@ def test_the_batches_of_a_sequence_that_are_skipped_are_not_loaded(outcomes, fit
 
 
 @pytest.mark.only("jax", "torch")
+@pytest.mark.skipif(fits.LOADS_AHEAD, reason="Only one step is resumed from")
 @pytest.mark.parametrize("fit", ["data_loader"])
 def test_the_samples_of_a_data_loader_that_are_skipped_are_not_loaded(outcomes, fit):
     from_the_start, from_the_middle = (len(outcomes[fit, step]["loaded"]) for step in (12, 14))
