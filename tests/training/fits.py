@@ -261,7 +261,7 @@ def data_loader():
     return network(), {"x": loader()}
 
 
-@fit_case(on=NOT_TF if LOADS_AHEAD else ("torch",), steps=(10, 8))
+@fit_case(on=("torch",), steps=(10, 8))
 def data_loader_with_workers_and_a_generator():
     import torch
 
