@@ -19,7 +19,7 @@ def table(heading):
 
 def main():
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
-    figure, panels = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(8, 4), layout="tight")
+    figure, panels = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(8, 4.5), layout="tight")
     for panel, heading in zip(panels, ("Save", "Load"), strict=True):
         rows = table(heading)
         for shift, (peer, colour) in zip((-0.15, 0.15), PEERS.items(), strict=True):
@@ -31,7 +31,8 @@ def main():
                 label = None if number else f"against {peer.strip('`')}"
                 panel.plot(median, number + shift, "o", color=colour, label=label)
         panel.axvline(1, color="grey", linewidth=0.8)
-        panel.set(title=heading, xscale="log", xlabel="times as fast as stock Keras")
+        panel.set(title=heading, xscale="log", xlim=(0.5, 25))
+        panel.set_xlabel("times as fast as stock Keras")
         panel.set_xticks(ticks := (0.5, 1, 2, 5, 10, 20), [f"{tick}x" for tick in ticks])
         panel.minorticks_off()
         panel.set_yticks(range(len(rows)), [row["Model"] for row in rows])
