@@ -19,7 +19,8 @@ def table(heading):
 
 def main():
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
-    figure, panels = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(8, 4.5), layout="tight")
+    figure = plt.figure(figsize=(8, 4.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for panel, heading in zip(panels, ("Save", "Load"), strict=True):
         rows = table(heading)
         for shift, (peer, colour) in zip((-0.15, 0.15), PEERS.items(), strict=True):
@@ -37,7 +38,7 @@ def main():
         panel.minorticks_off()
         panel.set_yticks(range(len(rows)), [row["Model"] for row in rows])
     panels[0].invert_yaxis()
-    panels[0].legend(loc="lower right")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     metadata = dict.fromkeys(("Date", "Creator", "Type", "Format"))
     figure.savefig(PAGE.with_suffix(".svg"), metadata=metadata)
 
