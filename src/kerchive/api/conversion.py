@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive import frameworks, stores
-from kerchive.api import exporting, formats, old_files, opening, places, sources
+from kerchive.api import folders, formats, old_files, opening, places, sendables, sources
 from kerchive.api.loading import load, restore
 from kerchive.api.reports import size
 from kerchive.api.saving import save
@@ -108,7 +108,7 @@ def _check_target(
 def _publish(staged: Path, target: stores.Address, *, overwrite: bool) -> int:
     def send(path: Path, where: stores.Address, replaces: bool = True) -> int:
         return places.send(
-            exporting.Copy(path),
+            sendables.Copy(path),
             where,
             overwrite=replaces,
             durable=True,
@@ -118,7 +118,7 @@ def _publish(staged: Path, target: stores.Address, *, overwrite: bool) -> int:
 
     if staged.is_file():
         return send(staged, target, overwrite)
-    return exporting.publish_folder(staged, target, send, overwrite=overwrite)
+    return folders.publish_folder(staged, target, send, overwrite=overwrite)
 
 
 class _Job:
@@ -157,7 +157,7 @@ class _Job:
     def _as_it_is(self, file: Contents) -> str:
         """Building the model would lose whatever was saved beside it."""
         file.verify()
-        self._write(exporting.Raw(file))
+        self._write(sendables.Raw(file))
         opening.verify(self._staged)
         return "It is a copy, and every checksum matches."
 
@@ -168,7 +168,7 @@ class _Job:
             for path in file.manifest.tensors
             if not (self._terms.deploy and path.startswith(paths.OPTIMIZER))
         }
-        self._write(exporting.Safetensors(file.snapshot(), weights))
+        self._write(sendables.Safetensors(file.snapshot(), weights))
         with opening.open(self._staged) as written:
             for path, array in written.tensors.items():
                 if array.tobytes() != file.read([path])[0].tobytes():

@@ -11,7 +11,16 @@ from typing import Any
 import msgspec
 
 from kerchive import frameworks
-from kerchive.api import background, collector, copying, exporting, places, sharing
+from kerchive.api import (
+    background,
+    collector,
+    copying,
+    exporting,
+    folders,
+    places,
+    sendables,
+    sharing,
+)
 from kerchive.api.places import Destination
 from kerchive.api.reports import SaveReport, StockSupport
 from kerchive.archive import Outgoing
@@ -199,13 +208,13 @@ class _Job:
         send, location = self._sender(lead), getattr(self._destination, "location", None)
         if self._exported is None:
             return send(
-                exporting.Safetensors(self._copy or lead.snapshot, export.weights), location
+                sendables.Safetensors(self._copy or lead.snapshot, export.weights), location
             )
         if self._exported.is_file():
-            return send(exporting.Copy(self._exported), location)
-        return exporting.publish_folder(
+            return send(sendables.Copy(self._exported), location)
+        return folders.publish_folder(
             self._exported,
             location,  # type: ignore[arg-type]
-            lambda path, where: send(exporting.Copy(path), where, overwrite=True),
+            lambda path, where: send(sendables.Copy(path), where, overwrite=True),
             overwrite=self._delivery.overwrite,
         )
