@@ -96,6 +96,10 @@ def printable(text: object, limit: int = 160) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 
 
+def on_one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
 def table(rows: dict[str, str]) -> str:
     """Lay names and their explanations out as two indented columns."""
     names = [printable(name) for name in rows]

@@ -51,7 +51,7 @@ def copied(snapshot: Snapshot) -> Snapshot:
     arrays, used = {}, 0
     try:
         for path, info in infos.items():
-            array = snapshot.tensors.read([path])[0]
+            array = snapshot.tensor(path)
             if info.dtype == dtypes.STRING or array.nbytes != info.nbytes:
                 arrays[path] = array.copy()
                 continue

@@ -240,7 +240,7 @@ def restore_snapshot(
     terms: fill.Terms,
 ) -> RestoreReport:
     obj, manifest = frameworks.unwrapped(obj), snapshot.manifest
-    metadata = Decoder(lambda path: snapshot.tensors.read([path])[0]).decode(manifest.metadata)
+    metadata = Decoder(snapshot.tensor).decode(manifest.metadata)
     # No worker changes anything until all have read and checked everything.
     outcome = fill.restore(frameworks.of(obj), snapshot, obj, state, terms, agree=team.meet)
     notes = []
@@ -259,11 +259,7 @@ def restore_snapshot(
         mismatched=plan.mismatched,
         deferred=tuple(path for tensors in plan.waiting.values() for path in tensors),
         other_settings=tuple(outcome.other_settings),
-        state={
-            key: value
-            for key, value in (state or {}).items()
-            if paths.join(paths.STATE, paths.escape(key)) in filled
-        },
+        state={key: value for key, value in (state or {}).items() if paths.of_entry(key) in filled},
         metadata={} if metadata is None else metadata,
         step=manifest.mark.step if manifest.mark else None,
         notes=tuple(notes),

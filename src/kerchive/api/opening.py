@@ -31,6 +31,11 @@ class _NoSuchTensor(UsageError, KeyError):
         return str(self.args[0])
 
 
+def _require_tensor(file: Contents, path: str) -> None:
+    if path not in file.manifest.tensors:
+        raise _NoSuchTensor(f"{file.name} has no tensor {printable(path)!r}.")
+
+
 class _Items(ItemsView[str, NDArray[Any]]):
     _mapping: "_Tensors"
 
@@ -45,8 +50,7 @@ class _Tensors(Mapping[str, NDArray[Any]]):
         self._file = file
 
     def __getitem__(self, path: str) -> NDArray[Any]:
-        if path not in self:
-            raise _NoSuchTensor(f"{self._file.name} has no tensor {printable(path)!r}.")
+        _require_tensor(self._file, path)
         return self._file.read([path])[0]
 
     def items(self) -> ItemsView[str, NDArray[Any]]:
@@ -105,7 +109,7 @@ class Archive:
     def state(self) -> dict[str, Any]:
         """The entries of `state=` that are plain data."""
         stored = self._manifest.state
-        found = {key: paths.join(paths.STATE, paths.escape(key)) for key in stored.entries}
+        found = {key: paths.of_entry(key) for key in stored.entries}
         return {k: self._decode(stored.values[p]) for k, p in found.items() if p in stored.values}
 
     @property
@@ -149,8 +153,7 @@ class Archive:
 
     def stats(self, path: str) -> Stats:
         """A tensor's `minimum`, `maximum` and `mean`, and its counts of `nan` and `infinite`."""
-        if path not in self.tensors:
-            raise _NoSuchTensor(f"{self.name} has no tensor {printable(path)!r}.")
+        _require_tensor(self._file, path)
         return numbers.stats(self._file, path)
 
     @property

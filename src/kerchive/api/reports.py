@@ -1,7 +1,7 @@
 """What `save`, `restore`, `verify` and `diff` return."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -111,6 +111,10 @@ class Saved:
     storage_options: Mapping[str, Any] | None = field(repr=False, compare=False)
     # The metric by which its run kept the best, and the mode.
     best_by: tuple[str, Literal["auto", "min", "max"]] | None = field(default=None, repr=False)
+
+
+def metric_names(checkpoints: Iterable[Saved]) -> list[str]:
+    return list({name: None for saved in checkpoints for name in saved.metrics})
 
 
 @dataclass(frozen=True)

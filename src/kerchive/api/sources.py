@@ -24,6 +24,7 @@ from kerchive.errors import (
     NotFoundError,
     StoreError,
     VersionError,
+    on_one_line,
     table,
 )
 from kerchive.stores import Reader
@@ -122,7 +123,7 @@ def use_each(source: Place, options: Options, action: Callable[[Contents], None]
         except VersionError:
             raise
         except FormatError as error:
-            damaged[name] = " ".join(str(error).split())
+            damaged[name] = on_one_line(error)
     if damaged:
         raise CorruptError(f"{folder.name} has damaged files:\n{table(damaged)}", list(damaged))
     return folder.name
@@ -169,7 +170,7 @@ def use_newest(
                 except VersionError:
                     raise
                 except FormatError as error:
-                    passed_over[name] = " ".join(str(error).split())
+                    passed_over[name] = on_one_line(error)
                     continue
                 if passed_over:
                     warnings.warn(

@@ -120,7 +120,7 @@ def encoded(manifest: Manifest) -> bytes:
 
 
 def bytes_of(snapshot: Snapshot, path: str) -> memoryview:
-    data = layout.to_bytes(snapshot.tensors.read([path])[0])
+    data = layout.to_bytes(snapshot.tensor(path))
     if len(data) != snapshot.manifest.tensors[path].nbytes:
         raise UnsavableError(f"{printable(path)} changed its size during the save.")
     return data

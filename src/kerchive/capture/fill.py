@@ -92,7 +92,7 @@ def restore(
         if is_model:
             ambient.add_to(walk, saving=False)
         locator.check_renames()
-        asked = {paths.join(paths.STATE, paths.escape(key)) for key in state or ()}
+        asked = {paths.of_entry(key) for key in state or ()}
         plan = matcher.compare(walk, root_is_model=is_model, entries=asked)
         filler = Filler(fw, snapshot, walk, plan, loading=False)
         filler.read()
@@ -113,7 +113,7 @@ def restore(
 
 
 def decoder(fw: Framework, snapshot: Snapshot) -> codec.LiveDecoder:
-    return codec.LiveDecoder(fw, lambda path: snapshot.tensors.read([path])[0])
+    return codec.LiveDecoder(fw, snapshot.tensor)
 
 
 def mismatch(snapshot: Snapshot, plan: Plan, advice: str) -> MismatchError:

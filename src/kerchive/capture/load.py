@@ -16,7 +16,7 @@ from kerchive.errors import FormatError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 from kerchive.frameworks.variables import Uninitialised
-from kerchive.snapshot import Snapshot, limits, paths
+from kerchive.snapshot import Snapshot, limits
 from kerchive.snapshot.records import Architecture, Symbol
 
 
@@ -151,9 +151,7 @@ def _plan(
     plan = matcher.compare(walk, root_is_model=compile, entries=set())
     if compile:
         # Unlike a model given to `restore`, a loaded one must have every optimizer it had.
-        for path in state.optimizers.keys() - {p.stored for p in walk.having(Role.OPTIMIZER)}:
-            if not path.startswith((paths.STATE, paths.CAPTURED)):
-                plan.problems[path] = "is in the file, but not in the model"
+        plan.problems |= matcher.absent_optimizers(walk)
     first: dict[str | None, Place] = {}
     for place in plan.variables:
         if first.setdefault(place.stored, place) is not place:

@@ -118,11 +118,15 @@ class Matcher:
             info = self._state.optimizers.get(getattr(place.parent, "stored", ""))
             if info is not None and info.variables is not None:
                 found[place.path] = "was frozen, and is being trained now"
+        return dict(sorted((found | self.absent_optimizers(walk)).items()))
+
+    def absent_optimizers(self, walk: Walk) -> dict[str, str]:
         live = {place.stored for place in walk.having(Role.OPTIMIZER)}
-        for path in self._state.optimizers.keys() - live:
-            if not path.startswith((paths.STATE, paths.CAPTURED)):
-                found[path] = "is in the file, but not in the model"
-        return dict(sorted(found.items()))
+        return {
+            path: "is in the file, but not in the model"
+            for path in self._state.optimizers
+            if path not in live and not path.startswith((paths.STATE, paths.CAPTURED))
+        }
 
     def _stored_leaves(self) -> list[str]:
         return [*self._state.variables, *self._state.values]

@@ -43,7 +43,7 @@ class Builder(codec.LiveDecoder):
         *,
         compile: bool,
     ) -> None:
-        super().__init__(fw, lambda path: snapshot.tensors.read([path])[0])
+        super().__init__(fw, snapshot.tensor)
         self._manifest = snapshot.manifest
         self._name = snapshot.name
         self._records = records

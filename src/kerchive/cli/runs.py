@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from kerchive.api import places, shelf
-from kerchive.api.reports import Saved, size
+from kerchive.api.reports import Saved, metric_names, size
 from kerchive.cli import options, output
 from kerchive.errors import NotFoundError, UsageError, printable
 from kerchive.training.catalogue import Catalogue
@@ -48,7 +48,7 @@ def _run(url: str, filename: str | None, storage: options.Storage) -> tuple[Cata
 def _criterion(
     checkpoints: list[Saved], monitor: str | None, mode: Mode | None
 ) -> tuple[str | None, Mode]:
-    names = list({name: None for saved in checkpoints for name in saved.metrics})
+    names = metric_names(checkpoints)
     own, own_mode = checkpoints[-1].best_by or (None, "auto")
     if monitor is not None and monitor not in names:
         has = printable(", ".join(names), 400) or "none"
@@ -116,7 +116,7 @@ def ls(
         ]
         output.as_json({"run": run.folder.name, "monitor": metric, "checkpoints": listed})
         return
-    names = list({name: None for saved in checkpoints for name in saved.metrics})
+    names = metric_names(checkpoints)
     shown = sorted(names, key=lambda name: name != metric)[:_MOST_METRICS]
     rows = (
         [f"{saved.step:,}", _age(saved), size(saved.nbytes)]

@@ -19,6 +19,8 @@ _FUNCTIONS = {
 }
 # Keras chooses the function behind these by the shapes of the outputs.
 _CHOSEN = ("acc", "accuracy", "ce", "crossentropy")
+# The arguments of `compile` that judge a model, and the modules where Keras has such things.
+JUDGES = {"loss": "losses", "metrics": "metrics", "weighted_metrics": "metrics"}
 _OF_KERAS2_ALONE = ("jit_compile", "is_legacy_optimizer", "schedule_decay")
 
 
@@ -155,7 +157,7 @@ def arguments(parser: Parser, model: Any) -> dict[str, Any] | None:
     if not raw or not (chosen := raw.get("optimizer_config", raw.get("optimizer"))):
         return None
     found = {"optimizer": _raw_optimizer(parser, chosen), "loss_weights": raw.get("loss_weights")}
-    for key, area in ("loss", "losses"), ("metrics", "metrics"), ("weighted_metrics", "metrics"):
+    for key, area in JUDGES.items():
         found[key] = judge(parser, parser.value(raw.get(key), area), area) or None
     found |= {key: raw[key] for key in ("run_eagerly", "steps_per_execution") if raw.get(key)}
     if parser.converts:

@@ -72,7 +72,7 @@ def _archive(stream: IO[bytes], name: str) -> Stored:
             raise FormatError(f"{name} is compressed in a way that Keras never uses.")
         # zipfile stops at the size that a member declares.
         if sum(i.file_size for i in members.values()) > limits.unpacked_bytes(stream.seek(0, 2)):
-            limits.refuse(name, "the members", "unpack to more than 50 times the file's size")
+            limits.refuse(name, "the members", limits.UNPACKS_TOO_FAR)
         limits.refuse(name, "the config", limits.excess_of_size(members["config.json"].file_size))
         stored = unpacked(lambda member: archive.open(members[member]), list(members), name)
         return dataclasses.replace(stored, is_checked=True)

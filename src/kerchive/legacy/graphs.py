@@ -2,7 +2,7 @@
 
 import collections
 import graphlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,11 +105,13 @@ def network(
             call.kwargs["slice_spec"] = slices(call.kwargs["slice_spec"])
     _refuse_circles([call for _, call, _ in pairs])
     name = config.get("name") or "model"
-    found_network = Network(name, mapped(output, ends[0]), mapped(output, ends[1]), name)
-    for _, call, _ in pairs:
-        if isinstance(call.layer, Thing) and call.layer.cls.name == "AddLoss":
-            found_network.losses += outputs_in(call.args)
-    return found_network
+    losses = added_losses(call for _, call, _ in pairs)
+    return Network(name, mapped(output, ends[0]), mapped(output, ends[1]), name, losses)
+
+
+def added_losses(calls: Iterable[Call]) -> list[Output]:
+    adding = (c for c in calls if isinstance(c.layer, Thing) and c.layer.cls.name == "AddLoss")
+    return outputs_in([call.args for call in adding])
 
 
 def _mentions_in(nest: Any) -> list[Mention]:

@@ -83,7 +83,7 @@ class _Reader:
             raise self._refusal(dataset.name, "larger than the bytes that it has")
         self._room -= dataset.nbytes
         if self._room < 0:
-            limits.refuse(self._name, "the weights", "unpack to more than 50 times the file's size")
+            limits.refuse(self._name, "the weights", limits.UNPACKS_TOO_FAR)
         if dataset.dtype.kind in "OS":
             return dtypes.strings([bytes(item) for item in np.ravel(dataset[()])], dataset.shape)
         dtype = dataset.dtype.newbyteorder("=")

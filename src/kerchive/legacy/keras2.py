@@ -10,9 +10,15 @@ from typing import Any
 from kerchive.legacy.things import Name, Thing
 from kerchive.snapshot.records import STAND_INS
 
-# Keras 3 has no such layers. The first of them is also gone from Keras 2.
-STOOD_IN = ("Highway", "MaxoutDense", "LocallyConnected1D", "LocallyConnected2D")
-STOOD_IN += ("RandomHeight", "RandomWidth")  # type: ignore[assignment]
+# Keras 3 has no such layers. The first two are also gone from Keras 2.
+STOOD_IN = (
+    "Highway",
+    "MaxoutDense",
+    "LocallyConnected1D",
+    "LocallyConnected2D",
+    "RandomHeight",
+    "RandomWidth",
+)
 ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
 
 _KERNELS = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")

@@ -7,7 +7,7 @@ import numpy as np
 from kerchive.errors import RebuildError, printable
 from kerchive.legacy import compiling, graphs
 from kerchive.legacy.parsing import Parser
-from kerchive.legacy.things import Call, Name, Network, Operation, Output, Thing, mapped, outputs_in
+from kerchive.legacy.things import Call, Name, Network, Operation, Output, mapped, outputs_in
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.data import Decoder
 from kerchive.snapshot.records import Instance, Made, Node, Symbol
@@ -31,7 +31,7 @@ def _plain(value: Any) -> Any:
 
 class Reader(Decoder):
     def __init__(self, snapshot: Snapshot, parser: Parser) -> None:
-        super().__init__(lambda path: snapshot.tensors.read([path])[0])
+        super().__init__(snapshot.tensor)
         assert snapshot.manifest.architecture is not None
         self._architecture = snapshot.manifest.architecture
         self._records = self._architecture.records
@@ -104,9 +104,7 @@ class Reader(Decoder):
             return self._parser.sequence([call.layer for call in calls], internals["name"])
         ends = self.decode(record.graph.inputs), self.decode(record.graph.outputs)
         network = Network(internals["name"], *ends, internals["name"])
-        for call in calls:
-            if isinstance(call.layer, Thing) and call.layer.cls.name == "AddLoss":
-                network.losses += outputs_in(call.args)
+        network.losses = graphs.added_losses(calls)
         return self._parser.finished(network)
 
     def model(self, *, compiled: bool) -> tuple[Any, dict[str, Any] | None]:
@@ -116,11 +114,7 @@ class Reader(Decoder):
             return model, None
         given = self.decode(record.attached.compile) or {}
         found = {key: given.get(key) for key in ("optimizer", "loss_weights")}
-        for key, area in (
-            ("loss", "losses"),
-            ("metrics", "metrics"),
-            ("weighted_metrics", "metrics"),
-        ):
+        for key, area in compiling.JUDGES.items():
             found[key] = compiling.judge(self._parser, given.get(key), area) or None
         ends = self.decode(record.graph.outputs) if record.graph else []
         is_flat = not isinstance(ends, dict)

@@ -40,6 +40,7 @@ class Folder:
     def __init__(self) -> None:
         self._of_shapes: set[Call] = set()
         self._made: dict[Call, Call] = {}
+        self._budget = _LONGEST_EXPRESSION
 
     def add(self, call: Call, name: str) -> None:
         if isinstance(call.layer, Operation):
@@ -71,9 +72,9 @@ class Folder:
 
     def _expression(self, call: Call, inputs: list[Output]) -> dict[str, Any]:
         assert isinstance(call.layer, Operation)
-        if (budget := self._budget - 1) < 0:
+        self._budget -= 1
+        if self._budget < 0:
             raise ValueError("a computation on shapes is too long")
-        self._budget = budget
         given = {k: v for k, v in call.kwargs.items() if k not in _OLD_NAMES and k != "name"}
         given |= {
             _OLD_NAMES[k]: v for k, v in call.kwargs.items() if k in _OLD_NAMES and v is not None

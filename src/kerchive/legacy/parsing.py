@@ -1,5 +1,6 @@
 """Read a config of any age into things that the target Keras can make."""
 
+import functools
 import re
 import warnings
 from typing import Any
@@ -98,9 +99,9 @@ class Parser:
             self._names[name] = chosen
         return self._names[name]
 
-    @property
+    @functools.cached_property
     def _config_text(self) -> str:
-        return vars(self).setdefault("_text", repr(self.stored.config).replace("'", '"'))  # type: ignore[no-any-return]
+        return repr(self.stored.config).replace("'", '"')
 
     def value(self, raw: Any, area: str = "layers") -> Any:
         if isinstance(raw, list | tuple):
@@ -250,10 +251,8 @@ class Parser:
             if not lambdas.is_of_this_python(function.code):
                 self._foreign_lambdas.append(name)
         shape = config.get("output_shape")
-        is_plain = config.get("output_shape_type", "raw") == "raw" and "__lambda__" not in str(
-            shape
-        )
-        if is_plain and not isinstance(shape := self.value(shape), Name) and shape is not None:
+        is_code = config.get("output_shape_type", "raw") != "raw" or "__lambda__" in str(shape)
+        if not is_code and not isinstance(shape := self.value(shape), Name) and shape is not None:
             found["output_shape"] = tuple(shape) if all(map(np.isscalar, shape)) else shape
         return found | {"function": function}
 
@@ -343,8 +342,13 @@ class Parser:
                 keras2.arguments_for_keras3(call.layer, call.args, call.kwargs)
             folder.add(call, self.layer_name(call.layer.stored_name))
         for call in calls:
-            if isinstance(call.layer, Thing) and call.layer.cls.name.endswith("Attention"):
-                call.layer.config.pop("causal", None) if call.layer.cls.is_keras else None
+            layer = call.layer
+            if (
+                isinstance(layer, Thing)
+                and layer.cls.is_keras
+                and layer.cls.name.endswith("Attention")
+            ):
+                layer.config.pop("causal", None)
         network.inputs, network.outputs, losses = folder.tensors(
             [network.inputs, network.outputs, network.losses]
         )

@@ -107,9 +107,9 @@ class Recorder(Encoder):
         return Node(self.index(layer), *arguments, is_called=True)
 
     def _network(self, network: Network) -> Instance:
-        for loss in network.losses:
+        for index, loss in enumerate(network.losses):
             adding = Thing(Name("keras.src.engine.base_layer", "AddLoss"), {"unconditional": False})
-            network.losses[network.losses.index(loss)] = Output(Call(adding, [loss]))
+            network.losses[index] = Output(Call(adding, [loss]))
         calls = calls_behind([network.inputs, network.outputs, network.losses])
         nodes = [self.index(call) for call in calls]
         internals = {"name": network.name, "layers": list({c.layer: 0 for c in calls})}

@@ -40,3 +40,6 @@ class Snapshot:
     replicas: Mapping[str, str] = field(default_factory=dict)
     # Live paths whose state the file's format does not hold, and so may lack.
     unstored: frozenset[str] = frozenset()
+
+    def tensor(self, path: str) -> NDArray[Any]:
+        return self.tensors.read([path])[0]

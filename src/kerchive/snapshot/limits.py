@@ -10,6 +10,8 @@ JSON_BYTES = 128 << 20
 JSON_DEPTH = 512
 TENSORS = 500_000
 RANK = 32
+_GROWTH = 50
+UNPACKS_TOO_FAR = f"unpack to more than {_GROWTH} times the file's size"
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _CHUNK_BYTES = 1 << 20
@@ -17,7 +19,7 @@ _CHUNK_BYTES = 1 << 20
 
 def unpacked_bytes(file_bytes: int) -> int:
     """What a compressed file of another format may grow to."""
-    return 50 * file_bytes + (64 << 20)
+    return _GROWTH * file_bytes + (64 << 20)
 
 
 def built_elements(stored_bytes: int) -> int:

@@ -48,6 +48,11 @@ def join(parent: str, part: str) -> str:
     return f"{parent}/{part}" if parent else part
 
 
+def of_entry(key: str) -> str:
+    """Where an entry of `state=` is stored."""
+    return join(STATE, escape(key))
+
+
 def is_within(path: str, prefix: str) -> bool:
     return not prefix or path == prefix or path.startswith(f"{prefix}/")
 

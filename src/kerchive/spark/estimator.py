@@ -224,8 +224,7 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
             seed=seed,
             use_gpu=bool(self.getUseGpu()),
             verbose=self.getVerbose(),
-            environment=parcel.environment
-            | {k: str(v) for k, v in (self.getBackendEnv() or {}).items()},
+            environment=parcel.environment(self.getBackendEnv()),
             checkpoint=run | {"every_epochs": 1, "every_steps": self.getCheckpointEverySteps()},
             pickled=cloudpickle.dumps(
                 (list(self.getCallbacks() or ()), self.getTransformationFn())

@@ -109,7 +109,7 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
         predictor = Predictor(
             parcel.key,
             dataset.sparkSession.sparkContext.broadcast(parcel),
-            parcel.environment | {k: str(v) for k, v in (self.getBackendEnv() or {}).items()},
+            parcel.environment(self.getBackendEnv()),
             *(wiring, labels, is_scalar, self.getBatchSize()),
         )
         found = dataset.withColumn(_OUTPUTS, predictor.as_function()(functions.struct(*features)))

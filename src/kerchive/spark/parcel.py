@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,10 +53,11 @@ class Parcel:
     def has_code(self) -> bool:
         return self.pickled is None
 
-    @property
-    def environment(self) -> dict[str, str]:
+    def environment(self, given: Mapping[str, Any] | None) -> dict[str, str]:
         legacy = {"TF_USE_LEGACY_KERAS": os.environ.get("TF_USE_LEGACY_KERAS", "0")}
-        return {"KERAS_BACKEND": self.backend} | legacy
+        return (
+            {"KERAS_BACKEND": self.backend} | legacy | {k: str(v) for k, v in (given or {}).items()}
+        )
 
     def open(self, *, on_driver: bool = False, compile: bool = True) -> Any:
         return loading.load(

@@ -8,15 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from kerchive.api import (
-    background,
-    formats,
-    notebook,
-    places,
-    sources,
-    templates,
-)
-from kerchive.api.reports import Saved, size
+from kerchive.api import background, formats, notebook, places, sources, templates
+from kerchive.api.reports import Saved, metric_names, size
 from kerchive.api.shelf import Entry, Shelf
 from kerchive.archive import ArchiveFile, Contents
 from kerchive.cluster import ALONE, TIMEOUT_SECONDS, ClusterChoice, Team, team_for
@@ -25,6 +18,7 @@ from kerchive.errors import (
     CorruptError,
     NotFoundError,
     UsageError,
+    on_one_line,
     printable,
     table,
 )
@@ -72,7 +66,7 @@ class Catalogue:
     def _repr_html_(self) -> str:
         # Not `list`, for which the other workers would have to show the run too.
         found = [self.describe(entry) for entry in self._shelf().entries() if entry.mark]
-        names = list({name: None for saved in found for name in saved.metrics})
+        names = metric_names(found)
         rows = (
             (s.step, f"{s.time:%Y-%m-%d %H:%M} UTC", size(s.nbytes), *(_shown(s, n) for n in names))
             for s in sorted(found, key=lambda saved: -saved.step)
@@ -126,7 +120,7 @@ class Catalogue:
             with contextlib.closing(ArchiveFile(self.folder.at.child(name))) as file:
                 file.verify()
         except CorruptError as error:
-            return " ".join(str(error).split())
+            return on_one_line(error)
         return ""
 
     def describe(self, entry: Entry) -> Saved:

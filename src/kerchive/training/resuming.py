@@ -90,7 +90,7 @@ class Resumption:
                 f"{snapshot.name} was saved by Run.save, and has no position in a fit. Give the "
                 "callback a URL of its own, and start from the file with kerchive.restore."
             )
-        value = stored.values[paths.join(paths.STATE, progress.KEY)]
+        value = stored.values[paths.of_entry(progress.KEY)]
         self.progress = Progress.from_data(fill.decoder(fw, self._snapshot).decode(value))
         self._reasons = self.progress.reasons + companions.match(self.progress.callbacks)
         self._reasons += (

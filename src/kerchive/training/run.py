@@ -9,13 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from kerchive import frameworks
-from kerchive.api import (
-    background,
-    loading,
-    places,
-    sharing,
-    sources,
-)
+from kerchive.api import background, loading, places, sharing, sources
 from kerchive.api.publishing import Cargo, Delivery, publish
 from kerchive.api.reports import RestoreReport, Saved, SaveReport
 from kerchive.api.shelf import Entry

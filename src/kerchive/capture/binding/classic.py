@@ -13,8 +13,14 @@ from kerchive.legacy.stored import Named
 from kerchive.snapshot import paths
 
 # A nested model that had been compiled lists its metrics' totals too.
-_OF_METRICS = ("total", "count", "true_positives", "false_positives", "true_negatives")
-_OF_METRICS += ("false_negatives",)  # type: ignore[assignment]
+_OF_METRICS = (
+    "total",
+    "count",
+    "true_positives",
+    "false_positives",
+    "true_negatives",
+    "false_negatives",
+)
 
 
 class Placed(NamedTuple):

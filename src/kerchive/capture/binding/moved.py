@@ -43,7 +43,7 @@ def bind(fw: Framework, snapshot: Snapshot, model: Any, layers: Mapping[str, Any
     for path, array in zip(wanted, snapshot.tensors.read(wanted), strict=True):
         place = live.get(moved(path))
         binder.put_at(moved(path), array, bool(place and fw.variables.is_trainable(place.obj)))
-    decoder = Decoder(lambda path: snapshot.tensors.read([path])[0])
+    decoder = Decoder(snapshot.tensor)
     for path in filter(is_wanted, state.values):
         binder.put_value(moved(path), decoder.decode(state.values[path]))
     for path in state.optimizers.keys() - absent:

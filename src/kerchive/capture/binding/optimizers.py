@@ -25,8 +25,8 @@ Order = tuple[Sequence[str | None] | None, list[tuple[Any, ...]] | None, Callabl
 
 _TWIN = "@twin"
 # What the optimizer has from its config, or starts anew.
-_SETTINGS = ("learning_rate", "current_learning_rate", "hyper", "u_product", "m_cache")
-_SETTINGS += ("step_counter", "dynamic_scale", "loss_scale", "iterations")  # type: ignore[assignment]
+_SETTINGS = {"learning_rate", "current_learning_rate", "hyper", "u_product", "m_cache"}
+_SETTINGS |= {"step_counter", "dynamic_scale", "loss_scale", "iterations"}
 
 
 def leave_over(binder: Binder, path: str, weights: list[Named], what: str = "") -> None:

@@ -78,12 +78,10 @@ def gradient_cell(parameter: Any) -> Cell:
 
     def put(array: NDArray[Any] | None) -> None:
         # A gradient that does not fit belongs to a variable that was left out as well.
-        fits = array is not None and array.shape == tuple(parameter.shape)
-        parameter.grad = (
-            _spread_like(BACKEND.to_tensor(array), parameter)
-            if fits and array is not None
-            else None
-        )
+        if array is None or array.shape != tuple(parameter.shape):
+            parameter.grad = None
+        else:
+            parameter.grad = _spread_like(BACKEND.to_tensor(array), parameter)
 
     return Cell(get, put)
 

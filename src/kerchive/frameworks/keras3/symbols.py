@@ -5,6 +5,7 @@ from typing import Any
 from kerchive.frameworks.keras3 import stand_ins
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.symbols import Symbols
+from kerchive.snapshot.records import STAND_INS
 
 
 class Keras3Symbols(Symbols):
@@ -33,13 +34,11 @@ class Keras3Symbols(Symbols):
     def name_of(self, symbol: Any) -> tuple[str, str] | None:
         name = getattr(symbol, "__name__", "")
         return (
-            (stand_ins.MODULE, name)
-            if stand_ins.BY_NAME.get(name) is symbol
-            else super().name_of(symbol)
+            (STAND_INS, name) if stand_ins.BY_NAME.get(name) is symbol else super().name_of(symbol)
         )
 
     def harmless(self, module: str, name: str) -> Any:
-        is_ours = module == stand_ins.MODULE
+        is_ours = module == STAND_INS
         return stand_ins.BY_NAME.get(name) if is_ours else super().harmless(module, name)
 
     def _exported_name(self, symbol: Any) -> str | None:

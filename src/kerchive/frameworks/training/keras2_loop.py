@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from kerchive.frameworks.framework import Framework
@@ -177,8 +176,7 @@ class Keras2Loop(Loop):
             return next(epochs)[1]
         order = list(range(len(watched)))
         if is_shuffled:
-            version, state, gauss = msgspec.msgpack.decode(self._begun)
-            (generator := random.Random()).setstate((version, tuple(state), gauss))
+            (generator := random.Random()).setstate(randomness.python_state(self._begun))
             generator.shuffle(order)
         iterator = next(epochs)[1]
         if not (rest := order[position.batch :]):

@@ -14,8 +14,9 @@ def packed(state: Any) -> bytes:
     return msgspec.msgpack.encode(state, enc_hook=lambda array: array.tolist())
 
 
-def _python_state(state: list[Any]) -> tuple[Any, ...]:
-    return state[0], tuple(state[1]), state[2]
+def python_state(raw: bytes) -> tuple[Any, ...]:
+    version, words, gauss = msgspec.msgpack.decode(raw)
+    return version, tuple(words), gauss
 
 
 def of_data() -> dict[str, bytes]:
@@ -28,7 +29,7 @@ def of_data() -> dict[str, bytes]:
 
 def put_for_data(states: dict[str, Any]) -> None:
     if "python" in states:
-        random.setstate(_python_state(msgspec.msgpack.decode(states["python"])))
+        random.setstate(python_state(states["python"]))
     if "numpy" in states:
         np.random.set_state(msgspec.msgpack.decode(states["numpy"]))
     if "torch" in states and (torch := sys.modules.get("torch")) is not None:
@@ -69,6 +70,6 @@ def put_all(fw: Framework, states: dict[str, Any]) -> None:
             cell.set(states["keras"][name])
     for name, maker in _seed_makers(fw).items():
         if name in states:
-            maker.setstate(_python_state(msgspec.msgpack.decode(states[name])))
+            maker.setstate(python_state(states[name]))
     # Last, as making a generator above draws its seed from these.
     put_for_data(states)

@@ -6,7 +6,6 @@ import keras
 
 from kerchive.frameworks.keras3.stand_ins import dense, expressions, layers, locally_connected
 
-MODULE = "kerchive.stand_ins"
 BY_NAME: dict[str, Any] = {
     found.__name__: keras.saving.register_keras_serializable("kerchive")(found)
     for found in (
