@@ -134,6 +134,20 @@ def operations():
             x[:, : steps // 2],
         ]
 
+    def of_complex_numbers(x):
+        z = (tf.cast(x, "complex64") + 1) ** 0.5
+        found = [
+            tf.transpose(z, (0, 2, 1), conjugate=True) + tf.transpose(z, (0, 2, 1)),
+            tf.linalg.matrix_transpose(z, conjugate=True) + tf.linalg.matrix_transpose(z),
+            tf.matmul(z, z, adjoint_a=True),
+            tf.matmul(z, z, adjoint_b=True),
+            tf.nn.l2_normalize(z, 1),
+            tf.math.squared_difference(z, z * z) + z,
+            tf.math.reduce_variance(z, 1),
+            tf.norm(z, axis=2),
+        ]
+        return [tf.abs(item) for item in found]
+
     math = "abs sin cos tanh exp square sign floor ceil erf softplus sigmoid negative atan"
     reductions = "sum mean max min prod std variance logsumexp"
     return side_by_side(
@@ -173,6 +187,7 @@ def operations():
             tf.nn.space_to_depth(tf.expand_dims(x, -1), 2)[:, :, :, ::-1], 2
         ),
         of_shapes,
+        of_complex_numbers,
     )
 
 

@@ -76,8 +76,18 @@ def _split(x: Any, num_or_size_splits: Any, axis: int = 0, num: Any = None) -> A
     return list(ops.split(x, sizes, axis))
 
 
+def _conjugate(x: Any, is_wanted: Any = True) -> Any:
+    is_complex = keras.backend.standardize_dtype(x.dtype).startswith("complex")
+    return ops.conj(x) if is_wanted and is_complex else x
+
+
+def _squared_size(x: Any) -> Any:
+    return x * _conjugate(x)
+
+
 def _matmul(a: Any, b: Any, **flags: Any) -> Any:
     a, b = _alike(a, b)
+    a, b = _conjugate(a, flags.get("adjoint_a")), _conjugate(b, flags.get("adjoint_b"))
     a = ops.swapaxes(a, -1, -2) if flags.get("transpose_a") or flags.get("adjoint_a") else a
     b = ops.swapaxes(b, -1, -2) if flags.get("transpose_b") or flags.get("adjoint_b") else b
     return ops.matmul(a, b)
@@ -128,7 +138,8 @@ def _norm(x: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None
 
 
 def _l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12) -> Any:
-    return x * ops.rsqrt(ops.maximum(ops.sum(x * x, _axes(axis), keepdims=True), epsilon))
+    total = ops.sum(ops.square(ops.abs(x)), _axes(axis), keepdims=True)
+    return ops.multiply(x, ops.rsqrt(ops.maximum(total, epsilon)))
 
 
 def _one_hot(
@@ -213,7 +224,7 @@ FUNCTIONS: dict[str, Function] = {
     "ones": _filled(1),
     **images.FUNCTIONS,
     "atan2": lambda y, x: ops.arctan2(*_alike(y, x)),
-    "squared_difference": _binary(lambda x, y: ops.square(x - y)),
+    "squared_difference": _binary(lambda x, y: _squared_size(x - y)),
     "scalar_mul": lambda scalar, x: ops.multiply(*_alike(scalar, x)),
     "add_n": lambda inputs: functools.reduce(ops.add, _alike(*inputs)),
     "leaky_relu": lambda x, alpha=0.2: ops.leaky_relu(x, alpha),
@@ -236,8 +247,12 @@ FUNCTIONS: dict[str, Function] = {
     "broadcast_to": lambda x, shape: ops.broadcast_to(as_tensor(x), _shape(shape)),
     "tile": lambda x, multiples: ops.tile(as_tensor(x), _shape(multiples)),
     "repeat": lambda x, repeats, axis=None: ops.repeat(as_tensor(x), unboxed(repeats), axis),
-    "transpose": lambda x, perm=None, conjugate=False: ops.transpose(x, _axes(perm)),
-    "matrix_transpose": lambda x, conjugate=False: ops.swapaxes(x, -1, -2),
+    "transpose": lambda x, perm=None, conjugate=False: ops.transpose(
+        _conjugate(as_tensor(x), conjugate), _axes(perm)
+    ),
+    "matrix_transpose": lambda x, conjugate=False: ops.swapaxes(
+        _conjugate(as_tensor(x), conjugate), -1, -2
+    ),
     "expand_dims": lambda x, axis: ops.expand_dims(as_tensor(x), _axes(axis)),
     "squeeze": lambda x, axis=None: ops.squeeze(x, _axes(axis)),
     "concat": lambda values, axis: ops.concatenate(_alike(*values), unboxed(axis)),
