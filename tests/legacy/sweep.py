@@ -186,6 +186,7 @@ def operations():
         lambda x: tf.nn.depth_to_space(
             tf.nn.space_to_depth(tf.expand_dims(x, -1), 2)[:, :, :, ::-1], 2
         ),
+        lambda x: tf.sort(tf.cast(tf.abs(x), "uint8"), direction="DESCENDING"),
         of_shapes,
         of_complex_numbers,
     )

@@ -261,7 +261,7 @@ FUNCTIONS: dict[str, Function] = {
     "reverse": lambda x, axis: ops.flip(x, _axes(axis)),
     "roll": lambda x, shift, axis: ops.roll(x, _axes(shift), _axes(axis)),
     "sort": lambda x, axis=-1, direction="ASCENDING": (
-        ops.sort(x, axis) if direction == "ASCENDING" else -ops.sort(-x, axis)
+        ops.sort(x, axis) if direction == "ASCENDING" else ops.flip(ops.sort(x, axis), axis)
     ),
     "tensordot": lambda a, b, axes: ops.tensordot(*_alike(a, b), unboxed(axes)),
     "einsum": lambda equation, inputs: ops.einsum(equation, *_alike(*inputs)),
