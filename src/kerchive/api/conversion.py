@@ -1,6 +1,7 @@
 """Write a file in another format, and publish it only once it has proved to be the same model."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import warnings
@@ -13,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive import frameworks, stores
-from kerchive.api import folders, formats, old_files, opening, places, sendables, sources
+from kerchive.api import formats, old_files, opening, places, sendables, sources
 from kerchive.api.loading import load, restore
 from kerchive.api.reports import size
 from kerchive.api.saving import save
+from kerchive.api.staged import publish_staged
 from kerchive.archive import Contents
 from kerchive.cluster import ALONE
 from kerchive.errors import FormatWarning, KerchiveError, StoreError, UsageError, printable
@@ -106,19 +108,8 @@ def _check_target(
 
 
 def _publish(staged: Path, target: stores.Address, *, overwrite: bool) -> int:
-    def send(path: Path, where: stores.Address, replaces: bool = True) -> int:
-        return places.send(
-            sendables.Copy(path),
-            where,
-            overwrite=replaces,
-            durable=True,
-            quiet=False,
-            on_progress=lambda: None,
-        )
-
-    if staged.is_file():
-        return send(staged, target, overwrite)
-    return folders.publish_folder(staged, target, send, overwrite=overwrite)
+    send = functools.partial(places.send, durable=True, quiet=False, on_progress=lambda: None)
+    return publish_staged(staged, target, send, overwrite=overwrite)
 
 
 class _Job:

@@ -11,18 +11,10 @@ from typing import Any
 import msgspec
 
 from kerchive import frameworks
-from kerchive.api import (
-    background,
-    collector,
-    copying,
-    exporting,
-    folders,
-    places,
-    sendables,
-    sharing,
-)
+from kerchive.api import background, collector, copying, exporting, places, sendables, sharing
 from kerchive.api.places import Destination
 from kerchive.api.reports import SaveReport, StockSupport
+from kerchive.api.staged import publish_staged
 from kerchive.archive import Outgoing
 from kerchive.capture.take import take
 from kerchive.cluster import Team
@@ -210,11 +202,4 @@ class _Job:
             return send(
                 sendables.Safetensors(self._copy or lead.snapshot, export.weights), location
             )
-        if self._exported.is_file():
-            return send(sendables.Copy(self._exported), location)
-        return folders.publish_folder(
-            self._exported,
-            location,  # type: ignore[arg-type]
-            lambda path, where: send(sendables.Copy(path), where, overwrite=True),
-            overwrite=self._delivery.overwrite,
-        )
+        return publish_staged(self._exported, location, send, overwrite=self._delivery.overwrite)  # type: ignore[arg-type]

@@ -50,7 +50,7 @@ class Safetensors:
         links = json.dumps(snapshot.manifest.state.links)
         header: dict[str, Any] = {"__metadata__": {"kerchive.links": links}}
         # The widest types first keeps each tensor aligned.
-        self._paths = sorted(infos, key=lambda p: -dtypes.NUMERIC[infos[p].dtype].itemsize)
+        self._paths = sorted(infos, key=lambda p: -dtypes.ITEM_BYTES[infos[p].dtype])
         self._snapshot, end = snapshot, 0
         for path in self._paths:
             if (info := infos[path]).dtype not in types:

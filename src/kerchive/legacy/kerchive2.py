@@ -103,8 +103,7 @@ class Reader(Decoder):
         if cls.name == "Sequential":
             return self._parser.sequence([call.layer for call in calls], internals["name"])
         ends = self.decode(record.graph.inputs), self.decode(record.graph.outputs)
-        network = Network(internals["name"], *ends, internals["name"])
-        network.losses = graphs.added_losses(calls)
+        network = Network(internals["name"], *ends, internals["name"], graphs.added_losses(calls))
         return self._parser.finished(network)
 
     def model(self, *, compiled: bool) -> tuple[Any, dict[str, Any] | None]:

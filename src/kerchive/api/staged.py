@@ -1,4 +1,4 @@
-"""Publish a SavedModel, which is a folder and not a file."""
+"""Publish what was written to a local disk first: a file, or a SavedModel's folder."""
 
 import contextlib
 import os
@@ -6,18 +6,32 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from kerchive.api import old_files
+from kerchive.api import old_files, sendables
 from kerchive.errors import StoreError
 from kerchive.stores import Address
 from kerchive.stores.base import exists_error
 
 
-def publish_folder(
+def publish_staged(
+    source: Path, target: Address, send: Callable[..., int], *, overwrite: bool
+) -> int:
+    """`send` is `places.send`, with the caller's terms."""
+    if source.is_file():
+        return send(sendables.Copy(source), target, overwrite=overwrite)
+    return _publish_folder(
+        source,
+        target,
+        lambda path, where: send(sendables.Copy(path), where, overwrite=True),
+        overwrite=overwrite,
+    )
+
+
+def _publish_folder(
     source: Path, target: Address, send: Callable[[Path, Address], int], *, overwrite: bool
 ) -> int:
     """Readers go by `saved_model.pb`, so it is removed first and comes last."""
     names = target.names()
-    if names and old_files.SAVED_MODEL in names and not overwrite:
+    if old_files.SAVED_MODEL in names and not overwrite:
         raise exists_error(target.name)
     if any(not name.endswith((".pb", ".pbtxt")) for name in names):
         raise StoreError(f"{target.name} holds other files than a SavedModel. Use another folder.")
