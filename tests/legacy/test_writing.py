@@ -1,6 +1,7 @@
 """Other tools' formats, each checked with its own reader, and read back by us."""
 
 import io
+import json
 import os
 import uuid
 import warnings
@@ -58,6 +59,24 @@ def test_safetensors_has_the_weights_and_says_what_it_lacks(model, tmp_path):
     assert_same([found["body/kernel"]], values(model.weights[:1]))
     kerchive.restore(fresh := network(), tmp_path / "a.safetensors")
     assert_same(values(fresh.weights), values(model.weights))
+
+
+@pytest.mark.only("jax")
+def test_safetensors_keeps_each_tensor_aligned_beside_8_bit_floats(tmp_path):
+    class Mixed(layers.Layer):
+        def call(self, x):
+            return x
+
+        def build(self, input_shape):
+            for dtype in ("float8_e4m3fn", "float16", "float32"):
+                self.add_weight(shape=(3,), dtype=dtype, initializer="ones", name=dtype)
+
+    kerchive.save(keras.Sequential([keras.Input((1,)), Mixed()]), tmp_path / "a.safetensors")
+    raw = (tmp_path / "a.safetensors").read_bytes()
+    header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
+    del header["__metadata__"]
+    starts = {info["dtype"]: info["data_offsets"][0] for info in header.values()}
+    assert starts == {"F32": 0, "F16": 12, "F8_E4M3": 18}
 
 
 @pytest.mark.only("torch")
