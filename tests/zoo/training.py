@@ -186,7 +186,8 @@ class Shrink(keras.regularizers.Regularizer):
 
 
 def gap(y_true, y_pred):
-    return ops.mean(y_true - y_pred)
+    # Keras 3.15.1 on PyTorch passes the labels as NumPy arrays.
+    return ops.mean(ops.convert_to_tensor(y_true) - y_pred)
 
 
 @case(stock="weights")
