@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import kerchive
+from golden import workers as golden
 from training import fits
 from zoo.base import FLAVOUR, IS_KERAS3, keras, layers
 
@@ -142,6 +143,10 @@ class Job:
 
     def second(self):
         self.note(resumed=self.train("interrupted")[1])
+        if golden.LAYOUTS.get(FLAVOUR) == self.layout:
+            checkpoint = kerchive.Checkpoint("../golden", every_epochs=9)
+            outcome = golden.fit(self.rank, checkpoint)
+            self.note(golden=[checkpoint.resumed.step, checkpoint.resumed.reasons, outcome])
         if self.rank == 0:
             model = self.model()
             self.note(alone=outcome_of(lambda: kerchive.save(model, "alone.h5", cluster=False)))

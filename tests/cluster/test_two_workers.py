@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 
@@ -12,6 +13,8 @@ import pytest
 import flavours
 import kerchive
 from cluster import jobs
+from golden import assert_close
+from golden import workers as golden
 from zoo.base import FLAVOUR, values
 
 pytestmark = pytest.mark.cluster
@@ -46,6 +49,8 @@ def launch(phase, layout, folder):
 @pytest.fixture(scope="module", params=LAYOUTS[FLAVOUR])
 def seen(request, tmp_path_factory):
     folder, found = tmp_path_factory.mktemp("workers"), [{}, {}]
+    if golden.LAYOUTS.get(FLAVOUR) == request.param:
+        shutil.copytree(golden.FOLDER / "run", folder / "golden")
     # The custom loop has no callback to take SIGTERM.
     ending = -signal.SIGKILL if FLAVOUR == "tensorflow" else -signal.SIGTERM
     for phase, status in ("first", ending), ("second", 0):
@@ -75,6 +80,16 @@ def test_an_interrupted_run_goes_on_bit_for_bit(seen):
         assert 7 <= resumed["resumed"]["step"] <= 10
         assert resumed["resumed"]["reasons"] == []
         assert resumed | {"resumed": None} == own["whole"]
+
+
+@pytest.mark.only(*golden.LAYOUTS)
+def test_a_run_that_two_workers_of_the_release_left_resumes_exactly(seen):
+    if seen[0]["layout"] != golden.LAYOUTS[FLAVOUR]:
+        pytest.skip("There is no golden run with this layout")
+    for rank, own in enumerate(seen):
+        step, reasons, outcome = own["golden"]
+        assert (step, reasons) == (golden.STOP, [])
+        assert_close(outcome, json.loads((golden.FOLDER / f"left_alone-{rank}.json").read_text()))
 
 
 @pytest.mark.parametrize(

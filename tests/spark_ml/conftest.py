@@ -12,9 +12,11 @@ def spark(tmp_path_factory):
     import pyspark
     from pyspark.sql import SparkSession
 
+    # The executors must import the same kerchive as the tests do.
+    path = filter(None, [str(flavours.TESTS), os.environ.get("PYTHONPATH")])
     os.environ |= {
         "PYSPARK_PYTHON": sys.executable,
-        "PYTHONPATH": str(flavours.TESTS),
+        "PYTHONPATH": os.pathsep.join(path),
         "SPARK_HOME": os.path.dirname(pyspark.__file__),
         "SPARK_LOCAL_IP": "127.0.0.1",
         "SPARK_LOCAL_DIRS": str(tmp_path_factory.mktemp("spark")),

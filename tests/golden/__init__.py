@@ -1,0 +1,26 @@
+"""Files that a release wrote, and the programs that wrote them.
+
+The tests here use the public API alone, so that no change inside the package needs one in them.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+V1 = Path(__file__).parent / "v1"
+
+
+def assert_close(found, expected, where="the outcome"):
+    """Compare nested plain data. Floats get a tolerance, as CPUs round differently."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys(), where
+        for key, part in expected.items():
+            assert_close(found[key], part, f"{where}[{key!r}]")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), where
+        for index, part in enumerate(expected):
+            assert_close(found[index], part, f"{where}[{index}]")
+    elif isinstance(expected, float):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, err_msg=where)
+    else:
+        assert found == expected, where
