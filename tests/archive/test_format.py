@@ -1,5 +1,7 @@
 """The file is what docs/format.md says, as plain h5py sees it."""
 
+import re
+
 import h5py
 import ml_dtypes
 import numpy as np
@@ -83,10 +85,25 @@ def test_a_small_model_makes_a_small_file(path):
     assert kerchive.save(functional(layers.Dense(2)), path).nbytes == path.stat().st_size < 12_000
 
 
+def times_in(path):
+    """The times in every object header. h5py cannot open that of the superblock's extension."""
+    raw, objects = path.read_bytes(), []
+    with h5py.File(path) as file:
+        file.visit(objects.append)
+    headers = [found.end() for found in re.finditer(b"OHDR\x02", raw)]
+    # With the root group and the extension.
+    assert len(headers) == len(objects) + 2
+    return b"".join(raw[flags + 1 : flags + 17] for flags in headers if raw[flags] & 0x20)
+
+
 def test_the_same_state_gives_the_same_bytes(saved, path):
     model, state, first = saved
-    kerchive.save(model, path, state=state, metadata={"note": "hello"})
-    assert path.read_bytes() == first.read_bytes()
+    # After other tensors the file is laid out afresh, and the next save uses that layout again.
+    kerchive.save(functional(layers.Dense(1)), path)
+    for layout in "fresh", "used again":
+        kerchive.save(model, path, state=state, metadata={"note": "hello"})
+        assert not any(times_in(path)), layout
+        assert path.read_bytes() == first.read_bytes(), layout
 
 
 def test_a_file_is_opened_and_verified_without_a_framework(saved):

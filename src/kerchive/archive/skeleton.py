@@ -6,6 +6,7 @@ every other HDF5 reader in the process for as long as the write takes.
 
 import dataclasses
 import io
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ from kerchive.snapshot import Snapshot, buffers
 
 _PAGE_BYTES = 16 << 10
 _ELEMENT_BYTES = 16
+# From HDF5's file format specification: the superblock, and the flags of an object header.
+_EXTENSION_ADDRESS_OFFSET = 20
+_HAS_TIMES, _HAS_ATTRIBUTE_LIMITS, _SIZE_WIDTH = 0x20, 0x10, 0x03
 
 
 class _SparseFile(io.RawIOBase):
@@ -103,6 +107,7 @@ def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     with h5py.File(image, "r+") as file:
         checksum = np.uint64(layout.checksum(manifest))
         file[layout.GROUP].attrs.modify(layout.MANIFEST_CHECKSUM_ATTRIBUTE, checksum)
+    _clear_times(image)
     return dataclasses.replace(latest[1], image=image)
 
 
@@ -121,7 +126,53 @@ def _afresh(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     creation.set_obj_track_times(False)
     name = f"kerchive-skeleton-{id(image)}".encode()
     with h5py.File(h5f.create(name, h5f.ACC_TRUNC, fcpl=creation, fapl=access)) as file:
-        return _populate(file, image, snapshot, manifest)
+        skeleton = _populate(file, image, snapshot, manifest)
+    _clear_times(image)
+    return skeleton
+
+
+def _clear_times(image: _SparseFile) -> None:
+    """Zero the file's only timestamps, so that the same state gives the same bytes.
+
+    They are in the object header of the superblock's extension, which holds the file space
+    strategy. HDF5 has no setting that leaves them out.
+    """
+
+    def number(start: int, size: int) -> int:
+        return int.from_bytes(image.between(start, start + size), "little")
+
+    # The header: signature, version, flags, four times, the messages' size, messages, checksum.
+    start = number(_EXTENSION_ADDRESS_OFFSET, 8)
+    flags = number(start + 5, 1)
+    if image.between(start, start + 5) != b"OHDR\x02" or not flags & _HAS_TIMES:
+        return
+    size_at, width = (
+        start + 22 + 4 * bool(flags & _HAS_ATTRIBUTE_LIMITS),
+        1 << (flags & _SIZE_WIDTH),
+    )
+    end = size_at + width + number(size_at, width)
+    header = image.between(start, start + 6) + bytes(16) + image.between(start + 22, end)
+    image.seek(start)
+    image.write(header + _lookup3(header).to_bytes(4, "little"))
+
+
+def _lookup3(data: bytes) -> int:
+    """Bob Jenkins's lookup3 hash, which is the checksum of HDF5's records."""
+    mask = 0xFFFFFFFF
+
+    def rotated(word: int, bits: int) -> int:
+        return (word << bits | word >> (32 - bits)) & mask
+
+    a = b = c = (0xDEADBEEF + len(data)) & mask
+    blocks = list(struct.iter_unpack("<3I", data + bytes(-len(data) % 12)))
+    for done, (x, y, z) in enumerate(blocks, 1):
+        a, b, c = (a + x) & mask, (b + y) & mask, (c + z) & mask
+        # In each round, the three words also move up one place.
+        for bits in (4, 6, 8, 16, 19, 4) if done < len(blocks) else ():
+            a, b, c = b, (c + b) & mask, ((a - c) & mask) ^ rotated(c, bits)
+    for bits in 14, 11, 25, 16, 4, 14, 24:
+        a, b, c = b, ((c ^ b) - rotated(b, bits)) & mask, a
+    return b
 
 
 def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes) -> Skeleton:
