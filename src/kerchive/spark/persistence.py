@@ -2,14 +2,16 @@
 
 import json
 import os
+import sys
 from typing import Any
 
-from pyspark import cloudpickle
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from kerchive.spark.parcel import Parcel
+from kerchive.errors import printable
+from kerchive.spark import stored
 
 _ROW_BYTES = 16 << 20
+_PACKAGE = "kerchive.spark"
 # Credentials are never written.
 _LEFT_OUT = ("storage_options",)
 
@@ -19,6 +21,12 @@ def _is_json(value: Any) -> bool:
         return bool(json.loads(json.dumps(value)) == value)
     except (TypeError, ValueError):
         return False
+
+
+def _import_name(cls: type) -> str:
+    """The name that a Pipeline will import a stage's class by: for ours, the public one."""
+    is_ours = getattr(sys.modules[_PACKAGE], cls.__name__, None) is cls
+    return f"{_PACKAGE if is_ours else cls.__module__}.{cls.__name__}"
 
 
 class Writer(MLWriter):  # type: ignore[misc]
@@ -32,14 +40,15 @@ class Writer(MLWriter):  # type: ignore[misc]
         values = {p.name: stage.getOrDefault(p) for p in stage.params if stage.isSet(p)}
         values = {n: v for n, v in (values | self._replaced).items() if n not in _LEFT_OUT}
         plain = {name: value for name, value in values.items() if _is_json(value)}
-        blob = cloudpickle.dumps({n: value for n, value in values.items() if n not in plain})
+        blob = stored.encode({n: value for n, value in values.items() if n not in plain})
         starts = range(0, len(blob), _ROW_BYTES)
         rows = [(start, blob[start : start + _ROW_BYTES]) for start in starts]
         table = session.createDataFrame(rows, "start long, content binary")
         table.write.parquet(os.path.join(path, "data"))
         # An empty dict would stand for all parameters.
         plain.setdefault("backend_env", None)
-        DefaultParamsWriter.saveMetadata(stage, path, self.sc, paramMap=plain)
+        extra = {"class": _import_name(type(stage))}
+        DefaultParamsWriter.saveMetadata(stage, path, self.sc, extraMetadata=extra, paramMap=plain)
 
 
 class Reader(MLReader):  # type: ignore[misc]
@@ -49,9 +58,17 @@ class Reader(MLReader):  # type: ignore[misc]
 
     def load(self, path: str) -> Any:
         metadata = DefaultParamsReader.loadMetadata(path, self.sc)
-        rows = sorted(self.sparkSession.read.parquet(os.path.join(path, "data")).collect())
-        values = cloudpickle.loads(b"".join(row.content for row in rows))
-        if isinstance(parcel := values.get("model"), Parcel):
+        name = f"the stage {printable(metadata['uid'])}"
+        table = self.sparkSession.read.parquet(os.path.join(path, "data"))
+        if table.dtypes != [("start", "bigint"), ("content", "binary")]:
+            raise stored.damaged(name, f"its table has the columns {printable(table.dtypes)}")
+        blob = bytearray()
+        for start, content in sorted(table.dropna().collect()):
+            if start != len(blob):
+                raise stored.damaged(name, "rows of its table are missing or repeated")
+            blob += content
+        values = stored.decode(blob, name)
+        if (parcel := values.get("model")) is not None:
             values["model"] = parcel.open(on_driver=True)
         stage = self._cls()
         stage._resetUid(metadata["uid"])
