@@ -69,8 +69,12 @@ def finish() -> None:
         write.raise_unreported()
 
 
-def start(work: Callable[[], Result]) -> Write[Result]:
+def start(
+    work: Callable[[], Result], on_failure: Callable[[BaseException], None] | None = None
+) -> Write[Result]:
+    """Run `work` on a thread. A failure goes to `on_failure`, or else to the next call."""
     write: Write[Result] = Write()
+    write.is_reported = on_failure is not None
     write.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -78,6 +82,9 @@ def start(work: Callable[[], Result]) -> Write[Result]:
             result = work()
         except BaseException as error:
             error.add_note("This was a save in the background.")
+            if on_failure is not None:
+                with contextlib.suppress(Exception):
+                    on_failure(error)
             write.set_exception(error)
         else:
             write.set_result(result)

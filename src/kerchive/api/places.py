@@ -100,6 +100,7 @@ def send(
     durable: bool,
     quiet: bool,
     on_progress: Callable[[], None],
+    before_commit: Callable[[], None] = lambda: None,
 ) -> int:
     with (
         progress.bar(f"Saving {location.name}", content.size, quiet=quiet) as advance,
@@ -111,4 +112,5 @@ def send(
             on_progress()
 
         content.write(sink, count)
+        before_commit()
     return content.size

@@ -75,8 +75,14 @@ class Delivery:
     overwrite: bool = True
     durable: bool = True
     format: str = "kerchive"
-    before: Callable[[], None] = lambda: None
+    # Sees the snapshot before it is laid out, and may add to its manifest.
+    before: Callable[[Snapshot], None] = lambda snapshot: None
+    # May still call the save off, once all its bytes are written.
+    before_commit: Callable[[], None] = lambda: None
     after: Callable[[], None] = lambda: None
+    # If given, it is told on every worker when a write in the background fails, and no later
+    # call raises that failure.
+    on_failure: Callable[[BaseException], None] | None = None
 
 
 def publish(
@@ -113,7 +119,7 @@ def _publish(
         with staged, later.together(what):
             return _as_report(sharing.led(later, None, job.write))
 
-    return background.start(write_later)
+    return background.start(write_later, delivery.on_failure)
 
 
 def _as_report(sent: Any) -> SaveReport:
@@ -167,13 +173,13 @@ class _Job:
     def write(self, lead: sharing.Lead) -> SaveReport:
         delivery, destination, export = self._delivery, self._destination, self._export
         assert destination is not None
-        delivery.before()
         if export is not None:
             size = self._write_export(export, lead)
             support: StockSupport = {"keras": "model", "weights": "weights"}.get(export.format)  # type: ignore[assignment]
             count, notes = len(export.weights), export.notes
         else:
             snapshot, support = self._copy or lead.snapshot, None
+            delivery.before(snapshot)
             if destination.location is None:
                 size = destination.embed(
                     snapshot, overwrite=delivery.overwrite, durable=delivery.durable
@@ -194,6 +200,7 @@ class _Job:
             durable=self._delivery.durable,
             quiet=self.later is not None,
             on_progress=lead.still_working,
+            before_commit=self._delivery.before_commit,
         )
 
     def _write_export(self, export: exporting.Export, lead: sharing.Lead) -> int:

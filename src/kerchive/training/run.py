@@ -86,7 +86,7 @@ class Run(Catalogue):
         assert cargo.mark is not None
         name = self.template.name(cargo.mark.step, cargo.mark.epoch, cargo.mark.numbers())
 
-        def check() -> None:
+        def check(snapshot: Any) -> None:
             if (found := self._shelf().entry(name)) is not None and found.is_foreign:
                 raise ExistsError(
                     f"{printable(name)} in {self.folder.name} {found.problem}, so it is not this "
