@@ -70,4 +70,4 @@ def copied(snapshot: Snapshot) -> Snapshot:
             pieces.put(None)
         for helper in helpers:
             helper.join()
-    return dataclasses.replace(snapshot, tensors=Held(arrays))
+    return dataclasses.replace(snapshot, tensors=Held(arrays), is_private=True)

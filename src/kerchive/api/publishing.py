@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ class Cargo:
 
     def _take(self, architecture: bool) -> Snapshot:
         obj = frameworks.unwrapped(self.obj)
-        try:
+        with _explaining_walks():
             snapshot = take(
                 frameworks.of(obj),
                 obj,
@@ -57,13 +57,27 @@ class Cargo:
                 architecture=architecture,
                 version=__version__,
             )
-        except RecursionError:
-            raise UnsavableError(
-                "The model or its state nests too deeply to record. Flatten it, or pass "
-                "architecture=False if the nesting is in the model's attributes."
-            ) from None
         snapshot.manifest.mark = self.mark
         return snapshot
+
+
+@contextlib.contextmanager
+def _explaining_walks() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise UnsavableError(
+            "The model or its state nests too deeply to record. Flatten it, or pass "
+            "architecture=False if the nesting is in the model's attributes."
+        ) from None
+    except RuntimeError as error:
+        # Python's dicts, sets and deques all say so, and have no error type for it.
+        if not str(error).endswith("during iteration"):
+            raise
+        raise UsageError(
+            f"A container in the model or its state changed while it was being saved ({error}). "
+            "Hold the thread that changes it for the time of the call, or save a copy."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -151,7 +165,8 @@ class _Job:
                 "metadata=": cargo.metadata is not None,
                 "code=": cargo.code,
             }
-            self._export = exporting.Export(cargo.obj, format, [n for n in given if given[n]])
+            with _explaining_walks():
+                self._export = exporting.Export(cargo.obj, format, [n for n in given if given[n]])
             if team.is_chief:
                 self._export.warn()
             if format != "safetensors":

@@ -1,18 +1,19 @@
 """An archive inside an HDF5 file that the user has open, read and written through h5py."""
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from h5py import h5s
+from h5py import h5d, h5s
 from numpy.typing import NDArray
 
 from kerchive.archive import layout, stock_view
 from kerchive.archive.contents import Contents
 from kerchive.archive.datasets import Datasets
-from kerchive.archive.writer import bytes_of, encoded
+from kerchive.archive.writer import Block, blocks, encoded
 from kerchive.errors import CorruptError, KerchiveError, StoreError, UsageError, printable
 from kerchive.snapshot import Snapshot, buffers
 from kerchive.stores.base import exists_error
@@ -119,12 +120,13 @@ def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
     datasets = Datasets()
     root = datasets.root(group.id, _UNFINISHED, snapshot.manifest.format_version, manifest)
     _fill(datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)), manifest)
-    checksums: list[int] = []
-    for path, dataset in datasets.tensors(datasets.group(root, layout.TENSORS), tensors):
-        if tensors[path].nbytes:
-            _fill(dataset, data := bytes_of(snapshot, path))
-            starts = range(0, len(data), layout.BLOCK_BYTES)
-            checksums += (layout.checksum(data[n : n + layout.BLOCK_BYTES]) for n in starts)
+    top = datasets.group(root, layout.TENSORS)
+    filled = [path for path, _ in datasets.tensors(top, tensors) if tensors[path].nbytes]
+    checksums = []
+    with contextlib.closing(blocks(snapshot, filled)) as coming:
+        for block in coming:
+            _fill_block(h5d.open(top, block.path.encode()), block)
+            checksums.append(block.checksum)
     checksums.append(layout.seal(np.array(checksums, "<u8").tobytes(), layout.checksum(manifest)))
     table = datasets.create(root, layout.CHECKSUMS, "uint64", (len(checksums),))
     _fill(table, np.array(checksums, "<u8").tobytes())
@@ -133,3 +135,21 @@ def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
 
 def _fill(dataset: Any, data: memoryview | bytes) -> None:
     dataset.write(h5s.ALL, h5s.ALL, np.frombuffer(data, np.uint8), dataset.get_type())
+
+
+def _fill_block(dataset: Any, block: Block) -> None:
+    """Write a block, which may begin and end within a row, as a union of hyperslabs."""
+    kind, space = dataset.get_type(), dataset.get_space()
+    start, count = block.start // kind.get_size(), len(block.data) // kind.get_size()
+    if count < space.get_simple_extent_npoints():
+        shape, stop = space.shape, start + count
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        space.select_none()
+        while start < stop:
+            corner = tuple(start // n % size for n, size in zip(strides, shape, strict=True))
+            axis = next(a for a, n in enumerate(strides) if start % n == 0 and start + n <= stop)
+            length = min((stop - start) // strides[axis], shape[axis] - corner[axis])
+            extent = (1,) * axis + (length,) + shape[axis + 1 :]
+            space.select_hyperslab(corner, extent, op=h5s.SELECT_OR)
+            start += length * strides[axis]
+    dataset.write(h5s.create_simple((count,)), space, np.frombuffer(block.data, np.uint8), kind)

@@ -1,10 +1,11 @@
 """Stream a snapshot as an HDF5 file, front to back."""
 
+import _thread
+import collections
+import contextlib
 import queue
-import threading
-from collections.abc import Callable
-from types import TracebackType
-from typing import Self
+from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,41 +17,78 @@ from kerchive.snapshot import Snapshot, limits
 from kerchive.snapshot.manifest import Manifest
 from kerchive.stores import Writer
 
-# Below this size, a block is hashed in less time than it takes to hand it over.
+# Below this size, a block is copied and hashed in less time than it takes to hand it over.
 _HAND_OVER_BYTES = 256 << 10
-# Bounds the copies of device tensors that wait for the hashing thread.
-_BLOCKS_IN_FLIGHT = 8
+# How far the copying may be ahead of the writing.
+_AHEAD_BYTES = 2 * layout.BLOCK_BYTES
 _MANIFEST_STEP_BYTES = 1024
 
 
-class _Hasher:
-    """Fills in the checksum table on a second thread."""
+class Block(NamedTuple):
+    """A part of a tensor, in memory that nothing changes, and its checksum."""
 
-    def __init__(self, blocks: int) -> None:
-        self.table = np.zeros(blocks + 1, "<u8")
-        self._queue: queue.Queue[tuple[int, memoryview] | None] = queue.Queue(_BLOCKS_IN_FLIGHT)
-        self._thread = threading.Thread(target=self._run, name="kerchive-hash", daemon=True)
+    path: str
+    start: int
+    data: memoryview
+    checksum: int
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._queue.put(None)
-        self._thread.join()
+def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Generator[Block, None, None]:
+    """The blocks of the tensors at `paths`, in order. A second thread copies and hashes ahead.
 
-    def add(self, index: int, block: memoryview) -> None:
-        if len(block) < _HAND_OVER_BYTES:
-            self.table[index] = layout.checksum(block)
-        else:
-            self._queue.put((index, block))
+    Without a copy, another thread could change a tensor between its hash and its write. That
+    goes for read-only arrays too: even JAX's may share the memory of a NumPy array.
+    """
+    jobs: queue.SimpleQueue[tuple[str, int, memoryview] | None] = queue.SimpleQueue()
+    results: queue.SimpleQueue[Block | Exception] = queue.SimpleQueue()
+    # None stands for a block that the second thread has.
+    ahead: collections.deque[Block | None] = collections.deque()
+    ahead_bytes = 0
 
-    def _run(self) -> None:
-        while (job := self._queue.get()) is not None:
-            self.table[job[0]] = layout.checksum(job[1])
-            del job
+    def hashed(path: str, start: int, data: memoryview) -> Block:
+        if not snapshot.is_private:
+            # Unlike bytes(), NumPy releases the GIL while it copies.
+            data = np.array(data).data
+        return Block(path, start, data, layout.checksum(data))
+
+    def work() -> None:
+        try:
+            while (job := jobs.get()) is not None:
+                results.put(hashed(*job))
+                del job
+        except Exception as error:
+            results.put(error)
+
+    def down_to(limit: int) -> Generator[Block, None, None]:
+        nonlocal ahead_bytes
+        while ahead_bytes > limit:
+            block = ahead.popleft() or results.get()
+            if isinstance(block, Exception):
+                raise block
+            ahead_bytes -= len(block.data)
+            yield block
+
+    try:
+        # An interruption inside Thread.start can leave one of its locks held.
+        _thread.start_new_thread(work, ())
+        for path in paths:
+            data = bytes_of(snapshot, path)
+            for start in range(0, len(data), layout.BLOCK_BYTES):
+                size = min(layout.BLOCK_BYTES, len(data) - start)
+                if size < _HAND_OVER_BYTES:
+                    ahead.append(hashed(path, start, data[start:]))
+                else:
+                    ahead.append(None)
+                    jobs.put((path, start, data[start : start + size]))
+                ahead_bytes += size
+                yield from down_to(_AHEAD_BYTES)
+            # Frees the host copy of a large device tensor before the next one is made.
+            if len(data) > 8 * _AHEAD_BYTES:
+                yield from down_to(0)
+            del data
+        yield from down_to(0)
+    finally:
+        jobs.put(None)
 
 
 class Outgoing:
@@ -65,12 +103,10 @@ class Outgoing:
         self._first_blocks, self._blocks = layout.first_blocks(tensors)
         offsets = [skeleton.tensor_offsets.get(path, 0) for path in tensors]
         records = skeleton.image.between(0, skeleton.manifest_offset)
-        # What fills each hole: bytes, or the tensor at a path.
-        self._holes: dict[int, bytes | str] = {
-            skeleton.manifest_offset: manifest,
-            skeleton.index_offset: index.encode(offsets, records),
-            **{offset: path for path, offset in skeleton.tensor_offsets.items()},
-        }
+        self._head = [
+            (skeleton.manifest_offset, manifest),
+            (skeleton.index_offset, index.encode(offsets, records)),
+        ]
         self.size = max(skeleton.image.size, skeleton.checksums_offset + 8 * (self._blocks + 1))
 
     def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
@@ -87,20 +123,16 @@ class Outgoing:
             advance(offset + len(data) - position)
             position = offset + len(data)
 
-        with _Hasher(self._blocks) as hasher:
-            for offset, content in sorted(self._holes.items()):
-                if isinstance(content, bytes):
-                    emit(offset, content)
-                    continue
-                data = bytes_of(self._snapshot, content)
-                for number, start in enumerate(range(0, len(data), layout.BLOCK_BYTES)):
-                    block = data[start : start + layout.BLOCK_BYTES]
-                    hasher.add(self._first_blocks[content] + number, block)
-                    emit(offset + start, block)
-                # Frees a device tensor's copy before the next one is made.
-                del data, block
-        hasher.table[-1] = layout.seal(hasher.table[:-1].tobytes(), self._manifest_checksum)
-        emit(self._skeleton.checksums_offset, hasher.table.tobytes())
+        for offset, content in sorted(self._head):
+            emit(offset, content)
+        offsets, table = self._skeleton.tensor_offsets, np.zeros(self._blocks + 1, "<u8")
+        in_order = sorted(offsets, key=offsets.__getitem__)
+        with contextlib.closing(blocks(self._snapshot, in_order)) as coming:
+            for path, start, data, checksum in coming:
+                table[self._first_blocks[path] + start // layout.BLOCK_BYTES] = checksum
+                emit(offsets[path] + start, data)
+        table[-1] = layout.seal(table[:-1].tobytes(), self._manifest_checksum)
+        emit(self._skeleton.checksums_offset, table.tobytes())
         emit(self.size, b"")
 
 

@@ -62,6 +62,9 @@ def take(
     architecture: bool,
     version: str,
 ) -> Snapshot:
+    if isinstance(state, Mapping):
+        # So that the list of entries matches what is stored, whatever other threads add.
+        state = dict(state)
     walk = Walk(fw, enter=synchronising(fw)).visit(roots(fw, obj, state))
     is_model = fw.objects.role(obj) is Role.LAYER
     tensors = LiveTensors(fw)

@@ -40,6 +40,8 @@ class Snapshot:
     replicas: Mapping[str, str] = field(default_factory=dict)
     # Live paths whose state the file's format does not hold, and so may lack.
     unstored: frozenset[str] = frozenset()
+    # Whether its tensors are copies that nothing else can change.
+    is_private: bool = False
 
     def tensor(self, path: str) -> NDArray[Any]:
         return self.tensors.read([path])[0]

@@ -157,6 +157,9 @@ class Encoder:
             raise CannotRecord(where, "contains itself")
         self._open.add(id(origin))
         try:
+            if type(value) is not tuple:
+                # In one step, as another thread may be adding to it.
+                value = value.copy()
             if type(value) in _SEQUENCE_KINDS:
                 maxlen = getattr(value, "maxlen", None)
                 return Items(_SEQUENCE_KINDS[type(value)], self._each(value, where), maxlen)
