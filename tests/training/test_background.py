@@ -1,5 +1,7 @@
 """Saves that write on another thread."""
 
+import concurrent.futures
+import io
 import json
 import threading
 
@@ -94,3 +96,40 @@ def test_a_run_in_a_bucket_is_written_and_pruned_before_the_interpreter_ends(tmp
         assert (Run(url, **options).steps(), kerchive.open(url, **options).step) == ([2, 3], 3)
         with pytest.raises(kerchive.StoreError, match="no bucket"):
             Run("s3://absent/run", **options).latest()
+
+
+@pytest.mark.only("jax")
+def test_no_interruption_leaves_a_later_save_or_the_exit_waiting(tmp_path):
+    counts = flavours.run("-m", "training.interrupted", tmp_path).split()
+    assert [int(count) > 200 for count in counts] == [True, True]
+    assert kerchive.open(tmp_path / "second.h5").metadata == "last"
+
+
+@pytest.mark.only("jax")
+def test_a_save_from_a_hook_keeps_its_copy_until_it_is_written(path):
+    model, gate = mlp(), Gate()
+
+    class Saving:
+        def get_state(self):
+            kerchive.save_async(model, gate, state={"array": np.ones(1000)})
+            threading.Timer(0.2, gate.opened.set).start()
+
+        def set_state(self, state):
+            pass
+
+    kerchive.save_async(model, path, state={"array": np.zeros(1000), "hook": Saving()}).result()
+    assert gate.opened.is_set()
+    assert kerchive.open(io.BytesIO(gate.content)).state["array"].all()
+
+
+@pytest.mark.only("jax")
+def test_the_future_times_out_and_runs_its_callbacks():
+    gate, called = Gate(), threading.Event()
+    future = kerchive.save_async(mlp(), gate)
+    future.add_done_callback(lambda _: called.set())
+    assert future.running() and not future.cancel()
+    with pytest.raises(TimeoutError):
+        future.result(0.01)
+    gate.opened.set()
+    assert concurrent.futures.wait([future]).done == {future}
+    assert called.wait(120) and future.result(0).tensors == 4

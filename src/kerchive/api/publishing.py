@@ -108,7 +108,7 @@ def publish(
         return _publish(team, cargo, delivery, in_background=True)
 
 
-@collector.paused()
+@collector.pausing
 def _publish(
     team: Team, cargo: Cargo, delivery: Delivery, *, in_background: bool
 ) -> background.Write[SaveReport]:
@@ -178,6 +178,8 @@ class _Job:
         return live
 
     def copy(self, lead: sharing.Lead) -> None:
+        # A hook of the user's may have started a write while the snapshot was taken.
+        background.settle()
         self._copy = copying.copied(lead.snapshot)
 
     def close(self) -> None:
