@@ -19,6 +19,7 @@ from kerchive.archive import Outgoing
 from kerchive.capture.take import take
 from kerchive.cluster import Team
 from kerchive.errors import UnsavableError, UsageError
+from kerchive.frameworks import interruptions
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.manifest import Mark
 from kerchive.version import __version__
@@ -114,6 +115,7 @@ def _publish(
 ) -> background.Write[SaveReport]:
     what = f"save to {delivery.label}"
     with contextlib.ExitStack() as staging, sharing.task(team, what):
+        interruptions.require_whole_state()
         background.finish()
         frameworks.of(frameworks.unwrapped(cargo.obj))
         job = _Job(cargo, delivery, delivery.find() if team.is_chief else None)
@@ -146,6 +148,7 @@ class _Job:
     def __init__(self, cargo: Cargo, delivery: Delivery, destination: Destination | None) -> None:
         self._cargo, self._delivery, self._destination = cargo, delivery, destination
         self._started = time.perf_counter()
+        self._notes = interruptions.notes()
         self._export: exporting.Export | None = None
         self._exported: Path | None = None
         self._copy: Snapshot | None = None
@@ -208,7 +211,7 @@ class _Job:
             count, notes = len(snapshot.manifest.tensors), snapshot.notes
         seconds = time.perf_counter() - self._started
         delivery.after()
-        return SaveReport(destination.name, count, size, seconds, support, tuple(notes))
+        return SaveReport(destination.name, count, size, seconds, support, (*notes, *self._notes))
 
     def _sender(self, lead: sharing.Lead) -> Callable[..., int]:
         return functools.partial(

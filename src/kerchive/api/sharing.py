@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, cast
 
 import msgspec
@@ -13,10 +14,14 @@ from kerchive.capture import ranks
 from kerchive.capture.codec import LiveTensors
 from kerchive.cluster import Team
 from kerchive.errors import UsageError, printable
+from kerchive.frameworks import interruptions
 from kerchive.frameworks.backends.base import gathering
 from kerchive.snapshot import Snapshot
 
 _GATHER, _WORKING, _DONE = "gather", "working", "done"
+_WORKING_PACKAGES = tuple(
+    f"kerchive.{name}." for name in ("api", "archive", "capture", "cluster", "stores")
+)
 
 
 def merge(team: Team, snapshot: Snapshot) -> None:
@@ -96,5 +101,17 @@ def _sharded(live: Snapshot | None) -> list[str]:
 @contextlib.contextmanager
 def task(team: Team, what: str) -> Iterator[None]:
     """One call on all workers, during which tensors that span them may be gathered."""
+    # Before a word to the other workers, as the interrupted call may be in the middle of a round.
+    if interruptions.has_interrupted(_is_at_work):
+        raise interruptions.refusal(
+            f"A signal's handler that set out to {what} has interrupted another call of kerchive"
+        )
+    interruptions.require_threads()
     with team.together(what), gathering(team.size > 1):
         yield
+
+
+def _is_at_work(frame: FrameType) -> bool:
+    """Whether a frame is part of a save, a load or a read. A bare wait for a write is not."""
+    module = interruptions.module_of(frame)
+    return module.startswith(_WORKING_PACKAGES) and module != "kerchive.api.background"

@@ -3,6 +3,7 @@
 import collections
 from typing import Any
 
+from kerchive.frameworks import interruptions
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.kinds import Cell
 from kerchive.frameworks.layers import Layers, Settings
@@ -135,6 +136,7 @@ class Keras3Layers(Layers):
     def synchronise(self, model: Any) -> None:
         # The older name comes second.
         if sync := getattr(model, "state_sync", getattr(model, "jax_state_sync", None)):
+            interruptions.require_between_steps(model)
             sync()
 
     def global_generators(self, layers: list[Any] | None) -> dict[str, Cell]:
