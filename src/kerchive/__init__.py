@@ -19,6 +19,7 @@ from kerchive.errors import (
     NotFoundError,
     RebuildError,
     StoreError,
+    TakenOverError,
     TrustError,
     UnsavableError,
     UsageError,
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from kerchive.training.batches import Batches
     from kerchive.training.checkpoint import Checkpoint
     from kerchive.training.keep import Keep
-    from kerchive.training.resuming import Resumed
+    from kerchive.training.resumed import Resumed
     from kerchive.training.run import Run
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "SaveReport",
     "Saved",
     "StoreError",
+    "TakenOverError",
     "TrustError",
     "UnsavableError",
     "UsageError",
@@ -99,7 +101,7 @@ _HOMES = {
     "training.batches": ("Batches",),
     "training.checkpoint": ("Checkpoint",),
     "training.keep": ("Keep",),
-    "training.resuming": ("Resumed",),
+    "training.resumed": ("Resumed",),
     "training.run": ("Run",),
 }
 

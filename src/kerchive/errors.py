@@ -80,6 +80,10 @@ class ClusterError(KerchiveError):
     """Another worker failed, did something else, or did not answer."""
 
 
+class TakenOverError(KerchiveError):
+    """A later `fit` has taken over the run, so this one may no longer save to it."""
+
+
 class CheckpointWarning(UserWarning):
     """Something that a run went on without, such as a damaged checkpoint."""
 

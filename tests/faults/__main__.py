@@ -14,7 +14,7 @@ import flavours
 # PyTorch alone can go on computing after a fork.
 os.environ.update(flavours.environment("torch"))
 
-from faults import damage, fuzzing, graphs, uploading, writing
+from faults import damage, fuzzing, graphs, resumes, uploading, writing
 from faults.harness import REFUSED, RIGHT, SAVERS
 
 # The trials for kerchive, for each stock format, and in the quick run.
@@ -30,6 +30,7 @@ FAULTS = {
     damage.flips: (9000, 400, 200),
     damage.truncations: (1000, 100, 30),
     graphs.generated: (100, 0, 8),
+    resumes.generated_runs: (150, 0, 3),
     fuzzing.manifests: (1000, 0, 60),
     fuzzing.archives: (500, 0, 40),
     fuzzing.old_files: (500, 0, 40),
@@ -56,7 +57,8 @@ def main():
                 )
                 seconds = time.monotonic() - started
                 print(f"{fault.__name__:<24}{saver.name:<13}{seconds:4.0f} s  {shown}", flush=True)
-                is_harmed |= saver.is_ours and not outcomes.keys() <= {RIGHT, REFUSED}
+                harmless = {RIGHT, REFUSED, resumes.SAID, resumes.CAUTIOUS}
+                is_harmed |= saver.is_ours and not outcomes.keys() <= harmless
     sys.exit(is_harmed)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 import flavours
 import kerchive
+from training import stateful
 from zoo.base import FLAVOUR, IS_KERAS3, RELEASE, data, keras, layers, values
 
 X, Y = data(44, 4), data(44, 2, seed=1)
@@ -269,6 +270,67 @@ def data_loader_with_workers_and_a_generator():
     return small(), {"x": loader(**options), "steps_per_epoch": 3, "epochs": 5}
 
 
+@fit_case(on=NOT_TF, steps=(14,), inexact="seed each batch" if LOADS_AHEAD else None)
+def augmenters_at_any_depth():
+    return small(), {"x": stateful.Augmented()}
+
+
+@fit_case(on=NOT_TF, steps=(14,), inexact="seed each batch" if LOADS_AHEAD else None)
+def random_layer_in_the_data():
+    return small(), {"x": stateful.WithRandomLayer()}
+
+
+@fit_case(on=ON_TF, steps=(14,), inexact="seed each batch")
+def augmenters_that_load_ahead():
+    return small(), {"x": stateful.Augmented()}
+
+
+@fit_case(on=("torch",), steps=(14,))
+def transform_under_a_loader():
+    return small(), {"x": stateful.loader()}
+
+
+@fit_case(on=("torch", "tf_keras"))
+def wrapped_sequence_and_schedules():
+    schedules = stateful.Schedule().step, stateful.counting_schedule()
+    return small(), {
+        "x": stateful.Wrapping(stateful.Reshuffling()),
+        "callbacks": [keras.callbacks.LearningRateScheduler(schedule) for schedule in schedules],
+    }
+
+
+@fit_case(on=("torch", "tf_keras"))
+def callbacks_that_change_the_data_and_their_helpers():
+    others = [stateful.Curriculum(pool := stateful.Pool()), stateful.Averaging(small())]
+    return small(), {"x": pool, "callbacks": [stateful.Meters(), *others]}
+
+
+@fit_case()
+def callback_that_changes_layers():
+    options = {"validation_data": VALIDATION, "callbacks": [stateful.Retuning()]}
+    return stateful.tunable(), batches() | options
+
+
+@fit_case(on=("jax", "tf_keras"), steps=(14,))
+def callback_that_has_the_step_traced_again():
+    return stateful.tunable(), batches() | {"callbacks": [stateful.Retuning(retraces=True)]}
+
+
+@fit_case(on=("jax", "torch"), steps=(14,), inexact=None if FLAVOUR == "torch" else "compiled")
+def callback_that_changes_a_layer_at_each_step():
+    return stateful.tunable(), batches() | {"callbacks": [stateful.Annealing()]}
+
+
+@fit_case(on=("torch",), steps=(14,), inexact="Cycling.rates")
+def callback_with_an_iterator():
+    return small(), batches() | {"callbacks": [stateful.Cycling()]}
+
+
+@fit_case(on=("jax", *ON_TF))
+def pipelines_that_share_a_shuffle():
+    return small(), stateful.split_after_shuffle()
+
+
 @fit_case(steps=(14,), inexact="generator")
 def generator():
     forever = ((X[:BATCH] + n, Y[:BATCH]) for n in range(1000))
@@ -297,6 +359,7 @@ def outcome(model, history):
 
 def run(name, checkpoint, *, first=True, **changes):
     seed_everything()
+    stateful.seed_globals()
     model, options = FITS[name].make()
     others = options.pop("callbacks", [])
     ours = [checkpoint] if checkpoint else []

@@ -12,38 +12,8 @@ import pytest
 import kerchive
 from kerchive import Checkpoint, Keep
 from training import fits
-from zoo.base import IS_KERAS3, assert_same, differ, keras, layers, values
-
-calls = keras.callbacks
-ONE_OF_EACH = pytest.mark.only("torch", "tf_keras")
-ONE = pytest.mark.only("torch")
-
-
-class Crash(Exception):
-    pass
-
-
-class CrashAt(calls.Callback):
-    def __init__(self, epoch, batch=0):
-        super().__init__()
-        self.at, self.epoch = (epoch, batch), None
-
-    def on_epoch_begin(self, epoch, logs=None):
-        self.epoch = epoch
-
-    def on_train_batch_begin(self, batch, logs=None):
-        if (self.epoch, batch) == self.at:
-            raise Crash
-
-
-def network(*arguments, **options):
-    keras.utils.set_random_seed(0)
-    return fits.network(*arguments, dropout=0.0, **options)
-
-
-def fit(model, *callbacks, epochs=3, **options):
-    options = fits.batches() | {"shuffle": IS_KERAS3, "verbose": 0} | options
-    return model.fit(callbacks=list(callbacks), epochs=epochs, **options)
+from training.kit import ONE, ONE_OF_EACH, Crash, CrashAt, calls, fit, network
+from zoo.base import assert_same, differ, keras, layers, values
 
 
 @ONE_OF_EACH
@@ -64,7 +34,7 @@ def test_it_saves_when_told_and_at_the_end_and_tells_callbacks(tmp_path):
         told, checkpoint = [], Checkpoint(tmp_path / str(number), keep=None, **options)
         fit(model, checkpoint, Told())
         assert told == [(step, step, threading.main_thread()) for step in steps]
-        assert len(os.listdir(tmp_path / str(number))) == len(steps)
+        assert len(list((tmp_path / str(number)).glob("*.h5"))) == len(steps)
     assert_same(values(kerchive.load(checkpoint.run.latest()).weights), values(model.weights))
 
 
@@ -221,17 +191,6 @@ def test_the_best_is_kept_between_saves_by_steps_and_a_wrong_metric_is_refused(t
     assert kerchive.Run(tmp_path / "wrong").latest().step == 6
 
 
-@ONE
-def test_a_failed_write_ends_training_with_its_error(tmp_path):
-    def spoil(epoch, logs):
-        (tmp_path / "run" / "step-000000012.h5").mkdir(exist_ok=True)
-
-    for epochs in (2, 3):
-        with pytest.raises(kerchive.StoreError, match="step-000000012"):
-            spoiler = calls.LambdaCallback(on_epoch_begin=spoil)
-            fit(network(), Checkpoint(tmp_path / "run"), spoiler, epochs=epochs)
-
-
 @ONE_OF_EACH
 def test_rows_written_before_the_first_checkpoint_are_not_doubled(tmp_path):
     (log := tmp_path / "log.csv").write_text("an earlier experiment\n")
@@ -244,7 +203,8 @@ def test_rows_written_before_the_first_checkpoint_are_not_doubled(tmp_path):
         train(CrashAt(2))
     train()
     assert [row[:2] for row in log.read_text().splitlines()] == ["an", "0,", "1,", "2,"]
-    assert os.listdir(tmp_path / "run") == ["step-000000018.h5"]
+    hidden = [".kerchive-journal", ".kerchive-owner"]
+    assert sorted(os.listdir(tmp_path / "run")) == [*hidden, "step-000000018.h5"]
 
 
 @pytest.mark.only("tensorflow", "tf_keras")

@@ -26,6 +26,8 @@ def outcomes(request, tmp_path_factory):
             if saved.step in FITS[name].steps:
                 (folder := root / name / str(saved.step)).mkdir()
                 shutil.copy(saved.url, folder)
+                if not FITS[name].inexact:
+                    shutil.copy(root / name / "whole" / ".kerchive-journal", folder)
                 folders[name, saved.step] = folder
     flavours.run("-m", "training.fits", *folders.values())
     return found | {k: json.loads((f / "outcome.json").read_text()) for k, f in folders.items()}
@@ -42,6 +44,7 @@ def test_it_ends_the_same_or_says_why_not(outcomes, fit, step):
         assert FITS[fit].inexact in reason
     else:
         assert resumed["resumed"]["reasons"] == []
+        assert resumed["resumed"]["confirmed"] is True
         assert resumed["history"] == whole["history"]
         assert resumed["variables"] == whole["variables"]
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import crafting
 import kerchive
 from kerchive import Keep, Run
-from zoo.base import X, Y, mlp
+from servers import buckets, processes
+from zoo.base import X, Y, keras, mlp
 
 pytestmark = pytest.mark.only("jax")
 
@@ -137,6 +138,99 @@ def test_a_newer_format_is_not_taken_for_damage(model, tmp_path):
         run.restore(model)
 
 
+def test_the_branch_that_a_run_goes_back_to_is_the_run(model, url):
+    def save(run, steps, branch):
+        for step in steps:
+            run.save(step, model, metadata=branch, metrics={"val_loss": -step}, durable=False)
+
+    save(run := Run(url, keep=Keep(last=3, every=40)), range(10, 260, 10), "first")
+    # To look at an old checkpoint and then go on is not to go back.
+    run.restore(mlp(), 40)
+    save(run, [260], "first")
+    assert run.steps() == [40, 80, 120, 160, 200, 240, 250, 260]
+    run.restore(model, 80)
+    save(run, [85, 90], "second")
+    assert (restarted := Run(url, keep=run.keep)).restore(model).step == 90
+    save(restarted, [95, 100], "second")
+    assert (run.steps(), run.best().step) == ([40, 80, 90, 95, 100], 100)
+    assert (kerchive.open(url).metadata, len(run.list(abandoned=True))) == ("second", 11)
+    assert run.restore(model, 250).metadata == "first"
+    save(run, [255], "third")
+    assert kerchive.open(url).metadata == "third"
+    run.clear()
+    assert (run.list(abandoned=True), run.restore(model)) == ([], None)
+
+
+def test_the_checkpoints_alone_say_which_branch_is_the_run(model, tmp_path, monkeypatch):
+    fill(run := Run(tmp_path, keep=None), model, [0.1] * 12)
+    run.restore(model, 3)
+    # A machine whose clock is behind.
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    run.save(4, model, metadata="new")
+    assert kerchive.open(tmp_path).metadata == "new"
+    (tmp_path / ".kerchive-index").write_bytes(b"damaged")
+    assert (kerchive.open(tmp_path).metadata, run.steps()) == ("new", [1, 2, 3, 4])
+
+
+def test_a_save_that_the_next_would_prune_warns_and_several_runs_may_share_a_folder(model, url):
+    first, second = Run(url, keep=Keep(last=2)), Run(url, keep=Keep(last=2))
+    for step in (1, 3, 5):
+        first.save(step, model)
+        second.save(step + 1, model)
+    assert first.steps() == [5, 6]
+    with pytest.warns(kerchive.CheckpointWarning, match=r"Run\.clear"):
+        Run(url, keep=Keep(last=2)).save(2, model)
+
+
+def test_each_milestone_keeps_the_first_checkpoint_at_or_after_it(model, tmp_path):
+    run = Run(tmp_path, keep=Keep(last=1, every=100))
+    for step in range(32, 450, 32):
+        run.save(step, model, durable=False)
+    assert run.steps() == [128, 224, 320, 416, 448]
+
+
+def test_a_loop_of_ones_own_goes_back_from_nan(tmp_path):
+    model, run = mlp(), Run(tmp_path, keep=Keep(last=1))
+    run.save(1, model)
+    model.layers[-1].bias.assign(np.float32([0, np.inf]))
+    with pytest.warns(kerchive.CheckpointWarning, match="Step 1 is kept"):
+        run.save(5, model)
+    run.save(9, model)
+    assert run.prune() == []
+    with pytest.warns(kerchive.CheckpointWarning, match="diverged"):
+        assert run.restore(model).step == 1
+    run.save(2, model)
+    assert (run.steps(), run.latest().step) == ([2], 2)
+
+
+@pytest.mark.parametrize("filename", ["step-{step:09d}.h5", "{epoch}.h5"])
+def test_a_restart_takes_few_requests_however_many_files_are_kept(tmp_path, monkeypatch, filename):
+    def requests_for(action):
+        before = len(sent)
+        action(Run(url, keep=Keep(last=1, best=40), **options))
+        return len(sent) - before
+
+    sent, model = [], keras.Sequential()
+    for name, value in processes.CLIENT_ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    with buckets.moto(tmp_path) as server:
+        import s3fs
+
+        url, call = f"{server.url}/run", s3fs.S3FileSystem._call_s3
+        options = {"filename": filename, "storage_options": server.options}
+        monkeypatch.setattr(
+            s3fs.S3FileSystem, "_call_s3", lambda *a, **k: sent.append(a[1]) or call(*a, **k)
+        )
+        run = Run(url, keep=None, **options)
+        for step in range(40):
+            run.save(step, model, epoch=step, metrics={"val_loss": -step})
+        # A listing of 1,000 files takes one request more.
+        assert requests_for(lambda r: r.save(40, model, epoch=40, metrics={"val_loss": -40})) < 9
+        assert requests_for(lambda r: r.restore(model, 20)) < 9
+        assert requests_for(lambda r: r.restore(model)) < 9
+        assert run.steps() == list(range(1, 41))
+
+
 @given(
     st.lists(
         st.floats(allow_infinity=False, width=16) | st.just(math.nan), min_size=1, max_size=12
@@ -171,6 +265,12 @@ def test_pruning_after_each_save_keeps_the_union(losses, last, best, every, mode
         (lambda: Run("r").save(1, mlp(), metrics={"loss": [1, 2]}), "not a named number"),
         (lambda: kerchive.Checkpoint("r", every_steps=0), "whole number"),
         (lambda: kerchive.Checkpoint("r", every_seconds="5"), "positive number"),
+        (lambda: kerchive.Checkpoint("r", on_change="ignore"), "on_change="),
+        (lambda: kerchive.Checkpoint("r", max_failures=0), "whole number"),
+        (lambda: kerchive.Checkpoint("r", signals=[9]), "signals="),
+        (lambda: kerchive.Checkpoint("r", resume_from=-1), "resume_from="),
+        (lambda: kerchive.Checkpoint("r", resume_from=1, resume=False), "resume=False"),
+        (lambda: kerchive.Checkpoint("r", rename=["a"]), "rename="),
         (lambda: kerchive.Batches(X, Y[:3]), "one length"),
     ],
 )

@@ -188,7 +188,8 @@ def restore(
         state: The objects to fill, under the names that `save` was given. Entries that are plain
             data are replaced in this dict.
         only: Paths or glob patterns; all else is left as it is.
-        rename: Maps a path in the file to the path in the model that it should fill.
+        rename: Maps a path in the file to the path in the model that it should fill, or the old
+            name of a class or an attribute to its new one.
         strict: False restores what fits, and lists the rest in the report.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
@@ -198,6 +199,13 @@ def restore(
     with sharing.task(team, f"restore from {label(source)}"):
         action = restorer(team, obj, state=state, only=only, rename=rename, strict=strict)
         return sources.use(team, source, storage_options, action)
+
+
+def check_rename(rename: Any) -> None:
+    if rename is not None and not (
+        isinstance(rename, Mapping) and all(isinstance(n, str) for n in (*rename, *rename.values()))
+    ):
+        raise UsageError('rename= takes a dict of paths, such as rename={"old_head": "head"}.')
 
 
 def restorer(
@@ -213,10 +221,7 @@ def restorer(
     frameworks.of(frameworks.unwrapped(obj))
     if state is not None and not isinstance(state, MutableMapping):
         raise UsageError('state= takes a dict with text keys, such as state={"rng": rng}.')
-    if rename is not None and not (
-        isinstance(rename, Mapping) and all(isinstance(n, str) for n in (*rename, *rename.values()))
-    ):
-        raise UsageError('rename= takes a dict of paths, such as rename={"old_head": "head"}.')
+    check_rename(rename)
     terms = fill.Terms(None if only is None else _names(only, "only"), rename, strict)
 
     def action(file: Contents) -> RestoreReport:

@@ -9,14 +9,16 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from kerchive.api import background, old_files, places, shelf
+from kerchive.api import background, old_files, places, run_directory
 from kerchive.api.places import Options, Place
+from kerchive.api.run_directory import ATTEMPTS, Entry, RunDirectory
 from kerchive.api.templates import Template
 from kerchive.archive import ArchiveFile, Contents
 from kerchive.cluster import Team
 from kerchive.errors import (
+    ChangedError,
     CheckpointWarning,
     CorruptError,
     FormatError,
@@ -25,6 +27,7 @@ from kerchive.errors import (
     StoreError,
     VersionError,
     on_one_line,
+    printable,
     table,
 )
 from kerchive.stores import Reader
@@ -33,8 +36,7 @@ from kerchive.stores.local import FileReader
 Result = TypeVar("Result")
 
 _RELAY_BYTES = 16 << 20
-# A writer that prunes may remove a checkpoint between the listing and the read.
-_LISTINGS = 3
+_MOST_FILES_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -99,10 +101,10 @@ def use(
         with _closed_on_failure(file):
             return action(file)
     folder = places.Folder(source, options)
-    found = use_newest(team, folder, Template(run), action)
+    found = use_newest(team, RunDirectory(folder, Template(run)), action)
     if found is None:
         raise NotFoundError(f"There is no checkpoint in {folder.name}.")
-    return found[0]
+    return found.result
 
 
 def use_each(source: Place, options: Options, action: Callable[[Contents], None]) -> str:
@@ -116,17 +118,27 @@ def use_each(source: Place, options: Options, action: Callable[[Contents], None]
     else:
         action(file)
         return file.name
-    folder, damaged = places.Folder(source, options), {}
-    for name in shelf.Shelf(folder.at, Template(run)).names():
-        try:
-            action(ArchiveFile(folder.at.child(name)))
-        except VersionError:
-            raise
-        except FormatError as error:
-            damaged[name] = on_one_line(error)
-    if damaged:
-        raise CorruptError(f"{folder.name} has damaged files:\n{table(damaged)}", list(damaged))
-    return folder.name
+    directory = RunDirectory(places.Folder(source, options), Template(run))
+    done: set[str] = set()
+    damaged: dict[str, str] = {}
+    for _ in range(ATTEMPTS):
+        for name in directory.names():
+            try:
+                action(ArchiveFile(directory.file(name)))
+            except (NotFoundError, ChangedError):
+                continue  # A trainer has pruned or replaced it.
+            except VersionError:
+                raise
+            except FormatError as error:
+                damaged[name] = on_one_line(error)
+            done.add(name)
+        if damaged:
+            raise CorruptError(
+                f"{directory.folder.name} has damaged files:\n{table(damaged)}", list(damaged)
+            )
+        if done:
+            return directory.folder.name
+    raise directory.changing_error()
 
 
 def taking_options(*given: Place) -> list[bool]:
@@ -139,8 +151,9 @@ def _template_in(source: Place, options: Options, failure: StoreError) -> str | 
     if not old_files.is_no_file(failure):
         return None
     with contextlib.suppress(StoreError):
-        if places.has_path(source) and (run := shelf.discover(places.Folder(source, options).at)):
-            return run.template.text
+        if places.has_path(source):
+            run = run_directory.discover(places.Folder(source, options))
+            return None if run is None else run.template.text
     return None
 
 
@@ -153,50 +166,92 @@ def _closed_on_failure(file: Contents) -> Iterator[None]:
         raise
 
 
+@dataclass(frozen=True)
+class Found(Generic[Result]):
+    """The outcome of `use_newest`."""
+
+    result: Result
+    name: str
+    # Newer checkpoints that were passed over, each with the cause.
+    damaged: dict[str, str]
+    diverged: dict[str, str]
+
+
 def use_newest(
     team: Team,
-    folder: places.Folder,
-    template: Template,
+    directory: RunDirectory,
     action: Callable[[Contents], Result],
-) -> tuple[Result, str, dict[str, str]] | None:
-    """Returns the result, the file's name and those passed over; None if the run has no files."""
-    passed_over: dict[str, str] = {}
-    for _ in range(_LISTINGS):
-        names = team.from_chief(lambda: shelf.Shelf(folder.at, template).newest_first())
+    *,
+    to_train: bool = False,
+    may_start_afresh: Callable[[], bool] = lambda: False,
+) -> Found[Result] | None:
+    """Run `action` on the newest checkpoint that is whole and finite. None if there is no file.
+
+    If none is finite, it takes the newest, or returns None if `may_start_afresh` agrees.
+    `to_train` also reads checkpoints that do not say whether they are finite, to find out.
+    """
+    where = directory.folder.name
+    damaged: dict[str, str] = {}
+
+    def look() -> list[Entry]:
+        entries = directory.newest_first()
+        if to_train:
+            directory.check_finite(entries)
+        return entries
+
+    for _ in range(ATTEMPTS):
+        entries = team.from_chief(look, list[Entry])
+        diverged = {
+            entry.name: f"{printable(entry.mark.non_finite)} has NaN or infinite values"
+            for entry in entries
+            if entry.mark and entry.mark.non_finite
+        }
+        if diverged and len(diverged) == len(entries):
+            is_afresh = may_start_afresh()
+            outcome = "training starts afresh" if is_afresh else "the newest is taken"
+            _warn(f"No checkpoint in {where} is finite, so {outcome}.", diverged)
+            if is_afresh:
+                return None
+            diverged = {}
+        names = [entry.name for entry in entries]
         try:
-            for name in (name for name in names if name not in passed_over):
+            for position, name in enumerate(names):
+                if name in damaged or name in diverged:
+                    continue
                 try:
-                    result = _use_checkpoint(team, folder, name, action)
+                    result = use_checkpoint(team, directory, name, action)
                 except VersionError:
                     raise
                 except FormatError as error:
-                    passed_over[name] = on_one_line(error)
+                    damaged[name] = on_one_line(error)
                     continue
-                if passed_over:
-                    warnings.warn(
-                        f"Passed over damaged checkpoints in {folder.name}, and took {name}.\n"
-                        + table(passed_over),
-                        CheckpointWarning,
-                        stacklevel=4,
-                    )
-                return result, name, passed_over
-        except NotFoundError:
+                diverged = {n: diverged[n] for n in names[:position] if n in diverged}
+                _warn(f"Passed over damaged checkpoints in {where}, and took {name}.", damaged)
+                _warn(f"Training diverged in {where}, so this goes back to {name}.", diverged)
+                return Found(result, name, damaged, diverged)
+        except (NotFoundError, ChangedError):
             continue
-        if passed_over:
+        if damaged:
             raise CorruptError(
-                f"No checkpoint in {folder.name} can be used.\n{table(passed_over)}\n"
-                "Restore them from a copy. To start afresh, remove them or use another URL.",
-                list(passed_over),
+                f"No checkpoint in {where} can be used.\n{table(diverged | damaged)}\n"
+                "Restore them from a copy. To start afresh, call Run.clear() or use another URL.",
+                list(damaged),
             )
         return None
-    raise StoreError(f"{folder.name} lists checkpoints that cannot be opened. Try again.")
+    raise directory.changing_error()
 
 
-def _use_checkpoint(
-    team: Team, folder: places.Folder, name: str, action: Callable[[Contents], Result]
+def _warn(message: str, files: dict[str, str]) -> None:
+    if files:
+        newest = dict(list(files.items())[:_MOST_FILES_SHOWN])
+        warnings.warn(f"{message}\n{table(newest)}", CheckpointWarning, stacklevel=5)
+
+
+def use_checkpoint(
+    team: Team, directory: RunDirectory, name: str, action: Callable[[Contents], Result]
 ) -> Result:
     with team.together(f"open {name}"):
-        file = opened(team, lambda: ArchiveFile(folder.at.child(name)))
+        file = opened(team, lambda: ArchiveFile(directory.file(name)))
         with _closed_on_failure(file):
             if file.manifest.mark is None:
                 raise FormatError(f"{file.name} was not saved by a run.")

@@ -1,5 +1,6 @@
 """Plain data as it appears on live objects: with tensors, and inside Keras's wrappers."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -85,10 +86,13 @@ def detached(fw: Framework, value: Any) -> Any:
     plain = fw.objects.plain(value) if role is Role.CONTAINER else value
     if isinstance(plain, dict):
         copy = plain.copy()
-        copy.update((key, detached(fw, item)) for key, item in plain.items())
+        for key, item in list(copy.items()):
+            copy[key] = detached(fw, item)
         return copy
+    if type(plain) is collections.deque:
+        return collections.deque([detached(fw, item) for item in list(plain)], plain.maxlen)
     if type(plain) in (list, tuple, set):
-        return type(plain)(detached(fw, item) for item in plain)
+        return type(plain)(detached(fw, item) for item in list(plain))
     return value
 
 

@@ -20,7 +20,8 @@ from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.values import Value, array_paths
 
-_ANOTHER_RUN = "It belongs to another run. Give this one a URL of its own."
+_ANOTHER_RUN = "If it belongs to another run, give this one a URL of its own."
+_RENAMED = ' If a layer, an attribute or a class was renamed, pass rename={"old": "new"}.'
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Terms:
     strict: bool = True
     # For going on with a run: the optimizers must train the variables that they did.
     same_training: bool = False
+    # Says which paths need not fit, as the caller sees to them. The report still lists them.
+    may_differ: Callable[[str], bool] = lambda path: False
+    # Called once the file is known to fit. It may still call the restore off.
+    before_changing: Callable[[], None] | None = None
 
 
 @dataclass
@@ -96,6 +101,7 @@ def restore(
         plan = matcher.compare(walk, root_is_model=is_model, entries=asked)
         filler = Filler(fw, snapshot, walk, plan, loading=False)
         filler.read()
+        plan.problems = {p: why for p, why in plan.problems.items() if not terms.may_differ(p)}
         if terms.same_training and (problems := plan.problems | matcher.other_training(walk)):
             plan.problems = problems
             raise mismatch(snapshot, plan, _ANOTHER_RUN)
@@ -103,6 +109,8 @@ def restore(
             raise mismatch(snapshot, plan, "Pass strict=False to restore the other {fitting}.")
         if not (plan.variables or plan.cells or plan.waiting) and (plan.problems or plan.unused):
             raise mismatch(snapshot, plan, "Nothing in it fits; see only= and rename=.")
+        if terms.before_changing is not None:
+            terms.before_changing()
         agree()
         outcome = filler.apply()
         outcome.sharding = take.sharding(walk)
@@ -122,7 +130,8 @@ def mismatch(snapshot: Snapshot, plan: Plan, advice: str) -> MismatchError:
     return MismatchError(
         f"{count} of {count + fitting} tensors in {snapshot.name} {'does' if count == 1 else 'do'} "
         f"not fit the model. Nothing was changed.\n{table(plan.problems)}\n"
-        + advice.format(fitting=fitting),
+        + advice.format(fitting=fitting)
+        + (_RENAMED if plan.missing and plan.unused else ""),
         plan.problems,
     )
 

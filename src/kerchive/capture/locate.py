@@ -1,6 +1,7 @@
 """Find each live object's counterpart in the stored state, and say which ones are wanted."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Mapping
 
 from kerchive.capture.edges import Edge
@@ -23,19 +24,37 @@ class Locator:
                 if name in self.children.setdefault(parent, set()):
                     break
                 self.children[parent].add(name)
-        self._sources = {
-            _trim(live): self._source(stored) for stored, live in (rename or {}).items()
-        }
+        self._classes = {info.cls for info in state.layers.values()}
+        self._classes |= {info.cls for info in state.optimizers.values()}
+        self._sources: dict[str, str] = {}
+        # By its new name, the old one of a class, or of an attribute at any depth.
+        self._former: dict[str, str] = {}
+        for old, new in (rename or {}).items():
+            if (found := self._path_named(old)) is not None:
+                self._sources[_trim(new)] = found
+            elif self.knows(old):
+                self._former[new] = old
+            else:
+                raise UsageError(
+                    f"rename= names {printable(old)!r}, which is not in the file. {self.hint()}"
+                )
         self._moved = set(self._sources.values())
         self._unused_targets = set(self._sources)
 
-    def _source(self, name: str) -> str:
-        for path in (_trim(name), paths.escape(name)):
-            if (found := self.resolve(path)) is not None:
-                return found
-        raise UsageError(
-            f"rename= names {printable(name)!r}, which is not in the file. {self.hint()}"
-        )
+    def _path_named(self, name: str) -> str | None:
+        found = self.resolve(_trim(name))
+        return self.resolve(paths.escape(name)) if found is None else found
+
+    def knows(self, name: str) -> bool:
+        """Whether the file has a path, a class or an attribute of this name."""
+        is_attribute = any(name in names for names in self.children.values())
+        return is_attribute or name in self._classes or self._path_named(name) is not None
+
+    def former(self, name: str) -> str:
+        """What a class or a part of a path was called before `rename=`."""
+        if (position := re.fullmatch(r"#(.+)(\.\d+)", name)) is not None:
+            return f"#{self.former(position[1])}{position[2]}"
+        return self._former.get(name, name)
 
     def hint(self) -> str:
         names = sorted(name for name in self.children[""] if not name.startswith(("@", "#")))
@@ -60,6 +79,9 @@ class Locator:
             stored = self.resolve(path)
         else:
             stored = paths.join(above, edge.alias or edge.name)
+            if self._former:
+                former = paths.join(above, self.former(edge.alias or edge.name))
+                stored = former if former in self.children else stored
             stored = self._links.get(stored, stored)
         is_moved = stored in self._moved and (edge.alias or stored == paths.join(above, edge.name))
         return stored if stored in self.children and not is_moved else None

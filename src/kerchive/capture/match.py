@@ -55,7 +55,8 @@ class Matcher:
         info = self._state.optimizers.get(place.stored or "")
         if info is None or place.stored is None or not self._wanted.has(place):
             return
-        if info.cls != (kind := type(place.obj).__name__):
+        kind = type(place.obj).__name__
+        if info.cls not in (kind, self._locator.former(kind)):
             self.plan.refuse(place.path, f"stored a {info.cls}, model has a {kind}")
             self._accounted.update(
                 p for p in self._stored_leaves() if paths.is_within(p, place.stored)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from kerchive.api import places, shelf
+from kerchive.api import places, run_directory
 from kerchive.api.reports import Saved, metric_names, size
 from kerchive.cli import options, output
 from kerchive.errors import NotFoundError, UsageError, printable
@@ -36,7 +36,7 @@ def _of_a_run(command: Callable[..., None]) -> Callable[..., None]:
 
 def _run(url: str, filename: str | None, storage: options.Storage) -> tuple[Catalogue, list[Saved]]:
     folder = places.Folder(url, storage)
-    if filename is None and (found := shelf.discover(folder.at)) is not None:
+    if filename is None and (found := run_directory.discover(folder)) is not None:
         filename = found.template.text
     if filename is not None:
         run = Catalogue(url, keep=None, filename=filename, storage_options=folder.options)
@@ -139,7 +139,7 @@ def ls(
 @click.command()
 @click.option("--last", type=click.IntRange(1), metavar="N", help="Keep the newest N.")
 @click.option("--best", type=click.IntRange(1), metavar="N", help="Keep the best N.")
-@click.option("--every", type=click.IntRange(1), metavar="N", help="Keep each Nth step.")
+@click.option("--every", type=click.IntRange(1), metavar="N", help="Keep one for each N steps.")
 @click.option("--dry-run", "-n", is_flag=True, help="Say what would go, and remove nothing.")
 @_of_a_run
 def prune(

@@ -71,8 +71,12 @@ class Optimizers:
         with self._objects.backend.scope_of(optimizer):
             getattr(optimizer, self._build_method(optimizer))(variables)
 
+    def counter(self, optimizer: Any) -> Any:
+        """The variable that counts its steps. None if it has not been made."""
+        return vars(optimizer).get("_iterations")
+
     def has_stepped(self, optimizer: Any) -> bool:
-        counter = vars(optimizer).get("_iterations")
+        counter = self.counter(optimizer)
         return counter is not None and bool(counter.numpy())
 
     def around_build(self, optimizer: Any, handler: BuildHandler | None) -> None:

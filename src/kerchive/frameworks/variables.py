@@ -1,7 +1,7 @@
 """Reading, writing and making variables."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,10 @@ class Variables:
     def read(self, variable: Any) -> NDArray[Any]:
         native = self.native(variable)
         return self._objects.backend_of(native).to_numpy(native)
+
+    def read_between_steps(self, model: Any, variables: Mapping[int, Any]) -> list[NDArray[Any]]:
+        """Some of a model's `trainable_variables`, by index, without disturbing a running `fit`."""
+        return [self.read(variable) for variable in variables.values()]
 
     def snapshot(self, variable: Any) -> NDArray[Any]:
         """A value that later writes do not reach. Only PyTorch writes into shared memory."""

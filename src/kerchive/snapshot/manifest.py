@@ -85,6 +85,16 @@ class Rank(_Section):
     entries: list[str] | None = None
 
 
+class Rollback(msgspec.Struct, frozen=True):
+    """A run went back to `step`, and so left the later checkpoints that it had saved by `time`."""
+
+    step: int
+    time: float
+
+    def abandons(self, mark: "Mark") -> bool:
+        return mark.step > self.step and mark.time <= self.time
+
+
 class Mark(_Section):
     """What makes a file one of a run's checkpoints."""
 
@@ -97,6 +107,11 @@ class Mark(_Section):
     metrics: dict[str, float | Literal["nan", "inf", "-inf"]] = {}
     # The metric by which the run keeps its best, and the way in which it improves.
     best_by: tuple[str, Literal["auto", "min", "max"]] | None = None
+    # A variable that shows training to have diverged. Empty if none does; None if not checked.
+    non_finite: str | None = None
+    rollbacks: list[Rollback] = []
+    # The `resume_from=` of the Checkpoint that saved it, so that a restart does not go back again.
+    origin: str = ""
 
     def numbers(self) -> dict[str, float]:
         return {name: float(value) for name, value in self.metrics.items()}

@@ -7,6 +7,8 @@ import xxhash
 
 # `escape` never yields a part that starts with "@" or "#", or holds "~", so these cannot collide.
 STATE = "@state"
+# How the paths of the entries that a Checkpoint adds to `state=` begin.
+OWN_STATE = f"{STATE}/kerchive."
 METADATA = "@metadata"
 CONSTANTS = "@constants"
 CAPTURED = "@captured"

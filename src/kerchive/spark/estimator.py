@@ -19,7 +19,7 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
 from kerchive import frameworks, stores
-from kerchive.api import formats, places, saving
+from kerchive.api import formats, hidden_files, places, saving
 from kerchive.errors import CheckpointWarning, UsageError, printable
 from kerchive.spark import launching, persistence, schema
 from kerchive.spark.job import Job
@@ -27,10 +27,9 @@ from kerchive.spark.model import KerasModel
 from kerchive.spark.params import Declared
 from kerchive.spark.parcel import Parcel
 from kerchive.spark.wiring import Wiring
-from kerchive.training import starting
 from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.keep import Keep, require_count
-from kerchive.training.resuming import Resumed
+from kerchive.training.resumed import Resumed
 from kerchive.training.run import Run
 
 # Horovod's, for tuning parts that do not exist here.
@@ -214,7 +213,9 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         monitor = self.getMonitor()
         keep = Keep(2, 1, monitor=monitor, mode=self.getMode()) if monitor else Keep(2)
         run = {"url": f"{folder}/checkpoints", "keep": keep, "storage_options": options}
-        starting.begin(stores.address(folder, options), [])
+        # A store that the driver cannot write to should show before the training.
+        hidden_files.write(probe := stores.address(folder, options).child(".kerchive-probe"), None)
+        probe.delete()
         job = Job(
             *(wiring, columns, self.getSampleWeightCol(), validation),
             *(self.getBatchSize(), self.getValBatchSize() or self.getBatchSize(), self.getEpochs()),
@@ -251,7 +252,9 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
             return
         resumed = Resumed(**found)
         if resumed.finished or not resumed.exact or resumed.passed_over:
-            damaged = "".join(f" {printable(name)} is damaged." for name in resumed.passed_over)
+            damaged = "".join(
+                f" {printable(name)} was passed over." for name in resumed.passed_over
+            )
             warnings.warn(f"{resumed}{damaged}", CheckpointWarning, stacklevel=4)
         elif self.getVerbose():
             print(f"kerchive: {resumed}", file=sys.stderr)

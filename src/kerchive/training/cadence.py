@@ -1,4 +1,4 @@
-"""When to save. On several workers, the chief's clock counts, and anyone's SIGTERM."""
+"""When to save. On several workers, the chief's clock counts, and anyone's signal."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from typing import Any
 from kerchive.cluster import Team
 from kerchive.errors import UsageError
 from kerchive.training.keep import require_count
-from kerchive.training.termination import Termination
+from kerchive.training.signals import Signals, most_urgent
 
 # Asking after every step would slow short steps down.
 _POLL_SECONDS = 0.25
@@ -37,10 +37,10 @@ class Cadence:
 
 
 class Clock:
-    def __init__(self, seconds: float | None, team: Team, termination: Termination) -> None:
+    def __init__(self, seconds: float | None, team: Team, signals: Signals) -> None:
         self._seconds = seconds or math.inf
         self._team = team
-        self._termination = termination
+        self._signals = signals
         self._polled = time.monotonic()
         self._gap = self._until_poll = 1
         self.restart()
@@ -48,22 +48,22 @@ class Clock:
     def restart(self) -> None:
         self._due = time.monotonic() + self._seconds
 
-    def look(self, *, is_writing: bool, now: bool = False) -> tuple[bool, bool]:
-        """Whether it is time to save, and whether to exit. All workers get the same answer."""
+    def look(self, *, is_writing: bool, now: bool = False) -> tuple[bool, int]:
+        """Whether it is time to save, and the signal that has come; the same on all workers."""
         if self._team.size == 1:
-            return not is_writing and time.monotonic() >= self._due, self._termination.is_asked
+            return not is_writing and time.monotonic() >= self._due, self._signals.pending
         self._until_poll -= 1
         if self._until_poll > 0 and not now:
-            return False, False
+            return False, 0
 
-        def decide(asked: list[bool]) -> list[Any]:
+        def decide(pending: list[int]) -> list[Any]:
             moment = time.monotonic()
             per_step = (moment - self._polled) / (self._gap - self._until_poll)
             fitting = int(min(_POLL_SECONDS, self._seconds) / max(per_step, 1e-6))
             self._polled = moment
             gap = max(1, min(fitting, 2 * self._gap, _MOST_STEPS_BETWEEN_POLLS))
-            return [not is_writing and moment >= self._due, any(asked), gap]
+            return [not is_writing and moment >= self._due, most_urgent(pending), gap]
 
-        is_due, is_asked, self._gap = self._team.poll("train", self._termination.is_asked, decide)
+        is_due, signal, self._gap = self._team.poll("train", self._signals.pending, decide)
         self._until_poll = self._gap
-        return is_due, is_asked
+        return is_due, signal

@@ -2,7 +2,9 @@
 
 import builtins
 import contextlib
+import functools
 import operator
+import typing
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -10,10 +12,11 @@ from typing import Any, TypeVar
 
 from kerchive.api import background, formats, notebook, places, sources, templates
 from kerchive.api.reports import Saved, metric_names, size
-from kerchive.api.shelf import Entry, Shelf
+from kerchive.api.run_directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
 from kerchive.archive import ArchiveFile, Contents
 from kerchive.cluster import ALONE, TIMEOUT_SECONDS, ClusterChoice, Team, team_for
 from kerchive.errors import (
+    ChangedError,
     CheckpointWarning,
     CorruptError,
     NotFoundError,
@@ -22,6 +25,7 @@ from kerchive.errors import (
     printable,
     table,
 )
+from kerchive.training.commit import WentBack
 from kerchive.training.keep import Keep, Mode, ranked
 
 Result = TypeVar("Result")
@@ -30,6 +34,8 @@ DEFAULT_KEEP = Keep(last=3)
 
 
 class Catalogue:
+    """The part of a `Run` that needs no model."""
+
     def __init__(
         self,
         url: Any,
@@ -56,16 +62,17 @@ class Catalogue:
                 'others too, put the step in the name, as in "checkpoint-{step}.h5".'
             )
         self._cluster, self._timeout = cluster, timeout
-        # For pruning, which would otherwise open every file after every save.
-        self._known: dict[str, Entry] = {}
+        self.directory = RunDirectory(self.folder, self.template)
+        # Files whose headers are whole, but which a restore has had to pass over.
         self._damaged: set[str] = set()
+        self._went_back: WentBack | None = None
 
     def __repr__(self) -> str:
         return f"<Run {self.folder.name}>"
 
     def _repr_html_(self) -> str:
         # Not `list`, for which the other workers would have to show the run too.
-        found = [self.describe(entry) for entry in self._shelf().entries() if entry.mark]
+        found = self._described(without_abandoned(self._reader().entries()))
         names = metric_names(found)
         rows = (
             (s.step, f"{s.time:%Y-%m-%d %H:%M} UTC", size(s.nbytes), *(_shown(s, n) for n in names))
@@ -77,51 +84,67 @@ class Catalogue:
     def team(self) -> Team:
         return team_for(self._cluster, self._timeout)
 
-    def _shelf(self) -> Shelf:
-        return Shelf(self.folder.at, self.template)
+    def _reader(self) -> RunDirectory:
+        """A view of its own, since a write in the background may be using `directory`."""
+        return RunDirectory(self.folder, self.template)
+
+    def _kept(self, rule: Keep, entries: builtins.list[Entry]) -> set[str]:
+        """The names that stay. Neither an abandoned nor a diverged checkpoint displaces another."""
+        branch = without_abandoned(entries)
+        finite = [entry for entry in branch if entry.mark and not entry.mark.non_finite]
+        # Each is part of the one before, and as a rule all three are the same.
+        groups = {len(group): group for group in (entries, branch, finite)}.values()
+        return {saved.name for group in groups for saved in rule.select(self._described(group))}
 
     def prune(self, keep: Keep | None = None, *, dry_run: bool = False) -> builtins.list[Saved]:
         """Remove what `keep`, or the run's own rule, does not keep, and return those.
 
         It first reads those that stay. A damaged one is left alone, and another takes its place.
         """
-        rule, listed = keep or self.keep, self.list()
+        rule, entries = keep or self.keep, self._entries()
+        listed = self._described(entries)
         if rule is None or not listed:
             return []
         if rule.best and not ranked(listed, rule.monitor, rule.mode):
             raise UsageError(f"No checkpoint has a value for {printable(rule.monitor)}.")
 
         def remove() -> builtins.list[str]:
-            whole, damaged = set(), {}
-            while unread := [
-                saved.name
-                for saved in rule.select(s for s in listed if s.name not in damaged)
-                if saved.name not in whole
-            ]:
+            whole: set[str] = set()
+            problems: dict[str, str | None] = {}
+            while (
+                unread := self._kept(rule, [e for e in entries if e.name not in problems]) - whole
+            ):
                 for name in unread:
-                    if problem := self._damage_in(name):
-                        damaged[name] = problem
-                    else:
+                    if (problem := self._damage_in(name)) == "":
                         whole.add(name)
-            if damaged:
+                    else:
+                        problems[name] = problem
+            if damaged := {name: problem for name, problem in sorted(problems.items()) if problem}:
                 message = f"Left damaged checkpoints as they are.\n{table(damaged)}"
                 warnings.warn(message, CheckpointWarning, stacklevel=5)
-            doomed = [s.name for s in listed if s.name not in whole and s.name not in damaged]
-            for name in () if dry_run else doomed:
-                self.folder.at.child(name).delete()
-                self._known.pop(name, None)
+            doomed = [s.name for s in listed if s.name not in whole and s.name not in problems]
+            if not dry_run:
+                for name in doomed:
+                    self.directory.delete(name)
             return doomed
 
         removed = self._ask_chief("prune", remove, list[str])
         return [saved for saved in listed if saved.name in removed]
 
-    def _damage_in(self, name: str) -> str:
+    def _damage_in(self, name: str) -> str | None:
+        """What is wrong with a file: empty if nothing is, and None if it has gone."""
         try:
-            with contextlib.closing(ArchiveFile(self.folder.at.child(name))) as file:
+            with contextlib.closing(ArchiveFile(self.directory.file(name))) as file:
                 file.verify()
         except CorruptError as error:
             return on_one_line(error)
+        except (NotFoundError, ChangedError):
+            return None
         return ""
+
+    def _described(self, entries: builtins.list[Entry]) -> builtins.list[Saved]:
+        found = (self.describe(entry) for entry in entries if entry.mark)
+        return sorted(found, key=lambda saved: (saved.step, saved.time))
 
     def describe(self, entry: Entry) -> Saved:
         mark = entry.mark
@@ -137,14 +160,20 @@ class Catalogue:
             background.settle()
             return team.from_chief(action, kind)
 
-    def list(self) -> list[Saved]:
-        """The checkpoints, oldest first. It reads their headers, and warns of any it cannot."""
-        entries = self._ask_chief("list", lambda: list(self._shelf().entries()), list[Entry])
+    def _entries(self) -> builtins.list[Entry]:
+        entries = self._ask_chief("list", self._reader().entries, list[Entry])
         if problems := {e.name: e.problem for e in entries if not (e.mark or e.is_foreign)}:
             message = f"Some checkpoints in {self.folder.name} are damaged.\n{table(problems)}"
-            warnings.warn(message, CheckpointWarning, stacklevel=2)
-        found = (self.describe(entry) for entry in entries if entry.mark)
-        return sorted(found, key=lambda saved: (saved.step, saved.time))
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+        return entries
+
+    def list(self, *, abandoned: bool = False) -> list[Saved]:
+        """The checkpoints, oldest first. It reads their headers, and warns of any it cannot.
+
+        With `abandoned`, it also gives those of the branches that the run has gone back from.
+        """
+        entries = self._entries()
+        return self._described(entries if abandoned else without_abandoned(entries))
 
     def __iter__(self) -> Iterator[Saved]:
         return iter(self.list())
@@ -153,7 +182,7 @@ class Catalogue:
         return [saved.step for saved in self.list()]
 
     def latest(self) -> Saved | None:
-        """The newest whole checkpoint, which it reads to find out. None if there is none."""
+        """The newest whole and finite checkpoint, which it reads to find out. None if none is."""
 
         def check(file: Contents) -> Entry:
             with contextlib.closing(file):
@@ -161,8 +190,9 @@ class Catalogue:
                 return Entry("", file.manifest.mark, file.size)
 
         def find() -> Entry | None:
-            found = self.use_newest(ALONE, check)
-            return found and found[0]._replace(name=found[1])
+            found = sources.use_newest(ALONE, self._reader(), check)
+            self._damaged.update(found.damaged if found else ())
+            return None if found is None else found.result._replace(name=found.name)
 
         entry = self._ask_chief("find the latest of", find, Entry | None)
         return entry and self.describe(entry)
@@ -171,53 +201,72 @@ class Catalogue:
         """The best checkpoint that is whole, by `keep`'s metric unless another is named."""
         keep = self.keep or DEFAULT_KEEP
         mode = mode or (keep.mode if monitor in (None, keep.monitor) else "auto")
-        order = ranked(self.list(), monitor or keep.monitor, mode)
 
-        def find() -> int | None:
-            damaged = {}
+        def find(order: builtins.list[Saved]) -> int | None:
+            """The index of the first that is whole. None if a trainer has pruned a better one."""
+            damaged: dict[str, str] = {}
             for index, saved in enumerate(order):
-                if problem := self._damage_in(saved.name):
-                    damaged[saved.name] = problem
-                    continue
-                if damaged:
-                    message = f"Passed over better checkpoints that are damaged.\n{table(damaged)}"
-                    warnings.warn(message, CheckpointWarning, stacklevel=5)
-                return index
-            if damaged:
-                raise CorruptError(
-                    f"Every rated checkpoint is damaged.\n{table(damaged)}", [*damaged]
-                )
-            return None
+                if (problem := self._damage_in(saved.name)) is None:
+                    return None
+                if not problem:
+                    if damaged:
+                        message = "Passed over better checkpoints that are damaged."
+                        warnings.warn(f"{message}\n{table(damaged)}", CheckpointWarning, 5)
+                    return index
+                damaged[saved.name] = problem
+            raise CorruptError(f"Every rated checkpoint is damaged.\n{table(damaged)}", [*damaged])
 
-        index = self._ask_chief("find the best of", find, int | None)
-        return None if index is None else order[index]
+        for _ in range(ATTEMPTS):
+            if not (order := ranked(self.list(), monitor or keep.monitor, mode)):
+                return None
+            index = self._ask_chief("find the best of", functools.partial(find, order), int | None)
+            if index is not None:
+                return order[index]
+        raise self.directory.changing_error()
 
     def use_newest(
         self, team: Team, action: Callable[[Contents], Result]
     ) -> tuple[Result, str, dict[str, str]] | None:
+        """Run `action` on the latest checkpoint. Gives its result, its name and those damaged."""
         background.settle()
-        found = sources.use_newest(team, self.folder, self.template, action)
-        self._damaged.update(found[2] if found else ())
-        return found
+        found = sources.use_newest(team, self._reader(), action)
+        return None if found is None else (found.result, found.name, found.damaged)
 
     def delete(self, step: int | Saved) -> None:
         """Remove one checkpoint, even if it is damaged or the last."""
         number = whole_number("step", getattr(step, "step", step))
 
         def remove() -> None:
-            doomed = [
-                entry.name
-                for entry in self._shelf().entries()
-                if not entry.is_foreign
-                and (entry.mark.step if entry.mark else self.template.step_in(entry.name)) == number
-            ]
-            if not doomed:
+            if not (doomed := self._names_at(number)):
                 raise NotFoundError(f"{self.folder.name} has no step {number}.")
             for name in doomed:
-                self.folder.at.child(name).delete()
-                self._known.pop(name, None)
+                self.directory.delete(name)
 
         self._ask_chief(f"delete step {number} of", remove, None)
+
+    def _names_at(self, step: int) -> builtins.list[str]:
+        """The run's files of a step, damaged and abandoned ones too, the newest last."""
+        return [e.name for e in self._oldest_first(use_index=True) if self._step_of(e) == step]
+
+    def _oldest_first(self, *, use_index: bool) -> builtins.list[Entry]:
+        own = [e for e in self._reader().entries(use_index=use_index) if not e.is_foreign]
+        return sorted(own, key=lambda entry: entry.mark.time if entry.mark else 0)
+
+    def _step_of(self, entry: Entry) -> int | None:
+        return entry.mark.step if entry.mark else self.template.step_in(entry.name)
+
+    def clear(self) -> None:
+        """Start over: remove all the run's checkpoints, damaged ones too. Other files stay."""
+
+        def remove() -> None:
+            # The latest goes last, so that a clear that is cut short leaves the run where it was.
+            for entry in self._oldest_first(use_index=False):
+                self.directory.delete(entry.name)
+            for kind in typing.get_args(HiddenFile):
+                self.directory.hidden(kind).delete()
+
+        self._ask_chief("clear", remove, None)
+        self._damaged, self._went_back = set(), None
 
 
 def _shown(saved: Saved, metric: str) -> str:

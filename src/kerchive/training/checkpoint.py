@@ -1,28 +1,31 @@
 """The callback."""
 
 import warnings
-from collections.abc import Mapping, MutableMapping
-from typing import Any
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, Literal
 
 from kerchive import frameworks
-from kerchive.api import templates
+from kerchive.api import loading, places, templates
+from kerchive.api.reports import Saved
 from kerchive.cluster import TIMEOUT_SECONDS, ClusterChoice
 from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.frameworks.training import running_fit
 from kerchive.frameworks.training.public_loop import PublicLoop
+from kerchive.training import signals as signal_handling
 from kerchive.training.cadence import Cadence
-from kerchive.training.catalogue import DEFAULT_KEEP
+from kerchive.training.catalogue import DEFAULT_KEEP, whole_number
 from kerchive.training.disguise import Disguised
-from kerchive.training.keep import Keep
-from kerchive.training.resuming import Resumed
+from kerchive.training.keep import Keep, require_count
+from kerchive.training.resumed import Resumed
 from kerchive.training.run import Run
-from kerchive.training.session import Session, Settings
+from kerchive.training.session import Session
+from kerchive.training.settings import Settings
 
 
 class Checkpoint(Disguised):
     """A Keras callback that makes `fit` safe to kill: run the script again, and it goes on.
 
-    It saves at each epoch's end unless told otherwise, on SIGTERM, and when training ends.
+    It saves at each epoch's end by default, on SIGTERM or Ctrl-C, and when training ends.
 
     Args:
         url: The run's folder, on any store. Each `fit` needs its own.
@@ -37,6 +40,12 @@ class Checkpoint(Disguised):
         architecture: False stores the state alone.
         background: False stalls training until each write is done, and holds no copy of the state.
         resume: False starts afresh, and refuses a folder that has checkpoints.
+        resume_from: A step of this run, or any Checkpoint's file, to go on from in place of the
+            latest. The new branch is then the run, and a restart of the same script resumes that.
+        rename: Maps the old name of a class, a layer or an attribute to its new one.
+        on_change: "warn" goes on with an edited script's new values, and "error" refuses it.
+        max_failures: So many failed checkpoints in a row end training. Fewer only warn.
+        signals: Signals to treat like SIGTERM, such as `signal.SIGUSR1`.
         verbose: False leaves out the line that says where it resumed.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
@@ -64,6 +73,11 @@ class Checkpoint(Disguised):
         architecture: bool = True,
         background: bool = True,
         resume: bool = True,
+        resume_from: "int | places.Place | None" = None,
+        rename: Mapping[str, str] | None = None,
+        on_change: Literal["warn", "error"] = "warn",
+        max_failures: int = 3,
+        signals: Iterable[int] = (),
         verbose: bool = True,
         storage_options: Mapping[str, Any] | None = None,
         cluster: ClusterChoice = None,
@@ -77,6 +91,15 @@ class Checkpoint(Disguised):
             raise UsageError(
                 'state= takes a dict with text keys that do not start with "kerchive.".'
             )
+        if on_change not in ("warn", "error"):
+            raise UsageError(f'on_change= takes "warn" or "error", but got {on_change!r}.')
+        if resume_from is not None and not resume:
+            raise UsageError("resume_from= names a checkpoint to resume. Leave resume=False out.")
+        is_file = places.has_path(resume_from) or isinstance(resume_from, Saved)
+        if resume_from is not None and not is_file:
+            resume_from = whole_number("step in resume_from=", resume_from)
+        require_count("max_failures", max_failures or 0)
+        loading.check_rename(rename)
         self.run = Run(
             url,
             keep=keep,
@@ -87,10 +110,20 @@ class Checkpoint(Disguised):
         )
         self.resumed: Resumed | None = None
         self._settings = Settings(
-            self.run,
-            Cadence(every_steps, every_epochs, every_seconds),
-            {} if state is None else state,
-            *(metadata, code, architecture, background, resume, verbose),
+            run=self.run,
+            cadence=Cadence(every_steps, every_epochs, every_seconds),
+            state={} if state is None else state,
+            metadata=metadata,
+            code=code,
+            architecture=architecture,
+            background=background,
+            resume=resume,
+            verbose=verbose,
+            resume_from=resume_from,
+            rename=dict(rename or {}),
+            on_change=on_change,
+            max_failures=max_failures,
+            signals=signal_handling.checked(signals),
         )
         self._model: Any = None
         self._public: PublicLoop | None = None

@@ -1,23 +1,32 @@
 """The other callbacks of a `fit`: their state, and who is who in the next one."""
 
-import io
 import os
-from collections.abc import Iterator
+import urllib.parse
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
-import xxhash
+from msgspec.structs import replace
 
-from kerchive.capture import callbacks, cells, codec
 from kerchive.capture.branches import Branch
+from kerchive.capture.object_graph import SCRIPT, Kind, Subject
+from kerchive.capture.tracking import Tracker
 from kerchive.errors import printable
 from kerchive.frameworks import Framework
-from kerchive.frameworks.kinds import Cell, Role
-from kerchive.frameworks.training.callbacks import CsvLog
+from kerchive.frameworks.kinds import Cell
+from kerchive.frameworks.training import callbacks as builtin
+from kerchive.frameworks.training.csv_log import CsvLog
+from kerchive.frameworks.training.schema import ObjectState, Path
+from kerchive.snapshot import paths
+from kerchive.snapshot.manifest import State
+from kerchive.snapshot.values import Value
+from kerchive.training.progress import CALLBACK_KEY, CallbackRecord
+from kerchive.training.renaming import Renaming
 
-_KEY = "kerchive.callback.{}"
 # What tells two callbacks of one class apart, apart from a name.
 _FILES = ("filepath", "filename", "log_dir")
+# The names of the cells that hold an object's whole state, and not some of its attributes.
+_OWN_STATE = "@get_state"
+_GETTERS = (_OWN_STATE, "@numpy_generator", "@python_generator")
 
 
 def _identity(callback: Any) -> list[str]:
@@ -26,7 +35,12 @@ def _identity(callback: Any) -> list[str]:
         return os.fspath(value) if isinstance(value, str | os.PathLike) else ""
 
     file = os.path.basename("".join(map(text, _FILES)).rstrip("/"))
-    return [type(callback).__name__, text("name"), text("monitor"), file]
+    hooks = [
+        f"{name}={getattr(hook, '__name__', '')}"
+        for name, hook in vars(callback).items()
+        if name.startswith("on_") and callable(hook)
+    ]
+    return [type(callback).__name__, text("name"), text("monitor"), file or " ".join(hooks)]
 
 
 def _label(identity: list[str]) -> str:
@@ -34,117 +48,107 @@ def _label(identity: list[str]) -> str:
     return printable(f"{identity[0]}({detail})" if detail else identity[0])
 
 
-class _Changes:
-    """What is as it was when training began will be so again, and need not be saved."""
-
-    def __init__(self, fw: Framework) -> None:
-        self._fw = fw
-        self._at_first: dict[str, Any] = {}
-        self.is_starting = True
-        self.changed: set[str] = set()
-        # Attributes that changed, and are not plain data.
-        self.lost: set[str] = set()
-
-    def __call__(self, path: str, value: Any) -> bool:
-        is_data = codec.is_data(self._fw, value)
-        if is_data and path in self.changed:
-            return True
-        # Other objects go by identity; holding them keeps their ids from being used again.
-        held = [] if is_data else [leaf for leaf, _ in codec.leaves(self._fw, value)]
-        mark = xxhash.xxh3_64_intdigest(b"".join(self._spelled(value))), held
-        if self.is_starting:
-            self._at_first[path] = mark
-        if path in self._at_first and self._at_first[path][0] == mark[0]:
-            return False
-        if is_data:
-            self.changed.add(path)
-        elif not (callable(value) or isinstance(value, io.IOBase)):
-            self.lost.add(path)
-        return True
-
-    def _spelled(self, value: Any) -> Iterator[bytes]:
-        role = self._fw.objects.role(value)
-        if role is Role.TENSOR:
-            value, role = (self._fw.variables.from_tensor(value) or [np.empty(0)])[0], Role.ARRAY
-        if role is Role.ARRAY and value.dtype != object:
-            flat = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            yield xxhash.xxh3_64_digest(flat.data) + repr(value.shape).encode()
-        elif role in (Role.ARRAY, Role.CONTAINER):
-            parts = value.items() if isinstance(value, dict) else getattr(value, "flat", value)
-            yield b"["
-            for part in parts:
-                yield from self._spelled(part)
-            yield b"]"
-        else:
-            yield (repr(value) if role is Role.ATOM else str(id(value))).encode(errors="replace")
-            yield b","
+def _tree(leaves: Mapping[Path, Any]) -> dict[str, Any]:
+    """The children of a Branch that has each of `leaves` at its path."""
+    top: dict[str, Any] = {}
+    for path, leaf in leaves.items():
+        children = top
+        for part in path[:-1]:
+            children = children.setdefault(paths.escape(str(part)), Branch({})).children
+        children[paths.escape(str(path[-1]))] = leaf
+    return top
 
 
-class _Companion:
-    def __init__(self, fw: Framework, callback: Any) -> None:
-        self._fw = fw
+class Companion:
+    """One callback, and once it is matched, what a checkpoint has for it."""
+
+    def __init__(self, fw: Framework, callback: Any, outside: Mapping[int, str]) -> None:
         self.callback = callback
         self.identity = _identity(callback)
-        self.changes = _Changes(fw)
+        builtin.prepare(callback)
+        self.tracker = Tracker(fw, callback, Subject.CALLBACK, outside)
         is_logger = isinstance(callback, fw.objects.keras.callbacks.CSVLogger)
         self.log = CsvLog(fw.objects.keras, callback) if is_logger else None
-        self.branch()
-        self.changes.is_starting = False
+        self.key = ""
+        self.record: CallbackRecord | None = None
+        self.stored = ObjectState()
 
-    def branch(self) -> Branch:
-        if own := cells.protocol(self.callback):
-            return Branch(own)
-        return callbacks.branch(self._fw, self.callback, "", self.changes)
+    def take(self, *, copied: bool) -> tuple[Branch, CallbackRecord]:
+        state, walked = self.tracker.state(copied=copied), self.tracker.walked()
+        name = f"@{paths.escape(self.identity[0])}"
+        content = {p[0] if len(p) == 1 else p: value for p, value in state.values.items()}
+        if () in state.values:
+            name, content = _OWN_STATE, state.values[()]
+        entry = Branch({name: Cell(lambda: content, lambda _: None), **_tree(walked)})
+        has_state = bool(walked) or any(SCRIPT not in path for path in state.values)
+        log = self.log.state() if self.log else None
+        return entry, CallbackRecord(self.identity, has_state, log, replace(state, values={}))
 
-
-def _frozen(fw: Framework, part: Any) -> Any:
-    if isinstance(part, Branch):
-        return Branch({name: _frozen(fw, child) for name, child in part.children.items()})
-    if isinstance(part, Cell):
-        content = codec.detached(fw, part.get())
-        return Cell(lambda: content, part.set)
-    return part
+    def read(self, record: CallbackRecord, cells: Mapping[str, Callable[[], Any]]) -> None:
+        """Take in a record, and the cells of its entry by their paths in that."""
+        self.record = record
+        self.stored = state = record.state or ObjectState(is_complete=False)
+        walked = ["/".join(paths.escape(str(p)) for p in path) for path in self.tracker.walked()]
+        for where, decode in cells.items():
+            if any(paths.is_within(where, prefix) for prefix in walked):
+                continue
+            # The first release gave each helper object a cell of its own.
+            *parts, name = where.split("/")
+            owner = tuple(map(urllib.parse.unquote, parts))
+            if name in _GETTERS:
+                state.values[owner] = decode()
+                state.cells.append(owner)
+            elif isinstance(content := decode(), dict):
+                for key, value in content.items():
+                    state.values[owner + (key if isinstance(key, tuple) else (key,))] = value
+        if record.state is None:
+            state.in_place = list(state.values)
 
 
 class Companions:
-    def __init__(self, fw: Framework, others: list[Any]) -> None:
+    """All the callbacks of a `fit` but the Checkpoint and the progress bar."""
+
+    def __init__(self, fw: Framework, others: list[Any], outside: Mapping[int, str]) -> None:
         self._fw = fw
         bar = fw.objects.keras.callbacks.ProgbarLogger
-        self._all = [_Companion(fw, other) for other in others if not isinstance(other, bar)]
-        self._matched: dict[int, _Companion] = {}
+        self.all = [Companion(fw, c, outside) for c in others if not isinstance(c, bar)]
+        self.matched: list[Companion] = []
 
-    @property
-    def logs(self) -> list[CsvLog]:
-        return [companion.log for companion in self._all if companion.log is not None]
+    def take(self, *, copied: bool) -> tuple[dict[str, Any], list[CallbackRecord]]:
+        """Entries for `state=`, and a record of each. `copied`: later changes do not reach them."""
+        taken = [companion.take(copied=copied) for companion in self.all]
+        entries = {CALLBACK_KEY.format(number): entry for number, (entry, _) in enumerate(taken)}
+        return entries, [record for _, record in taken]
 
-    def take(self, *, frozen: bool) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Entries for `state=`, and a record of each. `frozen`: later changes do not reach them."""
-        entries, records = {}, []
-        for number, companion in enumerate(self._all):
-            branch = companion.branch()
-            entries[_KEY.format(number)] = _frozen(self._fw, branch) if frozen else branch
-            first, *rest = branch.children.items()
-            records.append(
-                {
-                    "identity": companion.identity,
-                    "has state": bool(rest or first[0] == "@get_state" or first[1].get()),
-                    "changed": sorted(companion.changes.changed),
-                    "lost": sorted(companion.changes.lost),
-                    "log": companion.log and companion.log.state(),
-                }
-            )
-        return entries, records
-
-    def match(self, records: list[dict[str, Any]]) -> list[str]:
+    def match(
+        self,
+        records: list[CallbackRecord],
+        stored: State,
+        decode: Callable[[Value], Any],
+        renaming: Renaming,
+    ) -> list[str]:
         """Pair callbacks with stored ones. Returns why the run will not be the same."""
-        self._matched, free = {}, list(self._all)
+        pairs: dict[int, Companion] = {}
+        free = list(self.all)
         # A folder's name may hold the time, so files count only where they tell twins apart.
         for detail in (4, 3):
             for number, record in enumerate(records):
-                same = [c for c in free if c.identity[:detail] == record["identity"][:detail]]
-                if same and number not in self._matched:
-                    self._matched[number] = same[0]
+                identity = [renaming.name(record.identity[0]), *record.identity[1:detail]]
+                same = [c for c in free if c.identity[:detail] == identity]
+                if same and number not in pairs:
+                    pairs[number] = same[0]
                     free.remove(same[0])
+        self.matched = list(pairs.values())
+        for number, companion in pairs.items():
+            companion.key = CALLBACK_KEY.format(number)
+            prefix = f"{paths.of_entry(companion.key)}/"
+            cells = {
+                path.removeprefix(prefix): lambda value=value: decode(value)
+                for path, value in stored.values.items()
+                if path.startswith(prefix)
+            }
+            companion.read(records[number], cells)
+            companion.stored = renaming.state(companion.stored, companion.tracker.first_digests)
         reasons = [
             f"the callback {_label(companion.identity)} is new, and starts afresh"
             for companion in free
@@ -152,26 +156,38 @@ class Companions:
             and hasattr(companion.callback, "best")
         ]
         for number, record in enumerate(records):
-            name = _label(record["identity"])
-            if number not in self._matched:
-                reasons += [f"the callback {name} is gone"] * record["has state"]
-            elif record["lost"]:
-                reasons.append(
-                    f"{name}.{printable(record['lost'][0])} changes, and is not plain data; give "
-                    "the callback get_state and set_state"
-                )
+            name = _label(record.identity)
+            if number not in pairs and record.has_state:
+                reasons.append(f"the callback {name} is gone")
+            elif number in pairs and record.lost:
+                reasons.append(_not_restored(f"{name}.{printable(record.lost[0])}"))
         return reasons
 
-    def has_all(self, records: list[dict[str, Any]]) -> bool:
-        return len(self._matched) == len(records)
-
     def targets(self) -> dict[str, Any]:
-        """The entries of `state=` that restore the callbacks that were paired."""
-        return {_KEY.format(number): c.branch() for number, c in self._matched.items()}
+        """The entries of `state=` that restore the variables of the callbacks that were paired."""
+        return {c.key: Branch(_tree(c.tracker.walked())) for c in self.matched}
 
-    def finish_restoring(self, records: list[dict[str, Any]]) -> None:
-        for number, companion in self._matched.items():
-            companion.changes.changed.update(records[number]["changed"])
-            companion.changes.lost = set(records[number]["lost"])
-            if companion.log is not None and records[number]["log"] is not None:
-                companion.log.put(records[number]["log"])
+    def put(self, left_out: Collection[str]) -> list[str]:
+        """Restore their other state. `left_out` are the variables that a restore did not match.
+
+        Returns why they are not what they were.
+        """
+        reasons: list[str] = []
+        for companion in self.matched:
+            tracker, prefix = companion.tracker, f"{paths.of_entry(companion.key)}/"
+            failed = tracker.put(companion.stored)
+            failed += ((p.removeprefix(prefix),) for p in left_out if p.startswith(prefix))
+            reasons += (_not_restored(tracker.label(path)) for path in failed[:1])
+        return reasons
+
+    def data_sources(self) -> list[Any]:
+        """The objects that the callbacks refer to, among which may be the `fit`'s pipelines."""
+        slots = (slot for c in self.all for slot in c.tracker.first_slots.values())
+        return [slot.value for slot in slots if slot.kind is Kind.OBJECT]
+
+
+def _not_restored(name: str) -> str:
+    return (
+        f"{name} changes, and is not plain data of the callback's own; give the callback "
+        "get_state and set_state"
+    )

@@ -48,7 +48,7 @@ class Keep:
     Args:
         last: The newest so many.
         best: The best so many by `monitor`.
-        every: Those whose step is a multiple of this.
+        every: The first at or after each multiple of this many steps.
         monitor: The name of a metric.
         mode: Whether that is better when low ("min") or high ("max"). "auto" goes by its name.
     """
@@ -75,4 +75,7 @@ class Keep:
         steps = {c.step for c in ordered[-(self.last or 1) :]}
         if self.best:
             steps.update(c.step for c in ranked(ordered, self.monitor, self.mode)[: self.best])
-        return [c for c in ordered if c.step in steps or (self.every and not c.step % self.every)]
+        if self.every:
+            firsts = {c.step // self.every: c.step for c in reversed(ordered)}
+            steps.update(step for multiples, step in firsts.items() if multiples or not step)
+        return [c for c in ordered if c.step in steps]

@@ -1,33 +1,49 @@
-"""What a checkpoint of a `fit` holds beside the model and the callbacks."""
+"""What a checkpoint of a `fit` holds beside the model. Files hold these names: never change one."""
 
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
-from kerchive.errors import FormatError
-from kerchive.frameworks.training import Position
+from msgspec import Struct, field
+
+from kerchive.frameworks.training.csv_log import LogState
+from kerchive.frameworks.training.schema import ObjectState, Path, Position
 
 KEY = "kerchive.fit"
+CALLBACK_KEY = "kerchive.callback.{}"
 
 
-@dataclass
-class Progress:
+class CallbackRecord(Struct):
+    """One callback. Its values and its variables are in an entry of its own."""
+
+    # Its class, its name, its monitor, and what else tells it from a twin.
+    identity: list[str]
+    has_state: bool = field(name="has state")
+    log: LogState | None
+    # All but the values. None in a checkpoint of the first release, which has `lost` instead.
+    state: ObjectState | None = None
+    # Attributes that had changed, and were not plain data.
+    lost: list[str] = []
+
+
+class Progress(Struct):
+    """The entry `KEY`."""
+
     position: Position
     random: dict[str, Any]
-    callbacks: list[dict[str, Any]]
+    callbacks: list[CallbackRecord]
     # The `epochs` of its `fit`, and whether a callback had stopped that.
     epochs: int
     is_stopped: bool = False
     # Why the run cannot go on bit for bit, as far as was known when it was saved.
-    reasons: list[str] = field(default_factory=list)
+    reasons: list[str] = []
     # By index, the weights that the end of `fit` replaced, as with their average or their best.
-    before_end: dict[int, Any] = field(default_factory=dict)
-
-    def as_data(self) -> dict[str, Any]:
-        return vars(self) | {"position": dict(vars(self.position))}
-
-    @classmethod
-    def from_data(cls, data: Any) -> Self:
-        try:
-            return cls(**data | {"position": Position(**data["position"])})
-        except (TypeError, KeyError) as error:
-            raise FormatError(f"Its training state has another form: {error}.") from error
+    before_end: dict[int, Any] = {}
+    # Ties the checkpoint to the digest of its next step.
+    id: str = ""
+    # The script's settings when training began, as `Script.packed` gives them.
+    script: bytes = b""
+    # What has changed on the model's layers and optimizers since.
+    model: ObjectState = field(default_factory=ObjectState)
+    # For each compiled step function, those changes as they stood when it was traced.
+    traced: dict[str, dict[Path, Any]] = {}
+    # The `rename=` that its names already follow.
+    renamed: dict[str, str] = {}

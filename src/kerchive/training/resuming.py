@@ -1,56 +1,40 @@
-"""Bring a new `fit` to where a run's newest checkpoint was taken."""
+"""Bring a new `fit` to where one of a run's checkpoints was taken."""
 
 import contextlib
 import dataclasses
-from collections.abc import MutableMapping, Sequence
-from dataclasses import dataclass
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from kerchive.api import loading
-from kerchive.api.reports import RestoreReport
 from kerchive.archive import Contents
-from kerchive.capture import fill
+from kerchive.capture import codec, fill
+from kerchive.capture.locate import Locator
+from kerchive.capture.object_graph import Kind
+from kerchive.capture.tracking import Tracker
+from kerchive.capture.walk import Walk
 from kerchive.cluster import Team
-from kerchive.errors import MismatchError, UsageError, printable
+from kerchive.errors import CheckpointWarning, MismatchError, UsageError, printable
 from kerchive.frameworks import Framework
-from kerchive.frameworks.training import Loop, randomness
+from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.training import Loop, randomness, schema
+from kerchive.frameworks.training.loop import pipeline_of
+from kerchive.frameworks.training.schema import ObjectState
 from kerchive.snapshot import Snapshot, paths, ranks
-from kerchive.training import progress
-from kerchive.training.companions import Companions
+from kerchive.training import progress, script
+from kerchive.training.fit_state import FitState
+from kerchive.training.next_step import WeightSample
 from kerchive.training.progress import Progress
+from kerchive.training.renaming import Renaming
+from kerchive.training.settings import Settings
 
+_MOST_CHANGES_SHOWN = 20
 
-@dataclass(frozen=True)
-class Resumed:
-    """Where a `fit` went on from."""
-
-    source: str
-    # Batches trained in all, whole epochs done, and batches done in the next.
-    step: int
-    epoch: int
-    batch: int
-    # Whether there was nothing left to train.
-    finished: bool
-    # Why it does not go on bit for bit, each with what to change.
-    reasons: tuple[str, ...]
-    # Newer checkpoints that were damaged.
-    passed_over: tuple[str, ...]
-
-    @property
-    def exact(self) -> bool:
-        return not self.reasons
-
-    def __str__(self) -> str:
-        where = f"step {self.step} ({self.source})"
-        if self.finished:
-            return f"Training had finished at {where}. Raise epochs to go on."
-        when = (
-            f"batch {self.batch} of epoch {self.epoch + 1}" if self.batch else f"epoch {self.epoch}"
-        )
-        verdict = "exact" if self.exact else f"not exact: {'. Also, '.join(self.reasons)}"
-        return f"Resumed from {where}, after {when}: {verdict}."
+# For each model that this process has trained: the run, and a digest of the weights that it left.
+weights_left: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
 class _InMemory:
@@ -68,76 +52,230 @@ class _InMemory:
 
 
 class Resumption:
-    """Reads a checkpoint, checks that it fits, and restores it."""
+    """One checkpoint, read and compared with the script. `start` and `complete` restore it."""
 
     def __init__(
         self,
         fw: Framework,
         team: Team,
         loop: Loop,
-        companions: Companions,
-        state: MutableMapping[str, Any],
+        live: FitState,
+        settings: Settings,
         file: Contents,
     ) -> None:
         self._fw, self._team, self._loop = fw, team, loop
-        self._companions, self._state = companions, state
+        self._live, self._settings = live, settings
         with contextlib.closing(file):
             snapshot = ranks.view(file.snapshot(), team.rank, team.size)
             self._snapshot = dataclasses.replace(snapshot, tensors=_InMemory(snapshot))
-        stored = snapshot.manifest.state
+        self.name, self.mark, stored = snapshot.name, file.manifest.mark, snapshot.manifest.state
         if progress.KEY not in stored.entries:
             raise MismatchError(
-                f"{snapshot.name} was saved by Run.save, and has no position in a fit. Give the "
-                "callback a URL of its own, and start from the file with kerchive.restore."
+                f"{self.name} was not saved by a Checkpoint, and has no position in a fit. Give "
+                "the callback a URL of its own, and start from the file with kerchive.restore."
             )
-        value = stored.values[paths.of_entry(progress.KEY)]
-        self.progress = Progress.from_data(fill.decoder(fw, self._snapshot).decode(value))
-        self._reasons = self.progress.reasons + companions.match(self.progress.callbacks)
+        decode = fill.decoder(fw, self._snapshot).decode
+        self.progress = schema.from_data(
+            decode(stored.values[paths.of_entry(progress.KEY)]), Progress
+        )
+        self._find_names()
+        self._reasons = self.progress.reasons + live.companions.match(
+            self.progress.callbacks, stored, decode, self._renaming
+        )
         self._reasons += (
             f"state= no longer has {printable(key)!r}"
             for key in stored.entries
-            if key not in state and not key.startswith("kerchive.")
+            if key not in settings.state and not key.startswith("kerchive.")
         )
-        if loop.initial_epoch > self.progress.position.epoch and not self.is_finished:
-            raise UsageError(
-                f"initial_epoch={loop.initial_epoch} lies past {snapshot.name}, which is in epoch "
-                f"{self.progress.position.epoch}. Leave it out, or use another URL."
-            )
-        loop.build()
-        self._report = self._restore()
+        self._changes = self._find_changes()
+        own = [(str(change), change.is_in(script.CALLBACKS)) for change in self._changes]
+        every = team.meet(own, lambda found: [change for sent in found for change in sent])
+        self.changes = tuple(dict.fromkeys(text for text, _ in every))
+        # A run that was stopped early goes on if only what stopped it has been edited.
+        only_callbacks = bool(every) and all(of_callback for _, of_callback in every)
+        self.is_finished = self._has_finished(may_stop_otherwise=only_callbacks)
 
-    @property
-    def is_finished(self) -> bool:
-        stored = self.progress
-        is_stopped = stored.is_stopped and self._companions.has_all(stored.callbacks)
-        limit = self._loop.epochs
+    def _find_names(self) -> None:
+        """Work out `rename=` for this checkpoint, and each object's stored counterpart."""
+        stored = self._snapshot.manifest.state
+        self._renaming = renaming = Renaming(self._settings.rename, self.progress.renamed)
+        renaming.apply_to_attributes(stored)
+        known = Locator(stored)
+        # The others are of callbacks, data sources and plain attributes.
+        self._rename = {old: new for old, new in renaming.entries.items() if known.knows(old)}
+        self._walk = Walk(self._fw, locate=Locator(stored, self._rename))
+        self._walk.visit({"": self._loop.model})
+        for place in self._walk.having(Role.LAYER):
+            if place.path in self._rename.values() and place.stored in stored.layers:
+                renaming.names[stored.layers[place.stored].cls] = type(place.obj).__name__
+        live = self._live
+        self._states: dict[Tracker, ObjectState] = {
+            live.model: renaming.state(self.progress.model, live.model.first_digests)
+        }
+        data = self.progress.position.data
+        sides = {"x": (data.source or data.sequence, "own"), "val_x": (data, "validation")}
+        for name, tracker in live.sources.items():
+            holder, field = sides.get(name, (None, ""))
+            if isinstance(state := getattr(holder, field, None), ObjectState):
+                self._states[tracker] = renaming.state(state, tracker.first_digests)
+                setattr(holder, field, self._states[tracker])
+
+    def _find_changes(self) -> list[script.Change]:
+        if not self.progress.script:
+            return []
+        states = self._states | {c.tracker: c.stored for c in self._live.companions.matched}
+        # With another number of workers, each has other data, and the restore says so.
+        is_same_team = max(1, len(self._snapshot.manifest.ranks)) == self._team.size
+        return self._live.script.changes_since(
+            self.progress.script, states, self._renaming, with_data=is_same_team
+        )
+
+    def _has_finished(self, *, may_stop_otherwise: bool) -> bool:
+        stored, limit = self.progress, self._loop.epochs
+        has_all = len(self._live.companions.matched) == len(stored.callbacks)
+        is_stopped = stored.is_stopped and has_all and not may_stop_otherwise
         return stored.position.epoch >= limit or (is_stopped and limit <= stored.epochs)
 
-    def _restore(self) -> RestoreReport:
-        state = dict(self._state) | self._companions.targets()
-        terms = fill.Terms(same_training=True)
-        model = self._loop.model
-        report = loading.restore_snapshot(self._team, self._snapshot, model, state, terms)
-        self._state.update({k: state[k] for k, old in self._state.items() if state[k] is not old})
-        return report
-
     def start(self) -> None:
-        self._companions.finish_restoring(self.progress.callbacks)
-        weights = self._loop.model.weights
+        """Restore the model and the callbacks. If the checkpoint does not fit, nothing changes."""
+        loop, position = self._loop, self.progress.position
+        if loop.initial_epoch > position.epoch and not self.is_finished:
+            raise UsageError(
+                f"initial_epoch={loop.initial_epoch} lies past {self.name}, which is in epoch "
+                f"{position.epoch}. Leave it out, or use another URL."
+            )
+        self._edited = self._edited_values()
+        loop.build()
+        self._restore(before_changing=self._object_to_changes)
+        weights = loop.model.weights
         for index, value in self.progress.before_end.items():
             self._fw.variables.write(weights[index], value)
+        for name, tracker in self._live.sources.items():
+            edited = {change.path for change in self._changes if change.tracker is tracker}
+            self._live.source_states[name].edited = edited
+        self._reasons += self._shared_pipelines()
+
+    def _edited_values(self) -> dict[schema.Path, Any]:
+        """The model's settings that the script has changed, as it now has them."""
+        tracker = self._live.model
+        slots = {c.path: tracker.first_slots[c.path] for c in self._changes if c.tracker is tracker}
+        return {
+            path: codec.detached(self._fw, slot.value)
+            for path, slot in slots.items()
+            if slot.kind in (Kind.DATA, Kind.VARIABLE)
+        }
+
+    def _object_to_changes(self) -> None:
+        """Warn or refuse, once the checkpoint is known to fit and before anything is replaced."""
+        is_strict = self._settings.on_change == "error"
+        afresh = "For a new run, use another URL, or call Run(url).clear() first"
+        listed = "".join(f"\n  {change}" for change in self.changes[:_MOST_CHANGES_SHOWN])
+        if len(self.changes) > _MOST_CHANGES_SHOWN:
+            listed += f"\n  and {len(self.changes) - _MOST_CHANGES_SHOWN:,} more"
+        problems = dict(change.partition(": ")[::2] for change in self.changes)
+        if self.changes and self.is_finished:
+            raise MismatchError(
+                f"The run of {self.name} has finished, and this fit has other data or settings, so "
+                f"that result is not this one's. Nothing was changed.{listed}\n{afresh}. To train "
+                "on with the changes, raise epochs. For the old result, use kerchive.load.",
+                problems,
+            )
+        if self.changes and is_strict:
+            raise MismatchError(
+                f'The script has changed since {self.name}, and on_change="error" refuses that. '
+                f"Nothing was changed.{listed}\n{afresh}.",
+                problems,
+            )
+        if self._settings.resume_from is None and self._has_trained_further():
+            message = (
+                f"The model in memory has changed or trained further since {self.name}, and "
+                "resuming takes it back to that. To keep it, train it with another URL, or call "
+                "Run(url).clear() first."
+            )
+            if is_strict:
+                raise MismatchError(f"{message} Nothing was changed.")
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
+        if self.changes:
+            message = f"The script has changed since {self.name}. The new values hold.{listed}"
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
+
+    def _has_trained_further(self) -> bool:
+        fw, model = self._fw, self._loop.model
+        for place in self._walk.having(Role.OPTIMIZER):
+            if not fw.optimizers.has_stepped(place.obj):
+                continue
+            counter = self._walk.find(fw.optimizers.counter(place.obj))
+            if counter and counter.stored in self._snapshot.manifest.state.variables:
+                stored = self._snapshot.tensor(counter.stored or "")
+                if fw.variables.read(counter.obj) > stored:
+                    return True
+        # A new optimizer has forgotten the count.
+        run, digest = weights_left.get(model, ("", ""))
+        return run == self._settings.run.folder.name and digest != WeightSample(fw, model).digest()
+
+    def _restore(self, before_changing: Callable[[], None] | None = None) -> None:
+        live, given = self._live, self._settings.state
+        state = dict(given) | live.companions.targets()
+        terms = fill.Terms(
+            rename=self._rename,
+            same_training=True,
+            may_differ=self._may_differ,
+            before_changing=before_changing,
+        )
+        report = loading.restore_snapshot(self._team, self._snapshot, live.model.root, state, terms)
+        given.update({key: state[key] for key, old in given.items() if state[key] is not old})
+        self._report = report
+        if before_changing is not None:
+            live.model_was_built()
+        stored = self._snapshot.manifest.state.variables
+        left_out = [*report.mismatched, *(path for path in report.unused if path in stored)]
+        self._unrestored = live.companions.put(left_out)
+        failed = live.model.put(self._states[live.model], leaving=self._edited_paths())
+        self._unrestored += (
+            f"{live.model.label(path)} was changed during training, and is not plain data; make "
+            "that change in a callback's on_epoch_begin at every epoch"
+            for path in failed[:1]
+        )
+        for path, value in self._edited.items():
+            live.model.set_value(path, value)
+
+    def _edited_paths(self) -> set[schema.Path]:
+        return {change.path for change in self._changes if change.tracker is self._live.model}
+
+    def _may_differ(self, path: str) -> bool:
+        """A callback's variables are reported, and a schedule has none where a rate has one."""
+        has_other_rate = any(change.path[-1:] == ("learning_rate",) for change in self._changes)
+        is_rate = has_other_rate and path.endswith("learning_rate")
+        return is_rate or path.startswith(paths.OWN_STATE)
+
+    def _shared_pipelines(self) -> list[str]:
+        own = list(filter(None, map(pipeline_of, self._loop.data.values())))
+        theirs = filter(None, map(pipeline_of, self._live.companions.data_sources()))
+        if any(pipeline.shares_shuffle_with(other) for other in theirs for pipeline in own):
+            return [
+                "a callback holds a dataset that shares a shuffle with those of fit, and reading "
+                "it moves that on; give the callback a pipeline of its own"
+            ]
+        return []
 
     def complete(self) -> list[str]:
         """Call this once the loop is in position. Returns why the run is not exact."""
         if self.progress.position.batch and not self.is_finished:
             # Keras and the callbacks have begun the epoch a second time.
-            self._report = self._restore()
+            self._restore()
             if any(paths.METRICS in path.split("/") for path in self._report.unused):
                 self._reasons.append(
                     "this epoch's metrics start again, as the training step cannot be traced; "
                     "save by epochs"
                 )
+        if not self.is_finished:
+            traced = self.progress.traced
+            self._live.traced.put({name: found | self._edited for name, found in traced.items()})
         randomness.put_all(self._fw, self.progress.random)
-        settings = (f"{printable(name)} has been changed" for name in self._report.other_settings)
-        found = [*self._report.notes, *self._loop.reasons, *self._reasons, *settings]
-        return list(dict.fromkeys(found))
+        followed = {path[-1] for path in (*self._states[self._live.model].values, *self._edited)}
+        settings = [
+            f"{printable(name)} has been changed"
+            for name in self._report.other_settings
+            if name.rpartition("/")[2] not in followed and not name.startswith(paths.OWN_STATE)
+        ]
+        return [*self._report.notes, *self._reasons, *self._unrestored, *settings]

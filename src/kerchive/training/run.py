@@ -1,28 +1,26 @@
 """A folder of checkpoints, to save to and to restore from."""
 
-import builtins
+import contextlib
+import functools
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from kerchive import frameworks
 from kerchive.api import background, loading, places, sharing, sources
 from kerchive.api.publishing import Cargo, Delivery, publish
-from kerchive.api.reports import RestoreReport, Saved, SaveReport
-from kerchive.api.shelf import Entry
-from kerchive.errors import (
-    CheckpointWarning,
-    ExistsError,
-    KerchiveError,
-    NotFoundError,
-    UsageError,
-    printable,
-)
+from kerchive.api.reports import RestoreReport, SaveReport
+from kerchive.archive import Contents
+from kerchive.cluster import Team
+from kerchive.errors import NotFoundError, UsageError, printable
+from kerchive.snapshot import Snapshot
 from kerchive.snapshot.manifest import Mark
 from kerchive.training.catalogue import Catalogue, whole_number
+from kerchive.training.commit import Commit, Retention, WentBack
+
+Result = TypeVar("Result")
 
 
 class Run(Catalogue):
@@ -82,48 +80,41 @@ class Run(Catalogue):
         durable: bool = True,
         prunes: bool = True,
         after: Callable[[], None] = lambda: None,
+        check_owner: Callable[[], None] | None = None,
+        on_failure: Callable[[BaseException], None] | None = None,
+        is_final: bool = False,
     ) -> background.Write[SaveReport]:
-        assert cargo.mark is not None
-        name = self.template.name(cargo.mark.step, cargo.mark.epoch, cargo.mark.numbers())
+        """The part of `save` that `Checkpoint` shares. `Commit` explains the later arguments."""
+        mark, retention = cargo.mark, None
+        assert mark is not None
+        name = self.template.name(mark.step, mark.epoch, mark.numbers())
+        if prunes and self.keep is not None and self.template.fields:
+            retention = Retention(functools.partial(self._kept, self.keep), bool(self.keep.best))
+        is_sole_writer = check_owner is not None
+        commit = Commit(
+            self.directory, name, mark, retention, self._damaged, is_sole_writer, is_final
+        )
 
-        def check(snapshot: Any) -> None:
-            if (found := self._shelf().entry(name)) is not None and found.is_foreign:
-                raise ExistsError(
-                    f"{printable(name)} in {self.folder.name} {found.problem}, so it is not this "
-                    "run's to replace. Move it, or use another URL or filename."
-                )
+        def prepare(snapshot: Snapshot) -> None:
+            # Only now, once the write before this one has ended.
+            commit.prepare(snapshot, self._went_back)
 
-        def tidy() -> None:
-            self._known[name] = Entry(name, cargo.mark)
+        def finish() -> None:
+            self._went_back = None
             self._damaged.discard(name)
-            try:
-                after()
-                if prunes:
-                    self._prune(name)
-            except KerchiveError as error:
-                message = f"{name} is saved, but older checkpoints were not removed. {error}"
-                warnings.warn(message, CheckpointWarning, stacklevel=1)
+            after()
+            commit.finish()
 
-        def find() -> places.Destination:
-            return places.Destination(name, None, self.folder.at.child(name))
-
-        label = f"step {cargo.mark.step} of {self.folder.name}"
-        delivery = Delivery(label, find, durable=durable, before=check, after=tidy)
+        delivery = Delivery(
+            f"step {mark.step} of {self.folder.name}",
+            lambda: places.Destination(name, None, self.directory.file(name)),
+            durable=durable,
+            before=prepare,
+            before_commit=check_owner or (lambda: None),
+            after=finish,
+            on_failure=on_failure,
+        )
         return publish(self.team(), cargo, delivery, in_background=in_background)
-
-    def _prune(self, newest: str) -> None:
-        if self.keep is None or not self.template.fields:
-            return
-        shelf = self._shelf()
-        names = [name for name in shelf.names() if name not in self._damaged]
-        found = (self._known.get(name) or shelf.entry(name) for name in names)
-        self._known = {entry.name: entry for entry in found if entry and entry.mark}
-        kept = self.keep.select(map(self.describe, self._known.values()))
-        for name in self._known.keys() - {newest, *(saved.name for saved in kept)}:
-            # Read again, in case something else has taken the name since.
-            if (entry := shelf.entry(name)) and entry.mark == self._known[name].mark:
-                self.folder.at.child(name).delete()
-            del self._known[name]
 
     def wait(self) -> None:
         """Wait for a save in the background, and raise its failure."""
@@ -139,26 +130,69 @@ class Run(Catalogue):
         rename: Mapping[str, str] | None = None,
         strict: bool = True,
     ) -> RestoreReport | None:
-        """Restore the latest whole checkpoint, or that of `step`. None if the run has not begun.
+        """Restore the latest checkpoint, or that of `step`. None if the run has not begun.
+
+        The latest is the newest that is whole and finite. If the next save then lies before the
+        run's newest step, the run has gone back, and abandons the checkpoints after this one.
 
         The report has the `step`. The other arguments are those of `kerchive.restore`.
         """
-        source, team = None if step is None else self._at(step)[-1], self.team()
+        team = self.team()
         with sharing.task(team, f"restore from {self.folder.name}"):
             action = loading.restorer(
                 team, obj, state=state, only=only, rename=rename, strict=strict
             )
-            if source is not None:
-                return sources.use(team, source, None, action)
-            found = self.use_newest(team, action)
-            return found and found[0]
+            if step is None:
+                found = self.resume(team, action)
+            else:
+                found = self.resume_at(team, whole_number("step", step), action)
+        if found is None:
+            return None
+        self._went_back = None
+        if step is not None or found.diverged:
+            self.go_back(found.result.step or 0, is_certain=bool(found.diverged))
+        return found.result
 
-    def _at(self, step: int) -> builtins.list[Saved]:
-        step, listed = whole_number("step", step), self.list()
-        if not (found := [saved for saved in listed if saved.step == step]):
-            steps = printable(", ".join(str(saved.step) for saved in listed) or "none")
-            raise NotFoundError(f"{self.folder.name} has no step {step}. Its steps: {steps}.")
+    def go_back(self, step: int, *, is_certain: bool) -> None:
+        """Have the next checkpoint abandon those after `step`. See `WentBack`."""
+        self._went_back = WentBack(step, is_certain)
+
+    def resume(
+        self,
+        team: Team,
+        action: Callable[[Contents], Result],
+        may_start_afresh: Callable[[], bool] = lambda: False,
+    ) -> sources.Found[Result] | None:
+        """Run `action` on the checkpoint that training should go on from."""
+        background.settle()
+        found = sources.use_newest(
+            team, self.directory, action, to_train=True, may_start_afresh=may_start_afresh
+        )
+        self._damaged.update(found.damaged if found else ())
         return found
+
+    def resume_at(
+        self, team: Team, step: int, action: Callable[[Contents], Result]
+    ) -> sources.Found[Result]:
+        """Run `action` on the checkpoint of `step`, which may be an abandoned one."""
+
+        def name_of_step() -> str | None:
+            if set(self.template.fields) == {"step"}:
+                return self.template.name(step, None, {})
+            return next(reversed(self._names_at(step)), None)
+
+        def if_of_step(file: Contents) -> Result:
+            if file.manifest.mark is None or file.manifest.mark.step != step:
+                raise NotFoundError(f"{file.name} is not the checkpoint of step {step}.")
+            return action(file)
+
+        background.settle()
+        if (name := team.from_chief(name_of_step)) is not None:
+            with contextlib.suppress(NotFoundError):
+                result = sources.use_checkpoint(team, self.directory, name, if_of_step)
+                return sources.Found(result, name, {}, {})
+        steps = printable(", ".join(map(str, self.steps())) or "none")
+        raise NotFoundError(f"{self.folder.name} has no step {step}. Its steps: {steps}.")
 
 
 def as_number(value: Any) -> float | None:

@@ -1,47 +1,48 @@
 """One `fit` under a Checkpoint: resume it, save it, and end it."""
 
+import contextlib
 import dataclasses
+import functools
 import sys
 import warnings
-from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from kerchive import frameworks
 from kerchive.api import background, sharing
 from kerchive.api.publishing import Cargo
-from kerchive.api.reports import Saved, SaveReport
-from kerchive.api.shelf import Entry, Shelf
-from kerchive.errors import CheckpointWarning, ExistsError, UnsavableError, UsageError, printable
+from kerchive.api.sources import Found
+from kerchive.errors import CheckpointWarning, KerchiveError, UsageError, printable
 from kerchive.frameworks import Framework
-from kerchive.frameworks.training import Loop, Position, randomness
-from kerchive.snapshot.manifest import Mark
-from kerchive.training import progress, starting
-from kerchive.training.cadence import Cadence, Clock
-from kerchive.training.companions import Companions
+from kerchive.frameworks.training import Loop, Position
+from kerchive.frameworks.training.schema import DataPosition
+from kerchive.snapshot import finite
+from kerchive.training import resuming, signals, starting, tracing
+from kerchive.training.cadence import Clock
 from kerchive.training.ending import Ending
-from kerchive.training.progress import Progress
-from kerchive.training.resuming import Resumed, Resumption
-from kerchive.training.run import Run, as_number
-from kerchive.training.termination import Termination
+from kerchive.training.fit_state import FitState
+from kerchive.training.journal import Journal
+from kerchive.training.next_step import WeightSample
+from kerchive.training.resumed import Resumed
+from kerchive.training.resuming import Resumption
+from kerchive.training.run import as_number
+from kerchive.training.saver import Saver
+from kerchive.training.settings import Settings
+from kerchive.training.signals import Signals
 
-
-@dataclass(frozen=True)
-class Settings:
-    run: Run
-    cadence: Cadence
-    state: MutableMapping[str, Any]
-    metadata: Any
-    code: bool
-    architecture: bool
-    background: bool
-    resume: bool
-    verbose: bool
+_OTHER_STEP = (
+    "the first step differs from the one that followed the checkpoint, so something that training "
+    "depends on was not restored or does not repeat, such as a global variable, a file, or a "
+    "kernel on a GPU; put such state in state="
+)
 
 
 class Session:
+    """Listens to a `Loop`."""
+
     def __init__(
         self,
         fw: Framework,
@@ -54,109 +55,204 @@ class Session:
         self._settings, self._run = settings, settings.run
         self._on_resumed = on_resumed
         self._team = self._run.team()
-        self._architecture = settings.architecture
         self._position = Position(epoch=loop.initial_epoch)
         self._logs: Any = {}
-        self._is_owed = self._has_note = self._is_over = False
-        self._writing: list[tuple[background.Write[SaveReport], Mark]] = []
-        self._resuming: tuple[Resumption, str, dict[str, str]] | None = None
+        self._is_owed = self._is_over = self._has_begun = self._has_stepped = False
+        self._saved_step = 0
+        self._found: Found[Resumption] | None = None
+        # A resume whose first step is still to come, and the id of its checkpoint.
+        self._unconfirmed: tuple[Resumed, str] | None = None
+        # The id and the name of a checkpoint whose next step is still to come.
+        self._awaiting_step: tuple[str, str] | None = None
+        self._journal: Journal | None = None
         self._ending: Ending | None = None
-        self._termination: Termination | None = None
+        self._signals: Signals | None = None
 
     def training_began(self) -> None:
-        others = [callback for callback in self._loop.callbacks if callback is not self._owner]
-        self._told = [c for c in (*others, self._owner) if hasattr(c, "on_checkpoint")]
-        self._companions = Companions(self._fw, others)
-        with sharing.task(self._team, f"start training with {self._run.folder.name}"):
-            self._find_checkpoint()
-            logs = [] if self._resuming else self._companions.logs
-            self._has_note = self._team.from_chief(
-                lambda: starting.begin(self._run.folder.at, logs), bool
+        loop, settings, team = self._loop, self._settings, self._team
+        others = [callback for callback in loop.callbacks if callback is not self._owner]
+        self._saver = Saver(settings, loop.model, [*others, self._owner], self._check_owner)
+        with sharing.task(team, f"start training with {self._run.folder.name}"):
+            self._live = live = FitState(
+                self._fw, loop, self._owner, settings.state, settings.metadata, settings.rename
             )
+            loop.install(live.source_states)
+            self._origin = team.from_chief(
+                lambda: starting.origin_of(settings, live.script.digest())
+            )
+            read = functools.partial(Resumption, self._fw, team, loop, live, settings)
+            self._found = found = starting.find(settings, team, self._origin, read, self._is_finite)
+            if team.is_chief:
+                self._journal = Journal(self._run.directory)
+            if found is not None:
+                found.result.start()
             # What cannot be saved should show now, and not hours in.
-            self._cargo(self._companions.take(frozen=False)[0], None).snapshot()
-        self._termination = termination = Termination(self._loop.is_running)
-        self._loop.when_gone(termination.release)
-        self._clock = Clock(self._settings.cadence.seconds, self._team, termination)
-        if self._resuming is not None:
-            resumption = self._resuming[0]
-            resumption.start()
-            self._position = resumption.progress.position
-            finished = Position(self._position.step, max(self._position.epoch, self._loop.epochs))
-            self._loop.go_to(finished if resumption.is_finished else self._position)
+            self._saver.cargo(live.companions.take(copied=False)[0], None).snapshot()
+            if self._journal is not None and not (found and found.result.is_finished):
+                self._journal.claim()
+            self._position = found.result.progress.position if found else self._position
+            self._prepare_logs()
+        self._signals = Signals(settings.signals, loop.is_running, loop.is_waiting_for_data)
+        loop.when_gone(self._signals.release)
+        self._clock = Clock(settings.cadence.seconds, team, self._signals)
+        self._has_begun = True
+        if found is not None:
+            self._saved_step = self._position.step
+            finished = Position(self._position.step, max(self._position.epoch, loop.epochs))
+            loop.go_to(finished if found.result.is_finished else self._position)
 
-    def _find_checkpoint(self) -> None:
-        run, team = self._run, self._team
-        if self._settings.resume:
-            parts = self._fw, team, self._loop, self._companions, self._settings.state
-            self._resuming = run.use_newest(team, lambda file: Resumption(*parts, file))
-            return
-        background.settle()
-        if names := team.from_chief(lambda: Shelf(run.folder.at, run.template).names()):
-            raise ExistsError(
-                f"{run.folder.name} already has checkpoints, such as {printable(names[-1])}, and "
-                "resume=False would mix a new run with them. Remove them, or use another URL."
-            )
+    def _is_finite(self) -> bool:
+        """Whether the model is, as the script made it. Some hold an infinity on purpose."""
+        snapshot = Cargo(self._loop.model, architecture=False).snapshot()
+        return bool(self._team.meet(not finite.first_non_finite(snapshot), all))
+
+    def _check_owner(self) -> None:
+        assert self._journal is not None
+        self._journal.check_owner()
+
+    def _prepare_logs(self) -> None:
+        """Take this run's later rows out of each CSV log, and record those that it adds."""
+        journal = self._journal
+        for companion in self._live.companions.all:
+            if (log := companion.log) is None:
+                continue
+            stored = companion.record.log if self._found and companion.record else None
+            if journal is None or not log.appends:
+                log.put(stored, None)
+                log.watch(lambda row: None)
+                continue
+            log.put(stored, journal.take_rows_from(log.filename, self._position.epoch))
+            journal.flush()
+            log.watch(functools.partial(journal.add_row, log.filename))
 
     def positioned(self) -> None:
-        assert self._resuming is not None
-        (resumption, name, damaged), self._resuming = self._resuming, None
+        assert self._found is not None
+        found, self._found = self._found, None
+        resumption, position = found.result, self._position
         with sharing.task(self._team, "resume training"):
-            every = self._team.meet(resumption.complete(), lambda found: found)
-        position, is_finished = self._position, resumption.is_finished
-        reasons = dict.fromkeys(reason for found in every for reason in found)
+            every = self._team.meet(resumption.complete() + self._loop.reasons, lambda sent: sent)
+        reasons = list(dict.fromkeys(reason for sent in every for reason in sent))
+        if resumption.changes:
+            more = len(resumption.changes) - 1
+            listed = resumption.changes[0] + (f", and {more} more" if more else "")
+            reasons.insert(0, f"the script has changed ({listed})")
+        folder = self._run.folder.name.rstrip("/")
         resumed = Resumed(
-            f"{self._run.folder.name.rstrip('/')}/{printable(name)}",
-            *(position.step, position.epoch, position.batch, is_finished),
-            () if is_finished else tuple(reasons),
-            tuple(damaged),
+            f"{folder}/{printable(found.name)}" if found.name else resumption.name,
+            *(position.step, position.epoch, position.batch, resumption.is_finished),
+            reasons=() if resumption.is_finished else tuple(reasons),
+            passed_over=(*found.damaged, *found.diverged),
+            changes=resumption.changes,
         )
         self._on_resumed(resumed)
-        self._say(str(resumed))
+        self._unconfirmed = resumed, resumption.progress.id
+        if resumed.finished or not self._loop.sees_steps:
+            self._announce()
+        else:
+            self._sample = WeightSample(self._fw, self._loop.model)
         self._clock.restart()
+
+    def _announce(self) -> None:
+        if self._unconfirmed is not None:
+            (resumed, _), self._unconfirmed = self._unconfirmed, None
+            self._say(str(resumed))
 
     def _say(self, line: str) -> None:
         if self._settings.verbose and self._team.is_chief:
             print(f"kerchive: {line}", file=sys.stderr, flush=True)
 
+    def step_computed(self, logs: Any) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._live.model_was_built()
+        self._live.traced.note(tracing.TRAIN)
+        if self._unconfirmed is not None:
+            self._confirm(logs, *self._unconfirmed)
+        if self._awaiting_step is not None:
+            (checkpoint, name), self._awaiting_step = self._awaiting_step, None
+            digest = self._team.poll("train", self._sample.digest(logs), " ".join)
+            if self._journal is not None:
+                wait = not self._settings.background
+                self._journal.add_next_step(checkpoint, name, digest, wait=wait)
+
+    def _confirm(self, logs: Any, resumed: Resumed, checkpoint: str) -> None:
+        """Compare a resume's first step with the one that followed its checkpoint."""
+
+        def compare(sent: list[tuple[str, list[str]]]) -> tuple[bool | None, list[str]]:
+            assert self._journal is not None
+            expected, digest = self._journal.next_step(checkpoint), " ".join(d for d, _ in sent)
+            confirmed = None if expected is None else expected == digest
+            return confirmed, [reason for _, found in sent for reason in found]
+
+        own = self._sample.digest(logs), self._loop.reasons
+        confirmed, found = self._team.poll("train", own, compare)
+        reasons = tuple(dict.fromkeys([*resumed.reasons, *found]))
+        if confirmed is False and not reasons:
+            reasons = (_OTHER_STEP,)
+        resumed = dataclasses.replace(resumed, confirmed=confirmed, reasons=reasons)
+        self._on_resumed(resumed)
+        self._unconfirmed = resumed, checkpoint
+        self._announce()
+        # An edited script has had its warning.
+        if confirmed is False and not resumed.changes:
+            warnings.warn(str(resumed), CheckpointWarning, stacklevel=1)
+
     def step_ended(self, batch: int, logs: Any) -> None:
         position, length = self._position, self._loop.steps_in_epoch
-        earlier = position.step
-        position.step += (min(batch, length) if length else batch) - position.batch
-        position.batch, self._logs = batch, logs
-        is_due, must_exit = self._clock.look(is_writing=self._is_writing())
+        earlier, done = position.step, min(batch, length) if length else batch
+        # The epoch has started again if Keras has not heeded the position.
+        position.step += done - position.batch if batch > position.batch else done
+        position.batch, self._logs = batch, logs or {}
+        is_due, signal = self._look()
         self._is_owed |= is_due or self._settings.cadence.is_due_between(earlier, position.step)
-        if not (self._is_owed or must_exit):
+        if not (self._is_owed or signal):
             return
         self._loop.settle()
         # At an epoch's end, the same step has validation metrics as well.
-        if not (self._loop.model.stop_training or (length and batch >= length and not must_exit)):
-            self._save(logs or {})
-            if must_exit:
-                self._exit()
+        if not (self._loop.model.stop_training or (length and batch >= length and not signal)):
+            self._save(logs or {}, signal=signal)
+
+    def _look(self, *, now: bool = False) -> tuple[bool, int]:
+        """Whether it is time to save, and the signal that has come."""
+        is_due, signal = self._clock.look(is_writing=self._saver.is_writing(), now=now)
+        # Several workers learn of a failure at different steps, and so raise at the next save.
+        if self._saver.error is not None and self._team.size == 1 and not signal:
+            self._saver.raise_if_hopeless()
+        return is_due, signal
+
+    def validation_began(self) -> None:
+        self._live.traced.note(tracing.TEST)
+
+    def steps_ended(self) -> None:
+        self._live.traced.steps_ended()
 
     def epoch_ended(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         position, logs, keep = self._position, logs or {}, self._run.keep
         is_stopped = bool(self._loop.model.stop_training)
         is_cut_short = is_stopped and position.batch < (self._loop.steps_in_epoch or 0)
         position.epoch, position.batch = epoch + 1, 0
-        is_due, must_exit = self._clock.look(is_writing=self._is_writing(), now=True)
+        is_due, signal = self._look(now=True)
         is_last = is_stopped or position.epoch >= self._loop.epochs
         is_rated = bool(keep and keep.best and keep.monitor in logs)
         lacks_metric = bool(keep and keep.best) and not is_rated and self._would_have(logs)
         is_due = is_due or self._is_owed or self._settings.cadence.is_due_after(position.epoch)
         # Saves by steps or seconds would seldom meet a validation.
         is_due |= is_rated and self._settings.cadence.epochs is None
-        if is_due or is_last or must_exit or lacks_metric:
-            self._save(logs, is_last=is_last, is_cut_short=is_cut_short, prunes=not lacks_metric)
+        if is_due or is_last or signal or lacks_metric:
+            skipped = "a callback stopped the last epoch early, and its rest is skipped"
+            self._save(
+                logs,
+                signal=signal,
+                is_last=is_last,
+                prunes=not lacks_metric,
+                inexact=skipped if is_cut_short else "",
+            )
         if lacks_metric and keep is not None:
-            self._wait()
+            self._saver.finish()
             raise UsageError(
                 f"Keep monitors {keep.monitor!r}, but there are only {printable([*logs], 400)}. "
                 "Correct it and run again: the epoch is saved."
             )
-        if must_exit:
-            self._exit()
 
     def _would_have(self, logs: dict[str, Any]) -> bool:
         """Whether the monitored metric would be among these logs, if it existed."""
@@ -166,118 +262,139 @@ class Session:
             self._loop.validates and self._run.keep.monitor.startswith("val_")
         )
 
-    def _cargo(self, entries: dict[str, Any], mark: Mark | None) -> Cargo:
-        settings = self._settings
-        return Cargo(
-            self._loop.model,
-            dict(settings.state) | entries,
-            *(settings.metadata, settings.code, self._architecture, mark),
-            without_architecture=self._leave_architecture_out,
-        )
-
-    def _leave_architecture_out(self, error: UnsavableError) -> None:
-        self._architecture = False
-        warnings.warn(
-            "Checkpoints will hold the state without the architecture: they resume and restore, "
-            f"but do not load. {error}",
-            CheckpointWarning,
-            stacklevel=1,
-        )
-
     def _save(
         self,
         logs: dict[str, Any],
         *,
+        signal: int = 0,
         is_last: bool = False,
-        is_cut_short: bool = False,
         prunes: bool = True,
+        inexact: str = "",
     ) -> None:
+        """Take a checkpoint, and then obey `signal`. `inexact` says why it will not be exact."""
+        self._saver.wait()
+        self._settle_other_saves(is_urgent=bool(signal))
+        if not (signal or is_last):
+            self._saver.raise_if_hopeless()
         self._fw.layers.synchronise(self._loop.model)
-        position = dataclasses.replace(
-            self._position,
-            logs=_plain(logs) if self._position.batch else {},
-            data={} if is_cut_short else self._loop.data_state(),
-        )
-        entries, records = self._companions.take(frozen=is_last)
-        stored = Progress(position, randomness.of_all(self._fw), records, self._loop.epochs)
-        stored.is_stopped = bool(self._loop.model.stop_training)
-        if is_cut_short:
-            stored.reasons.append(
-                "a callback stopped the last epoch early, and its rest is skipped"
-            )
+        position = msgspec.structs.replace(self._position, logs={}, data=DataPosition())
+        if position.batch:
+            position.logs = _plain(logs)
+        if position.batch or not inexact:
+            position.data = self._loop.data_position()
+        stored, entries = self._live.take(position, copied=is_last)
+        stored.reasons += [inexact] if inexact else []
         numbers = {name: as_number(value) for name, value in logs.items()}
         metrics = {name: number for name, number in numbers.items() if number is not None}
         mark = self._run.mark(position.step, position.epoch + bool(position.batch), metrics)
-        self._publish(stored, entries, mark, prunes=prunes)
+        mark.origin = self._origin
+        self._saver.save(stored, entries, mark, prunes=prunes)
+        self._is_owed, self._saved_step = False, position.step
         if is_last:
             self._ending = Ending(self._fw, self._team, self._loop, stored, entries, mark)
-        self._is_owed = False
+        elif self._loop.sees_steps:
+            name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
+            self._awaiting_step = stored.id, name
+            self._sample = WeightSample(self._fw, self._loop.model)
         self._clock.restart()
+        if signal:
+            self._obey(signal)
+        elif not (is_last or self._saver.is_writing() or self._team.size > 1):
+            self._saver.raise_if_hopeless()
 
-    def _publish(self, stored: Progress, entries: dict[str, Any], mark: Mark, prunes: bool) -> None:
-        cargo = self._cargo({progress.KEY: stored.as_data(), **entries}, mark)
-        write = self._run.publish(
-            cargo, in_background=self._settings.background, prunes=prunes, after=self._drop_note
-        )
-        self._writing.append((write, mark))
-        self._is_writing()
+    def _settle_other_saves(self, *, is_urgent: bool) -> None:
+        """Raise the failure of a save that the user made in the background, as any save does."""
+        try:
+            with self._team.together("save a checkpoint"):
+                background.finish()
+        except KerchiveError as error:
+            if not is_urgent:
+                raise
+            print(f"kerchive: A save in the background failed: {error}", file=sys.stderr)
 
-    def _drop_note(self) -> None:
-        if self._has_note:
-            starting.end(self._run.folder.at)
-            self._has_note = False
+    def _obey(self, signal: int) -> None:
+        assert self._signals is not None
+        self._saver.wait()
+        self._announce()
+        what = f"step {self._position.step} on {signals.name_of(signal)}"
+        if self._saver.error is None:
+            self._say(f"Saved {what}.")
+        else:
+            failure = f"kerchive: Could not save {what}: {self._saver.error}"
+            print(failure, file=sys.stderr, flush=True)
+        self._signals.obey(signal, self._before_exit)
 
-    def _is_writing(self) -> bool:
-        """Also tells the callbacks of each checkpoint that has been committed since."""
-        while self._writing and self._writing[0][0].done():
-            write, mark = self._writing.pop(0)
-            if (report := write.peek()) is not None:
-                name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
-                saved: Saved = self._run.describe(Entry(name, mark, report.nbytes))
-                for callback in self._told:
-                    callback.on_checkpoint(saved)
-        return bool(self._writing)
+    def _before_exit(self) -> None:
+        if self._journal is not None:
+            self._journal.close(wait=True)
+        if self._loop.workers is not None:
+            self._loop.workers.kill()
 
-    def _wait(self) -> None:
-        background.finish()
-        self._is_writing()
-
-    def _exit(self) -> None:
-        assert self._termination is not None
-        self._wait()
-        self._say(f"Saved step {self._position.step} on SIGTERM.")
-        self._termination.exit()
+    def loading_failed(self, *, in_validation: bool) -> None:
+        """Save the last step that ended, if a signal or the death of a data worker is the cause."""
+        assert self._signals is not None
+        loop, position = self._loop, self._position
+        death = loop.workers.death if loop.workers is not None else None
+        if self._is_over or self._team.size > 1 or not (death or self._signals.pending):
+            return
+        if death is not None and (error := sys.exception()) is not None:
+            error.add_note(str(death))
+        is_inside = not in_validation and 0 < position.batch < (loop.steps_in_epoch or sys.maxsize)
+        if position.step != self._saved_step:
+            if position.batch and not is_inside:
+                position.epoch, position.batch = min(position.epoch + 1, loop.epochs - 1), 0
+            # Only on PyTorch is a batch loaded before the callbacks hear of its step.
+            is_exact = is_inside and death is not None and self._fw.backend == "torch"
+            inexact = "it was saved while the data had failed, and not at the end of a step"
+            self._save(self._logs, inexact="" if is_exact else inexact)
+        self._saver.wait()
+        if self._signals.pending:
+            self._obey(self._signals.pending)
 
     def training_ended(self) -> None:
-        assert self._termination is not None
         if self._position.step and self._ending is None and self._logs:
             # The data ran out, so no epoch was known to be the last.
             self._save({})
         elif self._ending is not None and self._ending.note_changes():
-            self._publish(self._ending.progress, self._ending.entries, self._ending.mark, True)
-        self._wait()
+            self._saver.wait()
+            ending, mark = self._ending, msgspec.structs.replace(self._ending.mark)
+            self._saver.save(ending.progress, ending.entries, mark, is_final=True)
+        self._saver.wait()
         with self._team.together("end training"):
-            must_exit = self._clock.look(is_writing=False, now=True)[1]
-        if must_exit:
-            self._exit()
-        self._close()
+            signal = self._clock.look(is_writing=False, now=True)[1]
+        if signal:
+            self._obey(signal)
+        self._saver.finish()
+        self._close(wait=True)
 
     def failed(self) -> None:
         if self._is_over:
             return
-        if not isinstance(error := sys.exception(), KeyboardInterrupt):
-            try:
-                background.finish()
-            except Exception as lost:
-                if error is not None and error is not lost:
-                    error.add_note(f"The last checkpoint also failed: {lost}")
-        self._close()
+        error = sys.exception()
+        is_patient = not isinstance(error, KeyboardInterrupt)
+        try:
+            lost = self._saver.last_failure() if is_patient else None
+            if error is not None and lost is not None and lost is not error:
+                error.add_note(f"The last checkpoint also failed: {lost}")
+        finally:
+            self._close(wait=is_patient)
 
-    def _close(self) -> None:
-        self._is_over, self._ending, self._resuming = True, None, None
+    def _close(self, *, wait: bool) -> None:
+        self._is_over, self._ending, self._found = True, None, None
         self._loop.detach()
-        if self._termination is not None:
-            self._termination.pass_on()
+        self._announce()
+        if self._journal is not None:
+            self._journal.close(wait=wait)
+        if self._has_begun:
+            self._live.traced.release()
+            # In mid-step, JAX's variables have no values.
+            with contextlib.suppress(KerchiveError):
+                self._fw.layers.synchronise(model := self._loop.model)
+                self._live.remember_how_left()
+                digest = WeightSample(self._fw, model).digest()
+                resuming.weights_left[model] = self._run.folder.name, digest
+        if self._signals is not None:
+            self._signals.pass_on()
 
 
 def _plain(logs: Any) -> Any:

@@ -1,41 +1,84 @@
-"""A note that shows the store to be writable, and how long appended logs were before the run."""
+"""Choose the checkpoint that a `fit` goes on from."""
 
 import contextlib
+import numbers
+from collections.abc import Callable
 
-import msgspec
-
-from kerchive.errors import NotFoundError
-from kerchive.frameworks.training.callbacks import CsvLog
-from kerchive.stores import Address
-
-_NAME = ".kerchive-start"
-_LONGEST = 1 << 20
-
-
-def begin(folder: Address, logs: list[CsvLog]) -> bool:
-    """Drop the rows of a try that died before its first checkpoint. True if the note stays."""
-    note, appended = folder.child(_NAME), [log for log in logs if log.appends]
-    sizes = _read(note) if appended else {}
-    for log in appended:
-        content = log.read()
-        if sizes.setdefault(log.filename, len(content)) < len(content):
-            log.rewrite(content[: sizes[log.filename]])
-    text = msgspec.json.encode(sizes)
-    with note.publish(len(text), overwrite=True, durable=False) as sink:
-        sink.write(text)
-    if not appended:
-        end(folder)
-    return bool(appended)
+from kerchive.api import background, places, sources
+from kerchive.api.reports import Saved
+from kerchive.api.run_directory import Entry
+from kerchive.api.sources import Found
+from kerchive.archive import Contents
+from kerchive.cluster import Team
+from kerchive.errors import ExistsError, NotFoundError, printable
+from kerchive.training.resuming import Resumption
+from kerchive.training.settings import Settings
 
 
-def end(folder: Address) -> None:
-    folder.child(_NAME).delete()
+def origin_of(settings: Settings, script_digest: str) -> str:
+    """What a run's checkpoints record of `resume_from=`, and of the settings that went with it."""
+    source = settings.resume_from
+    if source is None:
+        return ""
+    name = f"step {source}" if isinstance(source, numbers.Integral) else places.label(source)
+    return f"{name} {script_digest}"
 
 
-def _read(note: Address) -> dict[str, int]:
-    try:
-        with contextlib.closing(note.open()) as reader:
-            reader.read_into(0, [text := memoryview(bytearray(min(reader.size, _LONGEST)))])
-        return msgspec.json.decode(text, type=dict[str, int])
-    except (NotFoundError, msgspec.DecodeError):
-        return {}
+def find(
+    settings: Settings,
+    team: Team,
+    origin: str,
+    read: Callable[[Contents], Resumption],
+    is_model_finite: Callable[[], bool],
+) -> Found[Resumption] | None:
+    """The checkpoint, read but not yet restored. None if training starts afresh."""
+    run = settings.run
+    background.settle()
+    if not settings.resume:
+        if names := team.from_chief(run.directory.names):
+            raise ExistsError(
+                f"{run.folder.name} already has checkpoints, such as {printable(names[-1])}, and "
+                "resume=False would mix a new run with them. Call Run(url).clear() first, or use "
+                "another URL."
+            )
+        return None
+    if origin:
+        entries = team.from_chief(run.directory.newest_first, list[Entry])
+        latest = next((entry.mark.origin for entry in entries if entry.mark), "")
+        # The same script, started again, goes on with the branch that it began.
+        if latest != origin:
+            is_same_source = latest.rpartition(" ")[0] == origin.rpartition(" ")[0]
+            with contextlib.suppress(*([NotFoundError] if is_same_source else [])):
+                return _named(settings, team, read)
+    found = run.resume(team, read, is_model_finite)
+    # Whatever lies after it has diverged, or comes from a fit that this one is taking over from.
+    run.go_back(found.result.progress.position.step if found else -1, is_certain=True)
+    return found
+
+
+def _named(
+    settings: Settings, team: Team, read: Callable[[Contents], Resumption]
+) -> Found[Resumption]:
+    run, source = settings.run, settings.resume_from
+    if isinstance(source, numbers.Integral):
+        found = run.resume_at(team, int(source), read)
+    else:
+        options = None if isinstance(source, Saved) else _options_for(settings)
+        resumption = sources.use(team, source, options, read)
+        found = Found(resumption, "", {}, {})
+    mark = found.result.mark
+    is_own = team.from_chief(
+        lambda: mark is not None and mark.time in {m.time for m in run.directory.marks.values()}
+    )
+    # A checkpoint of another run shares no history with those that this folder holds.
+    run.go_back(found.result.progress.position.step if is_own else -1, is_certain=True)
+    return found
+
+
+def _options_for(settings: Settings) -> places.Options:
+    """The run's `storage_options`, if `resume_from=` lies on a store of the same kind."""
+    schemes = {
+        places.label(p).rpartition("://")[0]
+        for p in (settings.run.folder.url, settings.resume_from)
+    }
+    return settings.run.folder.options if len(schemes) == 1 else None

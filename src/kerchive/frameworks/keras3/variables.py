@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -37,6 +37,13 @@ class Keras3Variables(Variables):
                 "use `self.model` in a callback, which brings the variables up to date."
             )
         return value
+
+    def read_between_steps(self, model: Any, variables: Mapping[int, Any]) -> list[NDArray[Any]]:
+        # On JAX, `fit` holds the values, and handing all back to the variables is slow.
+        held = vars(model).get("_jax_state")
+        if held and not model._jax_state_synced:
+            return [self._backend.to_numpy(held["trainable_variables"][i]) for i in variables]
+        return super().read_between_steps(model, variables)
 
     def spec(self, variable: Any) -> Spec:
         if not self._is_keras(variable):

@@ -5,7 +5,8 @@ from types import FrameType
 from typing import Any
 
 from kerchive.frameworks.framework import Framework
-from kerchive.frameworks.training.loop import Listener, Loop, Position
+from kerchive.frameworks.training.loop import Listener, Loop
+from kerchive.frameworks.training.schema import Position
 
 __all__ = ["Listener", "Loop", "Position", "running_fit"]
 

@@ -1,7 +1,7 @@
 """Keras 2's `fit`."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 
 from kerchive.frameworks.framework import Framework
 from kerchive.frameworks.training import randomness
-from kerchive.frameworks.training.loop import GENERATOR, Loop, Position, is_tf_dataset
+from kerchive.frameworks.training.loop import GENERATOR, Loop, pipeline_of
+from kerchive.frameworks.training.own_state import OwnState
+from kerchive.frameworks.training.schema import DataPosition, Position
 from kerchive.frameworks.training.sequences import Watched
 from kerchive.frameworks.training.tf_graphs import Pipeline
 
@@ -28,16 +30,16 @@ class Keras2Loop(Loop):
         *("enumerate_epochs", "steps", "_adapter", "_dataset", "_initial_epoch"),
         *("_initial_step", "_inferred_steps", "_steps_per_epoch"),
     )
+    validation_feed_name = "_eval_data_handler"
+    fit_names = ("enumerate_epochs", "steps")
 
     def __init__(self, fw: Framework, frame: FrameType) -> None:
         super().__init__(fw, frame)
         found, adapter = frame.f_locals, self._feed._adapter
         self._options = {name: found[name] for name in _HANDLER_OPTIONS if name in found}
         self._kind = type(adapter).__name__
-        self._pipeline = Pipeline(found["x"]) if is_tf_dataset(found["x"]) else None
-        self._watched = None
-        if self._kind == "KerasSequenceAdapter":
-            self._watched = adapter._keras_sequence = Watched(adapter._keras_sequence)
+        self._pipeline: Pipeline | None = pipeline_of(found["x"])
+        self._watched: Watched | None = None
         self._first_epoch = self.initial_epoch
         self._length_at_first = self._feed._inferred_steps
         # The batches taken in each epoch, and Python's generator as the last one began.
@@ -49,9 +51,12 @@ class Keras2Loop(Loop):
     def steps_in_epoch(self) -> int | None:
         return self._feed._inferred_steps  # type: ignore[no-any-return]
 
-    def _install(self) -> None:
-        super()._install()
-        self.patch(self._feed, "enumerate_epochs", self._epochs)
+    def install(self, states: Mapping[str, OwnState]) -> None:
+        super().install(states)
+        if self._kind == "KerasSequenceAdapter":
+            self._watched = Watched(self.data["x"], states["x"])
+            self._private.write(self._feed._adapter, "_keras_sequence", self._watched)
+        self._private.patch(self._feed, "enumerate_epochs", self._epochs)
 
     def _epoch_began(self, epoch: int, logs: Any = None) -> None:
         if self._after_epoch_begin is None:
@@ -69,11 +74,14 @@ class Keras2Loop(Loop):
             self._guarded(self._list.on_train_batch_begin, *args)
             self._begun = randomness.packed(random.getstate())
 
-        self.patch(self._list, "on_train_batch_begin", begin)
+        self._private.patch(self._list, "on_train_batch_begin", begin)
 
     def _step_ended(self, last_batch: int, logs: Any = None) -> None:
         self._taken[-1] = last_batch + 1
         self._listener.step_ended(last_batch + 1, logs)
+
+    def _steps_per_execution(self) -> int:
+        return int(self._feed.step_increment) + 1
 
     def _element_spec(self) -> Any:
         return self._feed._dataset.element_spec
@@ -87,16 +95,14 @@ class Keras2Loop(Loop):
             f"steps_per_epoch={self._feed._steps_per_epoch}) on Keras 2"
         )
 
-    def data_state(self) -> dict[str, Any]:
-        return super().data_state() | {
-            "first epoch": self._first_epoch,
-            "taken": np.array(self._taken, np.int64),
-            "begun": self._begun,
-            "length": self._feed._inferred_steps,
-            "counter": int(self._fw.variables.read(self.model._train_counter)),
-            "seeds": self._pipeline.seeds if self._pipeline else [],
-            "sequence": self._watched.state() if self._watched is not None else None,
-        }
+    def data_position(self) -> DataPosition:
+        position = super().data_position()
+        position.first_epoch, position.taken = self._first_epoch, np.array(self._taken, np.int64)
+        position.begun, position.length = self._begun, self._feed._inferred_steps
+        position.counter = int(self._fw.variables.read(self.model._train_counter))
+        position.seeds = self._pipeline.seeds if self._pipeline else []
+        position.sequence = self._watched.state() if self._watched is not None else None
+        return position
 
     def _start_at(self, epoch: int) -> None:
         self._start = self._first_epoch = epoch
@@ -120,9 +126,10 @@ class Keras2Loop(Loop):
 
     def _resumed(self, epochs: Iterator[tuple[int, Any]], position: Position) -> tuple[int, Any]:
         feed, stored = self._feed, position.data
-        self._first_epoch, self._taken = stored["first epoch"], stored["taken"].tolist()
-        self._begun, feed._inferred_steps = stored["begun"], stored["length"]
-        self.model._train_counter.assign(stored["counter"])
+        self._first_epoch, self._taken = stored.first_epoch, stored.taken.tolist()
+        self._begun = stored.begun
+        self._private.write(feed, "_inferred_steps", stored.length)
+        self.model._train_counter.assign(stored.counter)
         feed._initial_epoch = position.epoch
         if self._pipeline is not None:
             iterator = self._into_dataset(epochs, self._pipeline, position)
@@ -151,7 +158,7 @@ class Keras2Loop(Loop):
             )
 
     def _into_dataset(self, epochs: Iterator[Any], pipeline: Pipeline, position: Position) -> Any:
-        self.reasons += pipeline.hazards(position.data["seeds"])
+        self.reasons += pipeline.hazards(position.data.seeds)
         earlier = self._taken[:-1] if position.batch else self._taken
         self._feed._initial_epoch -= len(earlier)
         is_restarted = self._feed._adapter.should_recreate_iterator()
@@ -161,7 +168,8 @@ class Keras2Loop(Loop):
         return iterator
 
     def _into_sequence(self, epochs: Iterator[Any], watched: Watched, position: Position) -> Any:
-        self.reasons += watched.rewind(position.data["sequence"])
+        assert position.data.sequence is not None
+        self.reasons += watched.rewind(position.data.sequence)
         is_shuffled = self._feed._adapter._shuffle_sequence
         has_workers = self._options["workers"] > 1 or self._options["use_multiprocessing"]
         if has_workers and (is_shuffled or watched.has_hooks()):
@@ -197,8 +205,8 @@ class Keras2Loop(Loop):
 
     def _enter_epoch(self, position: Position) -> None:
         feed = self._feed
-        if self._watched is not None:
-            self._watched.own.put(position.data["sequence"]["own"])
+        if self._watched is not None and position.data.sequence is not None:
+            self._watched.own.put(position.data.sequence.own)
 
         def rest() -> Iterator[int]:
             del vars(feed)["steps"]
@@ -207,13 +215,15 @@ class Keras2Loop(Loop):
             feed._initial_step = position.batch
             yield from feed.steps()
 
-        self.patch(feed, "steps", rest)
+        self._private.patch(feed, "steps", rest)
         self._listener.positioned()
 
-    def _replay_validation(self, count: int) -> None:
-        if not is_tf_dataset(self._validation):
-            return
-        pipeline, feed = Pipeline(self._validation), self.model._eval_data_handler
+    def _new_validation_feed(self) -> Any:
+        steps = self.options["validation_steps"]
+        return type(self._feed)(self.data["val_x"], steps_per_epoch=steps, model=self.model)
+
+    def _replay_validation(self, feed: Any, count: int) -> None:
+        pipeline = Pipeline(self.data["val_x"])
         for _ in range(count if pipeline.reshuffles else 0):
             for _, iterator in feed.enumerate_epochs():
                 _drop(iterator, pipeline.batches_to_replay(feed._inferred_steps or 2**62))

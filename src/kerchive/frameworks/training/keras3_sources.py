@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from kerchive.frameworks.framework import Framework
 from kerchive.frameworks.training import randomness
-from kerchive.frameworks.training.loop import GENERATOR
+from kerchive.frameworks.training.loop import GENERATOR, pipeline_of
 from kerchive.frameworks.training.own_state import OwnState
+from kerchive.frameworks.training.private_names import PrivateNames, unheeded
+from kerchive.frameworks.training.schema import Moment, Passes, SequenceState
 from kerchive.frameworks.training.sequences import Watched
 
 
@@ -36,66 +39,73 @@ def has_accelerator() -> bool:
 class Source:
     """Reads the batches that it skips, which serves for any adapter."""
 
-    def __init__(self, fw: Framework, feed: Any) -> None:
+    def __init__(self, fw: Framework, feed: Any, own: OwnState | None, reasons: list[str]) -> None:
         self._fw = fw
         self._feed = feed
         self._adapter = feed.data_adapter
         self._open = functools.partial(type(feed)._get_iterator, feed)
-        self._undo: list[Callable[[], object]] = []
-        self.reasons: list[str] = []
+        self._own = own
+        self.reasons = reasons
+        # What it patches holds until the next pass.
+        self._private = PrivateNames(reasons)
         # The batches taken in each pass, and the moments at which the last one was made and begun.
         self.passes: list[int] = []
-        self._opened: dict[str, Any] | None = None
-        self._begun: dict[str, Any] | None = None
+        self._opened: Moment | None = None
+        self._begun: Moment | None = None
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Get ready to follow the adapter. An AttributeError means that it is not as expected."""
 
     def open(self) -> Any:
-        self.end_skipping()
+        self._private.undo()
         self.passes.append(0)
         self._opened, self._begun = self._moment(), None
         return self._open()
-
-    def end_skipping(self) -> None:
-        while self._undo:
-            self._undo.pop()()
 
     def epoch_began(self) -> None:
         """A pass that the last epoch made is begun only now."""
         if self.passes and not self.passes[-1]:
             self._begun = self._moment()
 
-    def _moment(self) -> dict[str, Any]:
-        return {"epoch": getattr(self._adapter, "_epoch", None), "random": randomness.of_data()}
+    def _moment(self) -> Moment:
+        return Moment(getattr(self._adapter, "_epoch", None), randomness.of_data())
 
-    def _return_to(self, moment: dict[str, Any] | None) -> None:
+    def _return_to(self, moment: Moment | None) -> None:
         if moment is not None:
-            randomness.put_for_data(moment["random"])
-            self._set_epoch(moment["epoch"])
+            randomness.put_for_data(moment.random)
+            self._set_epoch(moment.epoch)
 
     def _set_epoch(self, epoch: int | None) -> None:
         if epoch is not None:
-            self._adapter._epoch = epoch
+            self._private.write(self._adapter, "_epoch", epoch)
 
-    def state(self) -> dict[str, Any]:
+    def _check_seeding(self, is_shuffled: bool) -> None:
+        """From Keras 3.16 on, an adapter seeds its shuffle by its own count of epochs."""
+        release = tuple(map(int, self._fw.version.split(".")[:2]))
+        if is_shuffled and release >= (3, 16) and not hasattr(self._adapter, "_epoch"):
+            self.reasons.append(unheeded(f"{type(self._adapter).__name__}._epoch"))
+
+    def state(self) -> Passes:
         epoch = getattr(self._adapter, "_epoch", None)
-        moments = {"opened": self._opened, "begun": self._begun}
-        return {"passes": np.array(self.passes, np.int64), "epoch": epoch, **moments}
+        return Passes(np.array(self.passes, np.int64), epoch, self._opened, self._begun)
 
-    def rewind(self, stored: dict[str, Any], *, is_over: bool, in_epoch: bool) -> Any:
+    def rewind(self, stored: Passes, *, is_over: bool, in_epoch: bool) -> Any:
         """Return the last pass's iterator, where it stood. `is_over`: it will not be read again."""
-        self.passes = stored["passes"].tolist()
-        self._opened, self._begun = stored["opened"], stored["begun"]
+        self.passes = stored.passes.tolist()
+        self._opened, self._begun = stored.opened, stored.begun
         self._replay(stored, is_over)
         iterator = None
         if not is_over:
             self._return_to(self._opened)
             iterator = self._resumed(self.passes[-1]) if self.passes[-1] else iter(self._open())
-        self._set_epoch(stored["epoch"])
+        self._set_epoch(stored.epoch)
         return iterator
 
-    def settle(self, stored: dict[str, Any]) -> None:
+    def settle(self, stored: Passes) -> None:
         """Called last, once Keras has begun the epoch again."""
 
-    def _replay(self, stored: dict[str, Any], is_over: bool) -> None:
+    def _replay(self, stored: Passes, is_over: bool) -> None:
         """Do what earlier passes did to the source."""
 
     def _resumed(self, taken: int) -> Any:
@@ -110,21 +120,12 @@ class Source:
     def drop(self, iterator: Any, batches: int) -> None:
         _drop(iterator, -(-batches // batches_per_item(self._fw, self._feed)))
 
-    def _override(self, owner: Any, name: str, replacement: Any) -> None:
-        """It holds until the next pass."""
-        fields = vars(owner)
-        if name in fields:
-            self._undo.append(functools.partial(fields.__setitem__, name, fields[name]))
-        else:
-            self._undo.append(functools.partial(fields.pop, name))
-        fields[name] = replacement
-
     def _reads_ahead(self) -> bool:
         return has_accelerator() if self._fw.backend == "jax" else self._fw.backend == "tensorflow"
 
 
 class _Generator(Source):
-    def _replay(self, stored: dict[str, Any], is_over: bool) -> None:
+    def _replay(self, stored: Passes, is_over: bool) -> None:
         self.reasons.append(GENERATOR)
 
     def _resumed(self, taken: int) -> Any:
@@ -133,13 +134,14 @@ class _Generator(Source):
 
 
 class _Unknown(Source):
-    def _replay(self, stored: dict[str, Any], is_over: bool) -> None:
+    def _replay(self, stored: Passes, is_over: bool) -> None:
         kind = type(self._adapter).__name__.removesuffix("Adapter")
         self.reasons.append(f"a {kind} may not repeat its order; use a PyDataset")
 
 
 class _Arrays(Source):
-    def _replay(self, stored: dict[str, Any], is_over: bool) -> None:
+    def _replay(self, stored: Passes, is_over: bool) -> None:
+        self._check_seeding(bool(self._adapter._shuffle))
         is_seeded = hasattr(self._adapter, "_epoch") or self._fw.backend != "tensorflow"
         if self._adapter._shuffle and not is_seeded:
             self.reasons.append(
@@ -159,26 +161,23 @@ class _Arrays(Source):
 
         later = original(lambda _, indices: indices, 0)
         _drop(later, taken)
-        self._override(self._adapter, "_get_iterator", rest_of)
+        self._private.patch(self._adapter, "_get_iterator", rest_of)
         return iter(self._open())
 
 
 class _TfData(Source):
-    def __init__(self, fw: Framework, feed: Any) -> None:
-        from kerchive.frameworks.training.tf_graphs import Pipeline
-
-        super().__init__(fw, feed)
-        self._pipeline = Pipeline(self._adapter._dataset)
+    def _prepare(self) -> None:
+        self._pipeline = pipeline_of(self._adapter._dataset)
 
     def open(self) -> Any:
         self._pipeline.mark_used()
         return super().open()
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"seeds": self._pipeline.seeds}
+    def state(self) -> Passes:
+        return replace(super().state(), seeds=self._pipeline.seeds)
 
-    def _replay(self, stored: dict[str, Any], is_over: bool) -> None:
-        self.reasons += self._pipeline.hazards(stored["seeds"])
+    def _replay(self, stored: Passes, is_over: bool) -> None:
+        self.reasons += self._pipeline.hazards(stored.seeds)
         if self._pipeline.reshuffles:
             for taken in self.passes if is_over else self.passes[:-1]:
                 self.drop(iter(self._open()), self._pipeline.batches_to_replay(taken))
@@ -208,9 +207,9 @@ class _Without:
 
 
 class _PyDataset(Source):
-    def __init__(self, fw: Framework, feed: Any) -> None:
-        super().__init__(fw, feed)
-        self._watched = self._adapter.py_dataset = Watched(self._adapter.py_dataset)
+    def _prepare(self) -> None:
+        assert self._own is not None
+        self._watched = self._adapter.py_dataset = Watched(self._adapter.py_dataset, self._own)
         self._workers = self._adapter.enqueuer
         self._is_finite = self._adapter.num_batches is not None
         self._has_leftovers = self._workers is not None and self._is_finite
@@ -218,19 +217,22 @@ class _PyDataset(Source):
             # Keras would serve what its first look at the data left, in a number that varies.
             self._workers.ready_queue.queue.clear()
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | self._watched.state()
+    def state(self) -> Passes:
+        sequence = self._watched.state()
+        return replace(super().state(), calls=sequence.calls, own=sequence.own)
 
-    def rewind(self, stored: dict[str, Any], *, is_over: bool, in_epoch: bool) -> Any:
+    def rewind(self, stored: Passes, *, is_over: bool, in_epoch: bool) -> Any:
         iterator = super().rewind(stored, is_over=is_over, in_epoch=in_epoch)
         self._watched.is_muted = in_epoch
         return iterator
 
-    def settle(self, stored: dict[str, Any]) -> None:
+    def settle(self, stored: Passes) -> None:
         self._watched.is_muted = False
 
-    def _replay(self, stored: dict[str, Any], is_over: bool) -> None:
-        self.reasons += self._watched.rewind(stored)
+    def _replay(self, stored: Passes, is_over: bool) -> None:
+        assert stored.own is not None
+        self.reasons += self._watched.rewind(SequenceState(stored.calls, stored.own))
+        self._check_seeding(self._adapter.shuffle and self._is_finite)
         if self._workers is not None and (is_over or not self.passes[-1]):
             self.reasons += self._watched.read_ahead_hazards([0])
         if self._has_leftovers and self._adapter.shuffle and not hasattr(self._adapter, "_epoch"):
@@ -263,7 +265,9 @@ class _PyDataset(Source):
         if self._workers is None:
             name = "_finite_generator" if self._is_finite else "_infinite_generator"
             load = self._watched.__getitem__
-            self._override(adapter, name, lambda: map(adapter._standardize_batch, map(load, order)))
+            self._private.patch(
+                adapter, name, lambda: map(adapter._standardize_batch, map(load, order))
+            )
         elif not self._is_finite:
             # What its first look at the data took is lost to Keras, and so to us.
             workers, waiting = self._workers, self._workers.ready_queue.queue
@@ -272,8 +276,8 @@ class _PyDataset(Source):
         else:
             left, whole = adapter.num_batches - len(skipped), adapter._finite_enqueuer_generator
             without = _Without(self._watched.dataset, skipped)
-            self._override(self._workers, "py_dataset", without)
-            self._override(
+            self._private.patch(self._workers, "py_dataset", without)
+            self._private.patch(
                 adapter, "_finite_enqueuer_generator", lambda: itertools.islice(whole(), left)
             )
         return iter(self._open())
@@ -295,28 +299,26 @@ class _Begun:
 
 
 class _DataLoader(Source):
-    def __init__(self, fw: Framework, feed: Any) -> None:
-        super().__init__(fw, feed)
+    _own: OwnState
+
+    def _prepare(self) -> None:
         self._loader = self._adapter._dataloader
-        own = OwnState.of_source(self._loader)
-        assert own is not None
-        self._own = own
 
-    def _moment(self) -> dict[str, Any]:
-        return super()._moment() | {"own": self._own.get()}
+    def _moment(self) -> Moment:
+        return replace(super()._moment(), own=self._own.get())
 
-    def _return_to(self, moment: dict[str, Any] | None) -> None:
+    def _return_to(self, moment: Moment | None) -> None:
         super()._return_to(moment)
         if moment is not None:
-            self._own.put(moment["own"])
+            self._own.put(moment.own)
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"own": self._own.get()}
+    def state(self) -> Passes:
+        return replace(super().state(), own=self._own.get())
 
-    def settle(self, stored: dict[str, Any]) -> None:
-        self.reasons += self._own.put(stored["own"])
+    def settle(self, stored: Passes) -> None:
+        self.reasons += self._own.put(stored.own)
 
-    def _replay(self, stored: dict[str, Any], is_over: bool) -> None:
+    def _replay(self, stored: Passes, is_over: bool) -> None:
         if self._loader.persistent_workers and len(self.passes) > (not is_over):
             # Only the first pass starts the workers, and draws their seed.
             iter(self._loader)
@@ -348,7 +350,7 @@ class _DataLoader(Source):
                 "Keras loads the DataLoader's batches ahead, and its dataset draws random numbers; "
                 "give it num_workers=1"
             )
-        self._override(self._adapter, "_dataloader", _Begun(self._loader, iterator))
+        self._private.patch(self._adapter, "_dataloader", _Begun(self._loader, iterator))
         return iter(self._open())
 
 
@@ -361,8 +363,8 @@ _SOURCES: dict[str, type[Source]] = {
 }
 
 
-def source_for(fw: Framework, feed: Any) -> Source:
+def source_for(fw: Framework, feed: Any, own: OwnState | None, reasons: list[str]) -> Source:
     try:
-        return _SOURCES.get(type(feed.data_adapter).__name__, _Unknown)(fw, feed)
+        return _SOURCES.get(type(feed.data_adapter).__name__, _Unknown)(fw, feed, own, reasons)
     except AttributeError:
-        return _Unknown(fw, feed)
+        return _Unknown(fw, feed, own, reasons)

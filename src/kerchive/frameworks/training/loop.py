@@ -1,43 +1,54 @@
 """What the loops of both Keras generations share: standing before and after all callbacks."""
 
+import contextlib
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, ClassVar, Protocol, Self
 
+from kerchive.errors import UsageError
 from kerchive.frameworks.framework import Framework
+from kerchive.frameworks.training import data_workers, own_state
 from kerchive.frameworks.training.own_state import OwnState
+from kerchive.frameworks.training.private_names import PrivateNames, unheeded
+from kerchive.frameworks.training.schema import DataPosition, Position
 
-
-@dataclass
-class Position:
-    # Batches trained in all.
-    step: int = 0
-    # The epoch under way, or else the next one.
-    epoch: int = 0
-    # Batches done in that epoch; 0 between epochs.
-    batch: int = 0
-    # The last step's logs, which Keras needs in order to end an epoch.
-    logs: dict[str, Any] = field(default_factory=dict)
-    data: dict[str, Any] = field(default_factory=dict)
+# The local variables of `fit` that hold its data, and the other arguments that decide its result.
+_DATA = ("x", "y", "sample_weight", "val_x", "val_y", "val_sample_weight")
+_OPTIONS = (
+    *("batch_size", "shuffle", "class_weight", "steps_per_epoch", "validation_split"),
+    *("validation_steps", "validation_batch_size", "validation_freq"),
+)
 
 
 class Listener(Protocol):
-    """Each method is called once every callback has seen the event."""
+    """Unless it says otherwise, each method is called once every callback has seen the event."""
 
-    def training_began(self) -> None: ...
+    def training_began(self) -> None:
+        """It must call `install`."""
 
     def positioned(self) -> None:
         """The loop is where `go_to` sent it, and Keras has made its resets."""
 
+    def step_computed(self, logs: Any) -> None:
+        """Called before any callback has seen the step."""
+
     def step_ended(self, batch: int, logs: Any) -> None: ...
+
+    def validation_began(self) -> None: ...
+
+    def steps_ended(self) -> None:
+        """Called before any callback has seen the epoch's end."""
 
     def epoch_ended(self, epoch: int, logs: dict[str, Any]) -> None: ...
 
     def training_ended(self) -> None: ...
+
+    def loading_failed(self, *, in_validation: bool) -> None:
+        """No batch has come, so the model is as the last step left it. `failed` follows."""
 
     def failed(self) -> None: ...
 
@@ -47,17 +58,24 @@ class _Token:
 
 
 class Loop:
+    """A running `fit`."""
+
     # The local variable of `fit` that feeds it, and the attributes of that which we use.
     feed_name: ClassVar[str]
     feed_attributes: ClassVar[tuple[str, ...]]
+    # The model's attribute that feeds a validation, and the names that the code of `fit` must use.
+    validation_feed_name: ClassVar[str]
+    fit_names: ClassVar[tuple[str, ...]]
+    sees_steps = True
 
     @classmethod
     def probe(cls, fw: Framework, frame: FrameType) -> Self | None:
         found = frame.f_locals
         is_known = (
-            all(name in found for name in ("callbacks", "epochs", "initial_epoch"))
+            all(name in found for name in ("callbacks", "epochs", "initial_epoch", "x"))
             and isinstance(getattr(found["callbacks"], "callbacks", None), list)
             and all(hasattr(found.get(cls.feed_name), name) for name in cls.feed_attributes)
+            and all(name in frame.f_code.co_names for name in cls.fit_names)
         )
         return cls(fw, frame) if is_known else None
 
@@ -69,16 +87,20 @@ class Loop:
         self._list = found["callbacks"]
         self._frame = id(frame), threading.get_ident()
         self._token = weakref.ref(found.setdefault("_kerchive_token", _Token()))
-        self._patched: list[tuple[Any, str]] = []
-        self._after_epoch_begin: Callable[[], None] | None = None
-        self._evaluations = self._evaluations_to_replay = 0
         self.epochs: int = found["epochs"]
         self.initial_epoch: int = found["initial_epoch"]
         self.validates = found.get("validation_data") is not None
-        self._validation = found.get("val_x")
-        self._validation_state = OwnState.of_source(self._validation)
+        self.data: dict[str, Any] = {name: found.get(name) for name in _DATA}
+        self.options: dict[str, Any] = {name: found.get(name) for name in _OPTIONS}
         # Why the run cannot go on bit for bit.
         self.reasons: list[str] = []
+        self._private = PrivateNames(self.reasons)
+        self._after_epoch_begin: Callable[[], None] | None = None
+        self._evaluations = self._evaluations_to_replay = 0
+        # Where `go_to` has sent the loop, until it has been seen there.
+        self._expected_epoch: int | None = None
+        self._expected_batch = 0
+        self.workers: data_workers.DataWorkers | None = None
 
     @property
     def callbacks(self) -> list[Any]:
@@ -88,24 +110,29 @@ class Loop:
     def steps_in_epoch(self) -> int | None:
         raise NotImplementedError
 
-    def is_running(self) -> bool:
-        frame = sys._current_frames().get(self._frame[1])
+    def _stack(self) -> list[FrameType] | None:
+        """The frames that `fit` has called. None if it is not running."""
+        inner, frame = [], sys._current_frames().get(self._frame[1])
         while frame is not None and id(frame) != self._frame[0]:
+            inner.append(frame)
             frame = frame.f_back
-        return frame is not None and frame.f_code.co_name == "fit" and self._token() is not None
+        is_running = frame is not None and frame.f_code.co_name == "fit"
+        return inner if is_running and self._token() is not None else None
+
+    def is_running(self) -> bool:
+        return self._stack() is not None
+
+    def is_waiting_for_data(self) -> bool:
+        return data_workers.is_loading(self._stack() or ())
 
     def when_gone(self, action: Callable[[], object]) -> None:
         if (token := self._token()) is not None:
             weakref.finalize(token, action).atexit = False
 
-    def patch(self, owner: Any, name: str, replacement: Any) -> None:
-        vars(owner)[name] = replacement
-        self._patched.append((owner, name))
-
     def detach(self) -> None:
-        while self._patched:
-            owner, name = self._patched.pop()
-            vars(owner).pop(name, None)
+        self._private.undo()
+        if self.workers is not None:
+            self.workers.release()
 
     def attach(self, listener: Listener) -> None:
         """Call this from `on_train_begin`, which is still going through the list."""
@@ -114,7 +141,6 @@ class Loop:
 
         def begin(logs: Any = None) -> None:
             self._list.callbacks.remove(last)
-            self._install()
             self._guarded(listener.training_began)
 
         last.on_train_begin = begin
@@ -127,42 +153,101 @@ class Loop:
             self._listener.failed()
             raise
 
-    def _follow(self, name: str, after: Callable[..., None]) -> None:
+    def _follow(
+        self, name: str, after: Callable[..., None], before: Callable[..., None] | None = None
+    ) -> None:
         original = getattr(self._list, name)
 
         def hook(*args: Any, **kwargs: Any) -> None:
             try:
+                if before is not None:
+                    before(*args, **kwargs)
                 original(*args, **kwargs)
                 after(*args, **kwargs)
             except BaseException:
                 self._listener.failed()
                 raise
 
-        self.patch(self._list, name, hook)
+        self._private.patch(self._list, name, hook)
 
-    def _install(self) -> None:
-        self._follow("on_epoch_begin", self._epoch_began)
-        self._follow("on_train_batch_end", self._step_ended)
+    def install(self, states: Mapping[str, OwnState]) -> None:
+        """Begin to follow `fit`. `states` are those of the sources in `data` that have any."""
+        listener, self._states = self._listener, states
+        self._first_shape = self._shape()
+        self._follow("on_epoch_begin", self._epoch_began, self._check_epoch)
+        self._follow("on_train_batch_end", self._step_ended, self._step_computed)
         self._follow("on_test_begin", self._validation_began)
-        self._follow("on_epoch_end", self._listener.epoch_ended)
-        self._follow("on_train_end", lambda logs=None: self._listener.training_ended())
+        self._follow("on_epoch_end", listener.epoch_ended, lambda *_, **__: listener.steps_ended())
+        self._follow("on_train_end", lambda logs=None: listener.training_ended())
+        self._watch_loading(self._feed, in_validation=False)
+        loaders = filter(own_state.is_loader, self.data.values())
+        has_workers = any(loader.num_workers for loader in loaders)
+        workers = data_workers.DataWorkers(self._fw, has_loader_workers=has_workers)
+        self.workers = workers
+        self.when_gone(workers.release)
+
+    def _watch_loading(self, feed: Any, *, in_validation: bool) -> None:
+        """Every back end asks for its batches inside this context of the feed's."""
+        if "catch_stop_iteration" in vars(feed) or not hasattr(feed, "catch_stop_iteration"):
+            return
+        original = feed.catch_stop_iteration
+
+        @contextlib.contextmanager
+        def watching() -> Iterator[None]:
+            try:
+                with original():
+                    yield
+            except BaseException as error:
+                frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+                try:
+                    if data_workers.is_loading(frames) or "IteratorGetNext" in str(error):
+                        self._listener.loading_failed(in_validation=in_validation)
+                finally:
+                    self._listener.failed()
+                raise
+
+        self._private.patch(feed, "catch_stop_iteration", watching)
+
+    def _check_epoch(self, epoch: int, logs: Any = None) -> None:
+        expected, self._expected_epoch = self._expected_epoch, None
+        if expected is None:
+            self._expected_batch = 0
+        elif epoch != expected:
+            raise UsageError(
+                f"The run goes on after epoch {expected}, but fit began after epoch {epoch}: "
+                f"{unheeded('its private attributes')}, or pass initial_epoch={expected} to fit. "
+                "Nothing was trained or saved."
+            )
 
     def _epoch_began(self, epoch: int, logs: Any = None) -> None:
         action, self._after_epoch_begin = self._after_epoch_begin, None
         if action is not None:
             action()
 
+    def _step_computed(self, last_batch: int, logs: Any = None) -> None:
+        if self._expected_batch:
+            if not 0 <= last_batch - self._expected_batch < self._steps_per_execution():
+                self.reasons.append(unheeded("the position in an epoch"))
+            self._expected_batch = 0
+        self._listener.step_computed(logs)
+
+    def _steps_per_execution(self) -> int:
+        raise NotImplementedError
+
     def _step_ended(self, last_batch: int, logs: Any = None) -> None:
         self._listener.step_ended(last_batch + 1, logs)
 
     def _validation_began(self, logs: Any = None) -> None:
+        if (feed := getattr(self.model, self.validation_feed_name, None)) is not None:
+            self._watch_loading(feed, in_validation=True)
         count, self._evaluations_to_replay = self._evaluations_to_replay, 0
-        if count:
-            self._replay_validation(count)
+        if count and is_tf_dataset(self.data["val_x"]):
+            self._replay_validation(feed, count)
         self._evaluations += 1
+        self._listener.validation_began()
 
-    def _replay_validation(self, count: int) -> None:
-        """Bring a validation set that reshuffles to where `count` evaluations left it."""
+    def _replay_validation(self, feed: Any, count: int) -> None:
+        """Bring a tf.data pipeline that reshuffles to where `count` evaluations left it."""
         raise NotImplementedError
 
     def _sit_out_one_step(self, answer: Callable[..., Any]) -> None:
@@ -195,20 +280,13 @@ class Loop:
     def _element_spec(self) -> Any:
         raise NotImplementedError
 
-    def data_state(self) -> dict[str, Any]:
-        return {
-            "shape": self._shape(),
-            "evaluations": self._evaluations,
-            "validation": self._validation_state and self._validation_state.get(),
-            "validation seeds": self._seeds_of_validation(),
-        }
-
-    def _seeds_of_validation(self) -> list[int]:
-        if not is_tf_dataset(self._validation):
-            return []
-        from kerchive.frameworks.training import tf_graphs
-
-        return tf_graphs.Pipeline(self._validation).seeds
+    def data_position(self) -> DataPosition:
+        position = DataPosition(self._first_shape, evaluations=self._evaluations)
+        if "val_x" in self._states:
+            position.validation = self._states["val_x"].get()
+        if pipeline := pipeline_of(self.data["val_x"]):
+            position.validation_seeds = pipeline.seeds
+        return position
 
     def _shape(self) -> str:
         """What a position in the data depends on, in words."""
@@ -216,24 +294,44 @@ class Loop:
 
     def go_to(self, position: Position) -> None:
         """Have `fit` go on from `position`. Other data moves that to its epoch's start."""
-        stored = position.data
-        if position.epoch >= self.epochs or not stored:
+        stored, shape = position.data, self._first_shape
+        self._expected_epoch = position.epoch
+        if position.epoch >= self.epochs or not stored.shape:
             self._start_at(position.epoch)
             return
-        if stored["shape"] != self._shape():
-            self.reasons.append(f"the data was {stored['shape']}, and is now {self._shape()}")
+        if stored.shape != shape:
+            self.reasons.append(f"the data was {stored.shape}, and is now {shape}")
             position.batch = 0
             self._start_at(position.epoch)
             return
-        self._evaluations = self._evaluations_to_replay = stored["evaluations"]
-        if self._validation_state is not None and stored["validation"] is not None:
-            self.reasons += self._validation_state.put(stored["validation"])
-        if is_tf_dataset(self._validation):
-            from kerchive.frameworks.training import tf_graphs
-
-            pipeline = tf_graphs.Pipeline(self._validation, "validation dataset")
-            self.reasons += pipeline.hazards(stored["validation seeds"])
+        self._expected_batch = position.batch
+        self._evaluations = self._evaluations_to_replay = stored.evaluations
+        if "val_x" in self._states:
+            self.reasons += self._states["val_x"].put(stored.validation)
+        if validation := pipeline_of(self.data["val_x"], "validation dataset"):
+            self.reasons += validation.hazards(stored.validation_seeds)
+            training = pipeline_of(self.data["x"])
+            if training and stored.evaluations and training.shares_shuffle_with(validation):
+                self._replay_shared_shuffle(training, validation)
         self._seek(position)
+
+    def _replay_shared_shuffle(self, training: Any, validation: Any) -> None:
+        """Each validation has moved the training data's order on, so that must be done first."""
+        if (
+            training.restarts_shuffle
+            or validation.restarts_shuffle
+            or self.options["steps_per_epoch"]
+        ):
+            self.reasons.append(
+                "the dataset and the validation dataset share a shuffle, and read it at the same "
+                "time; split the data first, and shuffle afterwards"
+            )
+            return
+        count, self._evaluations_to_replay = self._evaluations_to_replay, 0
+        self._replay_validation(self._new_validation_feed(), count)
+
+    def _new_validation_feed(self) -> Any:
+        raise NotImplementedError
 
     def _start_at(self, epoch: int) -> None:
         """Begin with `epoch`, and with the data as it is."""
@@ -246,6 +344,15 @@ class Loop:
 def is_tf_dataset(source: Any) -> bool:
     tf = sys.modules.get("tensorflow")
     return bool(tf and isinstance(source, tf.data.Dataset | tf.distribute.DistributedDataset))
+
+
+def pipeline_of(source: Any, name: str = "dataset") -> Any:
+    """The `Pipeline` of a tf.data source, or else None. Only the first imports TensorFlow."""
+    if not is_tf_dataset(source):
+        return None
+    from kerchive.frameworks.training.tf_graphs import Pipeline
+
+    return Pipeline(source, name)
 
 
 GENERATOR = (

@@ -1,16 +1,20 @@
 """A loop that is seen through a callback's public hooks alone, and so between epochs alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerchive.frameworks.framework import Framework
-from kerchive.frameworks.training.loop import Listener, Loop, Position
+from kerchive.frameworks.training.loop import Listener, Loop
+from kerchive.frameworks.training.own_state import OwnState
+from kerchive.frameworks.training.schema import DataPosition, Position
 
 _NO_LIMIT = 2**62
 
 
 class PublicLoop(Loop):
     """It cannot move the loop's counter, so it counts for itself, and stops the loop in time."""
+
+    sees_steps = False
 
     def __init__(self, fw: Framework, model: Any, params: dict[str, Any]) -> None:
         self._fw, self.model = fw, model
@@ -19,6 +23,7 @@ class PublicLoop(Loop):
         self._undo: list[Callable[[], object]] = []
         self.epochs = params.get("epochs") or _NO_LIMIT
         self.validates = True
+        self.data, self.options, self.workers = {}, {}, None
         self.reasons = [
             "the loop is not one that kerchive knows, so its epoch numbers, its data and its other "
             "callbacks start again; use Keras's own fit, or kerchive.Run"
@@ -36,12 +41,18 @@ class PublicLoop(Loop):
         # With no step boundary in sight, SIGTERM is better left alone than held for an epoch.
         return False
 
+    def is_waiting_for_data(self) -> bool:
+        return False
+
     def when_gone(self, action: Callable[[], object]) -> None:
         action()
 
     def attach(self, listener: Listener) -> None:
         self._listener = listener
         self._guarded(listener.training_began)
+
+    def install(self, states: Mapping[str, OwnState]) -> None:
+        pass
 
     def detach(self) -> None:
         pass
@@ -52,8 +63,8 @@ class PublicLoop(Loop):
     def build(self) -> None:
         pass
 
-    def data_state(self) -> dict[str, Any]:
-        return {}
+    def data_position(self) -> DataPosition:
+        return DataPosition()
 
     def go_to(self, position: Position) -> None:
         self._epoch, position.batch = position.epoch, 0

@@ -7,6 +7,7 @@ import msgspec
 
 from kerchive.frameworks.training import randomness
 from kerchive.frameworks.training.own_state import OwnState
+from kerchive.frameworks.training.schema import SequenceState
 
 _HOOKS = {"b": "on_epoch_begin", "e": "on_epoch_end"}
 
@@ -14,9 +15,9 @@ _HOOKS = {"b": "on_epoch_begin", "e": "on_epoch_end"}
 class Watched:
     """Stands between Keras and the dataset."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, own: OwnState) -> None:
         self.dataset = dataset
-        self.own = OwnState(dataset)
+        self.own = own
         self.is_muted = False
         # Each call of a hook, with the earlier state of the global generators that it drew from.
         self._calls: list[tuple[str, dict[str, bytes]]] = []
@@ -48,25 +49,24 @@ class Watched:
     def _call(self, hook: str) -> None:
         if self.is_muted:
             return
-        is_logged = self._defines(hook) and not OwnState.speaks_for_itself(self.dataset)
+        has_own_methods = hasattr(self.dataset, "get_state") and hasattr(self.dataset, "set_state")
+        is_logged = self._defines(hook) and not has_own_methods
         before = randomness.of_data() if is_logged else {}
         getattr(self.dataset, _HOOKS[hook])()
         if is_logged:
             after = randomness.of_data()
             self._calls.append((hook, {n: s for n, s in before.items() if s != after[n]}))
 
-    def state(self) -> dict[str, Any]:
-        return {"calls": msgspec.msgpack.encode(self._calls), "own": self.own.get()}
+    def state(self) -> SequenceState:
+        return SequenceState(msgspec.msgpack.encode(self._calls), self.own.get())
 
-    def rewind(self, stored: dict[str, Any]) -> list[str]:
+    def rewind(self, stored: SequenceState) -> list[str]:
         """Returns what could not be brought back."""
-        self._calls = msgspec.msgpack.decode(
-            stored["calls"], type=list[tuple[str, dict[str, bytes]]]
-        )
+        self._calls = msgspec.msgpack.decode(stored.calls, type=list[tuple[str, dict[str, bytes]]])
         for hook, generators in self._calls:
             randomness.put_for_data(generators)
             getattr(self.dataset, _HOOKS[hook])()
-        return self.own.put(stored["own"])
+        return self.own.put(stored.own)
 
     def read_ahead_hazards(self, indices: Iterable[int]) -> list[str]:
         """Batches that were loaded early have used up random numbers that no step has seen."""

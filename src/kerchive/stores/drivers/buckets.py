@@ -51,9 +51,12 @@ class BucketDriver(Driver):
         self.fs = fs
         self.bucket = bucket
         self.calls = calls
+        self._has_answered = False
 
     def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
-        return self.calls.result(self.start(coroutine))
+        result = self.calls.result(self.start(coroutine))
+        self._has_answered = True
+        return result
 
     def start(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
         async def translated() -> Result:
@@ -80,8 +83,8 @@ class BucketDriver(Driver):
 
     @contextlib.contextmanager
     def upload(self, path: str, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
-        # Asked in any case, since some servers make a bucket that a write names.
-        if self._exists(path) and not overwrite:
+        # Some servers make a bucket that a write names, so a write is never the first request.
+        if not (overwrite and self._has_answered) and self._exists(path) and not overwrite:
             raise FileExistsError(path)
         parts = _Parts(self, self.new_upload(path, size, overwrite=overwrite), size)
         try:

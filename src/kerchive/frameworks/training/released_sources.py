@@ -1,0 +1,76 @@
+"""Restore a data source from the form that the first release stored: one dict for each part."""
+
+import random
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+_SAMPLED = 64
+
+
+def put(source: Any, stored: list[dict[str, Any]]) -> list[str]:
+    """Returns the attributes that could not be brought back, as `Class.name`."""
+    parts = [source]
+    if not hasattr(source, "on_epoch_end"):
+        inner = getattr(source.batch_sampler, "sampler", None)
+        parts += (source.sampler, source.batch_sampler, inner, source.dataset)
+    differing: list[str] = []
+    for part, state in zip((p for p in parts if hasattr(p, "__dict__")), stored, strict=False):
+        if "own" not in state:
+            names = _put_attributes(part, state)
+        elif callable(getattr(part, "set_state", None)):
+            part.set_state(state["own"])
+            names = []
+        else:
+            names = ["set_state"]
+        differing += (f"{type(part).__name__}.{name}" for name in names)
+    return differing
+
+
+def _put_attributes(part: Any, state: dict[str, Any]) -> list[str]:
+    fields, differing = vars(part), []
+    for name, number in state["numbers"].items():
+        if not callable(getattr(part, name, None)) and not name.startswith("__"):
+            fields[name] = number
+    for name, raw in state["generators"].items():
+        if not _put_generator(fields.get(name), raw):
+            differing.append(name)
+    for name, order in state["orders"].items():
+        if name not in fields or callable(fields[name]):
+            differing.append(name)
+        else:
+            fields[name] = order.tolist() if isinstance(fields[name], list) else order.copy()
+    for name, digest in state["digests"].items():
+        if xxhash.xxh3_64_hexdigest(_sample(fields.get(name))) != digest:
+            differing.append(name)
+    return differing
+
+
+def _put_generator(generator: Any, raw: bytes) -> bool:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = msgspec.json.decode(raw)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(msgspec.json.decode(raw))
+    elif isinstance(generator, random.Random):
+        generator.setstate(msgspec.json.decode(raw, type=tuple[int, tuple[int, ...], float | None]))
+    elif type(generator).__module__.startswith("torch"):
+        import torch
+
+        generator.set_state(torch.tensor(np.frombuffer(raw, np.uint8)))
+    else:
+        return False
+    return True
+
+
+def _sample(value: Any, depth: int = 2) -> bytes:
+    if isinstance(value, str | bytes | int | float | np.generic):
+        return repr(value).encode()
+    if type(value).__module__.startswith("pandas") and hasattr(value, "index"):
+        value = np.asarray(value.index)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return bytes(value.flat[:: value.size // (16 * _SAMPLED) or 1].tobytes())
+    if depth and isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1):
+        return b",".join(_sample(v, depth - 1) for v in value[:: len(value) // _SAMPLED or 1])
+    return b""

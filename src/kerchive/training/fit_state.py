@@ -1,0 +1,81 @@
+"""All that a checkpoint takes from a running `fit`: the model, the data and the callbacks."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kerchive.capture.object_graph import ObjectGraph, Subject
+from kerchive.capture.tracking import Tracker
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import STATEFUL
+from kerchive.frameworks.training import Loop, Position, randomness
+from kerchive.frameworks.training.own_state import OwnState, has_own_state
+from kerchive.training import script
+from kerchive.training.companions import Companions
+from kerchive.training.progress import Progress
+from kerchive.training.script import Script
+from kerchive.training.tracing import TracedSettings
+
+
+class FitState:
+    """Make it once every callback has seen training begin. It follows what changes from then on."""
+
+    def __init__(
+        self,
+        fw: Framework,
+        loop: Loop,
+        checkpoint: Any,
+        state: Mapping[str, Any],
+        metadata: Any,
+        rename: Mapping[str, str],
+    ) -> None:
+        self._fw, self._loop, self._rename = fw, loop, dict(rename)
+        sources = {name: source for name, source in loop.data.items() if has_own_state(source)}
+        if sources.get("val_x") is sources.get("x"):
+            sources.pop("val_x", None)
+        # Each object is followed from one root alone. Those in state= are restored as they are.
+        roots = [checkpoint, checkpoint.run, *loop.callbacks, *sources.values()]
+        roots += (state, *state.values())
+        self._outside = {id(root): type(root).__name__ for root in roots}
+        self.model = Tracker(fw, loop.model, Subject.MODEL, dict(self._outside))
+        self._note_parts_of_model()
+        self.sources = {n: Tracker(fw, s, Subject.DATA, self._outside) for n, s in sources.items()}
+        self.source_states = {name: OwnState(tracker) for name, tracker in self.sources.items()}
+        others = [callback for callback in loop.callbacks if callback is not checkpoint]
+        self.companions = Companions(fw, others, self._outside)
+        self.traced = TracedSettings(fw, loop.model, self.model)
+        self.script = Script(fw, loop, metadata)
+        self.script.add(script.MODEL, self.model)
+        for name, tracker in self.sources.items():
+            self.script.add(name, tracker)
+        self.script.add_callbacks([companion.tracker for companion in self.companions.all])
+
+    def _note_parts_of_model(self) -> None:
+        graph = ObjectGraph(self._fw, self._loop.model, Subject.MODEL, {})
+        for path, slot in graph.slots().items():
+            if slot.access.is_walked and self._fw.objects.role(slot.value) in STATEFUL:
+                self._outside.setdefault(id(slot.value), "/".join(map(str, ("model", *path))))
+
+    def model_was_built(self) -> None:
+        """TensorFlow makes a model's parts in its first step."""
+        if self._fw.backend == "tensorflow":
+            self.model.add_new_slots()
+            self._note_parts_of_model()
+
+    def take(self, position: Position, *, copied: bool) -> tuple[Progress, dict[str, Any]]:
+        """The progress, and the callbacks' entries. `copied`: later changes do not reach them."""
+        model = self._loop.model
+        entries, records = self.companions.take(copied=copied)
+        progress = Progress(position, randomness.of_all(self._fw), records, self._loop.epochs)
+        progress.is_stopped = bool(getattr(model, "stop_training", False))
+        progress.id, progress.script = os.urandom(8).hex(), self.script.packed()
+        progress.model, progress.renamed = self.model.state(), self._rename
+        progress.traced = self.traced.settings()
+        progress.reasons += self.traced.reasons()
+        return progress, entries
+
+    def remember_how_left(self) -> None:
+        companions = (companion.tracker for companion in self.companions.all)
+        for tracker in (self.model, *self.sources.values(), *companions):
+            if tracker.subject is not Subject.CALLBACK or self.script.has(tracker):
+                script.remember_how_left(tracker)

@@ -1,0 +1,44 @@
+"""The digest of one step's outcome, by which a resume is compared with the run that it goes on."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from kerchive import frameworks
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role
+
+# Few and small, so that reading them takes well under a millisecond, from a GPU too.
+_MOST_VARIABLES = 6
+_MOST_ELEMENTS = 1 << 16
+
+
+class WeightSample:
+    """A few of a model's trainable variables, spread over its depth."""
+
+    def __init__(self, fw: Framework, model: Any) -> None:
+        self._fw, self._model = fw, model
+        variables = list(model.trainable_variables)
+        small = [
+            index
+            for index, variable in enumerate(variables)
+            if fw.objects.role(variable) is Role.VARIABLE
+            and None not in tuple(variable.shape)
+            and math.prod(variable.shape) <= _MOST_ELEMENTS
+            and not fw.variables.is_sharded(variable)
+        ]
+        stride = -(-len(small) // _MOST_VARIABLES) or 1
+        self._variables = {index: variables[index] for index in small[::-1][::stride]}
+
+    def digest(self, logs: Any = None) -> str:
+        """A digest of these variables and of a step's logs, which depend on all the others."""
+        found = xxhash.xxh3_64()
+        for array in self._fw.variables.read_between_steps(self._model, self._variables):
+            found.update(array.tobytes())
+        for name in sorted(logs) if isinstance(logs, dict) else ():
+            value = np.asarray(frameworks.as_numpy(logs[name]))
+            if not value.dtype.hasobject:
+                found.update(value.tobytes())
+        return found.hexdigest()

@@ -1,0 +1,137 @@
+"""Write the checkpoints of one `fit`, and decide which failures end it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from kerchive.api import background
+from kerchive.api.publishing import Cargo
+from kerchive.api.reports import SaveReport
+from kerchive.api.run_directory import Entry
+from kerchive.errors import (
+    CheckpointWarning,
+    ClusterError,
+    KerchiveError,
+    TakenOverError,
+    UnsavableError,
+)
+from kerchive.frameworks.training import schema
+from kerchive.snapshot.manifest import Mark
+from kerchive.training import progress
+from kerchive.training.progress import Progress
+from kerchive.training.settings import Settings
+
+
+def _is_passing(error: BaseException) -> bool:
+    """Whether a later save may succeed where this one has failed."""
+    return isinstance(error, KerchiveError) and not isinstance(error, TakenOverError | ClusterError)
+
+
+class Saver:
+    """On several workers, all see the same failures, but in the background not at the same time."""
+
+    def __init__(
+        self, settings: Settings, model: Any, callbacks: list[Any], check_owner: Callable[[], None]
+    ) -> None:
+        self._settings, self._run, self._model = settings, settings.run, model
+        self._told = [callback for callback in callbacks if hasattr(callback, "on_checkpoint")]
+        self._check_owner = check_owner
+        self._architecture = settings.architecture
+        self._writing: list[tuple[background.Write[SaveReport], Mark]] = []
+        self._failures = 0
+        # The failure of the latest save that has ended, if it failed.
+        self.error: BaseException | None = None
+
+    def cargo(self, entries: dict[str, Any], mark: Mark | None) -> Cargo:
+        settings = self._settings
+        return Cargo(
+            self._model,
+            dict(settings.state) | entries,
+            *(settings.metadata, settings.code, self._architecture, mark),
+            without_architecture=self._leave_architecture_out,
+        )
+
+    def _leave_architecture_out(self, error: UnsavableError) -> None:
+        self._architecture = False
+        warnings.warn(
+            "Checkpoints will hold the state without the architecture: they resume and restore, "
+            f"but do not load. {error}",
+            CheckpointWarning,
+            stacklevel=1,
+        )
+
+    def save(
+        self,
+        stored: Progress,
+        entries: dict[str, Any],
+        mark: Mark,
+        *,
+        prunes: bool = True,
+        is_final: bool = False,
+    ) -> None:
+        """Start a write. Its failure is a warning for now, and `raise_if_hopeless` sees to more."""
+        try:
+            write = self._run.publish(
+                self.cargo({progress.KEY: schema.as_data(stored), **entries}, mark),
+                in_background=self._settings.background,
+                prunes=prunes,
+                check_owner=self._check_owner,
+                on_failure=lambda error: self._warn(mark.step, error),
+                is_final=is_final,
+            )
+        except KerchiveError as error:
+            self._count(error)
+            self._warn(mark.step, error)
+            return
+        self._writing.append((write, mark))
+        self.is_writing()
+
+    def _warn(self, step: int, error: BaseException) -> None:
+        if _is_passing(error):
+            warnings.warn(
+                f"The checkpoint of step {step} failed. Training goes on, unless it is the last or "
+                f"{self._settings.max_failures} fail in a row. {error}",
+                CheckpointWarning,
+                stacklevel=1,
+            )
+
+    def _count(self, error: BaseException) -> None:
+        self._failures, self.error = self._failures + 1, error
+
+    def is_writing(self) -> bool:
+        """Also tells the callbacks of each checkpoint that has been committed since."""
+        while self._writing and self._writing[0][0].done():
+            write, mark = self._writing.pop(0)
+            if (error := write.exception()) is not None:
+                self._count(error)
+                continue
+            self._failures, self.error = 0, None
+            name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
+            saved = self._run.describe(Entry(name, mark, write.result().nbytes))
+            for callback in self._told:
+                callback.on_checkpoint(saved)
+        return bool(self._writing)
+
+    def wait(self) -> None:
+        for write, _ in self._writing:
+            write.exception()
+        self.is_writing()
+
+    def raise_if_hopeless(self) -> None:
+        if self.error is None:
+            return
+        if not _is_passing(self.error):
+            raise self.error
+        if self._failures >= self._settings.max_failures:
+            self.error.add_note(f"{self._failures} checkpoints in a row have failed.")
+            raise self.error
+
+    def finish(self) -> None:
+        """Wait for the last save, and raise its failure."""
+        self.wait()
+        if self.error is not None:
+            raise self.error
+
+    def last_failure(self) -> BaseException | None:
+        """Wait for the write under way, and tell no callback of it."""
+        return self._writing[-1][0].exception() if self._writing else None

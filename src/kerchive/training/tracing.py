@@ -1,0 +1,128 @@
+"""A compiled step keeps the attributes that it was traced with, whatever a callback sets later.
+
+So a resumed `fit` must trace its steps with those earlier values, to compute what the first did.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kerchive.capture import digests
+from kerchive.capture.object_graph import Kind, Slot
+from kerchive.capture.tracking import Tracker
+from kerchive.frameworks import Framework
+from kerchive.frameworks.training.schema import Path
+
+TRAIN, TEST = "train_function", "test_function"
+
+
+class TracedSettings:
+    """For a model's step functions, the attributes that had changed when each was traced."""
+
+    def __init__(self, fw: Framework, model: Any, tracker: Tracker) -> None:
+        self._fw, self._model, self._tracker = fw, model, tracker
+        # PyTorch's compiler checks attributes at each call.
+        self._is_compiled = fw.backend != "torch" and not getattr(model, "run_eagerly", False)
+        self._functions: dict[str, Any] = {}
+        self._settings: dict[str, dict[Path, Any]] = {}
+        self._originals: dict[str, Any] = {}
+        # A batch of a new shape is traced anew, and most shapes have come by the end of an epoch.
+        self._is_first_epoch = False
+        self._unsure: set[Path] = set()
+
+    def _changed(self) -> dict[Path, Any]:
+        return self._tracker.changed_data(self._tracker.slots())
+
+    def note(self, name: str) -> None:
+        """Call this as a function runs. A callback may have had Keras make a new one."""
+        function = vars(self._model).get(name)
+        if self._is_compiled and function is not self._functions.get(name):
+            self._functions[name], self._settings[name] = function, self._changed()
+            self._is_first_epoch |= name == TRAIN
+
+    def steps_ended(self) -> None:
+        self._check()
+        self._is_first_epoch = False
+
+    def _check(self) -> None:
+        if self._is_first_epoch and vars(self._model).get(TRAIN) is self._functions[TRAIN]:
+            sides = [self._changed(), self._settings[TRAIN]]
+            first, second = ({p: digests.of(self._fw, v) for p, v in s.items()} for s in sides)
+            self._unsure.update(path for path, _ in first.items() ^ second.items())
+
+    def settings(self) -> dict[str, dict[Path, Any]]:
+        fields = vars(self._model)
+        return {n: s for n, s in self._settings.items() if fields.get(n) is self._functions[n]}
+
+    def reasons(self) -> list[str]:
+        self._check()
+        return [
+            f"{self._tracker.label(path)} changes between steps, and a compiled step may hold any "
+            "of its values; keep it in a variable, or compile with run_eagerly=True"
+            for path in sorted(self._unsure, key=str)[:1]
+        ]
+
+    def put(self, stored: dict[str, dict[Path, Any]]) -> None:
+        """Have each function see the attributes that it was traced with, whenever it is called."""
+        for name in stored.keys() & {TRAIN, TEST} if self._is_compiled else ():
+            getattr(self._model, f"make_{name}")()
+            self._originals[name] = vars(self._model)[name]
+            self._settings[name] = stored[name]
+            self._functions[name] = vars(self._model)[name] = self._wrapped(name)
+
+    def _wrapped(self, name: str) -> Callable[..., Any]:
+        original, earlier = self._originals[name], None
+
+        def step(*arguments: Any) -> Any:
+            nonlocal earlier
+            if earlier is None:
+                earlier = self._differences(self._settings[name])
+            if not earlier:
+                return original(*arguments)
+            with _set_to(earlier):
+                return original(*arguments)
+
+        return step
+
+    def _differences(self, traced: dict[Path, Any]) -> list[tuple[Slot, Any, Any]]:
+        """Each slot whose value was another at the trace, with its key and that value."""
+        slots, found = self._tracker.slots(), []
+        changed = self._tracker.changed_data(slots)
+        for path, slot in slots.items():
+            if path not in changed and path not in traced:
+                continue
+            try:
+                value = traced[path] if path in traced else self._tracker.first_content(path)
+                _value_of(slot, path[-1])
+            except (KeyError, AttributeError):
+                continue
+            is_same = digests.of(self._fw, value) == digests.of(self._fw, slot.value)
+            if slot.kind is Kind.DATA and slot.assign is not None and not is_same:
+                found.append((slot, path[-1], value))
+        return found
+
+    def release(self) -> None:
+        for name, original in self._originals.items():
+            if vars(self._model).get(name) is self._functions[name]:
+                vars(self._model)[name] = original
+
+
+def _value_of(slot: Slot, key: Any) -> Any:
+    return slot.owner[key] if isinstance(slot.owner, dict | list) else getattr(slot.owner, key)
+
+
+@contextlib.contextmanager
+def _set_to(values: list[tuple[Slot, Any, Any]]) -> Iterator[None]:
+    present = [(slot, key, _value_of(slot, key)) for slot, key, _ in values]
+    try:
+        _assign(values)
+        yield
+    finally:
+        _assign(present)
+
+
+def _assign(values: list[tuple[Slot, Any, Any]]) -> None:
+    # A layer's flag also sets its children's, so those come later.
+    for slot, key, value in values:
+        if slot.assign is not None:
+            slot.assign(key, value)

@@ -1,0 +1,42 @@
+"""A signal ends `fit` with a checkpoint, whatever has become of the processes that load its data."""
+
+import json
+import signal
+
+import pytest
+
+import flavours
+import kerchive
+from training.signalled import STEP
+from zoo.base import FLAVOUR
+
+TERMINATED = -signal.SIGTERM
+# Each script's exit status, the steps that it leaves, and words of its last line.
+SCRIPTS = {"group_with_a_pool": (TERMINATED, [STEP + 1], "Saved step 10 on SIGTERM")}
+if FLAVOUR in ("jax", "torch"):
+    SCRIPTS["group_with_a_loader"] = TERMINATED, [STEP], "Saved step 9 on SIGTERM"
+if FLAVOUR == "torch":
+    SCRIPTS |= {
+        "workers_die_first": (TERMINATED, [STEP], "Saved step 9 on SIGTERM"),
+        "data_never_comes": (TERMINATED, [STEP], "Saved step 9 on SIGTERM"),
+        "another_signal": (-signal.SIGUSR1, [STEP], "Saved step 9 on SIGUSR1"),
+        "save_fails": (TERMINATED, [], "Could not save step 9 on SIGTERM: "),
+        "ctrl_c": (3, [STEP], "Saved step 9 on Ctrl-C"),
+        "ctrl_c_twice": (3, [], "Press Ctrl-C again"),
+    }
+
+
+@pytest.fixture(scope="module")
+def ended(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("signals")
+    lines = flavours.run("-m", "training.signalled", folder, *SCRIPTS).splitlines()
+    return folder, dict(map(json.loads, lines))
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_it_saves_and_exits_and_leaves_no_process(ended, name):
+    folder, statuses = ended
+    status, steps, words = SCRIPTS[name]
+    errors = (folder / name / "errors").read_text()
+    assert (statuses[name], kerchive.Run(folder / name / "run").steps()) == (status, steps), errors
+    assert words in [line for line in errors.splitlines() if line.startswith("kerchive:")][-1]
