@@ -59,7 +59,12 @@ def _source(pick, flavour):
 
     sources = {
         "arrays": lambda: {"x": fits.X, "y": fits.Y, "batch_size": 8},
-        "split arrays": lambda: {"x": fits.X, "y": fits.Y, "batch_size": 6, "validation_split": 0.2},
+        "split arrays": lambda: {
+            "x": fits.X,
+            "y": fits.Y,
+            "batch_size": 6,
+            "validation_split": 0.2,
+        },
         "Batches": lambda: {"x": kerchive.Batches(fits.X, fits.Y, batch_size=8, seed=1)},
         "order": lambda: {"x": fits.Shuffling()},
         "in place": lambda: {"x": fits.ShufflingInPlace()},
@@ -114,7 +119,9 @@ def _script(number, at_event):
     if is_tunable:
         others["retuning"] = lambda: stateful.Retuning(retraces=pick.random() < 0.5)
     if pick.random() < 0.1:
-        others |= {"cycle": stateful.Cycling} | ({"anneal": stateful.Annealing} if is_tunable else {})
+        others |= {"cycle": stateful.Cycling} | (
+            {"anneal": stateful.Annealing} if is_tunable else {}
+        )
     chosen = pick.sample(sorted(others), pick.randint(0, 4))
     options["callbacks"] = options.get("callbacks", []) + [others[key]() for key in chosen]
     validation = pick.choice([None, "arrays", "sequence"])

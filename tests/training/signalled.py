@@ -46,12 +46,12 @@ def at_step(action):
 
 
 def train(source, action, fit_options=None, **options):
-    callbacks = [at_step(action), kerchive.Checkpoint("run", **options)]
+    hold = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: Path("hold").touch())
+    callbacks = [hold, at_step(action), kerchive.Checkpoint("run", **options)]
     fits.small().fit(source, shuffle=False, verbose=0, callbacks=callbacks, **fit_options or {})
 
 
 def group_with_a_pool():
-    Path("hold").touch()
     options = {"workers": 2, "use_multiprocessing": True}
     source, fit_options = (Slow(**options), None) if IS_KERAS3 else (Slow(), options)
     train(source, Path("waiting").touch, fit_options)
@@ -60,7 +60,6 @@ def group_with_a_pool():
 def group_with_a_loader():
     import torch
 
-    Path("hold").touch()
     train(torch.utils.data.DataLoader(Slow(), None, num_workers=2), Path("waiting").touch)
 
 

@@ -330,7 +330,9 @@ def test_no_model_of_the_zoo_is_taken_for_an_edit_of_itself(tmp_path):
         for epochs in (1, 2) if case.step is None else ():
             fits.seed_everything(epochs)
             model, checkpoint = case.make(), Checkpoint(tmp_path / name, verbose=False)
-            model.fit(case.x, case.y, epochs=epochs, shuffle=False, verbose=0, callbacks=[checkpoint])
+            model.fit(
+                case.x, case.y, epochs=epochs, shuffle=False, verbose=0, callbacks=[checkpoint]
+            )
             found[name] = checkpoint.resumed and checkpoint.resumed.reasons
     if not IS_KERAS3:
         keras.backend.experimental.disable_tf_random_generator()

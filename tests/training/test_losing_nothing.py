@@ -42,9 +42,11 @@ def test_nan_prunes_no_finite_checkpoint_and_a_resume_goes_back_to_that(tmp_path
     assert Run(run).steps() == [12, 42]
     with pytest.warns(kerchive.CheckpointWarning, match="diverged"):
         assert np.isfinite(kerchive.load(run).get_weights()[0]).all()
-    found, resumed, (warning,) = train_with_nan(run, None, keep=Keep(last=1))
+    found, resumed, warned = train_with_nan(run, None, keep=Keep(last=1))
     assert (found, resumed.step, resumed.finished) == (expected, 12, False)
-    assert resumed.passed_over == ("step-000000042.h5",) and "diverged" in warning
+    assert resumed.passed_over == ("step-000000042.h5",) and "diverged" in warned[0]
+    # The step after the checkpoint was the poisoned one.
+    assert resumed.confirmed is False
 
 
 @ONE
@@ -94,7 +96,8 @@ def test_resume_from_takes_a_checkpoint_of_another_run(tmp_path):
     source = Run(tmp_path / "first").list()[0]
     for step in (6, 18):
         checkpoint = Checkpoint(tmp_path / "second", resume_from=source.url)
-        assert fits.outcome(model := network(), fit(model, checkpoint)) == expected
+        model = network()
+        assert fits.outcome(model, fit(model, checkpoint)) == expected
         assert checkpoint.resumed.step == step
     assert (Run(tmp_path / "first").steps(), checkpoint.run.steps()) == ([6, 12, 18], [12, 18])
 
@@ -111,7 +114,9 @@ def test_a_later_fit_takes_over_and_the_earlier_stops_without_saving(tmp_path, b
             files.update({file: file.read_bytes() for file in tmp_path.glob("*.h5")})
 
     def train(checkpoint, epochs):
-        fit(network(), calls.LambdaCallback(on_epoch_begin=start_another), checkpoint, epochs=epochs)
+        fit(
+            network(), calls.LambdaCallback(on_epoch_begin=start_another), checkpoint, epochs=epochs
+        )
 
     files, earlier = {}, Checkpoint(tmp_path, keep=Keep(last=1), background=background)
     with pytest.raises(kerchive.TakenOverError, match="URL of its own"):

@@ -41,7 +41,7 @@ def of(fw: Framework, value: Any, *, thorough: bool = False, depth: int = 0) -> 
     """
     role = fw.objects.role(value)
     if role is Role.ATOM:
-        text = str(value) if isinstance(value, np.number | np.bool_) else repr(value)
+        text = _of_scalar(value) if isinstance(value, np.number | np.bool_) else repr(value)
         return text if len(text) <= _LONGEST_SHOWN else hashed(text)
     if role in (Role.ARRAY, Role.TENSOR, Role.VARIABLE):
         return _of_array(fw, value, thorough)
@@ -63,12 +63,17 @@ def is_table(value: Any) -> bool:
     return bool(pandas and isinstance(value, pandas.DataFrame | pandas.Series))
 
 
+def _of_scalar(value: Any) -> str:
+    """A NumPy float has its shortest digits, in Python's notation."""
+    return repr(float(str(value))) if isinstance(value, np.floating) else str(value)
+
+
 def _of_array(fw: Framework, value: Any, thorough: bool) -> str:
     shape, array = tuple(value.shape), _on_host(fw, value, thorough)
     if array is None:
         return UNREADABLE
     if not array.ndim and array.dtype != object:
-        return str(array[()])
+        return _of_scalar(array[()])
     is_mapped = isinstance(array, np.memmap) or isinstance(array.base, np.memmap)
     if array.nbytes > _WHOLE_ARRAY_BYTES and (is_mapped or not thorough):
         # On a disk, each element costs a page.

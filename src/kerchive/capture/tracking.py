@@ -89,6 +89,8 @@ class Tracker:
             return True
         if slot.kind is Kind.VARIABLE:
             return self._is_hyperparameter(path, slot)
+        if path[-1] == "training" and hasattr(slot.owner, "state_dict"):
+            return False  # Keras sets a PyTorch module's mode before each use.
         if slot.kind is not Kind.DATA or fw.objects.role(slot.value) is Role.ATOM:
             return slot.kind is not Kind.CELL
         is_stored = not fw.objects.facts(type(slot.owner)).is_keras and COMPILE not in path

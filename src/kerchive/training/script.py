@@ -19,7 +19,7 @@ from kerchive.capture.tracking import Tracker
 from kerchive.errors import FormatError, printable
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
-from kerchive.frameworks.training import Loop, callbacks
+from kerchive.frameworks.training import Loop, callbacks, settings
 from kerchive.frameworks.training.loop import pipeline_of
 from kerchive.frameworks.training.schema import ObjectState, Path
 from kerchive.training.renaming import Renaming
@@ -115,6 +115,8 @@ class Script:
             return bool(path) and path[0] not in callbacks.PROGRESS | {"verbose"}
         if slot.kind is Kind.VARIABLE:
             return slot.access.is_walked
+        if isinstance(slot.value, dict | set) and slot.value and settings.holds_ids(slot.value):
+            return False
         # A library's objects in a model are its tools, and those in a data source its parts.
         is_tool = tracker.subject is Subject.MODEL and slot.access.libraries > 0
         return slot.kind in (Kind.DATA, Kind.OBJECT) and not is_tool
@@ -172,7 +174,9 @@ class Script:
             if key.endswith(_ANY_ORDER) or (not with_data and (is_of_data or section == FIT)):
                 continue
             # Another release of Keras has other attributes, so one that comes or goes is no edit.
-            if not (key in old and key in self.texts) and not (section == METADATA and has_metadata):
+            if not (key in old and key in self.texts) and not (
+                section == METADATA and has_metadata
+            ):
                 continue
             before, now = old.get(key, _ABSENT), self.texts.get(key, _ABSENT)
             if now == stored.get(key) or _are_alike(before, now):

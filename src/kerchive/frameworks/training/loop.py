@@ -175,6 +175,8 @@ class Loop:
         listener, self._states = self._listener, states
         self._first_shape = self._shape()
         self._follow("on_epoch_begin", self._epoch_began, self._check_epoch)
+        # Only to hear of an exception there.
+        self._follow("on_train_batch_begin", lambda *_, **__: None)
         self._follow("on_train_batch_end", self._step_ended, self._step_computed)
         self._follow("on_test_begin", self._validation_began)
         self._follow("on_epoch_end", listener.epoch_ended, lambda *_, **__: listener.steps_ended())
@@ -253,18 +255,16 @@ class Loop:
     def _sit_out_one_step(self, answer: Callable[..., Any]) -> None:
         """Have the next step give `answer`, unseen. An epoch cannot end without a step's logs."""
         hooks, model = vars(self._list), vars(self.model)
-        train, ending = model["train_function"], hooks["on_train_batch_end"]
+        train = model["train_function"]
+        own = {name: hooks[name] for name in ("on_train_batch_begin", "on_train_batch_end")}
 
         def idle(*args: Any) -> Any:
             model["train_function"] = train
             return answer(*args)
 
-        def wake(*args: Any) -> None:
-            hooks["on_train_batch_end"] = ending
-            del hooks["on_train_batch_begin"]
-
         model["train_function"] = idle
-        hooks["on_train_batch_begin"], hooks["on_train_batch_end"] = lambda *args: None, wake
+        hooks["on_train_batch_begin"] = lambda *args: None
+        hooks["on_train_batch_end"] = lambda *args: hooks.update(own)
 
     def settle(self) -> None:
         """Wait for the callbacks that Keras runs on other threads."""

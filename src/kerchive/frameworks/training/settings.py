@@ -43,12 +43,19 @@ def _is_setting(fw: Framework, owner: Role, name: str, value: Any, running: froz
     role = fw.objects.role(value)
     if role in (Role.WIRE, Role.TENSOR, Role.ARRAY) or "initializer" in name:
         return False
+    if name.startswith("_") and isinstance(value, dict | set) and holds_ids(value):
+        return False
     if role is Role.OTHER and fw.objects.is_keras(type(value)):
         return isinstance(value, _helper_classes(fw.objects.keras))
     if owner is Role.HOLDER:
         return role in (Role.VARIABLE, Role.HOLDER)
     is_part = role not in (Role.ATOM, Role.CONTAINER, Role.OTHER) and owner is not Role.CALLBACK
     return is_part or name not in running
+
+
+def holds_ids(value: dict[Any, Any] | set[Any]) -> bool:
+    """Whether its keys may be those that `id` gives, which differ from process to process."""
+    return all(type(key) is int and key > 2**24 and key % 8 == 0 for key in value)
 
 
 @functools.cache
