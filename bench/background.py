@@ -1,4 +1,4 @@
-"""Time how long `save_async` stalls training, and what Checkpoint costs between saves."""
+"""Time how long `save_async` stalls training, and what Checkpoint costs at and between saves."""
 
 import argparse
 import random
@@ -6,12 +6,15 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from timing import ratio, spread, timed
 from workloads import import_keras, resnet50, transformer
 
 import kerchive
+from kerchive.training.next_step import WeightSample
+from kerchive.training.session import Session
 
 
 def stall(model, folder, rounds):
@@ -57,6 +60,46 @@ def step_times(keras, folder, rounds):
     )
 
 
+def checkpoint_costs(keras, folder, rounds):
+    """A checkpoint's stall, and the next-step check's two parts: one at the save, one after it."""
+    seconds = {}
+
+    def timing(owner, name):
+        method, times = getattr(owner, name), seconds.setdefault(name, [])
+
+        def timed_method(*arguments, **options):
+            started = time.perf_counter()
+            method(*arguments, **options)
+            times.append(time.perf_counter() - started)
+
+        return mock.patch.object(owner, name, timed_method)
+
+    # Steps are computed in the background, and their time is not the checkpoint's.
+    def finish_step(batch, logs):
+        float(logs["loss"])
+        checkpoint.run.wait()
+
+    model, checkpoint = resnet50(keras), kerchive.Checkpoint(folder / "resnet", every_steps=1)
+    x, y = np.ones((rounds + 3, 224, 224, 3), "float32"), np.ones((rounds + 3, 1000), "float32")
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=finish_step), checkpoint]
+    with (
+        timing(Session, "_save"),
+        timing(WeightSample, "__init__"),
+        timing(Session, "step_computed"),
+    ):
+        computed = Session.step_computed
+
+        def when_ready(session, logs):
+            float(logs["loss"])
+            computed(session, logs)
+
+        with mock.patch.object(Session, "step_computed", when_ready):
+            model.fit(x, y, batch_size=1, verbose=0, callbacks=callbacks)
+    parts = zip(seconds["__init__"][1:], seconds["step_computed"][2:], strict=False)
+    check = spread([1e3 * (choosing + reading) for choosing, reading in parts], 2)
+    return f"stall {spread(seconds['_save'][1:-1])} s, the next-step check {check} ms"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keras", default="jax")
@@ -66,6 +109,7 @@ def main():
     print(f"Keras {keras.__version__} ({options.keras}). Median (range).")
     with tempfile.TemporaryDirectory(dir=".") as name:
         print("A small CNN's step:", step_times(keras, Path(name), options.rounds))
+        print("A checkpoint of ResNet50:", checkpoint_costs(keras, Path(name), options.rounds))
         for label, make in ("ResNet50", resnet50), ("The transformer", transformer):
             print(f"{label} with Adam state,", stall(make(keras), Path(name), options.rounds))
 

@@ -10,7 +10,9 @@ FLAVOURS = ("jax", "tensorflow", "torch", "tf_keras")
 
 
 def import_keras(flavour):
-    os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    if not os.environ.get("KERCHIVE_GPU"):
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     os.environ["KERAS_BACKEND"] = flavour.replace("tf_keras", "tensorflow")
     keras = __import__("tf_keras" if flavour == "tf_keras" else "keras")
     warnings.simplefilter("ignore")

@@ -34,6 +34,9 @@ def generated_runs(folder, saver, count):
                 finally:
                     process.kill()
             assert process.returncode == 0, errors[-6000:]
+            for line in output.splitlines():
+                if line.startswith(("wrong", "crash")):
+                    print(f"  {flavour} {line}", flush=True)
         found = collections.Counter(line.partition(":")[0] for line in output.splitlines())
         print(f"  {flavour:<12}{dict(found.most_common())}", flush=True)
         outcomes += found

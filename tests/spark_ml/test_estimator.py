@@ -123,6 +123,17 @@ def test_a_second_fit_whose_worker_is_killed_ends_the_same(fitted, frame, tmp_pa
     assert_same(values(again.getModel().weights), values(fitted[0].getModel().weights))
 
 
+@ONE
+def test_a_finished_run_gives_its_result_for_the_same_rows_alone(fitted, frame):
+    again = estimator(two_of_each(), fitted[1].as_uri())
+    with pytest.warns(kerchive.CheckpointWarning, match="had finished"):
+        stage = again.fit(frame)
+    assert_same(values(stage.getModel().weights), values(fitted[0].getModel().weights))
+    one_other_label = frame.withColumn("sum", frame["sum"] + (frame["id"] == 7).cast("double"))
+    with pytest.raises(kerchive.MismatchError, match="hash of the rows"):
+        again.fit(one_other_label)
+
+
 @pytest.mark.only("jax")
 def test_the_same_run_goes_on_from_hdfs_and_keeps_its_best_epoch(fitted, frame, spark, tmp_path):
     with hadoop.hdfs(tmp_path) as hdfs:

@@ -133,7 +133,7 @@ class Curriculum(calls.Callback):
 @dataclasses.dataclass(slots=True)
 class Meter:
     count: int = 0
-    recent: collections.deque = dataclasses.field(default_factory=lambda: collections.deque(maxlen=3))
+    recent: object = dataclasses.field(default_factory=lambda: collections.deque(maxlen=3))
 
 
 class Meters(calls.Callback):

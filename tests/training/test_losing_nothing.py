@@ -1,5 +1,6 @@
 """A run keeps the user's work: through NaN, a change of mind, a second job and a failing store."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -71,10 +72,8 @@ def test_resume_from_begins_a_branch_that_a_restart_goes_on_with(tmp_path):
     def train(rate, crash, **options):
         checkpoint = Checkpoint(tmp_path / "run", keep=Keep(last=2, every=12), **options)
         model = network(fits.keras.optimizers.Adam(rate))
-        try:
+        with contextlib.suppress(Crash):
             fit(model, CrashAt(crash), checkpoint, epochs=8)
-        except Crash:
-            pass
         return checkpoint.resumed and checkpoint.resumed.step
 
     train(0.1, 9)

@@ -150,7 +150,8 @@ def test_the_branch_that_a_run_goes_back_to_is_the_run(model, url):
     assert run.steps() == [40, 80, 120, 160, 200, 240, 250, 260]
     run.restore(model, 80)
     save(run, [85, 90], "second")
-    assert (restarted := Run(url, keep=run.keep)).restore(model).step == 90
+    restarted = Run(url, keep=run.keep)
+    assert restarted.restore(model).step == 90
     save(restarted, [95, 100], "second")
     assert (run.steps(), run.best().step) == ([40, 80, 90, 95, 100], 100)
     assert (kerchive.open(url).metadata, len(run.list(abandoned=True))) == ("second", 11)

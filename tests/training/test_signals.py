@@ -1,4 +1,4 @@
-"""A signal ends `fit` with a checkpoint, whatever has become of the processes that load its data."""
+"""A signal ends `fit` with a checkpoint, whatever has become of its data workers."""
 
 import json
 import signal

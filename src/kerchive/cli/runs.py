@@ -34,13 +34,15 @@ def _of_a_run(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _run(url: str, filename: str | None, storage: options.Storage) -> tuple[Catalogue, list[Saved]]:
+def _run(
+    url: str, filename: str | None, storage: options.Storage, *, abandoned: bool = False
+) -> tuple[Catalogue, list[Saved]]:
     folder = places.Folder(url, storage)
     if filename is None and (found := run_directory.discover(folder)) is not None:
         filename = found.template.text
     if filename is not None:
         run = Catalogue(url, keep=None, filename=filename, storage_options=folder.options)
-        if checkpoints := run.list():
+        if checkpoints := run.list(abandoned=abandoned):
             return run, checkpoints
     raise NotFoundError(f"There is no checkpoint in {folder.name}. Give the folder of a run.")
 
@@ -166,7 +168,7 @@ def prune(
     """
     if not (last or best or every):
         raise UsageError("Say what to keep: --last, --best or --every.")
-    run, checkpoints = _run(url, filename, storage)
+    run, checkpoints = _run(url, filename, storage, abandoned=True)
     metric, direction = _criterion(checkpoints, monitor, mode)
     removed = run.prune(Keep(last, best, every, metric or "val_loss", direction), dry_run=dry_run)
     kept = [saved for saved in checkpoints if saved not in removed]

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import msgspec
 import xxhash
 from pyspark import cloudpickle
 from pyspark.ml import Estimator
@@ -164,7 +165,10 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         return model
 
     def _selected(self, frame: Any, wiring: Wiring, seed: int) -> tuple[Any, list[str], str | None]:
-        """The columns that training needs, their names, and a name for the validation mark."""
+        """The columns that training needs, their names, and a name for the validation mark.
+
+        Each row's hash and that mark are the last two columns.
+        """
         columns, is_transformed = {}, self.getTransformationFn() is not None
         for name in wiring.features:
             may_be_text = is_transformed or wiring.takes_text(name)
@@ -180,7 +184,8 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
             mark = functions.rand(seed) < validation if validation else functions.lit(False)
         else:
             raise UsageError(f"validation= takes a fraction or a column, but got {validation!r}.")
-        parts = (part.alias(f"_{n}") for n, part in enumerate([*columns.values(), mark]))
+        every = [*columns.values(), functions.xxhash64(*columns.values()), mark]
+        parts = (part.alias(f"_{n}") for n, part in enumerate(every))
         return frame.select(*parts), list(columns), str(validation) if validation else None
 
     def _fit(self, dataset: Any) -> KerasModel:
@@ -250,7 +255,7 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
     def _tell(self, found: dict[str, Any] | None) -> None:
         if found is None:
             return
-        resumed = Resumed(**found)
+        resumed = msgspec.convert(found, Resumed)
         if resumed.finished or not resumed.exact or resumed.passed_over:
             damaged = "".join(
                 f" {printable(name)} was passed over." for name in resumed.passed_over

@@ -32,8 +32,7 @@ def run(job: Job, parcel: Any, batches: Iterator[Any]) -> Iterator[Any]:
     ) as at:
         spills = Spill(Path(at, "training")), Spill(Path(at, "validation"))
         try:
-            _spill(job, batches, spills)
-            peers = _meet(context, job, spills)
+            peers = _meet(context, job, spills, _spill(job, batches, spills))
         except KerchiveError as error:
             raise RuntimeError(encode_failure(error, str(error))) from None
         rank = context.partitionId()
@@ -42,21 +41,28 @@ def run(job: Job, parcel: Any, batches: Iterator[Any]) -> Iterator[Any]:
     yield pa.RecordBatch.from_pydict({"rank": [rank], "outcome": [json.dumps(outcome)]})
 
 
-def _spill(job: Job, batches: Iterator[Any], spills: tuple[Spill, Spill]) -> None:
+def _spill(job: Job, batches: Iterator[Any], spills: tuple[Spill, Spill]) -> int:
+    """Write the rows to the spills, and return the sum of their hashes."""
+    hashes = 0
     for batch in filter(len, batches):
+        hashes += int(batch.columns[-2].to_numpy().sum())
         is_validation = np.asarray(arrays.decode(batch.columns[-1], job.validation or ""))
         for spill, wanted in zip(spills, (~is_validation, is_validation), strict=True):
             if wanted.any():
                 part = batch if wanted.all() else batch.filter(wanted)
                 columns = {n: arrays.decode(part.column(i), n) for i, n in enumerate(job.columns)}
                 spill.append(len(part), columns)
+    return hashes
 
 
-def _meet(context: Any, job: Job, spills: tuple[Spill, Spill]) -> list[dict[str, Any]]:
+def _meet(context: Any, job: Job, spills: tuple[Spill, Spill], hashes: int) -> list[dict[str, Any]]:
     host = context.getTaskInfos()[context.partitionId()].address.rpartition(":")[0]
     with socket.create_server((host, 0)) as reserved:
         own = {"host": host, "port": reserved.getsockname()[1], "rows": [s.rows for s in spills]}
-        peers = [json.loads(message) for message in context.allGather(json.dumps(own))]
+        peers = [
+            json.loads(message)
+            for message in context.allGather(json.dumps(own | {"hashes": hashes}))
+        ]
     for side, kind in enumerate(("training", "validation")[: 1 + bool(job.validation)]):
         counts = [peer["rows"][side] for peer in peers]
         if not all(counts):

@@ -92,7 +92,9 @@ def _train(
 
     training = feed(0, job.batch_size, job.train_steps)
     validation = feed(1, job.val_batch_size, job.validation_steps) if job.validation else {}
-    checkpoint = Checkpoint(**job.checkpoint, code=parcel.has_code, verbose=False)
+    # A resume compares this, and so notices other rows, however they are ordered or dealt out.
+    rows = {"hash of the rows": f"{sum(peer['hashes'] for peer in peers) % 2**64:016x}"}
+    checkpoint = Checkpoint(**job.checkpoint, metadata=rows, code=parcel.has_code, verbose=False)
     calls = joined.keras.callbacks
     # Under a strategy, the last two need every worker, and see to it that only one writes.
     writers = (calls.CSVLogger, calls.TensorBoard, calls.ModelCheckpoint)
