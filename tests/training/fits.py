@@ -295,7 +295,11 @@ def wrapped_sequence_and_schedules():
     schedules = stateful.Schedule().step, stateful.counting_schedule()
     return small(), {
         "x": stateful.Wrapping(stateful.Reshuffling()),
-        "callbacks": [keras.callbacks.LearningRateScheduler(schedule) for schedule in schedules],
+        # A resume moves the last callback to the front, and the schedules' order matters.
+        "callbacks": [
+            *map(keras.callbacks.LearningRateScheduler, schedules),
+            keras.callbacks.TerminateOnNaN(),
+        ],
     }
 
 

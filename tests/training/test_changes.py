@@ -60,7 +60,7 @@ def rate_of(model):
 
 EDITS = {
     "optimizer.learning_rate: 0.01 -> 0.0001": lambda: {"rate": 1e-4},
-    "optimizer.learning_rate: 0.01 -> CosineDecay": lambda: {"rate": schedules.CosineDecay(1, 9)},
+    "optimizer.learning_rate: 0.01 -> CosineDecay": lambda: {"rate": schedules.CosineDecay(0.1, 9)},
     "optimizer.beta_1: 0.9 -> 0.5": lambda: {"optimizer": {"beta_1": 0.5}},
     "optimizer.clipnorm: None -> 0.1": lambda: {"optimizer": {"clipnorm": 0.1}},
     "compile.loss: 'mse' -> 'mae'": lambda: {"loss": "mae"},

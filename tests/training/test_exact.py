@@ -49,7 +49,12 @@ def test_it_ends_the_same_or_says_why_not(outcomes, fit, step):
         assert resumed["variables"] == whole["variables"]
 
 
-@pytest.mark.parametrize("fit", ["arrays_and_callbacks", "sequence"])
+@pytest.mark.parametrize(
+    "fit",
+    sorted(
+        {"arrays_and_callbacks", "sequence", "callback_that_has_the_step_traced_again"} & {*FITS}
+    ),
+)
 def test_the_callback_does_not_change_what_fit_does(outcomes, fit):
     assert fits.run(fit, None) == outcomes[fit]
 

@@ -232,7 +232,7 @@ class ObjectGraph:
 
     def _of_function(self, function: Any, access: Access) -> Iterator[_Members]:
         if origins.is_library(function.__globals__.get("__name__") or "__main__"):
-            if hasattr(function, "__wrapped__"):
+            if hasattr(function, "__wrapped__") and not self._fw.objects.is_keras(function):
                 yield _Members({"__wrapped__": function.__wrapped__}, None, access)
             return
         script, closure = _ScriptView(source.globals_of(function)), closure_of(function)

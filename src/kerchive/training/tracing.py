@@ -4,6 +4,7 @@ So a resumed `fit` must trace its steps with those earlier values, to compute wh
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,9 +24,10 @@ class TracedSettings:
         self._fw, self._model, self._tracker = fw, model, tracker
         # PyTorch's compiler checks attributes at each call.
         self._is_compiled = fw.backend != "torch" and not getattr(model, "run_eagerly", False)
-        self._functions: dict[str, Any] = {}
+        # Weak, as JAX uses an old function's trace for a new one while the old one lives.
+        self._functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._settings: dict[str, dict[Path, Any]] = {}
-        self._originals: dict[str, Any] = {}
+        self._originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # A batch of a new shape is traced anew, and most shapes have come by the end of an epoch.
         self._is_first_epoch = False
         self._unsure: set[Path] = set()
@@ -33,10 +35,14 @@ class TracedSettings:
     def _changed(self) -> dict[Path, Any]:
         return self._tracker.changed_data(self._tracker.slots())
 
+    def _is_current(self, name: str) -> bool:
+        """Whether the model still has the function that was last noted."""
+        return name in self._functions and vars(self._model).get(name) is self._functions[name]
+
     def note(self, name: str) -> None:
         """Call this as a function runs. A callback may have had Keras make a new one."""
         function = vars(self._model).get(name)
-        if self._is_compiled and function is not self._functions.get(name):
+        if self._is_compiled and function is not None and not self._is_current(name):
             self._functions[name], self._settings[name] = function, self._changed()
             self._is_first_epoch |= name == TRAIN
 
@@ -45,14 +51,13 @@ class TracedSettings:
         self._is_first_epoch = False
 
     def _check(self) -> None:
-        if self._is_first_epoch and vars(self._model).get(TRAIN) is self._functions[TRAIN]:
+        if self._is_first_epoch and self._is_current(TRAIN):
             sides = [self._changed(), self._settings[TRAIN]]
             first, second = ({p: digests.of(self._fw, v) for p, v in s.items()} for s in sides)
             self._unsure.update(path for path, _ in first.items() ^ second.items())
 
     def settings(self) -> dict[str, dict[Path, Any]]:
-        fields = vars(self._model)
-        return {n: s for n, s in self._settings.items() if fields.get(n) is self._functions[n]}
+        return {name: found for name, found in self._settings.items() if self._is_current(name)}
 
     def reasons(self) -> list[str]:
         self._check()
@@ -66,12 +71,13 @@ class TracedSettings:
         """Have each function see the attributes that it was traced with, whenever it is called."""
         for name in stored.keys() & {TRAIN, TEST} if self._is_compiled else ():
             getattr(self._model, f"make_{name}")()
-            self._originals[name] = vars(self._model)[name]
-            self._settings[name] = stored[name]
-            self._functions[name] = vars(self._model)[name] = self._wrapped(name)
+            original, self._settings[name] = vars(self._model)[name], stored[name]
+            wrapped = self._wrapped(name, original)
+            self._functions[name] = vars(self._model)[name] = wrapped
+            self._originals[wrapped] = original
 
-    def _wrapped(self, name: str) -> Callable[..., Any]:
-        original, earlier = self._originals[name], None
+    def _wrapped(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        earlier = None
 
         def step(*arguments: Any) -> Any:
             nonlocal earlier
@@ -102,9 +108,9 @@ class TracedSettings:
         return found
 
     def release(self) -> None:
-        for name, original in self._originals.items():
-            if vars(self._model).get(name) is self._functions[name]:
-                vars(self._model)[name] = original
+        for name in filter(self._is_current, (TRAIN, TEST)):
+            function = self._functions[name]
+            vars(self._model)[name] = self._originals.get(function, function)
 
 
 def _value_of(slot: Slot, key: Any) -> Any:

@@ -41,6 +41,8 @@ def of(fw: Framework, obj: Any) -> dict[str, Any]:
 
 def _is_setting(fw: Framework, owner: Role, name: str, value: Any, running: frozenset[str]) -> bool:
     role = fw.objects.role(value)
+    if role is Role.ARRAY and not value.ndim:
+        role = Role.ATOM  # As Keras 2 keeps a regularizer's factor.
     if role in (Role.WIRE, Role.TENSOR, Role.ARRAY) or "initializer" in name:
         return False
     if name.startswith("_") and isinstance(value, dict | set) and holds_ids(value):
