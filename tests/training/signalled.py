@@ -33,7 +33,8 @@ class Slow(stateful.Rows):
             while not os.path.exists("waiting"):
                 time.sleep(0.05)
             time.sleep(0.3)
-            os.killpg(0, signal.SIGTERM)
+            # The trainer leads a group of its own: itself and its workers.
+            os.killpg(self.trainer, signal.SIGTERM)
         return super().__getitem__(index % 5)
 
 
