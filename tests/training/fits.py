@@ -309,6 +309,18 @@ def callbacks_that_change_the_data_and_their_helpers():
     return small(), {"x": pool, "callbacks": [stateful.Meters(), *others]}
 
 
+@fit_case(on=("torch",))
+def state_on_a_function_and_in_another_module():
+    schedules = stateful.schedule_with_an_attribute(), lambda _, rate: stateful.jittered(rate)
+    schedulers = [keras.callbacks.LearningRateScheduler(schedule) for schedule in schedules]
+    return small(), batches() | {"callbacks": [*schedulers, keras.callbacks.Callback()]}
+
+
+@fit_case(on=("torch",), steps=(14,), inexact="Queueing.batches.queue changes")
+def callback_with_a_queue():
+    return small(), batches() | {"callbacks": [stateful.Queueing()]}
+
+
 @fit_case()
 def callback_that_changes_layers():
     options = {"validation_data": VALIDATION, "callbacks": [stateful.Retuning()]}

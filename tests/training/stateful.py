@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import queue
 import random
 import types
 
@@ -177,6 +178,28 @@ def counting_schedule():
     return schedule
 
 
+def schedule_with_an_attribute():
+    def schedule(epoch, rate):
+        schedule.calls += 1
+        return rate / schedule.calls
+
+    schedule.calls = 0
+    return schedule
+
+
+def jittered(rate):
+    return rate * (1 + SCRIPT_RNG.random())
+
+
+class Queueing(calls.Callback):
+    def __init__(self):
+        super().__init__()
+        self.batches = queue.Queue()
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.batches.put(batch)
+
+
 class Averaging(calls.Callback):
     """Keeps a second model and a variable, and pulls the first model towards that one."""
 
@@ -196,9 +219,10 @@ class Scaled(layers.Layer):
     def __init__(self):
         super().__init__()
         self.gain, self.options = 1.0, {"shift": 0.0}
+        self.offset = self.add_weight(name="offset", shape=(), initializer="ones", trainable=False)
 
     def call(self, x):
-        return x * self.gain + self.options["shift"]
+        return x * self.gain + self.options["shift"] + self.offset
 
 
 class Retuning(calls.Callback):

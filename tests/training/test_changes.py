@@ -1,6 +1,7 @@
 """A resume notices an edited script, and a first step that is not the one that it should be."""
 
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -127,6 +128,123 @@ def test_what_a_function_closes_over_is_a_setting(tmp_path):
     train(tmp_path, 1, loss=scaled_loss(2))
     assert train(tmp_path, 2, loss=scaled_loss(2))[1].changes == ()
     assert train(tmp_path, 3, loss=scaled_loss(3))[1].changes == ("compile.loss.factor: 2 -> 3",)
+
+
+class Decaying(calls.Callback):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor, self.began = factor, time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.optimizer.learning_rate.assign(self.factor**epoch / 100)
+
+
+class Transformed(stateful.Rows):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
+
+class Table(stateful.Rows):
+    def __init__(self, rows):
+        super().__init__()
+        self.table = pytest.importorskip("pandas").DataFrame(rows)
+        self.on_epoch_end()
+
+    def on_epoch_end(self):
+        self.table = self.table.sample(frac=1, random_state=np.random.default_rng())
+
+
+def graph(*, skips=False, scale=1.0, initializer="ones", code="x + 1"):
+    scope = {"__name__": "__main__", "layers": layers}
+    exec(f"class Own(layers.Layer):\n def call(self, x): return {code}", scope)
+    first = layers.Dense(4, kernel_initializer=initializer, name="a")(inputs := keras.Input((4,)))
+    second = scope["Own"](name="own")(first / scale)
+    return {"model": keras.Model(inputs, layers.Add()([inputs if skips else first, second]))}
+
+
+def sparse(rows):
+    return {"x": pytest.importorskip("scipy.sparse").csr_matrix(rows), "y": X}
+
+
+def scheduled(decay):
+    scope = {"__name__": "__main__", "DECAY": decay}
+    schedule = eval("lambda epoch, rate: rate * DECAY", scope)
+    return {"callbacks": [calls.LearningRateScheduler(schedule)]}
+
+
+# What a script gives to `fit`, before and after an edit that no layer's attribute shows.
+DEEP_EDITS = {
+    "Decaying.factor: 0.5 -> 0.1": lambda new: {"callbacks": [Decaying(0.1 if new else 0.5)]},
+    "schedule.DECAY: 0.5 -> 0.1": lambda new: scheduled(0.1 if new else 0.5),
+    r"x\.steps\): 1 steps -> 2": lambda new: {"x": Transformed([np.sin, np.cos][: 1 + new])},
+    r"x\.table\)": lambda new: {"x": Table(X[new : new + 9])},
+    r"\(x\): sparse": lambda new: sparse(X + new),
+    "graph: #": lambda new: graph(skips=new),
+    "graph: ": lambda new: graph(scale=255.0 if new else 1.0),
+    "a.kernel_initializer: Ones -> Zeros": lambda new: graph(initializer=["ones", "zeros"][new]),
+    r"own\.call\(\)": lambda new: graph(code="x - 1" if new else "x + 1"),
+}
+
+
+@ONE_OF_EACH
+@pytest.mark.parametrize("change", DEEP_EDITS)
+def test_a_finished_run_is_not_passed_off_as_that_of_other_code(tmp_path, change):
+    def script(*, is_edited):
+        given, checkpoint = DEEP_EDITS[change](is_edited), Checkpoint(tmp_path)
+        model = given.pop("model", None)
+        given = given if "x" in given else given | {"x": X, "y": X}
+        if model is None:
+            width = 4 if "y" in given else 2
+            model = keras.Sequential([keras.Input((4,)), layers.Dense(width)])
+        model.compile("sgd", "mse")
+        model.fit(callbacks=[*given.pop("callbacks", []), checkpoint], epochs=2, verbose=0, **given)
+        return checkpoint.resumed
+
+    script(is_edited=False)
+    assert script(is_edited=False).exact
+    with pytest.raises(kerchive.MismatchError, match=change):
+        script(is_edited=True)
+
+
+@ONE
+def test_a_run_that_is_past_the_end_of_a_fit_says_so_and_a_later_fit_goes_on(tmp_path):
+    def script(folder, crash=9):
+        model, resumes = network(), []
+        for epoch in range(4):
+            checkpoint = Checkpoint(tmp_path / folder)
+            history = fit(model, CrashAt(crash), checkpoint, epochs=epoch + 1, initial_epoch=epoch)
+            stateful.set_rate(model, 0.5**epoch / 100)
+            resumes.append(checkpoint.resumed)
+        return fits.outcome(model, history), resumes[0]
+
+    with pytest.raises(Crash):
+        script("killed", crash=3)
+    with said() as warned:
+        found, first = script("killed")
+    assert found == script("whole")[0]
+    assert "fit.epochs: 3 -> 1" in first.changes and not first.exact
+    assert "lies past the last epoch" in warned[0]
+
+
+@ONE
+def test_more_epochs_after_an_early_stop_are_not_exact(tmp_path):
+    for epochs in (5, 6):
+        stop, checkpoint = calls.EarlyStopping("loss", 9, patience=1), Checkpoint(tmp_path)
+        fit(network(), stop, checkpoint, epochs=epochs)
+    assert "not exact: a callback had stopped the run" in str(checkpoint.resumed)
+
+
+@pytest.mark.only("tensorflow")
+def test_a_finished_run_says_that_it_cannot_compare_the_data_of_a_generator(tmp_path):
+    import tensorflow as tf
+
+    signature = tf.TensorSpec((None, 4)), tf.TensorSpec((None, 2))
+    for count in (0, 1):
+        source = tf.data.Dataset.from_generator(lambda: [(X, Y)], output_signature=signature)
+        with said() as warned:
+            fits.small().fit(source, verbose=0, callbacks=[Checkpoint(tmp_path)])
+        assert ["cannot be compared" in message for message in warned] == [True] * count
 
 
 class Fold(stateful.Rows):

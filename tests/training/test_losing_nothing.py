@@ -146,6 +146,34 @@ def test_a_resume_removes_from_a_shared_log_only_the_rows_that_it_will_write_aga
     assert train("a", 5, log="other.csv") == ["mine", "4"]
 
 
+@ONE_OF_EACH
+@pytest.mark.parametrize("crash", [(2, 1), (4, 1), (9, 9)])
+def test_two_phases_that_share_a_log_and_a_dataset_end_as_if_left_alone(tmp_path, crash):
+    def script(folder, crash=(9, 9)):
+        model, source, log = network(), stateful.Reshuffling(), tmp_path / f"{folder}.csv"
+        for first, last in (0, 2), (2, 5):
+            logger = calls.CSVLogger(str(log), append=bool(first))
+            others = [logger, CrashAt(*crash), Checkpoint(tmp_path / folder / str(first))]
+            options = {"epochs": last, "initial_epoch": first, "shuffle": False, "verbose": 0}
+            history = model.fit(source, callbacks=others, **options)
+        return fits.outcome(model, history), log.read_text(), source.order
+
+    with contextlib.suppress(Crash):
+        script("killed", crash)
+    assert script("killed") == script("whole")
+
+
+@ONE
+def test_a_run_does_not_go_on_from_the_nan_that_its_best_weights_replaced(tmp_path):
+    def train(epochs):
+        stop = calls.EarlyStopping("loss", patience=1, restore_best_weights=True)
+        return train_with_nan(tmp_path, 1, stop, epochs=epochs)
+
+    assert train(5)[0] == train(5)[0]
+    with pytest.raises(kerchive.UsageError, match=r"NaN.*resume_from"):
+        train(6)
+
+
 @ONE
 def test_a_log_loses_and_doubles_no_row_if_the_hidden_files_are_gone(tmp_path):
     def train(crash):

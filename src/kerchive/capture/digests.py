@@ -1,6 +1,7 @@
 """Short texts that stand for values, and are the same in every process."""
 
 import enum
+import functools
 import math
 import sys
 import types
@@ -11,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from kerchive.capture import source
 from kerchive.frameworks import Framework
 from kerchive.frameworks.assignments import code_objects
 from kerchive.frameworks.kinds import Role
@@ -51,6 +53,10 @@ def of(fw: Framework, value: Any, *, thorough: bool = False, depth: int = 0) -> 
         rows = value if thorough else value.iloc[:: len(value) // _SAMPLED_ROWS + 1]
         parts = (_of_array(fw, np.asarray(part), thorough) for part in (rows, rows.index))
         return f"{type(value).__name__} {value.shape} {hashed(' '.join(parts))}"
+    if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
+        rows = value.tocsr()
+        parts = (_of_array(fw, part, thorough) for part in (rows.data, rows.indices, rows.indptr))
+        return f"sparse {value.shape} {hashed(' '.join(parts))}"
     if isinstance(value, types.FunctionType):
         return _of_function(fw, value)
     if isinstance(value, enum.Enum):
@@ -130,16 +136,25 @@ def _of_function(fw: Framework, function: types.FunctionType) -> str:
     """A framework's function goes by its name alone, so that an upgrade is no change."""
     if fw.objects.is_keras(function):
         return function.__name__
+    return f"{function.__name__} {CODE}{_of_code(function.__code__)}"
+
+
+@functools.lru_cache(1024)
+def _of_code(outer: types.CodeType) -> str:
     parts = []
-    for code in code_objects(function.__code__):
-        # Texts are mostly docstrings and messages.
-        numbers = [c for c in code.co_consts if isinstance(c, int | float | complex)]
-        parts.append(repr((code.co_code, numbers, code.co_names)))
-    return f"{function.__name__} {CODE}{hashed(''.join(parts))}"
+    for code in code_objects(outer):
+        for operation, argument in source.instructions(code):
+            # Constant texts are mostly messages, and a variable's name changes no result.
+            is_name = operation.endswith(("ATTR", "GLOBAL"))
+            is_number = isinstance(argument, int | float | complex)
+            parts.append((operation, argument if is_name or is_number else None))
+    return hashed(repr(parts))
 
 
 def without_order(fw: Framework, value: Any) -> str | None:
-    """A digest of an array or a list that a shuffle leaves as it is. None for other values."""
+    """A digest of an array, a table or a list that a shuffle leaves as it is. None for others."""
+    if is_table(value):
+        value = np.asarray(value).reshape(-1)
     if isinstance(value, np.ndarray) and value.ndim and len(value) > 1:
         if value.size > _MOST_SORTED:
             return f"{value.dtype} {value.shape}"

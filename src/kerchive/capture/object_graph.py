@@ -9,6 +9,7 @@ import ctypes
 import enum
 import functools
 import io
+import queue
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ Assign = Callable[[Any, Any], object]
 
 SCRIPT, COMPILE = "@script", "compile"
 # What these assign as they run is restored with the model's variables.
-_STEP_METHODS = ("call", "__call__", "train_step", "test_step", "compute_loss", "update_state")
+STEP_METHODS = ("call", "__call__", "train_step", "test_step", "compute_loss", "update_state")
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap")
 
 
@@ -131,8 +132,8 @@ class ObjectGraph:
             kept_alive.append(value)
             for items, assign_member, inner in self._members(path, slot):
                 slot.assign_member = slot.assign_member or assign_member
-                queue = scripts if inner.ignores_data else ours
-                queue.extend(((*path, k), v, value, assign_member, inner) for k, v in items.items())
+                todo = scripts if inner.ignores_data else ours
+                todo.extend(((*path, k), v, value, assign_member, inner) for k, v in items.items())
         return found
 
     def _slot(
@@ -235,12 +236,14 @@ class ObjectGraph:
             if hasattr(function, "__wrapped__") and not self._fw.objects.is_keras(function):
                 yield _Members({"__wrapped__": function.__wrapped__}, None, access)
             return
-        script, closure = _ScriptView(source.globals_of(function)), closure_of(function)
+        script, closure = _ScriptView(_globals_of(function)), closure_of(function)
         if function.__code__ in self._running:
             script.update(closure)
         else:
             held = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
             yield _Members(closure, lambda n, v: setattr(held[n], "cell_contents", v), access)
+        attributes = {n: v for n, v in vars(function).items() if not n.startswith("__")}
+        yield _Members(attributes, functools.partial(setattr, function), access)
         defaults = {
             "__defaults__": function.__defaults__,
             "__kwdefaults__": function.__kwdefaults__,
@@ -262,6 +265,10 @@ class ObjectGraph:
         if _is_shared_number(obj):
             yield _Members({"value": obj.value}, functools.partial(setattr, obj), access)
             return
+        if isinstance(obj, queue.Queue) and self._subject is Subject.CALLBACK:
+            # Only watched, as another thread may be waiting on it.
+            yield _Members({"queue": list(obj.queue)}, None, access._replace(is_writable=False))
+            return
         is_python = facts.is_keras and _package(obj) in sys.stdlib_module_names
         if is_python and type(obj).__name__ not in _NAMESPACES:
             return
@@ -275,7 +282,7 @@ class ObjectGraph:
         if fw.objects.role(obj) is Role.CALLBACK:
             found = {n: v for n, v in found.items() if n not in settings.GIVEN_TO_CALLBACKS}
         if access.is_walked:
-            stepped = facts.user.assigned_from(_STEP_METHODS)
+            stepped = facts.user.assigned_from(STEP_METHODS)
             found = {name: value for name, value in found.items() if name not in stepped}
         if is_of_keras:
             found = settings.of(fw, obj) | self._parts_of(obj) | found
@@ -347,13 +354,26 @@ def _set_or_append(sequence: Any, index: int, item: Any) -> None:
         sequence[index] = item
 
 
+def _globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that a function names, and what it may take from the user's own modules."""
+    found, mentioned = source.globals_of(function), source.mentioned_names(function.__code__)
+    pending, seen = list(found.items()), set()
+    for prefix, value in pending:
+        is_own = isinstance(value, types.ModuleType) and not origins.is_library(value.__name__)
+        if is_own and id(value) not in seen:
+            seen.add(id(value))
+            names = sorted(mentioned & vars(value).keys())
+            pending += ((f"{prefix}.{name}", vars(value)[name]) for name in names)
+    return dict(pending)
+
+
 def _script_of(classes: tuple[type, ...]) -> _ScriptView:
     """What the methods of the user's classes can reach, apart from the instance."""
     found = _ScriptView()
     for cls in classes:
         if not origins.is_library(cls.__module__):
             for method in _methods_of(cls):
-                found.update(source.globals_of(method) | closure_of(method))
+                found.update(_globals_of(method) | closure_of(method))
             found.update({n: v for n, v in vars(cls).items() if not hasattr(type(v), "__get__")})
     return _ScriptView({name: found[name] for name in found if not name.startswith("__")})
 

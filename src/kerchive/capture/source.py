@@ -84,17 +84,29 @@ def compile_inside(
     return next(code for code in list(code_objects(compiled))[2:] if code.co_name == wanted)
 
 
+def assigned_names(code: types.CodeType) -> set[str]:
+    """The globals and the variables of outer functions that the code assigns."""
+    stores = ("STORE_GLOBAL", "STORE_DEREF")
+    found = (i for inner in code_objects(code) for i in dis.get_instructions(inner))
+    return {instruction.argval for instruction in found if instruction.opname in stores}
+
+
+def instructions(code: types.CodeType) -> list[tuple[str, Any]]:
+    """Each operation and its argument, in a form that does not depend on the code around them."""
+    return [
+        (i.opname.replace("METHOD", "ATTR"), None if i.opcode in _JUMPS else i.argval)
+        for i in dis.get_instructions(code)
+        if i.opname not in _INCIDENTAL
+    ]
+
+
 def _fingerprint(code: types.CodeType) -> Any:
     def constant(value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return _fingerprint(value) if value.co_flags & inspect.CO_OPTIMIZED else value.co_name
         return value if isinstance(value, frozenset) else repr(value)
 
-    steps = [
-        (i.opname.replace("METHOD", "ATTR"), None if i.opcode in _JUMPS else constant(i.argval))
-        for i in dis.get_instructions(code)
-        if i.opname not in _INCIDENTAL
-    ]
+    steps = [(operation, constant(argument)) for operation, argument in instructions(code)]
     keywords = [repr(value) for value in code.co_consts if isinstance(value, tuple)]
     return code.co_varnames, code.co_argcount, steps, keywords
 

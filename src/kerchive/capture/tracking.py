@@ -104,7 +104,8 @@ class Tracker:
         if variable.shape != () or fw.objects.role(owner) is Role.METRIC:
             return False
         is_users = path[-1] not in fw.objects.facts(type(owner)).concrete.anywhere
-        is_float = "float" in fw.variables.spec(variable).dtype
+        # Not from its value, which a variable lacks between JAX's steps.
+        is_float = "float" in str(variable.dtype)
         return is_users and is_float and not fw.variables.is_trainable(variable)
 
     def digest(self, path: Path, slot: Slot) -> str:

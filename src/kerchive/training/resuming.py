@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.api import loading
@@ -94,6 +95,15 @@ class Resumption:
         # A run that was stopped early goes on if only what stopped it has been edited.
         only_callbacks = bool(every) and all(of_callback for _, of_callback in every)
         self.is_finished = self._has_finished(may_stop_otherwise=only_callbacks)
+        position = self.progress.position
+        # This may be the first of several calls of `fit` in a script, so it is not refused.
+        self._is_past_the_end = (position.epoch, position.batch) > (loop.epochs, 0)
+        if self._is_past_the_end:
+            self.changes += (f"fit.epochs: {self.progress.epochs} -> {loop.epochs}",)
+        elif self._is_stopped() and not self.changes:
+            self._reasons.append(
+                "a callback had stopped the run, and one left alone would have ended there"
+            )
 
     def _find_names(self) -> None:
         """Work out `rename=` for this checkpoint, and each object's stored counterpart."""
@@ -130,10 +140,14 @@ class Resumption:
             self.progress.script, states, self._renaming, with_data=is_same_team
         )
 
+    def _is_stopped(self) -> bool:
+        """Whether a callback had stopped the run, and this `fit` has all the same callbacks."""
+        has_all = len(self._live.companions.matched) == len(self.progress.callbacks)
+        return self.progress.is_stopped and has_all
+
     def _has_finished(self, *, may_stop_otherwise: bool) -> bool:
         stored, limit = self.progress, self._loop.epochs
-        has_all = len(self._live.companions.matched) == len(stored.callbacks)
-        is_stopped = stored.is_stopped and has_all and not may_stop_otherwise
+        is_stopped = self._is_stopped() and not may_stop_otherwise
         return stored.position.epoch >= limit or (is_stopped and limit <= stored.epochs)
 
     def start(self) -> None:
@@ -143,6 +157,13 @@ class Resumption:
             raise UsageError(
                 f"initial_epoch={loop.initial_epoch} lies past {self.name}, which is in epoch "
                 f"{position.epoch}. Leave it out, or use another URL."
+            )
+        replaced = self.progress.before_end.values()
+        if not self.is_finished and any(np.isnan(weight).any() for weight in replaced):
+            raise UsageError(
+                f"The run had NaN weights before the end of fit put earlier ones into {self.name}, "
+                "so it cannot go on from there. Pass resume_from= with an earlier step, or take "
+                "the weights with kerchive.restore and train them with another URL."
             )
         self._edited = self._edited_values()
         loop.build()
@@ -173,7 +194,7 @@ class Resumption:
         if len(self.changes) > _MOST_CHANGES_SHOWN:
             listed += f"\n  and {len(self.changes) - _MOST_CHANGES_SHOWN:,} more"
         problems = dict(change.partition(": ")[::2] for change in self.changes)
-        if self.changes and self.is_finished:
+        if self.changes and self.is_finished and not self._is_past_the_end:
             raise MismatchError(
                 f"The run of {self.name} has finished, and this fit has other data or settings, so "
                 f"that result is not this one's. Nothing was changed.{listed}\n{afresh}. To train "
@@ -195,9 +216,21 @@ class Resumption:
             if is_strict:
                 raise MismatchError(f"{message} Nothing was changed.")
             warnings.warn(message, CheckpointWarning, stacklevel=1)
-        if self.changes:
+        if self._is_past_the_end:
+            message = (
+                f"{self.name} lies past the last epoch of this fit, which trains nothing and "
+                f"leaves the model with those later weights.{listed}\n{afresh}."
+            )
+        elif self.changes:
             message = f"The script has changed since {self.name}. The new values hold.{listed}"
-            warnings.warn(message, CheckpointWarning, stacklevel=1)
+        elif self.is_finished and any(pipeline.has_generator for pipeline in self._pipelines()):
+            message = (
+                f"The run of {self.name} has finished, so this fit trains nothing. Its data comes "
+                f"from a Python generator, and cannot be compared with that run's. {afresh}."
+            )
+        else:
+            return
+        warnings.warn(message, CheckpointWarning, stacklevel=1)
 
     def _has_trained_further(self) -> bool:
         fw, model = self._fw, self._loop.model
@@ -248,8 +281,11 @@ class Resumption:
         is_rate = has_other_rate and path.endswith("learning_rate")
         return is_rate or path.startswith(paths.OWN_STATE)
 
+    def _pipelines(self) -> list[Any]:
+        return list(filter(None, map(pipeline_of, self._loop.data.values())))
+
     def _shared_pipelines(self) -> list[str]:
-        own = list(filter(None, map(pipeline_of, self._loop.data.values())))
+        own = self._pipelines()
         theirs = filter(None, map(pipeline_of, self._live.companions.data_sources()))
         if any(pipeline.shares_shuffle_with(other) for other in theirs for pipeline in own):
             return [

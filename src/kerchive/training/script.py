@@ -22,6 +22,7 @@ from kerchive.frameworks.kinds import Role
 from kerchive.frameworks.training import Loop, callbacks, settings
 from kerchive.frameworks.training.loop import pipeline_of
 from kerchive.frameworks.training.schema import ObjectState, Path
+from kerchive.training import definitions
 from kerchive.training.renaming import Renaming
 
 # The first part of each setting's key. The data has the names of `Loop.data`.
@@ -104,6 +105,10 @@ class Script:
             if SCRIPT in path or not self._is_setting(tracker, path, slot):
                 continue
             key = "/".join([section, *map(str, path)])
+            if slot.kind is Kind.OBJECT:
+                is_data = tracker.subject is Subject.DATA
+                found = definitions.of(self._fw, slot.value, with_constants=not is_data)
+                self.texts |= {f"{key}/{name}": text for name, text in found}
             self._places[key] = tracker, path
             self.texts[key] = self._text(tracker, path, slot)
             if tracker.subject is not Subject.MODEL and slot.kind is Kind.DATA:
@@ -112,7 +117,10 @@ class Script:
 
     def _is_setting(self, tracker: Tracker, path: Path, slot: Slot) -> bool:
         if tracker.subject is Subject.CALLBACK:
-            return bool(path) and path[0] not in callbacks.PROGRESS | {"verbose"}
+            if not path or path[0] in callbacks.PROGRESS | {"verbose"}:
+                return False
+            is_of_keras = callbacks.steers_training(self._fw.objects.keras, tracker.root)
+            return is_of_keras or definitions.is_given_number(tracker.root, path[0], slot.value)
         if slot.kind is Kind.VARIABLE:
             return slot.access.is_walked
         if isinstance(slot.value, dict | set) and slot.value and settings.holds_ids(slot.value):
@@ -124,6 +132,9 @@ class Script:
     def _text(self, tracker: Tracker, path: Path, slot: Slot) -> str:
         if path[-1:] == ("layers",) and isinstance(slot.value, dict) and slot.kind is Kind.OBJECT:
             return ", ".join(type(layer).__name__ for layer in slot.value.values())
+        is_list = isinstance(slot.value, list | tuple) and slot.kind is Kind.OBJECT
+        if is_list and tracker.subject is Subject.DATA and all(map(callable, slot.value)):
+            return f"{len(slot.value)} steps"
         text = tracker.first_digests[path]
         if tracker.subject is Subject.DATA and re.search("['\"]", text):
             return digests.hashed(text)
@@ -133,7 +144,8 @@ class Script:
         """Only those that steer training: others hold paths and times, which differ each time."""
         keras, taken = self._fw.objects.keras, []
         for tracker in trackers:
-            if callbacks.steers_training(keras, tracker.root):
+            code = self._fw.objects.facts(type(tracker.root)).user
+            if callbacks.steers_training(keras, tracker.root) or callbacks.sets_rate(code):
                 taken.append(tracker.name)
                 twins = taken.count(tracker.name) - 1
                 self.add(f"{CALLBACKS}/{tracker.name}{twins or ''}", tracker)
@@ -173,6 +185,8 @@ class Script:
             is_of_data = section in self._data_sections
             if key.endswith(_ANY_ORDER) or (not with_data and (is_of_data or section == FIT)):
                 continue
+            if key.endswith(definitions.CODE) and renaming.entries:
+                continue  # The code has the new names.
             # Another release of Keras has other attributes, so one that comes or goes is no edit.
             if not (key in old and key in self.texts) and not (
                 section == METADATA and has_metadata
@@ -212,9 +226,9 @@ class Script:
 
     def _label(self, key: str) -> str:
         section, *parts = key.split("/")
-        if key in self._places and section == MODEL and parts:
-            tracker, path = self._places[key]
-            owner = tracker.first_slots[path].owner
+        if section == MODEL and parts and (place := self._places.get(key.rpartition("/")[0])):
+            tracker, path = place
+            owner = tracker.first_slots[path].value
             if self._fw.objects.role(owner) is Role.LAYER and owner is not tracker.root:
                 return f"{owner.name}.{parts[-1]}"
             return ".".join(parts)

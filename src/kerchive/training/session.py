@@ -98,8 +98,10 @@ class Session:
         self._has_begun = True
         if found is not None:
             self._saved_step = self._position.step
-            finished = Position(self._position.step, max(self._position.epoch, loop.epochs))
-            loop.go_to(finished if found.result.is_finished else self._position)
+            if found.result.is_finished:
+                loop.skip_to_end(self._position, is_stopped=found.result.progress.is_stopped)
+            else:
+                loop.go_to(self._position)
 
     def _is_finite(self) -> bool:
         """Whether the model is, as the script made it. Some hold an infinity on purpose."""
@@ -132,6 +134,8 @@ class Session:
         with sharing.task(self._team, "resume training"):
             every = self._team.meet(resumption.complete() + self._loop.reasons, lambda sent: sent)
         reasons = list(dict.fromkeys(reason for sent in every for reason in sent))
+        if resumption.is_finished:
+            reasons = []
         if resumption.changes:
             more = len(resumption.changes) - 1
             listed = resumption.changes[0] + (f", and {more} more" if more else "")
@@ -140,7 +144,7 @@ class Session:
         resumed = Resumed(
             f"{folder}/{printable(found.name)}" if found.name else resumption.name,
             *(position.step, position.epoch, position.batch, resumption.is_finished),
-            reasons=() if resumption.is_finished else tuple(reasons),
+            reasons=tuple(reasons),
             passed_over=(*found.damaged, *found.diverged),
             changes=resumption.changes,
         )

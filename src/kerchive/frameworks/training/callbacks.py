@@ -3,6 +3,13 @@
 import contextlib
 from typing import Any
 
+from kerchive.frameworks.assignments import Assignments
+
+_HOOKS = [
+    f"on_{part}_{moment}"
+    for part in ("train", "epoch", "batch", "train_batch")
+    for moment in ("begin", "end")
+]
 # All else on them is a setting, or is worked out again from the settings.
 PROGRESS = frozenset(
     {
@@ -19,6 +26,13 @@ def prepare(callback: Any) -> None:
     if getattr(callback, "monitor_op", ...) is None:
         with contextlib.suppress(AttributeError, ValueError):
             callback._set_monitor_op()
+
+
+def sets_rate(code: Assignments) -> bool:
+    """Whether the methods of a user's callback give the optimizer a learning rate."""
+    mentioned, rates = code.mentioned_from(_HOOKS), {"learning_rate", "lr"}
+    has_setter = bool(mentioned & rates and mentioned & {"assign", "set_value"})
+    return "optimizer" in mentioned and (has_setter or bool(code.assigned_from(_HOOKS) & rates))
 
 
 def steers_training(keras: Any, callback: Any) -> bool:

@@ -102,7 +102,8 @@ class CsvLog:
         are None if they are not known.
         """
         content = wanted = self.read() if self.appends else b""
-        if stored is not None and not content:
+        # The file may be gone, or an earlier `fit` of the script may have written it anew.
+        if stored is not None and stored.content.startswith(content):
             wanted = stored.content
         elif later_rows is not None:
             for row in reversed(later_rows):

@@ -14,7 +14,8 @@ from kerchive.frameworks.framework import Framework
 from kerchive.frameworks.training import data_workers, own_state
 from kerchive.frameworks.training.own_state import OwnState
 from kerchive.frameworks.training.private_names import PrivateNames, unheeded
-from kerchive.frameworks.training.schema import DataPosition, Position
+from kerchive.frameworks.training.schema import DataPosition, Position, SequenceState
+from kerchive.frameworks.training.sequences import Watched
 
 # The local variables of `fit` that hold its data, and the other arguments that decide its result.
 _DATA = ("x", "y", "sample_weight", "val_x", "val_y", "val_sample_weight")
@@ -291,6 +292,25 @@ class Loop:
     def _shape(self) -> str:
         """What a position in the data depends on, in words."""
         raise NotImplementedError
+
+    def skip_to_end(self, position: Position, *, is_stopped: bool) -> None:
+        """Train nothing, and leave the sources as the finished run did, for a later `fit`."""
+        stored = position.data
+        is_same_end = (position.epoch, position.batch) <= (self.epochs, 0)
+        if not (is_same_end and stored.shape and self.sees_steps and stored.shape == self._shape()):
+            stored = DataPosition()
+        if (source := stored.sequence or stored.source) and source.own is not None:
+            if source.calls:
+                watched = Watched(self.data["x"], self._states["x"])
+                watched.rewind(SequenceState(source.calls, source.own))
+            else:
+                self._states["x"].put(source.own)
+        if stored.validation is not None and "val_x" in self._states:
+            self._states["val_x"].put(stored.validation)
+        self.go_to(Position(position.step, max(position.epoch, self.epochs)))
+        # Keras 2 ends a Sequence's epoch after the callbacks, and so after the checkpoint.
+        if stored.sequence is not None and not is_stopped:
+            self.data["x"].on_epoch_end()
 
     def go_to(self, position: Position) -> None:
         """Have `fit` go on from `position`. Other data moves that to its epoch's start."""

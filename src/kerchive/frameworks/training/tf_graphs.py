@@ -105,6 +105,11 @@ class Pipeline:
     def reshuffles(self) -> bool:
         return bool(self.batches_to_replay(1))
 
+    @property
+    def has_generator(self) -> bool:
+        """Whether its elements come from Python, and so are not in its fingerprint."""
+        return any("GeneratorDataset" in found.operations for found in self._contents)
+
     def hazards(self, stored_seeds: list[int]) -> list[str]:
         contents = self._contents + self._serialised_interleaves()
         operations = {op for found in contents for op in found.operations}
@@ -127,7 +132,7 @@ class Pipeline:
                 _draws(operations) or not operations.isdisjoint(_STATE_OPS)
             ),
             "comes from a Python generator, which may not repeat itself; use a PyDataset or "
-            "Sequence": "GeneratorDataset" in operations,
+            "Sequence": self.has_generator,
             "yields its elements in any order; leave deterministic=False out": is_unordered,
             "starts shuffled datasets on several threads, in any order; shuffle inside the "
             "function that interleave calls, or leave num_parallel_calls out": self._races(),

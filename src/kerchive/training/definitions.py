@@ -1,0 +1,85 @@
+"""The settings of a script that no attribute holds: code, the constants that it reads, and graphs.
+
+Each is a text, as in `script`, under a name that goes below the path of the object that has it.
+"""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from kerchive.capture import codec, digests, origins, source
+from kerchive.capture.object_graph import STEP_METHODS
+from kerchive.frameworks import Framework
+from kerchive.frameworks.assignments import closure_of, functions_in
+from kerchive.frameworks.kinds import Role
+
+# Ends the name of a method's code.
+CODE = "()"
+
+
+def of(fw: Framework, obj: Any, *, with_constants: bool) -> Iterator[tuple[str, str]]:
+    """The names and texts for one object."""
+    if isinstance(obj, types.FunctionType):
+        if with_constants and not origins.is_library(obj.__module__ or "__main__"):
+            yield from _constants_of(obj)
+        return
+    yield from _methods_of(fw, type(obj))
+    if fw.objects.role(obj) is Role.LAYER:
+        for name, value in vars(obj).items():
+            if name.endswith("_initializer") and not name.startswith("_"):
+                yield name, type(value).__name__
+        if fw.graphs.is_network(obj) and not isinstance(obj, fw.objects.keras.Sequential):
+            yield "graph", _graph_of(fw, obj)
+
+
+def _constants_of(function: types.FunctionType) -> Iterator[tuple[str, str]]:
+    """The numbers outside a function that it reads and does not assign."""
+    assigned = source.assigned_names(function.__code__)
+    for name, value in (source.globals_of(function) | closure_of(function)).items():
+        if type(value) in (int, float, bool) and name not in assigned:
+            yield name, repr(value)
+
+
+def _methods_of(fw: Framework, cls: type) -> Iterator[tuple[str, str]]:
+    """The user's methods that compute a step or load its batch."""
+    for owner in reversed(fw.objects.facts(cls).user_classes):
+        for name in vars(owner).keys() & {*STEP_METHODS, "__getitem__"}:
+            for function in functions_in(vars(owner)[name]):
+                if function.__name__ == name and not origins.is_library(owner.__module__):
+                    yield name + CODE, digests.of(fw, function)
+
+
+def _graph_of(fw: Framework, model: Any) -> str:
+    """A digest of what feeds what in a functional model, and of the numbers in its calls."""
+    graph = fw.graphs.graph(model)
+    assert graph is not None
+    texts: dict[int, str] = {}
+
+    def parts_of(value: Any) -> list[str]:
+        return [
+            texts.get(id(leaf), "") if role is Role.WIRE else repr(leaf)
+            for leaf, role in codec.leaves(fw, value)
+            if role is Role.WIRE or type(leaf) in (int, float)
+        ]
+
+    inputs = (leaf for leaf, _ in codec.leaves(fw, graph.inputs))
+    texts.update((id(tensor), f"input {number}") for number, tensor in enumerate(inputs))
+    for call in graph.calls:
+        # Some releases of Keras list a mask among the arguments, and others do not.
+        named = [value for name, value in sorted(call.kwargs.items()) if "mask" not in name]
+        is_layer = fw.objects.role(call.operation) is Role.LAYER
+        kind = "layer" if is_layer else type(call.operation).__name__
+        text = digests.hashed(repr((kind, parts_of([call.args, named]))))
+        for number, tensor in enumerate(call.outputs):
+            texts.setdefault(id(tensor), f"{text}.{number}")
+    return digests.hashed(repr(parts_of(graph.outputs)))
+
+
+def is_given_number(callback: Any, attribute: Any, value: Any) -> bool:
+    """Whether an attribute holds a number that the constructor was given, and so is no clock's."""
+    with contextlib.suppress(TypeError, ValueError):
+        given = inspect.signature(type(callback)).parameters
+        return isinstance(value, int | float) and str(attribute).lstrip("_") in given
+    return False
