@@ -169,7 +169,8 @@ def test_a_run_does_not_go_on_from_the_nan_that_its_best_weights_replaced(tmp_pa
         stop = calls.EarlyStopping("loss", patience=1, restore_best_weights=True)
         return train_with_nan(tmp_path, 1, stop, epochs=epochs)
 
-    assert train(5)[0] == train(5)[0]
+    # To `assert_equal`, the NaN in the two histories is the same.
+    np.testing.assert_equal(train(5)[0], train(5)[0])
     with pytest.raises(kerchive.UsageError, match=r"NaN.*resume_from"):
         train(6)
 

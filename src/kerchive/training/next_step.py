@@ -10,7 +10,7 @@ from kerchive import frameworks
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 
-# Few and small, so that reading them takes well under a millisecond, from a GPU too.
+# Few and small, so that reading them takes about a millisecond.
 _MOST_VARIABLES = 6
 _MOST_ELEMENTS = 1 << 16
 
@@ -21,16 +21,23 @@ class WeightSample:
     def __init__(self, fw: Framework, model: Any) -> None:
         self._fw, self._model = fw, model
         variables = list(model.trainable_variables)
-        small = [
-            index
-            for index, variable in enumerate(variables)
-            if fw.objects.role(variable) is Role.VARIABLE
+        last_first = range(len(variables))[::-1]
+        stride = math.ceil(len(variables) / _MOST_VARIABLES) or 1
+        self._variables: dict[int, Any] = {}
+        # The first small one of each stretch, since to look at all would take milliseconds.
+        for start in range(0, len(variables), stride):
+            for index in last_first[start : start + stride]:
+                if self._is_small(variables[index]):
+                    self._variables[index] = variables[index]
+                    break
+
+    def _is_small(self, variable: Any) -> bool:
+        return (
+            self._fw.objects.role(variable) is Role.VARIABLE
             and None not in tuple(variable.shape)
             and math.prod(variable.shape) <= _MOST_ELEMENTS
-            and not fw.variables.is_sharded(variable)
-        ]
-        stride = -(-len(small) // _MOST_VARIABLES) or 1
-        self._variables = {index: variables[index] for index in small[::-1][::stride]}
+            and not self._fw.variables.is_sharded(variable)
+        )
 
     def digest(self, logs: Any = None) -> str:
         """A digest of these variables and of a step's logs, which depend on all the others."""
