@@ -105,8 +105,12 @@ def _script(number, at_event):
     stateful.seed_globals()
     name, options = _source(pick, FLAVOUR)
     compiled = pick.choice([{}, {}, {}, {"steps_per_execution": 2}, {"run_eagerly": True}])
-    if name == "generator" or name.startswith("loader"):
+    has_no_length = name == "generator" or (FLAVOUR == "tf_keras" and name.startswith("shards"))
+    if has_no_length or name.startswith("loader"):
         compiled.pop("steps_per_execution", None)
+    if name.startswith("loader"):
+        # Keras seeds PyTorch only if that is its back end.
+        sys.modules["torch"].manual_seed(number)
     is_tunable = pick.random() < 0.5
     model = stateful.tunable(**compiled) if is_tunable else fits.network(**compiled)
     others = {
