@@ -208,6 +208,30 @@ def test_a_finished_run_is_not_passed_off_as_that_of_other_code(tmp_path, change
 
 
 @ONE
+@pytest.mark.parametrize(
+    ("edited", "is_change"),
+    [
+        ("lambda a, b: (b - a).sum((0, 1)) * ('one' < 'two')", True),
+        ("lambda a, b: (a - b).sum((0, 1)) * ('one' > 'two')", True),
+        ("lambda a, b: (a - b).sum((1,)) * ('one' < 'two')", True),
+        ("lambda true, found: (true - found).sum((0, 1)) * ('a' < 'b')", False),
+    ],
+)
+def test_operands_and_comparisons_are_code_and_the_names_of_variables_are_not(
+    tmp_path, edited, is_change
+):
+    def changes(code, epochs):
+        model, checkpoint = fits.small(), Checkpoint(tmp_path)
+        model.compile("sgd", eval(code, {"__name__": "__main__"}))
+        with said():
+            fit(model, checkpoint, epochs=epochs)
+        return checkpoint.resumed and checkpoint.resumed.changes
+
+    changes("lambda a, b: (a - b).sum((0, 1)) * ('one' < 'two')", 1)
+    assert bool(changes(edited, 2)) is is_change
+
+
+@ONE
 def test_a_run_that_is_past_the_end_of_a_fit_says_so_and_a_later_fit_goes_on(tmp_path):
     def script(folder, crash=9):
         model, resumes = network(), []

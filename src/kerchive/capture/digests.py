@@ -143,11 +143,17 @@ def _of_function(fw: Framework, function: types.FunctionType) -> str:
 def _of_code(outer: types.CodeType) -> str:
     parts = []
     for code in code_objects(outer):
+        variables = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
         for operation, argument in source.instructions(code):
-            # Constant texts are mostly messages, and a variable's name changes no result.
-            is_name = operation.endswith(("ATTR", "GLOBAL"))
-            is_number = isinstance(argument, int | float | complex)
-            parts.append((operation, argument if is_name or is_number else None))
+            if operation.endswith("CONST"):
+                # Constant texts are mostly messages.
+                kept = argument if isinstance(argument, int | float | complex | tuple) else None
+            elif argument in variables and not operation.endswith(("ATTR", "GLOBAL")):
+                # It matters which variable it is, and not what that is called.
+                kept = variables.index(argument)
+            else:
+                kept = argument
+            parts.append((operation, kept))
     return hashed(repr(parts))
 
 
