@@ -95,9 +95,8 @@ class Resumption:
         # A run that was stopped early goes on if only what stopped it has been edited.
         only_callbacks = bool(every) and all(of_callback for _, of_callback in every)
         self.is_finished = self._has_finished(may_stop_otherwise=only_callbacks)
-        position = self.progress.position
         # This may be the first of several calls of `fit` in a script, so it is not refused.
-        self._is_past_the_end = (position.epoch, position.batch) > (loop.epochs, 0)
+        self._is_past_the_end = self.progress.position.is_past(loop.epochs)
         if self._is_past_the_end:
             self.changes += (f"fit.epochs: {self.progress.epochs} -> {loop.epochs}",)
         elif self._is_stopped() and not self.changes:

@@ -95,9 +95,8 @@ class Script:
         return {name: digests.of(fw, source)}
 
     def _data_text(self, value: Any, is_public: bool) -> str:
-        """A text among the data may be a credential, so only its hash is kept."""
         text = digests.of(self._fw, value)
-        return text if is_public or not re.search("['\"]", text) else digests.hashed(text)
+        return text if is_public else _without_strings(text)
 
     def add(self, section: str, tracker: Tracker) -> None:
         """Add the settings under a model, a data source or a callback."""
@@ -136,9 +135,7 @@ class Script:
         if is_list and tracker.subject is Subject.DATA and all(map(callable, slot.value)):
             return f"{len(slot.value)} steps"
         text = tracker.first_digests[path]
-        if tracker.subject is Subject.DATA and re.search("['\"]", text):
-            return digests.hashed(text)
-        return text
+        return _without_strings(text) if tracker.subject is Subject.DATA else text
 
     def add_callbacks(self, trackers: list[Tracker]) -> None:
         """Only those that steer training: others hold paths and times, which differ each time."""
@@ -247,6 +244,11 @@ def remember_how_left(tracker: Tracker) -> None:
                 text = tracker.digest(path, slot)
                 if text != tracker.first_digests.get(path):
                     left[path] = text
+
+
+def _without_strings(text: str) -> str:
+    """The text, or its hash if it quotes a string: one among the data may be a credential."""
+    return digests.hashed(text) if re.search("['\"]", text) else text
 
 
 def _stored_text(fw: Framework, state: ObjectState, path: Path) -> str:

@@ -296,8 +296,8 @@ class Loop:
     def skip_to_end(self, position: Position, *, is_stopped: bool) -> None:
         """Train nothing, and leave the sources as the finished run did, for a later `fit`."""
         stored = position.data
-        is_same_end = (position.epoch, position.batch) <= (self.epochs, 0)
-        if not (is_same_end and stored.shape and self.sees_steps and stored.shape == self._shape()):
+        is_same_data = stored.shape and self.sees_steps and stored.shape == self._shape()
+        if position.is_past(self.epochs) or not is_same_data:
             stored = DataPosition()
         if (source := stored.sequence or stored.source) and source.own is not None:
             if source.calls:

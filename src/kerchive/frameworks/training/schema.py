@@ -100,6 +100,10 @@ class Position(Struct):
     logs: Any = {}
     data: DataPosition = field(default_factory=DataPosition)
 
+    def is_past(self, epochs: int) -> bool:
+        """Whether training has gone further than a `fit` of so many epochs goes."""
+        return (self.epoch, self.batch) > (epochs, 0)
+
 
 def as_data(value: Any) -> Any:
     """A record as plain data. Unlike msgspec's own conversion, this leaves arrays as they are."""
