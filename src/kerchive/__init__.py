@@ -28,20 +28,20 @@ from kerchive.errors import (
 from kerchive.version import __version__
 
 if TYPE_CHECKING:
-    from kerchive.api.comparing import diff
-    from kerchive.api.loading import load, restore
-    from kerchive.api.opening import Archive, open, verify
-    from kerchive.api.reports import DiffReport, RestoreReport, Saved, SaveReport, VerifyReport
-    from kerchive.api.saving import save, save_async
-    from kerchive.cluster import Cluster
-    from kerchive.stores.connecting import register_store
+    from kerchive.api.diff import diff
+    from kerchive.api.load import load, restore
+    from kerchive.api.open import Archive, open, verify
+    from kerchive.api.run import Run
+    from kerchive.api.save import save, save_async
+    from kerchive.distributed import Cluster
+    from kerchive.reports import DiffReport, RestoreReport, Saved, SaveReport, VerifyReport
+    from kerchive.runs.retention import Keep
     from kerchive.stores.drivers.command import CommandStore
     from kerchive.stores.drivers.hadoop import hadoop_store
+    from kerchive.stores.registry import register_store
     from kerchive.training.batches import Batches
     from kerchive.training.checkpoint import Checkpoint
-    from kerchive.training.keep import Keep
     from kerchive.training.resumed import Resumed
-    from kerchive.training.run import Run
 
 __all__ = [
     "Archive",
@@ -89,20 +89,20 @@ __all__ = [
 
 # Imported on first use, so that a command starts quickly.
 _HOMES = {
-    "api.comparing": ("diff",),
-    "api.loading": ("load", "restore"),
-    "api.opening": ("Archive", "open", "verify"),
-    "api.reports": ("DiffReport", "RestoreReport", "Saved", "SaveReport", "VerifyReport"),
-    "api.saving": ("save", "save_async"),
-    "cluster": ("Cluster",),
+    "api.diff": ("diff",),
+    "api.load": ("load", "restore"),
+    "api.open": ("Archive", "open", "verify"),
+    "api.run": ("Run",),
+    "api.save": ("save", "save_async"),
+    "distributed": ("Cluster",),
+    "reports": ("DiffReport", "RestoreReport", "Saved", "SaveReport", "VerifyReport"),
+    "runs.retention": ("Keep",),
     "stores.drivers.command": ("CommandStore",),
     "stores.drivers.hadoop": ("hadoop_store",),
-    "stores.connecting": ("register_store",),
+    "stores.registry": ("register_store",),
     "training.batches": ("Batches",),
     "training.checkpoint": ("Checkpoint",),
-    "training.keep": ("Keep",),
     "training.resumed": ("Resumed",),
-    "training.run": ("Run",),
 }
 
 if not TYPE_CHECKING:

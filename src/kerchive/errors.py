@@ -2,6 +2,11 @@
 
 from collections.abc import Sequence
 
+# Released under these names too.
+from kerchive.display import on_one_line as on_one_line
+from kerchive.display import printable as printable
+from kerchive.display import table as table
+
 
 class KerchiveError(Exception):
     """The base of every error raised on purpose."""
@@ -90,23 +95,3 @@ class CheckpointWarning(UserWarning):
 
 class FormatWarning(UserWarning):
     """The format that was asked for cannot hold all of the state."""
-
-
-def printable(text: object, limit: int = 160) -> str:
-    """Make a name from a file or a user safe and short enough for a terminal."""
-    shown = str(text)
-    if len(shown) > limit:
-        shown = f"{shown[: limit - 20]}...{shown[-17:]}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
-
-
-def on_one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())
-
-
-def table(rows: dict[str, str]) -> str:
-    """Lay names and their explanations out as two indented columns."""
-    names = [printable(name) for name in rows]
-    width = min(max(map(len, names), default=0), 60)
-    lines = zip(names, rows.values(), strict=True)
-    return "\n".join(f"  {name:<{width}}  {printable(why, 400)}" for name, why in lines)

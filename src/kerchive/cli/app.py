@@ -39,10 +39,10 @@ Exit codes:
 
 # Each command's module, which is imported only when it is needed.
 _HOMES = {
-    "inspect": "inspecting",
+    "inspect": "inspect",
     "verify": "files",
     "diff": "files",
-    "convert": "converting",
+    "convert": "convert",
     "ls": "runs",
     "prune": "runs",
 }

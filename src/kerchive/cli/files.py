@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import kerchive
-from kerchive.api import places
+from kerchive import locations
 from kerchive.cli import options, output
 from kerchive.cli.output import Exit
 from kerchive.errors import FormatError, KerchiveError, VersionError
@@ -35,7 +35,7 @@ def verify(sources: tuple[str, ...], as_json: bool, storage: options.Storage) ->
             is_damage = isinstance(error, FormatError) and not isinstance(error, VersionError)
             code = max(code, Exit.CHECK_FAILED if is_damage else Exit.FAILED)
             problem = {"error": str(error), "damaged": getattr(error, "damaged", ())}
-            results.append({"source": places.label(source), "ok": False, **problem})
+            results.append({"source": locations.label(source), "ok": False, **problem})
             output.complain("error", error)
         else:
             results.append({"source": report.source, "ok": True, **vars(report)})

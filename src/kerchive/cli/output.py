@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kerchive.errors import printable
+from kerchive.display import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -8,12 +8,14 @@ from typing import Any
 
 import click
 
-from kerchive.api import places, run_directory
-from kerchive.api.reports import Saved, metric_names, size
+from kerchive import locations
 from kerchive.cli import options, output
-from kerchive.errors import NotFoundError, UsageError, printable
-from kerchive.training.catalogue import Catalogue
-from kerchive.training.keep import Keep, Mode, ranked
+from kerchive.display import printable, size
+from kerchive.errors import NotFoundError, UsageError
+from kerchive.reports import Saved, metric_names
+from kerchive.runs import directory
+from kerchive.runs.catalogue import Catalogue
+from kerchive.runs.retention import Keep, Mode, ranked
 
 _PLOT_COLUMNS, _PLOT_ROWS = 60, 6
 _MOST_METRICS = 3
@@ -37,8 +39,8 @@ def _of_a_run(command: Callable[..., None]) -> Callable[..., None]:
 def _run(
     url: str, filename: str | None, storage: options.Storage, *, abandoned: bool = False
 ) -> tuple[Catalogue, list[Saved]]:
-    folder = places.Folder(url, storage)
-    if filename is None and (found := run_directory.discover(folder)) is not None:
+    folder = locations.Folder(url, storage)
+    if filename is None and (found := directory.discover(folder)) is not None:
         filename = found.template.text
     if filename is not None:
         run = Catalogue(url, keep=None, filename=filename, storage_options=folder.options)

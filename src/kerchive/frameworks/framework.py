@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kerchive.frameworks.configs import Configs
-from kerchive.frameworks.graphs import Graphs
-from kerchive.frameworks.layers import Layers
-from kerchive.frameworks.objects import Objects
-from kerchive.frameworks.optimizers import Optimizers
-from kerchive.frameworks.symbols import Symbols
-from kerchive.frameworks.variables import Variables
+from kerchive.frameworks.base.configs import Configs
+from kerchive.frameworks.base.graphs import Graphs
+from kerchive.frameworks.base.layers import Layers
+from kerchive.frameworks.base.objects import Objects
+from kerchive.frameworks.base.optimizers import Optimizers
+from kerchive.frameworks.base.symbols import Symbols
+from kerchive.frameworks.base.variables import Variables
 
 
 @dataclass(frozen=True)

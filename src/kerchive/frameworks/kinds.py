@@ -30,7 +30,7 @@ Recipe: TypeAlias = tuple[str, list[Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class StateAccessor:
     """State that is not a variable: read as plain data, and set from it."""
 
     get: Callable[[], Any]
@@ -42,7 +42,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Call:
+class LiveCall:
     """One node of a functional graph. `key` is the same in every model that shares the node."""
 
     key: Any
@@ -59,7 +59,7 @@ class LiveGraph:
     inputs: Any
     outputs: Any
     # Each call comes after those that feed it.
-    calls: list[Call]
+    calls: list[LiveCall]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from kerchive.frameworks import backends
-from kerchive.frameworks.kinds import Cell
-from kerchive.frameworks.objects import Objects
+from kerchive.frameworks.base.objects import Objects
+from kerchive.frameworks.kinds import StateAccessor
 
 
 @functools.cache
@@ -33,13 +33,15 @@ def without_state(objects: Objects, obj: Any, config: dict[str, Any]) -> dict[st
     return config
 
 
-def cells(objects: Objects, layer: Any) -> dict[str, Cell]:
+def cells(objects: Objects, layer: Any) -> dict[str, StateAccessor]:
     if isinstance(layer, _lookup_class(objects)):
         get, put = functools.partial(_vocabulary, layer), functools.partial(_set_vocabulary, layer)
-        return {"vocabulary": Cell(get, put, functools.partial(_check, layer), traced=True)}
+        return {
+            "vocabulary": StateAccessor(get, put, functools.partial(_check, layer), traced=True)
+        }
     if isinstance(layer, objects.keras.layers.Discretization) and layer.num_bins is not None:
         put = functools.partial(_set_boundaries, objects, layer)
-        return {"bin_boundaries": Cell(lambda: _boundaries(layer), put, traced=True)}
+        return {"bin_boundaries": StateAccessor(lambda: _boundaries(layer), put, traced=True)}
     return {}
 
 

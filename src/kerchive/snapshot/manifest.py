@@ -19,7 +19,7 @@ class _Section(msgspec.Struct, omit_defaults=True):
     pass
 
 
-class Writer(_Section):
+class WriterInfo(_Section):
     kerchive: str
     framework: Literal["keras2", "keras3"]
     keras: str
@@ -91,11 +91,11 @@ class Rollback(msgspec.Struct, frozen=True):
     step: int
     time: float
 
-    def abandons(self, mark: "Mark") -> bool:
+    def abandons(self, mark: "CheckpointInfo") -> bool:
         return mark.step > self.step and mark.time <= self.time
 
 
-class Mark(_Section):
+class CheckpointInfo(_Section):
     """What makes a file one of a run's checkpoints."""
 
     step: Count
@@ -119,13 +119,13 @@ class Mark(_Section):
 
 class Manifest(_Section):
     format_version: int
-    writer: Writer
+    writer: WriterInfo
     root: Literal["model", "optimizer"]
     tensors: dict[str, TensorInfo]
     state: State
     architecture: Architecture | None = None
     metadata: Value = None
-    mark: Mark | None = None
+    mark: CheckpointInfo | None = None
     ranks: list[Rank] = []
     # A digest of how the variables were spread over devices; empty if they were not.
     sharding: str = ""

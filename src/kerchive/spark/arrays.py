@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kerchive.errors import UsageError, printable
+from kerchive.display import printable
+from kerchive.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -19,19 +19,22 @@ from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
-from kerchive import frameworks, stores
-from kerchive.api import formats, hidden_files, places, saving
-from kerchive.errors import CheckpointWarning, UsageError, printable
+from kerchive import frameworks, locations, stores
+from kerchive.api import save
+from kerchive.api.run import Run
+from kerchive.display import printable
+from kerchive.errors import CheckpointWarning, UsageError
+from kerchive.formats import registry
+from kerchive.runs import hidden_files
+from kerchive.runs.retention import Keep, require_count
 from kerchive.spark import launching, persistence, schema
 from kerchive.spark.job import Job
 from kerchive.spark.model import KerasModel
 from kerchive.spark.params import Declared
-from kerchive.spark.parcel import Parcel
+from kerchive.spark.serialized_model import SerializedModel
 from kerchive.spark.wiring import Wiring
 from kerchive.training.checkpoint import Checkpoint
-from kerchive.training.keep import Keep, require_count
 from kerchive.training.resumed import Resumed
-from kerchive.training.run import Run
 
 # Horovod's, for tuning parts that do not exist here.
 _WITHOUT_EFFECT = (
@@ -113,11 +116,13 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
 
     def write(self) -> Any:
         model = self.getModel()
-        return persistence.Writer(self, {"model": model if model is None else Parcel.of(model)})
+        return persistence.StageWriter(
+            self, {"model": model if model is None else SerializedModel.of(model)}
+        )
 
     @classmethod
     def read(cls) -> Any:
-        return persistence.Reader(cls)
+        return persistence.StageReader(cls)
 
     def fitMultiple(self, dataset: Any, paramMaps: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Each is a run of its own, or a cross-validation's folds would resume one another."""
@@ -139,9 +144,9 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         store = getattr(self.getStore(), "prefix_path", self.getStore())
         if store is None and launching.is_local(session):
             return tempfile.mkdtemp(prefix="kerchive-store-")
-        if not places.has_path(store):
+        if not locations.has_path(store):
             raise UsageError("store= takes a path or a URL that the driver and the workers share.")
-        text = places.text_of(store)
+        text = locations.text_of(store)
         is_url = re.match(r"[A-Za-z][\w+.-]+:/", text)
         return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))
 
@@ -149,7 +154,7 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         if self.getModel() is None:
             raise UsageError("Give the estimator a Keras model, with model=.")
         fw = frameworks.of(self.getModel())
-        model = Parcel.of(self.getModel()).open(on_driver=True)
+        model = SerializedModel.of(self.getModel()).open(on_driver=True)
         given = {n: self.getOrDefault(n) for n in ("optimizer", "loss", "loss_weights", "metrics")}
         given = {name: value for name, value in given.items() if value not in (None, [])}
         earlier = fw.layers.compile_arguments(model) or {}
@@ -205,7 +210,7 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         seed = xxhash.xxh32_intdigest(run_id.encode()) >> 2 if seed is None else seed
         frame, columns, validation = self._selected(dataset, wiring, seed)
         workers = launching.workers_for(dataset.sparkSession, self.getNumProc())
-        parcel = Parcel.of(model)
+        parcel = SerializedModel.of(model)
         if workers > 1 and (parcel.framework, parcel.backend) == ("keras3", "tensorflow"):
             raise UsageError(
                 "Keras 3 cannot fit on several TensorFlow workers. Use its JAX or PyTorch back "
@@ -240,8 +245,8 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         self._tell(outcome["resumed"])
         _collect(Run(**run, cluster=False), model)
         target = f"{folder}/{filename}"
-        has_code = parcel.has_code and formats.format_for(None, filename) == "kerchive"
-        saving.save(model, target, code=has_code, storage_options=options, cluster=False)
+        has_code = parcel.has_code and registry.format_for(None, filename) == "kerchive"
+        save.save(model, target, code=has_code, storage_options=options, cluster=False)
         _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome["history"])
         return KerasModel(
             model,

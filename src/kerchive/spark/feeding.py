@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from kerchive.errors import UsageError
 from kerchive.spark.spill import Spill
 from kerchive.spark.wiring import Wiring
-from kerchive.training.disguise import Disguised
+from kerchive.training.keras_base import LazyKerasBase
 
 
-class Feed(Disguised):
+class Feed(LazyKerasBase):
     """Every worker takes the same number of rows in an epoch, whatever number it has.
 
     Its rows come round in passes, and an epoch goes on where the last one stopped, so none is left

@@ -8,10 +8,11 @@ from typing import Any
 
 from pyspark.sql import functions
 
-from kerchive.errors import ClusterError, UsageError, printable
+from kerchive.display import printable
+from kerchive.errors import ClusterError, UsageError
 from kerchive.spark import task
 from kerchive.spark.job import Job, decode_failure
-from kerchive.spark.parcel import Parcel
+from kerchive.spark.serialized_model import SerializedModel
 
 _TRIES = 4
 _EXECUTOR_WAIT_SECONDS = 30
@@ -54,7 +55,7 @@ def dealt(frame: Any, workers: int) -> Any:
     return spread.sortWithinPartitions("number").drop("number")
 
 
-def train(frame: Any, job: Job, parcel: Parcel, workers: int) -> dict[str, Any]:
+def train(frame: Any, job: Job, parcel: SerializedModel, workers: int) -> dict[str, Any]:
     """The chief's outcome. Spark never retries a last stage that is a barrier, so we do."""
     shipped = frame.sparkSession.sparkContext.broadcast(parcel)
     rows, work = dealt(frame, workers), functools.partial(task.run, job, shipped)

@@ -7,15 +7,17 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import functions
 
-from kerchive.api import loading, places
-from kerchive.api.reports import Saved
-from kerchive.errors import UsageError, printable
+from kerchive import locations
+from kerchive.api import load
+from kerchive.display import printable
+from kerchive.errors import UsageError
+from kerchive.reports import Saved
+from kerchive.runs.retention import require_count
 from kerchive.spark import arrays, persistence, schema
 from kerchive.spark.params import Declared
-from kerchive.spark.parcel import Parcel
 from kerchive.spark.predicting import Predictor
+from kerchive.spark.serialized_model import SerializedModel
 from kerchive.spark.wiring import Wiring
-from kerchive.training.keep import require_count
 
 _OUTPUTS = "kerchive outputs"
 
@@ -50,12 +52,12 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
 
     def getModel(self) -> Any:
         source = self.getOrDefault("model")
-        if not (places.has_path(source) or isinstance(source, Saved)):
+        if not (locations.has_path(source) or isinstance(source, Saved)):
             return source
         if self._loaded is None or self._loaded[0] != source:
             consent = {"trusted": self.getTrusted() or (), "run_code": self.getRunCode()}
             options = {n: self.getOrDefault(n) for n in ("custom_objects", "storage_options")}
-            self._loaded = source, loading.load(source, **consent, **options, cluster=False)
+            self._loaded = source, load.load(source, **consent, **options, cluster=False)
         return self._loaded[1]
 
     def getOutputCols(self) -> list[str]:
@@ -63,16 +65,16 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
         return self.columns("output_cols") or named
 
     def write(self) -> Any:
-        return persistence.Writer(self, {"model": self._parcel(), "custom_objects": None})
+        return persistence.StageWriter(self, {"model": self._parcel(), "custom_objects": None})
 
     @classmethod
     def read(cls) -> Any:
-        return persistence.Reader(cls)
+        return persistence.StageReader(cls)
 
-    def _parcel(self) -> Parcel:
+    def _parcel(self) -> SerializedModel:
         if self.getModel() is None:
             raise UsageError("Give the KerasModel a Keras model or a URL, with model=.")
-        return Parcel.of(self.getModel())
+        return SerializedModel.of(self.getModel())
 
     def _sizes(self, features: Any, wiring: Wiring, labels: list[str]) -> list[int | None]:
         """The numbers in each output. A subclassed model tells only by predicting."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from kerchive.errors import printable
+from kerchive.display import printable
 from kerchive.spark import stored
 
 _ROW_BYTES = 16 << 20
@@ -29,7 +29,7 @@ def _import_name(cls: type) -> str:
     return f"{_PACKAGE if is_ours else cls.__module__}.{cls.__name__}"
 
 
-class Writer(MLWriter):  # type: ignore[misc]
+class StageWriter(MLWriter):  # type: ignore[misc]
     def __init__(self, stage: Any, replaced: dict[str, Any]) -> None:
         super().__init__()
         self._stage = stage
@@ -51,7 +51,7 @@ class Writer(MLWriter):  # type: ignore[misc]
         DefaultParamsWriter.saveMetadata(stage, path, self.sc, extraMetadata=extra, paramMap=plain)
 
 
-class Reader(MLReader):  # type: ignore[misc]
+class StageReader(MLReader):  # type: ignore[misc]
     def __init__(self, cls: type) -> None:
         super().__init__()
         self._cls = cls

@@ -6,7 +6,8 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.mllib.linalg import VectorUDT as OldVectorUDT
 from pyspark.sql import functions, types
 
-from kerchive.errors import UsageError, printable
+from kerchive.display import printable
+from kerchive.errors import UsageError
 
 
 def quoted(name: str) -> Any:

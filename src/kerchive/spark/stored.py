@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 from pyspark import cloudpickle
 
-from kerchive.errors import CorruptError, RebuildError, VersionError, printable
-from kerchive.spark.parcel import Parcel
+from kerchive.display import printable
+from kerchive.errors import CorruptError, RebuildError, VersionError
+from kerchive.spark.serialized_model import SerializedModel
 
 _VERSION = 1
 # Release 0.1.0 pickled the model as an object of this class. The name is in files: never change it.
@@ -44,7 +45,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def encode(values: dict[str, Any]) -> bytes:
-    """The bytes that hold `values`, whose "model", if it has one, is a Parcel."""
+    """The bytes that hold `values`, whose "model", if it has one, is a SerializedModel."""
     if (parcel := values.get("model")) is not None:
         model = StoredModel(
             version=_VERSION,
@@ -78,7 +79,7 @@ def decode(blob: bytes | bytearray, name: str) -> dict[str, Any]:
     return values
 
 
-def _parcel(data: Any, name: str) -> Parcel:
+def _parcel(data: Any, name: str) -> SerializedModel:
     if isinstance(data, _ReleasedModel):
         data = vars(data) | {"version": 1}
     version = data.get("version") if isinstance(data, dict) else None
@@ -91,7 +92,9 @@ def _parcel(data: Any, name: str) -> Parcel:
         model = msgspec.convert(data, StoredModel, builtin_types=[bytes])
     except msgspec.ValidationError as error:
         raise damaged(name, f"its model has another form ({printable(error)})") from error
-    return Parcel(model.content, model.framework, model.backend, model.modules, model.pickled)
+    return SerializedModel(
+        model.content, model.framework, model.backend, model.modules, model.pickled
+    )
 
 
 def damaged(name: str, why: str) -> CorruptError:

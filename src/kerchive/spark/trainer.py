@@ -13,14 +13,14 @@ from typing import Any
 
 from pyspark import cloudpickle
 
+from kerchive.api.run import as_number
 from kerchive.errors import ClusterError, KerchiveError, StoreError
-from kerchive.frameworks.joining import join
+from kerchive.frameworks.bootstrap import join
 from kerchive.spark.feeding import Feed
 from kerchive.spark.job import Job, encode_failure
-from kerchive.spark.parcel import Parcel
+from kerchive.spark.serialized_model import SerializedModel
 from kerchive.spark.spill import Spill
 from kerchive.training.checkpoint import Checkpoint
-from kerchive.training.run import as_number
 
 # How each framework says that another worker has gone.
 _PEER_LOST = re.compile(
@@ -62,7 +62,11 @@ def _failure(error: Exception) -> str:
 
 
 def _train(
-    job: Job, parcel: Parcel, spills: tuple[Spill, Spill], peers: list[dict[str, Any]], rank: int
+    job: Job,
+    parcel: SerializedModel,
+    spills: tuple[Spill, Spill],
+    peers: list[dict[str, Any]],
+    rank: int,
 ) -> dict[str, Any]:
     addresses = [f"{peer['host']}:{peer['port']}" for peer in peers]
     joined = join(parcel.framework, parcel.backend, addresses, rank, job.seed)

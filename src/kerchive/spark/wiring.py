@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.errors import UsageError, printable
+from kerchive.display import printable
+from kerchive.errors import UsageError
 
 Columns = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Slot:
+class IOSpec:
     """An input or an output, without its batch axis."""
 
     shape: tuple[int | None, ...]
@@ -35,7 +36,7 @@ class Slot:
         return None
 
 
-def _slots(model: Any, side: str) -> tuple[list[Slot] | None, list[str] | None]:
+def _slots(model: Any, side: str) -> tuple[list[IOSpec] | None, list[str] | None]:
     """The model's inputs or outputs if it knows them, and their keys if they are a dict."""
     found = None
     # A Sequential has only the list.
@@ -43,16 +44,16 @@ def _slots(model: Any, side: str) -> tuple[list[Slot] | None, list[str] | None]:
         found = getattr(model, side)
     try:
         tensors = list(found.values()) if isinstance(found, Mapping) else getattr(model, f"{side}s")
-        slots = [Slot(tuple(t.shape)[1:], getattr(t.dtype, "name", t.dtype)) for t in tensors]
+        slots = [IOSpec(tuple(t.shape)[1:], getattr(t.dtype, "name", t.dtype)) for t in tensors]
     except (AttributeError, ValueError, TypeError, RuntimeError):
         return None, None
     return slots or None, list(found) if isinstance(found, Mapping) else None
 
 
-def _built_for(model: Any) -> list[Slot] | None:
+def _built_for(model: Any) -> list[IOSpec] | None:
     shape = (model.get_build_config() or {}).get("input_shape") if model.built else None
     is_one = isinstance(shape, tuple | list) and all(isinstance(n, int | None) for n in shape)
-    return [Slot(tuple(shape)[1:], "")] if is_one and shape else None
+    return [IOSpec(tuple(shape)[1:], "")] if is_one and shape else None
 
 
 def _plain(rows: NDArray[Any], dtype: str = "") -> NDArray[Any]:
@@ -132,7 +133,7 @@ class Wiring:
         is_several = isinstance(predictions, list | tuple)
         return [np.asarray(part) for part in (predictions if is_several else [predictions])]
 
-    def output_slots(self, labels: list[str]) -> list[Slot] | None:
+    def output_slots(self, labels: list[str]) -> list[IOSpec] | None:
         if self.outputs is None or set(self._output_keys or ()) != set(labels) or not labels:
             return self.outputs
         return [self.outputs[(self._output_keys or []).index(label)] for label in labels]

@@ -10,7 +10,7 @@ from kerchive.errors import ChangedError, ExistsError, StoreError
 
 
 @dataclass(frozen=True)
-class Appetite:
+class ReadPolicy:
     """How a store likes to be read."""
 
     # Two ranges this close are cheaper to read as one.
@@ -28,7 +28,7 @@ class Reader(Protocol):
     """A file, as it was when it was opened."""
 
     size: int
-    appetite: Appetite
+    read_policy: ReadPolicy
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         """Fill the buffers in turn from `offset`, short only at the end of the file.

@@ -11,9 +11,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kerchive.errors import NotFoundError, StoreError, printable
-from kerchive.stores import hints, leftovers, temporary
-from kerchive.stores.base import Appetite, changed_error, exists_error, folder_error
+from kerchive.display import printable
+from kerchive.errors import NotFoundError, StoreError
+from kerchive.stores import linux_io, local_temp, remote_temp
+from kerchive.stores.base import ReadPolicy, changed_error, exists_error, folder_error
 
 # What file systems answer when they do not have an operation at all.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES}
@@ -30,13 +31,13 @@ class _FileWriter:
     def write(self, data: memoryview | bytes) -> None:
         self._written += self._file.write(data)
         waiting = self._written - self._handed_over
-        if self._durable and waiting >= hints.LARGE_BYTES:
-            hints.start_write_back(self._file.fileno(), self._handed_over, waiting)
+        if self._durable and waiting >= linux_io.LARGE_BYTES:
+            linux_io.start_write_back(self._file.fileno(), self._handed_over, waiting)
             self._handed_over = self._written
 
 
 class FileReader:
-    appetite = Appetite(16 << 10, 32 << 20, min(8, os.cpu_count() or 1))
+    read_policy = ReadPolicy(16 << 10, 32 << 20, min(8, os.cpu_count() or 1))
 
     def __init__(self, file: io.FileIO, name: str) -> None:
         self._file = file
@@ -98,8 +99,8 @@ class LocalFile:
         try:
             with os.scandir(self._path) as entries:
                 files = [entry.name for entry in entries if not entry.is_dir()]
-            finished = {name for name in files if not temporary.is_temporary(name)}
-            return [name for name in leftovers.visible(finished) if name in finished]
+            finished = {name for name in files if not local_temp.is_temporary(name)}
+            return [name for name in remote_temp.visible(finished) if name in finished]
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -130,12 +131,12 @@ class LocalFile:
             existing = self._existing(overwrite)
             new_folders = [folder for folder in self._path.parents if not folder.exists()]
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            temporary.clear_abandoned(self._path.parent)
-            with temporary.claim(self._path) as (file, staged):
+            local_temp.clear_abandoned(self._path.parent)
+            with local_temp.claim(self._path) as (file, staged):
                 if existing is not None:
                     with _if_supported():
                         staged.chmod(stat.S_IMODE(existing.st_mode))
-                hints.reserve(file.fileno(), size)
+                linux_io.reserve(file.fileno(), size)
                 yield _FileWriter(file, durable)
                 file.flush()
                 if durable:
@@ -188,7 +189,7 @@ class LocalFile:
                 raise exists_error(self.name) from None
             self._existing(overwrite)
         try:
-            with hints.freed_in_background(self._path):
+            with linux_io.freed_in_background(self._path):
                 os.replace(staged, self._path)
         except OSError as error:
             if error.errno not in _CANNOT_RENAME:
@@ -198,8 +199,8 @@ class LocalFile:
     def _copy_into_place(self, staged: Path, overwrite: bool, durable: bool) -> None:
         """A kill leaves part of a file here, so the old one is kept beside it until the end."""
         folder, name = self._path.parent, self._path.name
-        earlier = [folder / found for found in leftovers.earlier(name, os.listdir(folder))]
-        kept = folder / leftovers.aside_name(name) if overwrite and self._path.exists() else None
+        earlier = [folder / found for found in remote_temp.earlier(name, os.listdir(folder))]
+        kept = folder / remote_temp.aside_name(name) if overwrite and self._path.exists() else None
         if kept is not None:
             _copy(self._path, kept, "xb", durable)
         try:

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
-from kerchive.stores import leftovers
+from kerchive.stores import remote_temp
 from kerchive.stores.base import (
-    Appetite,
     Reader,
+    ReadPolicy,
     Writer,
     changed_error,
     exists_error,
@@ -16,7 +16,7 @@ from kerchive.stores.base import (
     scatter,
 )
 from kerchive.stores.drivers.base import Driver, NoBucket, Stat, join, split
-from kerchive.stores.secrets import public_name
+from kerchive.stores.redaction import public_name
 
 _UNCHANGED = "Whatever was there before is unchanged."
 _OLD_OR_NEW = "It holds what it held before, or else the whole new file."
@@ -82,7 +82,7 @@ class RemoteFile:
 
     def _set_aside(self) -> list[str]:
         folder, name = split(self._path)
-        return [join(folder, n) for n in leftovers.earlier(name, self.driver.entries(folder))]
+        return [join(folder, n) for n in remote_temp.earlier(name, self.driver.entries(folder))]
 
     @contextlib.contextmanager
     def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
@@ -101,7 +101,7 @@ class RemoteFile:
     def names(self) -> list[str]:
         with self.explaining("list"):
             entries = self.driver.entries(self._path)
-        return leftovers.visible(name for name, is_folder in entries.items() if not is_folder)
+        return remote_temp.visible(name for name, is_folder in entries.items() if not is_folder)
 
     def delete(self) -> None:
         with self.explaining("delete"):
@@ -145,7 +145,7 @@ class _ExplainingWriter:
 
 
 class _RangeReader:
-    appetite = Appetite(gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6)
+    read_policy = ReadPolicy(gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6)
 
     def __init__(self, file: RemoteFile, path: str, stat: Stat) -> None:
         self._file = file

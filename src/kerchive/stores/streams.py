@@ -11,8 +11,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kerchive.errors import KerchiveError, StoreError, UsageError, printable
-from kerchive.stores.base import Appetite, Reader, Writer, exists_error
+from kerchive.display import printable
+from kerchive.errors import KerchiveError, StoreError, UsageError
+from kerchive.stores.base import Reader, ReadPolicy, Writer, exists_error
 from kerchive.stores.local import FileReader, sync_if_supported
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -170,7 +171,7 @@ class _StreamWriter:
 
 
 class _SeekingReader:
-    appetite = Appetite(gap_bytes=64 << 10, request_bytes=16 << 20, requests_at_once=1)
+    read_policy = ReadPolicy(gap_bytes=64 << 10, request_bytes=16 << 20, requests_at_once=1)
 
     def __init__(self, file: Any, name: str) -> None:
         self._file = file

@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
-from kerchive.errors import StoreError, UsageError, printable
+from kerchive.display import printable
+from kerchive.errors import StoreError, UsageError
 
 DBFS_MOUNT = "/dbfs"
 

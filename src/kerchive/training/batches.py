@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from kerchive.errors import UsageError
-from kerchive.training.disguise import Disguised
-from kerchive.training.keep import require_count
+from kerchive.runs.retention import require_count
+from kerchive.training.keras_base import LazyKerasBase
 
 
 def _is_part(item: Any) -> bool:
@@ -23,7 +23,7 @@ def _each(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
-class Batches(Disguised):
+class Batches(LazyKerasBase):
     """A Sequence, or PyDataset, for `fit`. Unlike tf_keras's shuffle of arrays, it resumes exactly.
 
     Args:

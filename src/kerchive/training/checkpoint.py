@@ -4,25 +4,26 @@ import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Literal
 
-from kerchive import frameworks
-from kerchive.api import loading, places, templates
-from kerchive.api.reports import Saved
-from kerchive.cluster import TIMEOUT_SECONDS, ClusterChoice
+from kerchive import frameworks, locations
+from kerchive.api import load
+from kerchive.api.run import Run
+from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice
 from kerchive.errors import CheckpointWarning, UsageError
-from kerchive.frameworks.training import running_fit
-from kerchive.frameworks.training.public_loop import PublicLoop
+from kerchive.frameworks.fit import running_fit
+from kerchive.frameworks.fit.public_loop import PublicLoop
+from kerchive.reports import Saved
+from kerchive.runs import naming
+from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
+from kerchive.runs.retention import Keep, require_count
 from kerchive.training import signals as signal_handling
-from kerchive.training.cadence import Cadence
-from kerchive.training.catalogue import DEFAULT_KEEP, whole_number
-from kerchive.training.disguise import Disguised
-from kerchive.training.keep import Keep, require_count
+from kerchive.training.keras_base import LazyKerasBase
 from kerchive.training.resumed import Resumed
-from kerchive.training.run import Run
+from kerchive.training.schedule import Schedule
 from kerchive.training.session import Session
-from kerchive.training.settings import Settings
+from kerchive.training.settings import CheckpointSettings
 
 
-class Checkpoint(Disguised):
+class Checkpoint(LazyKerasBase):
     """A Keras callback that makes `fit` safe to kill: run the script again, and it goes on.
 
     It saves at each epoch's end by default, on SIGTERM or Ctrl-C, and when training ends.
@@ -66,7 +67,7 @@ class Checkpoint(Disguised):
         every_epochs: int | None = None,
         every_seconds: float | None = None,
         keep: Keep | None = DEFAULT_KEEP,
-        filename: str = templates.DEFAULT,
+        filename: str = naming.DEFAULT,
         state: MutableMapping[str, Any] | None = None,
         metadata: Any = None,
         code: bool = False,
@@ -95,11 +96,11 @@ class Checkpoint(Disguised):
             raise UsageError(f'on_change= takes "warn" or "error", but got {on_change!r}.')
         if resume_from is not None and not resume:
             raise UsageError("resume_from= names a checkpoint to resume. Leave resume=False out.")
-        is_file = places.has_path(resume_from) or isinstance(resume_from, Saved)
+        is_file = locations.has_path(resume_from) or isinstance(resume_from, Saved)
         if resume_from is not None and not is_file:
             resume_from = whole_number("step in resume_from=", resume_from)
         require_count("max_failures", max_failures or 0)
-        loading.check_rename(rename)
+        load.check_rename(rename)
         self.run = Run(
             url,
             keep=keep,
@@ -109,9 +110,9 @@ class Checkpoint(Disguised):
             timeout=timeout,
         )
         self.resumed: Resumed | None = None
-        self._settings = Settings(
+        self._settings = CheckpointSettings(
             run=self.run,
-            cadence=Cadence(every_steps, every_epochs, every_seconds),
+            cadence=Schedule(every_steps, every_epochs, every_seconds),
             state={} if state is None else state,
             metadata=metadata,
             code=code,

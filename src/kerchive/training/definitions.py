@@ -9,11 +9,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from kerchive.capture import codec, digests, origins, source
-from kerchive.capture.object_graph import STEP_METHODS
+from kerchive.capture.state import live_codec
+from kerchive.capture.tracking import digests
+from kerchive.capture.tracking.object_graph import STEP_METHODS
 from kerchive.frameworks import Framework
-from kerchive.frameworks.assignments import closure_of, functions_in
 from kerchive.frameworks.kinds import Role
+from kerchive.introspection import origins, source
+from kerchive.introspection.assignments import closure_of, functions_in
 
 # Ends the name of a method's code.
 CODE = "()"
@@ -60,11 +62,11 @@ def _graph_of(fw: Framework, model: Any) -> str:
     def parts_of(value: Any) -> list[str]:
         return [
             texts.get(id(leaf), "") if role is Role.WIRE else repr(leaf)
-            for leaf, role in codec.leaves(fw, value)
+            for leaf, role in live_codec.leaves(fw, value)
             if role is Role.WIRE or type(leaf) in (int, float)
         ]
 
-    inputs = (leaf for leaf, _ in codec.leaves(fw, graph.inputs))
+    inputs = (leaf for leaf, _ in live_codec.leaves(fw, graph.inputs))
     texts.update((id(tensor), f"input {number}") for number, tensor in enumerate(inputs))
     for call in graph.calls:
         # Some releases of Keras list a mask among the arguments, and others do not.

@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive.capture.object_graph import ObjectGraph, Subject
-from kerchive.capture.tracking import Tracker
+from kerchive.capture.tracking.object_graph import ObjectGraph, Subject
+from kerchive.capture.tracking.tracker import Tracker
 from kerchive.frameworks import Framework
+from kerchive.frameworks.fit import Loop, Position, randomness
+from kerchive.frameworks.fit.own_state import OwnState, has_own_state
 from kerchive.frameworks.kinds import STATEFUL
-from kerchive.frameworks.training import Loop, Position, randomness
-from kerchive.frameworks.training.own_state import OwnState, has_own_state
 from kerchive.training import script
-from kerchive.training.companions import Companions
+from kerchive.training.callback_state import OtherCallbacks
 from kerchive.training.progress import Progress
 from kerchive.training.script import Script
 from kerchive.training.tracing import TracedSettings
@@ -42,7 +42,7 @@ class FitState:
         self.sources = {n: Tracker(fw, s, Subject.DATA, self._outside) for n, s in sources.items()}
         self.source_states = {name: OwnState(tracker) for name, tracker in self.sources.items()}
         others = [callback for callback in loop.callbacks if callback is not checkpoint]
-        self.companions = Companions(fw, others, self._outside)
+        self.companions = OtherCallbacks(fw, others, self._outside)
         self.traced = TracedSettings(fw, loop.model, self.model)
         self.script = Script(fw, loop, metadata)
         self.script.add(script.MODEL, self.model)

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from kerchive.api import hidden_files
-from kerchive.api.run_directory import RunDirectory
 from kerchive.errors import StoreError, TakenOverError
-from kerchive.frameworks.training.csv_log import Row
+from kerchive.frameworks.fit.csv_log import Row
+from kerchive.runs import hidden_files
+from kerchive.runs.directory import RunDirectory
 
 # So many of the newest digests stay whatever the folder holds, as their saves may be under way.
 _RECENT = 8

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from kerchive.frameworks.training.csv_log import LogState
-from kerchive.frameworks.training.schema import ObjectState, Path, Position
+from kerchive.frameworks.fit.csv_log import LogState
+from kerchive.frameworks.fit.schema import ObjectState, Path, Position
 
 KEY = "kerchive.fit"
 CALLBACK_KEY = "kerchive.callback.{}"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from kerchive.frameworks.training.schema import ObjectState, Path
+from kerchive.frameworks.fit.schema import ObjectState, Path
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import State
 from kerchive.snapshot.values import Fields

@@ -4,10 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from kerchive.api import background
-from kerchive.api.publishing import Cargo
-from kerchive.api.reports import SaveReport
-from kerchive.api.run_directory import Entry
 from kerchive.errors import (
     CheckpointWarning,
     ClusterError,
@@ -15,11 +11,15 @@ from kerchive.errors import (
     TakenOverError,
     UnsavableError,
 )
-from kerchive.frameworks.training import schema
-from kerchive.snapshot.manifest import Mark
+from kerchive.frameworks.fit import schema
+from kerchive.reports import SaveReport
+from kerchive.runs.directory import Entry
+from kerchive.saving import background
+from kerchive.saving.pipeline import SaveRequest
+from kerchive.snapshot.manifest import CheckpointInfo
 from kerchive.training import progress
 from kerchive.training.progress import Progress
-from kerchive.training.settings import Settings
+from kerchive.training.settings import CheckpointSettings
 
 
 def _is_passing(error: BaseException) -> bool:
@@ -31,20 +31,24 @@ class Saver:
     """On several workers, all see the same failures, but in the background not at the same time."""
 
     def __init__(
-        self, settings: Settings, model: Any, callbacks: list[Any], check_owner: Callable[[], None]
+        self,
+        settings: CheckpointSettings,
+        model: Any,
+        callbacks: list[Any],
+        check_owner: Callable[[], None],
     ) -> None:
         self._settings, self._run, self._model = settings, settings.run, model
         self._told = [callback for callback in callbacks if hasattr(callback, "on_checkpoint")]
         self._check_owner = check_owner
         self._architecture = settings.architecture
-        self._writing: list[tuple[background.Write[SaveReport], Mark]] = []
+        self._writing: list[tuple[background.Write[SaveReport], CheckpointInfo]] = []
         self._failures = 0
         # The failure of the latest save that has ended, if it failed.
         self.error: BaseException | None = None
 
-    def cargo(self, entries: dict[str, Any], mark: Mark | None) -> Cargo:
+    def cargo(self, entries: dict[str, Any], mark: CheckpointInfo | None) -> SaveRequest:
         settings = self._settings
-        return Cargo(
+        return SaveRequest(
             self._model,
             dict(settings.state) | entries,
             *(settings.metadata, settings.code, self._architecture, mark),
@@ -64,7 +68,7 @@ class Saver:
         self,
         stored: Progress,
         entries: dict[str, Any],
-        mark: Mark,
+        mark: CheckpointInfo,
         *,
         prunes: bool = True,
         is_final: bool = False,

@@ -12,16 +12,17 @@ from typing import Any
 
 import msgspec
 
-from kerchive.api import hidden_files
-from kerchive.capture import digests
-from kerchive.capture.object_graph import SCRIPT, Kind, Slot, Subject
-from kerchive.capture.tracking import Tracker
-from kerchive.errors import FormatError, printable
+from kerchive.capture.tracking import digests
+from kerchive.capture.tracking.object_graph import SCRIPT, Kind, Member, Subject
+from kerchive.capture.tracking.tracker import Tracker
+from kerchive.display import printable
+from kerchive.errors import FormatError
 from kerchive.frameworks import Framework
+from kerchive.frameworks.fit import Loop, callbacks, settings
+from kerchive.frameworks.fit.loop import pipeline_of
+from kerchive.frameworks.fit.schema import ObjectState, Path
 from kerchive.frameworks.kinds import Role
-from kerchive.frameworks.training import Loop, callbacks, settings
-from kerchive.frameworks.training.loop import pipeline_of
-from kerchive.frameworks.training.schema import ObjectState, Path
+from kerchive.runs import hidden_files
 from kerchive.training import definitions
 from kerchive.training.renaming import Renaming
 
@@ -37,7 +38,7 @@ _left_by_fit: weakref.WeakKeyDictionary[Any, dict[Path, str]] = weakref.WeakKeyD
 
 
 @dataclass(frozen=True)
-class Change:
+class SettingChange:
     """One setting that the script now gives another value."""
 
     key: str
@@ -114,7 +115,7 @@ class Script:
                 unordered = digests.without_order(self._fw, slot.value)
                 self.texts |= {key + _ANY_ORDER: unordered} if unordered else {}
 
-    def _is_setting(self, tracker: Tracker, path: Path, slot: Slot) -> bool:
+    def _is_setting(self, tracker: Tracker, path: Path, slot: Member) -> bool:
         if tracker.subject is Subject.CALLBACK:
             if not path or path[0] in callbacks.PROGRESS | {"verbose"}:
                 return False
@@ -128,7 +129,7 @@ class Script:
         is_tool = tracker.subject is Subject.MODEL and slot.access.libraries > 0
         return slot.kind in (Kind.DATA, Kind.OBJECT) and not is_tool
 
-    def _text(self, tracker: Tracker, path: Path, slot: Slot) -> str:
+    def _text(self, tracker: Tracker, path: Path, slot: Member) -> str:
         if path[-1:] == ("layers",) and isinstance(slot.value, dict) and slot.kind is Kind.OBJECT:
             return ", ".join(type(layer).__name__ for layer in slot.value.values())
         is_list = isinstance(slot.value, list | tuple) and slot.kind is Kind.OBJECT
@@ -167,7 +168,7 @@ class Script:
         renaming: Renaming,
         *,
         with_data: bool,
-    ) -> list[Change]:
+    ) -> list[SettingChange]:
         """How this script differs from a checkpoint's. `states` are what training had changed."""
         try:
             stored: dict[str, str] = hidden_files.unpack(packed, dict[str, str])
@@ -198,7 +199,7 @@ class Script:
                 # Later checkpoints go on comparing with what a fresh process would have.
                 self.texts |= {k: old[k] for k in (key, key + _ANY_ORDER) if k in old}
                 continue
-            changes.append(Change(key, self._label(key), before, now, tracker, path))
+            changes.append(SettingChange(key, self._label(key), before, now, tracker, path))
         return changes
 
     def _is_edit(

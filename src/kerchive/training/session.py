@@ -12,25 +12,27 @@ import msgspec
 import numpy as np
 
 from kerchive import frameworks
-from kerchive.api import background, sharing
-from kerchive.api.publishing import Cargo
-from kerchive.api.sources import Found
-from kerchive.errors import CheckpointWarning, KerchiveError, UsageError, printable
+from kerchive.api.run import as_number
+from kerchive.display import printable
+from kerchive.distributed import gather
+from kerchive.errors import CheckpointWarning, KerchiveError, UsageError
 from kerchive.frameworks import Framework
-from kerchive.frameworks.training import Loop, Position
-from kerchive.frameworks.training.schema import DataPosition
+from kerchive.frameworks.fit import Loop, Position
+from kerchive.frameworks.fit.schema import DataPosition
+from kerchive.runs.sources import Found
+from kerchive.saving import background
+from kerchive.saving.pipeline import SaveRequest
 from kerchive.snapshot import finite
-from kerchive.training import resuming, signals, starting, tracing
-from kerchive.training.cadence import Clock
-from kerchive.training.ending import Ending
+from kerchive.training import resume, signals, starting, tracing
+from kerchive.training.final_weights import FinalWeights
 from kerchive.training.fit_state import FitState
 from kerchive.training.journal import Journal
 from kerchive.training.next_step import WeightSample
+from kerchive.training.resume import Resumption
 from kerchive.training.resumed import Resumed
-from kerchive.training.resuming import Resumption
-from kerchive.training.run import as_number
 from kerchive.training.saver import Saver
-from kerchive.training.settings import Settings
+from kerchive.training.schedule import Clock
+from kerchive.training.settings import CheckpointSettings
 from kerchive.training.signals import Signals
 
 _OTHER_STEP = (
@@ -48,13 +50,13 @@ class Session:
         fw: Framework,
         loop: Loop,
         owner: Any,
-        settings: Settings,
+        settings: CheckpointSettings,
         on_resumed: Callable[[Resumed], None],
     ) -> None:
         self._fw, self._loop, self._owner = fw, loop, owner
         self._settings, self._run = settings, settings.run
         self._on_resumed = on_resumed
-        self._team = self._run.team()
+        self._workers = self._run.team()
         self._position = Position(epoch=loop.initial_epoch)
         self._logs: Any = {}
         self._is_owed = self._is_over = self._has_begun = self._has_stepped = False
@@ -65,24 +67,26 @@ class Session:
         # The id and the name of a checkpoint whose next step is still to come.
         self._awaiting_step: tuple[str, str] | None = None
         self._journal: Journal | None = None
-        self._ending: Ending | None = None
+        self._ending: FinalWeights | None = None
         self._signals: Signals | None = None
 
     def training_began(self) -> None:
-        loop, settings, team = self._loop, self._settings, self._team
+        loop, settings, workers = self._loop, self._settings, self._workers
         others = [callback for callback in loop.callbacks if callback is not self._owner]
         self._saver = Saver(settings, loop.model, [*others, self._owner], self._check_owner)
-        with sharing.task(team, f"start training with {self._run.folder.name}"):
+        with gather.task(workers, f"start training with {self._run.folder.name}"):
             self._live = live = FitState(
                 self._fw, loop, self._owner, settings.state, settings.metadata, settings.rename
             )
             loop.install(live.source_states)
-            self._origin = team.from_chief(
+            self._origin = workers.from_chief(
                 lambda: starting.origin_of(settings, live.script.digest())
             )
-            read = functools.partial(Resumption, self._fw, team, loop, live, settings)
-            self._found = found = starting.find(settings, team, self._origin, read, self._is_finite)
-            if team.is_chief:
+            read = functools.partial(Resumption, self._fw, workers, loop, live, settings)
+            self._found = found = starting.find(
+                settings, workers, self._origin, read, self._is_finite
+            )
+            if workers.is_chief:
                 self._journal = Journal(self._run.directory)
             if found is not None:
                 found.result.start()
@@ -94,7 +98,7 @@ class Session:
             self._prepare_logs()
         self._signals = Signals(settings.signals, loop.is_running, loop.is_waiting_for_data)
         loop.when_gone(self._signals.release)
-        self._clock = Clock(settings.cadence.seconds, team, self._signals)
+        self._clock = Clock(settings.cadence.seconds, workers, self._signals)
         self._has_begun = True
         if found is not None:
             self._saved_step = self._position.step
@@ -105,8 +109,8 @@ class Session:
 
     def _is_finite(self) -> bool:
         """Whether the model is, as the script made it. Some hold an infinity on purpose."""
-        snapshot = Cargo(self._loop.model, architecture=False).snapshot()
-        return bool(self._team.meet(not finite.first_non_finite(snapshot), all))
+        snapshot = SaveRequest(self._loop.model, architecture=False).snapshot()
+        return bool(self._workers.exchange(not finite.first_non_finite(snapshot), all))
 
     def _check_owner(self) -> None:
         assert self._journal is not None
@@ -131,8 +135,10 @@ class Session:
         assert self._found is not None
         found, self._found = self._found, None
         resumption, position = found.result, self._position
-        with sharing.task(self._team, "resume training"):
-            every = self._team.meet(resumption.complete() + self._loop.reasons, lambda sent: sent)
+        with gather.task(self._workers, "resume training"):
+            every = self._workers.exchange(
+                resumption.complete() + self._loop.reasons, lambda sent: sent
+            )
         reasons = list(dict.fromkeys(reason for sent in every for reason in sent))
         if resumption.is_finished:
             reasons = []
@@ -162,7 +168,7 @@ class Session:
             self._say(str(resumed))
 
     def _say(self, line: str) -> None:
-        if self._settings.verbose and self._team.is_chief:
+        if self._settings.verbose and self._workers.is_chief:
             print(f"kerchive: {line}", file=sys.stderr, flush=True)
 
     def step_computed(self, logs: Any) -> None:
@@ -174,7 +180,7 @@ class Session:
             self._confirm(logs, *self._unconfirmed)
         if self._awaiting_step is not None:
             (checkpoint, name), self._awaiting_step = self._awaiting_step, None
-            digest = self._team.poll("train", self._sample.digest(logs), " ".join)
+            digest = self._workers.poll("train", self._sample.digest(logs), " ".join)
             if self._journal is not None:
                 wait = not self._settings.background
                 self._journal.add_next_step(checkpoint, name, digest, wait=wait)
@@ -189,7 +195,7 @@ class Session:
             return confirmed, [reason for _, found in sent for reason in found]
 
         own = self._sample.digest(logs), self._loop.reasons
-        confirmed, found = self._team.poll("train", own, compare)
+        confirmed, found = self._workers.poll("train", own, compare)
         reasons = tuple(dict.fromkeys([*resumed.reasons, *found]))
         if confirmed is False and not reasons:
             reasons = (_OTHER_STEP,)
@@ -220,7 +226,7 @@ class Session:
         """Whether it is time to save, and the signal that has come."""
         is_due, signal = self._clock.look(is_writing=self._saver.is_writing(), now=now)
         # Several workers learn of a failure at different steps, and so raise at the next save.
-        if self._saver.error is not None and self._team.size == 1 and not signal:
+        if self._saver.error is not None and self._workers.size == 1 and not signal:
             self._saver.raise_if_hopeless()
         return is_due, signal
 
@@ -295,7 +301,7 @@ class Session:
         self._saver.save(stored, entries, mark, prunes=prunes)
         self._is_owed, self._saved_step = False, position.step
         if is_last:
-            self._ending = Ending(self._fw, self._team, self._loop, stored, entries, mark)
+            self._ending = FinalWeights(self._fw, self._workers, self._loop, stored, entries, mark)
         elif self._loop.sees_steps:
             name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
             self._awaiting_step = stored.id, name
@@ -303,13 +309,13 @@ class Session:
         self._clock.restart()
         if signal:
             self._obey(signal)
-        elif not (is_last or self._saver.is_writing() or self._team.size > 1):
+        elif not (is_last or self._saver.is_writing() or self._workers.size > 1):
             self._saver.raise_if_hopeless()
 
     def _settle_other_saves(self, *, is_urgent: bool) -> None:
         """Raise the failure of a save that the user made in the background, as any save does."""
         try:
-            with self._team.together("save a checkpoint"):
+            with self._workers.together("save a checkpoint"):
                 background.finish()
         except KerchiveError as error:
             if not is_urgent:
@@ -339,7 +345,7 @@ class Session:
         assert self._signals is not None
         loop, position = self._loop, self._position
         death = loop.workers.death if loop.workers is not None else None
-        if self._is_over or self._team.size > 1 or not (death or self._signals.pending):
+        if self._is_over or self._workers.size > 1 or not (death or self._signals.pending):
             return
         if death is not None and (error := sys.exception()) is not None:
             error.add_note(str(death))
@@ -364,7 +370,7 @@ class Session:
             ending, mark = self._ending, msgspec.structs.replace(self._ending.mark)
             self._saver.save(ending.progress, ending.entries, mark, is_final=True)
         self._saver.wait()
-        with self._team.together("end training"):
+        with self._workers.together("end training"):
             signal = self._clock.look(is_writing=False, now=True)[1]
         if signal:
             self._obey(signal)
@@ -396,7 +402,7 @@ class Session:
                 self._fw.layers.synchronise(model := self._loop.model)
                 self._live.remember_how_left()
                 digest = WeightSample(self._fw, model).digest()
-                resuming.weights_left[model] = self._run.folder.name, digest
+                resume.weights_left[model] = self._run.folder.name, digest
         if self._signals is not None:
             self._signals.pass_on()
 

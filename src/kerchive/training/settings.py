@@ -4,16 +4,16 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kerchive.training.cadence import Cadence
-from kerchive.training.run import Run
+from kerchive.api.run import Run
+from kerchive.training.schedule import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class CheckpointSettings:
     """`Checkpoint` explains each."""
 
     run: Run
-    cadence: Cadence
+    cadence: Schedule
     state: MutableMapping[str, Any]
     metadata: Any
     code: bool

@@ -4,38 +4,41 @@ import contextlib
 import numbers
 from collections.abc import Callable
 
-from kerchive.api import background, places, sources
-from kerchive.api.reports import Saved
-from kerchive.api.run_directory import Entry
-from kerchive.api.sources import Found
-from kerchive.archive import Contents
-from kerchive.cluster import Team
-from kerchive.errors import ExistsError, NotFoundError, printable
-from kerchive.training.resuming import Resumption
-from kerchive.training.settings import Settings
+from kerchive import locations
+from kerchive.display import printable
+from kerchive.distributed import WorkerGroup
+from kerchive.errors import ExistsError, NotFoundError
+from kerchive.formats.native import ModelFile
+from kerchive.reports import Saved
+from kerchive.runs import sources
+from kerchive.runs.directory import Entry
+from kerchive.runs.sources import Found
+from kerchive.saving import background
+from kerchive.training.resume import Resumption
+from kerchive.training.settings import CheckpointSettings
 
 
-def origin_of(settings: Settings, script_digest: str) -> str:
+def origin_of(settings: CheckpointSettings, script_digest: str) -> str:
     """What a run's checkpoints record of `resume_from=`, and of the settings that went with it."""
     source = settings.resume_from
     if source is None:
         return ""
-    name = f"step {source}" if isinstance(source, numbers.Integral) else places.label(source)
+    name = f"step {source}" if isinstance(source, numbers.Integral) else locations.label(source)
     return f"{name} {script_digest}"
 
 
 def find(
-    settings: Settings,
-    team: Team,
+    settings: CheckpointSettings,
+    workers: WorkerGroup,
     origin: str,
-    read: Callable[[Contents], Resumption],
+    read: Callable[[ModelFile], Resumption],
     is_model_finite: Callable[[], bool],
 ) -> Found[Resumption] | None:
     """The checkpoint, read but not yet restored. None if training starts afresh."""
     run = settings.run
     background.settle()
     if not settings.resume:
-        if names := team.from_chief(run.directory.names):
+        if names := workers.from_chief(run.directory.names):
             raise ExistsError(
                 f"{run.folder.name} already has checkpoints, such as {printable(names[-1])}, and "
                 "resume=False would mix a new run with them. Call Run(url).clear() first, or use "
@@ -43,31 +46,31 @@ def find(
             )
         return None
     if origin:
-        entries = team.from_chief(run.directory.newest_first, list[Entry])
+        entries = workers.from_chief(run.directory.newest_first, list[Entry])
         latest = next((entry.mark.origin for entry in entries if entry.mark), "")
         # The same script, started again, goes on with the branch that it began.
         if latest != origin:
             is_same_source = latest.rpartition(" ")[0] == origin.rpartition(" ")[0]
             with contextlib.suppress(*([NotFoundError] if is_same_source else [])):
-                return _named(settings, team, read)
-    found = run.resume(team, read, is_model_finite)
+                return _named(settings, workers, read)
+    found = run.resume(workers, read, is_model_finite)
     # Whatever lies after it has diverged, or comes from a fit that this one is taking over from.
     run.go_back(found.result.progress.position.step if found else -1, is_certain=True)
     return found
 
 
 def _named(
-    settings: Settings, team: Team, read: Callable[[Contents], Resumption]
+    settings: CheckpointSettings, workers: WorkerGroup, read: Callable[[ModelFile], Resumption]
 ) -> Found[Resumption]:
     run, source = settings.run, settings.resume_from
     if isinstance(source, numbers.Integral):
-        found = run.resume_at(team, int(source), read)
+        found = run.resume_at(workers, int(source), read)
     else:
         options = None if isinstance(source, Saved) else _options_for(settings)
-        resumption = sources.use(team, source, options, read)
+        resumption = sources.use(workers, source, options, read)
         found = Found(resumption, "", {}, {})
     mark = found.result.mark
-    is_own = team.from_chief(
+    is_own = workers.from_chief(
         lambda: mark is not None and mark.time in {m.time for m in run.directory.marks.values()}
     )
     # A checkpoint of another run shares no history with those that this folder holds.
@@ -75,10 +78,10 @@ def _named(
     return found
 
 
-def _options_for(settings: Settings) -> places.Options:
+def _options_for(settings: CheckpointSettings) -> locations.StorageOptions:
     """The run's `storage_options`, if `resume_from=` lies on a store of the same kind."""
     schemes = {
-        places.label(p).rpartition("://")[0]
+        locations.label(p).rpartition("://")[0]
         for p in (settings.run.folder.url, settings.resume_from)
     }
     return settings.run.folder.options if len(schemes) == 1 else None

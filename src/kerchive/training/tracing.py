@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerchive.capture import digests
-from kerchive.capture.object_graph import Kind, Slot
-from kerchive.capture.tracking import Tracker
+from kerchive.capture.tracking import digests
+from kerchive.capture.tracking.object_graph import Kind, Member
+from kerchive.capture.tracking.tracker import Tracker
 from kerchive.frameworks import Framework
-from kerchive.frameworks.training.schema import Path
+from kerchive.frameworks.fit.schema import Path
 
 TRAIN, TEST = "train_function", "test_function"
 
@@ -90,7 +90,7 @@ class TracedSettings:
 
         return step
 
-    def _differences(self, traced: dict[Path, Any]) -> list[tuple[Slot, Any, Any]]:
+    def _differences(self, traced: dict[Path, Any]) -> list[tuple[Member, Any, Any]]:
         """Each slot whose value was another at the trace, with its key and that value."""
         slots, found = self._tracker.slots(), []
         changed = self._tracker.changed_data(slots)
@@ -113,12 +113,12 @@ class TracedSettings:
             vars(self._model)[name] = self._originals.get(function, function)
 
 
-def _value_of(slot: Slot, key: Any) -> Any:
+def _value_of(slot: Member, key: Any) -> Any:
     return slot.owner[key] if isinstance(slot.owner, dict | list) else getattr(slot.owner, key)
 
 
 @contextlib.contextmanager
-def _set_to(values: list[tuple[Slot, Any, Any]]) -> Iterator[None]:
+def _set_to(values: list[tuple[Member, Any, Any]]) -> Iterator[None]:
     present = [(slot, key, _value_of(slot, key)) for slot, key, _ in values]
     try:
         _assign(values)
@@ -127,7 +127,7 @@ def _set_to(values: list[tuple[Slot, Any, Any]]) -> Iterator[None]:
         _assign(present)
 
 
-def _assign(values: list[tuple[Slot, Any, Any]]) -> None:
+def _assign(values: list[tuple[Member, Any, Any]]) -> None:
     # A layer's flag also sets its children's, so those come later.
     for slot, key, value in values:
         if slot.assign is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive.errors import UsageError
-from kerchive.frameworks.kinds import Cell, Recipe, Role
+from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 
 _may_gather = contextvars.ContextVar("may_gather", default=False)
 
@@ -90,7 +90,7 @@ class Backend:
         """How to make one of this library's objects again, if it is a kind that we know."""
         return None
 
-    def cells(self, holder: Any) -> dict[str, Cell]:
+    def cells(self, holder: Any) -> dict[str, StateAccessor]:
         """The state of one of this library's objects that is not in variables."""
         return {}
 

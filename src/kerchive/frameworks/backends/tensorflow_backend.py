@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tensorflow.python.trackable import data_structures
 
 from kerchive.frameworks.backends.base import Backend
-from kerchive.frameworks.kinds import Cell, Recipe, Role
+from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 from kerchive.snapshot import buffers
 
 # Below this size a copy is quicker than DLPack.
@@ -171,9 +171,11 @@ class _TensorFlow(Backend):
             return "tf.function", [value.python_function, value.input_signature, *options]
         return None
 
-    def cells(self, holder: Any) -> dict[str, Cell]:
+    def cells(self, holder: Any) -> dict[str, StateAccessor]:
         if isinstance(holder, _MutableTable):
-            return {"@table": Cell(lambda: list(holder.export()), lambda v: _refill(holder, v))}
+            return {
+                "@table": StateAccessor(lambda: list(holder.export()), lambda v: _refill(holder, v))
+            }
         return {}
 
     def variable_options(self, variable: Any) -> dict[str, Any]:

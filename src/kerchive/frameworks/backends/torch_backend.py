@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kerchive.errors import RebuildError
 from kerchive.frameworks.backends.base import Backend, require_all_workers
-from kerchive.frameworks.kinds import Cell, Recipe, Role
+from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 from kerchive.snapshot import dtypes
 
 # Types that NumPy lacks cross as integers of the same size.
@@ -65,14 +65,14 @@ def _set_generator_states(states: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(torch.tensor(states["cuda"]))
 
 
-GLOBAL_GENERATOR = Cell(_generator_states, _set_generator_states)
+GLOBAL_GENERATOR = StateAccessor(_generator_states, _set_generator_states)
 
 
 def _dense(tensor: Any) -> Any:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
-def gradient_cell(parameter: Any) -> Cell:
+def gradient_cell(parameter: Any) -> StateAccessor:
     def get() -> NDArray[Any] | None:
         return None if parameter.grad is None else BACKEND.to_numpy(_dense(parameter.grad))
 
@@ -83,7 +83,7 @@ def gradient_cell(parameter: Any) -> Cell:
         else:
             parameter.grad = _spread_like(BACKEND.to_tensor(array), parameter)
 
-    return Cell(get, put)
+    return StateAccessor(get, put)
 
 
 class _Torch(Backend):
@@ -149,15 +149,15 @@ class _Torch(Backend):
             return "torch.generator", [str(value.device)]
         return None
 
-    def cells(self, holder: Any) -> dict[str, Cell]:
+    def cells(self, holder: Any) -> dict[str, StateAccessor]:
         if isinstance(holder, torch.Generator):
-            cell = Cell(
+            cell = StateAccessor(
                 lambda: holder.get_state().numpy(),
                 lambda state: holder.set_state(torch.tensor(state)),
             )
             return {"@torch_generator": cell}
         if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
-            return {"@state_dict": Cell(holder.state_dict, holder.load_state_dict)}
+            return {"@state_dict": StateAccessor(holder.state_dict, holder.load_state_dict)}
         return {}
 
     def variable_options(self, variable: Any) -> dict[str, Any]:

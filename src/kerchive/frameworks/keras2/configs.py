@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerchive.frameworks.configs import Configs
+from kerchive.frameworks.base.configs import Configs
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.frameworks.kinds import Role
 

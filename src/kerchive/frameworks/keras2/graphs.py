@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerchive.frameworks.graphs import Graphs, room_for
+from kerchive.frameworks.base.graphs import Graphs, room_for
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.frameworks.keras2.shapes import plain_shapes
-from kerchive.frameworks.kinds import Call, LiveGraph, Role
+from kerchive.frameworks.kinds import LiveCall, LiveGraph, Role
 
 
 class Keras2Graphs(Graphs):
@@ -29,10 +29,10 @@ class Keras2Graphs(Graphs):
         nodes = self._in_order(vars(model).get("_nodes_by_depth", {}))
         return [[node.call_args, node.call_kwargs] for node in nodes]
 
-    def _call(self, node: Any) -> Call:
+    def _call(self, node: Any) -> LiveCall:
         outputs = tf.nest.flatten(node.outputs)
         if node.is_input:
-            return Call(node, node.layer, (), {}, outputs, None)
+            return LiveCall(node, node.layer, (), {}, outputs, None)
         specs = tf.nest.map_structure(_spec_of, node.outputs)
         args, kwargs = tuple(node.call_args), dict(node.call_kwargs)
         if isinstance(node.layer, self._op_layer):
@@ -40,16 +40,16 @@ class Keras2Graphs(Graphs):
             names = node.layer._call_spec.arg_names
             if len(args) <= len(names):
                 args, kwargs = args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs
-        return Call(node, node.layer, args, kwargs, outputs, specs)
+        return LiveCall(node, node.layer, args, kwargs, outputs, specs)
 
-    def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> Call:
+    def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> LiveCall:
         if output_specs is None:
             node = operation._inbound_nodes[0]
         else:
             make = self._objects.keras_tensor.keras_tensor_from_type_spec
             outputs = tf.nest.map_structure(lambda s: make(s, operation.name), output_specs)
             node = self._node(operation, call_args=args, call_kwargs=kwargs, outputs=outputs)
-        return Call(node, operation, args, kwargs, tf.nest.flatten(node.outputs), output_specs)
+        return LiveCall(node, operation, args, kwargs, tf.nest.flatten(node.outputs), output_specs)
 
     def _outputs_of(self, node: Any) -> list[Any]:
         return list(tf.nest.flatten(node.outputs))
@@ -101,7 +101,7 @@ class Keras2Graphs(Graphs):
             called = {id(call.operation) for call in absent}
             model._insert_layers([x for x in layers if id(x) in called], [c.key for c in absent])
 
-    def breaks_stock_config(self, call: Call) -> bool:
+    def breaks_stock_config(self, call: LiveCall) -> bool:
         # A tuple that holds a tensor comes back as something else, as in tf.tile(a, (1, n)).
         return any(
             isinstance(argument, tuple)

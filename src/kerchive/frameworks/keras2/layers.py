@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerchive.frameworks.assignments import closure_of
+from kerchive.frameworks.base.layers import Layers, LayerSettings
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.frameworks.keras2.shapes import plain_shapes, shape_from, tensor_shapes
-from kerchive.frameworks.layers import Layers, Settings
+from kerchive.introspection.assignments import closure_of
 
 
 class Keras2Layers(Layers):
@@ -17,10 +17,10 @@ class Keras2Layers(Layers):
         *("_dynamic", "_batch_input_shape", "_call_context_args"),
     )
 
-    def settings(self, layer: Any) -> Settings:
+    def settings(self, layer: Any) -> LayerSettings:
         own = self._objects.tracked(layer)
         first = next(iter(own["trainable"] + own["non_trainable"]), None)
-        return Settings(
+        return LayerSettings(
             name=layer.name,
             trainable=bool(layer.trainable),
             built=layer.built,
@@ -45,14 +45,14 @@ class Keras2Layers(Layers):
             config["signature"] = plain_shapes(signature)
         return config or None
 
-    def configure(self, layer: Any, settings: Settings) -> None:
+    def configure(self, layer: Any, settings: LayerSettings) -> None:
         self.set_trainable(layer, settings.trainable)
         if not layer._inbound_nodes:
             vars(layer)["_name"] = settings.name
         if settings.policy is not None and layer.dtype_policy.name != settings.policy:
             layer._set_dtype_policy(self._keras.mixed_precision.Policy(settings.policy))
 
-    def knows_how_to_build(self, layer: Any, settings: Settings) -> bool:
+    def knows_how_to_build(self, layer: Any, settings: LayerSettings) -> bool:
         needs_no_shape = isinstance(layer, self._keras.layers.Embedding)
         return settings.build is not None or needs_no_shape or not self.has_own_build(layer)
 
@@ -62,7 +62,7 @@ class Keras2Layers(Layers):
             return True
         return not layer.weights or self.knows_how_to_build(layer, self.settings(layer))
 
-    def _run_build(self, layer: Any, settings: Settings) -> None:
+    def _run_build(self, layer: Any, settings: LayerSettings) -> None:
         scope = f"{settings.scope}/" if settings.scope else layer.name
         with tf.name_scope(scope):
             if self._objects.facts(type(layer)).defines("build_from_config"):
@@ -72,7 +72,7 @@ class Keras2Layers(Layers):
             else:
                 layer.build_from_config(settings.build)
 
-    def mark_built(self, layer: Any, settings: Settings) -> None:
+    def mark_built(self, layer: Any, settings: LayerSettings) -> None:
         config = settings.build if isinstance(settings.build, dict) else {}
         if "input_shape" in config:
             vars(layer)["_build_input_shape"] = tensor_shapes(config["input_shape"])

@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from kerchive.frameworks import backends
+from kerchive.frameworks.base.objects import Objects, swapped
 from kerchive.frameworks.kinds import Role
-from kerchive.frameworks.objects import Objects, swapped
 
 _LISTS = {
     "trainable": "_trainable_weights",

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kerchive.frameworks.base.optimizers import OptimizerContents, Optimizers
 from kerchive.frameworks.keras2.objects import Keras2Objects
-from kerchive.frameworks.optimizers import Contents, Optimizers
 
 
 class Keras2Optimizers(Optimizers):
@@ -19,7 +19,7 @@ class Keras2Optimizers(Optimizers):
         known = vars(optimizer).get("_slots" if self._is_legacy(optimizer) else "_index_dict")
         return list(known) if known else None
 
-    def contents(self, optimizer: Any) -> Contents:
+    def contents(self, optimizer: Any) -> OptimizerContents:
         contents = super().contents(optimizer)
         if self._is_legacy(optimizer) and contents.keys:
             # Any other list of slots is a second way to the same variables.

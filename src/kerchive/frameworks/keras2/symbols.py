@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.util import tf_export
 
+from kerchive.frameworks.base.symbols import Symbols
 from kerchive.frameworks.keras2.objects import Keras2Objects
-from kerchive.frameworks.symbols import Symbols
 
 
 class Keras2Symbols(Symbols):

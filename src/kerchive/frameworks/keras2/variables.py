@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerchive.frameworks.base.variables import Admit, Uninitialised, Variables, zeros
 from kerchive.frameworks.keras2.objects import Keras2Objects
-from kerchive.frameworks.variables import Admit, Uninitialised, Variables, zeros
 from kerchive.snapshot import dtypes
 
 

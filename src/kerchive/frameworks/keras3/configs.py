@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from kerchive.frameworks.configs import Configs
+from kerchive.frameworks.base.configs import Configs
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.kinds import Role
 

@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
-from kerchive.frameworks.graphs import Graphs, room_for
+from kerchive.frameworks.base.graphs import Graphs, room_for
 from kerchive.frameworks.keras3.objects import Keras3Objects
-from kerchive.frameworks.kinds import Call, LiveGraph
+from kerchive.frameworks.kinds import LiveCall, LiveGraph
 
 
 class Keras3Graphs(Graphs):
@@ -25,22 +25,22 @@ class Keras3Graphs(Graphs):
         nodes = self._in_order(vars(model).get("_nodes_by_depth", {}))
         return [value for node in nodes for value in node.arguments._flat_arguments]
 
-    def breaks_stock_config(self, call: Call) -> bool:
+    def breaks_stock_config(self, call: LiveCall) -> bool:
         # The classic loader decodes these twice.
         arguments = self._keras.tree.flatten([call.args, call.kwargs])
         return any(argument is ... or isinstance(argument, bytes) for argument in arguments)
 
-    def _call(self, node: Any) -> Call:
+    def _call(self, node: Any) -> LiveCall:
         if isinstance(node.operation, self._keras.layers.InputLayer):
-            return Call(node, node.operation, (), {}, node.outputs, None)
+            return LiveCall(node, node.operation, (), {}, node.outputs, None)
         specs = [
             (tuple(x.shape), x.dtype, *(flag for flag in ("sparse", "ragged") if getattr(x, flag)))
             for x in node.outputs
         ]
         arguments = node.arguments
-        return Call(node, node.operation, arguments.args, arguments.kwargs, node.outputs, specs)
+        return LiveCall(node, node.operation, arguments.args, arguments.kwargs, node.outputs, specs)
 
-    def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> Call:
+    def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> LiveCall:
         if output_specs is None:
             node = operation._inbound_nodes[0]
         else:
@@ -49,7 +49,7 @@ class Keras3Graphs(Graphs):
                 for shape, dtype, *flags in output_specs
             ]
             node = self._node(operation, call_args=args, call_kwargs=kwargs, outputs=outputs)
-        return Call(node, operation, args, kwargs, node.outputs, output_specs)
+        return LiveCall(node, operation, args, kwargs, node.outputs, output_specs)
 
     def internals(self, model: Any) -> dict[str, Any]:
         if isinstance(model, self._keras.Sequential):

@@ -4,9 +4,9 @@ import collections
 from typing import Any
 
 from kerchive.frameworks import interruptions
+from kerchive.frameworks.base.layers import Layers, LayerSettings
 from kerchive.frameworks.keras3.objects import Keras3Objects
-from kerchive.frameworks.kinds import Cell
-from kerchive.frameworks.layers import Layers, Settings
+from kerchive.frameworks.kinds import StateAccessor
 
 _GLOBAL_SEED = "global_seed_generator"
 
@@ -25,10 +25,10 @@ class Keras3Layers(Layers):
             return policy[layer.path] if layer.path else policy.default_policy
         return policy
 
-    def settings(self, layer: Any) -> Settings:
+    def settings(self, layer: Any) -> LayerSettings:
         has_lora = getattr(layer, "lora_enabled", False) and hasattr(layer, "enable_lora")
         quantization = getattr(layer, "quantization_config", None)
-        return Settings(
+        return LayerSettings(
             name=layer.name,
             trainable=layer.trainable,
             built=layer.built,
@@ -39,7 +39,7 @@ class Keras3Layers(Layers):
             lora=(layer.lora_rank, float(layer.lora_alpha)) if has_lora else None,
         )
 
-    def configure(self, layer: Any, settings: Settings) -> None:
+    def configure(self, layer: Any, settings: LayerSettings) -> None:
         fields = vars(layer)
         self.set_trainable(layer, settings.trainable)
         if not layer._inbound_nodes:
@@ -56,7 +56,7 @@ class Keras3Layers(Layers):
             if not layer.built or policy.quantization_mode is None:
                 fields["_dtype_policy"] = policy
 
-    def adapt(self, layer: Any, settings: Settings) -> None:
+    def adapt(self, layer: Any, settings: LayerSettings) -> None:
         if settings.policy is not None and self._policy(layer).name != settings.policy:
             policy = self._keras.dtype_policies.get(settings.policy)
             config = getattr(layer, "quantization_config", None)
@@ -70,7 +70,7 @@ class Keras3Layers(Layers):
             # Keras 3.12 forgets it when it builds the layer.
             vars(layer)["lora_alpha"] = settings.lora[1]
 
-    def _run_build(self, layer: Any, settings: Settings) -> None:
+    def _run_build(self, layer: Any, settings: LayerSettings) -> None:
         config = settings.build
         if type(layer).build_from_config is self._keras.Model.build_from_config:
             # Model's own version turns a failure into a warning.
@@ -78,7 +78,7 @@ class Keras3Layers(Layers):
         elif config is not None:
             layer.build_from_config(config)
 
-    def mark_built(self, layer: Any, settings: Settings) -> None:
+    def mark_built(self, layer: Any, settings: LayerSettings) -> None:
         config = settings.build if isinstance(settings.build, dict) else {}
         if layer._build_shapes_dict is None and (
             "input_shape" in config or "shapes_dict" in config
@@ -123,7 +123,7 @@ class Keras3Layers(Layers):
         made = [metric for part in containers if part is not None for metric in part.metrics]
         return [model._loss_tracker, *made]
 
-    def cells(self, obj: Any) -> dict[str, Cell]:
+    def cells(self, obj: Any) -> dict[str, StateAccessor]:
         if isinstance(obj, self._keras.layers.TorchModuleWrapper):
             return self._objects.backend.cells(obj.module)
         return super().cells(obj)
@@ -139,7 +139,7 @@ class Keras3Layers(Layers):
             interruptions.require_between_steps(model)
             sync()
 
-    def global_generators(self, layers: list[Any] | None) -> dict[str, Cell]:
+    def global_generators(self, layers: list[Any] | None) -> dict[str, StateAccessor]:
         generators = {}
         has_user_code = layers is None or any(map(self._runs_user_code, layers))
         if self._objects.backend.name == "torch" and (
@@ -151,18 +151,18 @@ class Keras3Layers(Layers):
         state = self._objects.private("backend.common.global_state")
         if layers is None or (has_user_code and state.get_global_attribute(_GLOBAL_SEED)):
             generator = self._objects.private("random.seed_generator").global_seed_generator
-            generators["keras"] = Cell(
+            generators["keras"] = StateAccessor(
                 lambda: generator().state.numpy(),
                 lambda seed: generator().state.assign(seed.astype(generator().state.dtype)),
             )
         return generators
 
-    def generators_in_use(self) -> dict[str, Cell]:
+    def generators_in_use(self) -> dict[str, StateAccessor]:
         state = self._objects.private("backend.common.global_state")
         is_made = state.get_global_attribute(_GLOBAL_SEED) is not None
         return {n: c for n, c in self.global_generators(None).items() if n != "keras" or is_made}
 
-    def kept_gradients(self, model: Any) -> list[tuple[Any, Cell]]:
+    def kept_gradients(self, model: Any) -> list[tuple[Any, StateAccessor]]:
         if self._objects.backend.name != "torch" or not model.compiled:
             return []
         from kerchive.frameworks.backends.torch_backend import gradient_cell

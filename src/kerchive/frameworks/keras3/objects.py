@@ -3,8 +3,8 @@
 from typing import Any
 
 from kerchive.frameworks import backends
+from kerchive.frameworks.base.objects import Objects, swapped
 from kerchive.frameworks.kinds import Role
-from kerchive.frameworks.objects import Objects, swapped
 
 # Our name for each of an object's lists, and the name of its store in Keras's tracker.
 _STORES = {

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from kerchive.frameworks.optimizers import Optimizers
+from kerchive.frameworks.base.optimizers import Optimizers
 
 
 class Keras3Optimizers(Optimizers):

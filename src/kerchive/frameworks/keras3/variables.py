@@ -7,10 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kerchive.errors import UnsavableError, printable
+from kerchive.display import printable
+from kerchive.errors import UnsavableError
+from kerchive.frameworks.base.variables import Admit, Spec, Uninitialised, Variables, zeros
 from kerchive.frameworks.hooks import Hook
 from kerchive.frameworks.keras3.objects import Keras3Objects
-from kerchive.frameworks.variables import Admit, Spec, Uninitialised, Variables, zeros
 from kerchive.snapshot import dtypes
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import adlfs
 
-from kerchive.stores.calls import Calls
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.timeouts import Calls
 from kerchive.stores.urls import Url
 
 

@@ -7,9 +7,9 @@ A driver says what went wrong with Python's own errors: `FileNotFoundError`, `Fi
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from kerchive.errors import printable
+from kerchive.display import printable
 from kerchive.stores.base import Reader, Writer
-from kerchive.stores.calls import NoAnswer
+from kerchive.stores.timeouts import NoAnswer
 
 
 class NoBucket(Exception):

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from kerchive.errors import UsageError
 from kerchive.stores.base import Writer
-from kerchive.stores.calls import Calls, NoAnswer
 from kerchive.stores.drivers.base import Driver
+from kerchive.stores.timeouts import Calls, NoAnswer
 from kerchive.stores.urls import Url
 
 Result = TypeVar("Result")

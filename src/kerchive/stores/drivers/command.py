@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kerchive.errors import UsageError
-from kerchive.stores import leftovers, progress
+from kerchive.stores import progress_bar, remote_temp
 from kerchive.stores.base import Reader, Writer
-from kerchive.stores.calls import ATTEMPTS, Calls, NoAnswer, retried
 from kerchive.stores.drivers.base import split
 from kerchive.stores.drivers.folders import FolderDriver
 from kerchive.stores.local import FileReader
+from kerchive.stores.timeouts import ATTEMPTS, Calls, NoAnswer, retried
 
 _PLACEHOLDER = re.compile(r"\{(url|target|local)\}")
 _NEEDED = {
@@ -105,7 +105,7 @@ class CommandDriver(FolderDriver):
         self.replaces_atomically = store.move_replaces
 
     def fetch(self, path: str, name: str) -> Reader:
-        with _staging() as local, progress.bar(f"Fetching {name}", None) as advance:
+        with _staging() as local, progress_bar.bar(f"Fetching {name}", None) as advance:
 
             def get() -> None:
                 local.unlink(missing_ok=True)
@@ -247,9 +247,9 @@ def _bytes_in(folder: Path) -> int:
 @contextlib.contextmanager
 def _staging() -> Iterator[Path]:
     root = Path(tempfile.gettempdir())
-    for name in filter(leftovers.is_abandoned, os.listdir(root)):
+    for name in filter(remote_temp.is_abandoned, os.listdir(root)):
         shutil.rmtree(root / name, ignore_errors=True)
-    folder = root / leftovers.unfinished_name()
+    folder = root / remote_temp.unfinished_name()
     folder.mkdir(0o700)
     try:
         yield folder / "file"

@@ -5,10 +5,10 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from kerchive.stores import leftovers
+from kerchive.stores import remote_temp
 from kerchive.stores.base import Writer
-from kerchive.stores.calls import Calls
 from kerchive.stores.drivers.base import Driver, join, split
+from kerchive.stores.timeouts import Calls
 
 CHUNK_BYTES = 8 << 20
 
@@ -33,9 +33,9 @@ class FolderDriver(Driver):
         entries = self.look_before_writing(path, overwrite)
         if not entries:
             self.make_folder(folder)
-        for abandoned in filter(leftovers.is_abandoned, entries):
+        for abandoned in filter(remote_temp.is_abandoned, entries):
             self._discard(join(folder, abandoned))
-        staged = join(folder, leftovers.unfinished_name())
+        staged = join(folder, remote_temp.unfinished_name())
         try:
             with self.create(staged, size, durable=durable) as sink:
                 yield sink
@@ -49,7 +49,7 @@ class FolderDriver(Driver):
         entries = self.entries(folder)
         if entries.get(name):
             raise IsADirectoryError(path)
-        if not overwrite and name in leftovers.visible(entries):
+        if not overwrite and name in remote_temp.visible(entries):
             raise FileExistsError(path)
         return entries
 
@@ -62,9 +62,9 @@ class FolderDriver(Driver):
             return
         folder, name = split(path)
         entries = self.look_before_writing(path, overwrite)
-        earlier = [join(folder, found) for found in leftovers.earlier(name, entries)]
+        earlier = [join(folder, found) for found in remote_temp.earlier(name, entries)]
         if name in entries:
-            earlier.append(join(folder, leftovers.aside_name(name)))
+            earlier.append(join(folder, remote_temp.aside_name(name)))
             self.move(path, earlier[-1], replace=False)
         try:
             self.move(staged, path, replace=False)

@@ -9,11 +9,12 @@ from typing import Any
 import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 
-from kerchive.errors import StoreError, printable
+from kerchive.display import printable
+from kerchive.errors import StoreError
 from kerchive.stores.base import Writer
-from kerchive.stores.calls import Calls, retried
 from kerchive.stores.drivers.base import Stat
 from kerchive.stores.drivers.folders import CHUNK_BYTES, Chunks, FolderDriver
+from kerchive.stores.timeouts import Calls, retried
 from kerchive.stores.urls import Url
 
 _REPLACING_MOVES = ("sftp", "ssh")

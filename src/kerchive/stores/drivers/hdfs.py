@@ -9,11 +9,12 @@ from typing import Any
 
 import hdfs_native
 
-from kerchive.errors import UsageError, printable
+from kerchive.display import printable
+from kerchive.errors import UsageError
 from kerchive.stores.base import Writer
-from kerchive.stores.calls import Calls
 from kerchive.stores.drivers.base import Stat
 from kerchive.stores.drivers.folders import Chunks, FolderDriver
+from kerchive.stores.timeouts import Calls
 from kerchive.stores.urls import Url
 
 _CLIENT_OPTIONS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")

@@ -14,11 +14,11 @@ import aiohttp
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
-from kerchive.stores import progress
+from kerchive.stores import progress_bar
 from kerchive.stores.base import Reader, Writer
-from kerchive.stores.calls import Calls, retried
 from kerchive.stores.drivers.base import Driver, Stat, join
 from kerchive.stores.local import FileReader
+from kerchive.stores.timeouts import Calls, retried
 from kerchive.stores.urls import Url
 
 Result = TypeVar("Result")
@@ -95,7 +95,7 @@ class _Http(Driver):
             resources.callback(self._fs.loop.call_soon_threadsafe, answer.close)
             spool = resources.enter_context(tempfile.TemporaryFile())
             advance = resources.enter_context(
-                progress.bar(f"Fetching {name}", answer.content_length)
+                progress_bar.bar(f"Fetching {name}", answer.content_length)
             )
             while chunk := self._run(answer.content.read(_CHUNK_BYTES)):
                 advance(spool.write(chunk))

@@ -9,8 +9,8 @@ import fsspec
 from fsspec.implementations.memory import MemoryFile
 
 from kerchive.stores.base import Writer
-from kerchive.stores.calls import Calls
 from kerchive.stores.drivers.generic import Generic
+from kerchive.stores.timeouts import Calls
 from kerchive.stores.urls import Url
 
 _committing = threading.Lock()

@@ -5,9 +5,9 @@ from typing import Any
 import s3fs
 
 from kerchive.errors import UsageError
-from kerchive.stores.calls import Calls, retried
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.timeouts import Calls, retried
 from kerchive.stores.urls import Url
 
 _VERSION = "?versionId="

@@ -1,0 +1,235 @@
+"""`open` and `verify`, which need no ML framework and run nothing from the file."""
+
+import contextlib
+import weakref
+from collections.abc import ItemsView, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from kerchive import display
+from kerchive.display import printable, size
+from kerchive.distributed import ALONE
+from kerchive.errors import UsageError
+from kerchive.formats import statistics
+from kerchive.formats.keras.file import KerasFile
+from kerchive.formats.native import ModelFile
+from kerchive.formats.statistics import Stats
+from kerchive.locations import PathOrFile
+from kerchive.reports import StockSupport, VerifyReport
+from kerchive.runs import sources
+from kerchive.snapshot import paths
+from kerchive.snapshot.codec import Decoder
+from kerchive.snapshot.manifest import TensorInfo, WriterInfo
+from kerchive.snapshot.summary import LayerSummary
+from kerchive.snapshot.trust_requirements import TrustRequirements, survey
+from kerchive.snapshot.values import Value
+
+_BATCH_BYTES = 128 << 20
+
+
+class _NoSuchTensor(UsageError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def _require_tensor(file: ModelFile, path: str) -> None:
+    if path not in file.manifest.tensors:
+        raise _NoSuchTensor(f"{file.name} has no tensor {printable(path)!r}.")
+
+
+class _Items(ItemsView[str, NDArray[Any]]):
+    _mapping: "_Tensors"
+
+    def __iter__(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        return self._mapping.read_ahead()
+
+
+class _Tensors(Mapping[str, NDArray[Any]]):
+    def __init__(self, archive: "Archive", file: ModelFile) -> None:
+        # The archive closes the file when it goes, so it must outlive this view.
+        self._archive = archive
+        self._file = file
+
+    def __getitem__(self, path: str) -> NDArray[Any]:
+        _require_tensor(self._file, path)
+        return self._file.read([path])[0]
+
+    def items(self) -> ItemsView[str, NDArray[Any]]:
+        return _Items(self)
+
+    def read_ahead(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Several tensors at a time, which takes fewer requests and more threads."""
+        batches: list[list[str]] = [[]]
+        used = 0
+        for path, info in self._file.manifest.tensors.items():
+            if used > _BATCH_BYTES:
+                batches.append([])
+                used = 0
+            batches[-1].append(path)
+            used += info.nbytes
+        for batch in batches:
+            yield from zip(batch, self._file.read(batch), strict=True)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._file.manifest.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.manifest.tensors)
+
+    def __len__(self) -> int:
+        return len(self._file.manifest.tensors)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors in {self._file.name}>"
+
+
+class Archive:
+    """An open file. If a save replaces it, reads give the old version or `ChangedError`."""
+
+    def __init__(self, file: ModelFile, *, closes: bool = True) -> None:
+        self._file = file
+        self._manifest = file.manifest
+        self._close = weakref.finalize(self, file.close if closes else lambda: None)
+
+    @property
+    def tensors(self) -> Mapping[str, NDArray[Any]]:
+        """The tensors by path. Each is read, and checked, when it is asked for."""
+        return _Tensors(self, self._file)
+
+    @property
+    def tensor_info(self) -> Mapping[str, TensorInfo]:
+        """Each tensor's `dtype`, `shape` and `nbytes`, without reading it."""
+        return dict(self._manifest.tensors)
+
+    @property
+    def metadata(self) -> Any:
+        """What was given as `metadata=`, or an empty dict."""
+        return {} if self._manifest.metadata is None else self._decode(self._manifest.metadata)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The entries of `state=` that are plain data."""
+        stored = self._manifest.state
+        found = {key: paths.of_entry(key) for key in stored.entries}
+        return {k: self._decode(stored.values[p]) for k, p in found.items() if p in stored.values}
+
+    @property
+    def needs_trust(self) -> TrustRequirements:
+        """What `load` would ask consent for, were nothing registered. False if nothing."""
+        if isinstance(self._file, KerasFile) and self.has_architecture:
+            from kerchive.formats.keras.config import converting
+
+            return survey(converting.without_keras(self._file.stored).manifest)
+        return survey(self._manifest)
+
+    @property
+    def name(self) -> str:
+        """The file's path or URL, without credentials. For a run, that of its latest checkpoint."""
+        return self._file.name
+
+    @property
+    def nbytes(self) -> int:
+        return self._file.size
+
+    @property
+    def format(self) -> str:
+        """The format in words: "kerchive", or one of Keras's, or "safetensors"."""
+        return self._file.format
+
+    @property
+    def layers(self) -> list[LayerSummary]:
+        """The model and each layer in it, with its `path`, `cls`, `settings` and `tensors`."""
+        return self._file.outline()
+
+    @property
+    def optimizers(self) -> dict[str, str]:
+        """Each optimizer's class, by path."""
+        if isinstance(self._file, KerasFile):
+            found = self._file.stored.optimizer
+            groups = [*self._file.stored.optimizers]
+            groups += {path.partition("/")[0] for path in self.tensors} & {paths.OPTIMIZER}
+            unnamed = dict.fromkeys(groups, "unnamed")
+            return unnamed | ({paths.OPTIMIZER: found[0]} if found else {})
+        return {path: info.cls for path, info in self._manifest.state.optimizers.items()}
+
+    def stats(self, path: str) -> Stats:
+        """A tensor's `minimum`, `maximum` and `mean`, and its counts of `nan` and `infinite`."""
+        _require_tensor(self._file, path)
+        return statistics.stats(self._file, path)
+
+    @property
+    def has_architecture(self) -> bool:
+        is_old = isinstance(self._file, KerasFile) and self._file.stored.config is not None
+        return is_old or self._manifest.architecture is not None
+
+    @property
+    def stock_view(self) -> StockSupport:
+        """What stock Keras can open: the whole "model", only its "weights", or nothing."""
+        has_weights, has_model = self._file.stock_view()
+        return "model" if has_model else "weights" if has_weights else None
+
+    @property
+    def writer(self) -> WriterInfo:
+        """The versions of kerchive, Keras and Python, and the back end, that wrote the file."""
+        return self._manifest.writer
+
+    @property
+    def step(self) -> int | None:
+        """The step, if a run saved the file."""
+        return self._manifest.mark.step if self._manifest.mark else None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The metrics that a run saved with the file."""
+        return self._manifest.mark.numbers() if self._manifest.mark else {}
+
+    @property
+    def format_version(self) -> int:
+        """0 for a file that kerchive did not write."""
+        return self._manifest.format_version
+
+    def _decode(self, value: Value) -> Any:
+        return Decoder(self.tensors.__getitem__).decode(value)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Archive {self._file.name}: {len(self._manifest.tensors)} tensors>"
+
+    def _repr_html_(self) -> str:
+        infos = self._manifest.tensors
+        step = "" if self.step is None else f", step {self.step:,}"
+        caption = f"{self.name}: {self.format}, {len(infos):,} tensors, {size(self.nbytes)}{step}"
+        rows = ((path, i.shape, i.dtype, size(i.nbytes)) for path, i in infos.items())
+        return display.html_table(caption, ("Tensor", "Shape", "dtype", "Size"), rows)
+
+
+def open(source: PathOrFile, *, storage_options: Mapping[str, Any] | None = None) -> Archive:
+    """Open a file to look at its tensors, its metadata and what it needs trust for."""
+    return sources.use(ALONE, source, storage_options, Archive)
+
+
+def verify(source: PathOrFile, *, storage_options: Mapping[str, Any] | None = None) -> VerifyReport:
+    """Check every checksum in a file or a run. `CorruptError` names all that is damaged."""
+    reports: list[VerifyReport] = []
+
+    def check(file: ModelFile) -> None:
+        with contextlib.closing(file):
+            file.verify()
+            count = len(file.manifest.tensors)
+            reports.append(VerifyReport(file.name, count, file.size, unchecked=file.unchecked))
+
+    name = sources.use_each(source, storage_options, check)
+    totals = sum(r.tensors for r in reports), sum(r.nbytes for r in reports)
+    return VerifyReport(name, *totals, len(reports), sum((r.unchecked for r in reports), ()))

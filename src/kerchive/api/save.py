@@ -1,0 +1,97 @@
+"""`save` and `save_async`."""
+
+import functools
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from kerchive import locations
+from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
+from kerchive.formats import registry
+from kerchive.locations import Destination, PathOrFile
+from kerchive.reports import SaveReport
+from kerchive.saving.pipeline import SaveRequest, SaveTarget, publish
+
+
+def save(
+    obj: Any,
+    target: PathOrFile,
+    *,
+    state: Mapping[str, Any] | None = None,
+    metadata: Any = None,
+    code: bool = False,
+    architecture: bool = True,
+    format: str | None = None,
+    overwrite: bool = True,
+    durable: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> SaveReport:
+    """Save a model or an optimizer, with all that is needed to go on training it.
+
+    The target is replaced in one step, so a failed or killed save leaves what was there.
+
+    Args:
+        obj: A Keras model or optimizer.
+        target: A path, a URL, an open binary file, or an open h5py file or group. Missing
+            folders are made.
+        state: Anything else that belongs with it, by name: models, optimizers, metrics,
+            callbacks, random generators, plain data, or objects with `get_state` and `set_state`.
+        metadata: Plain data for `open(...).metadata`.
+        code: Also store the source of your classes, for `load(..., run_code=True)`.
+        architecture: False stores the state alone, for `restore`.
+        format: "kerchive", "keras", "weights", "safetensors" or "saved_model". By default, names
+            that end in .keras, .weights.h5 or .safetensors get that format, and all others ours.
+        overwrite: False refuses a target that exists.
+        durable: False skips waiting for the disk. The file then survives a crash of the process,
+            but maybe not of the machine.
+        storage_options: Options for the driver of a URL's store.
+        cluster: On several workers, all make this call. False saves from this one alone, and a
+            `Cluster` names an engine that is not detected.
+        timeout: Seconds to wait for another worker.
+    """
+    cargo = SaveRequest(obj, state, metadata, code, architecture)
+    delivery = _delivery(target, storage_options, format, overwrite, durable)
+    return publish(worker_group(cluster, timeout), cargo, delivery, in_background=False).result()
+
+
+def save_async(
+    obj: Any,
+    target: PathOrFile,
+    *,
+    state: Mapping[str, Any] | None = None,
+    metadata: Any = None,
+    code: bool = False,
+    architecture: bool = True,
+    format: str | None = None,
+    overwrite: bool = True,
+    durable: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> Future[SaveReport]:
+    """Like `save`, but return once the state is copied, and write on another thread.
+
+    One write is in flight at a time, and the interpreter waits for it at exit. A failure that
+    nobody has taken from the future is raised by the next save.
+    """
+    cargo = SaveRequest(obj, state, metadata, code, architecture)
+    delivery = _delivery(target, storage_options, format, overwrite, durable)
+    return publish(worker_group(cluster, timeout), cargo, delivery, in_background=True)
+
+
+def _delivery(
+    target: PathOrFile,
+    options: locations.StorageOptions,
+    format: str | None,
+    overwrite: bool,
+    durable: bool,
+) -> SaveTarget:
+    name = (
+        locations.label(target) if locations.has_path(target) else str(getattr(target, "name", ""))
+    )
+    find = functools.partial(Destination, target, options)
+    return SaveTarget(
+        locations.label(target), find, overwrite, durable, registry.format_for(format, name)
+    )

@@ -1,0 +1,1 @@
+"""A Snapshot to a new model."""

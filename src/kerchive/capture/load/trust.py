@@ -1,0 +1,312 @@
+"""Check all that a file would build before any of it is built."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kerchive.capture.state import factories
+from kerchive.display import printable, table
+from kerchive.errors import FormatError, RebuildError, TrustError
+from kerchive.frameworks import Framework
+from kerchive.introspection import origins
+from kerchive.snapshot import Snapshot
+from kerchive.snapshot.records import (
+    Architecture,
+    Code,
+    Import,
+    Instance,
+    Made,
+    Record,
+    Symbol,
+    references,
+    values_of,
+)
+from kerchive.snapshot.trust_requirements import TrustRequirements
+from kerchive.snapshot.values import Fields, Items, Pairs, Ref, Value, descend
+
+# What Keras's deserialiser turns into data, and not into an object.
+_DATA_CLASSES = frozenset(
+    {"__bytes__", "__ellipsis__", "__keras_tensor__", "__numpy__", "__slice__", "__tensor__"}
+)
+_MAPPINGS = Fields, Pairs
+
+
+@dataclass(frozen=True)
+class Consent:
+    custom_objects: Mapping[str, Any]
+    trusted: tuple[str, ...]
+    run_code: bool
+
+    def trusts(self, module: str) -> bool:
+        # Importing a package's __main__ runs the program.
+        if module.endswith(".__main__"):
+            return module in self.trusted
+        return any(module == name or module.startswith(f"{name}.") for name in self.trusted)
+
+
+def is_inert(value: Value) -> bool:
+    """Whether a value is free of configs that Keras would build something from."""
+    return next(_configs_in(value), None) is None
+
+
+def _configs_in(*values: Value) -> Iterator[dict[str, Value]]:
+    for part in descend(*values):
+        items = _items(part) if isinstance(part, _MAPPINGS) else {}
+        if "class_name" in items and "config" in items:
+            name = items["class_name"]
+            if not (isinstance(name, str) and name in _DATA_CLASSES):
+                yield items
+
+
+def _items(value: object) -> dict[str, Value]:
+    if isinstance(value, Pairs):
+        # A key that is not plain text might still equal one once it is decoded.
+        return {key if isinstance(key, str) else "?": item for key, item in value.items}
+    return value.items if isinstance(value, Fields) else {}
+
+
+def _outline(config: Value) -> dict[str, Any]:
+    """A config's top level, with lists as empty lists and all else that is not JSON as it is."""
+    return {
+        key: [] if isinstance(item, Items) and item.kind in ("list", "tuple") else item
+        for key, item in _items(config).items()
+    }
+
+
+class Audit:
+    """Resolves every name that a load will use, or raises one error that lists what is lacking."""
+
+    def __init__(
+        self, fw: Framework, snapshot: Snapshot, architecture: Architecture, consent: Consent
+    ) -> None:
+        self._fw = fw
+        self._snapshot = snapshot
+        self._architecture = architecture
+        self._records = architecture.records
+        self._consent = consent
+        self._needs = TrustRequirements()
+        self._failures: dict[str, str] = {}
+        # The symbols that are live objects; any other is made from its stored code.
+        self.resolved: dict[int, Any] = {}
+
+    def run(self, *, compiled: bool) -> "Audit":
+        outside = self._traverse([self._architecture.root], {}, compiled, in_code=False)
+        if self._consent.run_code:
+            # Stored code can import what it likes, so the names in it need no trust of their own.
+            starts = [n for n, record in outside.items() if self._is_code(n, record)]
+            self._traverse(
+                starts,
+                {n: r for n, r in outside.items() if n not in starts},
+                compiled,
+                in_code=True,
+            )
+        else:
+            for record in outside.values():
+                self._check_use(record, compiled)
+            for path, layer in self._snapshot.manifest.state.layers.items():
+                self._check_configs([layer.build, layer.quantization], path)
+        if self._needs:
+            raise self._refusal()
+        if self._failures:
+            raise RebuildError(
+                f"{self._snapshot.name} needs code that is not here.\n{table(self._failures)}\n"
+                "Install or define it, or pass it in custom_objects=. A file saved with code=True "
+                "carries its own code."
+            )
+        return self
+
+    def _is_code(self, index: int, record: Record) -> bool:
+        is_stand_in = isinstance(record, Symbol) and record.code is not None
+        return isinstance(record, Code) or (is_stand_in and index not in self.resolved)
+
+    def _traverse(
+        self, pending: list[int], seen: dict[int, Record], compiled: bool, *, in_code: bool
+    ) -> dict[int, Record]:
+        while pending:
+            if (index := pending.pop()) in seen:
+                continue
+            seen[index] = record = self._records[index]
+            if isinstance(record, Symbol):
+                self._resolve(index, record, in_code=in_code)
+                if in_code and record.code is not None and index not in self.resolved:
+                    pending.append(record.code)
+            elif isinstance(record, Import):
+                modules = (record.module, *record.submodules)
+                for module in () if in_code else modules:
+                    if not self._consent.trusts(module):
+                        self._needs.add_module(module, module)
+            elif isinstance(record, Code) and not in_code:
+                if not self._consent.run_code:
+                    self._needs.add_code(f"{record.module}.{record.name}")
+            else:
+                pending += references(*values_of(record, compiled=compiled))
+        return seen
+
+    def _resolve(self, index: int, symbol: Symbol, *, in_code: bool) -> None:
+        found = self._fw.symbols.harmless(symbol.module, symbol.name)
+        if found is None:
+            found = self._given(symbol)
+        if found is None and not symbol.module:
+            found = self._in_trusted_module(symbol.name)
+        is_trusted = self._consent.trusts(symbol.module)
+        has_stand_in = symbol.code is not None and self._consent.run_code
+        failure = ""
+        if found is None and (is_trusted or (in_code and not has_stand_in)):
+            found, failure = self._import(symbol, any_origin=in_code)
+        if found is not None:
+            self.resolved[index] = found
+        elif has_stand_in:
+            return
+        elif failure and symbol.code is None and ("<locals>" not in symbol.name or in_code):
+            self._failures[symbol.label] = failure
+        elif (
+            symbol.module.startswith("keras")
+            and self._fw.symbols.lookup(symbol.module, symbol.name) is None
+            and _is_keras(symbol)
+        ):
+            writer = self._snapshot.manifest.writer
+            self._failures[symbol.label] = (
+                f"is in Keras {writer.keras}, but not in {self._fw.version}"
+            )
+        else:
+            self._needs.add_symbol(symbol, importable=not failure and _might_import(symbol))
+
+    def _in_trusted_module(self, name: str) -> Any:
+        """An old file gives a class's name alone."""
+        found = (self._import(Symbol(m, name), any_origin=False)[0] for m in self._consent.trusted)
+        return next(filter(None, found), None)
+
+    def _given(self, symbol: Symbol) -> Any:
+        """What the caller passed or registered under one of the symbol's names."""
+        if _is_keras(symbol):
+            return None
+        short = symbol.name.rpartition(".")[2]
+        for name in filter(None, (symbol.label, symbol.registered, symbol.name, short)):
+            found = self._consent.custom_objects.get(name)
+            if found is None:
+                found = self._fw.symbols.registered(name)
+            if found is None:
+                continue
+            # Two classes of one name cannot both be the one object that the name stands for.
+            twins = {
+                r.label
+                for r in self._records
+                if isinstance(r, Symbol) and r.name.rpartition(".")[2] == short and not _is_keras(r)
+            }
+            is_exact = name in (symbol.label, symbol.registered) or len(twins) == 1
+            if is_exact or f"{origins.module_of(found)}.{found.__qualname__}" == symbol.label:
+                return found
+        return None
+
+    def _import(self, symbol: Symbol, *, any_origin: bool) -> tuple[Any, str]:
+        if symbol.module.partition(".")[0] in ("keras", "tensorflow"):
+            found = self._fw.symbols.lookup(symbol.module, symbol.name)
+            if found is not None:
+                return found, ""
+        try:
+            found = origins.follow(importlib.import_module(symbol.module), symbol.name)
+        except Exception as error:
+            return None, f"cannot be imported ({type(error).__name__}: {error})"
+        if found is None:
+            return None, "is not defined in its module"
+        home = getattr(found, "__module__", None)
+        # Or trusting a module would extend to all that it imports, `os` for one.
+        if not any_origin and not (
+            isinstance(home, str) and self._consent.trusts(origins.module_of(found))
+        ):
+            return None, f"is not defined in a trusted module, but in {home}"
+        return found, ""
+
+    def _check_use(self, record: Record, compiled: bool) -> None:
+        """Refuse uses of Keras's own names that do more than compute."""
+        values = values_of(record, compiled=compiled)
+        classes: set[int | None] = set()
+        if isinstance(record, Instance):
+            classes = {record.cls, record.base}
+            for index in classes - {None}:
+                self._check_class(index, _outline(record.config))
+        elif isinstance(record, Made) and record.maker == "method":
+            self._check_method(record)
+            values = values[1:]
+        if isinstance(record, Code):
+            return
+        for index in set(references(*values)) - classes:
+            # As a plain value, a class could be called with any arguments.
+            self._check_class(index, None)
+        self._check_configs(values, "a config")
+
+    def _check_class(self, index: int | None, config: Mapping[str, Any] | None) -> None:
+        cls = self.resolved.get(-1 if index is None else index)
+        if isinstance(cls, type) and (risk := self._fw.symbols.risk(cls, config)):
+            self._needs.add_code(cls.__name__, risk)
+
+    def _check_method(self, record: Made) -> None:
+        if len(record.args) != 3 or not isinstance(record.args[0], Ref):
+            raise FormatError(f"{self._snapshot.name} has a method that belongs to no class.")
+        owner, name = self.resolved.get(record.args[0].id), record.args[1]
+        if not isinstance(self._records[record.args[0].id], Symbol):
+            raise FormatError(f"{self._snapshot.name} has a method that belongs to no class.")
+        if self._fw.objects.is_keras(owner) and name not in factories.HARMLESS_METHODS:
+            label = f"{getattr(owner, '__name__', owner)}.{name}"
+            self._needs.add_code(label, "is a method that may do more than compute")
+
+    def _check_configs(self, values: Iterable[Value], where: str) -> None:
+        """Configs that Keras's own deserialiser would build, out of reach of the checks above."""
+        for items in _configs_in(*values):
+            module, name = items.get("module"), items["class_name"]
+            wanted = items["config"] if name == "function" else name
+            found = None
+            is_named_once = "?" not in items and items.get("registered_name") in (None, wanted)
+            if isinstance(module, str) and isinstance(wanted, str) and is_named_once:
+                found = self._fw.symbols.harmless(module, wanted)
+            is_risky = isinstance(found, type) and self._fw.symbols.risk(
+                found, _outline(items["config"])
+            )
+            if found is None or is_risky:
+                self._needs.add_code(
+                    f"{wanted} in {where}", "would be built by Keras's own deserialiser"
+                )
+
+    def _refusal(self) -> TrustError:
+        needs, consent = self._needs, self._consent
+        trusted = sorted({*consent.trusted, *needs.trusted})
+        arguments = []
+        if needs.trusted:
+            arguments.append(f"trusted=[{', '.join(map(_quoted, trusted))}]")
+        if needs.run_code:
+            arguments.append("run_code=True")
+        if needs.custom_objects:
+            pairs = (
+                f"{_quoted(name)}: {name if name.isidentifier() else '...'}"
+                for name in needs.custom_objects
+            )
+            arguments.append(f"custom_objects={{{', '.join(pairs)}}}")
+        return TrustError(
+            f"{self._snapshot.name} needs your consent. Nothing was built.\n"
+            f"{table(dict(sorted(needs.reasons.items())))}\n"
+            f"If you trust the file, pass: {', '.join(arguments)}",
+            trusted,
+            needs.run_code or consent.run_code,
+        )
+
+
+def _quoted(name: str) -> str:
+    """A Python literal that is safe to paste, whatever the file calls the thing."""
+    return f'"{name}"' if name.replace(".", "_").isidentifier() else printable(ascii(name), 400)
+
+
+def _is_keras(symbol: Symbol) -> bool:
+    return symbol.module.partition(".")[0] == "keras"
+
+
+def _might_import(symbol: Symbol) -> bool:
+    """Whether the name seems to be here, judged without importing anything."""
+    if symbol.module in sys.modules:
+        return symbol.name.partition(".")[0] in vars(sys.modules[symbol.module])
+    package = symbol.module.partition(".")[0]
+    return package in sys.modules or (
+        package.isidentifier() and importlib.util.find_spec(package) is not None
+    )

@@ -1,0 +1,235 @@
+"""Compare live objects with a stored state, and plan what goes where."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kerchive.capture.restore import compatibility
+from kerchive.capture.restore.locate import Locator, Selection
+from kerchive.capture.state import slots
+from kerchive.capture.state.walk import StateNode, Walk
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role
+from kerchive.snapshot import Snapshot, paths
+from kerchive.snapshot.manifest import OptimizerInfo
+
+# What one side may have and the other lack, without either being wrong.
+_OPTIONAL = frozenset(
+    {paths.METRICS, paths.LOSS, paths.ATTRIBUTES, paths.RANDOM, paths.GRADIENTS, paths.CAPTURED}
+)
+
+
+@dataclass
+class Plan:
+    variables: list[StateNode] = field(default_factory=list)
+    cells: list[StateNode] = field(default_factory=list)
+    # Optimizers that cannot be built yet, with the stored tensors that will wait for them.
+    waiting: dict[StateNode, list[str]] = field(default_factory=dict)
+    # Reasons by path; any one of them fails a strict restore.
+    problems: dict[str, str] = field(default_factory=dict)
+    mismatched: dict[str, str] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+    def refuse(self, path: str, reason: str) -> None:
+        self.problems[path] = self.mismatched[path] = reason
+
+
+class Matcher:
+    def __init__(
+        self, fw: Framework, snapshot: Snapshot, locator: Locator, wanted: Selection
+    ) -> None:
+        self._fw, manifest = fw, snapshot.manifest
+        self._unstored = snapshot.unstored
+        self._manifest = manifest
+        self._state = manifest.state
+        self._locator = locator
+        self._wanted = wanted
+        self.plan = Plan()
+        self._accounted: set[str] = set()
+        # Slots of variables that only one side trains: the other has them frozen.
+        self._spare_live: set[StateNode] = set()
+        self._spare_stored: set[str] = set()
+        self._matched_optimizers: set[str] = set()
+
+    def enter_optimizer(self, walk: Walk, place: StateNode) -> None:
+        """Build an optimizer whose stored counterpart was built, if its variables are known."""
+        info = self._state.optimizers.get(place.stored or "")
+        if info is None or place.stored is None or not self._wanted.has(place):
+            return
+        kind = type(place.obj).__name__
+        if info.cls not in (kind, self._locator.former(kind)):
+            self.plan.refuse(place.path, f"stored a {info.cls}, model has a {kind}")
+            self._accounted.update(
+                p for p in self._stored_leaves() if paths.is_within(p, place.stored)
+            )
+            place.stored = None
+            return
+        self._matched_optimizers.add(place.stored)
+        slots.cancel(self._fw, place.obj)
+        self._fw.layers.complete(place.obj, self._locator.children[place.stored])
+        if info.variables is None or self._fw.optimizers.contents(place.obj).keys is not None:
+            return
+        is_inner = any(above in self.plan.waiting for above in place.lineage())
+        if not is_inner and (variables := self._variables_for(walk, place, info)):
+            self._fw.optimizers.build(place.obj, variables)
+        elif info.variables:
+            self.plan.waiting[place] = []
+
+    def _variables_for(
+        self, walk: Walk, optimizer: StateNode, info: OptimizerInfo
+    ) -> list[Any] | None:
+        fw = self._fw
+        live = {p.stored: p.obj for p in walk.having(Role.VARIABLE) if p.stored is not None}
+        above = [p for p in optimizer.lineage() if p.role is not Role.OPTIMIZER]
+        model = above[0].obj if above and fw.objects.is_model(above[0].obj) else None
+        is_complete = all(path in live for path in info.variables or ())
+        if is_complete and self._is_frozen_alike(walk):
+            return [live[path] for path in info.variables or () if path is not None]
+        if model is None or not model.built:
+            return None
+        is_its_own = any(p.obj is vars(model).get("optimizer") for p in optimizer.lineage())
+        return list(model.trainable_variables) if is_its_own else None
+
+    def _is_frozen_alike(self, walk: Walk) -> bool:
+        for place in walk:
+            if place.role is Role.LAYER and place.stored in self._state.layers:
+                if bool(place.obj.trainable) != self._state.layers[place.stored].trainable:
+                    return False
+            elif place.role is Role.VARIABLE and not any(
+                p.role is Role.OPTIMIZER for p in place.lineage()
+            ):
+                stored = self._state.variables.get(place.stored or "", False)
+                if stored != self._fw.variables.is_trainable(place.obj):
+                    return False
+        return True
+
+    def compare(self, walk: Walk, *, root_is_model: bool, entries: set[str]) -> Plan:
+        for place in walk.having(Role.OPTIMIZER):
+            self._pair_slots(walk, place)
+        self._wanted.settle(walk)
+        for place in walk:
+            if place.role is Role.VARIABLE or place.is_cell:
+                self._compare_leaf(place)
+        for path in self._stored_leaves():
+            if path not in self._accounted:
+                self._leave_over(path, root_is_model, entries)
+        return self.plan
+
+    def other_training(self, walk: Walk) -> dict[str, str]:
+        """Slots that only one side has, and whole optimizers that only the file has."""
+        found = dict.fromkeys(self._spare_stored, "was being trained, and is frozen now")
+        for place in self._spare_live:
+            info = self._state.optimizers.get(getattr(place.parent, "stored", ""))
+            if info is not None and info.variables is not None:
+                found[place.path] = "was frozen, and is being trained now"
+        return dict(sorted((found | self.absent_optimizers(walk)).items()))
+
+    def absent_optimizers(self, walk: Walk) -> dict[str, str]:
+        live = {place.stored for place in walk.having(Role.OPTIMIZER)}
+        return {
+            path: "is in the file, but not in the model"
+            for path in self._state.optimizers
+            if path not in live and not path.startswith((paths.STATE, paths.CAPTURED))
+        }
+
+    def _stored_leaves(self) -> list[str]:
+        return [*self._state.variables, *self._state.values]
+
+    def _pair_slots(self, walk: Walk, optimizer: StateNode) -> None:
+        owners = slots.owners_of(walk, optimizer)
+        if owners is None:
+            return
+        is_matched = optimizer.stored in self._matched_optimizers
+        info = self._state.optimizers[optimizer.stored] if is_matched and optimizer.stored else None
+        pairs: list[int | None] = [None] * len(owners)
+        if info is not None and info.variables is not None:
+            found = slots.pair_up([o.stored if o else None for o in owners], info.variables)
+            if isinstance(found, str):
+                self.plan.refuse(optimizer.path, found)
+            else:
+                pairs = found
+            paired = set(pairs)
+            for stored in info.slots.values():
+                self._spare_stored.update(p for i, p in enumerate(stored) if p and i not in paired)
+        elif info is not None and self._fw.optimizers.has_stepped(optimizer.obj):
+            self.plan.refuse(
+                optimizer.path, "stored before its first step, but this one has trained"
+            )
+        for slot, index, place in slots.place_slots(walk, optimizer):
+            if place.parent is optimizer and place.stored is None:
+                place.stored = slots.stored_slot(info, slot, pairs[index]) if info else None
+                if pairs[index] is None:
+                    self._spare_live.add(place)
+
+    def _compare_leaf(self, place: StateNode) -> None:
+        held = self._state.values if place.is_cell else self._state.variables
+        if not self._wanted.has(place):
+            if not place.is_cell:
+                self.plan.missing.append(place.path)
+        elif place.stored is None or place.stored not in held:
+            if not (place.is_cell and _is_optional(place.path)):
+                self.plan.missing.append(place.path)
+            if not self._may_be_missing(place):
+                self.plan.problems[place.path] = "is not in the file"
+        else:
+            self._accounted.add(place.stored)
+            if place.is_cell:
+                self.plan.cells.append(place)
+            elif reason := compatibility.conflict(
+                self._fw, place.obj, self._manifest.tensors[place.stored]
+            ):
+                self.plan.refuse(place.path, reason)
+            else:
+                self.plan.variables.append(place)
+
+    def _may_be_missing(self, place: StateNode) -> bool:
+        if _is_optional(place.path) or place in self._spare_live:
+            return True
+        if self._unstored and not self._unstored.isdisjoint(paths.lineage(place.path)):
+            return True
+        for above in place.lineage():
+            if above.path in self.plan.problems:
+                return True
+            is_asked_for = above.parent is None or above.parent.path == paths.STATE
+            if above.role is Role.OPTIMIZER and above.stored in self._matched_optimizers:
+                return self._state.optimizers[above.stored or ""].variables is None
+            is_seed = above.role is Role.HOLDER and self._fw.objects.is_keras(type(above.obj))
+            if (is_seed or above.role in (Role.OPTIMIZER, Role.METRIC)) and not is_asked_for:
+                return True
+        return False
+
+    def _leave_over(self, path: str, root_is_model: bool, entries: set[str]) -> None:
+        """Account for something stored that no live object took."""
+        lineage = list(paths.lineage(path))
+        optimizer = next((step for step in lineage if step in self._state.optimizers), None)
+        for place, tensors in self.plan.waiting.items():
+            if place.stored == optimizer and path in self._state.variables:
+                tensors.append(path)
+                return
+        if not (path in self._state.values and _is_optional(path)):
+            self.plan.unused.append(path)
+        if lineage[-1] == paths.STATE:
+            is_asked_for = lineage[-2] in entries
+        else:
+            is_asked_for = root_is_model or lineage[-1] == paths.OPTIMIZER
+        is_training_state = (
+            path in self._spare_stored
+            or (optimizer is not None and optimizer not in self._matched_optimizers)
+            or any(step in self._state.metrics for step in lineage)
+            # Keras goes on tracking buffers that a wrapper has replaced and no longer uses.
+            or (
+                paths.is_unnamed(path)
+                and not self._state.variables.get(path, True)
+                and not optimizer
+            )
+        )
+        if (
+            is_asked_for
+            and self._wanted.has_stored(path)
+            and not (is_training_state or _is_optional(path))
+        ):
+            self.plan.problems[path] = "is in the file, but not in the model"
+
+
+def _is_optional(path: str) -> bool:
+    return not _OPTIONAL.isdisjoint(path.split("/"))

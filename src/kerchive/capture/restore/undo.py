@@ -1,0 +1,50 @@
+"""Put objects' attributes back as they were, after something that had to be tried."""
+
+from typing import Any
+
+from kerchive.capture.state.walk import Walk
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role
+
+_DEPTH = 3
+
+
+class Undo:
+    """Remembers attributes and the containers in them, but not the values of variables."""
+
+    def __init__(self, fw: Framework, walk: Walk) -> None:
+        self._contents: dict[int, tuple[Any, Any]] = {}
+        for place in walk:
+            is_object = place.role not in (Role.VARIABLE, Role.CONTAINER) and not place.is_cell
+            if is_object and hasattr(place.obj, "__dict__"):
+                for obj in (place.obj, *fw.objects.bookkeeping(place.obj)):
+                    self._remember(vars(obj), _DEPTH)
+
+    def _remember(self, container: Any, depth: int) -> None:
+        if id(container) in self._contents:
+            return
+        content = dict(container) if isinstance(container, dict) else list(container)
+        self._contents[id(container)] = container, content
+        if depth:
+            for item in content.values() if isinstance(content, dict) else content:
+                if isinstance(item, list | dict | set):
+                    self._remember(item, depth - 1)
+
+    def roll_back(self) -> None:
+        # Twice, as putting one container back makes Keras's wrappers update others.
+        for container, content in 2 * list(self._contents.values()):
+            if _is_unchanged(container, content):
+                continue
+            if isinstance(container, list):
+                container[:] = content
+            else:
+                container.clear()
+                container.update(content)
+
+
+def _is_unchanged(container: Any, content: Any) -> bool:
+    if len(container) != len(content):
+        return False
+    if isinstance(content, dict):
+        return all(key in container and container[key] is item for key, item in content.items())
+    return all(left is right for left, right in zip(container, content, strict=True))

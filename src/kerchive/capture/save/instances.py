@@ -1,0 +1,305 @@
+"""Record an object by its config or by its attributes, and find the parts it makes itself."""
+
+import contextlib
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from kerchive.capture.state import live_codec
+from kerchive.capture.state.edges import Edge
+from kerchive.capture.state.walk import StateNode
+from kerchive.errors import KerchiveError
+from kerchive.frameworks.base.configs import named_parameters
+from kerchive.frameworks.kinds import STATEFUL, Role
+from kerchive.snapshot import paths
+from kerchive.snapshot.codec import CannotRecord
+from kerchive.snapshot.records import Attached, Instance, Part, reachable, references
+from kerchive.snapshot.values import Ref, Value
+
+if TYPE_CHECKING:
+    from kerchive.capture.save.recorder import Recorder
+
+# Children that `compile` brings, which are recorded with its arguments.
+_FROM_COMPILE = (paths.OPTIMIZER, paths.LOSS, paths.METRICS)
+
+
+class InstanceRecorder:
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self._fw = recorder.fw
+        self._table = recorder.table
+        # The objects that another makes for itself: that owner's record, and the way from it.
+        self._claims: dict[Any, Part] = {}
+        self._constructing: set[int] = set()
+        self._config_depth = 0
+
+    def known(self, obj: Any, where: str) -> Ref | None:
+        """The record of an object that has one, or that is a part of one that has."""
+        key = self._recorder.key(obj)
+        ref = self._table.find(key)
+        if ref is not None and ref.id in self._constructing:
+            raise CannotRecord(where, "refers back to an object that is constructed from it")
+        if ref is None and key in self._claims:
+            return self._table.put(self._table.reserve(key, obj), self._claims[key])
+        return ref
+
+    @contextlib.contextmanager
+    def constructing(self, index: int, *, allow_reentry: bool = False) -> Iterator[None]:
+        """While an object's arguments are recorded, nothing in them can refer to it."""
+        if not allow_reentry:
+            self._constructing.add(index)
+        try:
+            yield
+        finally:
+            self._constructing.discard(index)
+
+    def record(self, obj: Any, where: str) -> Ref:
+        failures: list[CannotRecord] = []
+        for way in self._ways(obj):
+            try:
+                with self._table.attempt():
+                    index = self._table.reserve(self._recorder.key(obj), obj)
+                    return self._table.put(index, way(obj, index, where))
+            except CannotRecord as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    def _ways(self, obj: Any) -> list[Callable[[Any, int, str], Instance]]:
+        fw, facts = self._fw, self._fw.objects.facts(type(obj))
+        if facts.is_keras:
+            return [self._by_attributes if fw.graphs.is_network(obj) else self._by_config]
+        for cls in facts.user_classes:
+            if "get_config" in vars(cls) and not fw.layers.is_lambda(obj):
+                return [self._by_whole_config, self._by_attributes, self._by_config]
+            if "__init__" in vars(cls):
+                return [self._by_attributes]
+        inherits_config = facts.base not in (None, facts.core) and not fw.layers.is_lambda(obj)
+        return [self._by_config if inherits_config else self._by_attributes]
+
+    def _config(self, obj: Any, base: type | None, where: str) -> dict[str, Any]:
+        try:
+            return self._fw.configs.get(obj, base)
+        except KerchiveError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise CannotRecord(where, f"has a get_config that failed ({cause})") from error
+
+    def _by_whole_config(self, obj: Any, index: int, where: str) -> Instance:
+        """A config that leaves out an argument would load with its default, and no error."""
+        cls = type(obj)
+        if not self._fw.objects.facts(cls).defines("from_config"):
+            config = self._config(obj, None, where)
+            left_out = set(named_parameters(cls)) - set(config) - {"name", "trainable", "dtype"}
+            if left_out:
+                raise CannotRecord(where, f"has a get_config that leaves out {min(left_out)}")
+        return self._by_config(obj, index, where)
+
+    def _by_config(self, obj: Any, index: int, where: str) -> Instance:
+        cls, facts = type(obj), self._fw.objects.facts(type(obj))
+        config = self._config(obj, None, where)
+        if (
+            not facts.is_keras
+            and not facts.defines("from_config")
+            and facts.base in (None, facts.core)
+        ):
+            try:
+                inspect.signature(cls.__init__).bind(obj, **config)
+            except TypeError as error:
+                raise CannotRecord(
+                    where, f"has a config that its constructor refuses: {error}"
+                ) from error
+        with self.constructing(index):
+            record = Instance(self._recorder.code.symbol(cls, where).id, "config")
+            record.config = self._encode_config(obj, config, where)
+        if self._fw.objects.role(obj) in STATEFUL or not facts.is_keras:
+            later = self._later_attributes(obj)
+            grafts = self._claim_parts(obj, record, index, set(later))
+            record.attached = self._attached(obj, later | grafts, where, required=set(grafts))
+        return self._finish(obj, record, where, bare=False)
+
+    def _encode_config(self, obj: Any, config: dict[str, Any], where: str) -> Value:
+        self._config_depth += 1
+        try:
+            with self._recorder.code.storing_source(self._fw.layers.is_lambda(obj)):
+                return self._recorder.encode(config, where)
+        finally:
+            self._config_depth -= 1
+
+    def _by_attributes(self, obj: Any, index: int, where: str) -> Instance:
+        fw, recorder = self._fw, self._recorder
+        facts = fw.objects.facts(type(obj))
+        record = Instance(recorder.code.symbol(type(obj), where).id, "attributes")
+        attributes = self._own_attributes(obj)
+        base = facts.base
+        if base is not None and fw.graphs.is_network(obj):
+            record.base = recorder.code.symbol(fw.graphs.base_of(obj), where).id
+            graph = fw.graphs.graph(obj)
+            record.graph = None if graph is None else recorder.graph(graph, where)
+            record.config = recorder.encode(fw.graphs.internals(obj), where)
+        elif base is not None:
+            record.base = recorder.code.symbol(base, where).id
+            config = self._config(obj, base, where)
+            record.config = self._encode_config(obj, config, where)
+            if base is not facts.core or fw.objects.role(obj) is Role.OPTIMIZER:
+                attributes |= self._claim_parts(obj, record, index, set(attributes))
+        required = set() if facts.is_keras else set(attributes)
+        record.attached = self._attached(obj, attributes, where, required=required)
+        if not facts.is_keras and fw.objects.role(obj) is not Role.OPTIMIZER:
+            tracked = {name: items for name, items in fw.objects.tracked(obj).items() if items}
+            record.internals = {"tracked": recorder.encode(tracked, where)}
+        return self._finish(obj, record, where, bare=True)
+
+    def _own_attributes(self, obj: Any) -> dict[str, Any]:
+        """The attributes that will be missing after the Keras base's `__init__` and `build`."""
+        fw, facts = self._fw, self._fw.objects.facts(type(obj))
+        attributes = fw.objects.user_attributes(obj)
+        if fw.objects.role(obj) is Role.OPTIMIZER:
+            # Its `build` does run again, and must find what it found the first time.
+            for name in facts.user.built & attributes.keys():
+                if name not in facts.user.in_init:
+                    del attributes[name]
+            for name, value in attributes.items():
+                if name.lstrip("_") in fw.optimizers.contents(obj).slots:
+                    attributes[name] = type(fw.objects.plain(value))()
+            if facts.base is facts.core:
+                attributes |= fw.optimizers.constructor_state(obj)
+        elif facts.defines("build") or facts.defines("build_from_config"):
+            # The user's `build` will not run, and so neither will the one that it extends.
+            from_build = facts.concrete.built - {"call"}
+            inherited = fw.layers.attributes_with_state(obj)
+            attributes = {n: v for n, v in inherited.items() if n in attributes or n in from_build}
+        return attributes
+
+    def _later_attributes(self, obj: Any) -> dict[str, Any]:
+        """The attributes that a constructor and `build` would not give an object."""
+        fw, facts = self._fw, self._fw.objects.facts(type(obj))
+        given = facts.user.constructed - facts.user.running - facts.user.compiled
+        if fw.objects.role(obj) is Role.OPTIMIZER:
+            given = facts.user.anywhere
+        has_cell = not facts.is_keras and self._recorder.walk.find(obj) is not None
+        return {
+            name: value
+            for name, value in fw.objects.user_attributes(obj).items()
+            if name not in given and not (has_cell and live_codec.is_data(fw, value))
+        }
+
+    def _attached(
+        self, obj: Any, attributes: dict[str, Any], where: str, *, required: set[str]
+    ) -> Attached | None:
+        fw, recorder = self._fw, self._recorder
+        from_compile, arguments = set(), None
+        attached = Attached()
+        if fw.objects.is_model(obj):
+            user = fw.objects.facts(type(obj)).user
+            from_compile = set(user.compiled - user.constructed) | {"optimizer"}
+            required = required | user.compiled
+            arguments = fw.layers.compile_arguments(obj)
+            if arguments is None and vars(obj).get("optimizer") is not None:
+                attributes = attributes | {"optimizer": obj.optimizer}
+        for name, value in attributes.items():
+            target = attached.compiled_attributes if name in from_compile else attached.attributes
+            try:
+                with self._table.attempt():
+                    target[name] = recorder.encode(value, paths.join(where, paths.escape(name)))
+            except CannotRecord:
+                # With a config, its author has said what matters; only state may not be dropped.
+                if name in required or any(
+                    role in STATEFUL for _, role in live_codec.leaves(fw, value)
+                ):
+                    raise
+        if arguments is not None:
+            attached.compile = recorder.encode(arguments, paths.join(where, "compile"))
+        return None if attached == Attached() else attached
+
+    def _finish(self, obj: Any, record: Instance, where: str, *, bare: bool) -> Instance:
+        fw, role = self._fw, self._fw.objects.role(obj)
+        internals: dict[str, Any] = {}
+        if role is Role.LAYER:
+            internals = fw.layers.internals(obj, bare=bare)
+            is_built_by_parent = self._config_depth > 0
+            runs_build = not bare or not fw.objects.facts(type(obj)).defines("build")
+            if runs_build and not is_built_by_parent and not fw.layers.can_be_built_again(obj):
+                raise CannotRecord(where, "was built by hand from a shape that it did not keep")
+        elif role is Role.OPTIMIZER:
+            keys, patterns = fw.optimizers.decay_exemptions(obj)
+            if keys or patterns:
+                places = self._recorder.walk.variables_by_key(obj)
+                internals["no_decay"] = [places[k].obj for k in keys if k in places], patterns
+        record.internals = record.internals | self._recorder.fields(internals, where)
+        if role in STATEFUL:
+            record.place = where
+        return record
+
+    def _claim_parts(
+        self, obj: Any, record: Instance, index: int, recorded: set[str]
+    ) -> dict[str, Any]:
+        """Note what `obj` will make for itself, and return attributes that it must be given."""
+        walk = self._recorder.walk
+        top = walk.find(obj)
+        if top is None or not top.edges:
+            return {}
+        passed = self._given_to(top, record.config)
+        owners, seen = {index}, {top}
+        grafts: dict[str, Any] = {}
+        extended: list[tuple[StateNode, dict[str, Any]]] = []
+        pending: deque[tuple[StateNode, list[str], set[str]]] = deque([(top, [], recorded)])
+        while pending:
+            place, steps, skipped = pending.popleft()
+            for edge, child in walk.children(place):
+                if child in seen or child.is_cell or self._is_recorded(place, edge, skipped):
+                    continue
+                if child in passed or self._belongs_elsewhere(child, owners):
+                    if place is top and edge.attribute is not None and child.role in STATEFUL:
+                        grafts[edge.attribute] = child.obj
+                    elif child not in passed and self._recorder.key(child.obj) in self._claims:
+                        raise CannotRecord(
+                            child.path, "is shared with an object whose config does not say so"
+                        )
+                    continue
+                seen.add(child)
+                way, later = [*steps, edge.alias or edge.name], {}
+                if child.role in STATEFUL:
+                    owners |= self._claim(child, Part(index, way))
+                    if child.role in (Role.LAYER, Role.METRIC):
+                        later = self._later_attributes(child.obj)
+                        extended.append((child, later))
+                pending.append((child, way, set(later)))
+        for place, later in extended:
+            if attached := self._attached(place.obj, later, place.path, required=set()):
+                part = self._claims[self._recorder.key(place.obj)]
+                ref = self._recorder.reference(place.obj, place.path)
+                self._table.put(ref.id, Part(part.owner, part.steps, attached))
+                record.parts = [*record.parts, ref.id]
+        return grafts
+
+    def _is_recorded(self, place: StateNode, edge: Edge, attributes: set[str]) -> bool:
+        is_compiled = edge.name in _FROM_COMPILE and self._fw.objects.is_model(place.obj)
+        return is_compiled or edge.attribute in attributes
+
+    def _belongs_elsewhere(self, place: StateNode, owners: set[int]) -> bool:
+        key = self._recorder.key(place.obj)
+        if key in self._claims:
+            return self._claims[key].owner not in owners
+        ref = self._table.find(key)
+        return ref is not None and not self._table.is_finished(ref.id)
+
+    def _claim(self, place: StateNode, part: Part) -> set[int]:
+        """Make an object a part, and return its record if it had one of its own."""
+        key = self._recorder.key(place.obj)
+        self._table.remember(self._claims, key, part)
+        ref = self._table.find(key)
+        return set() if ref is None else {self._table.put(ref.id, part).id}
+
+    def _given_to(self, top: StateNode, config: Value) -> set[StateNode]:
+        """The places of the objects that a config holds, and of everything under them."""
+        walk, table = self._recorder.walk, self._table
+        given = (table.objects[index] for index in reachable(table.records, references(config)))
+        pending = [place for place in map(walk.find, given) if place not in (None, top)]
+        reached = {top, *pending}
+        while pending:
+            fresh = {child for _, child in walk.children(pending.pop())} - reached
+            reached |= fresh
+            pending += fresh
+        return reached

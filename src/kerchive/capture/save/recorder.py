@@ -1,0 +1,133 @@
+"""Describe live objects as the records from which `rebuild` makes them again."""
+
+import types
+from typing import Any
+
+from numpy.typing import NDArray
+
+from kerchive.capture.save.code import CodeRecorder
+from kerchive.capture.save.instances import InstanceRecorder
+from kerchive.capture.save.record_table import Table
+from kerchive.capture.state import factories
+from kerchive.capture.state.live_codec import LiveEncoder, LiveTensors
+from kerchive.capture.state.walk import StateNode, Walk
+from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
+from kerchive.introspection import origins
+from kerchive.snapshot import paths
+from kerchive.snapshot.codec import CannotRecord, describe
+from kerchive.snapshot.records import Architecture, Graph, Made, Node, Variable
+from kerchive.snapshot.values import Ref, Serialized, Value, Wire
+
+_HEAP_TYPE = 1 << 9
+
+
+class Recorder(LiveEncoder):
+    def __init__(self, walk: Walk, tensors: LiveTensors, *, code: bool) -> None:
+        super().__init__(walk.fw, tensors, lambda _: None)
+        self.walk = walk
+        self.table = Table()
+        self.code = CodeRecorder(self, everything=code)
+        self.instances = InstanceRecorder(self)
+        self._wires: dict[int, Wire] = {}
+        self._captured: list[StateNode] = []
+
+    def architecture(self, model: Any) -> Architecture:
+        root = self.reference(model, "")
+        found = {place.path: self.table.find(self.key(place.obj)) for place in self._captured}
+        captured = {path: ref.id for path, ref in found.items() if ref is not None}
+        return Architecture(self.table.records, root.id, captured)
+
+    def key(self, obj: Any) -> Any:
+        return self.fw.variables.key(obj)
+
+    def store(self, array: NDArray[Any], where: str, origin: object) -> str:
+        return super().store(array, f"{paths.CONSTANTS}/{where.strip('/')}", origin)
+
+    def place_of(self, obj: Any) -> StateNode:
+        """Where an object's state is stored. One that the walk did not reach gets a new root."""
+        if (place := self.walk.find(obj)) is None:
+            self.walk.visit({f"{paths.CAPTURED}/{len(self._captured)}": obj})
+            self._captured.append(place := self.place_of(obj))
+        return place
+
+    def container(self, value: Any, where: str, origin: object) -> Value:
+        if type(value) is dict and (embedded := self.fw.configs.embedded_in(value)):
+            if "inbound_nodes" in value:
+                raise CannotRecord(where, "is a graph inside a config")
+            return Serialized(self.encode(embedded.value, where))
+        return super().container(value, where, origin)
+
+    def other(self, value: Any, where: str) -> Value:
+        role = self.fw.objects.role(value)
+        if role is Role.WIRE:
+            # One that is in no graph was left on an attribute by a symbolic call.
+            return self._wires.get(id(value))
+        if role is Role.TENSOR or (
+            role is Role.CONTAINER and self.fw.objects.plain(value) is not value
+        ):
+            return super().other(value, where)
+        return self.reference(value, where)
+
+    def reference(self, obj: Any, where: str) -> Ref:
+        key, role = self.key(obj), self.fw.objects.role(obj)
+        if (known := self.instances.known(obj, where)) is not None:
+            return known
+        if role in STATEFUL:
+            where = self.place_of(obj).path
+        if role is Role.VARIABLE:
+            index = self.table.reserve(key, obj)
+            options = self.encode(self.fw.variables.options(obj), where)
+            return self.table.put(index, Variable(where, options))
+        if isinstance(obj, types.ModuleType):
+            return self.code.module(obj, frozenset(), where)
+        recipe = factories.recipe(obj) or self.fw.objects.recipe(obj)
+        if self.code.goes_by_name(obj, has_recipe=recipe is not None):
+            return self.code.symbol(obj, where)
+        if recipe is not None:
+            return self.made(obj, recipe[0], recipe[1], where)
+        if not self._is_made_of_attributes(obj):
+            raise CannotRecord(where, f"is {describe(obj)}, which cannot be recorded")
+        return self.instances.record(obj, where)
+
+    def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:
+        index = self.table.reserve(self.key(obj), obj)
+        with self.instances.constructing(
+            index, allow_reentry=maker.endswith(("method", "function"))
+        ):
+            args = [self.encode(argument, where) for argument in arguments]
+        return self.table.put(index, Made(maker, args))
+
+    def _is_made_of_attributes(self, obj: Any) -> bool:
+        cls = type(obj)
+        facts = self.fw.objects.facts(cls)
+        if facts.base is not None:
+            return self.fw.objects.role(obj) is not Role.CALLBACK
+        if facts.defines("get_config"):
+            return not origins.is_framework(cls.__module__)
+        # Anything from C or from a framework keeps part of itself where attributes do not show.
+        return cls is not object and all(
+            c.__flags__ & _HEAP_TYPE
+            and "__new__" not in vars(c)
+            and not origins.is_framework(c.__module__)
+            for c in cls.__mro__
+            if c.__module__ not in ("abc", "typing", "collections.abc") and c is not object
+        )
+
+    def graph(self, graph: LiveGraph, where: str) -> Graph:
+        nodes = []
+        for call in graph.calls:
+            known = self.table.find(id(call.key))
+            index = self.table.reserve(id(call.key), call.key) if known is None else known.id
+            nodes.append(index)
+            if known is None:
+                place = paths.join(where, paths.escape(call.operation.name))
+                node = Node(self.reference(call.operation, place).id)
+                if call.output_specs is not None:
+                    node.args = self.encode(call.args, place)
+                    node.kwargs = self.encode(call.kwargs, place) if call.kwargs else None
+                    node.outputs = self.encode(call.output_specs, place)
+                self.table.put(index, node)
+                for position, tensor in enumerate(call.outputs):
+                    self.table.remember(self._wires, id(tensor), Wire(index, position))
+        ends = [self.encode(end, where) for end in (graph.inputs, graph.outputs)]
+        return Graph(ends[0], ends[1], nodes)

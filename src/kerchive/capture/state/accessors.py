@@ -1,0 +1,187 @@
+"""State that users keep outside variables: hooks, generators and plain attributes."""
+
+import functools
+import inspect
+import random
+import tempfile
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from kerchive.capture.state import live_codec
+from kerchive.display import printable
+from kerchive.errors import FormatError
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role, StateAccessor
+
+
+def hooks(fw: Framework, obj: Any) -> dict[str, StateAccessor]:
+    """Cells for the saving methods that a user's class defines."""
+    facts = fw.objects.facts(type(obj))
+    cells = {}
+    if facts.defines("save_own_variables") or facts.defines("load_own_variables"):
+        put = functools.partial(_load_own_variables, fw, obj)
+        cells["@own_variables"] = StateAccessor(functools.partial(_own_variables, fw, obj), put)
+    if facts.defines("save_assets") and hasattr(obj, "load_assets"):
+        put = functools.partial(_load_assets, obj)
+        cells["@assets"] = StateAccessor(functools.partial(_assets, obj), put, traced=True)
+    # Such a method on a layer may as well be about an RNN's state, so its arguments must fit.
+    has_both = facts.defines("get_state") and facts.defines("set_state")
+    if has_both and _takes(obj.get_state, 0) and _takes(obj.set_state, 1):
+        cells |= protocol(obj)
+    return cells
+
+
+def _takes(method: Any, count: int) -> bool:
+    try:
+        inspect.signature(method).bind(*[None] * count)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def protocol(obj: Any) -> dict[str, StateAccessor]:
+    """The cell of a random generator, or of anything with `get_state` and `set_state`."""
+    if isinstance(obj, np.random.Generator | np.random.BitGenerator):
+        bits = obj.bit_generator if isinstance(obj, np.random.Generator) else obj
+        return {
+            "@numpy_generator": StateAccessor(
+                lambda: bits.state, lambda s: setattr(bits, "state", s)
+            )
+        }
+    if obj is random or (isinstance(obj, random.Random) and type(obj) is not random.SystemRandom):
+        return {"@python_generator": StateAccessor(obj.getstate, obj.setstate)}
+    if obj is np.random or isinstance(obj, np.random.RandomState):
+        return {
+            "@numpy_generator": StateAccessor(lambda: obj.get_state(legacy=False), obj.set_state)
+        }
+    if callable(getattr(obj, "get_state", None)) and callable(getattr(obj, "set_state", None)):
+        return {"@get_state": StateAccessor(obj.get_state, obj.set_state, traced=True)}
+    return {}
+
+
+def is_generator(obj: Any) -> bool:
+    kinds = np.random.Generator | np.random.BitGenerator | np.random.RandomState | random.Random
+    return isinstance(obj, kinds)
+
+
+def _own_variables(fw: Framework, obj: Any) -> dict[str, Any]:
+    store: dict[str, Any] = {}
+    obj.save_own_variables(store)
+    return {key: _as_dataset(fw, value) for key, value in store.items()}
+
+
+def _as_dataset(fw: Framework, value: Any) -> Any:
+    """What Keras's HDF5 store would hand back, which is what `load_own_variables` expects."""
+    role = fw.objects.role(value)
+    if role is Role.VARIABLE:
+        return value
+    if role is Role.TENSOR and (found := fw.variables.from_tensor(value)):
+        return found[0]
+    if isinstance(value, str | bytes):
+        return np.array(value.encode() if isinstance(value, str) else value, object)
+    return np.asarray(value)
+
+
+def _load_own_variables(fw: Framework, obj: Any, store: dict[str, Any]) -> None:
+    # A hook that calls Keras's own merges LoRA into the kernel, and zeroes the adapters.
+    tracked = fw.objects.tracked(obj) if getattr(obj, "lora_enabled", False) else {}
+    variables = tracked.get("trainable", []) + tracked.get("non_trainable", [])
+    exact = [live_codec.detached(fw, variable) for variable in variables]
+    obj.load_own_variables(store)
+    for variable, value in zip(variables, exact, strict=True):
+        fw.variables.write(variable, value)
+
+
+def _assets(obj: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
+        obj.save_assets(folder)
+        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def _load_assets(obj: Any, files: dict[str, bytes]) -> None:
+    with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
+        for name, content in files.items():
+            target = Path(folder, *PurePosixPath(name).parts)
+            if not target.resolve().is_relative_to(Path(folder).resolve()):
+                raise FormatError(f"The asset {printable(name)} lies outside its folder.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
+        obj.load_assets(folder)
+
+
+class PlainAttributes:
+    """The plain data among the attributes of an object of the user's.
+
+    `load` brings all of it back. `restore` brings back arrays, and what the object's own methods
+    change as it runs; the rest are settings, which the caller may have changed on purpose.
+    """
+
+    def __init__(self, fw: Framework, obj: Any, *, loading: bool) -> None:
+        self._fw = fw
+        self._obj = obj
+        self._loading = loading
+        self._assigned = fw.objects.facts(type(obj)).user
+
+    def cell(self) -> StateAccessor:
+        return StateAccessor(self._get, self._set, self._check, traced=True)
+
+    def _get(self) -> dict[str, Any]:
+        is_optimizer = self._fw.objects.role(self._obj) is Role.OPTIMIZER
+        skipped = self._assigned.from_config | (self._assigned.built if is_optimizer else set())
+        return {
+            name: value
+            for name, value in self._fw.objects.user_attributes(self._obj).items()
+            if name not in skipped and live_codec.is_data(self._fw, value)
+        }
+
+    def _is_state(self, name: str, value: Any) -> bool:
+        if name in self._assigned.running or live_codec.arrays_in(self._fw, value):
+            return True
+        # A dict that a constructor made is often keyed by ids, which are new in each process.
+        is_index = isinstance(value, dict) and name in self._assigned.constructed
+        return self._loading and not is_index
+
+    def changes(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The stored attributes that `set` would change."""
+        return {n: v for n, v in self._differing(stored).items() if self._is_state(n, v)}
+
+    def other_settings(self, stored: dict[str, Any]) -> list[str]:
+        """The settings that differ from the stored ones, and are left as they are."""
+        return [n for n, v in self._differing(stored).items() if not self._is_state(n, v)]
+
+    def _differing(self, stored: dict[str, Any]) -> dict[str, Any]:
+        fw, facts = self._fw, self._fw.objects.facts(type(self._obj))
+        live = fw.objects.every_attribute(self._obj)
+        keras_names = facts.core_names | (facts.concrete.anywhere - facts.user.anywhere)
+
+        def may_set(name: str) -> bool:
+            if name in keras_names or name.startswith("__"):
+                return False
+            if name in live:
+                return live_codec.is_data(fw, live[name])
+            return not callable(getattr(type(self._obj), name, None))
+
+        return {
+            name: value
+            for name, value in stored.items()
+            if may_set(name) and not (name in live and live_codec.same(fw, live[name], value))
+        }
+
+    def _check(self, stored: dict[str, Any]) -> str | None:
+        live = self._get()
+        for name, value in stored.items():
+            if not self._loading and name in live and name not in self._assigned.running:
+                theirs, ours = (
+                    [tuple(array.shape) for array in live_codec.arrays_in(self._fw, side)]
+                    for side in (value, live[name])
+                )
+                if theirs and ours and theirs != ours:
+                    return f"{name}: stored {theirs[0]}, model has {ours[0]}"
+        return None
+
+    def _set(self, stored: dict[str, Any]) -> None:
+        for name, value in self.changes(stored).items():
+            self._fw.objects.set_attribute(self._obj, name, value)

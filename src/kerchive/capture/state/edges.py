@@ -1,0 +1,171 @@
+"""The named ways that lead from an object to the state under it."""
+
+import enum
+import functools
+import types
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from kerchive.capture.state import accessors, live_codec
+from kerchive.capture.state.branches import Branch
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
+from kerchive.introspection import origins, source
+from kerchive.introspection.assignments import closure_of
+from kerchive.snapshot import paths
+
+
+class Edge(NamedTuple):
+    name: str
+    child: Any
+    # For a layer with a made-up name: its class and position, which a rebuilt model shares.
+    alias: str | None = None
+    # The attribute that holds the child, if one does.
+    attribute: str | None = None
+
+
+class Edges:
+    def __init__(self, fw: Framework, *, loading: bool = False) -> None:
+        self._fw = fw
+        self._loading = loading
+
+    def of(self, obj: Any) -> list[Edge]:
+        if isinstance(obj, Branch):
+            return [Edge(name, child) for name, child in obj.children.items()]
+        role = self._fw.objects.role(obj)
+        if role is Role.VARIABLE or isinstance(obj, StateAccessor):
+            return []
+        if role is Role.CONTAINER:
+            return self._of_container(obj)
+        if isinstance(obj, types.FunctionType):
+            defaults = {"defaults": [obj.__defaults__, obj.__kwdefaults__]}
+            return self._named(closure_of(obj) | source.globals_of(obj) | defaults, set())
+        if isinstance(obj, types.MethodType):
+            return self._named({"self": obj.__self__}, set())
+        if isinstance(obj, functools.partial):
+            return self._named(
+                {"func": obj.func, "args": obj.args, "keywords": obj.keywords}, set()
+            )
+        if accessors.is_generator(obj):
+            return [Edge(name, cell) for name, cell in accessors.protocol(obj).items()]
+        return self._of_object(obj, role)
+
+    def may_hold_state(self, value: Any) -> bool:
+        role = self._fw.objects.role(value)
+        if role is Role.ATOM:
+            return False
+        if role is Role.CONTAINER:
+            return bool(value) and any(
+                self._is_way_on(*leaf) for leaf in live_codec.leaves(self._fw, value)
+            )
+        return self._is_way_on(value, role)
+
+    def _is_way_on(self, value: Any, role: Role) -> bool:
+        if role is not Role.OTHER:
+            return role in STATEFUL
+        if isinstance(value, types.FunctionType):
+            # A function that is known by name brings its own globals wherever it is loaded.
+            return "<" in value.__qualname__ and not origins.is_framework(value.__module__ or "")
+        if isinstance(value, types.MethodType | functools.partial) or accessors.is_generator(value):
+            return True
+        if isinstance(value, type | types.ModuleType | enum.Enum):
+            return False
+        facts = self._fw.objects.facts(type(value))
+        # A library's plain objects hold its own affairs, such as connections and credentials.
+        is_ours = facts.base is not None or not origins.is_library(type(value).__module__)
+        return (is_ours and not facts.is_keras) or isinstance(value, types.SimpleNamespace)
+
+    def _of_container(self, container: Any) -> list[Edge]:
+        if isinstance(container, set | frozenset):
+            return []  # No order to go by; Keras's own lists lead to any layers in it.
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        taken: set[str] = set()
+        edges = []
+        for position, (key, value) in enumerate(items):
+            if self.may_hold_state(value):
+                is_text = live_codec.is_data(self._fw, key)
+                name = paths.escape(str(key)) if is_text else f"#{position}"
+                edges.append(Edge(paths.unique(name, taken), value))
+        return edges
+
+    def _named(self, members: dict[str, Any], taken: set[str]) -> list[Edge]:
+        edges = []
+        for attribute, value in members.items():
+            if self.may_hold_state(value):
+                # Keras moves attributes such as `kernel` behind properties between releases.
+                public = attribute.lstrip("_")
+                name = attribute if not public or public in members else public
+                edges.append(Edge(paths.unique(paths.escape(name), taken), value, None, attribute))
+        return edges
+
+    def _by_layer_name(self, objects: Iterable[Any], taken: set[str]) -> list[Edge]:
+        counts: dict[str, int] = {}
+        edges = []
+        for obj in objects:
+            alias = None
+            if self._fw.graphs.has_generated_name(obj):
+                kind = type(obj).__name__
+                counts[kind] = counts.get(kind, -1) + 1
+                alias = f"#{paths.escape(kind)}.{counts[kind]}"
+            edges.append(Edge(paths.unique(paths.escape(obj.name), taken), obj, alias))
+        return edges
+
+    def _of_object(self, obj: Any, role: Role) -> list[Edge]:
+        fw = self._fw
+        if role is Role.OPTIMIZER:
+            contents = fw.optimizers.contents(obj)
+            edges = self._named(contents.attributes, set(contents.slots))
+            edges += self._unattributed(contents.tracked, edges, list(contents.slots.values()))
+        else:
+            is_model = fw.objects.is_model(obj)
+            taken = {paths.OPTIMIZER} if is_model else set()
+            members = fw.layers.attributes_with_state(obj)
+            edges = self._of_network(obj, taken) if fw.graphs.is_network(obj) else []
+            edges += self._named(
+                {n: v for n, v in members.items() if not (is_model and n == "optimizer")}, taken
+            )
+            if is_model:
+                edges += self._of_training(obj)
+            if tracked := [item for items in fw.objects.tracked(obj).values() for item in items]:
+                edges += self._unattributed(tracked, edges, [])
+        found = fw.layers.cells(obj)
+        if not fw.objects.facts(type(obj)).is_keras:
+            plain = accessors.PlainAttributes(fw, obj, loading=self._loading)
+            found = {paths.ATTRIBUTES: plain.cell(), **found, **accessors.hooks(fw, obj)}
+        names = {edge.name for edge in edges}
+        return edges + [Edge(paths.unique(name, names), cell) for name, cell in found.items()]
+
+    def _of_network(self, model: Any, taken: set[str]) -> list[Edge]:
+        edges = self._by_layer_name(model.layers, taken)
+        arguments = self._fw.graphs.arguments(model)
+        leaves = live_codec.leaves(self._fw, arguments)
+        if variables := [leaf for leaf, role in leaves if role is Role.VARIABLE]:
+            edges.append(Edge("@arguments", variables))
+        return edges
+
+    def _of_training(self, model: Any) -> list[Edge]:
+        fw, edges = self._fw, []
+        if self.may_hold_state(optimizer := vars(model).get("optimizer")):
+            edges.append(Edge(paths.OPTIMIZER, optimizer, None, "optimizer"))
+        arguments = fw.layers.compile_arguments(model)
+        if arguments is None:
+            return edges
+        if self.may_hold_state(loss := [arguments["loss"], arguments["loss_weights"]]):
+            edges.append(Edge(paths.LOSS, loss))
+        leaves = live_codec.leaves(fw, [arguments["metrics"], arguments["weighted_metrics"]])
+        given = [leaf for leaf, _ in leaves if self.may_hold_state(leaf)][::-1]
+        # By position, since Keras renames them once it has run; its own go by name.
+        metrics = {f"#{paths.escape(type(m).__name__)}.{n}": m for n, m in enumerate(given)}
+        taken: set[str] = set()
+        for metric in fw.layers.metrics_made_by_compile(model):
+            if not any(metric is other for other in given):
+                metrics[paths.unique(paths.escape(metric.name), taken)] = metric
+        return [*edges, Edge(paths.METRICS, Branch(metrics))]
+
+    def _unattributed(self, tracked: list[Any], edges: list[Edge], also: list[Any]) -> list[Edge]:
+        """What Keras tracks but no attribute holds, such as a weight whose handle was dropped."""
+        key = self._fw.variables.key
+        held = [also, *(edge.child for edge in edges)]
+        known = {key(leaf) for leaf, _ in live_codec.leaves(self._fw, held)}
+        rest = {key(item): item for item in tracked if key(item) not in known}
+        return [Edge(f"#{index}", item) for index, item in enumerate(rest.values())]

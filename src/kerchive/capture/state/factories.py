@@ -1,0 +1,131 @@
+"""Objects that are made again by a known call, such as `functools.partial`."""
+
+import argparse
+import collections
+import enum
+import functools
+import logging
+import random
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kerchive.errors import FormatError
+from kerchive.frameworks.kinds import Recipe
+from kerchive.introspection import origins
+from kerchive.snapshot import dtypes
+
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+_NAMESPACES: dict[str, type] = {"simple": types.SimpleNamespace, "argparse": argparse.Namespace}
+# The only methods of Keras's own classes that a file may hold without consent.
+HARMLESS_METHODS = ("call", "__call__")
+
+
+@functools.cache
+def _types() -> dict[str, type]:
+    builtin = bool, int, float, complex, str, bytes, list, tuple, dict, set
+    of_numpy = {f"numpy.{name}": dtype.type for name, dtype in dtypes.NUMERIC.items()}
+    return {kind.__name__: kind for kind in builtin} | of_numpy
+
+
+def recipe(value: Any) -> Recipe | None:
+    cls = type(value)
+    if isinstance(value, type):
+        return next((("type", [name]) for name, kind in _types().items() if kind is value), None)
+    if cls is functools.partial:
+        return "partial", [value.func, value.args, value.keywords]
+    if cls is types.MethodType:
+        return _method(value)
+    if isinstance(value, enum.Enum):
+        return "enum", [cls, value.value]
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
+        return "namedtuple", [cls, list(value)]
+    if isinstance(value, dict | list) and cls.__module__ not in ("builtins", "collections"):
+        content = dict(value) if isinstance(value, dict) else list(value)
+        fields = {} if getattr(value, "__dict__", None) is value else getattr(value, "__dict__", {})
+        return "container", [cls, content, dict(fields), getattr(value, "__dict__", None) is value]
+    if cls is re.Pattern:
+        return "pattern", [value.pattern, int(value.flags)]
+    if isinstance(value, logging.Logger):
+        return "logger", [value.name]
+    if cls is np.random.Generator:
+        return "numpy_generator", [value.bit_generator.state]
+    if cls is np.random.RandomState:
+        return "numpy_random_state", [value.get_state(legacy=False)]
+    if cls is random.Random:
+        return "python_generator", [value.getstate()]
+    return next((("namespace", [n, vars(value)]) for n, k in _NAMESPACES.items() if cls is k), None)
+
+
+def _method(method: types.MethodType) -> Recipe:
+    function, owner, name = method.__func__, method.__self__, method.__name__
+    for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        member = vars(cls).get(name)
+        if member is function or getattr(member, "__func__", None) is function:
+            return "method", [cls, name, owner]
+    return "bound_function", [function, owner]
+
+
+def _bind(cls: type, name: str, owner: Any) -> Any:
+    member = vars(cls)[name]
+    return types.MethodType(getattr(member, "__func__", member), owner)
+
+
+def _subclass(cls: Any, base: type | tuple[type, ...]) -> Any:
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise FormatError("The manifest names a class where another kind of class belongs.")
+    return cls
+
+
+def _container(cls: Any, content: Any, fields: dict[str, Any], is_own_dict: bool) -> Any:
+    base: Any = next(k for k in (collections.OrderedDict, dict, list) if issubclass(cls, k))
+    container = base.__new__(cls)
+    base.__init__(container, content)
+    if is_own_dict:
+        object.__setattr__(container, "__dict__", container)
+    for name, value in fields.items():
+        vars(container)[name] = value
+    return container
+
+
+def _bits(state: dict[str, Any]) -> Any:
+    bits = _BIT_GENERATORS[state["bit_generator"]](0)
+    bits.state = state
+    return bits
+
+
+def _random_state(state: dict[str, Any]) -> Any:
+    generator = np.random.RandomState(_BIT_GENERATORS[state["bit_generator"]](0))
+    generator.set_state(state)
+    return generator
+
+
+def _python_generator(state: Any) -> random.Random:
+    generator = random.Random(0)
+    generator.setstate(state)
+    return generator
+
+
+MAKERS: dict[str, Callable[..., Any]] = {
+    "type": lambda name: _types()[name],
+    "partial": lambda function, args, keywords: functools.partial(function, *args, **keywords),
+    "method": _bind,
+    "bound_function": types.MethodType,
+    "enum": lambda cls, value: _subclass(cls, enum.Enum)(value),
+    "namedtuple": lambda cls, items: tuple.__new__(_subclass(cls, tuple), items),
+    "namedtuple_class": lambda module, name, fields, defaults: collections.namedtuple(
+        name, fields, defaults=defaults, module=f"{origins.STORED_PACKAGE}.{module}"
+    ),
+    "container": lambda cls, *rest: _container(_subclass(cls, (dict, list)), *rest),
+    "pattern": re.compile,
+    "logger": logging.getLogger,
+    "numpy_generator": lambda state: np.random.Generator(_bits(state)),
+    "numpy_random_state": _random_state,
+    "python_generator": _python_generator,
+    "namespace": lambda kind, fields: _NAMESPACES[kind](**fields),
+}

@@ -1,0 +1,20 @@
+"""Training state that no object of the model holds: global generators, and kept gradients."""
+
+from kerchive.capture.state.branches import Branch
+from kerchive.capture.state.walk import StateNode, Walk
+from kerchive.frameworks.kinds import Role
+from kerchive.snapshot import paths
+
+
+def add_to(walk: Walk, *, saving: bool) -> None:
+    """Extend a finished walk. A save takes only the generators that its layers may draw from."""
+    fw = walk.fw
+    layers = [place.obj for place in walk.having(Role.LAYER)]
+    walk.visit({paths.RANDOM: Branch(fw.layers.global_generators(layers if saving else None))})
+    models = filter(fw.objects.is_model, layers)
+    kept = {walk.find(v): cell for model in models for v, cell in fw.layers.kept_gradients(model)}
+    for owner, cell in kept.items():
+        if owner is not None:
+            stored = owner.stored and paths.join(paths.GRADIENTS, owner.stored)
+            path = paths.join(paths.GRADIENTS, owner.path)
+            walk.add_leaf(StateNode(path, cell, Role.OTHER, None, stored))

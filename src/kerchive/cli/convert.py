@@ -1,0 +1,86 @@
+"""`kerchive convert`."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+
+import click
+
+from kerchive.cli import options, output
+
+
+def _prepare_for_keras(trusts_modules: bool) -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Keras's own default is TensorFlow, installed or not.
+    installed = list(filter(importlib.util.find_spec, ("tensorflow", "jax", "torch")))
+    if installed and installed[0] != "tensorflow":
+        os.environ.setdefault("KERAS_BACKEND", installed[0])
+    if trusts_modules:
+        sys.path.append(os.getcwd())
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.option(
+    "--format",
+    metavar="NAME",
+    help="kerchive, keras, weights, safetensors or saved_model. By default, by the target's name.",
+)
+@click.option("--deploy", is_flag=True, help="Drop the optimizer and all other training state.")
+@click.option(
+    "--trust",
+    "--trusted",
+    "trusted",
+    multiple=True,
+    metavar="MODULE",
+    help="Let the file import from this module. Repeat it for more.",
+)
+@click.option("--run-code", is_flag=True, help="Let the file run the code that it stores.")
+@click.option("--into", type=click.Choice(["keras3", "tf_keras"]), help="The Keras to build with.")
+@click.option("--model", metavar="FILE", help="The architecture, for a source of weights alone.")
+@click.option("--overwrite", "--force", "-f", is_flag=True, help="Replace a target that exists.")
+@options.common
+def convert(
+    source: str,
+    target: str,
+    format: str | None,
+    deploy: bool,
+    trusted: tuple[str, ...],
+    run_code: bool,
+    into: str | None,
+    model: str | None,
+    overwrite: bool,
+    as_json: bool,
+    storage: options.Storage,
+) -> None:
+    """Write a model in another format.
+
+    The result is loaded again, and its outputs are compared with the source's, before it is
+    published. The exit code is 1 if they differ. The source is never changed.
+
+    \b
+    Examples:
+      kerchive convert old.h5 model.keras
+      kerchive convert --deploy runs/a s3://bucket/model.h5
+      kerchive convert --trust my_package model.h5 model.safetensors
+      kerchive convert --format saved_model model.h5 serving/1
+    """
+    from kerchive.api import convert as conversion
+
+    _prepare_for_keras(bool(trusted))
+    terms = conversion.ConvertOptions(format, deploy, trusted, run_code, into, model, storage)
+    try:
+        # What the frameworks print must not mix with the result.
+        with contextlib.redirect_stdout(sys.stderr):
+            report = conversion.convert(source, target, terms, overwrite=overwrite)
+    except conversion.UnfaithfulError as error:
+        output.complain("error", error)
+        raise click.exceptions.Exit(output.Exit.CHECK_FAILED) from None
+    for note in report.notes:
+        output.complain("warning", note)
+    if as_json:
+        output.as_json(report)
+    else:
+        output.line(str(report))

@@ -1,0 +1,1 @@
+"""File formats, as bytes only. Nothing here imports an ML framework."""

@@ -1,0 +1,1 @@
+"""Keras configs of any age, rewritten as the records of an architecture."""

@@ -1,0 +1,111 @@
+"""A model's architecture between two forms: read from a config, and not yet written as records."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Target:
+    """The Keras that will build the model."""
+
+    framework: Literal["keras2", "keras3"]
+    backend: str
+    # Whether Keras has a name in a module, and whether the caller has given one.
+    has: Callable[[str, str], bool]
+    is_given: Callable[[str], bool]
+    operations: Container[str]
+
+
+@dataclass(frozen=True)
+class Name:
+    """A class or a function. An old file does not say which module a user's came from."""
+
+    module: str
+    name: str
+    registered: str | None = None
+
+    @property
+    def is_keras(self) -> bool:
+        return self.module.partition(".")[0] == "keras"
+
+
+@dataclass(frozen=True)
+class Bytecode:
+    """A function of this Python version."""
+
+    layer: str
+    code: bytes
+    defaults: Any
+    closure: list[Any]
+
+
+@dataclass(eq=False)
+class ObjectSpec:
+    """An object that its class makes from a config."""
+
+    cls: Name
+    config: dict[str, Any]
+    # A layer's name in the file.
+    stored_name: str = ""
+
+
+@dataclass(eq=False)
+class Operation:
+    """A layer that calls one of TensorFlow's functions."""
+
+    function: str
+    stored_name: str = ""
+
+
+@dataclass(eq=False)
+class CallSpec:
+    layer: "ObjectSpec | Network | Operation"
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Output:
+    call: CallSpec
+    index: int = 0
+
+
+@dataclass(eq=False)
+class Network:
+    name: str
+    inputs: Any
+    outputs: Any
+    stored_name: str = ""
+    # Losses that hang on the graph, and that no output depends on.
+    losses: list[Output] = field(default_factory=list)
+
+
+def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+    if isinstance(nest, list | tuple):
+        return type(nest)(mapped(function, item) for item in nest)
+    if isinstance(nest, dict):
+        return {key: mapped(function, item) for key, item in nest.items()}
+    if isinstance(nest, slice):
+        return slice(*(mapped(function, part) for part in (nest.start, nest.stop, nest.step)))
+    return function(nest)
+
+
+def outputs_in(nest: Any) -> list[Output]:
+    found: list[Any] = []
+    mapped(found.append, nest)
+    return [leaf for leaf in found if isinstance(leaf, Output)]
+
+
+def calls_behind(nest: Any) -> list[CallSpec]:
+    """The calls that `nest` depends on, each after those that feed it."""
+    done: dict[CallSpec, None] = {}
+    pending = [(output.call, False) for output in reversed(outputs_in(nest))]
+    while pending:
+        call, is_ready = pending.pop()
+        if is_ready:
+            done[call] = None
+        elif call not in done:
+            pending.append((call, True))
+            pending += ((o.call, False) for o in reversed(outputs_in([call.args, call.kwargs])))
+    return list(done)

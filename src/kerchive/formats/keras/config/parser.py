@@ -1,0 +1,385 @@
+"""Read a config of any age into things that the target Keras can make."""
+
+import functools
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+
+from kerchive.display import printable, table
+from kerchive.errors import RebuildError, TrustError
+from kerchive.formats.keras.config import graphs, keras1, keras2, operations
+from kerchive.formats.keras.config.ir import (
+    Bytecode,
+    CallSpec,
+    Name,
+    Network,
+    ObjectSpec,
+    Operation,
+    Output,
+    Target,
+    calls_behind,
+    mapped,
+    outputs_in,
+)
+from kerchive.formats.keras.stored import KerasContent
+from kerchive.introspection import lambdas
+from kerchive.snapshot import dtypes
+from kerchive.snapshot.records import STAND_INS
+
+_AREAS = {
+    "initializer": "initializers",
+    "regularizer": "regularizers",
+    "constraint": "constraints",
+    "activation": "activations",
+    "learning_rate": "optimizers.schedules",
+    "optimizer": "optimizers",
+    "dtype": "dtype_policies",
+}
+_ANY_AREA = (
+    "layers",
+    *_AREAS.values(),
+    "losses",
+    "metrics",
+    "quantizers",
+    "random",
+    "src.ops.numpy",
+)
+_KERAS = re.compile(r"(tf_keras|keras|tensorflow(\.python)?\.keras|builtins)(\.|$)")
+_TUPLES = ("__tuple__", "TensorShape", "__tensor_shape__")
+_ARRAYS = ("__numpy__", "__tensor__", "ndarray")
+_SIDE_BRANCHES = ("AddLoss", "AddMetric")
+
+
+class Parser:
+    def __init__(self, stored: KerasContent, target: Target) -> None:
+        self.stored, self.target = stored, target
+        self.is_old = stored.version < (3,)
+        self.converts = self.is_old and target.framework == "keras3"
+        # Every layer, by its name in the file. The model's own win over nested ones.
+        self.layers: dict[str, Any] = {}
+        self._shared: dict[Any, Any] = {}
+        self._names: dict[str, str] = {}
+        self._unknown: dict[str, str] = {}
+        self._unsupported: dict[str, str] = {}
+        self._foreign_lambdas: list[str] = []
+
+    def name(
+        self,
+        name: str,
+        area: str,
+        module: Any = None,
+        registered: Any = None,
+        areas: tuple[str, ...] = _ANY_AREA,
+    ) -> Name:
+        registered = registered if isinstance(registered, str) and ">" in registered else None
+        if ">" in name:
+            name, registered = name.rpartition(">")[2], name
+        is_users = isinstance(module, str) and not _KERAS.match(module)
+        if not is_users and (registered or "Custom>").startswith("Custom>"):
+            is_given = self.target.is_given(name) or self.target.is_given(registered or name)
+            # A user's class may have a name that Keras took later.
+            for found in () if is_given and not module else (area, *areas):
+                if self.target.has(f"keras.{found}", name):
+                    return Name(f"keras.{found}", name)
+            if module and self.target.has(module, name):
+                return Name(module, name)
+        if not (self.target.is_given(name) or self.target.is_given(registered or name)):
+            self._unknown[name] = "is not one of Keras's"
+        return Name(module if is_users else "", name, registered)
+
+    def layer_name(self, name: str) -> str:
+        """Keras 3 refuses slashes, and PyTorch dots."""
+        refused = r"[/.]" if self.target.backend == "torch" else "/"
+        if self.target.framework == "keras2" or not re.search(refused, name):
+            return name
+        if name not in self._names:
+            chosen = re.sub(refused, "_", name)
+            while chosen in self._names.values() or f'"{chosen}"' in self._config_text:
+                chosen += "_"
+            self._names[name] = chosen
+        return self._names[name]
+
+    @functools.cached_property
+    def _config_text(self) -> str:
+        return repr(self.stored.config).replace("'", '"')
+
+    def value(self, raw: Any, area: str = "layers") -> Any:
+        if isinstance(raw, list | tuple):
+            return type(raw)(self.value(item, area) for item in raw)
+        if not isinstance(raw, dict):
+            return raw
+        kind = raw.get("class_name", raw.get("type") if raw.keys() == {"type", "value"} else None)
+        content: Any = raw.get("config", raw.get("items", raw.get("value")))
+        if kind in _TUPLES:
+            return None if content is None else tuple(self.value(content, area))
+        if kind in _ARRAYS:
+            content = content if isinstance(content, dict) else {"value": content}
+            dtype = dtypes.NUMERIC.get(content.get("dtype", ""))
+            return np.array(self.value(content["value"]), dtype)
+        if kind == "__keras_tensor__":
+            return graphs.TensorRef(*content["keras_history"])
+        if kind == "__slice__":
+            return slice(*(self.value(content[key]) for key in ("start", "stop", "step")))
+        if kind in ("__ellipsis__", "__bytes__"):
+            return ... if kind == "__ellipsis__" else content["value"].encode()
+        if kind in ("__typespec__", "TypeSpec"):
+            return None
+        if kind == "function":
+            return self.name(content, area, raw.get("module"))
+        if isinstance(kind, str) and isinstance(content, dict | list):
+            return self.thing(raw, area)
+        return {key: self.value(item, area) for key, item in raw.items()}
+
+    def fields(self, config: dict[str, Any], area: str = "layers") -> dict[str, Any]:
+        areas = {key: next(filter(key.endswith, _AREAS), "") for key in config}
+        return {k: self.value(item, _AREAS.get(areas[k], area)) for k, item in config.items()}
+
+    def thing(self, raw: dict[str, Any], area: str = "layers") -> Any:
+        shared = raw.get("shared_object_id")
+        if shared not in self._shared:
+            found = self._new(raw, area)
+            return found if shared is None else self._shared.setdefault(shared, found)
+        return self._shared[shared]
+
+    def _new(self, raw: dict[str, Any], area: str) -> Any:
+        cls, config = raw["class_name"], raw["config"]
+        if cls == "Sequential":
+            return self._sequential(config)
+        if "input_layers" in config and "layers" in config:
+            if cls not in ("Model", "Functional", "Container", "Network"):
+                warnings.warn(
+                    f"{self.stored.name} holds only the graph of the class {printable(cls)}, so it "
+                    "loads as a plain functional model.",
+                    stacklevel=2,
+                )
+            return self._functional(config)
+        if area == "layers" and cls in ("TFOpLambda", "SlicingOpLambda"):
+            return Operation(config["function"], raw.get("name", config["name"]))
+        if area == "layers" and cls == "TensorFlowOpLayer":
+            return graphs.RawOperation(self.value(config))
+        stored_name = config.get("name") or ""
+        is_given = self.target.is_given(cls)
+        if area == "layers" and not is_given:
+            if self.stored.version < (2,) or cls in keras1.SURVIVORS:
+                is_ours = cls in keras1.SURVIVORS or self._is_known(keras1.layer(cls, config)[0])
+                cls, config = keras1.layer(cls, config) if is_ours else (cls, config)
+            if cls == "Lambda":
+                config = self._lambda(config)
+            if not self.is_old and "trainable" not in config and cls != "InputLayer":
+                area = "src.ops.numpy"
+        return self.made(raw | {"class_name": cls}, self.fields(config), area, stored_name)
+
+    def _is_known(self, cls: str) -> bool:
+        is_gone = cls in (*keras2.STOOD_IN, "ThresholdedReLU")
+        return is_gone or self.target.has("keras.layers", cls)
+
+    def made(self, raw: dict[str, Any], config: dict[str, Any], area: str, stored_name: str) -> Any:
+        """Rewrite an object whose config has been decoded."""
+        cls, module = raw["class_name"], raw.get("module")
+        is_keras = bool(_KERAS.match(module)) if module else not self.target.is_given(cls)
+        if self.is_old and cls in ("Policy", "PolicyV1"):
+            return config["name"]
+        if self.is_old and is_keras and config.get("name", "") is None:
+            del config["name"]
+        if self.is_old and is_keras and area == "layers":
+            cls, config = keras2.modern(cls, config)
+        elif self.is_old and is_keras and area == "initializers":
+            cls, config = keras2.initialiser(cls, config)
+        if is_keras and (cls in _SIDE_BRANCHES or (self.converts and cls == "ThresholdedReLU")):
+            name = Name("keras.layers", cls)
+        elif is_keras and self.converts and cls in keras2.STOOD_IN:
+            name = Name(STAND_INS, cls)
+        else:
+            # A user's layer must not pass for a metric or an operation of its name.
+            areas = ("src.applications",) if "trainable" in config else _ANY_AREA
+            name = self.name(cls, area, module, raw.get("registered_name"), areas)
+        if not self.is_old and name.module == "keras.src.ops.numpy" and isinstance(module, str):
+            name = Name(module, cls) if self.target.has(module, cls) else name
+        for key, value in config.items():
+            if key.endswith("activation") and (name.is_keras or name.module == STAND_INS):
+                config[key] = self._activation(value)
+        thing = ObjectSpec(name, config, stored_name)
+        return self._layer(thing) if area == "layers" or area.startswith("src.ops") else thing
+
+    def _activation(self, value: Any) -> Any:
+        if isinstance(value, Name) and value.is_keras:
+            value = value.name
+        if not isinstance(value, str):
+            return value
+        value = keras2.ACTIVATIONS.get(value, value)
+        if value == "hard_sigmoid" and self.converts:
+            return Name(STAND_INS, value)
+        return value if self.target.has("keras.activations", value) else self.name(value, "")
+
+    def _layer(self, thing: ObjectSpec) -> ObjectSpec:
+        config = thing.config
+        if isinstance(config.get("name"), str):
+            config["name"] = self.layer_name(config["name"])
+        dtype = config.pop("input_dtype", None)
+        shape = config.pop("batch_input_shape", None)
+        if config.get("dtype", "") is None:
+            del config["dtype"]
+        if graphs.is_input(thing):
+            config |= {"dtype": dtype} if dtype else {}
+            if shape is not None or self.is_old:
+                key = "batch_shape" if self.target.framework == "keras3" else "batch_input_shape"
+                config[key] = shape and tuple(shape)
+            if not config.get("ragged"):
+                config.pop("ragged", None)
+        elif self.converts and thing.cls.is_keras:
+            is_standalone = self.stored.version < (2, 4) and "tf" not in self.stored.keras
+            thing = keras2.for_keras3(thing, resizes_from_corner=is_standalone)
+        self.layers.setdefault(thing.stored_name, thing)
+        return thing
+
+    def _lambda(self, config: dict[str, Any]) -> dict[str, Any]:
+        name, function = config["name"], config["function"]
+        kept = ("name", "trainable", "dtype", "arguments", "batch_input_shape", "input_dtype")
+        found = {key: config[key] for key in kept if key in config}
+        if isinstance(function, dict) and function.get("class_name") == "__lambda__":
+            function = [function["config"].get(key) for key in ("code", "defaults", "closure")]
+        function = self.value(function)
+        if self.target.is_given(name):
+            function = Name("", name)
+        elif isinstance(function, str) and config.get("function_type") != "lambda":
+            function = self.name(function, "activations", config.get("module"))
+        elif not isinstance(function, Name):
+            code, defaults, closure = (
+                (function, None, None) if isinstance(function, str) else function
+            )
+            function = Bytecode(name, lambdas.decoded(code), defaults, list(closure or ()))
+            if not lambdas.is_of_this_python(function.code):
+                self._foreign_lambdas.append(name)
+        shape = config.get("output_shape")
+        is_code = config.get("output_shape_type", "raw") != "raw" or "__lambda__" in str(shape)
+        if not is_code and not isinstance(shape := self.value(shape), Name) and shape is not None:
+            found["output_shape"] = tuple(shape) if all(map(np.isscalar, shape)) else shape
+        return found | {"function": function}
+
+    def _sequential(self, config: Any) -> Any:
+        config = {"layers": config} if isinstance(config, list) else config
+        entries, name = config["layers"], config.get("name") or "sequential"
+        if entries and "layers" in entries[0]["config"] and entries[0]["class_name"] == "Merge":
+            return self._merged(entries, name)
+        layers = [self.thing(entry) for entry in entries]
+        if layers and not graphs.is_input(layers[0]):
+            layers[:0] = self._input_for(entries[0], config.get("build_input_shape"), name)
+        return self.sequence(layers, name)
+
+    def sequence(self, layers: list[Any], name: str) -> ObjectSpec:
+        for layer in layers:
+            if isinstance(layer, Operation | graphs.RawOperation):
+                self._unsupported["an op layer"] = "has no stand-in inside a Sequential"
+        self.layers |= {layer.stored_name: layer for layer in layers if hasattr(layer, "config")}
+        self.layers |= {layer.stored_name: layer for layer in layers if isinstance(layer, Network)}
+        config = {"name": self.layer_name(name), "layers": layers}
+        return ObjectSpec(Name("keras", "Sequential"), config, name)
+
+    def _input_for(self, entry: dict[str, Any], built_for: Any, owner: str) -> list[ObjectSpec]:
+        config = entry["config"]
+        # A nested model, or a wrapper in Keras 1, has it further in.
+        while isinstance(config, list) or not config.get("batch_input_shape"):
+            inner = config if isinstance(config, list) else config.get("layers")
+            if not inner:
+                config = {"batch_input_shape": built_for}
+                break
+            config = inner[0]["config"]
+            config = (
+                {**config, "batch_input_shape": config["batch_shape"]}
+                if "batch_shape" in config
+                else config
+            )
+        if (shape := self.value(config["batch_input_shape"])) is None:
+            return []
+        dtype = config.get("input_dtype") or config.get("dtype")
+        found = {"name": f"{owner}_input", "batch_input_shape": shape}
+        found["dtype"] = dtype if isinstance(dtype, str) and "mixed" not in dtype else "float32"
+        return [self._layer(ObjectSpec(Name("keras.layers", "InputLayer"), found))]
+
+    def _merged(self, entries: list[dict[str, Any]], name: str) -> Network:
+        """Keras 1 let a Sequential start by merging others."""
+        inputs, ends = [], []
+        for number, branch in enumerate(entries[0]["config"]["layers"]):
+            layers = branch["config"]
+            inner = self._sequential({"layers": layers, "name": f"{name}_{number}"})
+            if isinstance(inner, Network):
+                inputs += outputs_in(inner.inputs)
+                ends.append(inner.outputs)
+                continue
+            first, *rest = inner.config["layers"]
+            inputs.append(end := Output(CallSpec(first)))
+            for layer in rest:
+                end = Output(CallSpec(layer, [end]))
+            ends.append(end)
+        output: Any = ends
+        for entry in entries:
+            output = Output(CallSpec(self.thing(entry), [output]))
+        return Network(name, inputs, output, name)
+
+    def _functional(self, config: dict[str, Any]) -> Network:
+        entries = config["layers"]
+        layers = {e.get("name") or e["config"]["name"]: self.thing(e) for e in entries}
+        for name, layer in layers.items():
+            layer.stored_name = name
+            if isinstance(layer, Network):
+                layer.name = self.layer_name(name)
+            elif isinstance(layer, ObjectSpec) and layer.cls.name == "Sequential":
+                layer.config["name"] = self.layer_name(name)
+        self.layers |= layers
+        return self.finished(graphs.network(config, layers, self.value))
+
+    def finished(self, network: Network) -> Network:
+        network.name = self.layer_name(network.name)
+        calls = calls_behind([network.inputs, network.outputs, network.losses])
+        if not self.converts:
+            return network
+        folder = operations.ExpressionBuilder()
+        for call in calls:
+            if isinstance(call.layer, Operation):
+                if operations.short_name(call.layer.function) not in self.target.operations:
+                    self._unsupported[f"tf.{call.layer.function}"] = "has no stand-in"
+            elif isinstance(call.layer, ObjectSpec) and call.args:
+                keras2.arguments_for_keras3(call.layer, call.args, call.kwargs)
+            folder.add(call, self.layer_name(call.layer.stored_name))
+        for call in calls:
+            layer = call.layer
+            if (
+                isinstance(layer, ObjectSpec)
+                and layer.cls.is_keras
+                and layer.cls.name.endswith("Attention")
+            ):
+                layer.config.pop("causal", None)
+        network.inputs, network.outputs, losses = folder.tensors(
+            [network.inputs, network.outputs, network.losses]
+        )
+        network.losses = []
+        if losses:
+            _carry(network, losses)
+        return network
+
+    def check(self) -> None:
+        """Raise one error for all that cannot be built."""
+        if self._unsupported:
+            raise RebuildError(
+                f"{self.stored.name} uses what Keras 3 does not have.\n"
+                f"{table(self._unsupported | self._unknown)}\n"
+                'Load it with into="tf_keras", or build the model yourself and use restore().'
+            )
+        if self._foreign_lambdas:
+            reasons = dict.fromkeys(self._foreign_lambdas, "is bytecode of another Python version")
+            pairs = ", ".join(f"{printable(ascii(name))}: ..." for name in self._foreign_lambdas)
+            raise TrustError(
+                f"{self.stored.name} has Lambda layers that cannot be run, even with run_code=True."
+                f"\n{table(reasons | self._unknown)}\n"
+                f"Pass each one's function under its layer's name: custom_objects={{{pairs}}}"
+            )
+
+
+def _carry(network: Network, losses: list[Output]) -> None:
+    """Keras 3 runs only what an output depends on, so the first output takes the losses along."""
+    first = outputs_in(network.outputs)[0]
+    layer = ObjectSpec(Name(STAND_INS, "WithLosses"), {"name": f"{network.name}_losses"})
+    carrier = Output(CallSpec(layer, [[first, *losses]]))
+    network.outputs = mapped(lambda output: carrier if output == first else output, network.outputs)

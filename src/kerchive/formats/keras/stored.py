@@ -1,0 +1,105 @@
+"""What an old file holds, as plain data."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from kerchive.snapshot import paths
+
+
+class NamedArray(NamedTuple):
+    name: str
+    array: NDArray[Any]
+
+
+@dataclass
+class WeightTree:
+    """The weights of a `.keras` or `.weights.h5` file, which follow the objects' attributes."""
+
+    variables: dict[str, NDArray[Any]] = field(default_factory=dict)
+    assets: dict[str, bytes] = field(default_factory=dict)
+    children: dict[str, "WeightTree"] = field(default_factory=dict)
+
+    def at(self, path: str) -> "WeightTree":
+        # Some releases wrote the system's own separator.
+        found = self
+        for name in filter(None, re.split(r"[/\\]", path)):
+            found = found.children.setdefault(name, WeightTree())
+        return found
+
+    def in_order(self) -> list[NDArray[Any]]:
+        return [self.variables[key] for key in sorted(self.variables, key=lambda k: (len(k), k))]
+
+    def arrays(self, path: str = "") -> Iterator[NamedArray]:
+        yield from (NamedArray(f"{path}vars/{key}", array) for key, array in self.variables.items())
+        for name, child in self.children.items():
+            yield from child.arrays(f"{path}{name}/")
+
+
+@dataclass
+class KerasContent:
+    # What errors call the file.
+    name: str
+    # Whether the format's own checksums were there, and matched.
+    is_checked: bool = field(default=False, kw_only=True)
+    # Empty if the file does not say.
+    keras: str = ""
+    backend: str = ""
+    config: Any = None
+    training: Any = None
+    # A classic file's weights, by layer, and the model's own.
+    groups: dict[str, list[NamedArray]] | None = None
+    own: list[NamedArray] = field(default_factory=list)
+    optimizers: dict[str, list[NamedArray]] = field(default_factory=dict)
+    tree: WeightTree | None = None
+    # A safetensors file's weights, and the other paths that lead to them.
+    flat: dict[str, NDArray[Any]] | None = None
+    links: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Only the oldest classic files, and the weights of the newest, have none."""
+        numbers = tuple(map(int, re.findall(r"\d{1,6}", self.keras)[:3]))
+        if numbers or self.groups is not None:
+            return numbers or (1,)
+        return (2, 15) if self.tree is None else (3,)
+
+    @property
+    def format(self) -> str:
+        if self.flat is not None:
+            return "safetensors"
+        if self.tree is not None:
+            return "Keras weights" if self.config is None else "Keras archive"
+        return "classic Keras HDF5"
+
+    @property
+    def optimizer(self) -> tuple[str, dict[str, Any]] | None:
+        """The class and the config of the model's optimizer, if the file has both."""
+        training = self.training if isinstance(self.training, dict) else {}
+        match training.get("optimizer_config", training.get("optimizer")):
+            case {"class_name": str(name), "config": dict(config)}:
+                return name.rpartition(">")[2], config
+        return None
+
+    @property
+    def is_theano(self) -> bool:
+        if self.backend or self.version >= (2,):
+            return self.backend == "theano"
+        # Keras 1 does not say, but TensorFlow ends each name with an output's number.
+        names = [weight.name for group in (self.groups or {}).values() for weight in group]
+        return not any(name.endswith(":0") or name.startswith("param_") for name in names)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        found = dict(self.flat or {}) | dict(self.tree.arrays() if self.tree else ())
+        groups = (self.groups or {}) | {"top_level_model_weights": self.own} | self.optimizers
+        for group, weights in groups.items():
+            taken: set[str] = set()
+            for name, array in weights:
+                # As kerchive would call it: "sequential/dense/kernel:0" is "dense/kernel".
+                short = f"/{name}".partition(f"/{group}/")[2] or name
+                part = paths.unique(short.removesuffix(":0"), taken)
+                found[f"{paths.escape(group)}/{part}"] = array
+        return found

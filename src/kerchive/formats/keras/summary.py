@@ -1,0 +1,59 @@
+"""What an old file's config says, read without Keras."""
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kerchive.formats.keras.stored import KerasContent
+from kerchive.snapshot import paths
+from kerchive.snapshot.summary import LayerSummary, listed, shortened
+
+_SHOWN_ELSEWHERE = ("name", "trainable", "layers", "input_layers", "output_layers")
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, dict) and {"class_name", "config"} <= value.keys():
+        return shortened(f"{value['class_name']}{_spelled(value['config'])}")
+    if isinstance(value, dict):
+        return listed(f"{key}={_spelled(item)}" for key, item in value.items() if key != "name")
+    return listed(map(_spelled, value)) if isinstance(value, list) else shortened(str(value))
+
+
+def _snake(name: str) -> str:
+    return re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", name)).lower()
+
+
+def _layers(entry: dict[str, Any], path: str, in_tree: str) -> Iterator[tuple[LayerSummary, str]]:
+    """Each layer, and where a `.keras` file has its weights."""
+    config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
+    settings = {k: _spelled(v) for k, v in config.items() if k not in _SHOWN_ELSEWHERE}
+    for key, found in (
+        ("inputs", entry.get("inbound_nodes")),
+        ("outputs", config.get("output_layers")),
+    ):
+        settings |= {key: _spelled(found)} if found else {}
+    name, cls = str(config.get("name") or ""), str(entry["class_name"])
+    yield LayerSummary(path, name, cls, bool(config.get("trainable", True)), settings), in_tree
+    counts: collections.Counter[str] = collections.Counter()
+    taken: set[str] = set()
+    for inner in config.get("layers") or ():
+        kind = _snake(inner["class_name"])
+        member = f"{kind}_{counts[kind]}" if counts[kind] else kind
+        counts[kind] += 1
+        own = inner["config"].get("name") if isinstance(inner["config"], dict) else None
+        part = paths.unique(paths.escape(inner.get("name") or own or member), taken)
+        yield from _layers(inner, paths.join(path, part), paths.join(in_tree, f"layers/{member}"))
+
+
+def of(stored: KerasContent, tensors: list[str]) -> list[LayerSummary]:
+    """Empty if the file has no config, or none that Keras writes."""
+    try:
+        found = list(_layers(stored.config, "", ""))
+    except (LookupError, TypeError, AttributeError, RecursionError):
+        return []
+    owners = {layer.path if stored.tree is None else at: layer for layer, at in found}
+    for path in tensors:
+        if owner := next((step for step in paths.lineage(path) if step in owners), None):
+            owners[owner].tensors.append(path)
+    return [layer for layer, _ in found]

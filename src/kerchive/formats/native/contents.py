@@ -1,0 +1,220 @@
+"""What reading an archive takes, wherever its bytes come from: the manifest, and its checks."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from h5py import h5a, h5d, h5l, h5o
+from numpy.typing import NDArray
+
+from kerchive.display import printable, table
+from kerchive.errors import (
+    CorruptError,
+    ForeignError,
+    FormatError,
+    KerchiveError,
+    UsageError,
+    VersionError,
+)
+from kerchive.formats.native import layout, stock_view
+from kerchive.snapshot import Snapshot, limits, summary
+from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest
+
+ADVICE = "Use another copy of the file, or an earlier save."
+# A whole number of blocks, whatever the dtype.
+PIECE_ELEMENTS = layout.BLOCK_BYTES
+
+
+class StoredBlock(NamedTuple):
+    path: str
+    # Where it starts in its tensor.
+    start: int
+    size: int
+    checksum: int
+
+    def damage(self, memory: memoryview) -> dict[str, str]:
+        if layout.checksum(memory) == self.checksum:
+            return {}
+        return {self.path: f"the checksum of its block at byte {self.start:,} does not match"}
+
+
+class ModelFile:
+    """An open archive whose manifest has been checked. Tensors are read on demand."""
+
+    name: str
+    size: int
+    format = "kerchive"
+    # What `verify` cannot check in this format.
+    unchecked: tuple[str, ...] = ()
+
+    @property
+    def is_ours(self) -> bool:
+        return self.format == ModelFile.format
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        raise NotImplementedError
+
+    def pieces(self, path: str) -> Iterator[NDArray[Any]]:
+        """A tensor, flattened, in runs of `PIECE_ELEMENTS`."""
+        flat = self.read([path])[0].reshape(-1)
+        return (flat[n : n + PIECE_ELEMENTS] for n in range(0, flat.size, PIECE_ELEMENTS))
+
+    def outline(self) -> list[summary.LayerSummary]:
+        return summary.of(self.manifest)
+
+    def verify(self) -> None:
+        """Check every byte that has a meaning, in bounded memory."""
+        raise NotImplementedError
+
+    def raw(self, offset: int, count: int) -> bytearray:
+        """The file's own bytes, unchecked."""
+        raise UsageError(f"{self.name} must hold the same archive on every worker.")
+
+    @property
+    def identity(self) -> int:
+        """The same for two files only if their manifests and their tensors are."""
+        return self._checksums[-1]
+
+    def _read_whole(self, name: str) -> memoryview:
+        """One of the datasets beside the tensors."""
+        dataset = self._child(self._root, name)
+        limits.refuse(self.name, f"the {name}", limits.excess_of_size(dataset.get_storage_size()))
+        return self._read_dataset(dataset, name)
+
+    def _read_dataset(self, dataset: Any, name: str) -> memoryview:
+        raise NotImplementedError
+
+    def _raise_store_failure(self) -> None:
+        """Called when h5py fails, in case the store is the cause."""
+
+    def _check_unchanged(self) -> None:
+        """Called before damage is reported, which a replaced file would also seem to have."""
+
+    def _open(self, top: Any) -> None:
+        """`top` is the group that holds ours."""
+        self._top = top
+        self._groups: dict[str, Any] = {}
+        self._is_closed = False
+        with self._part("the HDF5 header"):
+            if not top.links.exists(layout.GROUP.encode()):
+                raise ForeignError(f"{self.name} is HDF5 that kerchive did not write.")
+            self._root = self._child(top, layout.GROUP)
+        self.manifest = self._read_manifest()
+        self._first_blocks, blocks = layout.first_blocks(self.manifest.tensors)
+        self._checksums = self._read_checksums(blocks)
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _require_open(self) -> None:
+        if self._is_closed or not self._root.valid:
+            raise UsageError(f"{self.name} is closed. Read tensors inside the `with` block.")
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.manifest, self, self.name)
+
+    def stock_view(self) -> tuple[bool, bool]:
+        """Whether stock Keras finds weights in the file, and whether it finds a whole model."""
+        self._require_open()
+        with self._part("the stock view"):
+            has_weights = h5a.exists(self._root, layout.VIEW_CHECKSUM_ATTRIBUTE.encode())
+            has_config = h5a.exists(self._top, stock_view.MODEL_CONFIG.encode())
+            return has_weights, has_weights and has_config
+
+    @contextlib.contextmanager
+    def _part(self, part: str) -> Iterator[None]:
+        """Turn whatever h5py raises into an error that names the part being read."""
+        try:
+            yield
+        except Exception as error:
+            self._raise_store_failure()
+            if isinstance(error, KerchiveError):
+                raise
+            self._check_unchanged()
+            cause = printable(error.args[0] if error.args else error, 300)
+            raise CorruptError(
+                f"{self.name} is damaged in {printable(part)}: {cause}. {ADVICE}", [part]
+            ) from error
+
+    def _number(self, name: str) -> int:
+        attribute = h5a.open(self._root, name.encode())
+        if attribute.dtype.kind not in "iu" or attribute.shape != ():
+            raise ValueError(f"{name} is not a number")
+        value = np.empty((), attribute.dtype)
+        attribute.read(value)
+        return int(value)
+
+    def _check_version(self, version: int) -> None:
+        if version > FORMAT_VERSION:
+            raise VersionError(
+                f"{self.name} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade kerchive to open it."
+            )
+
+    def _read_manifest(self) -> Manifest:
+        with self._part("the manifest"):
+            self._check_version(self._number(layout.VERSION_ATTRIBUTE))
+            text = self._read_whole(layout.MANIFEST).tobytes()
+            self._manifest_checksum = layout.checksum(text)
+            if self._manifest_checksum != self._number(layout.MANIFEST_CHECKSUM_ATTRIBUTE):
+                raise ValueError("its checksum does not match")
+            limits.refuse(self.name, "the manifest", limits.excess(text))
+            manifest = msgspec.json.decode(text, type=Manifest)
+            self._check_version(manifest.format_version)
+            for contradiction in manifest.contradictions():
+                raise ValueError(contradiction)
+            # Also stops links from making many tensors of one dataset.
+            if (declared := manifest.tensor_bytes()) > self.size:
+                raise ValueError(f"it declares {declared:,} bytes, in a file of {self.size:,}")
+            return manifest
+
+    def _read_checksums(self, blocks: int) -> list[int]:
+        with self._part("the checksum table"):
+            raw = self._read_whole(layout.CHECKSUMS)
+            checksums: list[int] = np.frombuffer(raw, "<u8").tolist()
+            if checksums[blocks:] != [layout.seal(raw[:-8], self._manifest_checksum)]:
+                raise ValueError("its own checksum does not match")
+            return checksums
+
+    def _refusal(self, name: str, what: str) -> FormatError:
+        return FormatError(
+            f"In {self.name}, {printable(name)} is {what}. kerchive never writes that, and reads "
+            f"only plain bytes of the file itself. {ADVICE}"
+        )
+
+    def _child(self, group: Any, name: str) -> Any:
+        encoded = name.encode()
+        if "/" in name or group.links.get_info(encoded).type != h5l.TYPE_HARD:
+            raise self._refusal(name, "a soft or external link")
+        return h5o.open(group, encoded)
+
+    def _require_plain(self, dataset: Any, name: str) -> None:
+        options = dataset.get_create_plist()
+        if options.get_external_count():
+            raise self._refusal(name, "stored in an external file")
+        if options.get_layout() != h5d.CONTIGUOUS:
+            raise self._refusal(name, "a virtual, chunked or filtered dataset")
+
+    def _group(self, path: str) -> Any:
+        if path not in self._groups:
+            parent, _, name = path.rpartition("/")
+            self._groups[path] = self._child(self._group(parent) if parent else self._root, name)
+        return self._groups[path]
+
+    def _dataset(self, path: str) -> Any:
+        parent, _, name = f"{layout.TENSORS}/{path}".rpartition("/")
+        return self._child(self._group(parent), name)
+
+    def _blocks(self, path: str) -> Iterator[StoredBlock]:
+        nbytes = self.manifest.tensors[path].nbytes
+        for number, start in enumerate(range(0, nbytes, layout.BLOCK_BYTES)):
+            expected = self._checksums[self._first_blocks[path] + number]
+            yield StoredBlock(path, start, min(layout.BLOCK_BYTES, nbytes - start), expected)
+
+    def _raise_for(self, damage: dict[str, str]) -> None:
+        if damage:
+            self._check_unchanged()
+            damage = dict(sorted(damage.items()))
+            raise CorruptError(f"{self.name} is damaged:\n{table(damage)}\n{ADVICE}", list(damage))

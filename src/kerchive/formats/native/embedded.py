@@ -1,0 +1,156 @@
+"""An archive inside an HDF5 file that the user has open, read and written through h5py."""
+
+import contextlib
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5s
+from numpy.typing import NDArray
+
+from kerchive.display import printable
+from kerchive.errors import CorruptError, KerchiveError, StoreError, UsageError
+from kerchive.formats.native import layout, stock_view
+from kerchive.formats.native.contents import ModelFile
+from kerchive.formats.native.datasets import Datasets
+from kerchive.formats.native.writer import CopiedBlock, blocks, encoded
+from kerchive.snapshot import Snapshot, buffers
+from kerchive.stores.base import exists_error
+from kerchive.stores.local import sync_if_supported
+
+_UNFINISHED = f".{layout.GROUP}-unfinished"
+
+
+def name_of(group: Any) -> str:
+    if not group:
+        raise UsageError("The h5py file is closed. Use it inside its `with` block.")
+    return f"the group {printable(group.name)} of {printable(group.file.filename)}"
+
+
+class EmbeddedArchive(ModelFile):
+    def __init__(self, group: Any) -> None:
+        self.name = name_of(group)
+        self.size = group.file.id.get_filesize()
+        self._open(group.id)
+        self.size = self.manifest.tensor_bytes()
+
+    def _read_dataset(self, dataset: Any, name: str) -> memoryview:
+        return self._raw(dataset, name).data
+
+    def _raw(self, dataset: Any, name: str) -> NDArray[np.uint8]:
+        self._require_plain(dataset, name)
+        kind, nbytes = dataset.get_type(), dataset.get_storage_size()
+        # HDF5 fills as many bytes as the type and the shape say, whatever the buffer holds.
+        needed = kind.get_size() * dataset.get_space().get_simple_extent_npoints()
+        if nbytes != needed or dataset.dtype.hasobject:
+            raise ValueError("its size is not what its shape and type say")
+        raw = buffers.aligned(nbytes)
+        if nbytes:
+            dataset.read(h5s.ALL, h5s.ALL, raw, kind)
+        return raw
+
+    def _checked(self, path: str) -> NDArray[np.uint8]:
+        with self._part(path):
+            dataset = self._dataset(path)
+            self._require_plain(dataset, path)
+            if dataset.get_storage_size() != self.manifest.tensors[path].nbytes:
+                raise ValueError("its size is not what the manifest says")
+            raw = self._raw(dataset, path)
+        for block in self._blocks(path):
+            self._raise_for(block.damage(raw.data[block.start : block.start + block.size]))
+        return raw
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        self._require_open()
+        return [layout.from_bytes(self._checked(p), self.manifest.tensors[p]) for p in paths]
+
+    def verify(self) -> None:
+        damage = {}
+        for path in self.manifest.tensors:
+            try:
+                self._checked(path)
+            except CorruptError:
+                damage[path] = "its record or its checksum does not match"
+        self._raise_for(damage)
+
+
+def write(snapshot: Snapshot, group: Any, *, overwrite: bool, durable: bool) -> int:
+    """Write beside what the group holds, and swap at the end. Returns the bytes stored."""
+    name = name_of(group)
+    if group.file.mode == "r":
+        raise UsageError(f'Cannot write to {name}. Open the file with mode "a" or "r+".')
+    old = group.get(layout.GROUP)
+    if old is not None and layout.VERSION_ATTRIBUTE not in old.attrs:
+        raise UsageError(f'{name} has a "{layout.GROUP}" of its own. Save into another group.')
+    if old is not None and not overwrite:
+        raise exists_error(f"An archive in {name}")
+    try:
+        _unlink(group, _UNFINISHED)
+        nbytes = _write_unfinished(snapshot, group)
+        group.file.flush()
+        if old is not None and layout.VIEW_CHECKSUM_ATTRIBUTE in old.attrs:
+            # Stock Keras would go on finding the old weights there.
+            _unlink(group, stock_view.GROUP)
+            group.attrs.pop(stock_view.MODEL_CONFIG, None)
+        _unlink(group, layout.GROUP)
+        group.move(_UNFINISHED, layout.GROUP)
+        group.file.flush()
+        if durable and group.file.driver == "sec2" and os.name == "posix":
+            sync_if_supported(group.file.id.get_vfd_handle())
+    except BaseException as error:
+        with contextlib.suppress(Exception):
+            if old is None or layout.GROUP in group:
+                _unlink(group, _UNFINISHED)
+            else:  # The old archive has gone, and the new one is complete.
+                group.move(_UNFINISHED, layout.GROUP)
+        if isinstance(error, OSError) and not isinstance(error, KerchiveError):
+            raise StoreError(f"Could not write to {name}: {printable(error, 300)}.") from error
+        raise
+    return nbytes
+
+
+def _unlink(group: Any, name: str) -> None:
+    if name in group:
+        del group[name]
+
+
+def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
+    manifest, tensors = encoded(snapshot.manifest), snapshot.manifest.tensors
+    datasets = Datasets()
+    root = datasets.root(group.id, _UNFINISHED, snapshot.manifest.format_version, manifest)
+    _fill(datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)), manifest)
+    top = datasets.group(root, layout.TENSORS)
+    filled = [path for path, _ in datasets.tensors(top, tensors) if tensors[path].nbytes]
+    checksums = []
+    with contextlib.closing(blocks(snapshot, filled)) as coming:
+        for block in coming:
+            _fill_block(h5d.open(top, block.path.encode()), block)
+            checksums.append(block.checksum)
+    checksums.append(layout.seal(np.array(checksums, "<u8").tobytes(), layout.checksum(manifest)))
+    table = datasets.create(root, layout.CHECKSUMS, "uint64", (len(checksums),))
+    _fill(table, np.array(checksums, "<u8").tobytes())
+    return len(manifest) + sum(info.nbytes for info in tensors.values())
+
+
+def _fill(dataset: Any, data: memoryview | bytes) -> None:
+    dataset.write(h5s.ALL, h5s.ALL, np.frombuffer(data, np.uint8), dataset.get_type())
+
+
+def _fill_block(dataset: Any, block: CopiedBlock) -> None:
+    """Write a block, which may begin and end within a row, as a union of hyperslabs."""
+    kind, space = dataset.get_type(), dataset.get_space()
+    start, count = block.start // kind.get_size(), len(block.data) // kind.get_size()
+    if count < space.get_simple_extent_npoints():
+        shape, stop = space.shape, start + count
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        space.select_none()
+        while start < stop:
+            corner = tuple(start // n % size for n, size in zip(strides, shape, strict=True))
+            axis = next(a for a, n in enumerate(strides) if start % n == 0 and start + n <= stop)
+            length = min((stop - start) // strides[axis], shape[axis] - corner[axis])
+            extent = (1,) * axis + (length,) + shape[axis + 1 :]
+            space.select_hyperslab(corner, extent, op=h5s.SELECT_OR)
+            start += length * strides[axis]
+    dataset.write(h5s.create_simple((count,)), space, np.frombuffer(block.data, np.uint8), kind)

@@ -1,0 +1,150 @@
+"""Read many pieces of a file in few requests."""
+
+import contextlib
+import functools
+import io
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from kerchive.errors import StoreError
+from kerchive.stores import Reader
+from kerchive.stores.local import FileReader
+
+Result = TypeVar("Result")
+
+_PAGE_BYTES = 64 << 10
+# Systems limit the buffers that one call can fill.
+_BUFFERS_PER_REQUEST = 1000
+
+# An offset, and the buffers that take the bytes from there on.
+Request = tuple[int, list[memoryview]]
+
+
+def merged(reader: Reader, pieces: Iterable[tuple[int, memoryview]]) -> Iterator[Request]:
+    """Join neighbouring pieces, and read what lies between them into a buffer that is dropped."""
+    read_policy = reader.read_policy
+    waste = memoryview(bytearray(read_policy.gap_bytes))
+    start = end = 0
+    buffers: list[memoryview] = []
+    for offset, buffer in sorted(pieces, key=lambda piece: piece[0]):
+        is_near = 0 <= offset - end <= read_policy.gap_bytes
+        has_room = offset + len(buffer) - start <= read_policy.request_bytes
+        if buffers and not (is_near and has_room and len(buffers) < _BUFFERS_PER_REQUEST):
+            yield start, buffers
+            buffers = []
+        if not buffers:
+            start = offset
+        elif offset > end:
+            buffers.append(waste[: offset - end])
+        buffers.append(buffer)
+        end = offset + len(buffer)
+    if buffers:
+        yield start, buffers
+
+
+@contextlib.contextmanager
+def side_by_side(reader: Reader) -> Iterator[Callable[[Iterable[Callable[[], object]]], None]]:
+    """Yield a function that runs jobs to their end. A failure does not wait for the others."""
+    pool = ThreadPoolExecutor(reader.read_policy.requests_at_once, "kerchive-read")
+
+    def run(jobs: Iterable[Callable[[], object]]) -> None:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
+
+    try:
+        yield run
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _NotFetched(Exception):
+    """Its arguments are the start and the end of the bytes that h5py asked for."""
+
+
+class PagedStream(io.RawIOBase):
+    """A reader as the file object that h5py wants, with a cache for its many small reads.
+
+    h5py holds its global lock while it reads. A driver's thread takes that lock whenever it
+    collects h5py's garbage, so waiting there for a driver can deadlock. Such a read fails instead,
+    and `fetching` gets the bytes and starts again.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._position = 0
+        self._pages: dict[int, memoryview] = {}
+        self._failure: StoreError | _NotFetched | None = None
+
+    def fetching(self, action: Callable[[], Result]) -> Result:
+        """Run something that uses h5py and can be repeated. One thread at a time."""
+        while True:
+            try:
+                result = action()
+                self.raise_failure()
+                return result
+            except _NotFetched as wanted:
+                span = wanted.args
+            finally:
+                self._failure = None
+            self._fetch(*span)
+
+    def raise_failure(self) -> None:
+        """h5py reports some failures of the store as its own, which would pass for damage."""
+        if self._failure is not None:
+            raise self._failure
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._reader.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        # HDF5 tries again after a failed read.
+        self.raise_failure()
+        target = memoryview(buffer).cast("B")
+        span = self._position, min(self._position + len(target), self._reader.size)
+        try:
+            if not isinstance(self._reader, FileReader) and self._absent(*span):
+                raise _NotFetched(*span)
+            count = self.read_at(self._position, target)
+        except (StoreError, _NotFetched) as error:
+            self._failure = error
+            raise
+        self._position += count
+        return count
+
+    def read_at(self, offset: int, target: memoryview) -> int:
+        stop = min(offset + len(target), self._reader.size)
+        self._fetch(offset, stop)
+        position = offset
+        while position < stop:
+            number, within = divmod(position, _PAGE_BYTES)
+            piece = self._pages[number][within : within + stop - position]
+            target[position - offset : position - offset + len(piece)] = piece
+            position += len(piece)
+        return position - offset
+
+    def fetch_all_but(self, skipped: Iterable[tuple[int, int]]) -> None:
+        """Fetch what lies between these spans side by side, as h5py would ask for it piecemeal."""
+        edges = [0, *(edge for span in sorted(skipped) for edge in span), self._reader.size]
+        gaps = zip(edges[::2], edges[1::2], strict=True)
+        pages = {n: memoryview(bytearray(_PAGE_BYTES)) for gap in gaps for n in self._absent(*gap)}
+        requests = merged(self._reader, ((n * _PAGE_BYTES, page) for n, page in pages.items()))
+        with side_by_side(self._reader) as run:
+            run(functools.partial(self._reader.read_into, *request) for request in requests)
+        self._pages |= pages
+
+    def _absent(self, start: int, stop: int) -> list[int]:
+        numbers = range(start // _PAGE_BYTES, -(-stop // _PAGE_BYTES))
+        return [n for n in numbers if n not in self._pages] if start < stop else []
+
+    def _fetch(self, start: int, stop: int) -> None:
+        if absent := self._absent(start, stop):
+            first, count = absent[0], absent[-1] + 1 - absent[0]
+            memory = memoryview(bytearray(count * _PAGE_BYTES))
+            self._reader.read_into(first * _PAGE_BYTES, [memory])
+            for index in range(count):
+                self._pages[first + index] = memory[index * _PAGE_BYTES :][:_PAGE_BYTES]

@@ -1,0 +1,1 @@
+"""The abstract adapters that `keras2/` and `keras3/` implement."""

@@ -1,0 +1,173 @@
+"""`get_config` and `from_config`, with live objects in place of nested configs.
+
+Keras's own serialiser flattens each nested object into a dict, which loses sharing and fails on
+classes without a config. Its deserialiser imports and builds whatever a dict names. Here both are
+intercepted, so that every nested object becomes a record of its own and passes the trust check.
+"""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+from kerchive.frameworks import preprocessing
+from kerchive.frameworks.base.objects import Objects
+from kerchive.frameworks.hooks import Hook
+from kerchive.frameworks.kinds import Embedded, Role
+
+_MARK = "kerchive_object"
+
+
+class _Unreadable(dict[str, Any]):
+    """Fails a `get_config` that looks inside a nested config, so that attributes are used."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise NotImplementedError("get_config reads the config of a nested object")
+
+    def __setitem__(self, key: str, value: Any) -> NoReturn:
+        raise NotImplementedError("get_config changes the config of a nested object")
+
+
+class Configs:
+    # Modules that define serialize_keras_object and deserialize_keras_object.
+    serialisers: tuple[str, ...]
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._keras = objects.keras
+        self._serialise, self._deserialise = Hook(), Hook()
+        for name in self.serialisers:
+            module = objects.private(name)
+            self._serialise.attach_to_function(module.serialize_keras_object)
+            self._deserialise.attach_to_function(module.deserialize_keras_object)
+
+    def embed(self, value: Any) -> dict[str, Any]:
+        """A dict that passes for a serialised object, and deserialises to `value` itself."""
+        name, config = type(value).__name__, _Unreadable()
+        if isinstance(value, types.FunctionType):
+            # Keras reduces its own activations to this text, and keeps the dict for others.
+            name, config = "function", value.__name__ if self._objects.is_keras(value) else "?"  # type: ignore[assignment]
+        marked = {"class_name": name, "config": config, "registered_name": name}
+        return {"module": "kerchive", **marked, _MARK: Embedded(value)}
+
+    def embedded_in(self, config: dict[str, Any]) -> Embedded | None:
+        found = config.get(_MARK)
+        return found if isinstance(found, Embedded) else None
+
+    def _embed_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        (value,) = (*args, *kwargs.values())
+        if self._objects.role(value) in (Role.ARRAY, Role.TENSOR):
+            return value
+        return original(value) if self._is_plain(value) else self.embed(value)
+
+    def _is_plain(self, value: Any) -> bool:
+        is_shape_or_dtype = type(value).__name__ in ("TensorShape", "DType")
+        return is_shape_or_dtype or self._objects.role(value) in (
+            Role.ATOM,
+            Role.CONTAINER,
+            Role.WIRE,
+        )
+
+    def _release_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        config = args[0] if args else kwargs.get("config")
+        if isinstance(config, dict):
+            if embedded := self.embedded_in(config):
+                return embedded.value
+        elif not isinstance(config, str | list | tuple):
+            return config
+        return original(*args, **kwargs)
+
+    def get(self, obj: Any, base: type | None = None) -> dict[str, Any]:
+        """The config of `obj`, or of its part that belongs to the Keras class `base`."""
+        cls: Any = base or type(obj)
+        with self._serialise.handled_by(self._embed_objects):
+            if cls in self._objects.cores:
+                return self.core_config(obj)
+            if cls is self._keras.layers.Lambda:
+                return self._lambda_config(obj)
+            try:
+                config = cls.get_config(obj)
+            except (NotImplementedError, AttributeError):
+                if not self._objects.is_keras(cls):
+                    raise
+                config = self._arguments_from_attributes(obj, cls)
+        if not isinstance(config, dict):
+            raise TypeError(f"get_config returned a {type(config).__name__}")
+        return preprocessing.without_state(self._objects, obj, dict(config))
+
+    def core_config(self, obj: Any) -> dict[str, Any]:
+        """The arguments of a bare base such as Layer, whose own `get_config` guesses more."""
+        raise NotImplementedError
+
+    def _lambda_config(self, layer: Any) -> dict[str, Any]:
+        arguments = {"function": layer.function, "output_shape": layer._output_shape}
+        arguments |= {"mask": layer.mask, "arguments": layer.arguments}
+        return self.core_config(layer) | arguments
+
+    def _arguments_from_attributes(self, obj: Any, cls: type) -> dict[str, Any]:
+        """Keras's operations have no config when an argument is, say, an array."""
+        return {name: getattr(obj, name) for name in named_parameters(cls)}
+
+    def create(self, cls: Any, config: dict[str, Any]) -> Any:
+        if cls is self._keras.layers.Lambda or not hasattr(cls, "from_config"):
+            return cls(**config)
+        return cls.from_config(config)
+
+    def initialise(self, obj: Any, base: Any, config: dict[str, Any]) -> None:
+        """Run the `__init__` of the Keras class `base` on `obj`, as `from_config` would."""
+        if base in self._objects.cores or base is self._keras.layers.Lambda:
+            if isinstance(config.get("dtype"), dict):
+                config["dtype"] = self._keras.saving.deserialize_keras_object(config["dtype"])
+            base.__init__(obj, **config)
+            return
+
+        def initialise_instead(_: type, *args: Any, **kwargs: Any) -> Any:
+            base.__init__(obj, *args, **kwargs)
+            return obj
+
+        self.create(type(base)(base.__name__, (base,), {"__new__": initialise_instead}), config)
+
+    @contextlib.contextmanager
+    def loading(self, custom_objects: dict[str, Any], *, run_code: bool) -> Iterator[None]:
+        """Build from configs with exactly the consent that was given, whatever is ambient."""
+        with (
+            self._deserialise.handled_by(self._release_objects),
+            self._objects.private("saving.serialization_lib").SafeModeScope(not run_code),
+            self._keras.saving.custom_object_scope(custom_objects),
+        ):
+            yield
+
+    def default_policy(self, name: str | None) -> AbstractContextManager[None]:
+        """Give layers that are made without a dtype the policy that their owner had."""
+        raise NotImplementedError
+
+    def stock(self, model: Any) -> str:
+        """The `model_config` of a classic HDF5 file."""
+        raise NotImplementedError
+
+
+def named_parameters(cls: type) -> list[str]:
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+@functools.cache
+def _parameters_anywhere(cls: type) -> frozenset[str]:
+    ancestors = (ancestor for ancestor in cls.__mro__[:-1] if "__init__" in vars(ancestor))
+    return frozenset(name for ancestor in ancestors for name in named_parameters(ancestor))
+
+
+def without_unset_novelties(cls: type, config: dict[str, Any]) -> dict[str, Any]:
+    """A later Keras's config, without the arguments that `cls` lacks and that were not in use."""
+    known = _parameters_anywhere(cls)
+    unset = {key for key, value in config.items() if value is None or value is False} - known
+    # So are the settings of what is switched off, as `renorm_momentum` is with `renorm`.
+    prefixes = tuple(f"{key}_" for key in unset)
+    return {
+        key: value
+        for key, value in config.items()
+        if key in known or not (key in unset or key.startswith(prefixes))
+    }

@@ -1,0 +1,97 @@
+"""Functional and Sequential models, node by node.
+
+A graph is rebuilt by connecting nodes whose output shapes are stored, not by calling the layers:
+that is faster, runs none of the user's code, and takes any argument that a value can hold.
+"""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from kerchive.frameworks.base.objects import Objects
+from kerchive.frameworks.kinds import LiveCall, LiveGraph
+
+_NUMBER = re.compile(r"_\d+$")
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+class Graphs:
+    functional: Any
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._keras = objects.keras
+
+    def is_network(self, obj: Any) -> bool:
+        return isinstance(obj, self.functional | self._keras.Sequential)
+
+    def base_of(self, model: Any) -> type:
+        is_sequential = isinstance(model, self._keras.Sequential)
+        return self._keras.Sequential if is_sequential else self.functional  # type: ignore[no-any-return]
+
+    def arguments(self, model: Any) -> list[Any]:
+        """Everything that the model's graph passes to its layers and operations."""
+        raise NotImplementedError
+
+    def has_generated_name(self, layer: Any) -> bool:
+        """Whether the name is one that Keras makes up, and so depends on what was built before."""
+        stems = {_letters(type(layer).__name__)}
+        stems |= {f"private{stem}" for stem in stems}
+        if self._objects.is_model(layer):
+            stems |= {"model", "functional"}
+        return not stems.isdisjoint(map(_letters, (layer.name, _NUMBER.sub("", layer.name))))
+
+    def graph(self, model: Any) -> LiveGraph | None:
+        """None for a Sequential that has no graph yet."""
+        raise NotImplementedError
+
+    def internals(self, model: Any) -> dict[str, Any]:
+        """What `initialise` needs beside the graph."""
+        raise NotImplementedError
+
+    def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> LiveCall:
+        raise NotImplementedError
+
+    def call(self, operation: Any, args: Any, kwargs: Any) -> LiveCall:
+        """Like `connect`, where the outputs' shapes are not known."""
+        operation(*args, **kwargs)
+        node = operation._inbound_nodes[-1]
+        return LiveCall(node, operation, args, kwargs, self._outputs_of(node), None)
+
+    def _outputs_of(self, node: Any) -> list[Any]:
+        return list(node.outputs)
+
+    def make_functional(self, cls: type) -> None:
+        """Swap Model for Functional among a class's bases, as Keras does on its first instance."""
+        raise NotImplementedError
+
+    def initialise(self, model: Any, graph: LiveGraph | None, internals: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def breaks_stock_config(self, call: LiveCall) -> bool:
+        """Whether stock Keras writes a config for this call that it then cannot read."""
+        return False
+
+    def _in_order(self, nodes_by_depth: dict[int, list[Any]]) -> list[Any]:
+        return [
+            node for depth in sorted(nodes_by_depth, reverse=True) for node in nodes_by_depth[depth]
+        ]
+
+
+@contextlib.contextmanager
+def room_for(nodes: int) -> Iterator[None]:
+    """Keras maps a graph by recursion, with a frame for each layer in a chain."""
+    limit = sys.getrecursionlimit()
+    if nodes < limit // 2:
+        yield
+        return
+    sys.setrecursionlimit(limit + 2 * nodes)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

@@ -1,0 +1,190 @@
+"""Building and compiling layers and models, and what they keep outside their attributes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kerchive.frameworks import preprocessing
+from kerchive.frameworks.base.objects import Objects
+from kerchive.frameworks.kinds import Role, StateAccessor
+
+
+@dataclass(frozen=True)
+class LayerSettings:
+    """A layer's `LayerInfo`, with its values as plain data."""
+
+    name: str
+    trainable: bool
+    built: bool
+    build: Any
+    scope: str | None
+    policy: str | None
+    quantization: Any = None
+    lora: tuple[int, float] | None = None
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class Layers:
+    # Attributes of the bare bases that users set, often through properties.
+    base_settings: tuple[str, ...]
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._keras = objects.keras
+
+    def settings(self, layer: Any) -> LayerSettings:
+        raise NotImplementedError
+
+    def configure(self, layer: Any, settings: LayerSettings) -> None:
+        """Give a new layer the name, policy and flag that it had."""
+        raise NotImplementedError
+
+    def adapt(self, layer: Any, settings: LayerSettings) -> None:
+        """Do to a built layer what was done to the original, such as quantising it."""
+
+    def set_trainable(self, layer: Any, trainable: bool) -> None:
+        """Set the layer's own flag, and not its children's."""
+        vars(layer)["_trainable"] = trainable
+
+    def has_parts(self, layer: Any) -> bool:
+        is_users = not self._objects.facts(type(layer)).is_keras
+        return is_users or any(True for _ in layer._flatten_layers(include_self=False))
+
+    def is_lambda(self, obj: Any) -> bool:
+        return isinstance(obj, self._keras.layers.Lambda)
+
+    def has_own_build(self, layer: Any) -> bool:
+        return not getattr(type(layer).build, "_is_default", False)
+
+    def knows_how_to_build(self, layer: Any, settings: LayerSettings) -> bool:
+        """Whether `settings` has what the layer's `build` needs."""
+        return True
+
+    def can_be_built_again(self, layer: Any) -> bool:
+        return True
+
+    def build(self, layer: Any, settings: LayerSettings) -> None:
+        """Build a layer from its stored shapes, without running or tracing its `call`."""
+        has_hook = self._objects.facts(type(layer)).defines("build_from_config")
+        if has_hook or self.has_own_build(layer):
+            with self._keeping_built_children(layer):
+                self._run_build(layer, settings)
+        self.mark_built(layer, settings)
+
+    def _run_build(self, layer: Any, settings: LayerSettings) -> None:
+        raise NotImplementedError
+
+    def mark_built(self, layer: Any, settings: LayerSettings) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def _keeping_built_children(self, layer: Any) -> Iterator[None]:
+        """A `build` may build a child that, this time, came already built."""
+        built = [child for child in layer._flatten_layers(include_self=False) if child.built]
+        originals = [vars(child).get("build") for child in built]
+        for child in built:
+            vars(child)["build"] = _do_nothing
+        try:
+            yield
+        finally:
+            for child, original in zip(built, originals, strict=True):
+                vars(child).pop("build", None)
+                if original is not None:
+                    vars(child)["build"] = original
+
+    def internals(self, layer: Any, *, bare: bool) -> dict[str, Any]:
+        """What the bases hold that no config has. `bare`: the user's `__init__` will not run."""
+        if not bare:
+            return {}
+        return {name: vars(layer)[name] for name in self.base_settings if name in vars(layer)}
+
+    def set_internals(self, layer: Any, internals: dict[str, Any]) -> None:
+        vars(layer).update({k: v for k, v in internals.items() if k in self.base_settings})
+
+    def cells(self, obj: Any) -> dict[str, StateAccessor]:
+        """The state of Keras's part of an object that is not in variables."""
+        role = self._objects.role(obj)
+        if role is Role.LAYER:
+            return preprocessing.cells(self._objects, obj)
+        if role is Role.HOLDER:
+            return {
+                n: c for b in self._objects.imported_backends() for n, c in b.cells(obj).items()
+            }
+        return {}
+
+    def attributes_with_state(self, obj: Any) -> dict[str, Any]:
+        """The attributes through which an object's variables are reached."""
+        if self._objects.role(obj) is Role.HOLDER and self.cells(obj):
+            return {}
+        if preprocessing.is_opaque(self._objects, obj):
+            return self._objects.user_attributes(obj)
+        return self._objects.attributes(obj)
+
+    def complete(self, obj: Any, stored_children: set[str]) -> None:
+        """Create state that Keras makes on first use, if the stored object had it."""
+
+    def derives_constants(self, layer: Any) -> bool:
+        return preprocessing.derives_constants(self._objects, layer)
+
+    def compile_arguments(self, model: Any) -> dict[str, Any] | None:
+        """What gives the base `compile` the same result, or None if it was never called."""
+        raise NotImplementedError
+
+    def compile(self, model: Any, arguments: dict[str, Any], *, same_backend: bool) -> None:
+        raise NotImplementedError
+
+    def metrics_made_by_compile(self, model: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def trainable_at_compile(self, model: Any) -> list[tuple[Any, bool]]:
+        """Layers that the model trains, or does not, against their present flag."""
+        return []
+
+    def set_trainable_at_compile(self, model: Any, flags: list[tuple[Any, bool]]) -> None:
+        state = vars(model).get("_compiled_trainable_state")
+        if state is not None:
+            for layer in list(state):
+                state[layer] = layer.trainable
+            state.update(flags)
+
+    def synchronise(self, model: Any) -> None:
+        """Bring state back into the variables, where a running `fit` keeps it elsewhere."""
+
+    def global_generators(self, layers: list[Any] | None) -> dict[str, StateAccessor]:
+        """Process-wide random generators that the layers may draw from; all, given None."""
+        return {}
+
+    def generators_in_use(self) -> dict[str, StateAccessor]:
+        """Those of `global_generators` that can be read without making them."""
+        return {}
+
+    def kept_gradients(self, model: Any) -> list[tuple[Any, StateAccessor]]:
+        """Variables whose gradient may outlast a training step, and that gradient."""
+        return []
+
+    def unsaved_randomness(self, layer: Any) -> str | None:
+        """Why a layer's random state cannot be saved, if it cannot."""
+        return None
+
+    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
+        """Why stock `load_weights` would not bring this layer back exactly, if it would not.
+
+        `depth` is 0 for the model, 1 for its own layers, and 2 for anything deeper.
+        """
+        if self.cells(layer) and not preprocessing.is_in_stock_config(layer):
+            return "has adapted state that is not in its weights"
+        return None
+
+    def stock_weights(self, model: Any) -> tuple[list[tuple[Any, list[Any]]], list[Any]]:
+        """Each layer's weights and the model's own, in the order of a classic HDF5 file."""
+        lists = self._objects.tracked(model)
+        own = lists["trainable"] + lists["non_trainable"]
+        return [(x, x.trainable_weights + x.non_trainable_weights) for x in model.layers], own
+
+    def forget_traces(self, *, constants_changed: bool) -> None:
+        """Drop compiled functions that would go on using values from before a restore."""
+        self._objects.backend.forget_traces(constants_changed=constants_changed)

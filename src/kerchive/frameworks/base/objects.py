@@ -1,0 +1,222 @@
+"""What an object is, and which of its attributes are whose."""
+
+import collections
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kerchive.frameworks import backends
+from kerchive.frameworks.backends.base import Backend
+from kerchive.frameworks.kinds import Recipe, Role
+from kerchive.introspection.assignments import Assignments
+from kerchive.snapshot import codec
+
+_FRAMEWORK_PACKAGES = sys.stdlib_module_names | {"keras", "tf_keras", "tensorflow", "torch", "jax"}
+# Set by Keras from outside a class's own methods, or never the user's whoever sets them.
+_BOOKKEEPING = frozenset(
+    {
+        *("built", "_built", "name", "_name", "history", "stop_training", "use_legacy_config"),
+        *("train_function", "test_function", "predict_function", "train_tf_function"),
+        *("_layers", "_metrics", "_losses", "_variables", "_weights", "_tracked", "_tracker"),
+        *("_trainable_variables", "_non_trainable_variables", "_trainable", "_dtype"),
+        *("_trainable_weights", "_non_trainable_weights", "_obj_reference_counts_dict"),
+        *("_attribute_sentinel", "_use_resource_variables", "_serialized_attributes"),
+        *(
+            "_is_wrapped_by_loss_scale_optimizer",
+            "_torch_params",
+            "_call_result",
+            "_setattr_tracking",
+        ),
+    }
+)
+_BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
+
+
+@dataclass(frozen=True, eq=False)
+class ClassFacts:
+    is_keras: bool
+    # The nearest ancestor that is Keras's, and the nearest that is a bare base such as Layer.
+    base: type | None
+    core: type | None
+    # The attributes that the bare bases keep for themselves.
+    core_names: frozenset[str]
+    # What the rest of Keras's classes assign, and what the user's do.
+    concrete: Assignments
+    user: Assignments
+    user_classes: tuple[type, ...]
+
+    def defines(self, method: str) -> bool:
+        """Whether the user's code defines the method."""
+        return any(method in vars(cls) for cls in self.user_classes)
+
+
+class Objects:
+    """The part of the interface that is the same for layers, metrics and optimizers."""
+
+    # Types and their roles, most specific first.
+    roles: list[tuple[Any, Role]]
+    # Bare bases, which users subclass and which do nothing by themselves.
+    cores: tuple[type, ...]
+    # The containers in which Keras wraps lists and dicts in order to watch them.
+    watched_containers: tuple[type, ...]
+
+    def __init__(self, keras: Any, backend: Backend) -> None:
+        self.keras = keras
+        self.backend = backend
+        self._roles: dict[type, Role] = {}
+        self._backends: dict[type, Backend] = {}
+        self._facts_by_ancestry = functools.lru_cache(1024)(self._facts)
+
+    def private(self, module: str) -> Any:
+        name = f"{self.keras.__name__}.src.{module}"
+        return sys.modules.get(name) or importlib.import_module(name)
+
+    def imported_backends(self) -> Iterator[Backend]:
+        """Ours, and others in use: Keras 3 keeps vocabularies in TensorFlow on any back end."""
+        yield self.backend
+        for name in backends.NAMES:
+            if name != self.backend.name and sys.modules.get(name):
+                yield backends.named(name)
+
+    def backend_of(self, value: Any) -> Backend:
+        if (found := self._backends.get(type(value))) is None:
+            found = next(b for b in self.imported_backends() if b.role(value) is not None)
+            self._backends[type(value)] = found
+        return found
+
+    def is_keras(self, symbol: Any) -> bool:
+        module = getattr(symbol, "__module__", None) or ""
+        return bool(module.partition(".")[0] == self.keras.__name__)
+
+    def is_model(self, obj: Any) -> bool:
+        return isinstance(obj, self.keras.Model)
+
+    def role(self, value: Any) -> Role:
+        role = self._roles.get(type(value))
+        if role is None:
+            role = self._roles[type(value)] = self._find_role(value)
+        return role
+
+    def _find_role(self, value: Any) -> Role:
+        if type(value) in codec.ATOMS or isinstance(value, np.generic | np.dtype):
+            return Role.ATOM
+        if type(value) in (np.ndarray, np.memmap):
+            return Role.ARRAY
+        for kinds, role in self.roles:
+            if isinstance(value, kinds):
+                return role
+        if isinstance(value, list | tuple | dict | set | frozenset | collections.deque):
+            return Role.CONTAINER
+        roles = (backend.role(value) for backend in self.imported_backends())
+        return next(filter(None, roles), Role.OTHER)
+
+    def plain(self, container: Any) -> Any:
+        """A container without the wrapper that Keras or a back end put around it."""
+        if type(container) in codec.CONTAINERS:
+            return container
+        if isinstance(container, self.watched_containers):
+            if hasattr(container, "__wrapped__"):
+                return self.plain(container.__wrapped__)
+            if isinstance(container, tuple):
+                return tuple(container)
+            for kind in (collections.OrderedDict, dict, list, set):
+                if isinstance(container, kind):
+                    return kind(container)
+        return container
+
+    def facts(self, cls: type) -> ClassFacts:
+        # By ancestry, since Keras changes a model class's bases when it is first given a graph.
+        return self._facts_by_ancestry(cls.__mro__)
+
+    def _facts(self, ancestry: tuple[type, ...]) -> ClassFacts:
+        cls = ancestry[0]
+        theirs = [c for c in cls.__mro__ if c.__module__.partition(".")[0] in _FRAMEWORK_PACKAGES]
+        mine = tuple(c for c in cls.__mro__ if c not in theirs)
+        core = [c for c in theirs if any(issubclass(bare, c) for bare in self.cores)]
+        user, concrete = Assignments(mine), Assignments(c for c in theirs if c not in core)
+        claimed = user.anywhere | {name for name in concrete.anywhere if not name.startswith("_")}
+        core_names = Assignments(core).anywhere | self.undeclared_names(cls)
+        return ClassFacts(
+            is_keras=not mine,
+            base=next((c for c in theirs if self.is_keras(c) or c in self.cores), None),
+            core=next((c for c in cls.__mro__ if c in self.cores), None),
+            core_names=(core_names - claimed) | _BOOKKEEPING,
+            concrete=concrete,
+            user=user,
+            user_classes=mine,
+        )
+
+    def undeclared_names(self, cls: type) -> frozenset[str]:
+        """Attributes that the bare bases set in ways that their bytecode does not show."""
+        return frozenset()
+
+    def every_attribute(self, obj: Any) -> dict[str, Any]:
+        found = dict(getattr(obj, "__dict__", ()))
+        for cls in self.facts(type(obj)).user_classes:
+            slots = vars(cls).get("__slots__", ())
+            for name in (slots,) if isinstance(slots, str) else slots:
+                if not name.startswith("__") and hasattr(obj, name):
+                    found[name] = getattr(obj, name)
+        return found
+
+    def attributes(self, obj: Any) -> dict[str, Any]:
+        """An object's attributes, without what Keras's bare bases keep for themselves."""
+        facts = self.facts(type(obj))
+        if facts.core is None:
+            return self.every_attribute(obj)
+        return {
+            name: value
+            for name, value in self.every_attribute(obj).items()
+            if name not in facts.core_names and not name.startswith(_BOOKKEEPING_PREFIXES)
+        }
+
+    def user_attributes(self, obj: Any) -> dict[str, Any]:
+        """The attributes that did not come from Keras's own classes."""
+        facts = self.facts(type(obj))
+        theirs = facts.concrete.anywhere - facts.user.anywhere
+        return {name: value for name, value in self.attributes(obj).items() if name not in theirs}
+
+    def set_attribute(self, obj: Any, name: str, value: Any) -> None:
+        """Set an attribute so that Keras tracks it, and lets go of what it replaces."""
+        raise NotImplementedError
+
+    def tracked(self, obj: Any) -> dict[str, list[Any]]:
+        """Keras's own lists of an object's variables and children, whose order is `weights`'."""
+        raise NotImplementedError
+
+    def set_tracked(self, obj: Any, tracked: dict[str, list[Any]]) -> None:
+        raise NotImplementedError
+
+    def bookkeeping(self, obj: Any) -> list[Any]:
+        """Helpers of Keras's whose attributes change when `obj` is built."""
+        return []
+
+    def allocate(self, cls: type) -> Any:
+        """An instance on which no `__init__` has run."""
+        base = self.facts(cls).base
+        return object.__new__(cls) if base is None else base.__new__(cls)  # type: ignore[call-overload]
+
+    def recipe(self, value: Any) -> Recipe | None:
+        if isinstance(value, self.keras.layers.InputSpec):
+            shape = value.shape and tuple(value.shape)
+            return "input_spec", [{**vars(value), "shape": shape}]
+        return next(filter(None, (b.recipe(value) for b in self.imported_backends())), None)
+
+    def maker(self, name: str) -> Callable[..., Any] | None:
+        if name == "input_spec":
+            return lambda fields: self.keras.layers.InputSpec(**fields)
+        library = name.partition(".")[0].replace("tf", "tensorflow")
+        return backends.named(library).makers.get(name) if library in backends.NAMES else None
+
+
+def swapped(tracked: dict[str, list[Any]], old: Any, new: Any) -> dict[str, list[Any]]:
+    """The lists with `new` in the position of `old`, and nothing in them twice."""
+    return {
+        name: list({id(x): x for x in (new if item is old else item for item in items)}.values())
+        for name, items in tracked.items()
+    }

@@ -1,0 +1,148 @@
+"""Reading, writing and making variables."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerchive.frameworks import backends
+from kerchive.frameworks.base.objects import Objects
+from kerchive.snapshot import buffers, dtypes
+
+# Sees the shape of each variable before it is made, and may raise.
+Admit = Callable[[tuple[int, ...]], None]
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: str
+    # None where TensorFlow allows any size, or any rank.
+    shape: tuple[int | None, ...] | None
+
+
+def zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    if dtype == dtypes.STRING:
+        return np.full(shape, b"", object)
+    return buffers.untouched_zeros(shape, dtypes.NUMERIC[dtype])
+
+
+class Uninitialised:
+    """Variables that hold zeros, because their initialisers were not run."""
+
+    def __init__(self, variables: "Variables") -> None:
+        self._variables = variables
+        self._waiting: dict[Any, Callable[[], object]] = {}
+
+    def add(self, variable: Any, initialise: Callable[[], object]) -> None:
+        self._waiting[self._variables.key(variable)] = initialise
+
+    def discard(self, variable: Any) -> None:
+        self._waiting.pop(self._variables.key(variable), None)
+
+    def initialise_rest(self) -> None:
+        """Run the initialisers of what was not filled, such as Keras's global seed generator."""
+        while self._waiting:
+            self._waiting.popitem()[1]()
+
+
+class Variables:
+    """Works on the back ends' own variables. Keras 3 adds its `keras.Variable`."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+
+    def native(self, variable: Any) -> Any:
+        return variable
+
+    def key(self, variable: Any) -> Any:
+        """The same for a variable and for any wrapper around it."""
+        return id(variable)
+
+    def spec(self, variable: Any) -> Spec:
+        native = self.native(variable)
+        shape = None if getattr(native.shape, "rank", 0) is None else tuple(native.shape)
+        return Spec(self._objects.backend_of(native).dtype_of(native), shape)
+
+    def read(self, variable: Any) -> NDArray[Any]:
+        native = self.native(variable)
+        return self._objects.backend_of(native).to_numpy(native)
+
+    def read_between_steps(self, model: Any, variables: Mapping[int, Any]) -> list[NDArray[Any]]:
+        """Some of a model's `trainable_variables`, by index, without disturbing a running `fit`."""
+        return [self.read(variable) for variable in variables.values()]
+
+    def snapshot(self, variable: Any) -> NDArray[Any]:
+        """A value that later writes do not reach. Only PyTorch writes into shared memory."""
+        is_shared = self._objects.backend_of(self.native(variable)).name == "torch"
+        return np.array(self.read(variable)) if is_shared else self.read(variable)
+
+    def is_sharded(self, variable: Any) -> bool:
+        native = self.native(variable)
+        return self._objects.backend_of(native).is_sharded(native)
+
+    def placement(self, variable: Any) -> str:
+        native = self.native(variable)
+        return self._objects.backend_of(native).placement(native)
+
+    def replicas(self, variable: Any) -> NDArray[Any] | None:
+        native = self.native(variable)
+        return self._objects.backend_of(native).replicas(native)
+
+    def combined(self, variable: Any, replicas: NDArray[Any]) -> NDArray[Any]:
+        native = self.native(variable)
+        return self._objects.backend_of(native).combined(native, replicas)
+
+    def write_replicas(self, variable: Any, replicas: NDArray[Any]) -> None:
+        native = self.native(variable)
+        self._objects.backend_of(native).assign_replicas(native, replicas)
+
+    def holding(self, variable: Any) -> Callable[[], object]:
+        """A function that gives the variable its present value again."""
+        native = self.native(variable)
+        return self._objects.backend_of(native).holding(native)
+
+    def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
+        self._objects.backend_of(variable).assign(variable, array, adopt=adopt)
+
+    def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
+        for variable, array in pairs:
+            self.write(variable, array, adopt=adopt)
+
+    def is_trainable(self, variable: Any) -> bool:
+        return self._objects.backend_of(variable).is_trainable(variable)
+
+    def set_trainable(self, variable: Any, trainable: bool) -> None:
+        """Native variables got the flag when they were made, and keep it."""
+
+    def is_seed(self, variable: Any) -> bool:
+        """Whether the bits are a seed, whose integer type differs between back ends."""
+        return False
+
+    def options(self, variable: Any) -> dict[str, Any]:
+        backend = self._objects.backend_of(variable)
+        return {"library": backend.name, **backend.variable_options(variable)}
+
+    def create(self, shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Any:
+        return backends.named(options["library"]).new_variable(zeros(shape, dtype), options)
+
+    def from_tensor(self, tensor: Any) -> tuple[NDArray[Any], Any] | None:
+        """A constant's value and its kind of `Array`; None for one left over from tracing."""
+        backend = self._objects.backend_of(tensor)
+        if backend.is_symbolic(tensor):
+            return None
+        key_data = backend.key_data(tensor)
+        return (backend.to_numpy(tensor), "tensor") if key_data is None else (key_data, "jax_key")
+
+    def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
+        if kind == "jax_key":
+            return backends.named("jax").makers["jax.key"](array)
+        backend = backends.named("tensorflow") if array.dtype == object else self._objects.backend
+        return backend.to_tensor(array)
+
+    @contextlib.contextmanager
+    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
+        """On this thread, new variables hold zeros that cost neither time nor memory."""
+        raise NotImplementedError

@@ -1,0 +1,43 @@
+"""What Keras's own callbacks keep, and where."""
+
+import contextlib
+from typing import Any
+
+from kerchive.introspection.assignments import Assignments
+
+_HOOKS = [
+    f"on_{part}_{moment}"
+    for part in ("train", "epoch", "batch", "train_batch")
+    for moment in ("begin", "end")
+]
+# All else on them is a setting, or is worked out again from the settings.
+PROGRESS = frozenset(
+    {
+        *("best", "best_epoch", "best_weights", "wait", "stopped_epoch", "cooldown_counter"),
+        *("epochs_since_last_save", "_batches_seen_since_last_saving", "_last_batch_seen"),
+        *("_current_epoch", "history", "epoch", "_global_train_batch", "_global_test_batch"),
+        "_ema_weights_in_model",
+    }
+)
+
+
+def prepare(callback: Any) -> None:
+    """Some releases set `best` when they first work out which way a metric improves."""
+    if getattr(callback, "monitor_op", ...) is None:
+        with contextlib.suppress(AttributeError, ValueError):
+            callback._set_monitor_op()
+
+
+def sets_rate(code: Assignments) -> bool:
+    """Whether the methods of a user's callback give the optimizer a learning rate."""
+    mentioned, rates = code.mentioned_from(_HOOKS), {"learning_rate", "lr"}
+    has_setter = bool(mentioned & rates and mentioned & {"assign", "set_value"})
+    return "optimizer" in mentioned and (has_setter or bool(code.assigned_from(_HOOKS) & rates))
+
+
+def steers_training(keras: Any, callback: Any) -> bool:
+    """Whether it is one of Keras's callbacks whose settings decide how training goes."""
+    calls = keras.callbacks
+    return isinstance(
+        callback, calls.EarlyStopping | calls.ReduceLROnPlateau | calls.LearningRateScheduler
+    )

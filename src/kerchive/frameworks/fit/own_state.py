@@ -1,0 +1,66 @@
+"""What a user's data source keeps for itself: counters, generators and the order of its samples."""
+
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+from kerchive.frameworks.fit import randomness, released_sources
+from kerchive.frameworks.fit.schema import ObjectState, Path, SourceState
+
+
+class Tracks(Protocol):
+    """Finds that state. `capture.tracking.Tracker` is the one there is."""
+
+    root: Any
+
+    def state(self) -> ObjectState: ...
+
+    def put(self, state: ObjectState, *, leaving: Collection[Path] = ()) -> list[Path]: ...
+
+    def changes_on(self, action: Callable[[], object]) -> bool: ...
+
+    def label(self, path: Path) -> str: ...
+
+
+def is_loader(source: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(source, torch.utils.data.DataLoader))
+
+
+def has_own_state(source: Any) -> bool:
+    """Whether it is a PyDataset, a Sequence or a DataLoader."""
+    return hasattr(source, "on_epoch_end") or is_loader(source)
+
+
+class OwnState:
+    """The state of one such source."""
+
+    def __init__(self, tracker: Tracks) -> None:
+        self._tracker = tracker
+        self.name = type(tracker.root).__name__
+        # The places that the script now gives other values, which a checkpoint must not replace.
+        self.edited: set[Path] = set()
+
+    def get(self) -> ObjectState:
+        return self._tracker.state()
+
+    def put(self, stored: SourceState | None) -> list[str]:
+        """Returns why the source is not what it was."""
+        if stored is None:
+            return []
+        if isinstance(stored, list):
+            names = released_sources.put(self._tracker.root, stored)
+        else:
+            names = list(map(self._tracker.label, self._tracker.put(stored, leaving=self.edited)))
+        return [
+            f"{name} is not what it was; seed what makes or shuffles it, or give {self.name} "
+            "get_state and set_state"
+            for name in names[:1]
+        ]
+
+    def changes_on(self, action: Callable[[], object]) -> bool:
+        """Try `action`, and take back what it did to this state and to the global generators."""
+        before = randomness.of_data()
+        is_changed = self._tracker.changes_on(action) or before != randomness.of_data()
+        randomness.put_for_data(before)
+        return is_changed

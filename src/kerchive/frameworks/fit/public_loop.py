@@ -1,0 +1,92 @@
+"""A loop that is seen through a callback's public hooks alone, and so between epochs alone."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kerchive.frameworks.fit.loop import Listener, Loop
+from kerchive.frameworks.fit.own_state import OwnState
+from kerchive.frameworks.fit.schema import DataPosition, Position
+from kerchive.frameworks.framework import Framework
+
+_NO_LIMIT = 2**62
+
+
+class PublicLoop(Loop):
+    """It cannot move the loop's counter, so it counts for itself, and stops the loop in time."""
+
+    sees_steps = False
+
+    def __init__(self, fw: Framework, model: Any, params: dict[str, Any]) -> None:
+        self._fw, self.model = fw, model
+        self._steps: int = params.get("steps") or 1
+        self._epoch = self.initial_epoch = 0
+        self._undo: list[Callable[[], object]] = []
+        self.epochs = params.get("epochs") or _NO_LIMIT
+        self.validates = True
+        self.data, self.options, self.workers = {}, {}, None
+        self.reasons = [
+            "the loop is not one that kerchive knows, so its epoch numbers, its data and its other "
+            "callbacks start again; use Keras's own fit, or kerchive.Run"
+        ]
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return []
+
+    @property
+    def steps_in_epoch(self) -> int:
+        return self._steps
+
+    def is_running(self) -> bool:
+        # With no step boundary in sight, SIGTERM is better left alone than held for an epoch.
+        return False
+
+    def is_waiting_for_data(self) -> bool:
+        return False
+
+    def when_gone(self, action: Callable[[], object]) -> None:
+        action()
+
+    def attach(self, listener: Listener) -> None:
+        self._listener = listener
+        self._guarded(listener.training_began)
+
+    def install(self, states: Mapping[str, OwnState]) -> None:
+        pass
+
+    def detach(self) -> None:
+        pass
+
+    def settle(self) -> None:
+        pass
+
+    def build(self) -> None:
+        pass
+
+    def data_position(self) -> DataPosition:
+        return DataPosition()
+
+    def go_to(self, position: Position) -> None:
+        self._epoch, position.batch = position.epoch, 0
+        self._listener.positioned()
+        if self._epoch >= self.epochs:
+            # Keras trains a step before it looks at `stop_training`, so that step is taken back.
+            self.model.stop_training = True
+            slots = getattr(self.model.optimizer, "variables", [])
+            variables = [*self.model.variables, *(slots() if callable(slots) else slots)]
+            values = [(v, self._fw.variables.read(v).copy()) for v in variables]
+            self._undo = [lambda: self._fw.variables.write_all(values, adopt=False)]
+
+    def end_epoch(self, logs: dict[str, Any]) -> None:
+        if self._undo:
+            return
+        self._guarded(self._listener.step_ended, self._steps, logs)
+        self._guarded(self._listener.epoch_ended, self._epoch, logs)
+        self._epoch += 1
+        if self._epoch >= self.epochs:
+            self.model.stop_training = True
+
+    def end_training(self) -> None:
+        for undo in self._undo:
+            undo()
+        self._guarded(self._listener.training_ended)

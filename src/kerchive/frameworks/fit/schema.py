@@ -1,0 +1,123 @@
+"""Where a `fit` is, as a checkpoint stores it. Files hold these names, so they never change."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from kerchive.display import printable
+from kerchive.errors import FormatError
+
+Record = TypeVar("Record", bound=Struct)
+# The names and keys that lead from an object to a place under it.
+Path = tuple[Any, ...]
+
+
+class ObjectState(Struct):
+    """What has changed under a model, a data source or a callback since training began."""
+
+    values: dict[Path, Any] = {}
+    # Places that were not there at first.
+    added: list[Path] = []
+    # Containers and arrays that are still the first ones, which others may share.
+    in_place: list[Path] = []
+    # Lists of indices, whose values are stored as arrays.
+    lists: list[Path] = []
+    # Places whose values are what a getter gave, as for a random generator.
+    cells: list[Path] = []
+    # Places that now hold the object that another place had at first.
+    moved: dict[Path, Path] = {}
+    # Places whose content cannot be stored. Each must come back to this digest by other means.
+    digests: dict[Path, str] = {}
+    # False if only the object's own attributes were looked at.
+    is_complete: bool = True
+
+
+# A list is the form of the first release, which `released_sources` reads.
+SourceState = ObjectState | list[dict[str, Any]]
+
+
+class Moment(Struct):
+    """What decided the order of a pass over the data, as that pass was made or begun."""
+
+    # The number of passes that Keras's adapter has counted, if it seeds its shuffles by that.
+    epoch: int | None
+    random: dict[str, bytes]
+    own: SourceState | None = None
+
+
+class SequenceState(Struct):
+    """A PyDataset or a Sequence."""
+
+    # The calls of its epoch hooks, in MessagePack.
+    calls: bytes
+    own: SourceState
+
+
+class Passes(Struct):
+    """Keras 3's passes over the training data."""
+
+    # An array of the batches taken in each.
+    passes: Any
+    epoch: int | None
+    opened: Moment | None
+    begun: Moment | None
+    seeds: list[int] = []
+    calls: bytes = b""
+    own: SourceState | None = None
+
+
+class DataPosition(Struct):
+    """Where the data sources stand. With no `shape`, nothing is known of that."""
+
+    shape: str = ""
+    # The batches in an epoch, if known. Keras 2 counts them in a NumPy integer.
+    length: Any = None
+    evaluations: int = 0
+    validation: SourceState | None = None
+    validation_seeds: list[int] = field(default=[], name="validation seeds")
+    # Keras 3.
+    source: Passes | None = None
+    is_open: bool = field(default=False, name="is open")
+    # Keras 2. `taken` is an array of the batches in each epoch, and `begun` Python's generator.
+    first_epoch: int = field(default=0, name="first epoch")
+    taken: Any = None
+    begun: bytes = b""
+    counter: int = 0
+    seeds: list[int] = []
+    sequence: SequenceState | None = None
+
+
+class Position(Struct):
+    """Where training stands."""
+
+    # Batches trained in all.
+    step: int = 0
+    # The epoch under way, or else the next one.
+    epoch: int = 0
+    # Batches done in that epoch; 0 between epochs.
+    batch: int = 0
+    # The last step's logs, which Keras needs in order to end an epoch.
+    logs: Any = {}
+    data: DataPosition = field(default_factory=DataPosition)
+
+    def is_past(self, epochs: int) -> bool:
+        """Whether training has gone further than a `fit` of so many epochs goes."""
+        return (self.epoch, self.batch) > (epochs, 0)
+
+
+def as_data(value: Any) -> Any:
+    """A record as plain data. Unlike msgspec's own conversion, this leaves arrays as they are."""
+    if isinstance(value, Struct):
+        names = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
+        return {name: as_data(item) for name, item in names}
+    if type(value) is list and any(isinstance(item, Struct) for item in value):
+        return [as_data(item) for item in value]
+    return value
+
+
+def from_data(data: Any, kind: type[Record]) -> Record:
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        raise FormatError(f"Its training state has another form: {printable(error)}.") from error

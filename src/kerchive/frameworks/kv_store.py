@@ -1,0 +1,109 @@
+"""The key-value store that each framework runs for its workers, found without importing any."""
+
+import base64
+import sys
+import time
+from typing import Any
+
+
+class KeyValueStore:
+    """Unlike a collective, it can time out, and any thread may use it."""
+
+    rank: int
+    size: int
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+
+    def put(self, key: str, value: bytes) -> None:
+        raise NotImplementedError
+
+    def get(self, key: str) -> bytes | None:
+        """None if the key is not there after a short wait."""
+        raise NotImplementedError
+
+    def delete(self, key: str) -> None:
+        raise NotImplementedError
+
+
+class _JaxStore(KeyValueStore):
+    def __init__(self, state: Any) -> None:
+        super().__init__(state.client)
+        self.rank, self.size = state.process_id, state.num_processes
+
+    def put(self, key: str, value: bytes) -> None:
+        self.client.key_value_set_bytes(key, value)
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return bytes(self.client.blocking_key_value_get_bytes(key, 500))
+        except Exception as error:
+            if "DEADLINE_EXCEEDED" in str(error):
+                return None
+            raise
+
+    def delete(self, key: str) -> None:
+        self.client.key_value_delete(key)
+
+
+class _TorchStore(KeyValueStore):
+    def __init__(self, distributed: Any) -> None:
+        super().__init__(distributed.distributed_c10d._get_default_store())
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+
+    def put(self, key: str, value: bytes) -> None:
+        self.client.set(key, value)
+
+    def get(self, key: str) -> bytes | None:
+        # Its own wait would lock other threads out of the connection.
+        for doubling in range(9):
+            if self.client.check([key]):
+                return bytes(self.client.get(key))
+            time.sleep(1e-4 * 2**doubling)
+        return None
+
+    def delete(self, key: str) -> None:
+        self.client.delete_key(key)
+
+
+class _TensorFlowStore(KeyValueStore):
+    def __init__(self, context: Any) -> None:
+        super().__init__(context)
+        server = context._collective_ops_server_def
+        tasks = sorted(
+            (job.name != "chief", index)
+            for job in server.cluster.job
+            if job.name in ("chief", "worker")
+            for index in job.tasks
+        )
+        is_worker = server.job_name in ("chief", "worker")
+        self.rank = tasks.index((server.job_name != "chief", server.task_index)) if is_worker else 0
+        self.size = len(tasks) if is_worker else 1
+
+    def put(self, key: str, value: bytes) -> None:
+        self.client.set_config_key_value(key, base64.b64encode(value).decode())
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return base64.b64decode(self.client.get_config_key_value(key, 500))
+        except sys.modules["tensorflow"].errors.DeadlineExceededError:
+            return None
+
+    def delete(self, key: str) -> None:
+        self.client.delete_config_key_value(key)
+
+
+def detect() -> KeyValueStore | None:
+    """The board of the cluster that this process has joined, if it has other members."""
+    boards: list[KeyValueStore] = []
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state is not None and state.client is not None:
+        boards.append(_JaxStore(state))
+    torch = sys.modules.get("torch.distributed")
+    if torch is not None and torch.is_available() and torch.is_initialized():
+        boards.append(_TorchStore(torch))
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    context = eager and eager.context_safe()
+    if context and context._collective_ops_server_def is not None:
+        boards.append(_TensorFlowStore(context))
+    return next((board for board in boards if board.size > 1), None)

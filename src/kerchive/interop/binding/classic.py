@@ -1,0 +1,130 @@
+"""The classic layout: a group for each layer, with a list of its weights."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kerchive.display import printable
+from kerchive.errors import UsageError
+from kerchive.formats.keras import layouts
+from kerchive.formats.keras.layouts import TargetVariable, WeightSource
+from kerchive.formats.keras.stored import NamedArray
+from kerchive.frameworks.kinds import Role
+from kerchive.interop.binding.binder import Binder
+from kerchive.snapshot import paths
+
+# A nested model that had been compiled lists its metrics' totals too.
+_OF_METRICS = (
+    "total",
+    "count",
+    "true_positives",
+    "false_positives",
+    "true_negatives",
+    "false_negatives",
+)
+
+
+class Placed(NamedTuple):
+    weights: list[NamedArray]
+    sources: list[WeightSource]
+
+
+def _stem(name: str) -> str:
+    letters = re.sub(r"_\d+$", "", name).replace("_", "").lower()
+    return letters.replace("convolution", "conv").removeprefix("cudnn")
+
+
+def _pair_up(
+    binder: Binder, names: list[str], layers: list[Any], rename: Mapping[str, str]
+) -> dict[str, Any]:
+    """By the names that the user gave, and the rest by their order."""
+    by_name = {layer.name: layer for layer in layers}
+    found: dict[str, Any] = {}
+    for stored, live in rename.items():
+        if stored not in binder.stored.optimizers and (stored not in names or live not in by_name):
+            raise UsageError(
+                f"For this format, rename= maps a layer of the file to a layer of the model, and "
+                f"not {printable(stored)!r} to {printable(live)!r}. The file has: "
+                f"{printable(', '.join(names), 600)}."
+            )
+        found |= {stored: by_name[live]} if stored in names else {}
+    for name in names:
+        layer = by_name.get(name, by_name.get(re.sub(r"[/.]", "_", name)))
+        is_free = layer is not None and not any(layer is taken for taken in found.values())
+        if name not in found and is_free and not binder.fw.graphs.has_generated_name(layer):
+            found[name] = layer
+    rest = [name for name in names if name not in found]
+    taken = set(map(id, found.values()))
+    free = [layer for layer in layers if id(layer) not in taken]
+    if len(rest) == len(free):
+        return found | dict(zip(rest, free, strict=True))
+    for name in rest:
+        like = [
+            x
+            for x in free
+            if binder.fw.graphs.has_generated_name(x) and _stem(x.name) == _stem(name)
+        ]
+        if like:
+            found[name] = like[0]
+            free = [layer for layer in free if layer is not like[0]]
+    return found
+
+
+def _slots(binder: Binder, layer: Any, variables: list[Any]) -> list[TargetVariable]:
+    fw, slots = binder.fw, []
+    trained = set(map(binder.path_of, layer.trainable_weights))
+    for variable in binder.variables_of(variables):
+        place = binder.walk.find(variable)
+        assert place is not None
+        owner = next(p.obj for p in place.lineage() if p.role is Role.LAYER)
+        base = fw.objects.facts(type(owner)).base or type(owner)
+        slots.append(
+            TargetVariable(
+                place.path,
+                getattr(variable, "path", variable.name),
+                fw.variables.spec(variable).shape or (),
+                place.path in trained,
+                base.__name__,
+                getattr(owner, "data_format", None) == "channels_first",
+            )
+        )
+    return slots
+
+
+def _fill(
+    binder: Binder, layer: Any, variables: list[Any], weights: list[NamedArray], name: str
+) -> Placed:
+    slots = _slots(binder, layer, variables)
+    if len(weights) > len(slots):
+        roles = {slot.role for slot in slots}
+        totals = set(_OF_METRICS) - roles
+        weights = [weight for weight in weights if layouts.role_of(weight.name) not in totals]
+    sources = layouts.sources(slots, weights, binder.stored, is_frozen_alike=binder.is_loading)
+    arrays, by_path = [w.array for w in weights], {binder.path_of(v): v for v in variables}
+    for source in sources:
+        binder.put(by_path[source.slot.path], layouts.made(source, arrays))
+    used = {index for source in sources for index in source.indices}
+    binder.leave_over(paths.escape(name), (w for n, w in enumerate(weights) if n not in used))
+    return Placed(weights, sources)
+
+
+def bind(
+    binder: Binder, model: Any, known: Mapping[str, Any] | None, rename: Mapping[str, str]
+) -> list[Placed]:
+    """Returns each group's weights and where they went, in the file's order."""
+    stored = binder.stored
+    groups = {name: weights for name, weights in (stored.groups or {}).items() if weights}
+    if known is None or not groups.keys() <= known.keys():
+        layers = [layer for layer in getattr(model, "layers", [model]) if layer.weights]
+        known = _pair_up(binder, list(groups), layers, rename)
+    placed = []
+    for name, weights in groups.items():
+        if name in known:
+            placed.append(_fill(binder, known[name], known[name].weights, weights, name))
+        else:
+            binder.leave_over(paths.escape(name), weights)
+    if stored.own:
+        own = binder.fw.objects.tracked(model)
+        variables = own["trainable"] + own["non_trainable"]
+        placed.append(_fill(binder, model, variables, stored.own, "top_level_model_weights"))
+    return placed

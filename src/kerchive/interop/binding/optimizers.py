@@ -1,0 +1,200 @@
+"""An old optimizer's state, which files list by position alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerchive.capture.state import slots
+from kerchive.capture.state.walk import Walk
+from kerchive.formats.keras import optimizers as tables
+from kerchive.formats.keras.config import compiling
+from kerchive.formats.keras.stored import NamedArray, WeightTree
+from kerchive.frameworks.kinds import Role
+from kerchive.interop.binding.binder import Binder
+from kerchive.snapshot import paths
+from kerchive.snapshot.manifest import OptimizerInfo
+
+if TYPE_CHECKING:
+    from kerchive.interop.binding.classic import Placed
+
+Arrays = list[NDArray[Any]]
+# The variables' paths, their stored shapes, and what turns a slot's stored arrays into theirs.
+Order = tuple[Sequence[str | None] | None, list[tuple[Any, ...]] | None, Callable[[Arrays], Arrays]]
+
+_TWIN = "@twin"
+# What the optimizer has from its config, or starts anew.
+_SETTINGS = {"learning_rate", "current_learning_rate", "hyper", "u_product", "m_cache"}
+_SETTINGS |= {"step_counter", "dynamic_scale", "loss_scale", "iterations"}
+
+
+def leave_over(binder: Binder, path: str, weights: list[NamedArray], what: str = "") -> None:
+    if weights and (what or not binder.is_loading):
+        binder.state.optimizers[path] = OptimizerInfo(what or "Optimizer")
+        binder.leave_over(path, weights)
+
+
+def _model_of(binder: Binder, optimizer: Any) -> Any:
+    place = binder.walk.find(optimizer)
+    model: Any = place.parent.obj if place and place.parent else None
+    return model if binder.fw.objects.is_model(model) and model.optimizer is optimizer else None
+
+
+def _by_twin(binder: Binder, optimizer: Any, arrays: Arrays) -> bool:
+    """Keras 3 lists an optimizer's variables as it makes them, so a new one shows the order."""
+    fw, path, model = binder.fw, binder.path_of(optimizer), _model_of(binder, optimizer)
+    twin = type(optimizer).from_config(optimizer.get_config())
+    if len(twin.variables) != len(arrays):
+        if model is None:
+            return False
+        fw.optimizers.build(twin, list(model.trainable_variables))
+    if [tuple(v.shape) for v in twin.variables] != [array.shape for array in arrays]:
+        return False
+    walk = Walk(fw).visit(binder.roots).visit({_TWIN: twin})
+
+    def moved(found: str | None) -> Any:
+        return found and path + found.removeprefix(_TWIN)
+
+    for place in walk.having(Role.OPTIMIZER):
+        if place.path.startswith(_TWIN):
+            info = binder.state.optimizers[moved(place.path)] = slots.describe(walk, place)
+            info.slots = {name: list(map(moved, found)) for name, found in info.slots.items()}
+    for variable, array in zip(twin.variables, arrays, strict=True):
+        binder.put_at(moved(getattr(walk.find(variable), "path", None)), array)
+    return True
+
+
+def _live_order(binder: Binder, optimizer: Any) -> Order:
+    if (model := _model_of(binder, optimizer)) is None:
+        return None, None, list
+    variables = binder.variables_of(model.trainable_variables)
+    return list(map(binder.path_of, variables)), [tuple(v.shape) for v in variables], list
+
+
+def _stored_order(placed: "list[Placed]", *, frozen_too: bool, by_name: bool) -> Order:
+    sources, seen = [], set()
+    members: list[tuple[int, int, NamedArray]] = []
+    for number, (weights, found) in enumerate(placed):
+        for source in found:
+            slot = source.slot
+            if slot.path not in seen and (slot.is_trainable or (frozen_too and slot.could_train)):
+                seen.add(slot.path)
+                sources.append((number, source))
+                members += ((number, index, weights[index]) for index in source.indices)
+    members.sort(key=lambda member: member[2].name if by_name else member[:2])
+
+    def convert(arrays: Arrays) -> Arrays:
+        at = {member[:2]: array for member, array in zip(members, arrays, strict=True)}
+        return [s.convert([at[number, index] for index in s.indices]) for number, s in sources]
+
+    return [s.slot.path for _, s in sources], [m[2].array.shape for m in members], convert
+
+
+def _by_table(
+    binder: Binder, optimizer: Any, arrays: Arrays, orders: list[Order], *, is_new: bool
+) -> bool:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    cls, config, path = type(inner).__name__, inner.get_config(), binder.path_of(inner)
+    for variables, shapes, convert in orders if tables.is_known(cls) else ():
+        split = tables.split(cls, config, arrays, (shapes and len(shapes)) or None, is_new=is_new)
+        if split is None:
+            continue
+        found = ([array.shape for array in slot] for slot in split.slots.values())
+        if shapes is not None and cls != "Adafactor" and any(own != shapes for own in found):
+            continue
+        info = binder.state.optimizers[path] = OptimizerInfo(cls)
+        old_names = tables.slot_names(cls, config) if hasattr(inner, "_hyper") else {}
+        for name, stored in split.slots.items():
+            name, converted = old_names.get(name, name), convert(stored)
+            info.variables = list(variables or [None] * len(converted))
+            info.slots[name] = [
+                f"{path}/{name}/{v or f'#{n}'}" for n, v in enumerate(info.variables)
+            ]
+            for slot_path, array in zip(info.slots[name], converted, strict=True):
+                binder.put_at(slot_path or "", array)
+        if split.iterations is not None:
+            binder.put_at(f"{path}/iterations", split.iterations)
+        if cls == "Nadam" and split.slots and binder.fw.name == "keras3":
+            steps = np.arange(1, min(int(split.iterations or 0), 10_000) + 1)
+            product = np.prod(config["beta_1"] * (1 - 0.5 * 0.96**steps))
+            binder.put_at(f"{path}/u_product", np.asarray(product, "float32"))
+        if inner is not optimizer:
+            outer = OptimizerInfo(type(optimizer).__name__, info.variables)
+            binder.state.optimizers[binder.path_of(optimizer)] = outer
+        owners = {path, binder.path_of(optimizer)}
+        binder.unstored.update(f"{owner}/{name}" for owner in owners for name in _SETTINGS)
+        return True
+    return False
+
+
+def _bind(
+    binder: Binder, optimizer: Any, weights: list[NamedArray], orders: list[Order], is_new: bool
+) -> None:
+    arrays = [weight.array for weight in weights]
+    has_rate = is_new and len(arrays) > 1 and not arrays[1].ndim
+    is_keras3 = binder.stored.version >= (3,) or (binder.stored.keras == "" and has_rate)
+    if not arrays or (
+        is_keras3 and binder.fw.name == "keras3" and _by_twin(binder, optimizer, arrays)
+    ):
+        return
+    rate = [arrays.pop(1)] if is_keras3 and has_rate else []
+    if _by_table(binder, optimizer, arrays, orders, is_new=is_new):
+        for found in rate:
+            binder.put_at(f"{binder.path_of(optimizer)}/learning_rate", found)
+    else:
+        what = f"list of {len(weights)} arrays that belongs to another optimizer or other variables"
+        leave_over(binder, binder.path_of(optimizer), weights, what)
+
+
+def _stored_class(binder: Binder) -> tuple[str | None, dict[str, Any] | None]:
+    found = binder.stored.optimizer
+    return (None, None) if found is None or "LossScale" in found[0] else found
+
+
+def _is_other(binder: Binder, optimizer: Any, cls: str | None, weights: list[NamedArray]) -> bool:
+    if cls in (None, type(getattr(optimizer, "inner_optimizer", optimizer)).__name__):
+        return False
+    leave_over(binder, binder.path_of(optimizer), weights, cls or "")
+    return True
+
+
+def bind_tree(binder: Binder, optimizer: Any, tree: WeightTree) -> None:
+    if not tree.variables and (inner := tree.children.get("_optimizer")):
+        tree = inner
+    weights = [NamedArray(str(number), array) for number, array in enumerate(tree.in_order())]
+    is_own = binder.path_of(optimizer) == paths.OPTIMIZER
+    cls, config = _stored_class(binder) if is_own else (None, None)
+    if not _is_other(binder, optimizer, cls, weights):
+        is_new = config is None or not compiling.is_of_old_kind(config)
+        _bind(binder, optimizer, weights, [_live_order(binder, optimizer)], is_new)
+
+
+def bind_classic(binder: Binder, placed: "list[Placed]", rename: Mapping[str, str]) -> None:
+    """A file's optimizers go to the live ones in order, or where `rename` sends them."""
+    found = [
+        p
+        for p in binder.walk.having(Role.OPTIMIZER)
+        if p.parent is None or p.parent.role is not Role.OPTIMIZER
+    ]
+    live = {
+        place.path: place.obj for place in sorted(found, key=lambda p: p.path != paths.OPTIMIZER)
+    }
+    free = [path for path in live if path not in rename.values()]
+    for name, weights in binder.stored.optimizers.items():
+        path = rename.get(name) or (free.pop(0) if free else "")
+        if path not in live:
+            leave_over(binder, paths.escape(name), weights)
+            continue
+        orders = [_live_order(binder, live[path])]
+        if placed and path == paths.OPTIMIZER:
+            # The first releases sorted the variables by name. Layers may have been frozen since.
+            is_sorted = binder.stored.version < (2,) and not binder.stored.is_theano
+            orders[:0] = [
+                _stored_order(placed, frozen_too=frozen_too, by_name=by_name)
+                for frozen_too in (False, True)
+                for by_name in (is_sorted, not is_sorted)
+            ]
+        cls = _stored_class(binder)[0] or tables.class_in(weights)
+        if not _is_other(binder, live[path], cls, weights):
+            _bind(binder, live[path], weights, orders, tables.is_of_new_kind(weights))

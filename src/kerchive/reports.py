@@ -1,0 +1,192 @@
+"""What `save`, `restore`, `verify` and `diff` return."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from kerchive import display
+from kerchive.display import printable, size, table
+from kerchive.formats.statistics import TensorChange
+from kerchive.snapshot.manifest import TensorInfo
+
+StockSupport = Literal["model", "weights"] | None
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    target: str
+    tensors: int
+    nbytes: int
+    seconds: float
+    # What stock Keras can open: the whole "model", only its "weights", or nothing.
+    stock_view: StockSupport
+    # What was left out of the stock view, and random state that cannot be saved.
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        saved = f"Saved {self.tensors} tensors ({size(self.nbytes)}) to {self.target}"
+        return "\n".join([f"{saved} in {self.seconds:.2f} s.", *self.notes])
+
+    def _repr_html_(self) -> str:
+        facts = {"Tensors": self.tensors, "Size": size(self.nbytes)}
+        facts |= {
+            "Seconds": f"{self.seconds:.2f}",
+            "Stock Keras opens": self.stock_view or "nothing",
+        }
+        rows = [*facts.items(), *(("Note", note) for note in self.notes)]
+        return display.html_table(f"Saved to {self.target}", (), rows)
+
+
+@dataclass(frozen=True)
+class RestoreReport:
+    source: str
+    # Paths in the model that were filled.
+    restored: tuple[str, ...]
+    # Paths in the model that were left as they were, and paths in the file that were not used.
+    missing: tuple[str, ...]
+    unused: tuple[str, ...]
+    # Paths that both have, but which do not fit, with the reasons.
+    mismatched: dict[str, str]
+    # Paths in the file that an optimizer will take when it is first given its variables.
+    deferred: tuple[str, ...]
+    # Plain attributes that differ from the stored ones, and were left as they are.
+    other_settings: tuple[str, ...]
+    # The entries of `state=` that were asked for and are plain data.
+    state: dict[str, Any] = field(repr=False)
+    metadata: Any = field(repr=False)
+    # The step, if a run saved the file.
+    step: int | None = None
+    # Why training will not go on bit for bit, such as another number of workers.
+    notes: tuple[str, ...] = ()
+
+    def _left_out(self) -> dict[str, str]:
+        return {
+            **dict.fromkeys(self.missing, "left as it was"),
+            **dict.fromkeys(self.unused, "in the file, but not used"),
+            **self.mismatched,
+            **dict.fromkeys(self.other_settings, "differs from the stored setting, and was kept"),
+        }
+
+    def _repr_html_(self) -> str:
+        rows = [*self._left_out().items(), *(("Not exact", note) for note in self.notes)]
+        return display.html_table(str(self).partition("\n")[0], ("Left out", "Why"), rows)
+
+    def __str__(self) -> str:
+        left_out = self._left_out()
+        lines = [f"Restored {len(self.restored)} tensors from {self.source}."]
+        if self.deferred:
+            lines.append(f"{len(self.deferred)} more follow when the optimizer is built.")
+        if left_out:
+            lines += ("Left out:", table(left_out))
+        lines += (f"Not exact: {note}." for note in self.notes)
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One checkpoint of a run. `load`, `restore`, `open` and `verify` take it as their source."""
+
+    step: int
+    epoch: int | None
+    metrics: dict[str, float]
+    time: datetime
+    nbytes: int
+    name: str
+    url: str = field(repr=False)
+    storage_options: Mapping[str, Any] | None = field(repr=False, compare=False)
+    # The metric by which its run kept the best, and the mode.
+    best_by: tuple[str, Literal["auto", "min", "max"]] | None = field(default=None, repr=False)
+
+
+def metric_names(checkpoints: Iterable[Saved]) -> list[str]:
+    return list({name: None for saved in checkpoints for name in saved.metrics})
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    source: str
+    tensors: int
+    nbytes: int
+    files: int = 1
+    # What the format has no checksums for.
+    unchecked: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        checked = f"{self.files} files, " * (self.files != 1)
+        checked += f"{self.tensors} tensors, {size(self.nbytes)}"
+        verdict = "can be read" if self.unchecked else "is whole"
+        limits = "".join(f" Not checked: {what}." for what in self.unchecked)
+        return f"{printable(self.source, 400)} {verdict}: {checked}.{limits}"
+
+    def _repr_html_(self) -> str:
+        rows = [("Files", self.files), ("Tensors", self.tensors), ("Size", size(self.nbytes))]
+        unchecked = (("Not checked", what) for what in self.unchecked)
+        verdict = "can be read" if self.unchecked else "is whole"
+        return display.html_table(f"{self.source} {verdict}", (), [*rows, *unchecked])
+
+
+def _described(info: TensorInfo) -> str:
+    return f"{info.dtype} {info.shape}"
+
+
+def _explained(change: TensorChange) -> str:
+    before, after = _described(change.before), _described(change.after)
+    parts = [f"was {before}, is {after}"] * (before != after)
+    if change.elements is not None:
+        parts.append(f"{change.elements:,} of {math.prod(change.after.shape):,} differ")
+    if change.largest is not None:
+        parts.append(
+            "NaN among them" if math.isnan(change.largest) else f"by up to {change.largest:.3g}"
+        )
+    return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    """False if the files hold the same."""
+
+    a: str
+    b: str
+    architecture: tuple[str, ...]
+    # Tensors, by path. `renamed` has those with the same values under another path.
+    added: dict[str, TensorInfo]
+    removed: dict[str, TensorInfo]
+    renamed: dict[str, str]
+    changed: dict[str, TensorChange]
+    # The paths of plain data that differs, such as "@metadata".
+    values: tuple[str, ...]
+    unchanged: int
+
+    def __bool__(self) -> bool:
+        return bool(self.architecture or self.rows())
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """What happened, to which path, and the details."""
+        return [
+            *(("removed", path, _described(info)) for path, info in self.removed.items()),
+            *(("added", path, _described(info)) for path, info in self.added.items()),
+            *(("renamed", path, f"is now {other}") for path, other in self.renamed.items()),
+            *(("changed", path, _explained(change)) for path, change in self.changed.items()),
+            *(("changed", path, "plain data") for path in self.values),
+        ]
+
+    def summary(self) -> str:
+        if not self:
+            return f"No differences in {self.unchanged:,} tensors."
+        kinds = "changed", "added", "removed", "renamed"
+        counts = [f"{len(getattr(self, k)):,} {k}" for k in kinds if getattr(self, k)]
+        gaps = [change.largest for change in self.changed.values() if change.largest is not None]
+        gaps = [gap for gap in gaps if not math.isnan(gap)]
+        largest = f" The largest difference is {max(gaps):.3g}." if gaps else ""
+        return f"Tensors: {', '.join([*counts, f'{self.unchanged:,} unchanged'])}.{largest}"
+
+    def __str__(self) -> str:
+        lines = [printable(change, 800) for change in self.architecture]
+        rows = {f"{kind} {path}": details for kind, path, details in self.rows()}
+        return "\n".join([*lines, *([table(rows)] if rows else []), self.summary()])
+
+    def _repr_html_(self) -> str:
+        rows = [*(("layers", *change.split(": ", 1)) for change in self.architecture), *self.rows()]
+        return display.html_table(self.summary(), ("TensorChange", "Path", "Details"), rows)

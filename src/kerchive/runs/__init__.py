@@ -1,0 +1,1 @@
+"""A folder of checkpoints: naming, finding, committing and pruning them. No model is needed."""

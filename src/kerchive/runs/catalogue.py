@@ -1,0 +1,279 @@
+"""The checkpoints in a folder: finding, checking and removing them, with no model at hand."""
+
+import builtins
+import contextlib
+import functools
+import operator
+import typing
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from kerchive import display, locations
+from kerchive.display import on_one_line, printable, size, table
+from kerchive.distributed import ALONE, TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, worker_group
+from kerchive.errors import ChangedError, CheckpointWarning, CorruptError, NotFoundError, UsageError
+from kerchive.formats import registry
+from kerchive.formats.native import ArchiveFile, ModelFile
+from kerchive.reports import Saved, metric_names
+from kerchive.runs import naming, sources
+from kerchive.runs.commit import WentBack
+from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
+from kerchive.runs.retention import Keep, Mode, ranked
+from kerchive.saving import background
+
+Result = TypeVar("Result")
+
+DEFAULT_KEEP = Keep(last=3)
+
+
+class Catalogue:
+    """The part of a `Run` that needs no model."""
+
+    def __init__(
+        self,
+        url: Any,
+        *,
+        keep: Keep | None = DEFAULT_KEEP,
+        filename: str = naming.DEFAULT,
+        storage_options: Mapping[str, Any] | None = None,
+        cluster: ClusterChoice = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        if keep is not None and not isinstance(keep, Keep):
+            raise UsageError(f"keep= takes a Keep, such as Keep(last=3), but got {keep!r}.")
+        self.keep = keep
+        self.folder = locations.Folder(url, storage_options)
+        self.template = naming.FilenameTemplate(filename)
+        if filename.lower().endswith(tuple(registry.ENDINGS.values())):
+            raise UsageError(
+                f"A file named {printable(filename)} stands for a format that cannot resume "
+                "training. End the name in .h5."
+            )
+        if keep and (keep.best or keep.every) and not self.template.fields:
+            raise UsageError(
+                f"One file named {printable(filename)} holds the latest checkpoint alone. To keep "
+                'others too, put the step in the name, as in "checkpoint-{step}.h5".'
+            )
+        self._cluster, self._timeout = cluster, timeout
+        self.directory = RunDirectory(self.folder, self.template)
+        # Files whose headers are whole, but which a restore has had to pass over.
+        self._damaged: set[str] = set()
+        self._went_back: WentBack | None = None
+
+    def __repr__(self) -> str:
+        return f"<Run {self.folder.name}>"
+
+    def _repr_html_(self) -> str:
+        # Not `list`, for which the other workers would have to show the run too.
+        found = self._described(without_abandoned(self._reader().entries()))
+        names = metric_names(found)
+        rows = (
+            (s.step, f"{s.time:%Y-%m-%d %H:%M} UTC", size(s.nbytes), *(_shown(s, n) for n in names))
+            for s in sorted(found, key=lambda saved: -saved.step)
+        )
+        caption = f"{self.folder.name}: {len(found)} checkpoints"
+        return display.html_table(caption, ("Step", "Saved", "Size", *names), rows)
+
+    def team(self) -> WorkerGroup:
+        return worker_group(self._cluster, self._timeout)
+
+    def _reader(self) -> RunDirectory:
+        """A view of its own, since a write in the background may be using `directory`."""
+        return RunDirectory(self.folder, self.template)
+
+    def _kept(self, rule: Keep, entries: builtins.list[Entry]) -> set[str]:
+        """The names that stay. Neither an abandoned nor a diverged checkpoint displaces another."""
+        branch = without_abandoned(entries)
+        finite = [entry for entry in branch if entry.mark and not entry.mark.non_finite]
+        # Each is part of the one before, and as a rule all three are the same.
+        groups = {len(group): group for group in (entries, branch, finite)}.values()
+        return {saved.name for group in groups for saved in rule.select(self._described(group))}
+
+    def prune(self, keep: Keep | None = None, *, dry_run: bool = False) -> builtins.list[Saved]:
+        """Remove what `keep`, or the run's own rule, does not keep, and return those.
+
+        It first reads those that stay. A damaged one is left alone, and another takes its place.
+        """
+        rule, entries = keep or self.keep, self._entries()
+        listed = self._described(entries)
+        if rule is None or not listed:
+            return []
+        if rule.best and not ranked(listed, rule.monitor, rule.mode):
+            raise UsageError(f"No checkpoint has a value for {printable(rule.monitor)}.")
+
+        def remove() -> builtins.list[str]:
+            whole: set[str] = set()
+            problems: dict[str, str | None] = {}
+            while (
+                unread := self._kept(rule, [e for e in entries if e.name not in problems]) - whole
+            ):
+                for name in unread:
+                    if (problem := self._damage_in(name)) == "":
+                        whole.add(name)
+                    else:
+                        problems[name] = problem
+            if damaged := {name: problem for name, problem in sorted(problems.items()) if problem}:
+                message = f"Left damaged checkpoints as they are.\n{table(damaged)}"
+                warnings.warn(message, CheckpointWarning, stacklevel=5)
+            doomed = [s.name for s in listed if s.name not in whole and s.name not in problems]
+            if not dry_run:
+                for name in doomed:
+                    self.directory.delete(name)
+            return doomed
+
+        removed = self._ask_chief("prune", remove, list[str])
+        return [saved for saved in listed if saved.name in removed]
+
+    def _damage_in(self, name: str) -> str | None:
+        """What is wrong with a file: empty if nothing is, and None if it has gone."""
+        try:
+            with contextlib.closing(ArchiveFile(self.directory.file(name))) as file:
+                file.verify()
+        except CorruptError as error:
+            return on_one_line(error)
+        except (NotFoundError, ChangedError):
+            return None
+        return ""
+
+    def _described(self, entries: builtins.list[Entry]) -> builtins.list[Saved]:
+        found = (self.describe(entry) for entry in entries if entry.mark)
+        return sorted(found, key=lambda saved: (saved.step, saved.time))
+
+    def describe(self, entry: Entry) -> Saved:
+        mark = entry.mark
+        assert mark is not None
+        url = f"{locations.text_of(self.folder.url).rstrip('/')}/{entry.name}"
+        when = datetime.fromtimestamp(mark.time, UTC)
+        facts = mark.step, mark.epoch, mark.numbers(), when, entry.nbytes
+        return Saved(*facts, entry.name, url, self.folder.options, mark.best_by)
+
+    def _ask_chief(self, what: str, action: Callable[[], Result], kind: Any) -> Result:
+        workers = self.team()
+        with workers.together(f"{what} {self.folder.name}"):
+            background.settle()
+            return workers.from_chief(action, kind)
+
+    def _entries(self) -> builtins.list[Entry]:
+        entries = self._ask_chief("list", self._reader().entries, list[Entry])
+        if problems := {e.name: e.problem for e in entries if not (e.mark or e.is_foreign)}:
+            message = f"Some checkpoints in {self.folder.name} are damaged.\n{table(problems)}"
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+        return entries
+
+    def list(self, *, abandoned: bool = False) -> list[Saved]:
+        """The checkpoints, oldest first. It reads their headers, and warns of any it cannot.
+
+        With `abandoned`, it also gives those of the branches that the run has gone back from.
+        """
+        entries = self._entries()
+        return self._described(entries if abandoned else without_abandoned(entries))
+
+    def __iter__(self) -> Iterator[Saved]:
+        return iter(self.list())
+
+    def steps(self) -> builtins.list[int]:
+        return [saved.step for saved in self.list()]
+
+    def latest(self) -> Saved | None:
+        """The newest whole and finite checkpoint, which it reads to find out. None if none is."""
+
+        def check(file: ModelFile) -> Entry:
+            with contextlib.closing(file):
+                file.verify()
+                return Entry("", file.manifest.mark, file.size)
+
+        def find() -> Entry | None:
+            found = sources.use_newest(ALONE, self._reader(), check)
+            self._damaged.update(found.damaged if found else ())
+            return None if found is None else found.result._replace(name=found.name)
+
+        entry = self._ask_chief("find the latest of", find, Entry | None)
+        return entry and self.describe(entry)
+
+    def best(self, monitor: str | None = None, mode: Mode | None = None) -> Saved | None:
+        """The best checkpoint that is whole, by `keep`'s metric unless another is named."""
+        keep = self.keep or DEFAULT_KEEP
+        mode = mode or (keep.mode if monitor in (None, keep.monitor) else "auto")
+
+        def find(order: builtins.list[Saved]) -> int | None:
+            """The index of the first that is whole. None if a trainer has pruned a better one."""
+            damaged: dict[str, str] = {}
+            for index, saved in enumerate(order):
+                if (problem := self._damage_in(saved.name)) is None:
+                    return None
+                if not problem:
+                    if damaged:
+                        message = "Passed over better checkpoints that are damaged."
+                        warnings.warn(f"{message}\n{table(damaged)}", CheckpointWarning, 5)
+                    return index
+                damaged[saved.name] = problem
+            raise CorruptError(f"Every rated checkpoint is damaged.\n{table(damaged)}", [*damaged])
+
+        for _ in range(ATTEMPTS):
+            if not (order := ranked(self.list(), monitor or keep.monitor, mode)):
+                return None
+            index = self._ask_chief("find the best of", functools.partial(find, order), int | None)
+            if index is not None:
+                return order[index]
+        raise self.directory.changing_error()
+
+    def use_newest(
+        self, team: WorkerGroup, action: Callable[[ModelFile], Result]
+    ) -> tuple[Result, str, dict[str, str]] | None:
+        """Run `action` on the latest checkpoint. Gives its result, its name and those damaged."""
+        background.settle()
+        found = sources.use_newest(team, self._reader(), action)
+        return None if found is None else (found.result, found.name, found.damaged)
+
+    def delete(self, step: int | Saved) -> None:
+        """Remove one checkpoint, even if it is damaged or the last."""
+        number = whole_number("step", getattr(step, "step", step))
+
+        def remove() -> None:
+            if not (doomed := self._names_at(number)):
+                raise NotFoundError(f"{self.folder.name} has no step {number}.")
+            for name in doomed:
+                self.directory.delete(name)
+
+        self._ask_chief(f"delete step {number} of", remove, None)
+
+    def _names_at(self, step: int) -> builtins.list[str]:
+        """The run's files of a step, damaged and abandoned ones too, the newest last."""
+        return [e.name for e in self._oldest_first(use_index=True) if self._step_of(e) == step]
+
+    def _oldest_first(self, *, use_index: bool) -> builtins.list[Entry]:
+        own = [e for e in self._reader().entries(use_index=use_index) if not e.is_foreign]
+        return sorted(own, key=lambda entry: entry.mark.time if entry.mark else 0)
+
+    def _step_of(self, entry: Entry) -> int | None:
+        return entry.mark.step if entry.mark else self.template.step_in(entry.name)
+
+    def clear(self) -> None:
+        """Start over: remove all the run's checkpoints, damaged ones too. Other files stay."""
+
+        def remove() -> None:
+            # The latest goes last, so that a clear that is cut short leaves the run where it was.
+            for entry in self._oldest_first(use_index=False):
+                self.directory.delete(entry.name)
+            for kind in typing.get_args(HiddenFile):
+                self.directory.hidden(kind).delete()
+
+        self._ask_chief("clear", remove, None)
+        self._damaged, self._went_back = set(), None
+
+
+def _shown(saved: Saved, metric: str) -> str:
+    return f"{saved.metrics[metric]:.4g}" if metric in saved.metrics else ""
+
+
+def whole_number(name: str, value: Any) -> int:
+    """Counters are often variables or tensors."""
+    from kerchive import frameworks
+
+    with contextlib.suppress(TypeError):
+        found = operator.index(frameworks.as_numpy(value))
+        if 0 <= found < 2**63 and not isinstance(value, bool):
+            return found
+    raise UsageError(f"The {name} must be a whole number from 0 up, but got {printable(value)}.")

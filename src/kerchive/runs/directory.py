@@ -1,0 +1,196 @@
+"""The checkpoints in a run's folder, as one process sees them."""
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import xxhash
+
+from kerchive.display import printable
+from kerchive.errors import (
+    ChangedError,
+    ForeignError,
+    FormatError,
+    NotFoundError,
+    StoreError,
+    UsageError,
+    VersionError,
+)
+from kerchive.formats.native import ArchiveFile
+from kerchive.locations import Folder
+from kerchive.runs import hidden_files, naming
+from kerchive.runs.naming import FilenameTemplate
+from kerchive.snapshot import finite
+from kerchive.snapshot.manifest import CheckpointInfo, Rollback
+from kerchive.stores import Address
+
+# Beside its checkpoints, a run's folder often holds logs and other formats.
+_MOST_FILES_TRIED = 200
+# From this many checkpoints on, an index of their marks saves more requests than it costs.
+INDEXED_FROM = 8
+# A trainer may prune or replace a checkpoint between a listing and a read, even several times.
+ATTEMPTS = 50
+
+HiddenFile = Literal["index", "owner", "journal"]
+
+
+class Entry(NamedTuple):
+    """A file that has one of the run's names."""
+
+    name: str
+    # None if the file cannot be read as one of this run's; `problem` then says why.
+    mark: CheckpointInfo | None
+    nbytes: int = 0
+    problem: str = ""
+    is_foreign: bool = False
+
+
+def rollbacks_of(entries: Iterable[Entry]) -> set[Rollback]:
+    return {rollback for entry in entries if entry.mark for rollback in entry.mark.rollbacks}
+
+
+def without_abandoned(entries: list[Entry]) -> list[Entry]:
+    """The entries, less those of the branches that the run has gone back from."""
+    rollbacks = rollbacks_of(entries)
+    return [e for e in entries if not (e.mark and any(r.abandons(e.mark) for r in rollbacks))]
+
+
+class RunDirectory:
+    """The files of one run. It remembers the marks that it has read, and keeps an index of them."""
+
+    def __init__(self, folder: Folder, template: FilenameTemplate) -> None:
+        self.folder = folder
+        self.template = template
+        self.marks: dict[str, CheckpointInfo] = {}
+
+    def file(self, name: str) -> Address:
+        return self.folder.at.child(name)
+
+    def hidden(self, kind: HiddenFile) -> Address:
+        """Runs with other templates may share the folder, so each has files of its own."""
+        text = self.template.text
+        digest = xxhash.xxh32_hexdigest(text.encode(errors="replace"))
+        return self.file(f".kerchive-{kind}" + ("" if text == naming.DEFAULT else f"-{digest}"))
+
+    def names(self) -> list[str]:
+        return [name for name in self.folder.at.names() if self.template.matches(name)]
+
+    def entry(self, name: str) -> Entry | None:
+        """What the file's header says. None if the file has gone since it was listed."""
+        entry = _read(self.folder.at, name)
+        self.marks.pop(name, None)
+        if entry is None or entry.mark is None:
+            return entry
+        mark = entry.mark
+        if self.template.name(mark.step, mark.epoch or 0, mark.numbers()) != name:
+            return Entry(name, None, 0, "is a checkpoint under another's name", True)
+        self.marks[name] = mark
+        return entry
+
+    def entries(self, *, use_index: bool = False) -> list[Entry]:
+        """All that the folder holds now. Entries that come from the index have no size."""
+        for _ in range(ATTEMPTS):
+            names, self.marks = self.names(), {}
+            if use_index:
+                self.read_index(names)
+            entries = self.entries_of(names)
+            # If even the newest has gone, there are newer ones that this listing lacks.
+            if not names or self._newest_name(names) in {entry.name for entry in entries}:
+                return entries
+        raise self.changing_error()
+
+    def entries_of(self, names: Iterable[str]) -> list[Entry]:
+        """Reads only the files whose marks are not known."""
+        found = (Entry(n, self.marks[n]) if n in self.marks else self.entry(n) for n in names)
+        return [entry for entry in found if entry is not None]
+
+    def _newest_name(self, names: list[str]) -> str:
+        return max(names, key=lambda name: (self.template.step_in(name) or 0, name in self.marks))
+
+    def changing_error(self) -> StoreError:
+        return StoreError(f"{self.folder.name} lists checkpoints that cannot be opened. Try again.")
+
+    def read_index(self, names: list[str]) -> None:
+        """Take in the index's marks for these names, where they are later than those known."""
+        if len(names) < INDEXED_FROM:
+            return
+        indexed: dict[str, CheckpointInfo] = (
+            hidden_files.read(self.hidden("index"), dict[str, CheckpointInfo]) or {}
+        )
+        for name in indexed.keys() & names:
+            if name not in self.marks or self.marks[name].time < indexed[name].time:
+                self.marks[name] = indexed[name]
+
+    def write_index(self) -> None:
+        hidden_files.write(self.hidden("index"), self.marks)
+
+    def newest_first(self) -> list[Entry]:
+        """The run's own branch. A damaged file whose name has no step may be the newest."""
+
+        def age(entry: Entry) -> tuple[float, float]:
+            if entry.mark is not None:
+                return entry.mark.step, entry.mark.time
+            step = self.template.step_in(entry.name)
+            return math.inf if step is None else step, 0
+
+        return sorted(without_abandoned(self.entries(use_index=True)), key=age, reverse=True)
+
+    def check_finite(self, entries: list[Entry]) -> None:
+        """Read checkpoints whose marks do not say whether they are finite, up to one that is."""
+        for name, mark, *_ in entries:
+            if mark is not None and mark.non_finite is None:
+                with (
+                    contextlib.suppress(FormatError, NotFoundError, ChangedError),
+                    contextlib.closing(ArchiveFile(self.file(name))) as file,
+                ):
+                    mark.non_finite = finite.first_non_finite(file.snapshot())
+            if mark is not None and mark.non_finite == "":
+                return
+
+    def delete(self, name: str) -> None:
+        self.file(name).delete()
+        self.marks.pop(name, None)
+
+
+def _read(folder: Address, name: str) -> Entry | None:
+    for _ in range(ATTEMPTS):
+        try:
+            with contextlib.closing(ArchiveFile(folder.child(name))) as file:
+                if file.manifest.mark is None:
+                    return Entry(name, None, file.size, "was not saved by a run", True)
+                return Entry(name, file.manifest.mark, file.size)
+        except ChangedError:
+            continue
+        except NotFoundError:
+            return None
+        except VersionError:
+            raise
+        except FormatError as error:
+            return Entry(name, None, 0, str(error), isinstance(error, ForeignError))
+    return None
+
+
+def discover(folder: Folder) -> RunDirectory | None:
+    """The run in a folder, whatever it calls its files. None if there is none."""
+    default = FilenameTemplate(naming.DEFAULT)
+    for _ in range(ATTEMPTS):
+        names = [name for name in folder.at.names() if not name.startswith(".kerchive-")]
+        if any(map(default.matches, names)):
+            return RunDirectory(folder, default)
+        found: dict[str, FilenameTemplate] = {}
+        entries: list[Entry | None] = []
+        for name in sorted(names, key=lambda name: not name.endswith((".h5", ".hdf5"))):
+            is_known = any(template.matches(name) for template in found.values())
+            if len(entries) < _MOST_FILES_TRIED and not is_known:
+                entries.append(entry := _read(folder.at, name))
+                if entry and entry.mark and FilenameTemplate(entry.mark.filename).matches(name):
+                    found[entry.mark.filename] = FilenameTemplate(entry.mark.filename)
+        if len(found) > 1:
+            raise UsageError(
+                f"{folder.name} holds several runs: {printable(', '.join(found), 400)}. Name a "
+                "file, or choose one with Run(url, filename=...)."
+            )
+        if found or None not in entries:
+            break
+    return RunDirectory(folder, found.popitem()[1]) if found else None

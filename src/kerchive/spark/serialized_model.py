@@ -1,0 +1,70 @@
+"""A model on its way to another process, with the code that it needs."""
+
+import io
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+from pyspark import cloudpickle
+
+from kerchive import frameworks
+from kerchive.api import load, open, save
+from kerchive.errors import UnsavableError
+
+
+@dataclass(frozen=True)
+class SerializedModel:
+    content: bytes = field(repr=False)
+    framework: str
+    backend: str
+    # The modules that its classes come from.
+    modules: list[str]
+    # Classes that have no source to store, as in a script read from standard input.
+    pickled: bytes | None = field(repr=False)
+
+    @classmethod
+    def of(cls, model: Any) -> "SerializedModel":
+        fw, file, pickled = frameworks.of(model), io.BytesIO(), None
+        try:
+            save.save(model, file, code=True, cluster=False)
+            has_code = True
+        except UnsavableError:
+            save.save(model, file, cluster=False)
+            has_code = False
+        with open.open(file) as archive:
+            needs = archive.needs_trust
+        if not has_code:
+            names = (
+                n.removeprefix("__main__.") for n in needs.reasons if n.startswith("__main__.")
+            )
+            script = vars(sys.modules["__main__"])
+            pickled = cloudpickle.dumps({name: script[name] for name in names if name in script})
+        modules = [module for module in needs.trusted if module != "__main__"]
+        return cls(file.getvalue(), fw.name, fw.backend, modules, pickled)
+
+    @property
+    def key(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.content + (self.pickled or b""))
+
+    @property
+    def has_code(self) -> bool:
+        return self.pickled is None
+
+    def environment(self, given: Mapping[str, Any] | None) -> dict[str, str]:
+        legacy = {"TF_USE_LEGACY_KERAS": os.environ.get("TF_USE_LEGACY_KERAS", "0")}
+        return (
+            {"KERAS_BACKEND": self.backend} | legacy | {k: str(v) for k, v in (given or {}).items()}
+        )
+
+    def open(self, *, on_driver: bool = False, compile: bool = True) -> Any:
+        return load.load(
+            io.BytesIO(self.content),
+            custom_objects=self.pickled and cloudpickle.loads(self.pickled),
+            trusted=self.modules + ["__main__"] * on_driver,
+            run_code=True,
+            compile=compile,
+            cluster=False,
+        )

@@ -1,0 +1,119 @@
+"""Choose the driver for a URL."""
+
+import importlib
+import importlib.util
+import re
+from typing import Any
+
+from kerchive.display import printable
+from kerchive.errors import KerchiveError, StoreError, UsageError
+from kerchive.stores import redaction, urls
+from kerchive.stores.drivers import hadoop
+from kerchive.stores.drivers.base import Driver
+from kerchive.stores.drivers.command import CommandDriver, CommandStore
+from kerchive.stores.remote import Connection, RemoteFile, described
+from kerchive.stores.timeouts import DEADLINE_OPTION, DEADLINE_SECONDS, Calls
+
+# For each scheme: our driver and its extra, which have one name, and the package that it needs.
+_DRIVERS = {
+    **dict.fromkeys(("s3", "s3a"), ("s3", "s3fs")),
+    **dict.fromkeys(("gs", "gcs"), ("gcs", "gcsfs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "adlfs")),
+    **dict.fromkeys(("hdfs", "viewfs"), ("hdfs", "hdfs_native")),
+    **dict.fromkeys(("http", "https"), ("http", "aiohttp")),
+    "memory": ("memory", "fsspec"),
+}
+# Where fsspec's own choices for those schemes come from.
+_STOCK_FILE_SYSTEMS = {
+    "s3": r"s3fs\.",
+    "gcs": r"gcsfs\.",
+    "azure": r"adlfs\.",
+    "hdfs": r"hdfs_native\.|fsspec\.implementations\.arrow\.",
+    "http": r"fsspec\.implementations\.http\.",
+    "memory": r"fsspec\.implementations\.memory\.",
+}
+_GENERIC = "generic", "fsspec"
+_registered: dict[str, CommandStore] = {}
+
+
+def register_store(scheme: str, store: CommandStore) -> None:
+    """Have `store` serve the URLs that start with `scheme://`, in this process."""
+    if not isinstance(scheme, str) or not re.fullmatch(r"[A-Za-z][\w+.-]+", scheme):
+        raise UsageError(f'{scheme!r} is not a URL scheme. Give a name such as "myfs".')
+    if not isinstance(store, CommandStore):
+        raise UsageError(f"Expected a CommandStore, but got a {type(store).__name__}.")
+    _registered[scheme.lower()] = store
+
+
+def is_registered(scheme: str) -> bool:
+    return scheme in _registered
+
+
+def remote(url: urls.Url, options: dict[str, Any]) -> RemoteFile:
+    name, scrub = redaction.public_name(url.text), redaction.Scrubber(url.text, options)
+    deadline = options.pop(DEADLINE_OPTION, DEADLINE_SECONDS)
+    if not isinstance(deadline, int | float) or not 0 < deadline < 1e9:
+        raise UsageError(f"{DEADLINE_OPTION} takes a positive number of seconds.")
+    try:
+        driver, path = _connect(url, options, calls := Calls(deadline))
+    except KerchiveError:
+        raise
+    except Exception as error:
+        cause = scrub(described(error))
+        raise StoreError(f"Could not reach {name}: {cause}. Check storage_options.") from None
+    connection = Connection(driver, lambda: _connect(url, options, calls)[0])
+    return RemoteFile(connection, path, name, scrub)
+
+
+def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driver, str]:
+    if store := _command_store(url):
+        if options:
+            raise UsageError(f"A store run by a command takes no option but {DEADLINE_OPTION}.")
+        return CommandDriver(store, calls), url.text.removeprefix("hadoop+")
+    extra, package = _driver_for(url)
+    if importlib.util.find_spec(package) is None:
+        also = ", or put the hadoop command on the PATH" if extra == "hdfs" else ""
+        raise StoreError(
+            f"{url.scheme}:// needs the package {package}. Install kerchive[{extra}]{also}."
+        )
+    module = importlib.import_module(f"kerchive.stores.drivers.{extra}")
+    # A cached listing would give the size of a file that has since been replaced.
+    connected: tuple[Driver, str] = module.connect(
+        url, options | {"use_listings_cache": False}, calls
+    )
+    return connected
+
+
+def _driver_for(url: urls.Url) -> tuple[str, str]:
+    """Our own drivers would bypass a file system that a user has put in the stock one's place."""
+    from fsspec.registry import known_implementations, registry
+
+    if url.is_chained or url.scheme not in _DRIVERS:
+        return _GENERIC
+    extra, package = _DRIVERS[url.scheme]
+    if chosen := registry.get(url.scheme):
+        origin = f"{chosen.__module__}.{chosen.__name__}"
+    else:
+        origin = known_implementations.get(url.scheme, {}).get("class")
+    is_replaced = origin and not re.match(_STOCK_FILE_SYSTEMS[extra], origin)
+    return _GENERIC if is_replaced else (extra, package)
+
+
+def _command_store(url: urls.Url) -> CommandStore | None:
+    import fsspec
+
+    if url.scheme in _registered:
+        return _registered[url.scheme]
+    if url.scheme.startswith("hadoop+"):
+        return hadoop.hadoop_store()
+    extra, package = _driver_for(url)
+    is_unknown = url.scheme not in (*_DRIVERS, *fsspec.available_protocols(), *fsspec.registry)
+    lacks_driver = is_unknown or (extra == "hdfs" and importlib.util.find_spec(package) is None)
+    if lacks_driver and hadoop.installed():
+        return hadoop.hadoop_store()
+    if is_unknown:
+        raise UsageError(
+            f"No store serves {printable(url.scheme)}:// URLs. Install an fsspec driver for it, "
+            "or name its commands with kerchive.register_store."
+        )
+    return None

@@ -1,0 +1,60 @@
+"""Choose the store for a target or a source."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from kerchive.display import printable
+from kerchive.errors import UsageError
+from kerchive.stores import urls
+from kerchive.stores.base import Address, Location
+from kerchive.stores.local import LocalFile
+from kerchive.stores.streams import Stream
+
+
+def locate(target: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
+    """Find the place that a path, a URL or an open file stands for."""
+    # Some path objects can read and write, and some open files have a path.
+    is_path = isinstance(target, os.PathLike) and not hasattr(target, "closed")
+    if not is_path and (hasattr(target, "read") or hasattr(target, "write")):
+        if storage_options:
+            raise UsageError("An open file takes no storage_options. Leave them out.")
+        return Stream(target)
+    return address(target, storage_options)
+
+
+def address(target: Any, storage_options: Mapping[str, Any] | None = None) -> Address:
+    """Find the place that a path or a URL names."""
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise UsageError("storage_options= takes a dict of options for the store's driver.")
+    options = dict(storage_options or {})
+    if hasattr(target, "joinpath") and re.match(r"\w\w+://", str(target)):
+        # A path object for the cloud, whose __fspath__ would name a local cache.
+        options = dict(getattr(target, "storage_options", {})) | options
+        target = str(target)
+    if not isinstance(target, str | bytes | os.PathLike):
+        raise UsageError(
+            f"Expected a path, a URL or an open binary file, but got a {type(target).__name__}."
+        )
+    if isinstance(target, bytes) and target.startswith(b"\x89HDF"):
+        raise UsageError("These are a file's bytes, not its path. Wrap them in io.BytesIO.")
+    path = os.fsdecode(target)
+    url = urls.parse(path, from_path_object=isinstance(target, os.PathLike))
+    if url is not None:
+        # Here, as a plain path needs none of the drivers.
+        from kerchive.stores import registry
+
+        if url.is_chained or registry.is_registered(url.scheme):
+            return registry.remote(url, options)
+        if url.scheme in ("file", "local"):
+            path = urls.file_path(url)
+        elif url.scheme == "dbfs" and not options:
+            path = urls.dbfs_path(url)
+        else:
+            return registry.remote(url, options)
+    if options:
+        raise UsageError("A local path takes no storage_options. Leave them out.")
+    if not path or "\0" in path:
+        raise UsageError(f"{printable(path)!r} is not a path.")
+    return LocalFile(path)

@@ -1,0 +1,193 @@
+"""The other callbacks of a `fit`: their state, and who is who in the next one."""
+
+import os
+import urllib.parse
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from kerchive.capture.state.branches import Branch
+from kerchive.capture.tracking.object_graph import SCRIPT, Kind, Subject
+from kerchive.capture.tracking.tracker import Tracker
+from kerchive.display import printable
+from kerchive.frameworks import Framework
+from kerchive.frameworks.fit import callbacks as builtin
+from kerchive.frameworks.fit.csv_log import CsvLog
+from kerchive.frameworks.fit.schema import ObjectState, Path
+from kerchive.frameworks.kinds import StateAccessor
+from kerchive.snapshot import paths
+from kerchive.snapshot.manifest import State
+from kerchive.snapshot.values import Value
+from kerchive.training.progress import CALLBACK_KEY, CallbackRecord
+from kerchive.training.renaming import Renaming
+
+# What tells two callbacks of one class apart, apart from a name.
+_FILES = ("filepath", "filename", "log_dir")
+# The names of the cells that hold an object's whole state, and not some of its attributes.
+_OWN_STATE = "@get_state"
+_GETTERS = (_OWN_STATE, "@numpy_generator", "@python_generator")
+
+
+def _identity(callback: Any) -> list[str]:
+    def text(name: str) -> str:
+        value = getattr(callback, name, None)
+        return os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+
+    file = os.path.basename("".join(map(text, _FILES)).rstrip("/"))
+    hooks = [
+        f"{name}={getattr(hook, '__name__', '')}"
+        for name, hook in vars(callback).items()
+        if name.startswith("on_") and callable(hook)
+    ]
+    return [type(callback).__name__, text("name"), text("monitor"), file or " ".join(hooks)]
+
+
+def _label(identity: list[str]) -> str:
+    detail = identity[1] or identity[2]
+    return printable(f"{identity[0]}({detail})" if detail else identity[0])
+
+
+def _tree(leaves: Mapping[Path, Any]) -> dict[str, Any]:
+    """The children of a Branch that has each of `leaves` at its path."""
+    top: dict[str, Any] = {}
+    for path, leaf in leaves.items():
+        children = top
+        for part in path[:-1]:
+            children = children.setdefault(paths.escape(str(part)), Branch({})).children
+        children[paths.escape(str(path[-1]))] = leaf
+    return top
+
+
+class CallbackState:
+    """One callback, and once it is matched, what a checkpoint has for it."""
+
+    def __init__(self, fw: Framework, callback: Any, outside: Mapping[int, str]) -> None:
+        self.callback = callback
+        self.identity = _identity(callback)
+        builtin.prepare(callback)
+        self.tracker = Tracker(fw, callback, Subject.CALLBACK, outside)
+        is_logger = isinstance(callback, fw.objects.keras.callbacks.CSVLogger)
+        self.log = CsvLog(fw.objects.keras, callback) if is_logger else None
+        self.key = ""
+        self.record: CallbackRecord | None = None
+        self.stored = ObjectState()
+
+    def take(self, *, copied: bool) -> tuple[Branch, CallbackRecord]:
+        state, walked = self.tracker.state(copied=copied), self.tracker.walked()
+        name = f"@{paths.escape(self.identity[0])}"
+        content = {p[0] if len(p) == 1 else p: value for p, value in state.values.items()}
+        if () in state.values:
+            name, content = _OWN_STATE, state.values[()]
+        entry = Branch({name: StateAccessor(lambda: content, lambda _: None), **_tree(walked)})
+        has_state = bool(walked) or any(SCRIPT not in path for path in state.values)
+        log = self.log.state() if self.log else None
+        return entry, CallbackRecord(self.identity, has_state, log, replace(state, values={}))
+
+    def read(self, record: CallbackRecord, cells: Mapping[str, Callable[[], Any]]) -> None:
+        """Take in a record, and the cells of its entry by their paths in that."""
+        self.record = record
+        self.stored = state = record.state or ObjectState(is_complete=False)
+        walked = ["/".join(paths.escape(str(p)) for p in path) for path in self.tracker.walked()]
+        for where, decode in cells.items():
+            if any(paths.is_within(where, prefix) for prefix in walked):
+                continue
+            # The first release gave each helper object a cell of its own.
+            *parts, name = where.split("/")
+            owner = tuple(map(urllib.parse.unquote, parts))
+            if name in _GETTERS:
+                state.values[owner] = decode()
+                state.cells.append(owner)
+            elif isinstance(content := decode(), dict):
+                for key, value in content.items():
+                    state.values[owner + (key if isinstance(key, tuple) else (key,))] = value
+        if record.state is None:
+            state.in_place = list(state.values)
+
+
+class OtherCallbacks:
+    """All the callbacks of a `fit` but the Checkpoint and the progress bar."""
+
+    def __init__(self, fw: Framework, others: list[Any], outside: Mapping[int, str]) -> None:
+        self._fw = fw
+        bar = fw.objects.keras.callbacks.ProgbarLogger
+        self.all = [CallbackState(fw, c, outside) for c in others if not isinstance(c, bar)]
+        self.matched: list[CallbackState] = []
+
+    def take(self, *, copied: bool) -> tuple[dict[str, Any], list[CallbackRecord]]:
+        """Entries for `state=`, and a record of each. `copied`: later changes do not reach them."""
+        taken = [companion.take(copied=copied) for companion in self.all]
+        entries = {CALLBACK_KEY.format(number): entry for number, (entry, _) in enumerate(taken)}
+        return entries, [record for _, record in taken]
+
+    def match(
+        self,
+        records: list[CallbackRecord],
+        stored: State,
+        decode: Callable[[Value], Any],
+        renaming: Renaming,
+    ) -> list[str]:
+        """Pair callbacks with stored ones. Returns why the run will not be the same."""
+        pairs: dict[int, CallbackState] = {}
+        free = list(self.all)
+        # A folder's name may hold the time, so files count only where they tell twins apart.
+        for detail in (4, 3):
+            for number, record in enumerate(records):
+                identity = [renaming.name(record.identity[0]), *record.identity[1:detail]]
+                same = [c for c in free if c.identity[:detail] == identity]
+                if same and number not in pairs:
+                    pairs[number] = same[0]
+                    free.remove(same[0])
+        self.matched = list(pairs.values())
+        for number, companion in pairs.items():
+            companion.key = CALLBACK_KEY.format(number)
+            prefix = f"{paths.of_entry(companion.key)}/"
+            cells = {
+                path.removeprefix(prefix): lambda value=value: decode(value)
+                for path, value in stored.values.items()
+                if path.startswith(prefix)
+            }
+            companion.read(records[number], cells)
+            companion.stored = renaming.state(companion.stored, companion.tracker.first_digests)
+        reasons = [
+            f"the callback {_label(companion.identity)} is new, and starts afresh"
+            for companion in free
+            if self._fw.objects.is_keras(type(companion.callback))
+            and hasattr(companion.callback, "best")
+        ]
+        for number, record in enumerate(records):
+            name = _label(record.identity)
+            if number not in pairs and record.has_state:
+                reasons.append(f"the callback {name} is gone")
+            elif number in pairs and record.lost:
+                reasons.append(_not_restored(f"{name}.{printable(record.lost[0])}"))
+        return reasons
+
+    def targets(self) -> dict[str, Any]:
+        """The entries of `state=` that restore the variables of the callbacks that were paired."""
+        return {c.key: Branch(_tree(c.tracker.walked())) for c in self.matched}
+
+    def put(self, left_out: Collection[str]) -> list[str]:
+        """Restore their other state. `left_out` are the variables that a restore did not match.
+
+        Returns why they are not what they were.
+        """
+        reasons: list[str] = []
+        for companion in self.matched:
+            tracker, prefix = companion.tracker, f"{paths.of_entry(companion.key)}/"
+            failed = tracker.put(companion.stored)
+            failed += ((p.removeprefix(prefix),) for p in left_out if p.startswith(prefix))
+            reasons += (_not_restored(tracker.label(path)) for path in failed[:1])
+        return reasons
+
+    def data_sources(self) -> list[Any]:
+        """The objects that the callbacks refer to, among which may be the `fit`'s pipelines."""
+        slots = (slot for c in self.all for slot in c.tracker.first_slots.values())
+        return [slot.value for slot in slots if slot.kind is Kind.OBJECT]
+
+
+def _not_restored(name: str) -> str:
+    return (
+        f"{name} changes, and is not plain data of the callback's own; give the callback "
+        "get_state and set_state"
+    )

@@ -1,0 +1,318 @@
+"""Bring a new `fit` to where one of a run's checkpoints was taken."""
+
+import contextlib
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerchive.api import load
+from kerchive.capture.restore import apply
+from kerchive.capture.restore.locate import Locator
+from kerchive.capture.state import live_codec
+from kerchive.capture.state.walk import Walk
+from kerchive.capture.tracking.object_graph import Kind
+from kerchive.capture.tracking.tracker import Tracker
+from kerchive.display import printable
+from kerchive.distributed import WorkerGroup
+from kerchive.errors import CheckpointWarning, MismatchError, UsageError
+from kerchive.formats.native import ModelFile
+from kerchive.frameworks import Framework
+from kerchive.frameworks.fit import Loop, randomness, schema
+from kerchive.frameworks.fit.loop import pipeline_of
+from kerchive.frameworks.fit.schema import ObjectState
+from kerchive.frameworks.kinds import Role
+from kerchive.snapshot import Snapshot, paths, rank_view
+from kerchive.training import progress, script
+from kerchive.training.fit_state import FitState
+from kerchive.training.next_step import WeightSample
+from kerchive.training.progress import Progress
+from kerchive.training.renaming import Renaming
+from kerchive.training.settings import CheckpointSettings
+
+_MOST_CHANGES_SHOWN = 20
+
+# For each model that this process has trained: the run, and a digest of the weights that it left.
+weights_left: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
+
+
+class _InMemory:
+    """A checkpoint that is restored twice. What is not a variable may be changed in between."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        manifest = snapshot.manifest
+        wanted = [path for path in manifest.tensors if not path.startswith(paths.RANKS)]
+        wanted += snapshot.replicas.values()
+        self._arrays = dict(zip(wanted, snapshot.tensors.read(wanted), strict=True))
+        self._variables = manifest.state.variables
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        return [self._arrays[p] if p in self._variables else self._arrays[p].copy() for p in paths]
+
+
+class Resumption:
+    """One checkpoint, read and compared with the script. `start` and `complete` restore it."""
+
+    def __init__(
+        self,
+        fw: Framework,
+        workers: WorkerGroup,
+        loop: Loop,
+        live: FitState,
+        settings: CheckpointSettings,
+        file: ModelFile,
+    ) -> None:
+        self._fw, self._workers, self._loop = fw, workers, loop
+        self._live, self._settings = live, settings
+        with contextlib.closing(file):
+            snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
+            self._snapshot = dataclasses.replace(snapshot, tensors=_InMemory(snapshot))
+        self.name, self.mark, stored = snapshot.name, file.manifest.mark, snapshot.manifest.state
+        if progress.KEY not in stored.entries:
+            raise MismatchError(
+                f"{self.name} was not saved by a Checkpoint, and has no position in a fit. Give "
+                "the callback a URL of its own, and start from the file with kerchive.restore."
+            )
+        decode = apply.decoder(fw, self._snapshot).decode
+        self.progress = schema.from_data(
+            decode(stored.values[paths.of_entry(progress.KEY)]), Progress
+        )
+        self._find_names()
+        self._reasons = self.progress.reasons + live.companions.match(
+            self.progress.callbacks, stored, decode, self._renaming
+        )
+        self._reasons += (
+            f"state= no longer has {printable(key)!r}"
+            for key in stored.entries
+            if key not in settings.state and not key.startswith("kerchive.")
+        )
+        self._changes = self._find_changes()
+        own = [(str(change), change.is_in(script.CALLBACKS)) for change in self._changes]
+        every = workers.exchange(own, lambda found: [change for sent in found for change in sent])
+        self.changes = tuple(dict.fromkeys(text for text, _ in every))
+        # A run that was stopped early goes on if only what stopped it has been edited.
+        only_callbacks = bool(every) and all(of_callback for _, of_callback in every)
+        self.is_finished = self._has_finished(may_stop_otherwise=only_callbacks)
+        # This may be the first of several calls of `fit` in a script, so it is not refused.
+        self._is_past_the_end = self.progress.position.is_past(loop.epochs)
+        if self._is_past_the_end:
+            self.changes += (f"fit.epochs: {self.progress.epochs} -> {loop.epochs}",)
+        elif self._is_stopped() and not self.changes:
+            self._reasons.append(
+                "a callback had stopped the run, and one left alone would have ended there"
+            )
+
+    def _find_names(self) -> None:
+        """Work out `rename=` for this checkpoint, and each object's stored counterpart."""
+        stored = self._snapshot.manifest.state
+        self._renaming = renaming = Renaming(self._settings.rename, self.progress.renamed)
+        renaming.apply_to_attributes(stored)
+        known = Locator(stored)
+        # The others are of callbacks, data sources and plain attributes.
+        self._rename = {old: new for old, new in renaming.entries.items() if known.knows(old)}
+        self._walk = Walk(self._fw, locate=Locator(stored, self._rename))
+        self._walk.visit({"": self._loop.model})
+        for place in self._walk.having(Role.LAYER):
+            if place.path in self._rename.values() and place.stored in stored.layers:
+                renaming.names[stored.layers[place.stored].cls] = type(place.obj).__name__
+        live = self._live
+        self._states: dict[Tracker, ObjectState] = {
+            live.model: renaming.state(self.progress.model, live.model.first_digests)
+        }
+        data = self.progress.position.data
+        sides = {"x": (data.source or data.sequence, "own"), "val_x": (data, "validation")}
+        for name, tracker in live.sources.items():
+            holder, field = sides.get(name, (None, ""))
+            if isinstance(state := getattr(holder, field, None), ObjectState):
+                self._states[tracker] = renaming.state(state, tracker.first_digests)
+                setattr(holder, field, self._states[tracker])
+
+    def _find_changes(self) -> list[script.SettingChange]:
+        if not self.progress.script:
+            return []
+        states = self._states | {c.tracker: c.stored for c in self._live.companions.matched}
+        # With another number of workers, each has other data, and the restore says so.
+        is_same_team = max(1, len(self._snapshot.manifest.ranks)) == self._workers.size
+        return self._live.script.changes_since(
+            self.progress.script, states, self._renaming, with_data=is_same_team
+        )
+
+    def _is_stopped(self) -> bool:
+        """Whether a callback had stopped the run, and this `fit` has all the same callbacks."""
+        has_all = len(self._live.companions.matched) == len(self.progress.callbacks)
+        return self.progress.is_stopped and has_all
+
+    def _has_finished(self, *, may_stop_otherwise: bool) -> bool:
+        stored, limit = self.progress, self._loop.epochs
+        is_stopped = self._is_stopped() and not may_stop_otherwise
+        return stored.position.epoch >= limit or (is_stopped and limit <= stored.epochs)
+
+    def start(self) -> None:
+        """Restore the model and the callbacks. If the checkpoint does not fit, nothing changes."""
+        loop, position = self._loop, self.progress.position
+        if loop.initial_epoch > position.epoch and not self.is_finished:
+            raise UsageError(
+                f"initial_epoch={loop.initial_epoch} lies past {self.name}, which is in epoch "
+                f"{position.epoch}. Leave it out, or use another URL."
+            )
+        replaced = self.progress.before_end.values()
+        if not self.is_finished and any(np.isnan(weight).any() for weight in replaced):
+            raise UsageError(
+                f"The run had NaN weights before the end of fit put earlier ones into {self.name}, "
+                "so it cannot go on from there. Pass resume_from= with an earlier step, or take "
+                "the weights with kerchive.restore and train them with another URL."
+            )
+        self._edited = self._edited_values()
+        loop.build()
+        self._restore(before_changing=self._object_to_changes)
+        weights = loop.model.weights
+        for index, value in self.progress.before_end.items():
+            self._fw.variables.write(weights[index], value)
+        for name, tracker in self._live.sources.items():
+            edited = {change.path for change in self._changes if change.tracker is tracker}
+            self._live.source_states[name].edited = edited
+        self._reasons += self._shared_pipelines()
+
+    def _edited_values(self) -> dict[schema.Path, Any]:
+        """The model's settings that the script has changed, as it now has them."""
+        tracker = self._live.model
+        slots = {c.path: tracker.first_slots[c.path] for c in self._changes if c.tracker is tracker}
+        return {
+            path: live_codec.detached(self._fw, slot.value)
+            for path, slot in slots.items()
+            if slot.kind in (Kind.DATA, Kind.VARIABLE)
+        }
+
+    def _object_to_changes(self) -> None:
+        """Warn or refuse, once the checkpoint is known to fit and before anything is replaced."""
+        is_strict = self._settings.on_change == "error"
+        afresh = "For a new run, use another URL, or call Run(url).clear() first"
+        listed = "".join(f"\n  {change}" for change in self.changes[:_MOST_CHANGES_SHOWN])
+        if len(self.changes) > _MOST_CHANGES_SHOWN:
+            listed += f"\n  and {len(self.changes) - _MOST_CHANGES_SHOWN:,} more"
+        problems = dict(change.partition(": ")[::2] for change in self.changes)
+        if self.changes and self.is_finished and not self._is_past_the_end:
+            raise MismatchError(
+                f"The run of {self.name} has finished, and this fit has other data or settings, so "
+                f"that result is not this one's. Nothing was changed.{listed}\n{afresh}. To train "
+                "on with the changes, raise epochs. For the old result, use kerchive.load.",
+                problems,
+            )
+        if self.changes and is_strict:
+            raise MismatchError(
+                f'The script has changed since {self.name}, and on_change="error" refuses that. '
+                f"Nothing was changed.{listed}\n{afresh}.",
+                problems,
+            )
+        if self._settings.resume_from is None and self._has_trained_further():
+            message = (
+                f"The model in memory has changed or trained further since {self.name}, and "
+                "resuming takes it back to that. To keep it, train it with another URL, or call "
+                "Run(url).clear() first."
+            )
+            if is_strict:
+                raise MismatchError(f"{message} Nothing was changed.")
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
+        if self._is_past_the_end:
+            message = (
+                f"{self.name} lies past the last epoch of this fit, which trains nothing and "
+                f"leaves the model with those later weights.{listed}\n{afresh}."
+            )
+        elif self.changes:
+            message = f"The script has changed since {self.name}. The new values hold.{listed}"
+        elif self.is_finished and any(pipeline.has_generator for pipeline in self._pipelines()):
+            message = (
+                f"The run of {self.name} has finished, so this fit trains nothing. Its data comes "
+                f"from a Python generator, and cannot be compared with that run's. {afresh}."
+            )
+        else:
+            return
+        warnings.warn(message, CheckpointWarning, stacklevel=1)
+
+    def _has_trained_further(self) -> bool:
+        fw, model = self._fw, self._loop.model
+        for place in self._walk.having(Role.OPTIMIZER):
+            if not fw.optimizers.has_stepped(place.obj):
+                continue
+            counter = self._walk.find(fw.optimizers.counter(place.obj))
+            if counter and counter.stored in self._snapshot.manifest.state.variables:
+                stored = self._snapshot.tensor(counter.stored or "")
+                if fw.variables.read(counter.obj) > stored:
+                    return True
+        # A new optimizer has forgotten the count.
+        run, digest = weights_left.get(model, ("", ""))
+        return run == self._settings.run.folder.name and digest != WeightSample(fw, model).digest()
+
+    def _restore(self, before_changing: Callable[[], None] | None = None) -> None:
+        live, given = self._live, self._settings.state
+        state = dict(given) | live.companions.targets()
+        terms = apply.RestoreOptions(
+            rename=self._rename,
+            same_training=True,
+            may_differ=self._may_differ,
+            before_changing=before_changing,
+        )
+        report = load.restore_snapshot(self._workers, self._snapshot, live.model.root, state, terms)
+        given.update({key: state[key] for key, old in given.items() if state[key] is not old})
+        self._report = report
+        if before_changing is not None:
+            live.model_was_built()
+        stored = self._snapshot.manifest.state.variables
+        left_out = [*report.mismatched, *(path for path in report.unused if path in stored)]
+        self._unrestored = live.companions.put(left_out)
+        failed = live.model.put(self._states[live.model], leaving=self._edited_paths())
+        self._unrestored += (
+            f"{live.model.label(path)} was changed during training, and is not plain data; make "
+            "that change in a callback's on_epoch_begin at every epoch"
+            for path in failed[:1]
+        )
+        for path, value in self._edited.items():
+            live.model.set_value(path, value)
+
+    def _edited_paths(self) -> set[schema.Path]:
+        return {change.path for change in self._changes if change.tracker is self._live.model}
+
+    def _may_differ(self, path: str) -> bool:
+        """A callback's variables are reported, and a schedule has none where a rate has one."""
+        has_other_rate = any(change.path[-1:] == ("learning_rate",) for change in self._changes)
+        is_rate = has_other_rate and path.endswith("learning_rate")
+        return is_rate or path.startswith(paths.OWN_STATE)
+
+    def _pipelines(self) -> list[Any]:
+        return list(filter(None, map(pipeline_of, self._loop.data.values())))
+
+    def _shared_pipelines(self) -> list[str]:
+        own = self._pipelines()
+        theirs = filter(None, map(pipeline_of, self._live.companions.data_sources()))
+        if any(pipeline.shares_shuffle_with(other) for other in theirs for pipeline in own):
+            return [
+                "a callback holds a dataset that shares a shuffle with those of fit, and reading "
+                "it moves that on; give the callback a pipeline of its own"
+            ]
+        return []
+
+    def complete(self) -> list[str]:
+        """Call this once the loop is in position. Returns why the run is not exact."""
+        if self.progress.position.batch and not self.is_finished:
+            # Keras and the callbacks have begun the epoch a second time.
+            self._restore()
+            if any(paths.METRICS in path.split("/") for path in self._report.unused):
+                self._reasons.append(
+                    "this epoch's metrics start again, as the training step cannot be traced; "
+                    "save by epochs"
+                )
+        if not self.is_finished:
+            traced = self.progress.traced
+            self._live.traced.put({name: found | self._edited for name, found in traced.items()})
+        randomness.put_all(self._fw, self.progress.random)
+        followed = {path[-1] for path in (*self._states[self._live.model].values, *self._edited)}
+        settings = [
+            f"{printable(name)} has been changed"
+            for name in self._report.other_settings
+            if name.rpartition("/")[2] not in followed and not name.startswith(paths.OWN_STATE)
+        ]
+        return [*self._report.notes, *self._reasons, *self._unrestored, *settings]

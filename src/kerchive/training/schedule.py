@@ -1,0 +1,69 @@
+"""When to save. On several workers, the chief's clock counts, and anyone's signal."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from kerchive.distributed import WorkerGroup
+from kerchive.errors import UsageError
+from kerchive.runs.retention import require_count
+from kerchive.training.signals import Signals, most_urgent
+
+# Asking after every step would slow short steps down.
+_POLL_SECONDS = 0.25
+_MOST_STEPS_BETWEEN_POLLS = 50
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int | None
+    epochs: int | None
+    seconds: float | None
+
+    def __post_init__(self) -> None:
+        require_count("every_steps", self.steps)
+        require_count("every_epochs", self.epochs)
+        is_number = isinstance(self.seconds, int | float) and not isinstance(self.seconds, bool)
+        if self.seconds is not None and not (is_number and 0 < self.seconds < math.inf):
+            raise UsageError(f"every_seconds= takes a positive number, but got {self.seconds!r}.")
+
+    def is_due_between(self, earlier: int, step: int) -> bool:
+        return self.steps is not None and step // self.steps > earlier // self.steps
+
+    def is_due_after(self, epochs: int) -> bool:
+        every = self.epochs or (None if self.steps or self.seconds else 1)
+        return every is not None and epochs % every == 0
+
+
+class Clock:
+    def __init__(self, seconds: float | None, workers: WorkerGroup, signals: Signals) -> None:
+        self._seconds = seconds or math.inf
+        self._workers = workers
+        self._signals = signals
+        self._polled = time.monotonic()
+        self._gap = self._until_poll = 1
+        self.restart()
+
+    def restart(self) -> None:
+        self._due = time.monotonic() + self._seconds
+
+    def look(self, *, is_writing: bool, now: bool = False) -> tuple[bool, int]:
+        """Whether it is time to save, and the signal that has come; the same on all workers."""
+        if self._workers.size == 1:
+            return not is_writing and time.monotonic() >= self._due, self._signals.pending
+        self._until_poll -= 1
+        if self._until_poll > 0 and not now:
+            return False, 0
+
+        def decide(pending: list[int]) -> list[Any]:
+            moment = time.monotonic()
+            per_step = (moment - self._polled) / (self._gap - self._until_poll)
+            fitting = int(min(_POLL_SECONDS, self._seconds) / max(per_step, 1e-6))
+            self._polled = moment
+            gap = max(1, min(fitting, 2 * self._gap, _MOST_STEPS_BETWEEN_POLLS))
+            return [not is_writing and moment >= self._due, most_urgent(pending), gap]
+
+        is_due, signal, self._gap = self._workers.poll("train", self._signals.pending, decide)
+        self._until_poll = self._gap
+        return is_due, signal
