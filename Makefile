@@ -14,12 +14,14 @@ INSTALL = $(UV) pip install --python .venv --constraint constraints.txt
 PYTEST = -m pytest -q --disable-warnings --durations 5
 # What each other release of Keras runs. `make test-versions LEG=` runs all the core and resume tests.
 LEG ?= -k '(again and (lora or tied or tile or vae or accumulating_wrapper)) or golden or (ends_the_same and arrays_and)'
-CORE := tests/capture tests/archive tests/training
+CORE := $(addprefix tests/integration/,formats/native introspection runs)
+# The unit tests need no flavour, so `make test` runs them once, in `test-fast`.
+WITH_KERAS := tests/golden tests/integration
 
 # Nothing is compiled as it is installed, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: other-checks demo lint bench faults test test-services test-cluster test-versions test-others
+.PHONY: other-checks demo lint bench faults test test-fast test-services test-cluster test-versions test-others
 .PHONY: $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS:%=on-%)
 
 demo: .venv-demo/ready
@@ -38,19 +40,22 @@ lint: .venv/ready
 	.venv/bin/lint-imports --no-logo
 
 test: .venv/ready
-	$(SIDE_BY_SIDE) $(FLAVOURS:%=test-%)
+	$(SIDE_BY_SIDE) $(FLAVOURS:%=test-%) test-fast
+
+test-fast: .venv-unit/ready
+	.venv-unit/bin/python $(PYTEST) tests/unit
 
 $(FLAVOURS:%=test-%): test-%: .venv/ready
-	.venv/bin/python $(PYTEST) --keras $*
+	.venv/bin/python $(PYTEST) --keras $* $(WITH_KERAS)
 
 test-services: .venv/ready
-	.venv/bin/python $(PYTEST) --services
+	.venv/bin/python $(PYTEST) --services --keras jax
 
 test-cluster: .venv/spark-ready
 	$(SIDE_BY_SIDE) $(FLAVOURS:%=cluster-%)
 
 $(FLAVOURS:%=cluster-%): cluster-%: .venv/spark-ready
-	.venv/bin/python tests/confined.py .venv/bin/python $(PYTEST) --cluster --keras $*
+	.venv/bin/python tests/support/confined.py .venv/bin/python $(PYTEST) --cluster --keras $*
 
 test-versions: .venv/ready
 	$(SIDE_BY_SIDE) $(VERSIONS:%=on-%)
@@ -70,10 +75,10 @@ test-others: .venv/ready
 	$(UV) venv --allow-existing --python .venv/bin/python build/others
 	$(UV) pip install --python build/others --editable '.[tensorflow]' keras==3.15.1 keras-hub==0.32.0 huggingface-hub safetensors
 	rm -rf build/others/models
-	for half in save load; do KERAS_BACKEND=tensorflow build/others/bin/python tests/others/models.py build/others/models $$half || exit; done
+	for half in save load; do KERAS_BACKEND=tensorflow build/others/bin/python tests/integration/others/models.py build/others/models $$half || exit; done
 
 faults: .venv/ready
-	cd tests && ../.venv/bin/python -m faults $(if $(QUICK),--quick)
+	PYTHONPATH=tests/support .venv/bin/python -m faults $(if $(QUICK),--quick)
 
 bench: .venv/bench-ready $(if $(QUICK),,.venv/spark-ready)
 ifdef QUICK
@@ -88,6 +93,11 @@ endif
 	.venv-demo/bin/python $(PIP) --editable '.[jax,demo]'
 	touch $@
 
+.venv-unit/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-unit
+	.venv-unit/bin/python $(PIP) --editable . pytest hypothesis
+	touch $@
+
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@# With pip, which can be pointed at a CPU build of PyTorch. uv is much faster for the rest.
@@ -100,7 +110,7 @@ endif
 .venv/spark-ready: .venv/ready
 	$(INSTALL) pyspark pyarrow pandas
 	@# The tests of clusters have no network to fetch it from.
-	cd tests && ../.venv/bin/python -c 'from servers import hadoop; hadoop.install_servers()'
+	cd tests/support && ../../.venv/bin/python -c 'from servers import hadoop; hadoop.install_servers()'
 	touch $@
 
 .venv/bench-ready: .venv/ready

@@ -13,7 +13,7 @@ from timing import ratio, spread, timed, wait_for
 
 import kerchive
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from servers import buckets, processes
 
 WIDTH = 2048

@@ -1,4 +1,4 @@
-"""One run tests one Keras, chosen with --keras; `make test` runs all four."""
+"""Which tests a run takes. One run tests one flavour of Keras; `make test` runs all four."""
 
 import os
 
@@ -6,6 +6,27 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import flavours
+from places import ROOT, TESTS
+
+# The suites that run only on request, each with its option of the same name.
+SUITES = {
+    "services": "Needs servers: pass --services, or run `make test-services`",
+    "cluster": "Starts workers: run `make test-cluster`",
+}
+MARKERS = (
+    "only(*flavours): runs on these flavours of Keras alone",
+    "once(flavour): any Keras 3 would do, and of the runs with --keras this one takes it",
+    "thorough(*flavours): on these, runs with KERCHIVE_THOROUGH=1 alone",
+    "also_needs(flavour): starts a process of another flavour",
+    "services: needs a server; runs with --services alone",
+    "cluster: starts workers; runs with --cluster alone",
+)
+# The packages that kerchive's extras and the Makefile add to those of the unit tests.
+OPTIONAL_PACKAGES = {
+    *("keras", "tf_keras", "jax", "tensorflow", "torch", "optree", "gradient_accumulator"),
+    *("s3fs", "botocore", "moto", "gcsfs", "adlfs", "hdfs_native", "aiohttp"),
+    *("pyspark", "pyarrow", "pandas", "safetensors", "tensorboard", "IPython"),
+}
 
 settings.register_profile(
     "quick",
@@ -19,7 +40,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--keras", choices=flavours.ALL, default="jax", help="the Keras to test")
+    parser.addoption("--keras", choices=flavours.ALL, help="the Keras to test")
     parser.addoption("--services", action="store_true", help="run the tests that need servers")
     parser.addoption("--cluster", action="store_true", help="run the tests that start workers")
 
@@ -27,31 +48,101 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--cluster") and "KERCHIVE_CONFINED" not in os.environ:
         raise pytest.UsageError(
-            "Run --cluster through tests/confined.py, as `make test-cluster` does."
+            "Run --cluster through tests/support/confined.py, as `make test-cluster` does."
         )
-    config.addinivalue_line("markers", "cluster: starts workers; runs with --cluster alone")
-    config.addinivalue_line("markers", "only(*flavours): runs on these flavours of Keras alone")
-    config.addinivalue_line("markers", "thorough(*flavours): on these, in a thorough run alone")
-    config.addinivalue_line("markers", "services: needs a server; runs with --services alone")
-    os.environ.update(flavours.environment(config.getoption("--keras")))
+    flavour = config.getoption("--keras")
+    if flavour and not flavours.is_installed(flavour):
+        raise pytest.UsageError(f"--keras {flavour}: that flavour is not installed.")
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    os.environ.update(flavours.environment(flavour or default_flavour()))
     # Fresh processes then compile nothing that an earlier one did.
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.rootpath / "build" / "jax-cache")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / "build" / "jax-cache")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
-def pytest_collection_modifyitems(config, items):
-    def applies(item):
-        for suite in ("services", "cluster"):
-            if bool(item.get_closest_marker(suite)) != config.getoption(f"--{suite}"):
-                return False
-        is_slow = any(flavours.current() in mark.args for mark in item.iter_markers("thorough"))
-        if is_slow and not flavours.IS_THOROUGH:
-            return False
-        return all(flavours.current() in mark.args for mark in item.iter_markers("only"))
+def default_flavour():
+    """The one that KERAS_BACKEND names, or else PyTorch, which has the most tests."""
+    wishes = os.environ.get("KERAS_BACKEND"), "torch", *flavours.ALL
+    return next((f for f in wishes if f in flavours.ALL and flavours.is_installed(f)), "torch")
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+
+def pytest_report_header():
+    flavour = flavours.current()
+    return f"Keras flavour: {flavour if flavours.is_installed(flavour) else 'none is installed'}"
+
+
+def is_a_share(config):
+    """Whether this run was given one share of the tests, as the Makefile's runs are."""
+    return any(config.getoption(name) for name in ("keras", *SUITES))
+
+
+def skip_if_optional(error, config, path):
+    """Skip for want of an optional package. A share must be whole, and unit tests need none."""
+    is_optional = isinstance(error, ModuleNotFoundError) and error.name in OPTIONAL_PACKAGES
+    if is_optional and not is_a_share(config) and not path.is_relative_to(TESTS / "unit"):
+        pytest.skip(f"{error.name} is not installed", allow_module_level=True)
+
+
+class SkippableModule(pytest.Module):
+    """A file of tests, which is skipped if it imports an optional package that is absent."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            skip_if_optional(error.__cause__, self.config, self.path)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return SkippableModule.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        skip_if_optional(error, item.config, item.path)
+        raise
+
+
+def reason_to_leave_out(item):
+    config, flavour = item.config, flavours.current()
+    for suite, reason in SUITES.items():
+        if bool(item.get_closest_marker(suite)) != config.getoption(suite):
+            return f"Runs without --{suite}" if config.getoption(suite) else reason
+    limits = [mark.args for mark in item.iter_markers("only")]
+    for mark in item.iter_markers("once"):
+        limits.append(mark.args if config.getoption("keras") else flavours.KERAS3)
+    for allowed in limits:
+        if flavour not in allowed:
+            return f"Runs with --keras {' or '.join(allowed)}"
+    is_slow = any(flavour in mark.args for mark in item.iter_markers("thorough"))
+    if is_slow and not flavours.IS_THOROUGH:
+        return f"Runs on {flavour} with KERCHIVE_THOROUGH=1"
+    if not is_a_share(config) and not item.path.is_relative_to(TESTS / "unit"):
+        others = (mark.kwargs["flavour"] for mark in item.iter_markers("also_needs"))
+        for needed in flavour, *others:
+            if not flavours.is_installed(needed):
+                return f"Keras on {needed} is not installed"
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Skip what cannot run here. A share drops it instead, unless its file was asked for."""
+    folder = config.invocation_params.dir
+    named = {(folder / argument.partition("::")[0]).resolve() for argument in config.args}
+    kept, dropped = [], []
+    for item in items:
+        if reason := reason_to_leave_out(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
+        is_dropped = reason and is_a_share(config) and item.path not in named
+        (dropped if is_dropped else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture

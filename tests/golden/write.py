@@ -3,7 +3,8 @@
 Never rewrite those files: they stand for what users have on their disks. If a test of one fails,
 the package has to change. A later release adds a folder of its own, from the repository's root:
 
-    PYTHONPATH=tests python tests/confined.py python -m golden.write tests/golden/v2
+    export PYTHONPATH=tests/support:tests
+    python tests/support/confined.py python -m golden.write tests/golden/v2
 """
 
 import contextlib

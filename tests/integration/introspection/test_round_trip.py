@@ -1,0 +1,114 @@
+"""Every model in the zoo is trained, saved, and brought back in a fresh process."""
+
+import functools
+import json
+import traceback
+
+import numpy as np
+import pytest
+
+import flavours
+from zoo import trips
+from zoo.base import CASES, FLAVOUR
+
+# Each back end writes for one other, and reads from the third. Golden files cover the rest.
+OTHER_BACKEND = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}.get(FLAVOUR)
+
+
+def sample(names, **shares):
+    """Tracing is slow, so on these flavours a run takes one in so many, unless it is thorough."""
+    share = 1 if flavours.IS_THOROUGH else shares.get(FLAVOUR, 1)
+    return [
+        name
+        for number, name in enumerate(names)
+        # JAX and TensorFlow take turns, and a case that has one flavour alone is never left out.
+        if (number + (FLAVOUR == "jax")) % share == 0 or CASES[name].flavours == (FLAVOUR,)
+    ]
+
+
+NAMES = sample(CASES, jax=2, tensorflow=2)
+PORTABLE = sample([name for name in NAMES if CASES[name].portable], torch=8, tensorflow=4)
+SHARE = sample(NAMES, jax=3, tensorflow=3, tf_keras=4)
+WAYS = {"again": NAMES, "restore": SHARE, "stock": SHARE}
+
+
+class Trips:
+    def __init__(self, folder, names):
+        self.folder, self.saves = folder, {}
+        for name in names:
+            try:
+                self.saves[name] = trips.save(name, folder)
+            except Exception:
+                self.saves[name] = traceback.format_exc()
+        self.errors = functools.cache(self._errors)
+
+    def _errors(self, flavour):
+        ways = WAYS if flavour == FLAVOUR else {"load": PORTABLE}
+        saved = {name for name, outcome in self.saves.items() if isinstance(outcome, dict)}
+        wanted = [f"{way}:{name}" for way in ways for name in ways[way] if name in saved]
+        flavours.run("-m", "zoo.trips", self.folder, *wanted, flavour=flavour)
+        return json.loads((self.folder / f"errors.{flavour}.json").read_text())
+
+    def saved(self, name):
+        if isinstance(self.saves[name], str):
+            pytest.fail(self.saves[name], pytrace=False)
+        return self.saves[name]
+
+    def results(self, name, way, flavour=FLAVOUR):
+        self.saved(name)
+        if error := self.errors(flavour).get(f"{name}.{way}"):
+            pytest.fail(error, pytrace=False)
+        files = (f"{name}.original.npz", f"{name}.{way}.{flavour}.npz")
+        return [dict(np.load(self.folder / file)) for file in files]
+
+
+@pytest.fixture(scope="module")
+def journeys(request, tmp_path_factory):
+    """Imports are slow, so all the selected cases travel in one process."""
+    chosen = (getattr(item, "callspec", None) for item in request.session.items)
+    names = {spec.params.get("name") for spec in chosen if spec}
+    return Trips(tmp_path_factory.mktemp("zoo"), [name for name in CASES if name in names])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_saving_changes_neither_the_model_nor_any_random_state(journeys, name):
+    assert journeys.saved(name)["unchanged"]
+
+
+@pytest.mark.parametrize(("way", "name"), [(w, n) for w in ("again", "restore") for n in WAYS[w]])
+def test_it_predicts_and_trains_on_bit_for_bit(journeys, name, way):
+    """To go again is to load the file, save the loaded model, and load that."""
+    original, returned = journeys.results(name, way)
+    assert returned.keys() == original.keys()
+    for key, expected in original.items():
+        np.testing.assert_array_equal(returned[key], expected, err_msg=key, strict=True)
+    moved = [
+        k
+        for k in original
+        if k.startswith("step 0")
+        and not np.array_equal(original[k], original[k.replace("0", "1", 1)])
+    ]
+    assert moved or original["predictions/0"].tolist() != original["later predictions/0"].tolist()
+
+
+@pytest.mark.parametrize("name", WAYS["stock"])
+def test_stock_keras_opens_what_the_report_promises(journeys, name):
+    saved = journeys.saved(name)
+    assert saved["stock"] == CASES[name].stock, saved["notes"]
+    assert saved["stock"] == "model" or saved["notes"]
+    original, returned = journeys.results(name, "stock")
+    ways = {"model": ["load_weights", "load_model"], "weights": ["load_weights"], None: []}
+    for way in ways[saved["stock"]]:
+        for key in (key for key in original if key.startswith("predictions")):
+            np.testing.assert_array_equal(returned[key.replace("predictions", way)], original[key])
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+@pytest.mark.only(*flavours.KERAS3)
+@pytest.mark.also_needs(flavour=OTHER_BACKEND)
+def test_it_loads_on_another_back_end(journeys, name):
+    original, returned = journeys.results(name, "load", OTHER_BACKEND)
+    assert returned.keys() == original.keys()
+    for key, expected in original.items():
+        if key.startswith("predictions") or CASES[name].trains_alike:
+            np.testing.assert_allclose(returned[key], expected, rtol=2e-3, atol=2e-3, err_msg=key)

@@ -1,0 +1,69 @@
+"""The package as it is built and installed, outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import flavours
+from places import GOLDEN_MODELS, OLD_FILES, ROOT
+
+pytestmark = pytest.mark.services
+GOLDEN = GOLDEN_MODELS / "v1-jax.h5"
+ROUND_TRIP = """
+import atexit, sys
+import keras, numpy as np, kerchive
+
+assert "site-packages" in kerchive.__file__
+x = np.ones((2, 4))
+if sys.argv[1] == "save":
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    np.save("y.npy", model(x))
+    atexit.register(lambda: kerchive.save(model, "model.h5"))
+else:
+    np.testing.assert_array_equal(kerchive.load("model.h5")(x), np.load("y.npy"))
+    print("same")
+"""
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_the_wheel_and_a_git_url_install_and_work(tmp_path):
+    call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
+    (wheel,), (_,) = (tmp_path.glob(f"dist/*{ending}") for ending in (".whl", ".tar.gz"))
+    assert "kerchive/py.typed" in zipfile.ZipFile(wheel).namelist()
+
+    call(sys.executable, "-m", "venv", tmp_path / "venv")
+    python, command = (tmp_path / "venv" / "bin" / name for name in ("python", "kerchive"))
+    install = python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt"
+    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "KERAS_BACKEND")}
+    here = {"cwd": tmp_path, "env": env}
+    call(*install, wheel, **here)
+    assert "keras" not in call(python, "-m", "pip", "freeze")
+    assert "Dense" in call(command, "inspect", GOLDEN, **here)
+    assert "Dense" in call(command, "inspect", OLD_FILES / "tf20_adam.h5", **here)
+
+    call(*install, "--no-compile", f"{wheel}[jax]", **here)
+    script = flavours.script(tmp_path / "trip.py", ROUND_TRIP)
+    on_jax = {"cwd": tmp_path, "env": env | {"KERAS_BACKEND": "jax"}}
+    call(python, script, "save", **on_jax)
+    assert call(python, script, "load", **on_jax) == "same\n"
+    assert "the same" in call(command, "convert", "model.h5", "model.keras", **here)
+
+    # A repository of the working tree, which need not be committed or a clone itself.
+    repository = tmp_path / "repository"
+    shutil.copytree(ROOT / "src", repository / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, repository)
+    git = "git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@localhost"
+    for step in ["init"], ["add", "."], ["commit", "--message", "Test"]:
+        call(*git, *step)
+    call(*install, "--force-reinstall", "--no-deps", f"git+{repository.as_uri()}", **here)
+    assert "is whole" in call(command, "verify", "model.h5", **here)

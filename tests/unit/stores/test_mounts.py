@@ -1,0 +1,91 @@
+"""Mounts that lack something, played by a local disk whose system calls refuse."""
+
+import errno
+import fcntl
+import io
+import os
+import shutil
+import stat
+
+import pytest
+
+import kerchive
+from kerchive.stores import hints
+from stores import kit
+
+
+def refusing(code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+def no_locks(patch):
+    patch.setattr(fcntl, "flock", refusing(errno.ENOLCK))
+
+
+def no_seeks(patch):
+    class Sequential(io.FileIO):
+        seek = truncate = refusing(errno.ENOTSUP)
+
+    patch.setattr(io, "FileIO", Sequential)
+    patch.setattr(hints, "_fallocate", lambda *_: -1)
+    for name in ("pwrite", "pwritev", "ftruncate", "lseek"):
+        patch.setattr(os, name, refusing(errno.ENOTSUP))
+
+
+def no_renames(patch):
+    for name in ("replace", "rename", "link"):
+        patch.setattr(os, name, refusing(errno.ENOSYS))
+
+
+def no_links_or_modes(patch):
+    for name in ("link", "chmod"):
+        patch.setattr(os, name, refusing(errno.EPERM))
+
+
+def no_folder_sync(patch):
+    sync, refuse = os.fsync, refusing(errno.EINVAL)
+    patch.setattr(os, "fsync", lambda d: (refuse if stat.S_ISDIR(os.fstat(d).st_mode) else sync)(d))
+
+
+LACKS = (no_locks, no_seeks, no_renames, no_links_or_modes, no_folder_sync)
+
+
+@pytest.mark.parametrize("lacks", [*([lack] for lack in LACKS), LACKS])
+def test_a_mount_that_lacks_something_keeps_the_contract(path, monkeypatch, lacks):
+    for lack in lacks:
+        lack(monkeypatch)
+    kit.save(path, 1, overwrite=False)
+    kit.save(path, 2, 9 * kit.MB)
+    with pytest.raises(kerchive.ExistsError):
+        kit.save(path, 3, overwrite=False)
+    other = path.with_name("other.h5")
+    with kit.midway(lambda: kit.save(other, 4), 0), pytest.raises(kerchive.ExistsError):
+        kit.save(other, 5, overwrite=False)
+    assert (kit.number_in(path), kit.number_in(other)) == (2, 4)
+    assert sorted(os.listdir(path.parent)) == ["model.h5", "other.h5"]
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_without_renames_the_old_bytes_survive_a_failed_copy(path, monkeypatch, comes_back):
+    no_renames(monkeypatch)
+    kit.save(path, 1)
+    copy = shutil.copyfileobj
+
+    def failing(reader, writer, *rest):
+        if reader.name.endswith("-tmp") or (not comes_back and writer.name == str(path)):
+            writer.write(b"part")
+            refusing(errno.EIO)()
+        copy(reader, writer, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(kerchive.StoreError) as caught:
+        patch.setattr(shutil, "copyfileobj", failing)
+        kit.save(path, 2)
+    (survivor,) = path.parent.iterdir()
+    assert (survivor == path) is comes_back
+    assert str(survivor) in str(caught.value)
+    assert kit.number_in(survivor) == 1
+    kit.save(path, 3)
+    assert os.listdir(path.parent) == [path.name]
