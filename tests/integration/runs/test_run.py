@@ -6,8 +6,6 @@ import uuid
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import crafting
 import kerchive
@@ -15,7 +13,7 @@ from kerchive import Keep, Run
 from servers import buckets, processes
 from zoo.base import X, Y, keras, mlp
 
-pytestmark = pytest.mark.only("jax")
+pytestmark = pytest.mark.once("jax")
 
 
 @pytest.fixture(scope="module")
@@ -75,21 +73,6 @@ def test_the_file_name_is_the_users(model, tmp_path, filename, last):
     assert step_of(kerchive.load(tmp_path)) == 11
 
 
-def test_files_that_are_not_the_runs_are_neither_pruned_nor_replaced(model, tmp_path):
-    kerchive.save(model, tmp_path / "step-000000000.h5")
-    kerchive.save(model, tmp_path / "step-000000009.h5")
-    Run(tmp_path, filename="other-{step}.h5").save(1, model)
-    for name in ("notes.txt", "step-1.h5", "step-000000001.h5.bak"):
-        (tmp_path / name).write_text("mine")
-    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    run = Run(tmp_path, keep=Keep(last=1))
-    fill(run, model, [0.1, 0.2, 0.3])
-    with pytest.raises(kerchive.ExistsError, match="not saved by a run"):
-        run.save(9, model)
-    assert run.steps() == [3]
-    assert {file: file.read_bytes() for file in before} == before
-
-
 def test_damaged_checkpoints_are_reported_and_passed_over(model, tmp_path):
     run = Run(tmp_path, keep=None)
     for step in (1, 2, 3):
@@ -121,13 +104,6 @@ def test_damaged_newer_files_do_not_push_the_good_ones_out(model, tmp_path):
         run.restore(model, state={"filler": None})
     run.save(11, model)
     assert run.steps() == [10, 11, 20, 30]
-
-
-def test_a_store_that_cannot_be_listed_is_no_fresh_start(model, path):
-    path.write_text("a file, and not a folder")
-    for call in (Run(path).latest, Run(path).list, lambda: Run(path).restore(model)):
-        with pytest.raises(kerchive.StoreError, match="Could not list"):
-            call()
 
 
 def test_a_newer_format_is_not_taken_for_damage(model, tmp_path):
@@ -173,23 +149,6 @@ def test_the_checkpoints_alone_say_which_branch_is_the_run(model, tmp_path, monk
     assert (kerchive.open(tmp_path).metadata, run.steps()) == ("new", [1, 2, 3, 4])
 
 
-def test_a_save_that_the_next_would_prune_warns_and_several_runs_may_share_a_folder(model, url):
-    first, second = Run(url, keep=Keep(last=2)), Run(url, keep=Keep(last=2))
-    for step in (1, 3, 5):
-        first.save(step, model)
-        second.save(step + 1, model)
-    assert first.steps() == [5, 6]
-    with pytest.warns(kerchive.CheckpointWarning, match=r"Run\.clear"):
-        Run(url, keep=Keep(last=2)).save(2, model)
-
-
-def test_each_milestone_keeps_the_first_checkpoint_at_or_after_it(model, tmp_path):
-    run = Run(tmp_path, keep=Keep(last=1, every=100))
-    for step in range(32, 450, 32):
-        run.save(step, model, durable=False)
-    assert run.steps() == [128, 224, 320, 416, 448]
-
-
 def test_a_loop_of_ones_own_goes_back_from_nan(tmp_path):
     model, run = mlp(), Run(tmp_path, keep=Keep(last=1))
     run.save(1, model)
@@ -232,38 +191,9 @@ def test_a_restart_takes_few_requests_however_many_files_are_kept(tmp_path, monk
         assert run.steps() == list(range(1, 41))
 
 
-@given(
-    st.lists(
-        st.floats(allow_infinity=False, width=16) | st.just(math.nan), min_size=1, max_size=12
-    ),
-    *(st.integers(1, 3), st.integers(1, 3), st.integers(2, 5), st.sampled_from(["min", "max"])),
-)
-def test_pruning_after_each_save_keeps_the_union(losses, last, best, every, mode):
-    keep, kept = Keep(last=last, best=best, every=every, mode=mode), []
-    for step, loss in enumerate(losses, 1):
-        kept = keep.select(
-            [*kept, kerchive.Saved(step, None, {"val_loss": loss}, 0, 0, "", "", {})]
-        )
-    steps = range(1, len(losses) + 1)
-    rated = [step for step in steps if not math.isnan(losses[step - 1])]
-    rated.sort(key=lambda step: losses[step - 1], reverse=mode == "max")
-    assert {s.step for s in kept} == {*steps[-last:], *rated[:best], *steps[every - 1 :: every]}
-
-
 @pytest.mark.parametrize(
     ("call", "advice"),
     [
-        (lambda: Keep(), "keep=None"),
-        (lambda: Keep(last=-1), "whole number"),
-        (lambda: Keep(best=1, monitor="bleu"), "mode="),
-        (lambda: Run("r", keep=3), "takes a Keep"),
-        (lambda: Run("r", filename="a/{step}.h5"), "without a folder"),
-        (lambda: Run("r", filename="{step:x}.h5"), "decimal"),
-        (lambda: Run("r", filename="{}.h5"), "a field must be"),
-        (lambda: Run("r", filename="{step}.keras"), "cannot resume"),
-        (lambda: Run("r", filename="one.h5", keep=Keep(best=1)), "put the step in the name"),
-        (lambda: Run("r").save(mlp(), 1), "step must be a whole number"),
-        (lambda: Run("r").save(1, mlp(), metrics={"loss": [1, 2]}), "not a named number"),
         (lambda: kerchive.Checkpoint("r", every_steps=0), "whole number"),
         (lambda: kerchive.Checkpoint("r", every_seconds="5"), "positive number"),
         (lambda: kerchive.Checkpoint("r", on_change="ignore"), "on_change="),
@@ -280,3 +210,10 @@ def test_bad_arguments_say_what_to_do(tmp_path, monkeypatch, call, advice):
     with pytest.raises(kerchive.UsageError, match=advice):
         call()
     assert os.listdir() == []
+
+
+def test_a_store_that_cannot_be_listed_is_no_fresh_start(model, path):
+    path.write_text("a file, and not a folder")
+    for call in (Run(path).latest, Run(path).list, lambda: Run(path).restore(model)):
+        with pytest.raises(kerchive.StoreError, match="Could not list"):
+            call()

@@ -2,7 +2,6 @@
 
 import pytest
 
-import without_keras
 from stores import kit
 from stores.fixtures import (  # noqa: F401
     clients_stay_on_loopback,
@@ -13,6 +12,5 @@ from stores.fixtures import (  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
-def _no_model_is_needed(monkeypatch):
-    without_keras.let_save_take_any_object(monkeypatch)
+def _no_model_is_needed(model, monkeypatch):
     monkeypatch.setattr(kit, "empty_model", object)

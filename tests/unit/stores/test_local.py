@@ -12,11 +12,6 @@ import kerchive
 from stores import kit
 
 
-@pytest.fixture
-def model():
-    return kit.empty_model()
-
-
 def test_only_one_of_many_exclusive_writers_wins(model, path):
     outcomes, barrier = {}, threading.Barrier(6)
 

@@ -1,23 +1,22 @@
 """ls and prune."""
 
+import numpy as np
 import pytest
 
 import crafting
 import kerchive
 from cli.terminal import as_json, kerchive_
-from zoo.base import compiled, functional, layers
 
-pytestmark = pytest.mark.only("torch")
 SCORES = {10: 0.2, 20: 0.9, 30: float("nan"), 40: 0.7, 50: 0.5, 60: 0.6}
 
 
 @pytest.fixture
-def run(tmp_path):
-    model = compiled(functional(layers.Dense(2, name="head")))
+def run(model, tmp_path):
     keep = kerchive.Keep(last=9, best=1, monitor="fit", mode="max")
     run = kerchive.Run(tmp_path, keep=keep, filename="model-{step}.h5")
     for step, score in SCORES.items():
-        run.save(step, model, metrics={"loss": 1 / step, "fit": score}, durable=False)
+        metrics = {"loss": 1 / step, "fit": score}
+        run.save(step, model, state={"filler": np.ones(9)}, metrics=metrics, durable=False)
     (tmp_path / "notes.txt").write_text("not the run's")
     return run
 
@@ -27,8 +26,14 @@ def test_ls_marks_the_latest_and_the_best_by_the_runs_own_metric(run, tmp_path):
     marks = {line.split()[0]: line.split()[-1] for line in lines[1:7]}
     assert (marks["20"], marks["60"]) == ("best", "latest")
     assert "".join(lines).count("*") == 5 and max(map(len, lines)) <= 80
+
+
+def test_ls_marks_the_best_by_another_metric(run, tmp_path):
     listed = as_json("ls", tmp_path, "--monitor", "loss")["checkpoints"]
     assert [found["step"] for found in listed if found["best"]] == [60]
+
+
+def test_ls_says_that_a_folder_has_no_checkpoint(tmp_path):
     assert "no checkpoint" in kerchive_("ls", tmp_path / "absent", code=3).stderr
 
 
@@ -42,7 +47,7 @@ def test_prune_removes_what_the_dry_run_said_and_nothing_else(run, tmp_path):
 
 def test_prune_keeps_whole_checkpoints_in_place_of_damaged_ones(run, tmp_path):
     for file in tmp_path / "model-60.h5", tmp_path / "model-20.h5":
-        crafting.flip(file, crafting.offset_of(file, "kerchive/tensors/head/kernel"))
+        crafting.flip(file, crafting.offset_of(file, "kerchive/tensors/@state/filler"))
     assert "damaged" in kerchive_("prune", tmp_path, "--last", 1, "--best", 1).stderr
     assert run.steps() == [20, 40, 50, 60]
     assert as_json("verify", tmp_path, code=1)["results"][0]["damaged"] == [
