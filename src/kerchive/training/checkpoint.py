@@ -74,7 +74,7 @@ class Checkpoint(LazyKerasBase):
         architecture: bool = True,
         background: bool = True,
         resume: bool = True,
-        resume_from: "int | places.Place | None" = None,
+        resume_from: "int | locations.PathOrFile | None" = None,
         rename: Mapping[str, str] | None = None,
         on_change: Literal["warn", "error"] = "warn",
         max_failures: int = 3,

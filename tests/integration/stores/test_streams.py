@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kerchive
-from kerchive.archive import ranges
+from kerchive.stores import ranges
 from stores import kit
 from zoo.base import X, Y, compiled, mlp
 

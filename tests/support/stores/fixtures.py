@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from kerchive.stores import calls
+from kerchive.stores import timeouts
 from servers import processes
 
 
@@ -16,7 +16,7 @@ def clients_stay_on_loopback(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(calls, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(timeouts, "FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import numpy as np
 import kerchive
 import servers
 from kerchive import stores
-from kerchive.stores import progress
+from kerchive.stores import progress_bar
 
 MB = 1 << 20
 # Several parts of an upload, and a break that falls after the first has gone.
@@ -73,7 +73,7 @@ def midway(action, after=MIDWAY):
         if moved - count <= after < moved:
             action()
 
-    with mock.patch.object(progress, "bar", lambda *_, **__: contextlib.nullcontext(advance)):
+    with mock.patch.object(progress_bar, "bar", lambda *_, **__: contextlib.nullcontext(advance)):
         yield
 
 

@@ -10,7 +10,7 @@ import stat
 import pytest
 
 import kerchive
-from kerchive.stores import hints
+from kerchive.stores import linux_io
 from stores import kit
 
 
@@ -30,7 +30,7 @@ def no_seeks(patch):
         seek = truncate = refusing(errno.ENOTSUP)
 
     patch.setattr(io, "FileIO", Sequential)
-    patch.setattr(hints, "_fallocate", lambda *_: -1)
+    patch.setattr(linux_io, "_fallocate", lambda *_: -1)
     for name in ("pwrite", "pwritev", "ftruncate", "lseek"):
         patch.setattr(os, name, refusing(errno.ENOTSUP))
 

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import kerchive
-from kerchive.stores import progress
+from kerchive.stores import progress_bar
 from stores import kit
 
 
@@ -33,7 +33,7 @@ def shown_by_transfers(ends, monkeypatch):
 
 
 def test_a_terminal_shows_long_transfers_and_gets_its_cursor_back(monkeypatch):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(progress_bar, "_QUIET_SECONDS", -1)
     shown = shown_by_transfers(os.openpty(), monkeypatch)
     for verb in ("Saving", "Reading", "Checking"):
         assert f"{verb} memory://[red].h5" in shown
@@ -42,24 +42,24 @@ def test_a_terminal_shows_long_transfers_and_gets_its_cursor_back(monkeypatch):
 
 
 def test_a_transfer_that_counts_nothing_gets_its_bar_all_the_same(monkeypatch):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(progress_bar, "_QUIET_SECONDS", 0.01)
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = os.openpty()
     with open(screen, "rb", 0), open(terminal, "w") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stream)
         shown = b""
-        with progress.bar("Waiting", None):
+        with progress_bar.bar("Waiting", None):
             while b"Waiting" not in shown:
                 assert select.select([screen], [], [], 60)[0]
                 shown += os.read(screen, 4096)
 
 
 def test_a_terminal_shows_nothing_of_short_transfers(monkeypatch):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 3600)
+    monkeypatch.setattr(progress_bar, "_QUIET_SECONDS", 3600)
     assert shown_by_transfers(os.openpty(), monkeypatch) == ""
 
 
 def test_a_pipe_gets_nothing_even_when_colour_is_forced(monkeypatch):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(progress_bar, "_QUIET_SECONDS", -1)
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert shown_by_transfers(os.pipe(), monkeypatch) == ""

@@ -13,10 +13,10 @@ from h5py import h5l
 from numpy.typing import NDArray
 
 from kerchive.errors import CorruptError, FormatError
-from kerchive.formats.native import index, layout, ranges, stock_view
+from kerchive.formats.native import index, layout, stock_view
 from kerchive.formats.native.contents import ADVICE, PIECE_ELEMENTS, ModelFile, StoredBlock
 from kerchive.snapshot import buffers, dtypes
-from kerchive.stores import Location, Reader, progress_bar
+from kerchive.stores import Location, Reader, progress_bar, ranges
 from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
 
 Result = TypeVar("Result")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kerchive.errors import StoreError
-from kerchive.stores import Reader
+from kerchive.stores.base import Reader
 from kerchive.stores.local import FileReader
 
 Result = TypeVar("Result")
