@@ -29,13 +29,15 @@ from kerchive.version import __version__
 
 if TYPE_CHECKING:
     from kerchive.api.diff import diff
-    from kerchive.api.load import load, restore
-    from kerchive.api.open import Archive, open, verify
+    from kerchive.api.load import load
+    from kerchive.api.open import Archive, open
+    from kerchive.api.restore import restore
     from kerchive.api.run import Run
     from kerchive.api.save import save, save_async
+    from kerchive.api.verify import verify
     from kerchive.distributed import Cluster
     from kerchive.reports import DiffReport, RestoreReport, Saved, SaveReport, VerifyReport
-    from kerchive.runs.retention import Keep
+    from kerchive.runs.keep import Keep
     from kerchive.stores.drivers.command import CommandStore
     from kerchive.stores.drivers.hadoop import hadoop_store
     from kerchive.stores.registry import register_store
@@ -90,13 +92,15 @@ __all__ = [
 # Imported on first use, so that a command starts quickly.
 _HOMES = {
     "api.diff": ("diff",),
-    "api.load": ("load", "restore"),
-    "api.open": ("Archive", "open", "verify"),
+    "api.load": ("load",),
+    "api.open": ("Archive", "open"),
+    "api.restore": ("restore",),
     "api.run": ("Run",),
     "api.save": ("save", "save_async"),
+    "api.verify": ("verify",),
     "distributed": ("Cluster",),
     "reports": ("DiffReport", "RestoreReport", "Saved", "SaveReport", "VerifyReport"),
-    "runs.retention": ("Keep",),
+    "runs.keep": ("Keep",),
     "stores.drivers.command": ("CommandStore",),
     "stores.drivers.hadoop": ("hadoop_store",),
     "stores.registry": ("register_store",),

@@ -1,45 +1,48 @@
-"""What a target or a source stands for: a file on some store, or a group in an open HDF5 file."""
+"""What a user may give as a source or a target, and what messages call it."""
 
 import functools
 import os
-from collections.abc import Callable, Mapping
-from typing import IO, Any, Protocol, TypeAlias
-
-import h5py
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from kerchive import stores
 from kerchive.errors import UsageError
-from kerchive.formats.keras import file
-from kerchive.formats.native import ModelFile, embedded
 from kerchive.reports import Saved
-from kerchive.snapshot import Snapshot
-from kerchive.stores import progress_bar, redaction
+from kerchive.stores import redaction, resolve
+
+if TYPE_CHECKING:
+    import h5py
 
 PathOrFile: TypeAlias = "str | os.PathLike[str] | IO[bytes] | h5py.Group | Saved"
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
-def has_path(place: PathOrFile) -> bool:
-    return isinstance(place, str | os.PathLike)
+def label(given: PathOrFile) -> str:
+    """A name without credentials, which is the same on every worker that was given the same."""
+    if isinstance(given, Saved):
+        given = given.url
+    if not resolve.has_path(given):
+        return "an open file"
+    return redaction.public_name(resolve.text_of(given))
 
 
-def text_of(place: Any) -> str:
-    """A path object for the cloud would give a local cache as its __fspath__."""
-    return str(place) if hasattr(place, "joinpath") else os.fsdecode(place)
-
-
-def label(place: PathOrFile) -> str:
-    """A name that is the same on every worker that was given the same place."""
-    if isinstance(place, Saved):
-        place = place.url
-    return redaction.public_name(text_of(place)) if has_path(place) else "an open file"
+def canonical(given: PathOrFile) -> str:
+    """A text that is the same for the usual spellings of one path or URL. Empty for open files."""
+    if isinstance(given, Saved):
+        given = given.url
+    if not resolve.has_path(given):
+        return ""
+    scheme, _, path = resolve.text_of(given).replace("\0", "").rpartition("://")
+    if scheme in ("", "file", "local"):
+        return os.path.realpath(os.path.expanduser(path)).replace(os.sep, "/")
+    return path.partition("?")[0].rstrip("/")
 
 
 class Folder:
-    """Its store is reached when it is first needed, which on most workers is never."""
+    """A folder on a store, which is reached when it is first needed: on most workers, never."""
 
     def __init__(self, url: Any, storage_options: StorageOptions) -> None:
-        if not has_path(url):
+        if not resolve.has_path(url):
             raise UsageError(f"Expected a folder's path or URL, but got a {type(url).__name__}.")
         self.url = url
         self.options = storage_options
@@ -49,71 +52,9 @@ class Folder:
     def at(self) -> stores.Address:
         return stores.address(self.url, self.options)
 
+    @functools.cached_property
+    def canonical(self) -> str:
+        return canonical(self.url)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "at"}
-
-
-def _is_group(place: PathOrFile, storage_options: StorageOptions) -> bool:
-    if isinstance(place, h5py.Group) and storage_options:
-        raise UsageError("An open HDF5 file takes no storage_options. Leave them out.")
-    return isinstance(place, h5py.Group)
-
-
-def opened(source: PathOrFile, storage_options: StorageOptions) -> ModelFile:
-    if isinstance(source, Saved):
-        return opened(source.url, storage_options or source.storage_options)
-    if _is_group(source, storage_options):
-        return embedded.EmbeddedArchive(source)
-    location = stores.locate(source, storage_options)
-    if not has_path(source):
-        return file.contents(location)
-    return file.at(
-        text_of(source), storage_options or getattr(source, "storage_options", None), location
-    )
-
-
-class Payload(Protocol):
-    size: int
-
-    def write(self, sink: stores.Writer, advance: Callable[[int], None]) -> None: ...
-
-
-class Destination:
-    def __init__(
-        self,
-        target: PathOrFile,
-        storage_options: StorageOptions,
-        location: stores.Location | None = None,
-    ) -> None:
-        self._target = target
-        self.location = location
-        if location is None and not _is_group(target, storage_options):
-            self.location = stores.locate(target, storage_options)
-        self.name = embedded.name_of(target) if self.location is None else self.location.name
-
-    def embed(self, snapshot: Snapshot, *, overwrite: bool, durable: bool) -> int:
-        return embedded.write(snapshot, self._target, overwrite=overwrite, durable=durable)
-
-
-def send(
-    content: Payload,
-    location: stores.Location,
-    *,
-    overwrite: bool,
-    durable: bool,
-    quiet: bool,
-    on_progress: Callable[[], None],
-    before_commit: Callable[[], None] = lambda: None,
-) -> int:
-    with (
-        progress_bar.bar(f"Saving {location.name}", content.size, quiet=quiet) as advance,
-        location.publish(content.size, overwrite=overwrite, durable=durable) as sink,
-    ):
-
-        def count(nbytes: int) -> None:
-            advance(nbytes)
-            on_progress()
-
-        content.write(sink, count)
-        before_commit()
-    return content.size
+        return {"url": self.url, "options": self.options, "name": self.name}

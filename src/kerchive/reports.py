@@ -9,9 +9,7 @@ from typing import Any, Literal
 from kerchive import display
 from kerchive.display import printable, size, table
 from kerchive.formats.statistics import TensorChange
-from kerchive.snapshot.manifest import TensorInfo
-
-StockSupport = Literal["model", "weights"] | None
+from kerchive.snapshot.manifest import StockSupport, TensorInfo
 
 
 @dataclass(frozen=True)

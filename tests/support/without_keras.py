@@ -5,7 +5,7 @@ This is the one module of the tests that knows how a save is put together.
 """
 
 from kerchive import frameworks
-from kerchive.saving.pipeline import SaveRequest
+from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import tensors
 from kerchive.snapshot.manifest import State, WriterInfo
 from kerchive.snapshot.values import Array

@@ -1,1 +1,1 @@
-"""`save`, `load`, `restore` and their kin: where live objects meet stored bytes."""
+"""The public calls, one to a file."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from kerchive.distributed import ALONE
 from kerchive.formats import statistics
-from kerchive.formats.native import ModelFile
+from kerchive.formats.base import ModelFile
 from kerchive.locations import PathOrFile
 from kerchive.reports import DiffReport
 from kerchive.runs import sources
@@ -24,8 +24,10 @@ def diff(
             return files.enter_context(contextlib.closing(file))
 
         first, second = (
-            sources.use(ALONE, source, storage_options if is_for else None, hold)
-            for source, is_for in zip((a, b), sources.taking_options(a, b), strict=True)
+            sources.use(ALONE, sources.find(ALONE, source, options), hold)
+            for source, options in zip(
+                (a, b), sources.options_for_each(storage_options, a, b), strict=True
+            )
         )
         return _compare(first, second)
 
@@ -36,31 +38,36 @@ def _compare(a: ModelFile, b: ModelFile) -> DiffReport:
     removed, added = [p for p in old if p not in new], [p for p in new if p not in old]
     renamed = _renamed(a, removed, b, added) if removed and added else {}
     targets = set(renamed.values())
-    layers = a.outline(), b.outline()
-    architecture = summary.changes(*layers) if all(layers) else []
-    if any(layers) and not all(layers):
-        architecture.append(f"only {a.name if layers[0] else b.name} describes layers")
-    if a.is_ours != b.is_ours:
-        # The formats spell the same settings in other words.
-        bare = (
-            [summary.LayerSummary(x.path, x.name, x.cls, x.trainable) for x in side]
-            for side in layers
-        )
-        architecture = summary.changes(*bare) if all(layers) else architecture
     return DiffReport(
         a=a.name,
         b=b.name,
-        architecture=tuple(architecture),
+        architecture=tuple(_architecture_changes(a, b)),
         added={path: new[path] for path in added if path not in targets},
         removed={path: old[path] for path in removed if path not in renamed},
         renamed=renamed,
         changed={path: change for path, change in shared.items() if change},
-        values=tuple(_other_values(a, b)) if a.is_ours and b.is_ours else (),
+        values=tuple(_other_values(a, b)) if a.is_native and b.is_native else (),
         unchanged=sum(change is None for change in shared.values()),
     )
 
 
+def _architecture_changes(a: ModelFile, b: ModelFile) -> list[str]:
+    old, new = a.layers(), b.layers()
+    if not old and not new:
+        return []
+    if not old or not new:
+        return [f"only {a.name if old else b.name} describes layers"]
+    if a.is_native != b.is_native:
+        # The formats spell the same settings in other words.
+        old, new = (
+            [summary.LayerSummary(x.path, x.name, x.cls, x.trainable) for x in side]
+            for side in (old, new)
+        )
+    return summary.changes(old, new)
+
+
 def _renamed(a: ModelFile, removed: list[str], b: ModelFile, added: list[str]) -> dict[str, str]:
+    """The added path for each removed one whose tensor has the same values."""
     waiting: dict[Any, collections.deque[str]] = collections.defaultdict(collections.deque)
     for path in added:
         waiting[statistics.fingerprint(b, path)].append(path)
@@ -69,6 +76,7 @@ def _renamed(a: ModelFile, removed: list[str], b: ModelFile, added: list[str]) -
 
 
 def _other_values(a: ModelFile, b: ModelFile) -> list[str]:
+    """The paths of the plain data that differs."""
     old, new = (
         {**file.manifest.state.values, paths.METADATA: file.manifest.metadata} for file in (a, b)
     )

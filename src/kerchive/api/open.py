@@ -1,6 +1,5 @@
-"""`open` and `verify`, which need no ML framework and run nothing from the file."""
+"""`open` and its `Archive`, which need no ML framework and run nothing from the file."""
 
-import contextlib
 import weakref
 from collections.abc import ItemsView, Iterator, Mapping
 from types import TracebackType
@@ -13,17 +12,15 @@ from kerchive.display import printable, size
 from kerchive.distributed import ALONE
 from kerchive.errors import UsageError
 from kerchive.formats import statistics
-from kerchive.formats.keras.file import KerasFile
-from kerchive.formats.native import ModelFile
+from kerchive.formats.base import ModelFile
 from kerchive.formats.statistics import Stats
 from kerchive.locations import PathOrFile
-from kerchive.reports import StockSupport, VerifyReport
 from kerchive.runs import sources
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import Decoder
-from kerchive.snapshot.manifest import TensorInfo, WriterInfo
+from kerchive.snapshot.manifest import StockSupport, TensorInfo, WriterInfo
 from kerchive.snapshot.summary import LayerSummary
-from kerchive.snapshot.trust_requirements import TrustRequirements, survey
+from kerchive.snapshot.trust_requirements import TrustRequirements
 from kerchive.snapshot.values import Value
 
 _BATCH_BYTES = 128 << 20
@@ -47,6 +44,8 @@ class _Items(ItemsView[str, NDArray[Any]]):
 
 
 class _Tensors(Mapping[str, NDArray[Any]]):
+    """An archive's tensors as a mapping that reads each when it is asked for."""
+
     def __init__(self, archive: "Archive", file: ModelFile) -> None:
         # The archive closes the file when it goes, so it must outlive this view.
         self._archive = archive
@@ -60,7 +59,7 @@ class _Tensors(Mapping[str, NDArray[Any]]):
         return _Items(self)
 
     def read_ahead(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Several tensors at a time, which takes fewer requests and more threads."""
+        """Yield all items, read several at a time, which takes fewer requests and more threads."""
         batches: list[list[str]] = [[]]
         used = 0
         for path, info in self._file.manifest.tensors.items():
@@ -118,11 +117,7 @@ class Archive:
     @property
     def needs_trust(self) -> TrustRequirements:
         """What `load` would ask consent for, were nothing registered. False if nothing."""
-        if isinstance(self._file, KerasFile) and self.has_architecture:
-            from kerchive.formats.keras.config import converting
-
-            return survey(converting.without_keras(self._file.stored).manifest)
-        return survey(self._manifest)
+        return self._file.trust_requirements()
 
     @property
     def name(self) -> str:
@@ -141,18 +136,12 @@ class Archive:
     @property
     def layers(self) -> list[LayerSummary]:
         """The model and each layer in it, with its `path`, `cls`, `settings` and `tensors`."""
-        return self._file.outline()
+        return self._file.layers()
 
     @property
     def optimizers(self) -> dict[str, str]:
         """Each optimizer's class, by path."""
-        if isinstance(self._file, KerasFile):
-            found = self._file.stored.optimizer
-            groups = [*self._file.stored.optimizers]
-            groups += {path.partition("/")[0] for path in self.tensors} & {paths.OPTIMIZER}
-            unnamed = dict.fromkeys(groups, "unnamed")
-            return unnamed | ({paths.OPTIMIZER: found[0]} if found else {})
-        return {path: info.cls for path, info in self._manifest.state.optimizers.items()}
+        return self._file.optimizers()
 
     def stats(self, path: str) -> Stats:
         """A tensor's `minimum`, `maximum` and `mean`, and its counts of `nan` and `infinite`."""
@@ -161,14 +150,12 @@ class Archive:
 
     @property
     def has_architecture(self) -> bool:
-        is_old = isinstance(self._file, KerasFile) and self._file.stored.config is not None
-        return is_old or self._manifest.architecture is not None
+        return self._file.has_architecture
 
     @property
     def stock_view(self) -> StockSupport:
         """What stock Keras can open: the whole "model", only its "weights", or nothing."""
-        has_weights, has_model = self._file.stock_view()
-        return "model" if has_model else "weights" if has_weights else None
+        return self._file.stock_view()
 
     @property
     def writer(self) -> WriterInfo:
@@ -217,19 +204,4 @@ class Archive:
 
 def open(source: PathOrFile, *, storage_options: Mapping[str, Any] | None = None) -> Archive:
     """Open a file to look at its tensors, its metadata and what it needs trust for."""
-    return sources.use(ALONE, source, storage_options, Archive)
-
-
-def verify(source: PathOrFile, *, storage_options: Mapping[str, Any] | None = None) -> VerifyReport:
-    """Check every checksum in a file or a run. `CorruptError` names all that is damaged."""
-    reports: list[VerifyReport] = []
-
-    def check(file: ModelFile) -> None:
-        with contextlib.closing(file):
-            file.verify()
-            count = len(file.manifest.tensors)
-            reports.append(VerifyReport(file.name, count, file.size, unchecked=file.unchecked))
-
-    name = sources.use_each(source, storage_options, check)
-    totals = sum(r.tensors for r in reports), sum(r.nbytes for r in reports)
-    return VerifyReport(name, *totals, len(reports), sum((r.unchecked for r in reports), ()))
+    return sources.use(ALONE, sources.find(ALONE, source, storage_options), Archive)

@@ -1,25 +1,26 @@
 """A folder of checkpoints, to save to and to restore from."""
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from kerchive import frameworks, locations
-from kerchive.api import load
+from kerchive import frameworks
+from kerchive.api.restore import restorer
 from kerchive.display import printable
-from kerchive.distributed import WorkerGroup, gather
+from kerchive.distributed import WorkerGroup, calls
 from kerchive.errors import NotFoundError, UsageError
-from kerchive.formats.native import ModelFile
+from kerchive.formats.base import ModelFile
 from kerchive.reports import RestoreReport, SaveReport
-from kerchive.runs import sources
+from kerchive.runs import newest
 from kerchive.runs.catalogue import Catalogue, whole_number
-from kerchive.runs.commit import Commit, Retention, WentBack
+from kerchive.runs.commit import Commit, WentBack
 from kerchive.saving import background
-from kerchive.saving.pipeline import SaveRequest, SaveTarget, publish
+from kerchive.saving.pipeline import publish
+from kerchive.saving.request import SaveRequest
+from kerchive.saving.target import SaveTarget
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.manifest import CheckpointInfo
 
@@ -57,11 +58,12 @@ class Run(Catalogue):
         `metrics` are numbers by name. The other arguments are those of `kerchive.save`.
         """
         mark = self.mark(step, epoch, metrics or {})
-        cargo = SaveRequest(obj, state, metadata, code, architecture, mark)
-        write = self.publish(cargo, in_background=background, durable=durable)
+        request = SaveRequest(obj, state, metadata, code, architecture, mark)
+        write = self.publish(request, in_background=background, durable=durable)
         return write if background else write.result()
 
     def mark(self, step: int, epoch: int | None, metrics: Mapping[str, Any]) -> CheckpointInfo:
+        """What a checkpoint that is saved now records of itself."""
         if not isinstance(metrics, Mapping):
             raise UsageError('metrics= takes a dict of numbers, such as {"val_loss": 0.3}.')
         numbers: dict[str, Any] = {}
@@ -88,14 +90,17 @@ class Run(Catalogue):
         is_final: bool = False,
     ) -> background.Write[SaveReport]:
         """The part of `save` that `Checkpoint` shares. `Commit` explains the later arguments."""
-        mark, retention = cargo.mark, None
+        mark = cargo.mark
         assert mark is not None
         name = self.template.name(mark.step, mark.epoch, mark.numbers())
-        if prunes and self.keep is not None and self.template.fields:
-            retention = Retention(functools.partial(self._kept, self.keep), bool(self.keep.best))
-        is_sole_writer = check_owner is not None
         commit = Commit(
-            self.directory, name, mark, retention, self._damaged, is_sole_writer, is_final
+            self.directory,
+            name,
+            mark,
+            keep=self.keep if prunes and self.template.fields else None,
+            damaged=self._damaged,
+            is_sole_writer=check_owner is not None,
+            is_final=is_final,
         )
 
         def prepare(snapshot: Snapshot) -> None:
@@ -108,20 +113,20 @@ class Run(Catalogue):
             after()
             commit.finish()
 
-        delivery = SaveTarget(
+        target = SaveTarget(
             f"step {mark.step} of {self.folder.name}",
-            lambda: locations.Destination(name, None, self.directory.file(name)),
+            lambda: self.directory.file(name),
             durable=durable,
             before=prepare,
             before_commit=check_owner or (lambda: None),
             after=finish,
             on_failure=on_failure,
         )
-        return publish(self.team(), cargo, delivery, in_background=in_background)
+        return publish(self.team(), cargo, target, self.writer, in_background=in_background)
 
     def wait(self) -> None:
-        """Wait for a save in the background, and raise its failure."""
-        background.finish()
+        """Wait for this run's save in the background, and raise its failure."""
+        self.writer.finish()
 
     def restore(
         self,
@@ -141,10 +146,8 @@ class Run(Catalogue):
         The report has the `step`. The other arguments are those of `kerchive.restore`.
         """
         workers = self.team()
-        with gather.task(workers, f"restore from {self.folder.name}"):
-            action = load.restorer(
-                workers, obj, state=state, only=only, rename=rename, strict=strict
-            )
+        with calls.on_all_workers(workers, f"restore from {self.folder.name}"):
+            action = restorer(workers, obj, state=state, only=only, rename=rename, strict=strict)
             if step is None:
                 found = self.resume(workers, action)
             else:
@@ -165,10 +168,10 @@ class Run(Catalogue):
         workers: WorkerGroup,
         action: Callable[[ModelFile], Result],
         may_start_afresh: Callable[[], bool] = lambda: False,
-    ) -> sources.Found[Result] | None:
+    ) -> newest.Found[Result] | None:
         """Run `action` on the checkpoint that training should go on from."""
-        background.settle()
-        found = sources.use_newest(
+        self.writer.settle()
+        found = newest.use_newest(
             workers, self.directory, action, to_train=True, may_start_afresh=may_start_afresh
         )
         self._damaged.update(found.damaged if found else ())
@@ -176,7 +179,7 @@ class Run(Catalogue):
 
     def resume_at(
         self, workers: WorkerGroup, step: int, action: Callable[[ModelFile], Result]
-    ) -> sources.Found[Result]:
+    ) -> newest.Found[Result]:
         """Run `action` on the checkpoint of `step`, which may be an abandoned one."""
 
         def name_of_step() -> str | None:
@@ -189,16 +192,17 @@ class Run(Catalogue):
                 raise NotFoundError(f"{file.name} is not the checkpoint of step {step}.")
             return action(file)
 
-        background.settle()
+        self.writer.settle()
         if (name := workers.from_chief(name_of_step)) is not None:
             with contextlib.suppress(NotFoundError):
-                result = sources.use_checkpoint(workers, self.directory, name, if_of_step)
-                return sources.Found(result, name, {}, {})
+                result = newest.use_checkpoint(workers, self.directory, name, if_of_step)
+                return newest.Found(result, name, {}, {})
         steps = printable(", ".join(map(str, self.steps())) or "none")
         raise NotFoundError(f"{self.folder.name} has no step {step}. Its steps: {steps}.")
 
 
 def as_number(value: Any) -> float | None:
+    """A metric's value as a float. None if it is not one number."""
     found = frameworks.as_numpy(value)
     if isinstance(found, str | bytes) or getattr(found, "size", 1) != 1:
         return None

@@ -1,16 +1,18 @@
 """`save` and `save_async`."""
 
-import functools
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from kerchive import locations
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
 from kerchive.formats import registry
-from kerchive.locations import Destination, PathOrFile
+from kerchive.locations import PathOrFile, StorageOptions, label
 from kerchive.reports import SaveReport
-from kerchive.saving.pipeline import SaveRequest, SaveTarget, publish
+from kerchive.saving import background
+from kerchive.saving.pipeline import publish
+from kerchive.saving.request import SaveRequest
+from kerchive.saving.target import Destination, SaveTarget, destination_of
+from kerchive.stores import resolve
 
 
 def save(
@@ -51,9 +53,12 @@ def save(
             `Cluster` names an engine that is not detected.
         timeout: Seconds to wait for another worker.
     """
-    cargo = SaveRequest(obj, state, metadata, code, architecture)
-    delivery = _delivery(target, storage_options, format, overwrite, durable)
-    return publish(worker_group(cluster, timeout), cargo, delivery, in_background=False).result()
+    request = SaveRequest(obj, state, metadata, code, architecture)
+    where = _target(target, storage_options, format, overwrite=overwrite, durable=durable)
+    workers = worker_group(cluster, timeout)
+    return publish(
+        workers, request, where, background.default_writer(), in_background=False
+    ).result()
 
 
 def save_async(
@@ -76,22 +81,24 @@ def save_async(
     One write is in flight at a time, and the interpreter waits for it at exit. A failure that
     nobody has taken from the future is raised by the next save.
     """
-    cargo = SaveRequest(obj, state, metadata, code, architecture)
-    delivery = _delivery(target, storage_options, format, overwrite, durable)
-    return publish(worker_group(cluster, timeout), cargo, delivery, in_background=True)
+    request = SaveRequest(obj, state, metadata, code, architecture)
+    where = _target(target, storage_options, format, overwrite=overwrite, durable=durable)
+    workers = worker_group(cluster, timeout)
+    return publish(workers, request, where, background.default_writer(), in_background=True)
 
 
-def _delivery(
+def _target(
     target: PathOrFile,
-    options: locations.StorageOptions,
+    options: StorageOptions,
     format: str | None,
+    *,
     overwrite: bool,
     durable: bool,
 ) -> SaveTarget:
-    name = (
-        locations.label(target) if locations.has_path(target) else str(getattr(target, "name", ""))
-    )
-    find = functools.partial(Destination, target, options)
-    return SaveTarget(
-        locations.label(target), find, overwrite, durable, registry.format_for(format, name)
-    )
+    def find() -> Destination:
+        # The target may be a file that a run is writing.
+        background.settle_before_using(target)
+        return destination_of(target, options)
+
+    name = label(target) if resolve.has_path(target) else str(getattr(target, "name", ""))
+    return SaveTarget(label(target), find, overwrite, durable, registry.for_target(name, format))

@@ -37,24 +37,22 @@ Exit codes:
   141  the reader of the output has gone
 """
 
-# Each command's module, which is imported only when it is needed.
-_HOMES = {
-    "inspect": "inspect",
-    "verify": "files",
-    "diff": "files",
-    "convert": "convert",
-    "ls": "runs",
-    "prune": "runs",
-}
+_COMMANDS = ["inspect", "verify", "diff", "convert", "ls", "prune"]
 
 
 class _Commands(click.Group):
+    """Imports each command, from the module of its name, only when it is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_HOMES)
+        return _COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        home = _HOMES.get(cmd_name)
-        return getattr(importlib.import_module(f"kerchive.cli.{home}"), cmd_name) if home else None
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f"kerchive.cli.{cmd_name}"), cmd_name
+        )
+        return command
 
 
 @click.group(cls=_Commands, help=_HELP, context_settings={"help_option_names": ["-h", "--help"]})

@@ -8,9 +8,12 @@ import sys
 import click
 
 from kerchive.cli import options, output
+from kerchive.formats import registry
+
+_FORMATS = [format.name for format in registry.FORMATS]
 
 
-def _prepare_for_keras(trusts_modules: bool) -> None:
+def _prepare_for_keras(*, trusts_modules: bool) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Keras's own default is TensorFlow, installed or not.
     installed = list(filter(importlib.util.find_spec, ("tensorflow", "jax", "torch")))
@@ -26,7 +29,7 @@ def _prepare_for_keras(trusts_modules: bool) -> None:
 @click.option(
     "--format",
     metavar="NAME",
-    help="kerchive, keras, weights, safetensors or saved_model. By default, by the target's name.",
+    help=f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}. By default, by the target's name.",
 )
 @click.option("--deploy", is_flag=True, help="Drop the optimizer and all other training state.")
 @click.option(
@@ -68,14 +71,15 @@ def convert(
       kerchive convert --format saved_model model.h5 serving/1
     """
     from kerchive.api import convert as conversion
+    from kerchive.interop.comparison import UnfaithfulError
 
-    _prepare_for_keras(bool(trusted))
-    terms = conversion.ConvertOptions(format, deploy, trusted, run_code, into, model, storage)
+    _prepare_for_keras(trusts_modules=bool(trusted))
+    wanted = conversion.ConvertOptions(format, deploy, trusted, run_code, into, model, storage)
     try:
         # What the frameworks print must not mix with the result.
         with contextlib.redirect_stdout(sys.stderr):
-            report = conversion.convert(source, target, terms, overwrite=overwrite)
-    except conversion.UnfaithfulError as error:
+            report = conversion.convert(source, target, wanted, overwrite=overwrite)
+    except UnfaithfulError as error:
         output.complain("error", error)
         raise click.exceptions.Exit(output.Exit.CHECK_FAILED) from None
     for note in report.notes:

@@ -29,22 +29,36 @@ _ADVICE = (
 )
 
 
+class _Failure(msgspec.Struct, array_like=True):
+    """An error on one worker, to be raised on the others."""
+
+    # The name of a class in `kerchive.errors`.
+    kind: str
+    message: str
+
+
 class _Message(msgspec.Struct, array_like=True):
+    """What travels in a round, in either direction."""
+
+    # What the sender has set out to do, which must be the same on all workers.
     task: str
     content: Any = None
-    # The name of an error's class, and what it says.
-    failure: tuple[str, str] | None = None
+    failure: _Failure | None = None
 
 
 class WorkerGroup:
-    """Messages are plain data that MessagePack holds. Alone, they are not copied."""
+    """The workers of one job, as one of them sees it. Rank 0 is the chief.
 
-    def __init__(self, link: Transport | None, timeout: float = TIMEOUT_SECONDS) -> None:
-        self._link = link
+    Messages are structs or plain data that MessagePack holds. A lone worker's are not copied.
+    """
+
+    def __init__(self, transport: Transport | None, timeout: float = TIMEOUT_SECONDS) -> None:
+        self._transport = transport
         self.timeout = timeout
-        self.rank, self.size = (0, 1) if link is None else (link.rank, link.size)
+        self.rank, self.size = (0, 1) if transport is None else (transport.rank, transport.size)
         self.is_chief = self.rank == 0
         self._task = ""
+        # The latest error that the other workers know of.
         self._shared: BaseException | None = None
         # Once a worker has gone silent, there is no use in waiting for it again.
         self._is_broken = False
@@ -52,7 +66,7 @@ class WorkerGroup:
     @contextlib.contextmanager
     def together(self, task: str) -> Iterator[None]:
         """If the block fails on one worker, it fails on all. None leaves it before the others."""
-        if self._link is None:
+        if self._transport is None:
             yield
             return
         outer, self._task = self._task, task
@@ -61,54 +75,70 @@ class WorkerGroup:
             self.exchange()
         except BaseException as error:
             if error is not self._shared:
-                self._share(self._link, error)
+                self._share(self._transport, error)
             raise
         finally:
             self._task = outer
             if not (outer or self._is_broken or isinstance(self._shared, KeyboardInterrupt)):
-                self._link.part()
+                self._transport.part()
 
-    def _share(self, link: Transport, error: BaseException) -> None:
+    def _share(self, transport: Transport, error: BaseException) -> None:
+        """Send a failure in place of this worker's next message, so that all stay in step."""
         self._shared = error
         message = msgspec.msgpack.encode(_Message(self._task, failure=self._describe(error)))
         patience = self.timeout if isinstance(error, Exception) else 0.0
         with contextlib.suppress(Exception):
-            link.up(message, patience)
-            link.down(message, patience)
+            transport.up(message, patience)
+            transport.down(message, patience)
 
-    def _describe(self, error: BaseException) -> tuple[str, str]:
+    def _describe(self, error: BaseException) -> _Failure:
         kind = next((c for c in type(error).__mro__ if c.__module__ == errors.__name__), None)
         said = str(error).encode(errors="replace").decode()
         if kind is None:
             said = f"{type(error).__name__}: {printable(said, 600)}"
-        return (kind or ClusterError).__name__, f"On worker {self.rank}: {said}"
+        return _Failure((kind or ClusterError).__name__, f"On worker {self.rank}: {said}")
 
     def exchange(
-        self, content: Any = None, decide: Callable[[list[Any]], Any] | None = None
+        self,
+        content: Any = None,
+        decide: Callable[[list[Any]], Any] | None = None,
+        *,
+        sends: Any = Any,
+        returns: Any = Any,
     ) -> Any:
-        """Send `content` to the chief, and return what `decide` makes of everyone's there."""
-        if self._link is None:
+        """Send `content` to the chief, and return what `decide` makes of everyone's there.
+
+        `sends` and `returns` are the types of the content and of the answer, if they are structs.
+        With no arguments, it is a barrier.
+        """
+        if self._transport is None:
             return decide([content]) if decide else None
+
+        def answer(contents: list[Any]) -> Any:
+            return decide(msgspec.convert(contents, list[sends])) if decide else None
+
         try:
-            return self._round(self._link, content, decide)
+            return msgspec.convert(self._round(self._transport, content, answer), returns)
         except BaseException as error:
             self._shared = error
             raise
 
-    def poll(self, task: str, content: Any, decide: Callable[[list[Any]], Any]) -> Any:
+    def poll(
+        self, task: str, content: Any, decide: Callable[[list[Any]], Any], **types: Any
+    ) -> Any:
         """One `exchange` outside `together`, for a question that cannot fail."""
         outer, self._task = self._task, task
         try:
-            return self.exchange(content, decide)
+            return self.exchange(content, decide, **types)
         finally:
             self._task = outer
 
-    def _round(
-        self, link: Transport, content: Any, decide: Callable[[list[Any]], Any] | None
-    ) -> Any:
+    def _round(self, transport: Transport, content: Any, decide: Callable[[list[Any]], Any]) -> Any:
         own: BaseException | None = None
         with self._explaining():
-            arrived = link.up(msgspec.msgpack.encode(_Message(self._task, content)), self.timeout)
+            arrived = transport.up(
+                msgspec.msgpack.encode(_Message(self._task, content)), self.timeout
+            )
         answer = _Message(self._task)
         if self.is_chief:
             try:
@@ -116,45 +146,44 @@ class WorkerGroup:
             except BaseException as error:
                 own, answer.failure = error, self._describe(error)
         with self._explaining():
-            raw = link.down(msgspec.msgpack.encode(answer), self.timeout + _GRACE_SECONDS)
+            raw = transport.down(msgspec.msgpack.encode(answer), self.timeout + _GRACE_SECONDS)
         if own is not None:
             raise own
         if raw is None:
             raise self._silence("the chief (worker 0)")
         answer = msgspec.msgpack.decode(raw, type=_Message)
         if answer.failure is not None:
-            kind: type[KerchiveError] = getattr(errors, answer.failure[0], ClusterError)
-            raise kind(answer.failure[1])
+            kind: type[KerchiveError] = getattr(errors, answer.failure.kind, ClusterError)
+            raise kind(answer.failure.message)
         if answer.task != self._task:
             raise self._disagreement(answer.task, self.rank, self._task)
         return answer.content
 
-    def _answer(
-        self, arrived: list[bytes | None], decide: Callable[[list[Any]], Any] | None
-    ) -> _Message:
+    def _answer(self, arrived: list[bytes | None], decide: Callable[[list[Any]], Any]) -> _Message:
         messages = [msgspec.msgpack.decode(raw, type=_Message) for raw in arrived if raw]
         if failed := next((message for message in messages if message.failure), None):
             return failed
         if absent := [str(rank) for rank, raw in enumerate(arrived) if raw is None]:
-            raise self._silence(f"worker{'s' * (len(absent) > 1)} {', '.join(absent)}")
+            noun = "worker" if len(absent) == 1 else "workers"
+            raise self._silence(f"{noun} {', '.join(absent)}")
         for rank, message in enumerate(messages):
             if message.task != self._task:
                 raise self._disagreement(self._task, rank, message.task)
-        return _Message(self._task, decide([m.content for m in messages]) if decide else None)
+        return _Message(self._task, decide([m.content for m in messages]))
 
     def from_chief(self, action: Callable[[], Answer], kind: Any = Any) -> Answer:
         """Run `action` on the chief alone, and give its result, of type `kind`, to all."""
-        if self._link is None:
+        if self._transport is None:
             return action()
-        found: Answer = msgspec.convert(self.exchange(None, lambda _: action()), kind)
+        found: Answer = self.exchange(None, lambda _: action(), returns=kind)
         return found
 
     def branch(self) -> "WorkerGroup | None":
-        """The same workers, for a background thread. None if the engine has one line only."""
-        if self._link is None:
+        """The same workers, for a background thread. None if the cluster has one channel."""
+        if self._transport is None:
             return self
-        link = self._link.branch()
-        return None if link is None else WorkerGroup(link, self.timeout)
+        transport = self._transport.branch()
+        return None if transport is None else WorkerGroup(transport, self.timeout)
 
     def _silence(self, who: str) -> ClusterError:
         self._is_broken = True
@@ -185,6 +214,7 @@ _detected: KeyValueTransport | None = None
 
 
 def worker_group(cluster: ClusterChoice, timeout: float = TIMEOUT_SECONDS) -> WorkerGroup:
+    """The workers that the arguments `cluster=` and `timeout=` stand for."""
     global _detected
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise UsageError(f"timeout= takes a positive number of seconds, but got {timeout!r}.")
@@ -198,8 +228,8 @@ def worker_group(cluster: ClusterChoice, timeout: float = TIMEOUT_SECONDS) -> Wo
         return WorkerGroup(AllGatherTransport(cluster), timeout) if cluster.size > 1 else ALONE
     from kerchive.frameworks import kv_store
 
-    if (board := kv_store.detect()) is None:
+    if (store := kv_store.detect()) is None:
         return ALONE
-    if _detected is None or _detected.board.client is not board.client:
-        _detected = KeyValueTransport(board)
+    if _detected is None or _detected.store.client is not store.client:
+        _detected = KeyValueTransport(store)
     return WorkerGroup(_detected, timeout)

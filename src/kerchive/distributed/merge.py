@@ -1,6 +1,6 @@
 """Merge the snapshots of several workers: the chief's, and whatever differs from it."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -8,37 +8,76 @@ import xxhash
 from numpy.typing import NDArray
 
 from kerchive.capture.state.live_codec import LiveTensors
-from kerchive.display import printable
 from kerchive.errors import MismatchError
 from kerchive.snapshot import dtypes, paths
 from kerchive.snapshot.manifest import Manifest, Rank
 from kerchive.snapshot.values import Value, array_paths
 
 
-class WorkerSummary(msgspec.Struct):
-    """What a worker has, without the bytes."""
+class VariableSummary(NamedTuple):
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
 
-    variables: list[tuple[str, str, tuple[int, ...]]]
+
+class WorkerSummary(msgspec.Struct):
+    """What a worker's snapshot holds, without the bytes."""
+
+    variables: list[VariableSummary]
     values: dict[str, Value]
     entries: list[str]
     # Of the tensors that training does not keep equal on all workers.
     digests: dict[str, int]
 
 
-def pack(array: NDArray[Any]) -> list[Any]:
-    if array.dtype == object:
-        return [dtypes.STRING, array.shape, list(array.flat)]
-    return [array.dtype.name, array.shape, array.tobytes()]
+class PackedArray(msgspec.Struct, array_like=True):
+    """An array in a message."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    content: bytes | list[bytes]
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Self:
+        if array.dtype == object:
+            return cls(dtypes.STRING, array.shape, list(array.flat))
+        return cls(array.dtype.name, array.shape, array.tobytes())
+
+    def unpack(self) -> NDArray[Any]:
+        if isinstance(self.content, list):
+            return dtypes.strings(self.content, self.shape)
+        return np.frombuffer(self.content, dtypes.NUMERIC[self.dtype]).reshape(self.shape)
 
 
-def unpack(packed: list[Any]) -> NDArray[Any]:
-    dtype, shape, content = packed
-    if dtype == dtypes.STRING:
-        return dtypes.strings(content, shape)
-    return np.frombuffer(content, dtypes.NUMERIC[dtype]).reshape(shape)
+class WorkerTensors(NamedTuple):
+    """What a worker gives to the chief, by path."""
+
+    # The tensors that differ from the chief's.
+    own: dict[str, NDArray[Any]]
+    # The values on each of its devices, stacked, of the variables that differ between them.
+    replicas: dict[str, NDArray[Any]]
+
+    def pack(self) -> "PackedTensors":
+        return PackedTensors(
+            own={path: PackedArray.of(array) for path, array in self.own.items()},
+            replicas={path: PackedArray.of(array) for path, array in self.replicas.items()},
+        )
 
 
-def outline(manifest: Manifest, tensors: LiveTensors) -> WorkerSummary:
+class PackedTensors(msgspec.Struct):
+    """`WorkerTensors` in a message."""
+
+    own: dict[str, PackedArray]
+    replicas: dict[str, PackedArray]
+
+    def unpack(self) -> WorkerTensors:
+        return WorkerTensors(
+            own={path: packed.unpack() for path, packed in self.own.items()},
+            replicas={path: packed.unpack() for path, packed in self.replicas.items()},
+        )
+
+
+def summarise(manifest: Manifest, tensors: LiveTensors) -> WorkerSummary:
     state = manifest.state
     own = [
         path
@@ -47,31 +86,38 @@ def outline(manifest: Manifest, tensors: LiveTensors) -> WorkerSummary:
     ]
     own += (p for v in state.values.values() for p in array_paths(v) if p not in state.variables)
     digests = {
-        path: xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(pack(tensors.read([path])[0])))
+        path: xxhash.xxh3_64_intdigest(
+            msgspec.msgpack.encode(PackedArray.of(tensors.read([path])[0]))
+        )
         for path in own
         if path not in tensors.sharded and path not in tensors.replicas
     }
-    variables = [(p, manifest.tensors[p].dtype, manifest.tensors[p].shape) for p in state.variables]
+    variables = [
+        VariableSummary(p, manifest.tensors[p].dtype, manifest.tensors[p].shape)
+        for p in state.variables
+    ]
     return WorkerSummary(variables, state.values, state.entries, digests)
 
 
 def _chiefs_names(chief: WorkerSummary, other: WorkerSummary, rank: int) -> dict[str, str]:
-    """Made-up layer names can differ between workers, so their variables go by position."""
-    ours, theirs = ([v for v in o.variables if not _is_extra(v[0])] for o in (chief, other))
-    if [v[1:] for v in ours] != [v[1:] for v in theirs]:
+    """The chief's path for each of another worker's, by position, as made-up names differ."""
+    ours, theirs = ([v for v in o.variables if not _is_extra(v.path)] for o in (chief, other))
+    if [(v.dtype, v.shape) for v in ours] != [(v.dtype, v.shape) for v in theirs]:
         raise MismatchError(
             f"Worker {rank} has another model than worker 0, with {len(theirs)} variables against "
             f"{len(ours)}, or other shapes. Build and compile the same model on every worker."
         )
     for variable in other.variables:
-        if _is_extra(variable[0]) and variable not in chief.variables:
+        if _is_extra(variable.path) and variable not in chief.variables:
             raise MismatchError(
-                f"Worker {rank} has the variable {printable(variable[0])}, and worker 0 does not. "
+                """The chief's path for each of another worker's. Made-up names differ, so it goes by order."""
                 "Pass the same models, optimizers and metrics in state= on every worker."
             )
-    names = {mine[0]: chiefs[0] for mine, chiefs in zip(theirs, ours, strict=True)}
-    cells = [[path for path in o.values if not _is_extra(path)] for o in (other, chief)]
-    return names | (dict(zip(*cells, strict=True)) if len(cells[0]) == len(cells[1]) else {})
+    names = {mine.path: chiefs.path for mine, chiefs in zip(theirs, ours, strict=True)}
+    value_paths = [[path for path in o.values if not _is_extra(path)] for o in (other, chief)]
+    if len(value_paths[0]) == len(value_paths[1]):
+        names.update(zip(*value_paths, strict=True))
+    return names
 
 
 def _is_extra(path: str) -> bool:
@@ -79,7 +125,7 @@ def _is_extra(path: str) -> bool:
 
 
 class Merger:
-    """Runs on the chief, and adds to its manifest and tensors."""
+    """Adds what the other workers have to the chief's manifest and tensors."""
 
     def __init__(self, manifest: Manifest, tensors: LiveTensors) -> None:
         self._manifest = manifest
@@ -87,10 +133,11 @@ class Merger:
         self._names: list[dict[str, str]] = [{}]
         self._ranks = [Rank()]
 
-    def compare(self, outlines: list[WorkerSummary]) -> list[list[str]]:
+    def compare(self, summaries: list[WorkerSummary]) -> list[list[str]]:
         """The tensors that each worker has to send."""
-        chief, wanted = outlines[0], list[list[str]]([[]])
-        for rank, other in enumerate(outlines[1:], 1):
+        chief = summaries[0]
+        wanted: list[list[str]] = [[]]
+        for rank, other in enumerate(summaries[1:], 1):
             self._names.append(names := _chiefs_names(chief, other, rank))
             values = {names.get(path, path): value for path, value in other.values.items()}
             differing = {p: v for p, v in values.items() if chief.values.get(p, ...) != v}
@@ -102,7 +149,7 @@ class Merger:
             )
         return wanted
 
-    def add(self, sent: list[tuple[dict[str, NDArray[Any]], dict[str, NDArray[Any]]]]) -> None:
+    def add(self, sent: list[WorkerTensors]) -> None:
         """Take each worker's own tensors, and its variables' values on each of its devices."""
         stacks: dict[str, list[NDArray[Any]]] = {}
         for rank, (arrays, replicas) in enumerate(sent):

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from kerchive.stores.timeouts import Calls, NoAnswer
@@ -28,30 +29,34 @@ class Cluster(Protocol):
         """Every worker's message, in the order of their ranks."""
 
 
-class Transport:
+class Transport(ABC):
+    """Carries the messages of a `WorkerGroup`."""
+
     rank: int
     size: int
 
+    @abstractmethod
     def up(self, message: bytes, timeout: float) -> list[bytes | None]:
         """Start a round. The chief gets all messages, with None for those that did not come."""
-        raise NotImplementedError
 
+    @abstractmethod
     def down(self, answer: bytes, timeout: float) -> bytes | None:
         """End the round with the chief's answer, or None if that did not come."""
-        raise NotImplementedError
 
-    def part(self) -> None:
+    def part(self) -> None:  # noqa: B027 - Most transports need not.
         """Keep the chief, whose process may carry the messages, until all have its answer."""
 
     def branch(self) -> "Transport | None":
-        """A second link, for another thread, if there can be one."""
+        """A second transport, for another thread, if there can be one."""
         return None
 
 
 class KeyValueTransport(Transport):
-    def __init__(self, board: "KeyValueStore", prefix: str = "kerchive") -> None:
-        self.board = board
-        self.rank, self.size = board.rank, board.size
+    """Messages as keys in the store that a framework runs for its workers."""
+
+    def __init__(self, store: "KeyValueStore", prefix: str = "kerchive") -> None:
+        self.store = store
+        self.rank, self.size = store.rank, store.size
         self._prefix = prefix
         self._round = 0
         # The keys of the chief's last answer, which can go once the next round shows it was read.
@@ -62,18 +67,18 @@ class KeyValueTransport(Transport):
         for start in range(0, len(message) or 1, _PIECE_BYTES):
             keys.append(f"{self._prefix}-{self._round}-{name}-{len(keys)}")
             more = b"+" if start + _PIECE_BYTES < len(message) else b"."
-            self.board.put(keys[-1], more + message[start : start + _PIECE_BYTES])
+            self.store.put(keys[-1], more + message[start : start + _PIECE_BYTES])
         return keys
 
     def _get(self, name: str, deadline: float, *, consume: bool) -> bytes | None:
         pieces: list[bytes] = []
         while True:
             key = f"{self._prefix}-{self._round}-{name}-{len(pieces)}"
-            while (piece := self.board.get(key)) is None:
+            while (piece := self.store.get(key)) is None:
                 if time.monotonic() > deadline:
                     return None
             if consume:
-                self.board.delete(key)
+                self.store.delete(key)
             pieces.append(piece[1:])
             if piece.startswith(b"."):
                 return b"".join(pieces)
@@ -82,7 +87,7 @@ class KeyValueTransport(Transport):
         deadline = time.monotonic() + timeout
         found = [self._get(f"{name}{n}", deadline, consume=True) for n in range(1, self.size)]
         while self._answered and None not in found:
-            self.board.delete(self._answered.pop())
+            self.store.delete(self._answered.pop())
         return found
 
     def up(self, message: bytes, timeout: float) -> list[bytes | None]:
@@ -107,10 +112,12 @@ class KeyValueTransport(Transport):
                 self._collect("bye", _PARTING_SECONDS)
 
     def branch(self) -> "KeyValueTransport":
-        return KeyValueTransport(self.board, f"{self._prefix}-{self._round}b")
+        return KeyValueTransport(self.store, f"{self._prefix}-{self._round}b")
 
 
 class AllGatherTransport(Transport):
+    """Messages through the `all_gather` of a user's `Cluster`, which gets a timeout here."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.rank, self.size = cluster.rank, cluster.size

@@ -1,48 +1,116 @@
-"""Say what a file is, by its first bytes."""
+"""Find out what a source is, by its content and never by its name."""
 
+import contextlib
+import errno
+import os
 import re
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from kerchive.errors import FormatError
+import h5py
 
-HEAD_BYTES = 1024
-Kind = Literal["hdf5", "zip", "shards", "safetensors"]
+from kerchive import stores
+from kerchive.errors import FormatError, NotFoundError, StoreError
+from kerchive.formats import registry
+from kerchive.formats.base import ModelFile, RawFile
+from kerchive.formats.keras import formats as keras_formats
+from kerchive.formats.native import embedded
+from kerchive.formats.native.reader import no_signature_error
+from kerchive.formats.saved_model import GRAPH_FILE, SavedModelFolder
+from kerchive.stores import Address, Reader, resolve
 
-_NOT_MODELS = (
-    (
-        rb"version https?://git-lfs",
-        "a git-LFS pointer. Run `git lfs pull` to fetch the file itself",
-    ),
-    (
-        rb"(?is)(\xef\xbb\xbf)?\s*(<!doctype html|<html|<head|<body|<!--)",
-        "an HTML page. Download the raw file, and not the page that shows it",
-    ),
-    (rb"\s*<\?xml", "XML, perhaps a server's error message. Download the file again"),
-    (rb"\x80[\x02-\x05]", "a pickle, which kerchive never runs"),
-    (rb"\x1f\x8b", "compressed with gzip. Unpack it first"),
-    (rb"(?s)....TFL3", "a TensorFlow Lite model, which cannot become a Keras model again"),
-    (rb"\x93NUMPY", "a NumPy array. Use numpy.load"),
-    (rb"model_checkpoint_path", "the index of a folder of TensorFlow checkpoints"),
+_TF_CHECKPOINT = (
+    "a TensorFlow checkpoint, which has no architecture. Build the model with tf_keras, call its "
+    "load_weights, and save it with kerchive"
 )
-TF_CHECKPOINT = (
-    "{} is a TensorFlow checkpoint, which has no architecture. Build the model "
-    "with tf_keras, call its load_weights, and save it with kerchive."
-)
+# Files that people mistake for a model, by their first bytes.
+_NOT_MODELS = {
+    rb"version https?://git-lfs": "a git-LFS pointer. Run `git lfs pull` to fetch the file itself",
+    rb"(?is)(\xef\xbb\xbf)?\s*(<!doctype html|<html|<head|<body|<!--)": (
+        "an HTML page. Download the raw file, and not the page that shows it"
+    ),
+    rb"\s*<\?xml": "XML, perhaps a server's error message. Download the file again",
+    rb"\x80[\x02-\x05]": "a pickle, which kerchive never runs",
+    rb"\x1f\x8b": "compressed with gzip. Unpack it first",
+    rb"(?s)....TFL3": "a TensorFlow Lite model, which cannot become a Keras model again",
+    rb"\x93NUMPY": "a NumPy array. Use numpy.load",
+    rb"model_checkpoint_path": "the index of a folder of TensorFlow checkpoints",
+    rb"(?s).*(_CHECKPOINTABLE_OBJECT_GRAPH|\.ATTRIBUTES/VARIABLE_VALUE)": _TF_CHECKPOINT,
+}
 
 
-def kind_of(head: bytes, name: str) -> Kind | None:
-    """None for bytes that are not known. Raises for what is known not to be a model."""
-    if b"\x89HDF\r\n\x1a\n" in (head[:8], head[512:520]):
-        return "hdf5"
-    if head.startswith(b"PK\x03\x04"):
-        return "zip"
-    if re.match(rb"(?s).{4}\0{4}\{", head):
-        return "safetensors"
-    for pattern, what in _NOT_MODELS:
-        if re.match(pattern, head):
-            raise FormatError(f"{name} is {what}.")
-    if re.match(rb"\s*\{", head):
-        return "shards"
-    if b"_CHECKPOINTABLE_OBJECT_GRAPH" in head or b".ATTRIBUTES/VARIABLE_VALUE" in head:
-        raise FormatError(TF_CHECKPOINT.format(name))
-    return None
+@dataclass(frozen=True)
+class NotAFile:
+    """A path where there is nothing, or a folder of no format's. It may still be a run."""
+
+    # What opening it as a file gave.
+    error: StoreError
+
+
+def detect(
+    source: Any, storage_options: Mapping[str, Any] | None
+) -> ModelFile | SavedModelFolder | NotAFile:
+    """What a path, a URL, an open file or an h5py group is. A file comes back open.
+
+    It raises only for a store that fails, and for a file that no format can read.
+    """
+    if isinstance(source, h5py.Group):
+        return embedded.EmbeddedArchive(embedded.Group(source, storage_options))
+    location = stores.locate(source, storage_options)
+    if not resolve.has_path(source):
+        return open_file(location.name, location.open())
+    url = resolve.text_of(source)
+    options = storage_options or getattr(source, "storage_options", None)
+    folder = url.rpartition("/" if "://" in url else os.sep)[0] or "."
+    try:
+        return open_file(
+            location.name, location.open(), lambda name: stores.address(f"{folder}/{name}", options)
+        )
+    except StoreError as error:
+        if not (isinstance(error, NotFoundError) or error.errno == errno.EISDIR):
+            raise
+        not_a_file = NotAFile(error)
+    return _detect_folder(url, options) or not_a_file
+
+
+def open_file(
+    name: str, reader: Reader, sibling: Callable[[str], Address] | None = None
+) -> ModelFile:
+    """Open one file in whichever format it has. `sibling` finds a file in the same folder."""
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(reader.close)
+        # All formats share the reader, as a pipe can be read only once.
+        raw = RawFile(name, reader, sibling)
+        for format in registry.FORMATS:
+            if (file := format.open(raw)) is not None:
+                on_failure.pop_all()
+                return file
+    for pattern, what in _NOT_MODELS.items():
+        if re.match(pattern, raw.head):
+            raise FormatError(f"{raw.name} is {what}.")
+    raise no_signature_error(raw.name)
+
+
+def _detect_folder(
+    url: str, options: Mapping[str, Any] | None
+) -> ModelFile | SavedModelFolder | None:
+    """One of the folders that Keras and TensorFlow write, or None."""
+    folder, names = stores.address(url, options), []
+    with contextlib.suppress(StoreError):
+        names = folder.names()
+    if GRAPH_FILE in names:
+        return SavedModelFolder(folder)
+    if not names and _is_checkpoint_prefix(url, options):
+        raise FormatError(f"{folder.name} is {_TF_CHECKPOINT}.")
+    return keras_formats.open_folder(folder, names)
+
+
+def _is_checkpoint_prefix(url: str, options: Mapping[str, Any] | None) -> bool:
+    if re.search(r"\?|\.(h5|hdf5|keras)$", url):
+        return False
+    try:
+        stores.address(f"{url}.index", options).open().close()
+    except StoreError:
+        return False
+    return True

@@ -1,18 +1,39 @@
-"""The formats that can be written, and the names that stand for them."""
+"""The list of formats, and choosing the one to write."""
 
 from kerchive.display import printable
 from kerchive.errors import UsageError
+from kerchive.formats.base import NATIVE, Format
+from kerchive.formats.keras.formats import KerasArchive, KerasWeights
+from kerchive.formats.native import Native
+from kerchive.formats.safetensors import Safetensors
+from kerchive.formats.saved_model import SavedModel
 
-ENDINGS = {"keras": ".keras", "weights": ".weights.h5", "safetensors": ".safetensors"}
-FORMATS = ("kerchive", *ENDINGS, "saved_model")
-_SPELLINGS = {"weights.h5": "weights", "weights_h5": "weights", "tf": "saved_model"}
+# A file is offered to each in turn. Keras's take any zip, HDF5 or JSON file, so another format
+# that is one of those goes before them.
+FORMATS: list[Format] = [
+    Native(),
+    KerasArchive(),
+    KerasWeights(),
+    Safetensors(),
+    SavedModel(),
+]
+_OTHER_SPELLINGS = {"weights.h5": "weights", "weights_h5": "weights", "tf": "saved_model"}
 
 
-def format_for(format: str | None, name: str) -> str:
-    if format is None:
-        return next((f for f, end in ENDINGS.items() if name.lower().endswith(end)), "kerchive")
-    if (found := _SPELLINGS.get(format, format)) not in FORMATS:
-        raise UsageError(
-            f"format= takes one of {', '.join(FORMATS)}, but got {printable(format)!r}."
-        )
-    return found
+def named(name: str) -> Format:
+    """The format that `format=` names."""
+    for format in FORMATS:
+        if format.name == _OTHER_SPELLINGS.get(name, name):
+            return format
+    names = ", ".join(format.name for format in FORMATS)
+    raise UsageError(f"format= takes one of {names}, but got {printable(name)!r}.")
+
+
+def for_target(filename: str, format_name: str | None = None) -> Format:
+    """The format to write: the one that is named, or else the one of the file's extension."""
+    if format_name is not None:
+        return named(format_name)
+    for format in FORMATS:
+        if format.extension and filename.lower().endswith(format.extension):
+            return format
+    return named(NATIVE)

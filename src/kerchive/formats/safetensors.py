@@ -1,63 +1,89 @@
-"""What can be sent to a store, beside a snapshot in our own format."""
+"""The safetensors format: a JSON header, and then the bytes of each tensor."""
 
 import json
+import math
+import re
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from kerchive.display import printable
 from kerchive.errors import UnsavableError
-from kerchive.formats.keras.files import SAFETENSORS_TYPES
-from kerchive.formats.native import ModelFile
+from kerchive.formats.base import Format, RawFile
+from kerchive.formats.in_memory import InMemoryFile
 from kerchive.formats.native.writer import bytes_of
-from kerchive.snapshot import Snapshot, dtypes
-from kerchive.stores import Writer
+from kerchive.snapshot import Snapshot, buffers, dtypes, limits
+from kerchive.stores import Writer, upload
 
-_CHUNK_BYTES = 4 << 20
-
-
-class Copy:
-    def __init__(self, path: Path) -> None:
-        self._path, self.size = path, path.stat().st_size
-
-    def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
-        with self._path.open("rb") as file:
-            while chunk := file.read(_CHUNK_BYTES):
-                sink.write(chunk)
-                advance(len(chunk))
-
-
-class Raw:
-    def __init__(self, file: ModelFile) -> None:
-        self._file, self.size = file, file.size
-
-    def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
-        for start in range(0, self.size, _CHUNK_BYTES):
-            chunk = self._file.raw(start, min(_CHUNK_BYTES, self.size - start))
-            sink.write(memoryview(chunk))
-            advance(len(chunk))
+# Our name for each of the format's types.
+_DTYPES = {
+    **{f"{k[0].upper()}{n}": f"{k}{n}" for k in ("int", "uint") for n in (8, 16, 32, 64)},
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+}
+_LINKS_KEY = "kerchive.links"
 
 
-class Safetensors:
-    """Streamed here, since the library wants every tensor in memory at once."""
+class Safetensors(Format):
+    """A model's weights, by their paths."""
 
-    def __init__(self, snapshot: Snapshot, weights: set[str]) -> None:
-        types = {ours: theirs for theirs, ours in SAFETENSORS_TYPES.items()}
-        infos = {
-            p: i
-            for p, i in snapshot.manifest.tensors.items()
-            if p in weights and i.dtype != dtypes.STRING
-        }
+    name = "safetensors"
+    extension = ".safetensors"
+
+    def open(self, file: RawFile) -> InMemoryFile | None:
+        if not re.match(rb"(?s).{4}\0{4}\{", file.head):
+            return None
+        with file.stream() as stream:
+            return self._read(stream, file)
+
+    def payload(self, snapshot: Snapshot) -> upload.Payload:
+        return _SafetensorsPayload(snapshot)
+
+    def _read(self, stream: IO[bytes], file: RawFile) -> InMemoryFile:
+        start = 8 + int.from_bytes(stream.read(8), "little")
+        limits.refuse(file.name, "the header", limits.excess_of_size(start - 8))
+        header = limits.parse_json(stream.read(start - 8), file.name, "the header")
+        links = json.loads(header.pop("__metadata__", {}).get(_LINKS_KEY, "{}"))
+        arrays, taken = {}, 0
+        for path, info in header.items():
+            dtype = dtypes.NUMERIC[_DTYPES[info["dtype"]]]
+            first, end = info["data_offsets"]
+            taken += end - first
+            fits_shape = end - first == math.prod(info["shape"]) * dtype.itemsize
+            if not fits_shape or start + max(end, taken) > file.reader.size:
+                raise ValueError(f"{path} does not have the bytes that it declares")
+            raw = buffers.aligned(end - first)
+            stream.seek(start + first)
+            stream.readinto(raw)  # type: ignore[attr-defined]
+            arrays[path] = raw.view(dtype).reshape(info["shape"])
+        links = {str(path): str(target) for path, target in links.items()}
+        return InMemoryFile(file.name, file.reader, self.name, arrays, links=links)
+
+
+class _SafetensorsPayload:
+    """Streams a snapshot's tensors one by one. The format's library wants them all in memory."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        types = {ours: theirs for theirs, ours in _DTYPES.items()}
+        infos = snapshot.manifest.tensors
         links = json.dumps(snapshot.manifest.state.links)
-        header: dict[str, Any] = {"__metadata__": {"kerchive.links": links}}
+        header: dict[str, Any] = {"__metadata__": {_LINKS_KEY: links}}
+        self._snapshot = snapshot
         # The widest types first keeps each tensor aligned.
-        self._paths = sorted(infos, key=lambda p: -dtypes.ITEM_BYTES[infos[p].dtype])
-        self._snapshot, end = snapshot, 0
+        self._paths = sorted(infos, key=lambda path: -dtypes.ITEM_BYTES[infos[path].dtype])
+        end = 0
         for path in self._paths:
-            if (info := infos[path]).dtype not in types:
+            info = infos[path]
+            if info.dtype not in types:
                 raise UnsavableError(f"safetensors has no {info.dtype} for {printable(path)}.")
-            span = [end, end := end + info.nbytes]
+            span = [end, end + info.nbytes]
             header[path] = {"dtype": types[info.dtype], "shape": info.shape, "data_offsets": span}
+            end += info.nbytes
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         self._head = len(text).to_bytes(8, "little") + text
@@ -66,7 +92,4 @@ class Safetensors:
     def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
         sink.write(self._head)
         for path in self._paths:
-            data = bytes_of(self._snapshot, path)
-            for start in range(0, len(data), _CHUNK_BYTES):
-                sink.write(chunk := data[start : start + _CHUNK_BYTES])
-                advance(len(chunk))
+            upload.write_in_chunks(bytes_of(self._snapshot, path), sink, advance)

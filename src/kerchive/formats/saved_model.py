@@ -1,75 +1,106 @@
-"""Publish what was written to a local disk first: a file, or a SavedModel's folder."""
+"""TensorFlow's SavedModel: a folder that only TensorFlow reads and writes, so we copy it whole."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from kerchive.errors import StoreError
-from kerchive.formats import safetensors
-from kerchive.formats.keras import file
-from kerchive.stores import Address
+from kerchive.errors import FormatError, StoreError
+from kerchive.formats.base import Format, RawFile
+from kerchive.stores import Address, download
 from kerchive.stores.base import exists_error
+from kerchive.stores.local import LocalFile
+from kerchive.stores.upload import FilePayload, Uploader
+
+GRAPH_FILE = "saved_model.pb"
+_SUBFOLDERS = ("variables", "assets")
 
 
-def publish_staged(
-    source: Path, target: Address, send: Callable[..., int], *, overwrite: bool
-) -> int:
-    """`send` is `places.send`, with the caller's terms."""
-    if source.is_file():
-        return send(safetensors.Copy(source), target, overwrite=overwrite)
-    return _publish_folder(
-        source,
-        target,
-        lambda path, where: send(safetensors.Copy(path), where, overwrite=True),
-        overwrite=overwrite,
-    )
+class SavedModel(Format):
+    """The format for TensorFlow Serving."""
+
+    name = "saved_model"
+    is_written_by_keras = True
+    is_folder = True
+
+    def open(self, file: RawFile) -> None:
+        """No single file is a SavedModel."""
 
 
-def _publish_folder(
-    source: Path, target: Address, send: Callable[[Path, Address], int], *, overwrite: bool
-) -> int:
-    """Readers go by `saved_model.pb`, so it is removed first and comes last."""
+@dataclasses.dataclass(frozen=True)
+class SavedModelFolder:
+    """A SavedModel on some store. It is no `ModelFile`, as it cannot be read without running it."""
+
+    address: Address
+
+    def refusal(self) -> FormatError:
+        """The error for any use but a `load` that may run code."""
+        return FormatError(
+            f"{self.address.name} is a TensorFlow SavedModel, whose graph can run anything. If "
+            "Keras 2 wrote it and you trust it, install kerchive[tf-keras] and pass run_code=True "
+            "to load."
+        )
+
+    @contextlib.contextmanager
+    def local_copy(self) -> Iterator[str]:
+        """The path of a temporary copy."""
+        with tempfile.TemporaryDirectory(prefix="kerchive-") as copy:
+            for part in ("", *_SUBFOLDERS):
+                inner = self.address.child(part) if part else self.address
+                os.makedirs(os.path.join(copy, part), exist_ok=True)
+                for name in inner.names():
+                    with (
+                        contextlib.closing(inner.child(name).open()) as reader,
+                        open(os.path.join(copy, part, name), "wb") as target,
+                    ):
+                        download.copy(reader, name, target)
+            yield copy
+
+
+def publish(source: Path, target: Address, uploader: Uploader) -> int:
+    """Replace the SavedModel at `target` with a local one, and return its size."""
     names = target.names()
-    if file.SAVED_MODEL in names and not overwrite:
+    if GRAPH_FILE in names and not uploader.overwrite:
         raise exists_error(target.name)
     if any(not name.endswith((".pb", ".pbtxt")) for name in names):
         raise StoreError(f"{target.name} holds other files than a SavedModel. Use another folder.")
-    local = getattr(target, "path", None)
-    if local is not None:
-        return _swap_in(source, local, target, send)
-    target.child(file.SAVED_MODEL).delete()
-    for part in ("variables", "assets"):
+    uploader = dataclasses.replace(uploader, overwrite=True)
+    if isinstance(target, LocalFile):
+        return _replace_local(source, target, uploader)
+    # Readers go by the graph, so it is removed first and comes last.
+    target.child(GRAPH_FILE).delete()
+    for part in _SUBFOLDERS:
         for name in target.child(part).names():
             target.child(part).child(name).delete()
-    return _send_all(source, target, send)
+    return _send_all(source, target, uploader)
 
 
-def _send_all(source: Path, target: Address, send: Callable[[Path, Address], int]) -> int:
+def _send_all(source: Path, target: Address, uploader: Uploader) -> int:
     found = [path for path in source.rglob("*") if path.is_file()]
     total = 0
-    for path in sorted(found, key=lambda path: path.name == file.SAVED_MODEL):
+    for path in sorted(found, key=lambda path: path.name == GRAPH_FILE):
         where = target
         for name in path.relative_to(source).parts:
             where = where.child(name)
-        total += send(path, where)
+        total += uploader.send(FilePayload(path), where)
     return total
 
 
-def _swap_in(
-    source: Path, local: Path, target: Address, send: Callable[[Path, Address], int]
-) -> int:
-    """On a disk, the new folder is complete before the old one moves."""
+def _replace_local(source: Path, target: LocalFile, uploader: Uploader) -> int:
+    """Replace a folder on a disk, where the new one can be complete before the old one moves."""
+    local = target.path
     staged, aside = (
         local.with_name(f".{local.name}.{os.urandom(6).hex()}.{end}") for end in ("new", "old")
     )
     if local.is_dir() and any(
-        p.is_dir() and not p.name.startswith(("variables", "assets")) for p in local.iterdir()
+        p.is_dir() and not p.name.startswith(_SUBFOLDERS) for p in local.iterdir()
     ):
         raise StoreError(f"{target.name} holds other folders than a SavedModel's. Use another.")
     try:
-        total = _send_all(source, type(target)(str(staged)), send)  # type: ignore[call-arg]
+        total = _send_all(source, LocalFile(str(staged)), uploader)
         with contextlib.suppress(FileNotFoundError):
             local.rename(aside)
         staged.rename(local)

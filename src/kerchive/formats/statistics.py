@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from kerchive.formats.base import ModelFile
 from kerchive.formats.native import layout
-from kerchive.formats.native.contents import ModelFile
 from kerchive.snapshot import dtypes
 from kerchive.snapshot.manifest import TensorInfo
 

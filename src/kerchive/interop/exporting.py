@@ -1,4 +1,4 @@
-"""The formats that other tools need."""
+"""A live model on its way to another tool's format."""
 
 import tempfile
 import warnings
@@ -10,46 +10,54 @@ from kerchive.capture.save import snapshot
 from kerchive.capture.state.walk import Walk
 from kerchive.display import printable
 from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageError
-from kerchive.formats.registry import ENDINGS
+from kerchive.formats.base import Format
 from kerchive.frameworks import exporting
 from kerchive.frameworks.kinds import Role
 from kerchive.interop import lost_state
+from kerchive.snapshot.manifest import StockSupport
+
+_STOCK_VIEWS: dict[str, StockSupport] = {"keras": "model", "weights": "weights"}
 
 
 class Export:
-    """A model on its way to another format. Stock Keras writes its own to a temporary folder."""
+    """What a format takes of a model, and what it loses."""
 
-    def __init__(self, obj: Any, format: str, left_out: list[str]) -> None:
+    def __init__(self, obj: Any, format: Format, *, left_out: list[str]) -> None:
+        """`left_out` names what was given beside the model, and so is lost too."""
         self._model = model = frameworks.unwrapped(obj)
         self._fw = fw = frameworks.of(model)
         if not (fw.objects.is_model(model) and model.built):
             raise UsageError(
-                f'The format "{format}" takes a model that is built. Save anything else to a .h5.'
+                f'The format "{format.name}" takes a model that is built. '
+                "Save anything else to a .h5."
             )
-        self.format = format
+        self._format = format
+        self.stock_view = _STOCK_VIEWS.get(format.name)
         self._walk = Walk(fw, enter=snapshot.synchronising(fw)).visit({"": model})
         self.weights = lost_state.weights_of(self._walk, model)
         self.notes = []
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
-            self.notes.append(f'The format "{format}" does not hold: {", ".join(lost)}.')
+            self.notes.append(f'The format "{format.name}" does not hold: {", ".join(lost)}.')
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
-    def run(self) -> Path:
+    def write_with_keras(self) -> Path:
+        """Have Keras write the model, to a temporary path that lasts until `close`."""
         self._folder = tempfile.TemporaryDirectory(prefix="kerchive-")
-        path = Path(self._folder.name, f"model{ENDINGS.get(self.format, '')}")
+        path = Path(self._folder.name, f"model{self._format.extension}")
         variables = [place.obj for place in self._walk.having(Role.VARIABLE)]
         try:
-            exporting.write(self._fw, self._model, variables, self.format, str(path))
+            exporting.write(self._fw, self._model, variables, self._format.name, str(path))
         except OSError as error:
             raise StoreError(f"Could not stage the file in TMPDIR: {printable(error)}.") from error
         except Exception as error:
             raise UnsavableError(
-                f'Keras could not write the model as "{self.format}": {type(error).__name__}: '
-                f"{printable(error, 600)}\nSave it to a .h5 instead."
+                f'Keras could not write the model as "{self._format.name}": '
+                f"{type(error).__name__}: {printable(error, 600)}\nSave it to a .h5 instead."
             ) from error
         return path
 
     def warn(self) -> None:
+        """Warn of what is lost, at the line that called `save`."""
         if self.notes:
             advice = "A kerchive file, such as model.h5, holds it all."
             warnings.warn(f"{self.notes[0]} {advice}", FormatWarning, stacklevel=7)

@@ -1,6 +1,5 @@
-"""`load` and `restore` for files of another Keras."""
+"""`load` and `restore` for files that another tool, or another Keras, wrote."""
 
-import dataclasses
 import importlib.util
 from collections.abc import Mapping
 from typing import Any
@@ -8,23 +7,25 @@ from typing import Any
 from kerchive import frameworks
 from kerchive.capture.load import model as loader
 from kerchive.capture.load.trust import Consent
-from kerchive.capture.restore import apply
 from kerchive.capture.save import snapshot as take
 from kerchive.display import printable
 from kerchive.errors import RebuildError, TrustError, UsageError
-from kerchive.formats.keras import file
+from kerchive.formats.base import ModelFile
 from kerchive.formats.keras.config import converting
 from kerchive.formats.keras.config.ir import Target
+from kerchive.formats.keras.file import KerasFile
 from kerchive.formats.keras.stored import KerasContent
+from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.frameworks import Framework
 from kerchive.interop import binding
-from kerchive.snapshot import Snapshot, tensors
-from kerchive.snapshot.manifest import State, WriterInfo
+from kerchive.snapshot import Snapshot
+from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
 
 _GENERATIONS = {"keras3": "keras3", "keras2": "keras2", "tf_keras": "keras2"}
 
 
 def generation(into: str | None) -> str | None:
+    """The name of the framework that `into=` stands for."""
     if into is not None and into not in _GENERATIONS:
         raise UsageError(f'into= takes "keras3" or "tf_keras", but got {printable(into)!r}.')
     return into and _GENERATIONS[into]
@@ -50,8 +51,18 @@ def _default_framework() -> Framework:
             raise error from None
 
 
-def load_old(stored: KerasContent, into: str | None, consent: Consent, *, compile: bool) -> Any:
+def load_foreign(file: ModelFile, into: str | None, consent: Consent, *, compile: bool) -> Any:
+    """Build the model in a file that kerchive did not write."""
     fw = frameworks.named(into) if into else _default_framework()
+    if not (isinstance(file, KerasFile) and file.has_architecture):
+        holds = "weights"
+        if isinstance(file, KerasFile) and not (file.stored.groups or file.stored.tree):
+            holds = "an optimizer's state"
+        raise UsageError(
+            f"{file.name} holds {holds} alone, with no architecture. Make the model in code, and "
+            "pass it to restore()."
+        )
+    stored = file.stored
     converted = converting.from_keras(stored, _target(fw, consent), compiled=compile)
 
     def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:
@@ -67,6 +78,7 @@ def load_old(stored: KerasContent, into: str | None, consent: Consent, *, compil
 
 
 def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -> Any:
+    """Build, in Keras 3, the model in a kerchive file from Keras 2."""
     fw = frameworks.named("keras3")
     converted = converting.from_tf_keras(snapshot, _target(fw, consent), compiled=compile)
 
@@ -80,41 +92,45 @@ def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -
     )
 
 
-def load_saved_model(found: file.SavedModelFound, consent: Consent, *, compile: bool) -> Any:
+def load_saved_model(found: SavedModelFolder, consent: Consent, *, compile: bool) -> Any:
+    """Have tf_keras load a SavedModel, which needs consent to run code."""
     if not any(map(importlib.util.find_spec, ("tf_keras", "tensorflow"))):
-        raise found
+        raise found.refusal()
     if not consent.run_code:
-        raise TrustError(str(found), run_code=True) from None
+        raise TrustError(str(found.refusal()), run_code=True)
     keras = frameworks.named("keras2").objects.keras
-    if "keras_metadata.pb" not in found.folder.names():
+    if "keras_metadata.pb" not in found.address.names():
         raise UsageError(
-            f"{found.folder.name} is a SavedModel for serving, with no Keras model in it. Use "
+            f"{found.address.name} is a SavedModel for serving, with no Keras model in it. Use "
             "tf.saved_model.load, or keras.layers.TFSMLayer."
         )
-    with file.saved_model_copy(found.folder) as copy:
+    with found.local_copy() as copy:
         try:
             return keras.models.load_model(copy, dict(consent.custom_objects), compile=compile)
         except Exception as error:
             cause = f"{type(error).__name__}: {printable(error, 600)}"
-            raise RebuildError(f"tf_keras could not load {found.folder.name}: {cause}") from error
+            raise RebuildError(f"tf_keras could not load {found.address.name}: {cause}") from error
 
 
-def for_restoring(
-    stored: KerasContent, obj: Any, state: Mapping[str, Any] | None, terms: apply.RestoreOptions
-) -> tuple[Snapshot, apply.RestoreOptions]:
+def snapshot_for(
+    obj: Any, file: ModelFile, state: Mapping[str, Any] | None, rename: Mapping[str, str] | None
+) -> Snapshot:
+    """The state in a file that kerchive did not write, under the paths that it has in `obj`.
+
+    `rename` is applied to a `KerasFile` alone, as the names in other files are paths already.
+    """
     fw = frameworks.of(obj)
     roots = take.roots(fw, obj, state)
     if not getattr(roots.get(""), "built", True):
         raise UsageError(
-            f"The model is not built, and {stored.name} does not say how. Call it on a batch first."
+            f"The model is not built, and {file.name} does not say how. Call it on a batch first."
         )
-    if stored.flat is None:
-        snapshot = binding.bind(fw, stored, roots, rename=terms.rename)
-        return snapshot, dataclasses.replace(terms, rename=None)
-    # Its names are paths already.
-    stored_state = State(dict.fromkeys(stored.flat, True), links=stored.links)
-    snapshot = tensors.snapshot(
-        stored.name, WriterInfo("", fw.name, "", "", ""), stored.flat, stored_state
+    if isinstance(file, KerasFile):
+        return binding.bind(fw, file.stored, roots, rename=rename)
+    infos = file.manifest.tensors
+    weights = State(dict.fromkeys(infos, True), links=file.manifest.state.links)
+    manifest = Manifest(
+        FORMAT_VERSION, WriterInfo("", fw.name, "", "", ""), "model", infos, weights
     )
-    unstored = binding.Binder(fw, stored, roots, is_loading=False).snapshot().unstored
-    return dataclasses.replace(snapshot, unstored=unstored), terms
+    binder = binding.Binder(fw, KerasContent(file.name), roots, is_loading=False)
+    return Snapshot(manifest, file, file.name, unstored=binder.snapshot().unstored)

@@ -7,20 +7,19 @@ import operator
 import typing
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from kerchive import display, locations
-from kerchive.display import on_one_line, printable, size, table
+from kerchive.display import printable, size, table
 from kerchive.distributed import ALONE, TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, worker_group
-from kerchive.errors import ChangedError, CheckpointWarning, CorruptError, NotFoundError, UsageError
+from kerchive.errors import CheckpointWarning, CorruptError, NotFoundError, UsageError
 from kerchive.formats import registry
-from kerchive.formats.native import ArchiveFile, ModelFile
+from kerchive.formats.base import NATIVE, ModelFile
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import naming, sources
+from kerchive.runs import naming, newest, retention
 from kerchive.runs.commit import WentBack
 from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
-from kerchive.runs.retention import Keep, Mode, ranked
+from kerchive.runs.keep import Keep, Mode, ranked
 from kerchive.saving import background
 
 Result = TypeVar("Result")
@@ -46,7 +45,7 @@ class Catalogue:
         self.keep = keep
         self.folder = locations.Folder(url, storage_options)
         self.template = naming.FilenameTemplate(filename)
-        if filename.lower().endswith(tuple(registry.ENDINGS.values())):
+        if registry.for_target(filename).name != NATIVE:
             raise UsageError(
                 f"A file named {printable(filename)} stands for a format that cannot resume "
                 "training. End the name in .h5."
@@ -67,7 +66,7 @@ class Catalogue:
 
     def _repr_html_(self) -> str:
         # Not `list`, for which the other workers would have to show the run too.
-        found = self._described(without_abandoned(self._reader().entries()))
+        found = self.directory.described(without_abandoned(self._reader().entries()))
         names = metric_names(found)
         rows = (
             (s.step, f"{s.time:%Y-%m-%d %H:%M} UTC", size(s.nbytes), *(_shown(s, n) for n in names))
@@ -77,19 +76,17 @@ class Catalogue:
         return display.html_table(caption, ("Step", "Saved", "Size", *names), rows)
 
     def team(self) -> WorkerGroup:
+        """The workers that share this run."""
         return worker_group(self._cluster, self._timeout)
+
+    @property
+    def writer(self) -> background.BackgroundWriter:
+        """What writes this run's checkpoints in the background."""
+        return background.writer_of_run(self.folder, self.template.text)
 
     def _reader(self) -> RunDirectory:
         """A view of its own, since a write in the background may be using `directory`."""
         return RunDirectory(self.folder, self.template)
-
-    def _kept(self, rule: Keep, entries: builtins.list[Entry]) -> set[str]:
-        """The names that stay. Neither an abandoned nor a diverged checkpoint displaces another."""
-        branch = without_abandoned(entries)
-        finite = [entry for entry in branch if entry.mark and not entry.mark.non_finite]
-        # Each is part of the one before, and as a rule all three are the same.
-        groups = {len(group): group for group in (entries, branch, finite)}.values()
-        return {saved.name for group in groups for saved in rule.select(self._described(group))}
 
     def prune(self, keep: Keep | None = None, *, dry_run: bool = False) -> builtins.list[Saved]:
         """Remove what `keep`, or the run's own rule, does not keep, and return those.
@@ -97,65 +94,30 @@ class Catalogue:
         It first reads those that stay. A damaged one is left alone, and another takes its place.
         """
         rule, entries = keep or self.keep, self._entries()
-        listed = self._described(entries)
+        listed = self.directory.described(entries)
         if rule is None or not listed:
             return []
         if rule.best and not ranked(listed, rule.monitor, rule.mode):
             raise UsageError(f"No checkpoint has a value for {printable(rule.monitor)}.")
 
         def remove() -> builtins.list[str]:
-            whole: set[str] = set()
-            problems: dict[str, str | None] = {}
-            while (
-                unread := self._kept(rule, [e for e in entries if e.name not in problems]) - whole
-            ):
-                for name in unread:
-                    if (problem := self._damage_in(name)) == "":
-                        whole.add(name)
-                    else:
-                        problems[name] = problem
-            if damaged := {name: problem for name, problem in sorted(problems.items()) if problem}:
-                message = f"Left damaged checkpoints as they are.\n{table(damaged)}"
-                warnings.warn(message, CheckpointWarning, stacklevel=5)
-            doomed = [s.name for s in listed if s.name not in whole and s.name not in problems]
-            if not dry_run:
-                for name in doomed:
-                    self.directory.delete(name)
-            return doomed
+            return retention.prune(self.directory, rule, entries, verify=True, dry_run=dry_run)
 
         removed = self._ask_chief("prune", remove, list[str])
         return [saved for saved in listed if saved.name in removed]
 
-    def _damage_in(self, name: str) -> str | None:
-        """What is wrong with a file: empty if nothing is, and None if it has gone."""
-        try:
-            with contextlib.closing(ArchiveFile(self.directory.file(name))) as file:
-                file.verify()
-        except CorruptError as error:
-            return on_one_line(error)
-        except (NotFoundError, ChangedError):
-            return None
-        return ""
-
-    def _described(self, entries: builtins.list[Entry]) -> builtins.list[Saved]:
-        found = (self.describe(entry) for entry in entries if entry.mark)
-        return sorted(found, key=lambda saved: (saved.step, saved.time))
-
     def describe(self, entry: Entry) -> Saved:
-        mark = entry.mark
-        assert mark is not None
-        url = f"{locations.text_of(self.folder.url).rstrip('/')}/{entry.name}"
-        when = datetime.fromtimestamp(mark.time, UTC)
-        facts = mark.step, mark.epoch, mark.numbers(), when, entry.nbytes
-        return Saved(*facts, entry.name, url, self.folder.options, mark.best_by)
+        return self.directory.describe(entry)
 
     def _ask_chief(self, what: str, action: Callable[[], Result], kind: Any) -> Result:
+        """Run `action` on the chief, once its write has ended, and give its result to all."""
         workers = self.team()
         with workers.together(f"{what} {self.folder.name}"):
-            background.settle()
+            self.writer.settle()
             return workers.from_chief(action, kind)
 
     def _entries(self) -> builtins.list[Entry]:
+        """All of the run's files, with a warning of those whose headers are damaged."""
         entries = self._ask_chief("list", self._reader().entries, list[Entry])
         if problems := {e.name: e.problem for e in entries if not (e.mark or e.is_foreign)}:
             message = f"Some checkpoints in {self.folder.name} are damaged.\n{table(problems)}"
@@ -168,7 +130,7 @@ class Catalogue:
         With `abandoned`, it also gives those of the branches that the run has gone back from.
         """
         entries = self._entries()
-        return self._described(entries if abandoned else without_abandoned(entries))
+        return self.directory.described(entries if abandoned else without_abandoned(entries))
 
     def __iter__(self) -> Iterator[Saved]:
         return iter(self.list())
@@ -185,12 +147,12 @@ class Catalogue:
                 return Entry("", file.manifest.mark, file.size)
 
         def find() -> Entry | None:
-            found = sources.use_newest(ALONE, self._reader(), check)
+            found = newest.use_newest(ALONE, self._reader(), check)
             self._damaged.update(found.damaged if found else ())
             return None if found is None else found.result._replace(name=found.name)
 
         entry = self._ask_chief("find the latest of", find, Entry | None)
-        return entry and self.describe(entry)
+        return None if entry is None else self.describe(entry)
 
     def best(self, monitor: str | None = None, mode: Mode | None = None) -> Saved | None:
         """The best checkpoint that is whole, by `keep`'s metric unless another is named."""
@@ -201,12 +163,14 @@ class Catalogue:
             """The index of the first that is whole. None if a trainer has pruned a better one."""
             damaged: dict[str, str] = {}
             for index, saved in enumerate(order):
-                if (problem := self._damage_in(saved.name)) is None:
+                if (problem := self.directory.damage_in(saved.name)) is None:
                     return None
                 if not problem:
                     if damaged:
                         message = "Passed over better checkpoints that are damaged."
-                        warnings.warn(f"{message}\n{table(damaged)}", CheckpointWarning, 5)
+                        warnings.warn(
+                            f"{message}\n{table(damaged)}", CheckpointWarning, stacklevel=5
+                        )
                     return index
                 damaged[saved.name] = problem
             raise CorruptError(f"Every rated checkpoint is damaged.\n{table(damaged)}", [*damaged])
@@ -223,8 +187,8 @@ class Catalogue:
         self, team: WorkerGroup, action: Callable[[ModelFile], Result]
     ) -> tuple[Result, str, dict[str, str]] | None:
         """Run `action` on the latest checkpoint. Gives its result, its name and those damaged."""
-        background.settle()
-        found = sources.use_newest(team, self._reader(), action)
+        self.writer.settle()
+        found = newest.use_newest(team, self._reader(), action)
         return None if found is None else (found.result, found.name, found.damaged)
 
     def delete(self, step: int | Saved) -> None:
@@ -269,7 +233,7 @@ def _shown(saved: Saved, metric: str) -> str:
 
 
 def whole_number(name: str, value: Any) -> int:
-    """Counters are often variables or tensors."""
+    """`value` as an int from 0 up. It may be a variable or a tensor, as counters often are."""
     from kerchive import frameworks
 
     with contextlib.suppress(TypeError):

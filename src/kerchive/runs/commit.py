@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from kerchive.display import printable
@@ -13,8 +13,16 @@ from kerchive.errors import (
     StoreError,
     UnsavableError,
 )
-from kerchive.runs import directory as run_directory
-from kerchive.runs.directory import INDEXED_FROM, Entry, RunDirectory
+from kerchive.runs import retention
+from kerchive.runs.directory import (
+    INDEXED_FROM,
+    UNKNOWN_TIME,
+    Entry,
+    RunDirectory,
+    rollbacks_of,
+    without_abandoned,
+)
+from kerchive.runs.keep import Keep
 from kerchive.snapshot import Snapshot, finite
 from kerchive.snapshot.manifest import CheckpointInfo, Rollback
 
@@ -31,23 +39,16 @@ class WentBack:
     is_certain: bool
 
 
-@dataclass(frozen=True)
-class Retention:
-    """How a commit prunes."""
-
-    # Gives the names that stay.
-    select: Callable[[list[Entry]], set[str]]
-    needs_metrics: bool
-
-
 @dataclass
 class Commit:
-    """One checkpoint's way into the folder. It lists once, and opens only what it must."""
+    """The work on the folder for one checkpoint. It lists once, and opens only what it must."""
 
     directory: RunDirectory
     name: str
     mark: CheckpointInfo
-    retention: Retention | None
+    # None prunes nothing.
+    keep: Keep | None
+    # The names of files that a restore has had to pass over.
     damaged: Collection[str]
     # Whether no one else writes to the folder, so that the marks in memory are up to date.
     is_sole_writer: bool
@@ -87,18 +88,19 @@ class Commit:
         is_enough = (
             len(steps) >= INDEXED_FROM
             and all(step is not None and step < self.mark.step for step in steps.values())
-            and not (self.retention and self.retention.needs_metrics)
+            and not (self.keep and self.keep.best)
             and not (self.mark.non_finite or any(m.rollbacks for m in directory.marks.values()))
         )
         if not is_enough:
             return directory.entries_of(names)
         by_name = [
-            Entry(name, CheckpointInfo(step or 0, 0, template.text)) for name, step in steps.items()
+            Entry(name, CheckpointInfo(step or 0, UNKNOWN_TIME, template.text))
+            for name, step in steps.items()
         ]
         return directory.entries_of(name for name in names if name not in steps) + by_name
 
     def _marks_of_branch(self, entries: list[Entry]) -> list[CheckpointInfo]:
-        branch = run_directory.without_abandoned(entries)
+        branch = without_abandoned(entries)
         return [entry.mark for entry in branch if entry.mark and entry.name not in self.damaged]
 
     def _check_replacing(self, replaced: Entry) -> None:
@@ -118,7 +120,8 @@ class Commit:
             )
 
     def _add_rollbacks(self, entries: list[Entry], back: WentBack | None) -> None:
-        rollbacks = run_directory.rollbacks_of(entries)
+        """Record in the new mark each rollback that still abandons a file in the folder."""
+        rollbacks = rollbacks_of(entries)
         marks = [entry.mark for entry in entries if entry.mark]
         if back is not None:
             step = min(back.step, self.mark.step - 1)
@@ -138,36 +141,16 @@ class Commit:
         self._warn_of_divergence(entries)
         count = len(self._others) + 1
         try:
-            if self.retention is not None:
-                count -= self._prune(self.retention.select(entries), entries)
+            if self.keep is not None:
+                if self._failed_listing is not None:
+                    raise self._failed_listing
+                count -= len(retention.prune(directory, self.keep, entries, just_saved=self.name))
         except KerchiveError as error:
             _warn(f"{self.name} is saved, but older checkpoints were not removed. {error}")
         if count >= INDEXED_FROM:
             # Whatever the index lacks is read from the checkpoints.
             with contextlib.suppress(StoreError):
                 directory.write_index()
-
-    def _prune(self, kept: set[str], entries: list[Entry]) -> int:
-        """Returns how many files it removed."""
-        if self._failed_listing is not None:
-            raise self._failed_listing
-        if self.name not in kept:
-            _warn(
-                f"{self.directory.folder.name} has later steps than the one just saved, so the "
-                "next save prunes this one, and a restart does not resume it. To go back, call "
-                "Run.restore(model, step=...) first; to start over, call Run.clear()."
-            )
-        removed = 0
-        for name, mark, *_ in entries:
-            if name in kept or name == self.name or mark is None:
-                continue
-            was_read = name in self.directory.marks
-            # Read again, in case something else has taken the name since.
-            now = self.directory.entry(name)
-            if now and now.mark and (now.mark.time == mark.time or not was_read):
-                self.directory.delete(name)
-                removed += 1
-        return removed
 
     def _warn_of_divergence(self, entries: list[Entry]) -> None:
         earlier = [mark for mark in self._marks_of_branch(entries) if mark.step < self.mark.step]

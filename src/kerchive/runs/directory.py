@@ -3,13 +3,15 @@
 import contextlib
 import math
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 import xxhash
 
-from kerchive.display import printable
+from kerchive.display import on_one_line, printable
 from kerchive.errors import (
     ChangedError,
+    CorruptError,
     ForeignError,
     FormatError,
     NotFoundError,
@@ -19,11 +21,12 @@ from kerchive.errors import (
 )
 from kerchive.formats.native import ArchiveFile
 from kerchive.locations import Folder
+from kerchive.reports import Saved
 from kerchive.runs import hidden_files, naming
 from kerchive.runs.naming import FilenameTemplate
 from kerchive.snapshot import finite
 from kerchive.snapshot.manifest import CheckpointInfo, Rollback
-from kerchive.stores import Address
+from kerchive.stores import Address, resolve
 
 # Beside its checkpoints, a run's folder often holds logs and other formats.
 _MOST_FILES_TRIED = 200
@@ -31,6 +34,8 @@ _MOST_FILES_TRIED = 200
 INDEXED_FROM = 8
 # A trainer may prune or replace a checkpoint between a listing and a read, even several times.
 ATTEMPTS = 50
+# The time of a checkpoint of which only the name has been read.
+UNKNOWN_TIME = 0
 
 HiddenFile = Literal["index", "owner", "journal"]
 
@@ -57,7 +62,7 @@ def without_abandoned(entries: list[Entry]) -> list[Entry]:
 
 
 class RunDirectory:
-    """The files of one run. It remembers the marks that it has read, and keeps an index of them."""
+    """The files of one run. It remembers each one's `CheckpointInfo`, or mark, and indexes them."""
 
     def __init__(self, folder: Folder, template: FilenameTemplate) -> None:
         self.folder = folder
@@ -68,7 +73,7 @@ class RunDirectory:
         return self.folder.at.child(name)
 
     def hidden(self, kind: HiddenFile) -> Address:
-        """Runs with other templates may share the folder, so each has files of its own."""
+        """One of the run's hidden files. Runs with other templates have their own."""
         text = self.template.text
         digest = xxhash.xxh32_hexdigest(text.encode(errors="replace"))
         return self.file(f".kerchive-{kind}" + ("" if text == naming.DEFAULT else f"-{digest}"))
@@ -84,7 +89,7 @@ class RunDirectory:
             return entry
         mark = entry.mark
         if self.template.name(mark.step, mark.epoch or 0, mark.numbers()) != name:
-            return Entry(name, None, 0, "is a checkpoint under another's name", True)
+            return Entry(name, None, 0, "is a checkpoint under another's name", is_foreign=True)
         self.marks[name] = mark
         return entry
 
@@ -101,7 +106,7 @@ class RunDirectory:
         raise self.changing_error()
 
     def entries_of(self, names: Iterable[str]) -> list[Entry]:
-        """Reads only the files whose marks are not known."""
+        """The entries for these names. It reads only the files whose marks are not known."""
         found = (Entry(n, self.marks[n]) if n in self.marks else self.entry(n) for n in names)
         return [entry for entry in found if entry is not None]
 
@@ -126,7 +131,7 @@ class RunDirectory:
         hidden_files.write(self.hidden("index"), self.marks)
 
     def newest_first(self) -> list[Entry]:
-        """The run's own branch. A damaged file whose name has no step may be the newest."""
+        """The entries that are not abandoned. A damaged file with no step may be the newest."""
 
         def age(entry: Entry) -> tuple[float, float]:
             if entry.mark is not None:
@@ -138,7 +143,8 @@ class RunDirectory:
 
     def check_finite(self, entries: list[Entry]) -> None:
         """Read checkpoints whose marks do not say whether they are finite, up to one that is."""
-        for name, mark, *_ in entries:
+        for entry in entries:
+            name, mark = entry.name, entry.mark
             if mark is not None and mark.non_finite is None:
                 with (
                     contextlib.suppress(FormatError, NotFoundError, ChangedError),
@@ -148,17 +154,50 @@ class RunDirectory:
             if mark is not None and mark.non_finite == "":
                 return
 
+    def damage_in(self, name: str) -> str | None:
+        """What is wrong with a file, read whole: empty if nothing is, and None if it has gone."""
+        try:
+            with contextlib.closing(ArchiveFile(self.file(name))) as file:
+                file.verify()
+        except CorruptError as error:
+            return on_one_line(error)
+        except (NotFoundError, ChangedError):
+            return None
+        return ""
+
+    def describe(self, entry: Entry) -> Saved:
+        """A checkpoint, as users are shown it."""
+        mark = entry.mark
+        assert mark is not None
+        return Saved(
+            step=mark.step,
+            epoch=mark.epoch,
+            metrics=mark.numbers(),
+            time=datetime.fromtimestamp(mark.time, UTC),
+            nbytes=entry.nbytes,
+            name=entry.name,
+            url=f"{resolve.text_of(self.folder.url).rstrip('/')}/{entry.name}",
+            storage_options=self.folder.options,
+            best_by=mark.best_by,
+        )
+
+    def described(self, entries: Iterable[Entry]) -> list[Saved]:
+        """The checkpoints among `entries`, oldest first."""
+        found = (self.describe(entry) for entry in entries if entry.mark)
+        return sorted(found, key=lambda saved: (saved.step, saved.time))
+
     def delete(self, name: str) -> None:
         self.file(name).delete()
         self.marks.pop(name, None)
 
 
 def _read(folder: Address, name: str) -> Entry | None:
+    """What a file's header says. None if the file has gone."""
     for _ in range(ATTEMPTS):
         try:
             with contextlib.closing(ArchiveFile(folder.child(name))) as file:
                 if file.manifest.mark is None:
-                    return Entry(name, None, file.size, "was not saved by a run", True)
+                    return Entry(name, None, file.size, "was not saved by a run", is_foreign=True)
                 return Entry(name, file.manifest.mark, file.size)
         except ChangedError:
             continue
@@ -167,7 +206,7 @@ def _read(folder: Address, name: str) -> Entry | None:
         except VersionError:
             raise
         except FormatError as error:
-            return Entry(name, None, 0, str(error), isinstance(error, ForeignError))
+            return Entry(name, None, 0, str(error), is_foreign=isinstance(error, ForeignError))
     return None
 
 

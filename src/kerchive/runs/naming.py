@@ -28,9 +28,12 @@ class FilenameTemplate:
             sample = self.name(1234, 5, {})
         except (ValueError, TypeError) as error:
             raise UsageError(f"filename={printable(text)!r}: {error}. {advice}") from None
-        self._pattern = re.compile(
-            "".join(re.escape(part[0]) + f"({_NUMBER})" * (part[1] is not None) for part in parts)
-        )
+        pattern = ""
+        for literal, field, _, _ in parts:
+            pattern += re.escape(literal)
+            if field is not None:
+                pattern += f"({_NUMBER})"
+        self._pattern = re.compile(pattern)
         is_plain = sample not in ("", ".", "..") and not re.search(r"[/\\\0]", sample)
         if not is_plain or not self.matches(sample) or self.step_in(sample) not in (None, 1234):
             raise UsageError(
@@ -45,6 +48,7 @@ class FilenameTemplate:
         return self.text.format_map(values | {"step": step, "epoch": epoch})
 
     def matches(self, name: str) -> bool:
+        """Whether this template could have made the name."""
         found = self._pattern.fullmatch(name)
         if found is None or set(self.fields) != {"step"}:
             return found is not None
@@ -52,6 +56,7 @@ class FilenameTemplate:
         return step is not None and self.name(step, None, {}) == name
 
     def step_in(self, name: str) -> int | None:
+        """The step that a name spells, if it has one."""
         found = self._pattern.fullmatch(name)
         if found is None or "step" not in self.fields:
             return None

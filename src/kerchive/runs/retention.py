@@ -1,81 +1,80 @@
-"""Which checkpoints stay."""
+"""Pruning: remove the checkpoints that a `Keep` does not keep."""
 
-import math
-import numbers
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Literal
+import logging
+import warnings
 
-from kerchive.errors import UsageError
-from kerchive.reports import Saved
+from kerchive.display import printable, table
+from kerchive.errors import CheckpointWarning
+from kerchive.runs.directory import UNKNOWN_TIME, Entry, RunDirectory, without_abandoned
+from kerchive.runs.keep import Keep
 
-Mode = Literal["auto", "min", "max"]
-
-_LOWER = re.compile(r"loss|err|crossentropy|hinge|perplexity|divergence|(?:^|_)r?m[as][pl]?e$")
-_HIGHER = re.compile(r"acc|auc|precision|recall|f1|f_?beta|iou|io_u|dice|r2|score|reward")
+_log = logging.getLogger(__name__)
 
 
-def require_count(name: str, value: Any) -> None:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if value is not None and not (is_whole and value >= 1):
-        raise UsageError(f"{name}= takes a whole number from 1 up, but got {value!r}.")
+def prune(
+    directory: RunDirectory,
+    keep: Keep,
+    entries: list[Entry],
+    *,
+    verify: bool = False,
+    dry_run: bool = False,
+    just_saved: str | None = None,
+) -> list[str]:
+    """Remove those of `entries` that `keep` does not keep, oldest first, and return their names.
 
-
-def _sign(monitor: str, mode: str) -> int:
-    if mode not in ("auto", "min", "max"):
-        raise UsageError(f'mode= takes "min", "max" or "auto", but got {mode!r}.')
-    if not isinstance(monitor, str):
-        raise UsageError(f"monitor= takes the name of a metric, but got {monitor!r}.")
-    if mode == "min" or (mode == "auto" and _LOWER.search(monitor.lower())):
-        return 1
-    if mode == "max" or _HIGHER.search(monitor.lower()):
-        return -1
-    raise UsageError(f'Is {monitor!r} better when low or when high? Pass mode="min" or mode="max".')
-
-
-def ranked(checkpoints: Iterable[Saved], monitor: str, mode: Mode) -> list[Saved]:
-    """Best first, and the earlier of equals. Those without the metric, or with NaN, are out."""
-    sign = _sign(monitor, mode)
-    rated = [c for c in checkpoints if not math.isnan(c.metrics.get(monitor, math.nan))]
-    return sorted(rated, key=lambda c: (sign * c.metrics[monitor], c.step))
-
-
-@dataclass(frozen=True)
-class Keep:
-    """Keep the union of these, and always the latest, which a run resumes from.
-
-    Args:
-        last: The newest so many.
-        best: The best so many by `monitor`.
-        every: The first at or after each multiple of this many steps.
-        monitor: The name of a metric.
-        mode: Whether that is better when low ("min") or high ("max"). "auto" goes by its name.
+    With `verify`, it first reads those that stay. A damaged one is left alone, and another takes
+    its place. The file named `just_saved` always stays.
     """
+    if verify:
+        staying = _kept_and_verified(directory, keep, entries)
+    else:
+        staying = _kept(directory, keep, entries)
+    if just_saved is not None and just_saved not in staying:
+        staying.add(just_saved)
+        warnings.warn(
+            f"{directory.folder.name} has later steps than the one just saved, so the next save "
+            "prunes this one, and a restart does not resume it. To go back, call "
+            "Run.restore(model, step=...) first; to start over, call Run.clear().",
+            CheckpointWarning,
+            stacklevel=1,
+        )
+    doomed = {
+        entry.name: entry.mark for entry in entries if entry.mark and entry.name not in staying
+    }
+    names = sorted(doomed, key=lambda name: (doomed[name].step, doomed[name].time))
+    if dry_run:
+        return names
+    removed = []
+    for name in names:
+        # Read again, in case another file has taken the name since.
+        now = directory.entry(name)
+        if now and now.mark and doomed[name].time in (now.mark.time, UNKNOWN_TIME):
+            directory.delete(name)
+            removed.append(name)
+            _log.info("Pruned %s from %s.", printable(name), directory.folder.name)
+    return removed
 
-    last: int | None = None
-    best: int | None = None
-    every: int | None = None
-    monitor: str = "val_loss"
-    mode: Mode = "auto"
 
-    def __post_init__(self) -> None:
-        require_count("last", self.last or None)
-        require_count("best", self.best or None)
-        require_count("every", self.every)
-        if not (self.last or self.best or self.every):
-            raise UsageError("Keep needs last=, best= or every=. To keep all, pass keep=None.")
-        _sign(self.monitor, self.mode if self.best or self.mode != "auto" else "min")
+def _kept(directory: RunDirectory, keep: Keep, entries: list[Entry]) -> set[str]:
+    """The names that stay. Neither an abandoned nor a diverged checkpoint displaces another."""
+    branch = without_abandoned(entries)
+    finite = [entry for entry in branch if entry.mark and not entry.mark.non_finite]
+    # Each is part of the one before, and as a rule all three are the same.
+    groups = {len(group): group for group in (entries, branch, finite)}.values()
+    return {saved.name for group in groups for saved in keep.select(directory.described(group))}
 
-    def select(self, checkpoints: Iterable[Saved]) -> list[Saved]:
-        """The checkpoints that stay, oldest first."""
-        ordered = sorted(checkpoints, key=lambda c: (c.step, c.time))
-        # A step that was saved again under another name counts once.
-        ordered = list({c.step: c for c in ordered}.values())
-        steps = {c.step for c in ordered[-(self.last or 1) :]}
-        if self.best:
-            steps.update(c.step for c in ranked(ordered, self.monitor, self.mode)[: self.best])
-        if self.every:
-            firsts = {c.step // self.every: c.step for c in reversed(ordered)}
-            steps.update(step for multiples, step in firsts.items() if multiples or not step)
-        return [c for c in ordered if c.step in steps]
+
+def _kept_and_verified(directory: RunDirectory, keep: Keep, entries: list[Entry]) -> set[str]:
+    """The names of the whole files that `keep` keeps, and of those found damaged or gone."""
+    whole: set[str] = set()
+    problems: dict[str, str | None] = {}
+    while unread := _kept(directory, keep, [e for e in entries if e.name not in problems]) - whole:
+        for name in unread:
+            if (problem := directory.damage_in(name)) == "":
+                whole.add(name)
+            else:
+                problems[name] = problem
+    if damaged := {name: problem for name, problem in sorted(problems.items()) if problem}:
+        message = f"Left damaged checkpoints as they are.\n{table(damaged)}"
+        warnings.warn(message, CheckpointWarning, stacklevel=7)
+    return whole | problems.keys()

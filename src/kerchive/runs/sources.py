@@ -1,264 +1,122 @@
-"""Open a source on every worker: a file, or the newest whole checkpoint of a run."""
+"""Find out whether a source is a file or a run, and use it as one file."""
 
 import contextlib
-import functools
-import io
-import os
 import re
-import tempfile
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 from kerchive import locations
-from kerchive.display import on_one_line, printable, table
-from kerchive.distributed import WorkerGroup
+from kerchive.display import on_one_line, table
+from kerchive.distributed import ALONE, WorkerGroup, relay
 from kerchive.errors import (
     ChangedError,
-    CheckpointWarning,
     CorruptError,
     FormatError,
-    KerchiveError,
     NotFoundError,
     StoreError,
     VersionError,
 )
-from kerchive.formats.keras import file as old_files
-from kerchive.formats.native import ArchiveFile, ModelFile
-from kerchive.locations import PathOrFile, StorageOptions
-from kerchive.runs import directory as run_directory
-from kerchive.runs.directory import ATTEMPTS, Entry, RunDirectory
+from kerchive.formats import detect
+from kerchive.formats.base import ModelFile
+from kerchive.formats.detect import NotAFile
+from kerchive.formats.native import ArchiveFile
+from kerchive.formats.saved_model import SavedModelFolder
+from kerchive.locations import Folder, PathOrFile, StorageOptions
+from kerchive.reports import Saved
+from kerchive.runs import newest
+from kerchive.runs.directory import ATTEMPTS, RunDirectory, discover
 from kerchive.runs.naming import FilenameTemplate
 from kerchive.saving import background
-from kerchive.stores import Reader
-from kerchive.stores.local import FileReader
 
 Result = TypeVar("Result")
-
-_RELAY_BYTES = 16 << 20
-_MOST_FILES_SHOWN = 20
+Source: TypeAlias = ModelFile | RunDirectory | SavedModelFolder
 
 
-@dataclass(frozen=True)
-class _Spooled:
-    """A local copy that the chief sent."""
-
-    name: str
-    descriptor: int
-
-    def open(self) -> Reader:
-        return FileReader(io.FileIO(os.dup(self.descriptor)), self.name)
-
-
-def opened(workers: WorkerGroup, open_file: Callable[[], ModelFile]) -> ModelFile:
-    """The chief's file. Workers that see no such file, or another, get its bytes from the chief."""
+def find(workers: WorkerGroup, source: PathOrFile, options: StorageOptions) -> Source:
+    """What `source` is, as the chief sees it. A file comes back open, on every worker."""
+    background.settle_before_using(source)
     if workers.size == 1:
-        return open_file()
+        return _find_alone(source, options)
     with contextlib.ExitStack() as on_failure:
-        file = None
-        # Only the chief's view of the store counts.
-        with contextlib.suppress(*(() if workers.is_chief else (KerchiveError,))):
-            file = on_failure.enter_context(contextlib.closing(open_file()))
+        with workers.together(f"open {locations.label(source)}"):
+            found = _find_alone(source, options) if workers.is_chief else None
+            if isinstance(found, SavedModelFolder):
+                raise found.refusal()
+            if isinstance(found, ModelFile):
+                on_failure.callback(found.close)
+            template = workers.from_chief(
+                lambda: found.template.text if isinstance(found, RunDirectory) else None
+            )
+            if template is not None:
+                return RunDirectory(Folder(source, options), FilenameTemplate(template))
 
-        def lacking(seen: list[int | None]) -> tuple[list[int], str, int]:
-            assert file is not None
-            return [n for n, other in enumerate(seen) if other != seen[0]], file.name, file.size
+            def own_view() -> ModelFile | None:
+                seen = found if workers.is_chief else _detect(source, options)
+                return seen if isinstance(seen, ModelFile) else None
 
-        ranks, name, size = workers.exchange(file and file.identity, lacking)
-        if ranks:
-            with tempfile.TemporaryFile() as spool:
-                for start in range(0, size, _RELAY_BYTES):
-                    piece = workers.exchange(None, lambda _, at=start: _piece(file, at))  # type: ignore[misc]
-                    if workers.rank in ranks:
-                        spool.write(piece)
-                if workers.rank in ranks:
-                    spool.flush()
-                    on_failure.close()
-                    file = old_files.contents(_Spooled(name, spool.fileno()))  # type: ignore[arg-type]
+            file = relay.open_everywhere(workers, own_view)
         on_failure.pop_all()
-    assert file is not None
     return file
 
 
-def _piece(file: ModelFile | None, start: int) -> bytearray:
-    assert file is not None
-    return file.raw(start, min(_RELAY_BYTES, file.size - start))
+def _detect(source: PathOrFile, options: StorageOptions) -> ModelFile | SavedModelFolder | NotAFile:
+    if isinstance(source, Saved):
+        return detect.detect(source.url, options or source.storage_options)
+    return detect.detect(source, options)
 
 
-def use(
-    workers: WorkerGroup,
-    source: PathOrFile,
-    options: StorageOptions,
-    action: Callable[[ModelFile], Result],
-) -> Result:
-    """Open a file, or else the run in a folder, and run `action` on it."""
-    background.settle()
-    try:
-        with workers.together(f"open {locations.label(source)}"):
-            file = opened(workers, lambda: locations.opened(source, options))
-    except StoreError as error:
-        run = workers.from_chief(functools.partial(_template_in, source, options, error))
-        if run is None:
-            raise
-    else:
-        with _closed_on_failure(file):
-            return action(file)
-    folder = locations.Folder(source, options)
-    found = use_newest(workers, RunDirectory(folder, FilenameTemplate(run)), action)
-    if found is None:
-        raise NotFoundError(f"There is no checkpoint in {folder.name}.")
-    return found.result
+def _find_alone(source: PathOrFile, options: StorageOptions) -> Source:
+    found = _detect(source, options)
+    if not isinstance(found, NotAFile):
+        return found
+    if not isinstance(source, Saved):
+        with contextlib.suppress(StoreError):
+            if (run := discover(Folder(source, options))) is not None:
+                return run
+    raise found.error
 
 
-def use_each(
-    source: PathOrFile, options: StorageOptions, action: Callable[[ModelFile], None]
-) -> str:
-    """Run `action` on a file, or on every checkpoint of a run. Returns the source's name."""
-    background.settle()
-    try:
-        file = locations.opened(source, options)
-    except StoreError as error:
-        if (run := _template_in(source, options, error)) is None:
-            raise
-    else:
-        action(file)
-        return file.name
-    directory = RunDirectory(locations.Folder(source, options), FilenameTemplate(run))
-    done: set[str] = set()
-    damaged: dict[str, str] = {}
+def use(workers: WorkerGroup, source: Source, action: Callable[[ModelFile], Result]) -> Result:
+    """Run `action` on a file, or on a run's latest checkpoint. The action closes the file."""
+    if isinstance(source, SavedModelFolder):
+        raise source.refusal()
+    if isinstance(source, RunDirectory):
+        found = newest.use_newest(workers, source, action)
+        if found is None:
+            raise NotFoundError(f"There is no checkpoint in {source.folder.name}.")
+        return found.result
+    with newest.closed_on_failure(source):
+        return action(source)
+
+
+def use_each(source: Source, action: Callable[[ModelFile], None]) -> None:
+    """Run `action` on a file, or on every checkpoint of a run. The action closes each."""
+    if not isinstance(source, RunDirectory):
+        use(ALONE, source, action)
+        return
     for _ in range(ATTEMPTS):
-        for name in directory.names():
+        is_done = False
+        damaged: dict[str, str] = {}
+        for name in source.names():
             try:
-                action(ArchiveFile(directory.file(name)))
+                action(ArchiveFile(source.file(name)))
             except (NotFoundError, ChangedError):
                 continue  # A trainer has pruned or replaced it.
             except VersionError:
                 raise
             except FormatError as error:
                 damaged[name] = on_one_line(error)
-            done.add(name)
+            is_done = True
         if damaged:
             raise CorruptError(
-                f"{directory.folder.name} has damaged files:\n{table(damaged)}", list(damaged)
+                f"{source.folder.name} has damaged files:\n{table(damaged)}", list(damaged)
             )
-        if done:
-            return directory.folder.name
-    raise directory.changing_error()
+        if is_done:
+            return
+    raise source.changing_error()
 
 
-def taking_options(*given: PathOrFile) -> list[bool]:
-    """Of places that share one `storage_options`, those that are remote, or else all."""
-    remote = [bool(re.match(r"(?!file:)[\w+.-]{2,}://", locations.label(place))) for place in given]
-    return remote if any(remote) else [True] * len(given)
-
-
-def _template_in(source: PathOrFile, options: StorageOptions, failure: StoreError) -> str | None:
-    if not old_files.is_no_file(failure):
-        return None
-    with contextlib.suppress(StoreError):
-        if locations.has_path(source):
-            run = run_directory.discover(locations.Folder(source, options))
-            return None if run is None else run.template.text
-    return None
-
-
-@contextlib.contextmanager
-def _closed_on_failure(file: ModelFile) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        file.close()
-        raise
-
-
-@dataclass(frozen=True)
-class Found(Generic[Result]):
-    """The outcome of `use_newest`."""
-
-    result: Result
-    name: str
-    # Newer checkpoints that were passed over, each with the cause.
-    damaged: dict[str, str]
-    diverged: dict[str, str]
-
-
-def use_newest(
-    workers: WorkerGroup,
-    directory: RunDirectory,
-    action: Callable[[ModelFile], Result],
-    *,
-    to_train: bool = False,
-    may_start_afresh: Callable[[], bool] = lambda: False,
-) -> Found[Result] | None:
-    """Run `action` on the newest checkpoint that is whole and finite. None if there is no file.
-
-    If none is finite, it takes the newest, or returns None if `may_start_afresh` agrees.
-    `to_train` also reads checkpoints that do not say whether they are finite, to find out.
-    """
-    where = directory.folder.name
-    damaged: dict[str, str] = {}
-
-    def look() -> list[Entry]:
-        entries = directory.newest_first()
-        if to_train:
-            directory.check_finite(entries)
-        return entries
-
-    for _ in range(ATTEMPTS):
-        entries = workers.from_chief(look, list[Entry])
-        diverged = {
-            entry.name: f"{printable(entry.mark.non_finite)} has NaN or infinite values"
-            for entry in entries
-            if entry.mark and entry.mark.non_finite
-        }
-        if diverged and len(diverged) == len(entries):
-            is_afresh = may_start_afresh()
-            outcome = "training starts afresh" if is_afresh else "the newest is taken"
-            _warn(f"No checkpoint in {where} is finite, so {outcome}.", diverged)
-            if is_afresh:
-                return None
-            diverged = {}
-        names = [entry.name for entry in entries]
-        try:
-            for position, name in enumerate(names):
-                if name in damaged or name in diverged:
-                    continue
-                try:
-                    result = use_checkpoint(workers, directory, name, action)
-                except VersionError:
-                    raise
-                except FormatError as error:
-                    damaged[name] = on_one_line(error)
-                    continue
-                diverged = {n: diverged[n] for n in names[:position] if n in diverged}
-                _warn(f"Passed over damaged checkpoints in {where}, and took {name}.", damaged)
-                _warn(f"Training diverged in {where}, so this goes back to {name}.", diverged)
-                return Found(result, name, damaged, diverged)
-        except (NotFoundError, ChangedError):
-            continue
-        if damaged:
-            raise CorruptError(
-                f"No checkpoint in {where} can be used.\n{table(diverged | damaged)}\n"
-                "Restore them from a copy. To start afresh, call Run.clear() or use another URL.",
-                list(damaged),
-            )
-        return None
-    raise directory.changing_error()
-
-
-def _warn(message: str, files: dict[str, str]) -> None:
-    if files:
-        newest = dict(list(files.items())[:_MOST_FILES_SHOWN])
-        warnings.warn(f"{message}\n{table(newest)}", CheckpointWarning, stacklevel=5)
-
-
-def use_checkpoint(
-    workers: WorkerGroup, directory: RunDirectory, name: str, action: Callable[[ModelFile], Result]
-) -> Result:
-    with workers.together(f"open {name}"):
-        file = opened(workers, lambda: ArchiveFile(directory.file(name)))
-        with _closed_on_failure(file):
-            if file.manifest.mark is None:
-                raise FormatError(f"{file.name} was not saved by a run.")
-            return action(file)
+def options_for_each(options: StorageOptions, *given: PathOrFile) -> list[StorageOptions]:
+    """Share one `storage_options` out: to the remote places, or to all if none is remote."""
+    remote = [re.match(r"(?!file:)[\w+.-]{2,}://", locations.label(place)) for place in given]
+    return [options if is_remote or not any(remote) else None for is_remote in remote]

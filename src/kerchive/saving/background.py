@@ -1,4 +1,4 @@
-"""Writing on another thread, from a copy of the state. One write is in flight at a time.
+"""Writing on another thread. Each run has a writer of its own, and `save_async` has one more.
 
 A signal's handler can raise on the calling thread after any call. That leaves a lock held if it
 happens inside `Thread.start`, a `Condition` or anything built on one, so later saves rely on none.
@@ -10,7 +10,7 @@ import atexit
 # Imported first, so that its threads are shut down after our last write and not before.
 import concurrent.futures.thread  # noqa: F401
 import contextlib
-import dataclasses
+import logging
 import math
 import os
 import sys
@@ -18,13 +18,25 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
+
+from kerchive.display import printable
+from kerchive.locations import Folder, PathOrFile, canonical
 
 Result = TypeVar("Result")
 
 # How soon a waiting thread sees the outcome if an interruption has left a lock held.
 _POLL_SECONDS = 0.1
 _STUCK_SECONDS = 3.0
+
+_log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    """How a write ended."""
+
+    result: Any
+    error: BaseException | None
 
 
 class Write(Future[Result]):
@@ -34,22 +46,22 @@ class Write(Future[Result]):
         super().__init__()
         self.is_reported = False
         # The result and the failure again, where no lock is needed to read them.
-        self._outcome: tuple[Result | None, BaseException | None] | None = None
+        self._outcome: Outcome | None = None
         self._busy = busy = threading.Lock()
         busy.acquire()
         self.add_done_callback(lambda _: busy.release())
         self.set_running_or_notify_cancel()
 
-    def end(self, result: Result | None, error: BaseException | None) -> None:
+    def end(self, outcome: Outcome) -> None:
         """Record the outcome, and run the future's callbacks."""
 
         def notify() -> None:
-            if error is None:
-                self.set_result(cast(Result, result))
+            if outcome.error is None:
+                self.set_result(outcome.result)
             else:
-                self.set_exception(error)
+                self.set_exception(outcome.error)
 
-        self._outcome = result, error
+        self._outcome = outcome
         # An interrupted `concurrent.futures.wait` may hold the future's lock for good. A daemon
         # thread that is stuck on it does not keep the interpreter from exiting.
         notifier = threading.Thread(target=notify, name="kerchive-notify", daemon=True)
@@ -65,7 +77,7 @@ class Write(Future[Result]):
     def done(self) -> bool:
         return self._outcome is not None
 
-    def wait(self, timeout: float | None = None) -> tuple[Result | None, BaseException | None]:
+    def wait(self, timeout: float | None = None) -> Outcome:
         """The result and the failure, once there is one. The failure stays unreported."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while (outcome := self._outcome) is None:
@@ -78,16 +90,13 @@ class Write(Future[Result]):
     def result(self, timeout: float | None = None) -> Result:
         if (error := self.exception(timeout)) is not None:
             raise error
-        return cast(Result, self.peek())
+        result: Result = self.wait().result
+        return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = self.wait(timeout)[1]
+        error = self.wait(timeout).error
         self.is_reported = True
         return error
-
-    def peek(self) -> Result | None:
-        """The result of a write that is done. A failure gives None, and stays unreported."""
-        return self.wait()[0]
 
     def raise_unreported(self) -> None:
         """Wait for the write, and raise its failure if that is news."""
@@ -96,105 +105,156 @@ class Write(Future[Result]):
             raise error
 
 
-@dataclasses.dataclass
-class _Flight:
-    # Held from before the state is copied until the write has started.
-    turn: threading.RLock = dataclasses.field(default_factory=threading.RLock)
-    write: Write[object] | None = None
-    thread: threading.Thread | None = None
+class BackgroundWriter:
+    """Runs one write at a time on another thread, and keeps its failure until someone is told."""
 
+    def __init__(self, comes_after: "BackgroundWriter | None" = None) -> None:
+        """Whoever waits for this writer first waits for `comes_after`."""
+        # Held from before the state is copied until the write has started.
+        self.turn = threading.RLock()
+        self._comes_after = comes_after
+        self._write: Write[Any] | None = None
+        self._thread: threading.Thread | None = None
 
-_flight = _Flight()
+    def _awaitable(self) -> list[Write[Any]]:
+        """The latest writes, but for one that is itself the caller."""
+        writes = [] if self._comes_after is None else self._comes_after._awaitable()
+        if self._write is not None and threading.current_thread() is not self._thread:
+            writes.append(self._write)
+        return writes
 
+    def settle(self) -> None:
+        """Wait for the write in flight, so that a read or a listing sees it."""
+        for write in self._awaitable():
+            write.wait()
 
-def turn() -> threading.RLock:
-    return _flight.turn
+    def finish(self) -> None:
+        """Wait for the write in flight, and raise its failure unless that has been reported."""
+        self.settle()
+        for write in self._awaitable():
+            write.raise_unreported()
 
+    def start(
+        self, work: Callable[[], Result], on_failure: Callable[[BaseException], None] | None = None
+    ) -> Write[Result]:
+        """Run `work` on a thread. A failure goes to `on_failure`, or else to the next `finish`."""
+        write: Write[Result] = Write()
+        write.is_reported = on_failure is not None
 
-def settle() -> None:
-    """Wait for the write in flight, so that a read or a listing sees it."""
-    write = _flight.write
-    if write is not None and threading.current_thread() is not _flight.thread:
-        write.wait()
+        def run() -> None:
+            try:
+                result = work()
+            except BaseException as error:
+                error.add_note("This was a save in the background.")
+                _log.info("A save in the background failed: %s", printable(error, 600))
+                if on_failure is not None:
+                    with contextlib.suppress(Exception):
+                        on_failure(error)
+                write.end(Outcome(None, error))
+            else:
+                write.end(Outcome(result, None))
 
+        thread = threading.Thread(target=run, name="kerchive-write")
+        handing_over = threading.Lock()
 
-def finish() -> None:
-    """Wait for the write in flight, and raise its failure unless that has been reported."""
-    if (write := _flight.write) is not None and threading.current_thread() is not _flight.thread:
-        write.raise_unreported()
+        def launch() -> None:
+            """Start the thread if the write was recorded. No signal interrupts this function."""
+            with handing_over:
+                if self._write is not write:
+                    return
+            try:
+                thread.start()
+            except RuntimeError:  # The interpreter is exiting.
+                self._thread = threading.current_thread()
+                run()
 
-
-def start(
-    work: Callable[[], Result], on_failure: Callable[[BaseException], None] | None = None
-) -> Write[Result]:
-    """Run `work` on a thread. A failure goes to `on_failure`, or else to the next call."""
-    write: Write[Result] = Write()
-    write.is_reported = on_failure is not None
-
-    def run() -> None:
         try:
-            result = work()
-        except BaseException as error:
-            error.add_note("This was a save in the background.")
-            if on_failure is not None:
-                with contextlib.suppress(Exception):
-                    on_failure(error)
-            write.end(None, error)
-        else:
-            write.end(result, None)
+            with handing_over:
+                _thread.start_new_thread(launch, ())
+                self._write, self._thread = write, thread
+        except RuntimeError:  # Likewise.
+            self._write, self._thread = write, threading.current_thread()
+            try:
+                run()
+            finally:
+                self._thread = None
+        return write
 
-    thread = threading.Thread(target=run, name="kerchive-write")
-    flight, handing_over = _flight, threading.Lock()
 
-    def launch() -> None:
-        """Runs where no signal arrives. A write starts if and only if it is the one in flight."""
-        with handing_over:
-            if flight.write is not write:
-                return
-        try:
-            thread.start()
-        except RuntimeError:  # The interpreter is exiting.
-            flight.thread = threading.current_thread()
-            run()
+class _Owner(NamedTuple):
+    """A run, as far as it takes to tell whether two `Run` objects stand for the same."""
 
-    try:
-        with handing_over:
-            _thread.start_new_thread(launch, ())
-            flight.write, flight.thread = write, thread  # type: ignore[assignment]
-    except RuntimeError:  # Likewise.
-        flight.write, flight.thread = write, threading.current_thread()  # type: ignore[assignment]
-        try:
-            run()
-        finally:
-            flight.thread = None
-    return write
+    folder: str
+    filename: str
+
+
+_NO_RUN = _Owner("", "")
+# Kept here, since a write, and its failure, may outlive the `Run` object that began it.
+_writers = {_NO_RUN: BackgroundWriter()}
+
+
+def default_writer() -> BackgroundWriter:
+    """The writer of `save` and `save_async`."""
+    return _writers[_NO_RUN]
+
+
+def writer_of_run(folder: Folder, filename: str) -> BackgroundWriter:
+    """A run's own writer. It comes after the default one, and after no other run's."""
+    owner = _Owner(folder.canonical, filename)
+    return _writers.setdefault(owner, BackgroundWriter(comes_after=default_writer()))
+
+
+def settle_before_using(place: PathOrFile) -> None:
+    """Wait for the writes that may change a file or a folder."""
+    default_writer().settle()
+    if len(_writers) > 1 and (path := canonical(place)):
+        for owner, writer in _writers.copy().items():
+            if owner.folder in (path, path.rpartition("/")[0]):
+                writer.settle()
 
 
 def finished(result: Result) -> Write[Result]:
+    """A write that was done on the calling thread."""
     write: Write[Result] = Write()
-    write._outcome = result, None
+    write._outcome = Outcome(result, None)
     write.set_result(result)
     return write
 
 
+def finish_all() -> bool:
+    """Wait for every write before the process ends. Print unreported failures; say if any."""
+    has_failed = False
+    for writer in _writers.copy().values():
+        try:
+            writer.finish()
+        except BaseException as error:
+            message = f"kerchive: a save in the background failed: {error}"
+            print(message, file=sys.stderr, flush=True)
+            has_failed = True
+    return has_failed
+
+
+def _settle_all() -> None:
+    for writer in _writers.copy().values():
+        writer.settle()
+
+
 def _fail_if_lost() -> None:
-    try:
-        finish()
-    except BaseException as error:
-        print(f"kerchive: a save in the background failed: {error}", file=sys.stderr, flush=True)
+    if finish_all():
         sys.stdout.flush()
         # An exit handler has no other way to change the exit status.
         os._exit(1)
 
 
 def _forget() -> None:
-    global _flight
-    _flight = _Flight()
+    """Start a forked child with no writes, as it has none of their threads."""
+    _writers.clear()
+    _writers[_NO_RUN] = BackgroundWriter()
 
 
 # Drivers need thread pools, which are gone by the time that `atexit` runs.
 with contextlib.suppress(RuntimeError):  # The first save may itself come at exit.
-    getattr(threading, "_register_atexit", atexit.register)(settle)
+    getattr(threading, "_register_atexit", atexit.register)(_settle_all)
 atexit.register(_fail_if_lost)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)

@@ -1,237 +1,187 @@
-"""The one way from live objects to a committed file, alone or together, now or later."""
+"""The steps of every save: take a snapshot, merge the workers', copy it if need be, and write."""
 
 import contextlib
-import functools
+import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
-from kerchive import frameworks, locations
-from kerchive.capture.save.snapshot import take
-from kerchive.distributed import WorkerGroup, gather
-from kerchive.errors import UnsavableError, UsageError
-from kerchive.formats import safetensors
-from kerchive.formats.native import ArchiveWriter
-from kerchive.formats.saved_model import publish_staged
+from kerchive import frameworks, stores
+from kerchive.capture.save.snapshot import LiveSnapshot
+from kerchive.display import size
+from kerchive.distributed import WorkerGroup, calls, gather
+from kerchive.distributed.gather import GatherCoordinator
+from kerchive.errors import UsageError
+from kerchive.formats.base import NATIVE
+from kerchive.formats.native import embedded
 from kerchive.frameworks import interruptions
-from kerchive.interop import exporting
-from kerchive.locations import Destination
-from kerchive.reports import SaveReport, StockSupport
+from kerchive.interop.exporting import Export
+from kerchive.reports import SaveReport
 from kerchive.saving import background, collector
-from kerchive.saving import staging as copying
-from kerchive.snapshot import Snapshot
-from kerchive.snapshot.manifest import CheckpointInfo
-from kerchive.version import __version__
+from kerchive.saving.background import BackgroundWriter, Write
+from kerchive.saving.request import SaveRequest, explaining_walk_failures
+from kerchive.saving.staging import StagedCopy
+from kerchive.saving.target import Destination, SaveTarget, publish_local
+from kerchive.snapshot import Snapshot, tensors
+from kerchive.snapshot.manifest import StockSupport
+from kerchive.stores.upload import Uploader
 
-
-@dataclass(frozen=True)
-class SaveRequest:
-    obj: Any
-    state: Mapping[str, Any] | None = None
-    metadata: Any = None
-    code: bool = False
-    architecture: bool = True
-    mark: CheckpointInfo | None = None
-    # If given, it is told why the architecture cannot be recorded, and the state goes alone.
-    without_architecture: Callable[[UnsavableError], None] | None = None
-
-    def snapshot(self) -> Snapshot:
-        try:
-            return self._take(self.architecture)
-        except UnsavableError as error:
-            if self.without_architecture is None or not self.architecture:
-                raise
-            snapshot = self._take(architecture=False)
-            self.without_architecture(error)
-            return snapshot
-
-    def _take(self, architecture: bool) -> Snapshot:
-        obj = frameworks.unwrapped(self.obj)
-        with _explaining_walks():
-            snapshot = take(
-                frameworks.of(obj),
-                obj,
-                state=self.state,
-                metadata=self.metadata,
-                code=self.code,
-                architecture=architecture,
-                version=__version__,
-            )
-        snapshot.manifest.mark = self.mark
-        return snapshot
-
-
-@contextlib.contextmanager
-def _explaining_walks() -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise UnsavableError(
-            "The model or its state nests too deeply to record. Flatten it, or pass "
-            "architecture=False if the nesting is in the model's attributes."
-        ) from None
-    except RuntimeError as error:
-        # Python's dicts, sets and deques all say so, and have no error type for it.
-        if not str(error).endswith("during iteration"):
-            raise
-        raise UsageError(
-            f"A container in the model or its state changed while it was being saved ({error}). "
-            "Hold the thread that changes it for the time of the call, or save a copy."
-        ) from error
-
-
-@dataclass(frozen=True)
-class SaveTarget:
-    """Its functions run on the chief alone, as no other worker needs to see the store."""
-
-    label: str
-    find: Callable[[], Destination]
-    overwrite: bool = True
-    durable: bool = True
-    format: str = "kerchive"
-    # Sees the snapshot before it is laid out, and may add to its manifest.
-    before: Callable[[Snapshot], None] = lambda snapshot: None
-    # May still call the save off, once all its bytes are written.
-    before_commit: Callable[[], None] = lambda: None
-    after: Callable[[], None] = lambda: None
-    # If given, it is told on every worker when a write in the background fails, and no later
-    # call raises that failure.
-    on_failure: Callable[[BaseException], None] | None = None
+_log = logging.getLogger(__name__)
 
 
 def publish(
-    workers: WorkerGroup, cargo: SaveRequest, delivery: SaveTarget, *, in_background: bool
-) -> background.Write[SaveReport]:
+    workers: WorkerGroup,
+    request: SaveRequest,
+    target: SaveTarget,
+    writer: BackgroundWriter,
+    *,
+    in_background: bool,
+) -> Write[SaveReport]:
+    """Save, once `writer`'s last write has ended. The result is ready unless `in_background`."""
     if not in_background:
-        return _publish(workers, cargo, delivery, in_background=False)
-    with background.turn():
-        return _publish(workers, cargo, delivery, in_background=True)
+        return _publish(workers, request, target, writer, in_background=False)
+    with writer.turn:
+        return _publish(workers, request, target, writer, in_background=True)
 
 
 @collector.pausing
 def _publish(
-    workers: WorkerGroup, cargo: SaveRequest, delivery: SaveTarget, *, in_background: bool
-) -> background.Write[SaveReport]:
-    what = f"save to {delivery.label}"
-    with contextlib.ExitStack() as staging, gather.task(workers, what):
+    workers: WorkerGroup,
+    request: SaveRequest,
+    target: SaveTarget,
+    writer: BackgroundWriter,
+    *,
+    in_background: bool,
+) -> Write[SaveReport]:
+    what = f"save to {target.label}"
+    with contextlib.ExitStack() as cleanup, calls.on_all_workers(workers, what):
         interruptions.require_whole_state()
-        background.finish()
-        frameworks.of(frameworks.unwrapped(cargo.obj))
-        job = _Save(cargo, delivery, delivery.find() if workers.is_chief else None)
-        staging.callback(job.close)
+        writer.finish()
+        frameworks.of(frameworks.unwrapped(request.obj))
+        save = _Save(request, target, is_chief=workers.is_chief)
+        cleanup.callback(save.close)
         # Before the snapshot, which may gather tensors and would wait for ever for the absent.
         workers.exchange()
-        live = job.prepare(workers)
-        job.later = later = workers.branch() if in_background else None
+        live = save.prepare(workers)
+        later = workers.branch() if in_background else None
         if later is None:
-            return background.finished(_as_report(gather.led(workers, live, job.write)))
+            return background.finished(gather.on_chief(workers, live, save.write, SaveReport))
+        # A hook of the user's may have started a write while the snapshot was taken.
+        writer.finish()
+        save.is_in_background = True
         if live is not None:
-            gather.led(workers, live, job.copy)
+            gather.on_chief(workers, live, save.copy, None)
         workers.exchange()
-        staged = staging.pop_all()
+        later_cleanup = cleanup.pop_all()
 
     def write_later() -> SaveReport:
-        with staged, later.together(what):
-            return _as_report(gather.led(later, None, job.write))
+        with later_cleanup, later.together(what):
+            return gather.on_chief(later, None, save.write, SaveReport)
 
-    return background.start(write_later, delivery.on_failure)
-
-
-def _as_report(sent: Any) -> SaveReport:
-    return sent if isinstance(sent, SaveReport) else msgspec.convert(sent, SaveReport)
+    return writer.start(write_later, target.on_failure)
 
 
 class _Save:
-    """One save. Only the chief has a destination, and only it copies and writes."""
+    """One save. Every worker calls `prepare`, and only the chief `copy` and `write`."""
 
-    def __init__(
-        self, cargo: SaveRequest, delivery: SaveTarget, destination: Destination | None
-    ) -> None:
-        self._cargo, self._delivery, self._destination = cargo, delivery, destination
+    def __init__(self, request: SaveRequest, target: SaveTarget, *, is_chief: bool) -> None:
+        self._request, self._target = request, target
+        self._destination = _find(target) if is_chief else None
         self._started = time.perf_counter()
         self._notes = interruptions.notes()
-        self._export: exporting.Export | None = None
+        self._export: Export | None = None
+        # Where Keras has written the model, if the format is one of its own.
         self._exported: Path | None = None
-        self._copy: Snapshot | None = None
-        self.later: WorkerGroup | None = None
-        if destination is not None and delivery.format != "kerchive":
-            is_folder = delivery.format == "saved_model"
-            if not hasattr(destination.location, "child" if is_folder else "publish"):
-                raise UsageError(
-                    f'The format "{delivery.format}" cannot go into {destination.name}.'
-                )
+        self._copy: StagedCopy | None = None
+        self.is_in_background = False
 
-    def prepare(self, workers: WorkerGroup) -> Snapshot | None:
-        cargo, format = self._cargo, self._delivery.format
-        if format != "kerchive":
-            given = {
-                "state=": cargo.state,
-                "metadata=": cargo.metadata is not None,
-                "code=": cargo.code,
-            }
-            with _explaining_walks():
-                self._export = exporting.Export(cargo.obj, format, [n for n in given if given[n]])
+    def prepare(self, workers: WorkerGroup) -> LiveSnapshot | None:
+        """The snapshot to write. None if Keras has written a local file instead."""
+        request, format = self._request, self._target.format
+        if format.name != NATIVE:
+            with explaining_walk_failures():
+                self._export = Export(request.obj, format, left_out=request.extras())
             if workers.is_chief:
                 self._export.warn()
-            if format != "safetensors":
-                self._exported = self._export.run()
+            if format.is_written_by_keras:
+                self._exported = self._export.write_with_keras()
                 return None
-            cargo = SaveRequest(cargo.obj, architecture=False)
-        live = cargo.snapshot()
-        gather.merge(workers, live)
+            request = SaveRequest(request.obj, architecture=False)
+        live = request.snapshot()
+        gather.merge_workers(workers, live)
         return live
 
-    def copy(self, lead: gather.GatherCoordinator) -> None:
-        # A hook of the user's may have started a write while the snapshot was taken.
-        background.settle()
-        self._copy = copying.copied(lead.snapshot)
+    def copy(self, coordinator: GatherCoordinator) -> None:
+        """Copy the tensors, so that training can go on while they are written."""
+        self._copy = StagedCopy(coordinator.snapshot())
+
+    def write(self, coordinator: GatherCoordinator) -> SaveReport:
+        """Write the file and commit it."""
+        destination, export = self._destination, self._export
+        assert destination is not None
+        uploader = Uploader(
+            overwrite=self._target.overwrite,
+            durable=self._target.durable,
+            quiet=self.is_in_background,
+            on_progress=coordinator.still_working,
+            before_commit=self._target.before_commit,
+        )
+        if export is None:
+            snapshot = self._snapshot(coordinator)
+            nbytes, stock_view = self._write_native(snapshot, destination, uploader)
+            count, notes = len(snapshot.manifest.tensors), snapshot.notes
+        else:
+            nbytes = self._write_export(export, coordinator, uploader)
+            count, notes, stock_view = len(export.weights), export.notes, export.stock_view
+        seconds = time.perf_counter() - self._started
+        _log.info("Saved %s (%s) in %.2f s.", destination.name, size(nbytes), seconds)
+        self._target.after()
+        notes = [*notes, *self._notes]
+        return SaveReport(destination.name, count, nbytes, seconds, stock_view, tuple(notes))
 
     def close(self) -> None:
-        self._copy = None
+        if self._copy is not None:
+            self._copy.release()
+            self._copy = None
         if self._export is not None:
             self._export.close()
 
-    def write(self, lead: gather.GatherCoordinator) -> SaveReport:
-        delivery, destination, export = self._delivery, self._destination, self._export
-        assert destination is not None
-        if export is not None:
-            size = self._write_export(export, lead)
-            support: StockSupport = {"keras": "model", "weights": "weights"}.get(export.format)  # type: ignore[assignment]
-            count, notes = len(export.weights), export.notes
-        else:
-            snapshot, support = self._copy or lead.snapshot, None
-            delivery.before(snapshot)
-            if destination.location is None:
-                size = destination.embed(
-                    snapshot, overwrite=delivery.overwrite, durable=delivery.durable
-                )
-            else:
-                size = self._sender(lead)(ArchiveWriter(snapshot), destination.location)
-                if (view := snapshot.stock_view) is not None:
-                    support = "weights" if view.model_config is None else "model"
-            count, notes = len(snapshot.manifest.tensors), snapshot.notes
-        seconds = time.perf_counter() - self._started
-        delivery.after()
-        return SaveReport(destination.name, count, size, seconds, support, (*notes, *self._notes))
+    def _snapshot(self, coordinator: GatherCoordinator) -> Snapshot:
+        return coordinator.snapshot() if self._copy is None else self._copy.snapshot
 
-    def _sender(self, lead: gather.GatherCoordinator) -> Callable[..., int]:
-        return functools.partial(
-            locations.send,
-            overwrite=self._delivery.overwrite,
-            durable=self._delivery.durable,
-            quiet=self.later is not None,
-            on_progress=lead.still_working,
-            before_commit=self._delivery.before_commit,
-        )
-
-    def _write_export(self, export: exporting.Export, lead: gather.GatherCoordinator) -> int:
-        send, location = self._sender(lead), getattr(self._destination, "location", None)
-        if self._exported is None:
-            return send(
-                safetensors.Safetensors(self._copy or lead.snapshot, export.weights), location
+    def _write_native(
+        self, snapshot: Snapshot, destination: Destination, uploader: Uploader
+    ) -> tuple[int, StockSupport]:
+        """Returns the size, and how much of the file stock Keras can open."""
+        target = self._target
+        target.before(snapshot)
+        if isinstance(destination, embedded.Group):
+            nbytes = embedded.write(
+                snapshot, destination, overwrite=target.overwrite, durable=target.durable
             )
-        return publish_staged(self._exported, location, send, overwrite=self._delivery.overwrite)  # type: ignore[arg-type]
+            return nbytes, None
+        nbytes = uploader.send(target.format.payload(snapshot), destination)
+        if snapshot.stock_view is None:
+            return nbytes, None
+        return nbytes, "weights" if snapshot.stock_view.model_config is None else "model"
+
+    def _write_export(
+        self, export: Export, coordinator: GatherCoordinator, uploader: Uploader
+    ) -> int:
+        location = self._destination
+        assert location is not None and not isinstance(location, embedded.Group)
+        if self._exported is not None:
+            return publish_local(self._exported, location, uploader)
+        weights = tensors.numeric_subset(self._snapshot(coordinator), export.weights)
+        return uploader.send(self._target.format.payload(weights), location)
+
+
+def _find(target: SaveTarget) -> Destination:
+    """The target's destination, if its format can go there."""
+    destination, format = target.find(), target.format
+    if isinstance(destination, embedded.Group):
+        fits = format.name == NATIVE
+    else:
+        fits = not format.is_folder or isinstance(destination, stores.Address)
+    if not fits:
+        raise UsageError(f'The format "{format.name}" cannot go into {destination.name}.')
+    return destination

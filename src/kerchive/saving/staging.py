@@ -1,7 +1,7 @@
 """Copy a snapshot's tensors out of training's way, into memory that each save uses again."""
 
 import _thread
-import dataclasses
+import contextlib
 import os
 import queue
 from typing import Any
@@ -17,7 +17,22 @@ _HELPERS = min(4, os.cpu_count() or 1) - 1
 _HAND_OVER_BYTES = 256 << 10
 _PIECE_BYTES = 8 << 20
 
-_memory: NDArray[np.uint8] = np.empty(0, np.uint8)
+# The memory of the last copy that was released. Fresh memory takes longer to write to.
+_spare: list[NDArray[np.uint8]] = []
+
+
+class StagedCopy:
+    """A snapshot whose tensors are copies, which nothing changes until `release`."""
+
+    def __init__(self, live: Snapshot) -> None:
+        infos = live.manifest.tensors
+        self._memory = _take_memory(sum(_padded(info.nbytes) for info in infos.values()))
+        arrays = _copy_into(self._memory, live)
+        self.snapshot = live.with_tensors(InMemoryTensors(arrays), is_private=True)
+
+    def release(self) -> None:
+        """Let the next copy use this one's memory."""
+        _spare[:] = [self._memory]
 
 
 def _padded(nbytes: int) -> int:
@@ -25,20 +40,19 @@ def _padded(nbytes: int) -> int:
 
 
 def _take_memory(nbytes: int) -> NDArray[np.uint8]:
-    global _memory
-    memory, _memory = _memory, np.empty(0, np.uint8)
-    if nbytes <= len(memory) <= 4 * nbytes + _PIECE_BYTES:
-        return memory
-    del memory
+    # Popped in one step, so that no two saves get it.
+    with contextlib.suppress(IndexError):
+        memory = _spare.pop()
+        if nbytes <= len(memory) <= 4 * nbytes + _PIECE_BYTES:
+            return memory
+        del memory
     # Room to grow costs nothing until it is used.
     return buffers.aligned(2 * nbytes)
 
 
-def copied(snapshot: Snapshot) -> Snapshot:
-    """The copy holds until the next call."""
-    global _memory
+def _copy_into(memory: NDArray[np.uint8], snapshot: Snapshot) -> dict[str, NDArray[Any]]:
+    """Copy all tensors into `memory`, on several threads, and return the copies by path."""
     infos = snapshot.manifest.tensors
-    memory = _take_memory(sum(_padded(info.nbytes) for info in infos.values()))
     # Unlike Queue and Thread.start, these hold no lock that an interruption could leave held.
     pieces: queue.SimpleQueue[tuple[Any, Any] | None] = queue.SimpleQueue()
     ended: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -75,6 +89,4 @@ def copied(snapshot: Snapshot) -> Snapshot:
         pieces.put(None)
     for _ in range(_HELPERS):
         ended.get()
-    # Only now: after an interruption, a helper may still be writing to it.
-    _memory = memory
-    return dataclasses.replace(snapshot, tensors=InMemoryTensors(arrays), is_private=True)
+    return arrays

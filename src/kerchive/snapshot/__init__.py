@@ -45,3 +45,8 @@ class Snapshot:
 
     def tensor(self, path: str) -> NDArray[Any]:
         return self.tensors.read([path])[0]
+
+    def with_tensors(self, tensors: Tensors, *, is_private: bool = False) -> "Snapshot":
+        """The same snapshot, with its arrays from another source."""
+        fields: dict[str, Any] = {**vars(self), "tensors": tensors, "is_private": is_private}
+        return Snapshot(**fields)

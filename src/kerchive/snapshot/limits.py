@@ -1,6 +1,8 @@
 """What a file may ask of its reader. Each limit lies far above real use."""
 
+import json
 import re
+from typing import Any
 
 import numpy as np
 
@@ -61,3 +63,9 @@ def excess(text: bytes) -> str | None:
     if (count := text.count(b'"nbytes"') + text.count(b'"data_offsets"')) > TENSORS:
         return f"lists {count:,} tensors, and the limit is {TENSORS:,}"
     return f"nests deeper than the limit of {JSON_DEPTH} levels" if _is_too_deep(text) else None
+
+
+def parse_json(text: bytes, name: str, part: str) -> Any:
+    """Parse the JSON of a `part` of the file `name`, unless it passes a limit."""
+    refuse(name, part, excess(text))
+    return json.loads(text)

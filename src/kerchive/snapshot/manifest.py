@@ -11,6 +11,8 @@ from kerchive.snapshot.records import Architecture, Symbol, Variable, references
 from kerchive.snapshot.values import Value, array_paths
 
 FORMAT_VERSION = 1
+# What stock Keras can open of a file: the whole model, only its weights, or nothing.
+StockSupport = Literal["model", "weights"] | None
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 

@@ -1,8 +1,10 @@
 """Snapshots whose tensors are in memory."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Container, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,3 +32,12 @@ def snapshot(
     infos = {path: info_of(array) for path, array in arrays.items()}
     manifest = Manifest(FORMAT_VERSION, writer, "model", infos, state or State())
     return Snapshot(manifest, InMemoryTensors(arrays), name)
+
+
+def numeric_subset(whole: Snapshot, paths: Container[str]) -> Snapshot:
+    """A snapshot that lists only those of the tensors at `paths` that are not text."""
+    infos = whole.manifest.tensors
+    kept = {p: info for p, info in infos.items() if p in paths and info.dtype != dtypes.STRING}
+    return dataclasses.replace(
+        whole, manifest=msgspec.structs.replace(whole.manifest, tensors=kept)
+    )

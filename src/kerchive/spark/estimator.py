@@ -19,20 +19,22 @@ from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
-from kerchive import frameworks, locations, stores
+from kerchive import frameworks, stores
 from kerchive.api import save
 from kerchive.api.run import Run
 from kerchive.display import printable
 from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.formats import registry
+from kerchive.formats.base import NATIVE
 from kerchive.runs import hidden_files
-from kerchive.runs.retention import Keep, require_count
+from kerchive.runs.keep import Keep, require_count
 from kerchive.spark import launching, persistence, schema
 from kerchive.spark.job import Job
 from kerchive.spark.model import KerasModel
 from kerchive.spark.params import Declared
 from kerchive.spark.serialized_model import SerializedModel
 from kerchive.spark.wiring import Wiring
+from kerchive.stores import resolve
 from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.resumed import Resumed
 
@@ -144,9 +146,9 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         store = getattr(self.getStore(), "prefix_path", self.getStore())
         if store is None and launching.is_local(session):
             return tempfile.mkdtemp(prefix="kerchive-store-")
-        if not locations.has_path(store):
+        if not resolve.has_path(store):
             raise UsageError("store= takes a path or a URL that the driver and the workers share.")
-        text = locations.text_of(store)
+        text = resolve.text_of(store)
         is_url = re.match(r"[A-Za-z][\w+.-]+:/", text)
         return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))
 
@@ -245,7 +247,7 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         self._tell(outcome["resumed"])
         _collect(Run(**run, cluster=False), model)
         target = f"{folder}/{filename}"
-        has_code = parcel.has_code and registry.format_for(None, filename) == "kerchive"
+        has_code = parcel.has_code and registry.for_target(filename).name == NATIVE
         save.save(model, target, code=has_code, storage_options=options, cluster=False)
         _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome["history"])
         return KerasModel(

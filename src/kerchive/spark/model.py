@@ -7,17 +7,17 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import functions
 
-from kerchive import locations
 from kerchive.api import load
 from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.reports import Saved
-from kerchive.runs.retention import require_count
+from kerchive.runs.keep import require_count
 from kerchive.spark import arrays, persistence, schema
 from kerchive.spark.params import Declared
 from kerchive.spark.predicting import Predictor
 from kerchive.spark.serialized_model import SerializedModel
 from kerchive.spark.wiring import Wiring
+from kerchive.stores import resolve
 
 _OUTPUTS = "kerchive outputs"
 
@@ -52,7 +52,7 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
 
     def getModel(self) -> Any:
         source = self.getOrDefault("model")
-        if not (locations.has_path(source) or isinstance(source, Saved)):
+        if not (resolve.has_path(source) or isinstance(source, Saved)):
             return source
         if self._loaded is None or self._loaded[0] != source:
             consent = {"trusted": self.getTrusted() or (), "run_code": self.getRunCode()}

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from kerchive.errors import ChangedError, ExistsError, StoreError
 
@@ -53,6 +53,7 @@ class Location(Protocol):
     def open(self) -> Reader: ...
 
 
+@runtime_checkable
 class Address(Location, Protocol):
     """A location with a path, which may also be a folder."""
 

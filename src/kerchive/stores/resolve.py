@@ -13,6 +13,16 @@ from kerchive.stores.local import LocalFile
 from kerchive.stores.streams import Stream
 
 
+def has_path(target: Any) -> bool:
+    """Whether `target` is a path or a URL, as opposed to an open file."""
+    return isinstance(target, str | os.PathLike)
+
+
+def text_of(target: Any) -> str:
+    """A path or a URL as text. A cloud path's `__fspath__` would name a local cache."""
+    return str(target) if hasattr(target, "joinpath") else os.fsdecode(target)
+
+
 def locate(target: Any, storage_options: Mapping[str, Any] | None = None) -> Location:
     """Find the place that a path, a URL or an open file stands for."""
     # Some path objects can read and write, and some open files have a path.

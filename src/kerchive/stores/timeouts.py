@@ -1,6 +1,7 @@
 """Calls to a store that end: by a deadline, on Ctrl-C, or after a few tries."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
@@ -12,6 +13,8 @@ DEADLINE_OPTION = "request_deadline"
 DEADLINE_SECONDS = 300.0
 ATTEMPTS = 4
 FIRST_PAUSE_SECONDS = 0.25
+
+_log = logging.getLogger(__name__)
 
 
 class NoAnswer(Exception):
@@ -66,13 +69,20 @@ def retried(
     is_transient: Callable[[BaseException], bool],
     attempts: int = ATTEMPTS,
 ) -> Result:
-    """Only for failures that the driver does not retry itself."""
+    """Run `action` until it works, with growing pauses. For what a driver does not retry itself."""
     import tenacity
+
+    def log(state: tenacity.RetryCallState) -> None:
+        # The type alone, as a driver's message may quote credentials.
+        error = state.outcome.exception() if state.outcome else None
+        kind = type(error).__name__
+        _log.info("Try %d of %d failed with %s. Retrying.", state.attempt_number, attempts, kind)
 
     # No jitter, which would draw from the user's random state.
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
         stop=tenacity.stop_after_attempt(attempts),
         wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
+        before_sleep=log,
         reraise=True,
     )(action)

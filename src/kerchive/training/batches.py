@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kerchive.errors import UsageError
-from kerchive.runs.retention import require_count
+from kerchive.runs.keep import require_count
 from kerchive.training.keras_base import LazyKerasBase
 
 

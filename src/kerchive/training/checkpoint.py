@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Literal
 
 from kerchive import frameworks, locations
-from kerchive.api import load
+from kerchive.api.restore import check_rename
 from kerchive.api.run import Run
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice
 from kerchive.errors import CheckpointWarning, UsageError
@@ -14,7 +14,8 @@ from kerchive.frameworks.fit.public_loop import PublicLoop
 from kerchive.reports import Saved
 from kerchive.runs import naming
 from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
-from kerchive.runs.retention import Keep, require_count
+from kerchive.runs.keep import Keep, require_count
+from kerchive.stores import resolve
 from kerchive.training import signals as signal_handling
 from kerchive.training.keras_base import LazyKerasBase
 from kerchive.training.resumed import Resumed
@@ -96,11 +97,11 @@ class Checkpoint(LazyKerasBase):
             raise UsageError(f'on_change= takes "warn" or "error", but got {on_change!r}.')
         if resume_from is not None and not resume:
             raise UsageError("resume_from= names a checkpoint to resume. Leave resume=False out.")
-        is_file = locations.has_path(resume_from) or isinstance(resume_from, Saved)
+        is_file = resolve.has_path(resume_from) or isinstance(resume_from, Saved)
         if resume_from is not None and not is_file:
             resume_from = whole_number("step in resume_from=", resume_from)
         require_count("max_failures", max_failures or 0)
-        load.check_rename(rename)
+        check_rename(rename)
         self.run = Run(
             url,
             keep=keep,

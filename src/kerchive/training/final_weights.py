@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive.capture.state import live_codec
-from kerchive.distributed import WorkerGroup, gather
+from kerchive.distributed import WorkerGroup, calls
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop
 from kerchive.frameworks.kinds import Role
@@ -43,7 +43,7 @@ class FinalWeights:
         is_likely = _averages(loop.model.optimizer) or any(
             _may_replace_weights(fw, c) for c in others if not hasattr(c, "resumed")
         )
-        with gather.task(workers, "end training"):
+        with calls.on_all_workers(workers, "end training"):
             self._before = self._weights() if workers.exchange(is_likely, any) else {}
 
     def _weights(self) -> dict[int, NDArray[Any]]:
@@ -57,7 +57,7 @@ class FinalWeights:
         """Whether any worker's weights have changed since the last epoch ended."""
         if not self._before:
             return False
-        with gather.task(self._workers, "end training"):
+        with calls.on_all_workers(self._workers, "end training"):
             weights = self._model.weights
             self.progress.before_end = {
                 index: value

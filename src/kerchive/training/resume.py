@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.api import load
+from kerchive.api.restore import restore_snapshot
 from kerchive.capture.restore import apply
 from kerchive.capture.restore.locate import Locator
 from kerchive.capture.state import live_codec
@@ -20,7 +20,7 @@ from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import CheckpointWarning, MismatchError, UsageError
-from kerchive.formats.native import ModelFile
+from kerchive.formats.base import ModelFile
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop, randomness, schema
 from kerchive.frameworks.fit.loop import pipeline_of
@@ -256,7 +256,7 @@ class Resumption:
             may_differ=self._may_differ,
             before_changing=before_changing,
         )
-        report = load.restore_snapshot(self._workers, self._snapshot, live.model.root, state, terms)
+        report = restore_snapshot(self._workers, self._snapshot, live.model.root, state, terms)
         given.update({key: state[key] for key, old in given.items() if state[key] is not old})
         self._report = report
         if before_changing is not None:

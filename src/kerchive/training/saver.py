@@ -15,7 +15,7 @@ from kerchive.frameworks.fit import schema
 from kerchive.reports import SaveReport
 from kerchive.runs.directory import Entry
 from kerchive.saving import background
-from kerchive.saving.pipeline import SaveRequest
+from kerchive.saving.request import SaveRequest
 from kerchive.snapshot.manifest import CheckpointInfo
 from kerchive.training import progress
 from kerchive.training.progress import Progress

@@ -7,7 +7,7 @@ from typing import Any
 
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import UsageError
-from kerchive.runs.retention import require_count
+from kerchive.runs.keep import require_count
 from kerchive.training.signals import Signals, most_urgent
 
 # Asking after every step would slow short steps down.

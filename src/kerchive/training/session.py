@@ -14,14 +14,14 @@ import numpy as np
 from kerchive import frameworks
 from kerchive.api.run import as_number
 from kerchive.display import printable
-from kerchive.distributed import gather
+from kerchive.distributed import calls
 from kerchive.errors import CheckpointWarning, KerchiveError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop, Position
 from kerchive.frameworks.fit.schema import DataPosition
-from kerchive.runs.sources import Found
+from kerchive.runs.newest import Found
 from kerchive.saving import background
-from kerchive.saving.pipeline import SaveRequest
+from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import finite
 from kerchive.training import resume, signals, starting, tracing
 from kerchive.training.final_weights import FinalWeights
@@ -74,7 +74,7 @@ class Session:
         loop, settings, workers = self._loop, self._settings, self._workers
         others = [callback for callback in loop.callbacks if callback is not self._owner]
         self._saver = Saver(settings, loop.model, [*others, self._owner], self._check_owner)
-        with gather.task(workers, f"start training with {self._run.folder.name}"):
+        with calls.on_all_workers(workers, f"start training with {self._run.folder.name}"):
             self._live = live = FitState(
                 self._fw, loop, self._owner, settings.state, settings.metadata, settings.rename
             )
@@ -135,7 +135,7 @@ class Session:
         assert self._found is not None
         found, self._found = self._found, None
         resumption, position = found.result, self._position
-        with gather.task(self._workers, "resume training"):
+        with calls.on_all_workers(self._workers, "resume training"):
             every = self._workers.exchange(
                 resumption.complete() + self._loop.reasons, lambda sent: sent
             )
@@ -316,7 +316,7 @@ class Session:
         """Raise the failure of a save that the user made in the background, as any save does."""
         try:
             with self._workers.together("save a checkpoint"):
-                background.finish()
+                self._run.wait()
         except KerchiveError as error:
             if not is_urgent:
                 raise
@@ -335,6 +335,8 @@ class Session:
         self._signals.obey(signal, self._before_exit)
 
     def _before_exit(self) -> None:
+        # Other runs of this process may be writing.
+        background.finish_all()
         if self._journal is not None:
             self._journal.close(wait=True)
         if self._loop.workers is not None:

@@ -8,12 +8,11 @@ from kerchive import locations
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import ExistsError, NotFoundError
-from kerchive.formats.native import ModelFile
+from kerchive.formats.base import ModelFile
 from kerchive.reports import Saved
 from kerchive.runs import sources
 from kerchive.runs.directory import Entry
-from kerchive.runs.sources import Found
-from kerchive.saving import background
+from kerchive.runs.newest import Found
 from kerchive.training.resume import Resumption
 from kerchive.training.settings import CheckpointSettings
 
@@ -36,7 +35,7 @@ def find(
 ) -> Found[Resumption] | None:
     """The checkpoint, read but not yet restored. None if training starts afresh."""
     run = settings.run
-    background.settle()
+    run.writer.settle()
     if not settings.resume:
         if names := workers.from_chief(run.directory.names):
             raise ExistsError(
@@ -67,7 +66,7 @@ def _named(
         found = run.resume_at(workers, int(source), read)
     else:
         options = None if isinstance(source, Saved) else _options_for(settings)
-        resumption = sources.use(workers, source, options, read)
+        resumption = sources.use(workers, sources.find(workers, source, options), read)
         found = Found(resumption, "", {}, {})
     mark = found.result.mark
     is_own = workers.from_chief(

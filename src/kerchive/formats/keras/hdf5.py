@@ -1,7 +1,6 @@
 """Read Keras's HDF5 layouts, taking nothing from outside the file."""
 
 import itertools
-import json
 import re
 from typing import IO, Any
 
@@ -36,11 +35,6 @@ def _attribute(group: Any, name: str) -> list[str] | None:
     return [_text(item) for v in found if not isinstance(v, h5py.Empty) for item in np.ravel(v)]
 
 
-def parsed(text: bytes, name: str, part: str) -> Any:
-    limits.refuse(name, part, limits.excess(text))
-    return json.loads(text)
-
-
 class _Reader:
     def __init__(self, name: str, file: Any) -> None:
         self._name = name
@@ -48,7 +42,9 @@ class _Reader:
 
     def json(self, group: Any, name: str) -> Any:
         found = _attribute(group, name)
-        return parsed("".join(found).encode(errors="replace"), self._name, name) if found else None
+        if not found:
+            return None
+        return limits.parse_json("".join(found).encode(errors="replace"), self._name, name)
 
     def expect(self, count: int) -> None:
         self._tensors += count

@@ -15,6 +15,11 @@ class NamedArray(NamedTuple):
     array: NDArray[Any]
 
 
+class OptimizerConfig(NamedTuple):
+    cls: str
+    config: dict[str, Any]
+
+
 @dataclass
 class WeightTree:
     """The weights of a `.keras` or `.weights.h5` file, which follow the objects' attributes."""
@@ -55,9 +60,6 @@ class KerasContent:
     own: list[NamedArray] = field(default_factory=list)
     optimizers: dict[str, list[NamedArray]] = field(default_factory=dict)
     tree: WeightTree | None = None
-    # A safetensors file's weights, and the other paths that lead to them.
-    flat: dict[str, NDArray[Any]] | None = None
-    links: dict[str, str] = field(default_factory=dict)
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -69,19 +71,17 @@ class KerasContent:
 
     @property
     def format(self) -> str:
-        if self.flat is not None:
-            return "safetensors"
         if self.tree is not None:
             return "Keras weights" if self.config is None else "Keras archive"
         return "classic Keras HDF5"
 
     @property
-    def optimizer(self) -> tuple[str, dict[str, Any]] | None:
+    def optimizer(self) -> OptimizerConfig | None:
         """The class and the config of the model's optimizer, if the file has both."""
         training = self.training if isinstance(self.training, dict) else {}
         match training.get("optimizer_config", training.get("optimizer")):
             case {"class_name": str(name), "config": dict(config)}:
-                return name.rpartition(">")[2], config
+                return OptimizerConfig(name.rpartition(">")[2], config)
         return None
 
     @property
@@ -93,7 +93,7 @@ class KerasContent:
         return not any(name.endswith(":0") or name.startswith("param_") for name in names)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        found = dict(self.flat or {}) | dict(self.tree.arrays() if self.tree else ())
+        found = dict(self.tree.arrays() if self.tree else ())
         groups = (self.groups or {}) | {"top_level_model_weights": self.own} | self.optimizers
         for group, weights in groups.items():
             taken: set[str] = set()

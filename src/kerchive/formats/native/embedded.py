@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from kerchive.display import printable
 from kerchive.errors import CorruptError, KerchiveError, StoreError, UsageError
 from kerchive.formats.native import layout, stock_view
-from kerchive.formats.native.contents import ModelFile
 from kerchive.formats.native.datasets import Datasets
+from kerchive.formats.native.file import NativeFile
 from kerchive.formats.native.writer import CopiedBlock, blocks, encoded
 from kerchive.snapshot import Snapshot, buffers
 from kerchive.stores.base import exists_error
@@ -23,17 +23,26 @@ from kerchive.stores.local import sync_if_supported
 _UNFINISHED = f".{layout.GROUP}-unfinished"
 
 
-def name_of(group: Any) -> str:
-    if not group:
-        raise UsageError("The h5py file is closed. Use it inside its `with` block.")
-    return f"the group {printable(group.name)} of {printable(group.file.filename)}"
+class Group:
+    """A group, or a whole file, that the user has open in h5py."""
+
+    def __init__(self, group: Any, storage_options: Mapping[str, Any] | None) -> None:
+        if storage_options:
+            raise UsageError("An open HDF5 file takes no storage_options. Leave them out.")
+        if not group:
+            raise UsageError("The h5py file is closed. Use it inside its `with` block.")
+        self.group = group
+        self.name = f"the group {printable(group.name)} of {printable(group.file.filename)}"
 
 
-class EmbeddedArchive(ModelFile):
-    def __init__(self, group: Any) -> None:
-        self.name = name_of(group)
-        self.size = group.file.id.get_filesize()
-        self._open(group.id)
+class EmbeddedArchive(NativeFile):
+    """A native archive in a `Group`."""
+
+    def __init__(self, source: Group) -> None:
+        self.name = source.name
+        # The bound that the manifest is checked against.
+        self.size = source.group.file.id.get_filesize()
+        self._open(source.group.id)
         self.size = self.manifest.tensor_bytes()
 
     def _read_dataset(self, dataset: Any, name: str) -> memoryview:
@@ -76,9 +85,9 @@ class EmbeddedArchive(ModelFile):
         self._raise_for(damage)
 
 
-def write(snapshot: Snapshot, group: Any, *, overwrite: bool, durable: bool) -> int:
+def write(snapshot: Snapshot, target: Group, *, overwrite: bool, durable: bool) -> int:
     """Write beside what the group holds, and swap at the end. Returns the bytes stored."""
-    name = name_of(group)
+    group, name = target.group, target.name
     if group.file.mode == "r":
         raise UsageError(f'Cannot write to {name}. Open the file with mode "a" or "r+".')
     old = group.get(layout.GROUP)

@@ -13,10 +13,12 @@ from h5py import h5l
 from numpy.typing import NDArray
 
 from kerchive.errors import CorruptError, FormatError
+from kerchive.formats.base import PIECE_ELEMENTS, RawFile
 from kerchive.formats.native import index, layout, stock_view
-from kerchive.formats.native.contents import ADVICE, PIECE_ELEMENTS, ModelFile, StoredBlock
+from kerchive.formats.native.file import ADVICE, NativeFile, StoredBlock
 from kerchive.snapshot import buffers, dtypes
-from kerchive.stores import Location, Reader, progress_bar, ranges
+from kerchive.snapshot.manifest import StockSupport
+from kerchive.stores import Location, progress_bar, ranges
 from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
 
 Result = TypeVar("Result")
@@ -32,18 +34,29 @@ _INDEXED_RECORDS_LIMIT = 128 << 20
 _Transfer = tuple[StoredBlock, int, memoryview]
 
 
-class ArchiveFile(ModelFile):
-    def __init__(self, location: Location, reader: Reader | None = None) -> None:
-        """A `reader` that is open already stays so if this fails."""
-        self.name = location.name
+def no_signature_error(name: str) -> FormatError:
+    return FormatError(
+        f"{name} is not a model file, or its header is damaged: "
+        "it does not start with the HDF5 signature."
+    )
+
+
+class ArchiveFile(NativeFile):
+    """A native file on a store."""
+
+    def __init__(self, source: Location | RawFile) -> None:
+        """If this fails, a `RawFile` stays open, for another format to try."""
+        self.name = source.name
         self._lock = threading.Lock()
         self._indexed: dict[str, int] | None = None
         self._starts: dict[str, int] = {}
         with contextlib.ExitStack() as resources:
-            self._reader = reader or resources.enter_context(contextlib.closing(location.open()))
+            if not isinstance(source, RawFile):
+                opened = resources.enter_context(contextlib.closing(source.open()))
+                source = RawFile(source.name, opened)
+            self._reader, self._stream = source.reader, source.pages
             self.size = self._reader.size
-            self._stream = ranges.PagedStream(self._reader)
-            self._check_signature()
+            self._check_signature(source.head)
             self._file = resources.enter_context(
                 self._with_h5py("the HDF5 header", lambda: h5py.File(self._stream, "r"))
             )
@@ -58,7 +71,7 @@ class ArchiveFile(ModelFile):
         with self._lock:
             return self._stream.fetching(attempt)
 
-    def stock_view(self) -> tuple[bool, bool]:
+    def stock_view(self) -> StockSupport:
         return self._with_h5py("the stock view", super().stock_view)
 
     def close(self) -> None:
@@ -158,7 +171,7 @@ class ArchiveFile(ModelFile):
             if stock_view.checksum(self._file.id, self._child) != expected:
                 raise ValueError("its checksum does not match")
 
-        if self.stock_view()[0]:
+        if self.stock_view() is not None:
             self._with_h5py("the stock view", check)
 
     def _verify_structure(self) -> None:
@@ -174,16 +187,12 @@ class ArchiveFile(ModelFile):
     def _check_unchanged(self) -> None:
         self._reader.check_unchanged()
 
-    def _check_signature(self) -> None:
-        head = bytearray(HEAD_BYTES)
-        self._stream.read_at(0, memoryview(head))
+    def _check_signature(self, head: bytes) -> None:
         if self.size == 0:
             raise CorruptError(f"{self.name} is empty. {ADVICE}", ["the HDF5 header"])
+        head = head.ljust(HEAD_BYTES, b"\0")
         if not head.startswith(HDF5_SIGNATURE[: self.size]):
-            raise FormatError(
-                f"{self.name} is not a model file, or its header is damaged: "
-                "it does not start with the HDF5 signature."
-            )
+            raise no_signature_error(self.name)
         if self.size < (expected := declared_size(head) or HEAD_BYTES):
             self._check_unchanged()
             raise CorruptError(

@@ -149,7 +149,7 @@ def _bind(
 
 def _stored_class(binder: Binder) -> tuple[str | None, dict[str, Any] | None]:
     found = binder.stored.optimizer
-    return (None, None) if found is None or "LossScale" in found[0] else found
+    return (None, None) if found is None or "LossScale" in found.cls else found
 
 
 def _is_other(binder: Binder, optimizer: Any, cls: str | None, weights: list[NamedArray]) -> bool:

@@ -69,12 +69,6 @@ def _converted(
 
 
 def from_keras(stored: KerasContent, target: Target, *, compiled: bool) -> ConvertedArchitecture:
-    if stored.config is None:
-        holds = "weights" if stored.groups or stored.tree or stored.flat else "an optimizer's state"
-        raise UsageError(
-            f"{stored.name} holds {holds} alone, with no architecture. Make the model in code, and "
-            "pass it to restore()."
-        )
     if stored.version >= (3,) and target.framework == "keras2":
         raise UsageError(f"Keras 3 wrote {stored.name}, so it does not load into tf_keras.")
     with _explaining(stored.name):

@@ -1,13 +1,13 @@
-"""What reading an archive takes, wherever its bytes come from: the manifest, and its checks."""
+"""What every native file shares, wherever its bytes come from: the manifest, and its checks."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from h5py import h5a, h5d, h5l, h5o
-from numpy.typing import NDArray
 
 from kerchive.display import printable, table
 from kerchive.errors import (
@@ -18,13 +18,12 @@ from kerchive.errors import (
     UsageError,
     VersionError,
 )
+from kerchive.formats.base import NATIVE, ModelFile
 from kerchive.formats.native import layout, stock_view
-from kerchive.snapshot import Snapshot, limits, summary
-from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest
+from kerchive.snapshot import limits
+from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, StockSupport
 
 ADVICE = "Use another copy of the file, or an earlier save."
-# A whole number of blocks, whatever the dtype.
-PIECE_ELEMENTS = layout.BLOCK_BYTES
 
 
 class StoredBlock(NamedTuple):
@@ -40,41 +39,13 @@ class StoredBlock(NamedTuple):
         return {self.path: f"the checksum of its block at byte {self.start:,} does not match"}
 
 
-class ModelFile:
+class NativeFile(ModelFile):
     """An open archive whose manifest has been checked. Tensors are read on demand."""
 
-    name: str
-    size: int
-    format = "kerchive"
-    # What `verify` cannot check in this format.
-    unchecked: tuple[str, ...] = ()
-
-    @property
-    def is_ours(self) -> bool:
-        return self.format == ModelFile.format
-
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        raise NotImplementedError
-
-    def pieces(self, path: str) -> Iterator[NDArray[Any]]:
-        """A tensor, flattened, in runs of `PIECE_ELEMENTS`."""
-        flat = self.read([path])[0].reshape(-1)
-        return (flat[n : n + PIECE_ELEMENTS] for n in range(0, flat.size, PIECE_ELEMENTS))
-
-    def outline(self) -> list[summary.LayerSummary]:
-        return summary.of(self.manifest)
-
-    def verify(self) -> None:
-        """Check every byte that has a meaning, in bounded memory."""
-        raise NotImplementedError
-
-    def raw(self, offset: int, count: int) -> bytearray:
-        """The file's own bytes, unchecked."""
-        raise UsageError(f"{self.name} must hold the same archive on every worker.")
+    format = NATIVE
 
     @property
     def identity(self) -> int:
-        """The same for two files only if their manifests and their tensors are."""
         return self._checksums[-1]
 
     def _read_whole(self, name: str) -> memoryview:
@@ -83,8 +54,9 @@ class ModelFile:
         limits.refuse(self.name, f"the {name}", limits.excess_of_size(dataset.get_storage_size()))
         return self._read_dataset(dataset, name)
 
+    @abstractmethod
     def _read_dataset(self, dataset: Any, name: str) -> memoryview:
-        raise NotImplementedError
+        """All the bytes of an HDF5 dataset."""
 
     def _raise_store_failure(self) -> None:
         """Called when h5py fails, in case the store is the cause."""
@@ -112,16 +84,12 @@ class ModelFile:
         if self._is_closed or not self._root.valid:
             raise UsageError(f"{self.name} is closed. Read tensors inside the `with` block.")
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.manifest, self, self.name)
-
-    def stock_view(self) -> tuple[bool, bool]:
-        """Whether stock Keras finds weights in the file, and whether it finds a whole model."""
+    def stock_view(self) -> StockSupport:
         self._require_open()
         with self._part("the stock view"):
-            has_weights = h5a.exists(self._root, layout.VIEW_CHECKSUM_ATTRIBUTE.encode())
-            has_config = h5a.exists(self._top, stock_view.MODEL_CONFIG.encode())
-            return has_weights, has_weights and has_config
+            if not h5a.exists(self._root, layout.VIEW_CHECKSUM_ATTRIBUTE.encode()):
+                return None
+            return "model" if h5a.exists(self._top, stock_view.MODEL_CONFIG.encode()) else "weights"
 
     @contextlib.contextmanager
     def _part(self, part: str) -> Iterator[None]:

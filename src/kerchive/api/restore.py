@@ -1,0 +1,139 @@
+"""`restore`."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from kerchive import frameworks
+from kerchive.api import checks
+from kerchive.capture.restore import apply
+from kerchive.distributed import (
+    TIMEOUT_SECONDS,
+    ClusterChoice,
+    WorkerGroup,
+    calls,
+    worker_group,
+)
+from kerchive.errors import UsageError
+from kerchive.formats.base import ModelFile
+from kerchive.formats.keras.file import KerasFile
+from kerchive.interop import importing
+from kerchive.locations import PathOrFile, label
+from kerchive.reports import RestoreReport
+from kerchive.runs import sources
+from kerchive.snapshot import Snapshot, paths, rank_view
+from kerchive.snapshot.codec import Decoder
+
+_log = logging.getLogger(__name__)
+
+
+def restore(
+    obj: Any,
+    source: PathOrFile,
+    *,
+    state: MutableMapping[str, Any] | None = None,
+    only: str | Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    strict: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> RestoreReport:
+    """Fill an existing model or optimizer. If that fails, nothing has been changed.
+
+    It builds nothing that the file names, and so needs no trust.
+
+    Args:
+        obj: A Keras model or optimizer.
+        source: A path, a URL, an open binary file, or an open h5py file or group. A run's
+            folder stands for its latest checkpoint.
+        state: The objects to fill, under the names that `save` was given. Entries that are plain
+            data are replaced in this dict.
+        only: Paths or glob patterns; all else is left as it is.
+        rename: Maps a path in the file to the path in the model that it should fill, or the old
+            name of a class or an attribute to its new one.
+        strict: False restores what fits, and lists the rest in the report.
+        storage_options: Options for the driver of a URL's store.
+        cluster: As for `save`.
+        timeout: Seconds to wait for another worker.
+    """
+    workers = worker_group(cluster, timeout)
+    with calls.on_all_workers(workers, f"restore from {label(source)}"):
+        action = restorer(workers, obj, state=state, only=only, rename=rename, strict=strict)
+        return sources.use(workers, sources.find(workers, source, storage_options), action)
+
+
+def check_rename(rename: Any) -> None:
+    if rename is not None and not (
+        isinstance(rename, Mapping) and all(isinstance(n, str) for n in (*rename, *rename.values()))
+    ):
+        raise UsageError('rename= takes a dict of paths, such as rename={"old_head": "head"}.')
+
+
+def restorer(
+    workers: WorkerGroup,
+    obj: Any,
+    *,
+    state: MutableMapping[str, Any] | None,
+    only: str | Iterable[str] | None,
+    rename: Mapping[str, str] | None,
+    strict: bool,
+) -> Callable[[ModelFile], RestoreReport]:
+    """Check the arguments of `restore`, and return what restores from a file and closes it."""
+    frameworks.of(frameworks.unwrapped(obj))
+    if state is not None and not isinstance(state, MutableMapping):
+        raise UsageError('state= takes a dict with text keys, such as state={"rng": rng}.')
+    check_rename(rename)
+    selected = None if only is None else checks.names_in(only, "only")
+
+    def action(file: ModelFile) -> RestoreReport:
+        with checks.explaining_failures(file), contextlib.closing(file):
+            if file.is_native:
+                snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
+            else:
+                snapshot = importing.snapshot_for(frameworks.unwrapped(obj), file, state, rename)
+            left_to_rename = None if isinstance(file, KerasFile) else rename
+            options = apply.RestoreOptions(selected, left_to_rename, strict)
+            report = restore_snapshot(workers, snapshot, obj, state, options)
+        _log.info("Restored %d tensors from %s.", len(report.restored), report.source)
+        return report
+
+    return action
+
+
+def restore_snapshot(
+    workers: WorkerGroup,
+    snapshot: Snapshot,
+    obj: Any,
+    state: MutableMapping[str, Any] | None,
+    options: apply.RestoreOptions,
+) -> RestoreReport:
+    """Put a snapshot into live objects on all workers, and say what was done."""
+    obj, manifest = frameworks.unwrapped(obj), snapshot.manifest
+    metadata = Decoder(snapshot.tensor).decode(manifest.metadata)
+    # No worker changes anything until all have read and checked everything.
+    outcome = apply.restore(
+        frameworks.of(obj), snapshot, obj, state, options, agree=workers.exchange
+    )
+    notes = []
+    if (saved_by := max(1, len(manifest.ranks))) != workers.size:
+        notes.append(f"the number of workers was {saved_by}, and is now {workers.size}")
+    elif outcome.sharding != manifest.sharding:
+        notes.append("the variables are spread over the devices in another way")
+    plan = outcome.plan
+    restored = [place.path for place in (*plan.variables, *plan.cells)]
+    filled = set(restored)
+    return RestoreReport(
+        source=snapshot.name,
+        restored=tuple(path for path in restored if not path.endswith(paths.ATTRIBUTES)),
+        missing=tuple(plan.missing),
+        unused=tuple(plan.unused),
+        mismatched=plan.mismatched,
+        deferred=tuple(path for tensors in plan.waiting.values() for path in tensors),
+        other_settings=tuple(outcome.other_settings),
+        state={key: value for key, value in (state or {}).items() if paths.of_entry(key) in filled},
+        metadata={} if metadata is None else metadata,
+        step=manifest.mark.step if manifest.mark else None,
+        notes=tuple(notes),
+    )

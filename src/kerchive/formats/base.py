@@ -1,0 +1,142 @@
+"""What a file format provides: `Format` recognises, opens and writes; `ModelFile` is open."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
+
+from numpy.typing import NDArray
+
+from kerchive.display import printable
+from kerchive.errors import CorruptError, KerchiveError, UsageError
+from kerchive.snapshot import Snapshot, summary
+from kerchive.snapshot.manifest import Manifest, StockSupport
+from kerchive.snapshot.trust_requirements import TrustRequirements, survey
+from kerchive.stores import Address, Reader, download
+from kerchive.stores.ranges import PagedStream
+from kerchive.stores.upload import Payload
+
+NATIVE = "kerchive"
+# A whole number of the native format's checksum blocks, whatever the dtype.
+PIECE_ELEMENTS = 4 << 20
+_HEAD_BYTES = 1024
+
+
+class ModelFile(ABC):
+    """An open file of any format: a manifest, and the tensors that it lists."""
+
+    # What errors call the file.
+    name: str
+    size: int
+    manifest: Manifest
+    # The format in words.
+    format: str
+    # What `verify` cannot check in this format.
+    unchecked: tuple[str, ...] = ()
+
+    @abstractmethod
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        """The tensors at `paths`, checked as far as the format allows."""
+
+    @abstractmethod
+    def verify(self) -> None:
+        """Check every byte that has a meaning, and raise `CorruptError` for damage."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> int:
+        """A number that is the same for two files only if their manifests and tensors are."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def is_native(self) -> bool:
+        return self.format == NATIVE
+
+    @property
+    def has_architecture(self) -> bool:
+        return self.manifest.architecture is not None
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.manifest, self, self.name)
+
+    def pieces(self, path: str) -> Iterator[NDArray[Any]]:
+        """A tensor, flattened, in runs of `PIECE_ELEMENTS`."""
+        flat = self.read([path])[0].reshape(-1)
+        return (flat[n : n + PIECE_ELEMENTS] for n in range(0, flat.size, PIECE_ELEMENTS))
+
+    def layers(self) -> list[summary.LayerSummary]:
+        """The model and each layer in it. Empty if the file has no architecture."""
+        return summary.of(self.manifest)
+
+    def optimizers(self) -> dict[str, str]:
+        """Each optimizer's class, by path."""
+        return {path: info.cls for path, info in self.manifest.state.optimizers.items()}
+
+    def trust_requirements(self) -> TrustRequirements:
+        """What `load` would ask consent for."""
+        return survey(self.manifest)
+
+    def stock_view(self) -> StockSupport:
+        """How much of the file stock Keras can open."""
+        return None
+
+    def raw(self, offset: int, count: int) -> bytearray:
+        """The file's own bytes, unchecked, for a worker that cannot see the file."""
+        raise UsageError(f"{self.name} must hold the same archive on every worker.")
+
+
+class RawFile:
+    """An open file whose format is not known yet."""
+
+    def __init__(
+        self, name: str, reader: Reader, sibling: Callable[[str], Address] | None = None
+    ) -> None:
+        self.name, self.reader = name, reader
+        # Finds another file in the same folder. None if this one has no path.
+        self.sibling = sibling
+        # Keeps the first page, so that a format that reads ranges need not fetch it again.
+        self.pages = PagedStream(reader)
+        head = memoryview(bytearray(_HEAD_BYTES))
+        self.head = head[: self.pages.read_at(0, head)].tobytes()
+
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[IO[bytes]]:
+        """The whole file, to be parsed. Any failure in the block is reported as damage."""
+        with download.as_local(self.reader, self.name) as stream, reporting_damage(self.name):
+            yield stream
+
+
+class Format(ABC):
+    """A file format. `registry.FORMATS` lists them all."""
+
+    # What `format=` calls it.
+    name: str
+    # A target whose name ends in this gets the format, unless `format=` names another.
+    extension: str = ""
+    # If so, `frameworks/exporting.py` has Keras write it, and `payload` is not used.
+    is_written_by_keras: bool = False
+    is_folder: bool = False
+
+    @abstractmethod
+    def open(self, file: RawFile) -> ModelFile | None:
+        """The file, which now owns `file.reader`. None if its content is of another format."""
+
+    def payload(self, snapshot: Snapshot) -> Payload:
+        """The bytes of a new file. Other formats than ours are given the model's weights alone."""
+        raise UsageError(f'kerchive reads the format "{self.name}", but does not write it.')
+
+
+@contextlib.contextmanager
+def reporting_damage(name: str) -> Iterator[None]:
+    """Turn whatever a parser raises into a `CorruptError`."""
+    try:
+        yield
+    except KerchiveError:
+        raise
+    except Exception as error:
+        cause = printable(error.args[0] if error.args else type(error).__name__, 300)
+        raise CorruptError(
+            f"{name} is truncated or damaged: {cause}. Use another copy of the file."
+        ) from error

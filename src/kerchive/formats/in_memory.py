@@ -1,0 +1,69 @@
+"""The `ModelFile` of a format that is read whole when it is opened."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xxhash
+from numpy.typing import NDArray
+
+from kerchive.formats.base import ModelFile
+from kerchive.snapshot import paths, tensors
+from kerchive.snapshot.manifest import State, WriterInfo
+from kerchive.stores import Reader
+
+_UNKNOWN_WRITER = WriterInfo("", "keras3", "3", "", "")
+
+
+class InMemoryFile(ModelFile):
+    """Arrays by name. `restore` takes each name as the path of a weight, such as "dense/kernel"."""
+
+    def __init__(
+        self,
+        name: str,
+        reader: Reader | None,
+        format: str,
+        arrays: dict[str, NDArray[Any]],
+        *,
+        links: Mapping[str, str] | None = None,
+        has_checksums: bool = False,
+        writer: WriterInfo = _UNKNOWN_WRITER,
+    ) -> None:
+        """`reader` is None for a folder. `links` has the other paths of shared layers."""
+        self.name, self.format, self._reader = name, format, reader
+        self._arrays = arrays
+        if not has_checksums:
+            self.unchecked = (f"the values of its tensors, as {format} has no checksums",)
+        self._snapshot = tensors.snapshot(name, writer, arrays, State(links=dict(links or {})))
+        self.manifest = self._snapshot.manifest
+        self.manifest.format_version = 0
+        self.size = reader.size if reader else self.manifest.tensor_bytes()
+
+    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+        return self._snapshot.tensors.read(paths)
+
+    def verify(self) -> None:
+        """Do nothing, as opening the file has checked all that its format allows."""
+
+    @property
+    def identity(self) -> int:
+        digest = xxhash.xxh3_64(repr(self.manifest.tensors).encode())
+        for array in self._arrays.values():
+            is_text = array.dtype == object
+            digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
+        return digest.intdigest()
+
+    def optimizers(self) -> dict[str, str]:
+        if any(path.partition("/")[0] == paths.OPTIMIZER for path in self._arrays):
+            return {paths.OPTIMIZER: "unnamed"}
+        return {}
+
+    def raw(self, offset: int, count: int) -> bytearray:
+        if self._reader is None:
+            return super().raw(offset, count)
+        content = bytearray(count)
+        self._reader.read_into(offset, [memoryview(content)])
+        return content
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()

@@ -1,0 +1,127 @@
+"""Keras's own formats: the `.keras` archive, zipped or not, and its HDF5 files."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Collection
+from typing import IO, Any
+
+from kerchive.display import printable
+from kerchive.errors import FormatError
+from kerchive.formats.base import Format, RawFile, reporting_damage
+from kerchive.formats.keras import hdf5
+from kerchive.formats.keras.file import KerasFile
+from kerchive.formats.keras.stored import KerasContent, WeightTree
+from kerchive.snapshot import limits
+from kerchive.stores import Address, download
+from kerchive.stores.streams import HDF5_SIGNATURE
+
+_ARCHIVE_MEMBERS = {"config.json", "model.weights.h5"}
+_OpenMember = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
+
+
+class KerasArchive(Format):
+    """`.keras`: a zip archive of a config, weights and assets."""
+
+    name = "keras"
+    extension = ".keras"
+    is_written_by_keras = True
+
+    def open(self, file: RawFile) -> KerasFile | None:
+        if not file.head.startswith(b"PK\x03\x04"):
+            return None
+        with file.stream() as stream:
+            return KerasFile(_read_zip(stream, file.name), file.reader)
+
+
+class KerasWeights(Format):
+    """Writes `.weights.h5`. Reads that, the JSON index of its shards, and classic `.h5` files."""
+
+    name = "weights"
+    extension = ".weights.h5"
+    is_written_by_keras = True
+
+    def open(self, file: RawFile) -> KerasFile | None:
+        # HDF5 may begin after a block of the user's.
+        if HDF5_SIGNATURE in (file.head[:8], file.head[512:520]):
+            with file.stream() as stream:
+                return KerasFile(hdf5.read(stream, file.name), file.reader)
+        # A binary format may start with a brace by chance.
+        if re.match(rb"\s*\{", file.head) and b"\0" not in file.head:
+            with file.stream() as stream:
+                return KerasFile(_read_shards(stream, file), file.reader)
+        return None
+
+
+def open_folder(folder: Address, names: Collection[str]) -> KerasFile | None:
+    """A `.keras` archive that is not zipped. None if a folder with these files is not one."""
+    if not _ARCHIVE_MEMBERS.issubset(names):
+        return None
+    with reporting_damage(folder.name):
+        stored = _read_members(
+            lambda member: download.open_as_local(folder.child(member)), names, folder.name
+        )
+    return KerasFile(stored, None)
+
+
+def _json(stream: IO[bytes], name: str, part: str) -> Any:
+    return limits.parse_json(stream.read(limits.JSON_BYTES + 1), name, part)
+
+
+def _read_zip(stream: IO[bytes], name: str) -> KerasContent:
+    with zipfile.ZipFile(stream) as archive:
+        members = {info.filename.replace("\\", "/"): info for info in archive.infolist()}
+        if not _ARCHIVE_MEMBERS.issubset(members):
+            kind = "PyTorch's" if any(m.endswith("data.pkl") for m in members) else "not a Keras"
+            holds = printable(", ".join(list(members)[:8]))
+            raise FormatError(f"{name} is a zip archive, but {kind} model. It holds: {holds}.")
+        if any(i.compress_type not in (0, zipfile.ZIP_DEFLATED) for i in members.values()):
+            raise FormatError(f"{name} is compressed in a way that Keras never uses.")
+        # zipfile stops at the size that a member declares.
+        if sum(i.file_size for i in members.values()) > limits.unpacked_bytes(stream.seek(0, 2)):
+            limits.refuse(name, "the members", limits.UNPACKS_TOO_FAR)
+        limits.refuse(name, "the config", limits.excess_of_size(members["config.json"].file_size))
+        stored = _read_members(lambda member: archive.open(members[member]), members, name)
+    stored.is_checked = True
+    return stored
+
+
+def _read_members(open_member: _OpenMember, members: Collection[str], name: str) -> KerasContent:
+    tree = WeightTree()
+    stored = KerasContent(name, tree=tree)
+    if "metadata.json" in members:
+        with open_member("metadata.json") as file:
+            stored.keras = str(_json(file, name, "the metadata").get("keras_version", ""))
+    with open_member("config.json") as file:
+        stored.config = _json(file, name, "the config")
+    stored.training = stored.config.get("compile_config")
+    # Reading it to the end checks its checksum.
+    with open_member("model.weights.h5") as file, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy, 4 << 20)
+        hdf5.read_tree(copy, name, tree)
+    for member in members:
+        if found := re.fullmatch(r"assets/(?:(.*)/)?([^/]+)", member):
+            with open_member(member) as file:
+                tree.at(found[1] or "").assets[found[2]] = file.read()
+    return stored
+
+
+def _read_shards(stream: IO[bytes], file: RawFile) -> KerasContent:
+    name = file.name
+    index = _json(stream, name, "the JSON")
+    if "weight_map" not in index:
+        is_config = "class_name" in index
+        what = "a model's config, without weights" if is_config else "JSON, and not a model"
+        raise FormatError(f"{name} is {what}.")
+    listed = ([v] if isinstance(v, str) else v for v in index["weight_map"].values())
+    tree = WeightTree()
+    for shard in sorted({shard for shards in listed for shard in shards}):
+        if re.search(r"[/\\]|^\.\.?$", shard):
+            raise FormatError(f"{name} names the shard {printable(shard)}, outside its folder.")
+        if file.sibling is None:
+            raise FormatError(f"{name} lists shards. Give its path, so that they can be found.")
+        with download.open_as_local(file.sibling(shard)) as content:
+            hdf5.read_tree(content, f"{printable(shard)} of {name}", tree)
+    return KerasContent(name, tree=tree)

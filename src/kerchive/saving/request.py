@@ -1,0 +1,78 @@
+"""What a save is asked to store."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kerchive import frameworks
+from kerchive.capture.save.snapshot import LiveSnapshot, take
+from kerchive.errors import UnsavableError, UsageError
+from kerchive.snapshot.manifest import CheckpointInfo
+from kerchive.version import __version__
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """The live objects to save. `kerchive.save` explains the first five fields."""
+
+    obj: Any
+    state: Mapping[str, Any] | None = None
+    metadata: Any = None
+    code: bool = False
+    architecture: bool = True
+    # Given if the file is one of a run's checkpoints.
+    mark: CheckpointInfo | None = None
+    # If given, it is told why the architecture cannot be recorded, and the state goes alone.
+    without_architecture: Callable[[UnsavableError], None] | None = None
+
+    def snapshot(self) -> LiveSnapshot:
+        """Describe the objects as they are now. No variable is read yet."""
+        try:
+            return self._take(architecture=self.architecture)
+        except UnsavableError as error:
+            if self.without_architecture is None or not self.architecture:
+                raise
+            snapshot = self._take(architecture=False)
+            self.without_architecture(error)
+            return snapshot
+
+    def extras(self) -> list[str]:
+        """The arguments that were given and that only our own format holds."""
+        given = {"state=": self.state, "metadata=": self.metadata is not None, "code=": self.code}
+        return [name for name, is_given in given.items() if is_given]
+
+    def _take(self, *, architecture: bool) -> LiveSnapshot:
+        obj = frameworks.unwrapped(self.obj)
+        with explaining_walk_failures():
+            snapshot = take(
+                frameworks.of(obj),
+                obj,
+                state=self.state,
+                metadata=self.metadata,
+                code=self.code,
+                architecture=architecture,
+                version=__version__,
+            )
+        snapshot.manifest.mark = self.mark
+        return snapshot
+
+
+@contextlib.contextmanager
+def explaining_walk_failures() -> Iterator[None]:
+    """Turn Python's own errors from a walk over live objects into ours."""
+    try:
+        yield
+    except RecursionError:
+        raise UnsavableError(
+            "The model or its state nests too deeply to record. Flatten it, or pass "
+            "architecture=False if the nesting is in the model's attributes."
+        ) from None
+    except RuntimeError as error:
+        # Python's dicts, sets and deques all say so, and have no error type for it.
+        if not str(error).endswith("during iteration"):
+            raise
+        raise UsageError(
+            f"A container in the model or its state changed while it was being saved ({error}). "
+            "Hold the thread that changes it for the time of the call, or save a copy."
+        ) from error

@@ -1,0 +1,68 @@
+"""Read a whole file from a store, as an ordinary binary file."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from kerchive.stores import progress_bar
+from kerchive.stores.base import Location, Reader
+from kerchive.stores.local import FileReader
+
+_CHUNK_BYTES = 16 << 20
+
+
+class _Stream(io.RawIOBase):
+    """A reader as a seekable file object."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._position = reader, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._reader.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._reader.size - self._position)
+        return super().read(left if size < 0 else min(size, left)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._reader.read_into(self._position, [memoryview(buffer).cast("B")])
+        self._position += count
+        return count
+
+
+def copy(reader: Reader, name: str, into: IO[bytes]) -> None:
+    """Write all of a file to `into`. `name` is for the progress bar."""
+    with progress_bar.bar(f"Reading {name}", reader.size) as advance:
+        stream = _Stream(reader)
+        while chunk := stream.read(_CHUNK_BYTES):
+            advance(into.write(chunk))
+    reader.check_unchanged()
+
+
+@contextlib.contextmanager
+def as_local(reader: Reader, name: str) -> Iterator[IO[bytes]]:
+    """The file itself if it is on a disk, or else a temporary copy, where small reads are cheap."""
+    if isinstance(reader, FileReader):
+        yield _Stream(reader)  # type: ignore[misc]
+        reader.check_unchanged()
+        return
+    with tempfile.TemporaryFile() as file:
+        copy(reader, name, file)
+        file.seek(0)
+        yield file
+
+
+@contextlib.contextmanager
+def open_as_local(location: Location) -> Iterator[IO[bytes]]:
+    """Open a location, as `as_local` gives it."""
+    with contextlib.closing(location.open()) as reader, as_local(reader, location.name) as stream:
+        yield stream
