@@ -1,4 +1,4 @@
-"""What `save`, `restore`, `verify` and `diff` return."""
+"""What the public calls return."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,6 +14,8 @@ from kerchive.snapshot.manifest import StockSupport, TensorInfo
 
 @dataclass(frozen=True)
 class SaveReport:
+    """What a save wrote."""
+
     target: str
     tensors: int
     nbytes: int
@@ -39,6 +41,8 @@ class SaveReport:
 
 @dataclass(frozen=True)
 class RestoreReport:
+    """What a restore filled, and what it left out."""
+
     source: str
     # Paths in the model that were filled.
     restored: tuple[str, ...]
@@ -99,11 +103,14 @@ class Saved:
 
 
 def metric_names(checkpoints: Iterable[Saved]) -> list[str]:
+    """The names of the metrics that any of the checkpoints has."""
     return list({name: None for saved in checkpoints for name in saved.metrics})
 
 
 @dataclass(frozen=True)
 class VerifyReport:
+    """What `verify` read and found whole."""
+
     source: str
     tensors: int
     nbytes: int
@@ -112,8 +119,9 @@ class VerifyReport:
     unchecked: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        checked = f"{self.files} files, " * (self.files != 1)
-        checked += f"{self.tensors} tensors, {size(self.nbytes)}"
+        checked = f"{self.tensors} tensors, {size(self.nbytes)}"
+        if self.files != 1:
+            checked = f"{self.files} files, {checked}"
         verdict = "can be read" if self.unchecked else "is whole"
         limits = "".join(f" Not checked: {what}." for what in self.unchecked)
         return f"{printable(self.source, 400)} {verdict}: {checked}.{limits}"
@@ -131,7 +139,9 @@ def _described(info: TensorInfo) -> str:
 
 def _explained(change: TensorChange) -> str:
     before, after = _described(change.before), _described(change.after)
-    parts = [f"was {before}, is {after}"] * (before != after)
+    parts = []
+    if before != after:
+        parts.append(f"was {before}, is {after}")
     if change.elements is not None:
         parts.append(f"{change.elements:,} of {math.prod(change.after.shape):,} differ")
     if change.largest is not None:
@@ -143,7 +153,7 @@ def _explained(change: TensorChange) -> str:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """False if the files hold the same."""
+    """How two files differ. It is false if they hold the same."""
 
     a: str
     b: str
@@ -183,7 +193,9 @@ class DiffReport:
     def __str__(self) -> str:
         lines = [printable(change, 800) for change in self.architecture]
         rows = {f"{kind} {path}": details for kind, path, details in self.rows()}
-        return "\n".join([*lines, *([table(rows)] if rows else []), self.summary()])
+        if rows:
+            lines.append(table(rows))
+        return "\n".join([*lines, self.summary()])
 
     def _repr_html_(self) -> str:
         rows = [*(("layers", *change.split(": ", 1)) for change in self.architecture), *self.rows()]

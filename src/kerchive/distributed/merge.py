@@ -8,6 +8,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from kerchive.capture.state.live_codec import LiveTensors
+from kerchive.display import printable
 from kerchive.errors import MismatchError
 from kerchive.snapshot import dtypes, paths
 from kerchive.snapshot.manifest import Manifest, Rank
@@ -110,8 +111,8 @@ def _chiefs_names(chief: WorkerSummary, other: WorkerSummary, rank: int) -> dict
     for variable in other.variables:
         if _is_extra(variable.path) and variable not in chief.variables:
             raise MismatchError(
-                """The chief's path for each of another worker's. Made-up names differ, so it goes by order."""
-                "Pass the same models, optimizers and metrics in state= on every worker."
+                f"Worker {rank} has the variable {printable(variable.path)}, and worker 0 does "
+                "not. Pass the same models, optimizers and metrics in state= on every worker."
             )
     names = {mine.path: chiefs.path for mine, chiefs in zip(theirs, ours, strict=True)}
     value_paths = [[path for path in o.values if not _is_extra(path)] for o in (other, chief)]

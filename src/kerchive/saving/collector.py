@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
+    """Hold the collector off for the time of the block."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

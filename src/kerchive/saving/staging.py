@@ -1,4 +1,4 @@
-"""Copy a snapshot's tensors out of training's way, into memory that each save uses again."""
+"""Copy a snapshot's tensors, so that training can go on while they are written."""
 
 import _thread
 import contextlib

@@ -1,1 +1,1 @@
-"""Runs of checkpoints, and the callback that resumes `fit` from them."""
+"""`Checkpoint`, the callback that saves a `fit` and resumes it."""

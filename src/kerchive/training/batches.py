@@ -15,6 +15,7 @@ def _is_part(item: Any) -> bool:
 
 
 def _each(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Apply `function` to each array in a nest of lists, tuples and dicts."""
     if isinstance(nest, dict):
         return {key: _each(function, part) for key, part in nest.items()}
     # A list of plain numbers, or of lists of them, is an array.

@@ -1,4 +1,4 @@
-"""The other callbacks of a `fit`: their state, and who is who in the next one."""
+"""The state of a `fit`'s other callbacks, and matching it to the callbacks of the next `fit`."""
 
 import os
 import urllib.parse
@@ -30,6 +30,8 @@ _GETTERS = (_OWN_STATE, "@numpy_generator", "@python_generator")
 
 
 def _identity(callback: Any) -> list[str]:
+    """A callback's class, name, monitor and file, by which a later `fit` knows it."""
+
     def text(name: str) -> str:
         value = getattr(callback, name, None)
         return os.fspath(value) if isinstance(value, str | os.PathLike) else ""
@@ -44,8 +46,8 @@ def _identity(callback: Any) -> list[str]:
 
 
 def _label(identity: list[str]) -> str:
-    detail = identity[1] or identity[2]
-    return printable(f"{identity[0]}({detail})" if detail else identity[0])
+    cls, name, monitor = identity[:3]
+    return printable(f"{cls}({name or monitor})" if name or monitor else cls)
 
 
 def _tree(leaves: Mapping[Path, Any]) -> dict[str, Any]:
@@ -74,6 +76,7 @@ class CallbackState:
         self.stored = ObjectState()
 
     def take(self, *, copied: bool) -> tuple[Branch, CallbackRecord]:
+        """The callback's entry for `state=`, and its record."""
         state, walked = self.tracker.state(copied=copied), self.tracker.walked()
         name = f"@{paths.escape(self.identity[0])}"
         content = {p[0] if len(p) == 1 else p: value for p, value in state.values.items()}
@@ -116,7 +119,7 @@ class OtherCallbacks:
 
     def take(self, *, copied: bool) -> tuple[dict[str, Any], list[CallbackRecord]]:
         """Entries for `state=`, and a record of each. `copied`: later changes do not reach them."""
-        taken = [companion.take(copied=copied) for companion in self.all]
+        taken = [other.take(copied=copied) for other in self.all]
         entries = {CALLBACK_KEY.format(number): entry for number, (entry, _) in enumerate(taken)}
         return entries, [record for _, record in taken]
 
@@ -139,21 +142,20 @@ class OtherCallbacks:
                     pairs[number] = same[0]
                     free.remove(same[0])
         self.matched = list(pairs.values())
-        for number, companion in pairs.items():
-            companion.key = CALLBACK_KEY.format(number)
-            prefix = f"{paths.of_entry(companion.key)}/"
+        for number, other in pairs.items():
+            other.key = CALLBACK_KEY.format(number)
+            prefix = f"{paths.of_entry(other.key)}/"
             cells = {
                 path.removeprefix(prefix): lambda value=value: decode(value)
                 for path, value in stored.values.items()
                 if path.startswith(prefix)
             }
-            companion.read(records[number], cells)
-            companion.stored = renaming.state(companion.stored, companion.tracker.first_digests)
+            other.read(records[number], cells)
+            other.stored = renaming.state(other.stored, other.tracker.first_digests)
         reasons = [
-            f"the callback {_label(companion.identity)} is new, and starts afresh"
-            for companion in free
-            if self._fw.objects.is_keras(type(companion.callback))
-            and hasattr(companion.callback, "best")
+            f"the callback {_label(other.identity)} is new, and starts afresh"
+            for other in free
+            if self._fw.objects.is_keras(type(other.callback)) and hasattr(other.callback, "best")
         ]
         for number, record in enumerate(records):
             name = _label(record.identity)
@@ -173,9 +175,9 @@ class OtherCallbacks:
         Returns why they are not what they were.
         """
         reasons: list[str] = []
-        for companion in self.matched:
-            tracker, prefix = companion.tracker, f"{paths.of_entry(companion.key)}/"
-            failed = tracker.put(companion.stored)
+        for other in self.matched:
+            tracker, prefix = other.tracker, f"{paths.of_entry(other.key)}/"
+            failed = tracker.put(other.stored)
             failed += ((p.removeprefix(prefix),) for p in left_out if p.startswith(prefix))
             reasons += (_not_restored(tracker.label(path)) for path in failed[:1])
         return reasons

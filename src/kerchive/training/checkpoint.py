@@ -1,4 +1,4 @@
-"""The callback."""
+"""`Checkpoint`: its arguments, and the hooks that Keras calls. `Session` does the work."""
 
 import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
@@ -113,7 +113,7 @@ class Checkpoint(LazyKerasBase):
         self.resumed: Resumed | None = None
         self._settings = CheckpointSettings(
             run=self.run,
-            cadence=Schedule(every_steps, every_epochs, every_seconds),
+            schedule=Schedule(every_steps, every_epochs, every_seconds),
             state={} if state is None else state,
             metadata=metadata,
             code=code,

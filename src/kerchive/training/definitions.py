@@ -22,7 +22,7 @@ CODE = "()"
 
 
 def of(fw: Framework, obj: Any, *, with_constants: bool) -> Iterator[tuple[str, str]]:
-    """The names and texts for one object."""
+    """The name and the text of each such setting of one object."""
     if isinstance(obj, types.FunctionType):
         if with_constants and not origins.is_library(obj.__module__ or "__main__"):
             yield from _constants_of(obj)

@@ -1,4 +1,4 @@
-"""The end of `fit` may replace weights, with their moving average or an earlier epoch's.
+"""The weights that the end of `fit` replaces, with their moving average or an earlier epoch's.
 
 The last checkpoint then holds the model as `fit` left it, and beside it what training goes on from.
 """
@@ -17,6 +17,7 @@ from kerchive.training.progress import Progress
 
 
 def _averages(optimizer: Any) -> bool:
+    """Whether an optimizer, or one inside it, keeps a moving average of the weights."""
     inner = [getattr(optimizer, "inner_optimizer", None), *getattr(optimizer, "optimizers", ())]
     return bool(getattr(optimizer, "use_ema", False)) or any(map(_averages, filter(None, inner)))
 
@@ -28,6 +29,8 @@ def _may_replace_weights(fw: Framework, callback: Any) -> bool:
 
 
 class FinalWeights:
+    """The last checkpoint, with a copy of the weights if the end of `fit` may replace them."""
+
     def __init__(
         self,
         fw: Framework,

@@ -18,7 +18,7 @@ from kerchive.training.tracing import TracedSettings
 
 
 class FitState:
-    """Make it once every callback has seen training begin. It follows what changes from then on."""
+    """Follows what changes in a `fit`. Make it once every callback has seen training begin."""
 
     def __init__(
         self,
@@ -42,22 +42,23 @@ class FitState:
         self.sources = {n: Tracker(fw, s, Subject.DATA, self._outside) for n, s in sources.items()}
         self.source_states = {name: OwnState(tracker) for name, tracker in self.sources.items()}
         others = [callback for callback in loop.callbacks if callback is not checkpoint]
-        self.companions = OtherCallbacks(fw, others, self._outside)
+        self.callbacks = OtherCallbacks(fw, others, self._outside)
         self.traced = TracedSettings(fw, loop.model, self.model)
         self.script = Script(fw, loop, metadata)
         self.script.add(script.MODEL, self.model)
         for name, tracker in self.sources.items():
             self.script.add(name, tracker)
-        self.script.add_callbacks([companion.tracker for companion in self.companions.all])
+        self.script.add_callbacks([other.tracker for other in self.callbacks.all])
 
     def _note_parts_of_model(self) -> None:
+        """Keep the other trackers out of the layers and optimizers that the model's follows."""
         graph = ObjectGraph(self._fw, self._loop.model, Subject.MODEL, {})
         for path, slot in graph.slots().items():
             if slot.access.is_walked and self._fw.objects.role(slot.value) in STATEFUL:
                 self._outside.setdefault(id(slot.value), "/".join(map(str, ("model", *path))))
 
     def model_was_built(self) -> None:
-        """TensorFlow makes a model's parts in its first step."""
+        """Take in the parts that TensorFlow makes in a model's first step."""
         if self._fw.backend == "tensorflow":
             self.model.add_new_slots()
             self._note_parts_of_model()
@@ -65,7 +66,7 @@ class FitState:
     def take(self, position: Position, *, copied: bool) -> tuple[Progress, dict[str, Any]]:
         """The progress, and the callbacks' entries. `copied`: later changes do not reach them."""
         model = self._loop.model
-        entries, records = self.companions.take(copied=copied)
+        entries, records = self.callbacks.take(copied=copied)
         progress = Progress(position, randomness.of_all(self._fw), records, self._loop.epochs)
         progress.is_stopped = bool(getattr(model, "stop_training", False))
         progress.id, progress.script = os.urandom(8).hex(), self.script.packed()
@@ -75,7 +76,8 @@ class FitState:
         return progress, entries
 
     def remember_how_left(self) -> None:
-        companions = (companion.tracker for companion in self.companions.all)
-        for tracker in (self.model, *self.sources.values(), *companions):
+        """Note what this `fit` has changed, for the next one on the same objects."""
+        callbacks = (other.tracker for other in self.callbacks.all)
+        for tracker in (self.model, *self.sources.values(), *callbacks):
             if tracker.subject is not Subject.CALLBACK or self.script.has(tracker):
                 script.remember_how_left(tracker)

@@ -7,6 +7,7 @@ import contextlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,15 +20,23 @@ from kerchive.runs.directory import RunDirectory
 _RECENT = 8
 
 
+class _NextStep(NamedTuple):
+    filename: str
+    digest: str
+
+
 class _Content(msgspec.Struct):
     # By a checkpoint's id, oldest first: its file's name, and the digest of the step after it.
-    next_steps: dict[str, tuple[str, str]] = {}
+    next_steps: dict[str, _NextStep] = {}
     # By file name, the rows that this run has appended to each CSV log.
     rows: dict[str, list[Row]] = {}
 
 
 class Journal:
-    """Once the run is claimed, a failure to write costs a confirmation, and so is passed over."""
+    """The owner, next steps and CSV rows of a run.
+
+    Once the run is claimed, a failure to write costs only a confirmation, and so is passed over.
+    """
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
@@ -42,6 +51,7 @@ class Journal:
         hidden_files.write(self._directory.hidden("owner"), self._token)
 
     def check_owner(self) -> None:
+        """Raise `TakenOverError` if a later `fit` has claimed the run."""
         if hidden_files.read(self._directory.hidden("owner"), str) not in (None, self._token):
             raise TakenOverError(
                 f"A later fit has taken over {self._directory.folder.name}, so this one has "
@@ -50,10 +60,11 @@ class Journal:
 
     def next_step(self, checkpoint: str) -> str | None:
         """The digest of the step that followed the checkpoint with this id."""
-        return self._content.next_steps.get(checkpoint, (None, None))[1]
+        found = self._content.next_steps.get(checkpoint)
+        return None if found is None else found.digest
 
     def add_next_step(self, checkpoint: str, name: str, digest: str, *, wait: bool) -> None:
-        self._content.next_steps[checkpoint] = name, digest
+        self._content.next_steps[checkpoint] = _NextStep(name, digest)
         self._is_written = False
         if wait:
             self._write()
@@ -67,7 +78,7 @@ class Journal:
         return None if rows is None else [row for row in rows if row.epoch >= epoch]
 
     def add_row(self, filename: str, row: Row) -> None:
-        """Returns once it is written, so that no kill leaves the row without its record."""
+        """Record a row, and wait for the write, so that no kill leaves the row without a record."""
         self._content.rows[filename].append(row)
         self.flush()
 

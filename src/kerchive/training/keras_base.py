@@ -1,4 +1,4 @@
-"""Make our classes pass for Keras's, without importing a Keras or choosing between the two."""
+"""Derive our classes from Keras's, without importing a Keras or choosing between the two."""
 
 import functools
 import operator
@@ -9,6 +9,7 @@ from kerchive import frameworks
 
 @functools.cache
 def _mixed(cls: type, bases: tuple[type, ...]) -> type:
+    """A subclass of `cls` and `bases`, under the name of `cls`."""
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "_plain": cls}
     return type(cls.__name__, (cls, *bases), names) if bases else cls
 
@@ -18,22 +19,22 @@ def _blank(cls: "type[LazyKerasBase]") -> "LazyKerasBase":
 
 
 class LazyKerasBase:
-    """Its instances also derive from `keras_base` in each Keras that is imported."""
+    """A class whose instances also derive from `keras_base` in each Keras that is imported."""
 
     keras_base: ClassVar[str]
 
     @classmethod
-    def _in_disguise(cls) -> type:
+    def _with_keras_bases(cls) -> type:
         bases = map(operator.attrgetter(cls.keras_base), frameworks.imported())
         return _mixed(vars(cls).get("_plain", cls), tuple(bases))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        instance: Self = object.__new__(cls._in_disguise())
+        instance: Self = object.__new__(cls._with_keras_bases())
         return instance
 
     def __getattr__(self, name: str) -> Any:
-        """A Keras that was imported after this was made asks for what its base class has."""
-        self.__class__ = self._in_disguise()
+        """Take on the base class of a Keras that was imported after this object was made."""
+        self.__class__ = self._with_keras_bases()
         return object.__getattribute__(self, name)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -44,8 +44,9 @@ class WeightSample:
         found = xxhash.xxh3_64()
         for array in self._fw.variables.read_between_steps(self._model, self._variables):
             found.update(array.tobytes())
-        for name in sorted(logs) if isinstance(logs, dict) else ():
-            value = np.asarray(frameworks.as_numpy(logs[name]))
-            if not value.dtype.hasobject:
-                found.update(value.tobytes())
+        if isinstance(logs, dict):
+            for name in sorted(logs):
+                value = np.asarray(frameworks.as_numpy(logs[name]))
+                if not value.dtype.hasobject:
+                    found.update(value.tobytes())
         return found.hexdigest()

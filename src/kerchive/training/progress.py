@@ -25,7 +25,7 @@ class CallbackRecord(Struct):
 
 
 class Progress(Struct):
-    """The entry `KEY`."""
+    """The entry of `state=` under `KEY`: all that a resume needs beside the model."""
 
     position: Position
     random: dict[str, Any]

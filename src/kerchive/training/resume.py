@@ -1,12 +1,12 @@
 """Bring a new `fit` to where one of a run's checkpoints was taken."""
 
 import contextlib
-import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,8 +40,15 @@ _MOST_CHANGES_SHOWN = 20
 weights_left: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
+class _SentChange(msgspec.Struct):
+    """A `SettingChange` on one worker."""
+
+    text: str
+    is_of_callback: bool
+
+
 class _InMemory:
-    """A checkpoint that is restored twice. What is not a variable may be changed in between."""
+    """A checkpoint's tensors, kept for a second restore. Those that may change are copied."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         manifest = snapshot.manifest
@@ -70,7 +77,7 @@ class Resumption:
         self._live, self._settings = live, settings
         with contextlib.closing(file):
             snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
-            self._snapshot = dataclasses.replace(snapshot, tensors=_InMemory(snapshot))
+            self._snapshot = snapshot.with_tensors(_InMemory(snapshot))
         self.name, self.mark, stored = snapshot.name, file.manifest.mark, snapshot.manifest.state
         if progress.KEY not in stored.entries:
             raise MismatchError(
@@ -82,7 +89,7 @@ class Resumption:
             decode(stored.values[paths.of_entry(progress.KEY)]), Progress
         )
         self._find_names()
-        self._reasons = self.progress.reasons + live.companions.match(
+        self._reasons = self.progress.reasons + live.callbacks.match(
             self.progress.callbacks, stored, decode, self._renaming
         )
         self._reasons += (
@@ -91,11 +98,12 @@ class Resumption:
             if key not in settings.state and not key.startswith("kerchive.")
         )
         self._changes = self._find_changes()
-        own = [(str(change), change.is_in(script.CALLBACKS)) for change in self._changes]
-        every = workers.exchange(own, lambda found: [change for sent in found for change in sent])
-        self.changes = tuple(dict.fromkeys(text for text, _ in every))
+        own = [_SentChange(str(c), c.is_in(script.CALLBACKS)) for c in self._changes]
+        sent = workers.exchange(own, list, returns=list[list[_SentChange]])
+        every = [change for of_worker in sent for change in of_worker]
+        self.changes = tuple(dict.fromkeys(change.text for change in every))
         # A run that was stopped early goes on if only what stopped it has been edited.
-        only_callbacks = bool(every) and all(of_callback for _, of_callback in every)
+        only_callbacks = bool(every) and all(change.is_of_callback for change in every)
         self.is_finished = self._has_finished(may_stop_otherwise=only_callbacks)
         # This may be the first of several calls of `fit` in a script, so it is not refused.
         self._is_past_the_end = self.progress.position.is_past(loop.epochs)
@@ -134,16 +142,16 @@ class Resumption:
     def _find_changes(self) -> list[script.SettingChange]:
         if not self.progress.script:
             return []
-        states = self._states | {c.tracker: c.stored for c in self._live.companions.matched}
+        states = self._states | {c.tracker: c.stored for c in self._live.callbacks.matched}
         # With another number of workers, each has other data, and the restore says so.
-        is_same_team = max(1, len(self._snapshot.manifest.ranks)) == self._workers.size
+        has_same_size = max(1, len(self._snapshot.manifest.ranks)) == self._workers.size
         return self._live.script.changes_since(
-            self.progress.script, states, self._renaming, with_data=is_same_team
+            self.progress.script, states, self._renaming, with_data=has_same_size
         )
 
     def _is_stopped(self) -> bool:
         """Whether a callback had stopped the run, and this `fit` has all the same callbacks."""
-        has_all = len(self._live.companions.matched) == len(self.progress.callbacks)
+        has_all = len(self._live.callbacks.matched) == len(self.progress.callbacks)
         return self.progress.is_stopped and has_all
 
     def _has_finished(self, *, may_stop_otherwise: bool) -> bool:
@@ -168,7 +176,7 @@ class Resumption:
             )
         self._edited = self._edited_values()
         loop.build()
-        self._restore(before_changing=self._object_to_changes)
+        self._restore(before_changing=self._report_changes)
         weights = loop.model.weights
         for index, value in self.progress.before_end.items():
             self._fw.variables.write(weights[index], value)
@@ -187,7 +195,7 @@ class Resumption:
             if slot.kind in (Kind.DATA, Kind.VARIABLE)
         }
 
-    def _object_to_changes(self) -> None:
+    def _report_changes(self) -> None:
         """Warn or refuse, once the checkpoint is known to fit and before anything is replaced."""
         is_strict = self._settings.on_change == "error"
         afresh = "For a new run, use another URL, or call Run(url).clear() first"
@@ -234,6 +242,7 @@ class Resumption:
         warnings.warn(message, CheckpointWarning, stacklevel=1)
 
     def _has_trained_further(self) -> bool:
+        """Whether the model in memory is ahead of the checkpoint."""
         fw, model = self._fw, self._loop.model
         for place in self._walk.having(Role.OPTIMIZER):
             if not fw.optimizers.has_stepped(place.obj):
@@ -249,21 +258,21 @@ class Resumption:
 
     def _restore(self, before_changing: Callable[[], None] | None = None) -> None:
         live, given = self._live, self._settings.state
-        state = dict(given) | live.companions.targets()
-        terms = apply.RestoreOptions(
+        state = dict(given) | live.callbacks.targets()
+        options = apply.RestoreOptions(
             rename=self._rename,
             same_training=True,
             may_differ=self._may_differ,
             before_changing=before_changing,
         )
-        report = restore_snapshot(self._workers, self._snapshot, live.model.root, state, terms)
+        report = restore_snapshot(self._workers, self._snapshot, live.model.root, state, options)
         given.update({key: state[key] for key, old in given.items() if state[key] is not old})
         self._report = report
         if before_changing is not None:
             live.model_was_built()
         stored = self._snapshot.manifest.state.variables
         left_out = [*report.mismatched, *(path for path in report.unused if path in stored)]
-        self._unrestored = live.companions.put(left_out)
+        self._unrestored = live.callbacks.put(left_out)
         failed = live.model.put(self._states[live.model], leaving=self._edited_paths())
         self._unrestored += (
             f"{live.model.label(path)} was changed during training, and is not plain data; make "
@@ -277,7 +286,7 @@ class Resumption:
         return {change.path for change in self._changes if change.tracker is self._live.model}
 
     def _may_differ(self, path: str) -> bool:
-        """A callback's variables are reported, and a schedule has none where a rate has one."""
+        """Whether one side may lack a variable: a callback's, or a rate now on a schedule."""
         has_other_rate = any(change.path[-1:] == ("learning_rate",) for change in self._changes)
         is_rate = has_other_rate and path.endswith("learning_rate")
         return is_rate or path.startswith(paths.OWN_STATE)
@@ -286,8 +295,9 @@ class Resumption:
         return list(filter(None, map(pipeline_of, self._loop.data.values())))
 
     def _shared_pipelines(self) -> list[str]:
+        """Why the run is not exact, if a callback's dataset shares a shuffle with the `fit`'s."""
         own = self._pipelines()
-        theirs = filter(None, map(pipeline_of, self._live.companions.data_sources()))
+        theirs = filter(None, map(pipeline_of, self._live.callbacks.data_sources()))
         if any(pipeline.shares_shuffle_with(other) for other in theirs for pipeline in own):
             return [
                 "a callback holds a dataset that shares a shuffle with those of fit, and reading "
@@ -296,7 +306,7 @@ class Resumption:
         return []
 
     def complete(self) -> list[str]:
-        """Call this once the loop is in position. Returns why the run is not exact."""
+        """Finish the resume, once the loop is in position, and return why it is not exact."""
         if self.progress.position.batch and not self.is_finished:
             # Keras and the callbacks have begun the epoch a second time.
             self._restore()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from kerchive.errors import (
     CheckpointWarning,
@@ -22,13 +22,21 @@ from kerchive.training.progress import Progress
 from kerchive.training.settings import CheckpointSettings
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether a later save may succeed where this one has failed."""
     return isinstance(error, KerchiveError) and not isinstance(error, TakenOverError | ClusterError)
 
 
+class _Pending(NamedTuple):
+    write: background.Write[SaveReport]
+    mark: CheckpointInfo
+
+
 class Saver:
-    """On several workers, all see the same failures, but in the background not at the same time."""
+    """Saves the checkpoints of one `fit`, and counts their failures.
+
+    On several workers, all see the same failures, but in the background not at the same time.
+    """
 
     def __init__(
         self,
@@ -41,17 +49,21 @@ class Saver:
         self._told = [callback for callback in callbacks if hasattr(callback, "on_checkpoint")]
         self._check_owner = check_owner
         self._architecture = settings.architecture
-        self._writing: list[tuple[background.Write[SaveReport], CheckpointInfo]] = []
+        self._writing: list[_Pending] = []
         self._failures = 0
         # The failure of the latest save that has ended, if it failed.
         self.error: BaseException | None = None
 
-    def cargo(self, entries: dict[str, Any], mark: CheckpointInfo | None) -> SaveRequest:
+    def request(self, entries: dict[str, Any], mark: CheckpointInfo | None) -> SaveRequest:
+        """The model and the user's `state=`, with `entries` of our own."""
         settings = self._settings
         return SaveRequest(
             self._model,
             dict(settings.state) | entries,
-            *(settings.metadata, settings.code, self._architecture, mark),
+            metadata=settings.metadata,
+            code=settings.code,
+            architecture=self._architecture,
+            mark=mark,
             without_architecture=self._leave_architecture_out,
         )
 
@@ -73,10 +85,10 @@ class Saver:
         prunes: bool = True,
         is_final: bool = False,
     ) -> None:
-        """Start a write. Its failure is a warning for now, and `raise_if_hopeless` sees to more."""
+        """Start a write. Its failure is a warning for now, and `raise_if_fatal` sees to more."""
         try:
             write = self._run.publish(
-                self.cargo({progress.KEY: schema.as_data(stored), **entries}, mark),
+                self.request({progress.KEY: schema.as_data(stored), **entries}, mark),
                 in_background=self._settings.background,
                 prunes=prunes,
                 check_owner=self._check_owner,
@@ -87,11 +99,11 @@ class Saver:
             self._count(error)
             self._warn(mark.step, error)
             return
-        self._writing.append((write, mark))
+        self._writing.append(_Pending(write, mark))
         self.is_writing()
 
     def _warn(self, step: int, error: BaseException) -> None:
-        if _is_passing(error):
+        if _is_transient(error):
             warnings.warn(
                 f"The checkpoint of step {step} failed. Training goes on, unless it is the last or "
                 f"{self._settings.max_failures} fail in a row. {error}",
@@ -103,8 +115,8 @@ class Saver:
         self._failures, self.error = self._failures + 1, error
 
     def is_writing(self) -> bool:
-        """Also tells the callbacks of each checkpoint that has been committed since."""
-        while self._writing and self._writing[0][0].done():
+        """Whether a write is under way. It first tells the callbacks of those that have ended."""
+        while self._writing and self._writing[0].write.done():
             write, mark = self._writing.pop(0)
             if (error := write.exception()) is not None:
                 self._count(error)
@@ -121,10 +133,11 @@ class Saver:
             write.exception()
         self.is_writing()
 
-    def raise_if_hopeless(self) -> None:
+    def raise_if_fatal(self) -> None:
+        """Raise the latest failure if no later save can succeed, or too many have failed."""
         if self.error is None:
             return
-        if not _is_passing(self.error):
+        if not _is_transient(self.error):
             raise self.error
         if self._failures >= self._settings.max_failures:
             self.error.add_note(f"{self._failures} checkpoints in a row have failed.")
@@ -138,4 +151,4 @@ class Saver:
 
     def last_failure(self) -> BaseException | None:
         """Wait for the write under way, and tell no callback of it."""
-        return self._writing[-1][0].exception() if self._writing else None
+        return self._writing[-1].write.exception() if self._writing else None

@@ -3,7 +3,9 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
+
+import msgspec
 
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import UsageError
@@ -17,6 +19,8 @@ _MOST_STEPS_BETWEEN_POLLS = 50
 
 @dataclass(frozen=True)
 class Schedule:
+    """The arguments `every_steps`, `every_epochs` and `every_seconds`."""
+
     steps: int | None
     epochs: int | None
     seconds: float | None
@@ -36,7 +40,24 @@ class Schedule:
         return every is not None and epochs % every == 0
 
 
+class Due(NamedTuple):
+    """What a `Clock` says, the same on all workers."""
+
+    is_time: bool
+    # The signal that has come, or 0.
+    signal: int
+
+
+class _Poll(msgspec.Struct):
+    """The chief's answer to a poll."""
+
+    due: Due
+    steps_until_next: int
+
+
 class Clock:
+    """Says when `every_seconds` have passed or a signal has come. Workers poll for it."""
+
     def __init__(self, seconds: float | None, workers: WorkerGroup, signals: Signals) -> None:
         self._seconds = seconds or math.inf
         self._workers = workers
@@ -48,22 +69,22 @@ class Clock:
     def restart(self) -> None:
         self._due = time.monotonic() + self._seconds
 
-    def look(self, *, is_writing: bool, now: bool = False) -> tuple[bool, int]:
+    def look(self, *, is_writing: bool, now: bool = False) -> Due:
         """Whether it is time to save, and the signal that has come; the same on all workers."""
         if self._workers.size == 1:
-            return not is_writing and time.monotonic() >= self._due, self._signals.pending
+            return Due(not is_writing and time.monotonic() >= self._due, self._signals.pending)
         self._until_poll -= 1
         if self._until_poll > 0 and not now:
-            return False, 0
+            return Due(is_time=False, signal=0)
 
-        def decide(pending: list[int]) -> list[Any]:
+        def decide(pending: list[int]) -> _Poll:
             moment = time.monotonic()
             per_step = (moment - self._polled) / (self._gap - self._until_poll)
             fitting = int(min(_POLL_SECONDS, self._seconds) / max(per_step, 1e-6))
             self._polled = moment
             gap = max(1, min(fitting, 2 * self._gap, _MOST_STEPS_BETWEEN_POLLS))
-            return [not is_writing and moment >= self._due, most_urgent(pending), gap]
+            return _Poll(Due(not is_writing and moment >= self._due, most_urgent(pending)), gap)
 
-        is_due, signal, self._gap = self._workers.poll("train", self._signals.pending, decide)
-        self._until_poll = self._gap
-        return is_due, signal
+        poll: _Poll = self._workers.poll("train", self._signals.pending, decide, returns=_Poll)
+        self._until_poll = self._gap = poll.steps_until_next
+        return poll.due

@@ -57,7 +57,7 @@ class SettingChange:
 
 
 class Script:
-    """The settings as texts, by keys that are the same in every process."""
+    """A script's settings as texts, by keys that are the same in every process."""
 
     def __init__(self, fw: Framework, loop: Loop, metadata: Any) -> None:
         self._fw = fw
@@ -84,7 +84,8 @@ class Script:
         if pipeline := pipeline_of(source):
             parts = pipeline.fingerprint().items()
             return {
-                f"{name}/{key}": self._data_text(value, key == "stages") for key, value in parts
+                f"{name}/{key}": self._data_text(value, is_public=key == "stages")
+                for key, value in parts
             }
         if inspect.isgenerator(source) and source.gi_frame is not None:
             # It has begun, and so may have shuffled what it was given.
@@ -95,7 +96,7 @@ class Script:
             return {f"{name}/{key}": digests.of(fw, part) for key, part in source.items()}
         return {name: digests.of(fw, source)}
 
-    def _data_text(self, value: Any, is_public: bool) -> str:
+    def _data_text(self, value: Any, *, is_public: bool) -> str:
         text = digests.of(self._fw, value)
         return text if is_public else _without_strings(text)
 
@@ -113,7 +114,8 @@ class Script:
             self.texts[key] = self._text(tracker, path, slot)
             if tracker.subject is not Subject.MODEL and slot.kind is Kind.DATA:
                 unordered = digests.without_order(self._fw, slot.value)
-                self.texts |= {key + _ANY_ORDER: unordered} if unordered else {}
+                if unordered:
+                    self.texts[key + _ANY_ORDER] = unordered
 
     def _is_setting(self, tracker: Tracker, path: Path, slot: Member) -> bool:
         if tracker.subject is Subject.CALLBACK:
@@ -139,7 +141,7 @@ class Script:
         return _without_strings(text) if tracker.subject is Subject.DATA else text
 
     def add_callbacks(self, trackers: list[Tracker]) -> None:
-        """Only those that steer training: others hold paths and times, which differ each time."""
+        """Add the callbacks that steer training. Others hold paths and times, which differ."""
         keras, taken = self._fw.objects.keras, []
         for tracker in trackers:
             code = self._fw.objects.facts(type(tracker.root)).user
@@ -153,6 +155,7 @@ class Script:
         return any(found is tracker for found, _ in self._places.values())
 
     def packed(self) -> bytes:
+        """The settings as a checkpoint stores them."""
         self._packed = self._packed or hidden_files.pack(self.texts)
         return self._packed
 
@@ -223,6 +226,7 @@ class Script:
         return bool(before and now and before != now)
 
     def _label(self, key: str) -> str:
+        """What a message calls a setting."""
         section, *parts = key.split("/")
         if section == MODEL and parts and (place := self._places.get(key.rpartition("/")[0])):
             tracker, path = place
@@ -258,6 +262,7 @@ def _stored_text(fw: Framework, state: ObjectState, path: Path) -> str:
 
 
 def _are_alike(old: str, new: str) -> bool:
+    """Whether two texts stand for the same setting, but for rounding or the Python release."""
     if (digests.CODE in old) != (digests.CODE in new) and "(Python " in old and "(Python " in new:
         return old.partition(" ")[0] == new.partition(" ")[0]
     with contextlib.suppress(ValueError):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import sys
 import warnings
 from collections.abc import Callable
@@ -31,9 +32,11 @@ from kerchive.training.next_step import WeightSample
 from kerchive.training.resume import Resumption
 from kerchive.training.resumed import Resumed
 from kerchive.training.saver import Saver
-from kerchive.training.schedule import Clock
+from kerchive.training.schedule import Clock, Due
 from kerchive.training.settings import CheckpointSettings
 from kerchive.training.signals import Signals
+
+_log = logging.getLogger(__name__)
 
 _OTHER_STEP = (
     "the first step differs from the one that followed the checkpoint, so something that training "
@@ -42,8 +45,23 @@ _OTHER_STEP = (
 )
 
 
+class _FirstStep(msgspec.Struct):
+    """One worker's first step after a resume."""
+
+    digest: str
+    # Why it will not be exact, as far as that step has shown.
+    reasons: list[str]
+
+
+class _Verdict(msgspec.Struct):
+    """What the chief makes of all workers' first steps. `Resumed` explains the fields."""
+
+    confirmed: bool | None
+    reasons: list[str]
+
+
 class Session:
-    """Listens to a `Loop`."""
+    """The `Listener` of one `fit`. `Listener` says when each public method is called."""
 
     def __init__(
         self,
@@ -59,7 +77,7 @@ class Session:
         self._workers = self._run.team()
         self._position = Position(epoch=loop.initial_epoch)
         self._logs: Any = {}
-        self._is_owed = self._is_over = self._has_begun = self._has_stepped = False
+        self._is_overdue = self._is_over = self._has_begun = self._has_stepped = False
         self._saved_step = 0
         self._found: Found[Resumption] | None = None
         # A resume whose first step is still to come, and the id of its checkpoint.
@@ -67,7 +85,7 @@ class Session:
         # The id and the name of a checkpoint whose next step is still to come.
         self._awaiting_step: tuple[str, str] | None = None
         self._journal: Journal | None = None
-        self._ending: FinalWeights | None = None
+        self._final: FinalWeights | None = None
         self._signals: Signals | None = None
 
     def training_began(self) -> None:
@@ -91,14 +109,16 @@ class Session:
             if found is not None:
                 found.result.start()
             # What cannot be saved should show now, and not hours in.
-            self._saver.cargo(live.companions.take(copied=False)[0], None).snapshot()
+            entries, _ = live.callbacks.take(copied=False)
+            self._saver.request(entries, None).snapshot()
             if self._journal is not None and not (found and found.result.is_finished):
                 self._journal.claim()
-            self._position = found.result.progress.position if found else self._position
+            if found is not None:
+                self._position = found.result.progress.position
             self._prepare_logs()
         self._signals = Signals(settings.signals, loop.is_running, loop.is_waiting_for_data)
         loop.when_gone(self._signals.release)
-        self._clock = Clock(settings.cadence.seconds, workers, self._signals)
+        self._clock = Clock(settings.schedule.seconds, workers, self._signals)
         self._has_begun = True
         if found is not None:
             self._saved_step = self._position.step
@@ -119,10 +139,10 @@ class Session:
     def _prepare_logs(self) -> None:
         """Take this run's later rows out of each CSV log, and record those that it adds."""
         journal = self._journal
-        for companion in self._live.companions.all:
-            if (log := companion.log) is None:
+        for other in self._live.callbacks.all:
+            if (log := other.log) is None:
                 continue
-            stored = companion.record.log if self._found and companion.record else None
+            stored = other.record.log if self._found and other.record else None
             if journal is None or not log.appends:
                 log.put(stored, None)
                 log.watch(lambda row: None)
@@ -149,7 +169,10 @@ class Session:
         folder = self._run.folder.name.rstrip("/")
         resumed = Resumed(
             f"{folder}/{printable(found.name)}" if found.name else resumption.name,
-            *(position.step, position.epoch, position.batch, resumption.is_finished),
+            step=position.step,
+            epoch=position.epoch,
+            batch=position.batch,
+            finished=resumption.is_finished,
             reasons=tuple(reasons),
             passed_over=(*found.damaged, *found.diverged),
             changes=resumption.changes,
@@ -163,11 +186,13 @@ class Session:
         self._clock.restart()
 
     def _announce(self) -> None:
+        """Say how the resume went, once."""
         if self._unconfirmed is not None:
             (resumed, _), self._unconfirmed = self._unconfirmed, None
             self._say(str(resumed))
 
     def _say(self, line: str) -> None:
+        _log.info("%s", line)
         if self._settings.verbose and self._workers.is_chief:
             print(f"kerchive: {line}", file=sys.stderr, flush=True)
 
@@ -188,15 +213,17 @@ class Session:
     def _confirm(self, logs: Any, resumed: Resumed, checkpoint: str) -> None:
         """Compare a resume's first step with the one that followed its checkpoint."""
 
-        def compare(sent: list[tuple[str, list[str]]]) -> tuple[bool | None, list[str]]:
+        def compare(steps: list[_FirstStep]) -> _Verdict:
             assert self._journal is not None
-            expected, digest = self._journal.next_step(checkpoint), " ".join(d for d, _ in sent)
+            expected = self._journal.next_step(checkpoint)
+            digest = " ".join(step.digest for step in steps)
             confirmed = None if expected is None else expected == digest
-            return confirmed, [reason for _, found in sent for reason in found]
+            return _Verdict(confirmed, [reason for step in steps for reason in step.reasons])
 
-        own = self._sample.digest(logs), self._loop.reasons
-        confirmed, found = self._workers.poll("train", own, compare)
-        reasons = tuple(dict.fromkeys([*resumed.reasons, *found]))
+        own = _FirstStep(self._sample.digest(logs), self._loop.reasons)
+        verdict = self._workers.poll("train", own, compare, sends=_FirstStep, returns=_Verdict)
+        confirmed = verdict.confirmed
+        reasons = tuple(dict.fromkeys([*resumed.reasons, *verdict.reasons]))
         if confirmed is False and not reasons:
             reasons = (_OTHER_STEP,)
         resumed = dataclasses.replace(resumed, confirmed=confirmed, reasons=reasons)
@@ -214,21 +241,21 @@ class Session:
         position.step += done - position.batch if batch > position.batch else done
         position.batch, self._logs = batch, logs or {}
         is_due, signal = self._look()
-        self._is_owed |= is_due or self._settings.cadence.is_due_between(earlier, position.step)
-        if not (self._is_owed or signal):
+        self._is_overdue |= is_due or self._settings.schedule.is_due_between(earlier, position.step)
+        if not (self._is_overdue or signal):
             return
         self._loop.settle()
         # At an epoch's end, the same step has validation metrics as well.
         if not (self._loop.model.stop_training or (length and batch >= length and not signal)):
             self._save(logs or {}, signal=signal)
 
-    def _look(self, *, now: bool = False) -> tuple[bool, int]:
+    def _look(self, *, now: bool = False) -> Due:
         """Whether it is time to save, and the signal that has come."""
-        is_due, signal = self._clock.look(is_writing=self._saver.is_writing(), now=now)
+        due = self._clock.look(is_writing=self._saver.is_writing(), now=now)
         # Several workers learn of a failure at different steps, and so raise at the next save.
-        if self._saver.error is not None and self._workers.size == 1 and not signal:
-            self._saver.raise_if_hopeless()
-        return is_due, signal
+        if self._saver.error is not None and self._workers.size == 1 and not due.signal:
+            self._saver.raise_if_fatal()
+        return due
 
     def validation_began(self) -> None:
         self._live.traced.note(tracing.TEST)
@@ -245,9 +272,9 @@ class Session:
         is_last = is_stopped or position.epoch >= self._loop.epochs
         is_rated = bool(keep and keep.best and keep.monitor in logs)
         lacks_metric = bool(keep and keep.best) and not is_rated and self._would_have(logs)
-        is_due = is_due or self._is_owed or self._settings.cadence.is_due_after(position.epoch)
+        is_due = is_due or self._is_overdue or self._settings.schedule.is_due_after(position.epoch)
         # Saves by steps or seconds would seldom meet a validation.
-        is_due |= is_rated and self._settings.cadence.epochs is None
+        is_due |= is_rated and self._settings.schedule.epochs is None
         if is_due or is_last or signal or lacks_metric:
             skipped = "a callback stopped the last epoch early, and its rest is skipped"
             self._save(
@@ -285,7 +312,7 @@ class Session:
         self._saver.wait()
         self._settle_other_saves(is_urgent=bool(signal))
         if not (signal or is_last):
-            self._saver.raise_if_hopeless()
+            self._saver.raise_if_fatal()
         self._fw.layers.synchronise(self._loop.model)
         position = msgspec.structs.replace(self._position, logs={}, data=DataPosition())
         if position.batch:
@@ -293,15 +320,16 @@ class Session:
         if position.batch or not inexact:
             position.data = self._loop.data_position()
         stored, entries = self._live.take(position, copied=is_last)
-        stored.reasons += [inexact] if inexact else []
+        if inexact:
+            stored.reasons.append(inexact)
         numbers = {name: as_number(value) for name, value in logs.items()}
         metrics = {name: number for name, number in numbers.items() if number is not None}
         mark = self._run.mark(position.step, position.epoch + bool(position.batch), metrics)
         mark.origin = self._origin
         self._saver.save(stored, entries, mark, prunes=prunes)
-        self._is_owed, self._saved_step = False, position.step
+        self._is_overdue, self._saved_step = False, position.step
         if is_last:
-            self._ending = FinalWeights(self._fw, self._workers, self._loop, stored, entries, mark)
+            self._final = FinalWeights(self._fw, self._workers, self._loop, stored, entries, mark)
         elif self._loop.sees_steps:
             name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
             self._awaiting_step = stored.id, name
@@ -310,7 +338,7 @@ class Session:
         if signal:
             self._obey(signal)
         elif not (is_last or self._saver.is_writing() or self._workers.size > 1):
-            self._saver.raise_if_hopeless()
+            self._saver.raise_if_fatal()
 
     def _settle_other_saves(self, *, is_urgent: bool) -> None:
         """Raise the failure of a save that the user made in the background, as any save does."""
@@ -323,6 +351,7 @@ class Session:
             print(f"kerchive: A save in the background failed: {error}", file=sys.stderr)
 
     def _obey(self, signal: int) -> None:
+        """Wait for the checkpoint, and then let a signal take its course."""
         assert self._signals is not None
         self._saver.wait()
         self._announce()
@@ -364,16 +393,16 @@ class Session:
             self._obey(self._signals.pending)
 
     def training_ended(self) -> None:
-        if self._position.step and self._ending is None and self._logs:
+        if self._position.step and self._final is None and self._logs:
             # The data ran out, so no epoch was known to be the last.
             self._save({})
-        elif self._ending is not None and self._ending.note_changes():
+        elif self._final is not None and self._final.note_changes():
             self._saver.wait()
-            ending, mark = self._ending, msgspec.structs.replace(self._ending.mark)
-            self._saver.save(ending.progress, ending.entries, mark, is_final=True)
+            final, mark = self._final, msgspec.structs.replace(self._final.mark)
+            self._saver.save(final.progress, final.entries, mark, is_final=True)
         self._saver.wait()
         with self._workers.together("end training"):
-            signal = self._clock.look(is_writing=False, now=True)[1]
+            signal = self._clock.look(is_writing=False, now=True).signal
         if signal:
             self._obey(signal)
         self._saver.finish()
@@ -392,7 +421,7 @@ class Session:
             self._close(wait=is_patient)
 
     def _close(self, *, wait: bool) -> None:
-        self._is_over, self._ending, self._found = True, None, None
+        self._is_over, self._final, self._found = True, None, None
         self._loop.detach()
         self._announce()
         if self._journal is not None:
@@ -410,6 +439,7 @@ class Session:
 
 
 def _plain(logs: Any) -> Any:
+    """Logs with NumPy values in place of tensors."""
     if isinstance(logs, dict):
         return {name: _plain(value) for name, value in logs.items()}
     found = frameworks.as_numpy(logs)

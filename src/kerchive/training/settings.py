@@ -10,10 +10,10 @@ from kerchive.training.schedule import Schedule
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
-    """`Checkpoint` explains each."""
+    """The arguments of `Checkpoint`, which explains each."""
 
     run: Run
-    cadence: Schedule
+    schedule: Schedule
     state: MutableMapping[str, Any]
     metadata: Any
     code: bool

@@ -46,7 +46,7 @@ def most_urgent(numbers: Iterable[int]) -> int:
 
 
 class Signals:
-    """Python takes signals on its main thread alone; on any other, this does nothing."""
+    """The handlers of one `fit`. On any thread but the main one, Python allows none."""
 
     def __init__(
         self,

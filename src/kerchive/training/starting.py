@@ -1,6 +1,5 @@
 """Choose the checkpoint that a `fit` goes on from."""
 
-import contextlib
 import numbers
 from collections.abc import Callable
 
@@ -49,9 +48,12 @@ def find(
         latest = next((entry.mark.origin for entry in entries if entry.mark), "")
         # The same script, started again, goes on with the branch that it began.
         if latest != origin:
-            is_same_source = latest.rpartition(" ")[0] == origin.rpartition(" ")[0]
-            with contextlib.suppress(*([NotFoundError] if is_same_source else [])):
+            try:
                 return _named(settings, workers, read)
+            except NotFoundError:
+                # The branch that began at that source may have pruned it since.
+                if latest.rpartition(" ")[0] != origin.rpartition(" ")[0]:
+                    raise
     found = run.resume(workers, read, is_model_finite)
     # Whatever lies after it has diverged, or comes from a fit that this one is taking over from.
     run.go_back(found.result.progress.position.step if found else -1, is_certain=True)
@@ -61,6 +63,7 @@ def find(
 def _named(
     settings: CheckpointSettings, workers: WorkerGroup, read: Callable[[ModelFile], Resumption]
 ) -> Found[Resumption]:
+    """The checkpoint that `resume_from=` names."""
     run, source = settings.run, settings.resume_from
     if isinstance(source, numbers.Integral):
         found = run.resume_at(workers, int(source), read)

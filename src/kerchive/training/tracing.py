@@ -1,6 +1,6 @@
-"""A compiled step keeps the attributes that it was traced with, whatever a callback sets later.
+"""Trace a resumed `fit`'s steps with the attributes that the first `fit` traced them with.
 
-So a resumed `fit` must trace its steps with those earlier values, to compute what the first did.
+A compiled step keeps the values that it was traced with, whatever a callback sets later.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ class TracedSettings:
         return name in self._functions and vars(self._model).get(name) is self._functions[name]
 
     def note(self, name: str) -> None:
-        """Call this as a function runs. A callback may have had Keras make a new one."""
+        """Record the attributes if the step function that is about to run is a new one."""
         function = vars(self._model).get(name)
         if self._is_compiled and function is not None and not self._is_current(name):
             self._functions[name], self._settings[name] = function, self._changed()
@@ -69,7 +69,9 @@ class TracedSettings:
 
     def put(self, stored: dict[str, dict[Path, Any]]) -> None:
         """Have each function see the attributes that it was traced with, whenever it is called."""
-        for name in stored.keys() & {TRAIN, TEST} if self._is_compiled else ():
+        if not self._is_compiled:
+            return
+        for name in stored.keys() & {TRAIN, TEST}:
             getattr(self._model, f"make_{name}")()
             original, self._settings[name] = vars(self._model)[name], stored[name]
             wrapped = self._wrapped(name, original)
@@ -108,6 +110,7 @@ class TracedSettings:
         return found
 
     def release(self) -> None:
+        """Give the model its own step functions back."""
         for name in filter(self._is_current, (TRAIN, TEST)):
             function = self._functions[name]
             vars(self._model)[name] = self._originals.get(function, function)
@@ -119,6 +122,7 @@ def _value_of(slot: Member, key: Any) -> Any:
 
 @contextlib.contextmanager
 def _set_to(values: list[tuple[Member, Any, Any]]) -> Iterator[None]:
+    """Give attributes other values for the time of the block."""
     present = [(slot, key, _value_of(slot, key)) for slot, key, _ in values]
     try:
         _assign(values)
