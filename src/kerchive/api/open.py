@@ -13,7 +13,7 @@ from kerchive.distributed import ALONE
 from kerchive.errors import UsageError
 from kerchive.formats import statistics
 from kerchive.formats.base import ModelFile
-from kerchive.formats.statistics import Stats
+from kerchive.formats.statistics import TensorStats
 from kerchive.locations import PathOrFile
 from kerchive.runs import sources
 from kerchive.snapshot import paths
@@ -143,7 +143,7 @@ class Archive:
         """Each optimizer's class, by path."""
         return self._file.optimizers()
 
-    def stats(self, path: str) -> Stats:
+    def stats(self, path: str) -> TensorStats:
         """A tensor's `minimum`, `maximum` and `mean`, and its counts of `nan` and `infinite`."""
         _require_tensor(self._file, path)
         return statistics.stats(self._file, path)

@@ -13,7 +13,7 @@ from kerchive.cli import options, output
 from kerchive.cli.output import Cell, Exit
 from kerchive.display import counted, printable, size
 from kerchive.errors import FormatError
-from kerchive.formats.statistics import Stats
+from kerchive.formats.statistics import TensorStats
 from kerchive.snapshot import paths
 from kerchive.snapshot.summary import LayerSummary
 from kerchive.stores import progress_bar
@@ -46,7 +46,7 @@ def inspect(
         else:
             output.table(("", ""), _summary(facts), "| ")
             output.line()
-            _Tree(archive, found).show(facts["layers"], everything=everything)
+            _LayerTree(archive, found).show(facts["layers"], everything=everything)
     faulty = {path: s for path, s in found.items() if s.nan or s.infinite}
     if stats and not as_json:
         output.line()
@@ -58,18 +58,17 @@ def inspect(
     raise click.exceptions.Exit(Exit.CHECK_FAILED if faulty else Exit.DONE)
 
 
-def _stats(archive: kerchive.Archive) -> dict[str, Stats]:
+def _stats(archive: kerchive.Archive) -> dict[str, TensorStats]:
     found, infos = {}, archive.tensor_info
-    with progress_bar.bar(
-        f"Reading {archive.name}", sum(i.nbytes for i in infos.values())
-    ) as advance:
+    total = sum(info.nbytes for info in infos.values())
+    with progress_bar.bar(f"Reading {archive.name}", total) as advance:
         for path, info in infos.items():
             found[path] = archive.stats(path)
             advance(info.nbytes)
     return found
 
 
-def _tensors(archive: kerchive.Archive, stats: dict[str, Stats]) -> dict[str, Any]:
+def _tensors(archive: kerchive.Archive, stats: dict[str, TensorStats]) -> dict[str, Any]:
     return {
         path: {"dtype": info.dtype, "shape": info.shape, "nbytes": info.nbytes}
         | (vars(stats[path]) if stats else {})
@@ -78,6 +77,7 @@ def _tensors(archive: kerchive.Archive, stats: dict[str, Stats]) -> dict[str, An
 
 
 def _iterations(archive: kerchive.Archive, optimizer: str) -> int | None:
+    """The number of steps that an optimizer has taken, if the file says."""
     for path, info in archive.tensor_info.items():
         is_counter = path.rpartition("/")[2] in ("iterations", "iteration", "iter")
         is_counter = is_counter or path == f"{optimizer}/vars/0"
@@ -88,6 +88,7 @@ def _iterations(archive: kerchive.Archive, optimizer: str) -> int | None:
 
 
 def _facts(archive: kerchive.Archive) -> dict[str, Any]:
+    """All that is shown of a file but its tensors, as `--json` gives it."""
     try:
         needs: Any = vars(archive.needs_trust)
     except FormatError as error:
@@ -113,13 +114,14 @@ def _facts(archive: kerchive.Archive) -> dict[str, Any]:
 
 
 def _written_by(facts: dict[str, Any]) -> str:
-    writer = facts["writer"]
-    if facts["format"] == "safetensors":
-        return "not recorded"
-    keras = writer.keras and f"Keras {writer.keras}" + (writer.backend and f" on {writer.backend}")
-    ours = writer.kerchive and f"kerchive {writer.kerchive}"
-    python = writer.python and f"Python {writer.python}"
-    return ", ".join(filter(None, (ours, keras, python))) or "a Keras that did not say"
+    writer, parts = facts["writer"], []
+    if writer.kerchive:
+        parts.append(f"kerchive {writer.kerchive}")
+    if writer.keras:
+        parts.append(f"Keras {writer.keras}" + (f" on {writer.backend}" if writer.backend else ""))
+    if writer.python:
+        parts.append(f"Python {writer.python}")
+    return ", ".join(parts) or "a Keras that did not say"
 
 
 def _stock(facts: dict[str, Any]) -> str:
@@ -130,14 +132,16 @@ def _stock(facts: dict[str, Any]) -> str:
 
 
 def _summary(facts: dict[str, Any]) -> Iterator[tuple[Cell, Cell]]:
-    version = f" (version {facts['format_version']})" * bool(facts["format_version"])
+    """The rows of the table at the top."""
+    version = f" (version {facts['format_version']})" if facts["format_version"] else ""
+    is_from_keras = facts["format_version"] or facts["stock_view"]
     rows: dict[str, list[Cell]] = {
         "File": [facts["source"]],
         "Format": [f"{facts['format']}{version}, {size(facts['nbytes'])}"],
-        "Written by": [_written_by(facts)],
+        "Written by": [_written_by(facts) if is_from_keras else "not recorded"],
         "Optimizer": [
             found["class"]
-            + f" at {path}" * (path != paths.OPTIMIZER)
+            + ("" if path == paths.OPTIMIZER else f" at {path}")
             + ("" if found["iterations"] is None else f", after {found['iterations']:,} steps")
             for path, found in facts["optimizers"].items()
         ]
@@ -154,7 +158,8 @@ def _summary(facts: dict[str, Any]) -> Iterator[tuple[Cell, Cell]]:
         "Stock Keras": [_stock(facts)],
     }
     for title, cells in rows.items():
-        yield from (((title * (not n), "bold"), cell) for n, cell in enumerate(cells))
+        for number, cell in enumerate(cells):
+            yield (title if number == 0 else "", "bold"), cell
 
 
 def _metadata(metadata: Any) -> list[Cell]:
@@ -166,8 +171,10 @@ def _metadata(metadata: Any) -> list[Cell]:
     return [f"{spelled(key)}: {spelled(value)}" for key, value in metadata.items()]
 
 
-class _Tree:
-    def __init__(self, archive: kerchive.Archive, stats: dict[str, Stats]) -> None:
+class _LayerTree:
+    """Prints the layers, indented, each with its tensors."""
+
+    def __init__(self, archive: kerchive.Archive, stats: dict[str, TensorStats]) -> None:
         self._infos, self._stats = archive.tensor_info, stats
 
     def _tensor(self, label: str, path: str) -> list[Cell]:
@@ -193,7 +200,8 @@ class _Tree:
             layer, parent, indent = pending.pop()
             name = layer.path.removeprefix(parent).lstrip("/")
             name = printable(layer.name or "model" if paths.is_unnamed(name) or not name else name)
-            kind = layer.cls + ", frozen" * (not layer.trainable and bool(within[layer.path]))
+            is_frozen = not layer.trainable and within[layer.path]
+            kind = f"{layer.cls}, frozen" if is_frozen else layer.cls
             yield [(indent + name, "bold"), (kind, "cyan"), self._total(within[layer.path])]
             for path in layer.tensors:
                 is_below = paths.is_within(path, layer.path)
@@ -214,8 +222,8 @@ class _Tree:
                 rows.append(
                     [(group, "bold"), counted(len(tensors), "tensor"), self._total(tensors)]
                 )
-        header = ["Name", "Type", "Size", *["Range"] * bool(self._stats)]
+        header = ["Name", "Type", "Size", "Range"] if self._stats else ["Name", "Type", "Size"]
         output.table(header, rows, "  >>"[: len(header)])
         values = sum(math.prod(self._infos[path].shape) for path in weights)
-        in_layers = f", with {values:,} values in the layers" * bool(layers)
+        in_layers = f", with {values:,} values in the layers" if layers else ""
         output.line(f"{counted(len(self._infos), 'tensor')}{in_layers}.")

@@ -16,7 +16,7 @@ _CREDENTIAL = re.compile(r"(^|_)(key|secret|token|password|user|username|name|id
 
 
 def _storage(_context: object, _option: object, pairs: tuple[str, ...]) -> Storage:
-    """A value is JSON if it can be, and otherwise text."""
+    """The options from KEY=VALUE pairs. A value is JSON if it can be, and otherwise text."""
     found = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -32,6 +32,7 @@ def _storage(_context: object, _option: object, pairs: tuple[str, ...]) -> Stora
 
 
 def common(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `--json` and `--storage-option`."""
     with_storage = click.option(
         "--storage-option",
         "-o",

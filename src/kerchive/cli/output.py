@@ -36,6 +36,8 @@ _FLAGS = {
 
 
 class Exit(enum.IntEnum):
+    """The exit codes."""
+
     DONE = 0
     CHECK_FAILED = 1
     USAGE = 2
@@ -45,7 +47,7 @@ class Exit(enum.IntEnum):
 
 
 class ReaderGone(Exception):
-    """Unlike BrokenPipeError, this gets past click, which would exit with 1."""
+    """The pipe was closed. Unlike BrokenPipeError, this gets past click's exit with 1."""
 
 
 @functools.cache
@@ -88,7 +90,7 @@ def line(text: Cell = "") -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], aligned: str = "") -> None:
-    """`aligned` has ">" for each column of numbers, and "|" for each that must not be folded."""
+    """Print a table. In `aligned`, ">" marks a column of numbers, and "|" one not to fold."""
     from rich.table import Table
 
     shown = Table(box=None, pad_edge=False, show_header=any(header), header_style="bold")
@@ -101,7 +103,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], aligned: str = 
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN, and only text for keys."""
+    """A value as JSON can hold it: with no NaN, and only text for keys."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
@@ -121,6 +123,7 @@ def as_json(value: Any) -> None:
 
 
 def complain(kind: str, message: object) -> None:
+    """Print an error or a warning, with the API's arguments spelled as flags."""
     text = str(message)
     for argument, flag in _FLAGS.items():
         text = re.sub(argument, flag, text)  # type: ignore[call-overload]

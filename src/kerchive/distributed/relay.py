@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import io
-import os
 import tempfile
 from collections.abc import Callable
 
@@ -69,6 +67,5 @@ def _relay(workers: WorkerGroup, file: ModelFile | None) -> ModelFile | None:
                 copy.write(received)
         if not is_receiver:
             return None
-        copy.flush()
-        reader = FileReader(io.FileIO(os.dup(copy.fileno())), transfer.name)
+        reader = FileReader.of_temporary(copy, transfer.name)
         return detect.open_file(transfer.name, reader)

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from kerchive.stores.timeouts import Calls, NoAnswer
+from kerchive.stores.timeouts import NoAnswer, TimedCalls
 
 if TYPE_CHECKING:
     from kerchive.frameworks.kv_store import KeyValueStore
@@ -43,7 +43,7 @@ class Transport(ABC):
     def down(self, answer: bytes, timeout: float) -> bytes | None:
         """End the round with the chief's answer, or None if that did not come."""
 
-    def part(self) -> None:  # noqa: B027 - Most transports need not.
+    def part(self) -> None:
         """Keep the chief, whose process may carry the messages, until all have its answer."""
 
     def branch(self) -> "Transport | None":
@@ -126,7 +126,7 @@ class AllGatherTransport(Transport):
     def _gather(self, message: bytes, timeout: float) -> list[bytes | None]:
         if not self._is_stuck:
             try:
-                return list(map(bytes, Calls(timeout).run(self._cluster.all_gather, message)))
+                return list(map(bytes, TimedCalls(timeout).run(self._cluster.all_gather, message)))
             except NoAnswer:
                 self._is_stuck = True
         return [message if rank == self.rank else None for rank in range(self.size)]

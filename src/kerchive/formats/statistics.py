@@ -15,8 +15,8 @@ from kerchive.snapshot.manifest import TensorInfo
 
 
 @dataclass(frozen=True)
-class Stats:
-    """Over the finite elements, and None without any. Complex numbers count by their size."""
+class TensorStats:
+    """A tensor's range and mean, over its finite elements. Complex numbers count by size."""
 
     minimum: float | None
     maximum: float | None
@@ -27,6 +27,8 @@ class Stats:
 
 @dataclass(frozen=True)
 class TensorChange:
+    """How a tensor differs between two files."""
+
     before: TensorInfo
     after: TensorInfo
     # How many elements differ, and the largest absolute difference. None where that has no meaning.
@@ -39,10 +41,11 @@ def _widened(piece: NDArray[Any]) -> NDArray[Any]:
 
 
 @np.errstate(all="ignore")
-def stats(file: ModelFile, path: str) -> Stats:
+def stats(file: ModelFile, path: str) -> TensorStats:
     low, high, total, count, nan, infinite = math.inf, -math.inf, 0.0, 0, 0, 0
-    is_text = file.manifest.tensors[path].dtype == dtypes.STRING
-    for piece in () if is_text else map(_widened, file.pieces(path)):
+    if file.manifest.tensors[path].dtype == dtypes.STRING:
+        return TensorStats(None, None, None, nan, infinite)
+    for piece in map(_widened, file.pieces(path)):
         piece = np.abs(piece) if piece.dtype.kind == "c" else piece
         nan += int(np.isnan(piece).sum())
         infinite += int(np.isinf(piece).sum())
@@ -50,8 +53,8 @@ def stats(file: ModelFile, path: str) -> Stats:
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
             total, count = total + float(finite.sum()), count + finite.size
     if not count:
-        return Stats(None, None, None, nan, infinite)
-    return Stats(low, high, total / count, nan, infinite)
+        return TensorStats(None, None, None, nan, infinite)
+    return TensorStats(low, high, total / count, nan, infinite)
 
 
 def _differing(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
@@ -67,23 +70,25 @@ def _differing(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
 
 @np.errstate(all="ignore")
 def change(a: ModelFile, b: ModelFile, path: str) -> TensorChange | None:
+    """How the tensor at `path` differs between two files, or None if it does not."""
     before, after = a.manifest.tensors[path], b.manifest.tensors[path]
-    texts = [info.dtype == dtypes.STRING for info in (before, after)]
-    if before.shape != after.shape or texts[0] != texts[1]:
+    is_text = before.dtype == dtypes.STRING
+    if before.shape != after.shape or is_text != (after.dtype == dtypes.STRING):
         return TensorChange(before, after)
     elements, largest = 0, 0.0
     for first, second in zip(a.pieces(path), b.pieces(path), strict=True):
         differing = _differing(first, second)
         elements += (count := int(np.count_nonzero(differing)))
-        if count and not texts[0]:
+        if count and not is_text:
             gaps = np.abs(_widened(first[differing]) - _widened(second[differing]))
             largest = float(np.maximum(largest, gaps.max()))
     if not elements and before.dtype == after.dtype:
         return None
-    return TensorChange(before, after, elements, None if texts[0] else largest)
+    return TensorChange(before, after, elements, None if is_text else largest)
 
 
 def fingerprint(file: ModelFile, path: str) -> tuple[str, tuple[int, ...], int]:
+    """A key that is equal for tensors with the same dtype, shape and bytes."""
     info, digest = file.manifest.tensors[path], xxhash.xxh3_128()
     for piece in file.pieces(path):
         digest.update(layout.to_bytes(piece))

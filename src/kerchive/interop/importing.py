@@ -12,7 +12,7 @@ from kerchive.display import printable
 from kerchive.errors import RebuildError, TrustError, UsageError
 from kerchive.formats.base import ModelFile
 from kerchive.formats.keras.config import converting
-from kerchive.formats.keras.config.ir import Target
+from kerchive.formats.keras.config.ir import TargetKeras
 from kerchive.formats.keras.file import KerasFile
 from kerchive.formats.keras.stored import KerasContent
 from kerchive.formats.saved_model import SavedModelFolder
@@ -31,8 +31,8 @@ def generation(into: str | None) -> str | None:
     return into and _GENERATIONS[into]
 
 
-def _target(fw: Framework, consent: Consent) -> Target:
-    return Target(
+def _target(fw: Framework, consent: Consent) -> TargetKeras:
+    return TargetKeras(
         fw.name,
         fw.backend,
         has=lambda module, name: fw.symbols.harmless(module, name) is not None,
@@ -84,7 +84,7 @@ def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -
 
     def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:
         layers = {path: built[index] for path, index in converted.layers.items()}
-        return binding.moved.bind(fw, snapshot, model, layers)
+        return binding.from_tf_keras.bind(fw, snapshot, model, layers)
 
     size = snapshot.manifest.tensor_bytes()
     return loader.load(

@@ -1,4 +1,4 @@
-"""A Snapshot: a typed manifest and named arrays, with nothing live in it."""
+"""The `Snapshot`, which is all that passes between live objects and file formats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +30,8 @@ class StockView:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A manifest, which is plain data, and a source of the arrays that it lists."""
+
     manifest: Manifest
     tensors: Tensors
     # What errors call it: the source it was read from.

@@ -7,8 +7,9 @@ import fractions
 import math
 import pathlib
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +45,7 @@ def _from_utf8(raw: bytes) -> str:
 
 
 def _datetime(text: str) -> datetime.datetime:
-    """When the clocks go back, an hour comes again."""
+    """Parse a date and time. A word after it marks the hour that repeats when clocks go back."""
     spelled, _, fold = text.partition(" ")
     return datetime.datetime.fromisoformat(spelled).replace(fold=int(bool(fold)))
 
@@ -53,32 +54,41 @@ def _timedelta(text: str) -> datetime.timedelta:
     return datetime.timedelta(*map(int, text.split()))
 
 
-# Each kind of Text: its type, how it is written, and how it is read.
-_SPELLINGS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
-    "int": (int, hex, lambda text: int(text, 16)),
-    "float": (float, repr, float),
-    "complex": (complex, repr, complex),
-    "str": (str, lambda text: _to_utf8(text).hex(), lambda text: _from_utf8(bytes.fromhex(text))),
-    "bytes": (bytes, bytes.hex, bytes.fromhex),
-    "bytearray": (bytearray, bytearray.hex, bytearray.fromhex),
-    "ellipsis": (type(...), lambda _: "", lambda _: ...),
-    "path": (type(pathlib.Path()), str, pathlib.Path),
-    "datetime": (
+class _Spelling(NamedTuple):
+    """How one kind of `Text` is written and read."""
+
+    cls: type
+    write: Callable[[Any], str]
+    read: Callable[[str], Any]
+
+
+_SPELLINGS = {
+    "int": _Spelling(int, hex, lambda text: int(text, 16)),
+    "float": _Spelling(float, repr, float),
+    "complex": _Spelling(complex, repr, complex),
+    "str": _Spelling(
+        str, lambda text: _to_utf8(text).hex(), lambda text: _from_utf8(bytes.fromhex(text))
+    ),
+    "bytes": _Spelling(bytes, bytes.hex, bytes.fromhex),
+    "bytearray": _Spelling(bytearray, bytearray.hex, bytearray.fromhex),
+    "ellipsis": _Spelling(type(...), lambda _: "", lambda _: ...),
+    "path": _Spelling(type(pathlib.Path()), str, pathlib.Path),
+    "datetime": _Spelling(
         datetime.datetime,
-        lambda moment: moment.isoformat() + " again" * moment.fold,
+        lambda moment: f"{moment.isoformat()} again" if moment.fold else moment.isoformat(),
         _datetime,
     ),
-    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "timedelta": (
+    "date": _Spelling(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "timedelta": _Spelling(
         datetime.timedelta,
         lambda t: f"{t.days} {t.seconds} {t.microseconds}",
         _timedelta,
     ),
-    "decimal": (decimal.Decimal, str, decimal.Decimal),
-    "fraction": (fractions.Fraction, str, fractions.Fraction),
-    "uuid": (uuid.UUID, str, uuid.UUID),
+    "decimal": _Spelling(decimal.Decimal, str, decimal.Decimal),
+    "fraction": _Spelling(fractions.Fraction, str, fractions.Fraction),
+    "uuid": _Spelling(uuid.UUID, str, uuid.UUID),
 }
-_SPELLED = {spelling[0]: kind for kind, spelling in _SPELLINGS.items()}
+_SPELLED = {spelling.cls: kind for kind, spelling in _SPELLINGS.items()}
 _SEQUENCE_KINDS: dict[type, Any] = {cls: kind for kind, cls in _SEQUENCES.items()}
 _MAPPING_KINDS: dict[type, Any] = {cls: kind for kind, cls in _MAPPINGS.items()}
 
@@ -95,6 +105,7 @@ class CannotRecord(UnsavableError):
 
 
 def describe(value: object) -> str:
+    """A value's type in words, for an error."""
     cls = type(value)
     return f"a {cls.__module__}.{cls.__qualname__}".replace("builtins.", "", 1)
 
@@ -103,20 +114,22 @@ def _is_json_text(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= c <= "\udfff" for c in text)
 
 
-class Encoder:
+class Encoder(ABC):
     """Turns data into values. Subclasses store the arrays and extend `other`."""
 
     def __init__(self) -> None:
         self._open: set[int] = set()
 
+    @abstractmethod
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
         """Keep `array`, which was made from `origin`, as a tensor, and return its path."""
-        raise NotImplementedError
 
     def other(self, value: Any, where: str) -> Value:
+        """Encode a value that is not plain data, or raise `CannotRecord`."""
         raise CannotRecord(where, f"is {describe(value)}, which is not plain data")
 
     def encode(self, value: Any, where: str) -> Value:
+        """The stored form of a value. `where` is its path, for errors and for its arrays."""
         cls = type(value)
         if value is None or cls is bool:
             return value  # type: ignore[no-any-return]
@@ -131,7 +144,7 @@ class Encoder:
         if cls is bytes and len(value) > _INLINE_BYTES:
             return Array(self.store(np.frombuffer(value, np.uint8), where, value), "bytes")
         if cls in _SPELLED:
-            return Text(_SPELLED[cls], _SPELLINGS[_SPELLED[cls]][1](value))
+            return Text(_SPELLED[cls], _SPELLINGS[_SPELLED[cls]].write(value))
         if cls is slice or cls is range:
             bounds = self._each((value.start, value.stop, value.step), where)
             return Items("slice" if cls is slice else "range", bounds)
@@ -154,6 +167,7 @@ class Encoder:
         }
 
     def container(self, value: Any, where: str, origin: object) -> Value:
+        """Encode a list, a dict or their like. `origin` is the object that it was made from."""
         if id(origin) in self._open:
             raise CannotRecord(where, "contains itself")
         self._open.add(id(origin))
@@ -181,7 +195,7 @@ class Encoder:
         for key, item in value.items():
             place = paths.join(where, paths.escape(str(key)))
             pairs.append((self.encode(key, place), self.encode(item, place)))
-        return Pairs(_MAPPING_KINDS[type(value)], pairs, factory and factory.__name__)
+        return Pairs(_MAPPING_KINDS[type(value)], pairs, factory.__name__ if factory else None)
 
     def _array(self, array: NDArray[Any], where: str) -> Value:
         if array.dtype.name in dtypes.NUMERIC:
@@ -243,7 +257,7 @@ class Decoder:
                 return np.frombuffer(bytes.fromhex(value.hex), dtypes.NUMERIC[value.dtype])[0]
             if value.kind == "dtype":
                 return dtypes.NUMERIC[value.text]
-            return _SPELLINGS[value.kind][2](value.text)
+            return _SPELLINGS[value.kind].read(value.text)
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             raise FormatError(f"The manifest has a bad value: {printable(value)}.") from error
 

@@ -36,6 +36,8 @@ def _dtype(name: str) -> np.dtype[Any]:
 
 
 class _Numeric(Mapping[str, np.dtype[Any]]):
+    """NumPy's dtype for each name, with those of `ml_dtypes` imported when they are asked for."""
+
     def __getitem__(self, name: str) -> np.dtype[Any]:
         return _dtype(name)
 
@@ -58,7 +60,7 @@ def string_bytes(array: NDArray[Any]) -> int:
 
 
 def strings(items: list[bytes], shape: tuple[int, ...]) -> NDArray[Any]:
-    """An object array, as NumPy's own byte strings drop trailing zeros."""
+    """A string tensor. It is an object array, as NumPy's own byte strings drop trailing zeros."""
     array = np.empty(len(items), dtype=object)
     array[:] = items
     return array.reshape(shape)

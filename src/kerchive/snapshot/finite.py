@@ -15,7 +15,9 @@ def first_non_finite(snapshot: Snapshot, *, with_optimizers: bool = True) -> str
     and the variables of callbacks do not count.
     """
     state = snapshot.manifest.state
-    left_out = {*state.metrics, *(() if with_optimizers else state.optimizers)}
+    left_out = set(state.metrics)
+    if not with_optimizers:
+        left_out.update(state.optimizers)
     for path, is_trainable in state.variables.items():
         dtype = snapshot.manifest.tensors[path].dtype
         if "float" not in dtype and "complex" not in dtype:

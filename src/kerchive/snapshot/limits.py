@@ -30,6 +30,7 @@ def built_elements(stored_bytes: int) -> int:
 
 
 def _is_too_deep(text: bytes) -> bool:
+    """Whether JSON nests past the limit, by a count of the brackets outside its strings."""
     plain = re.sub(rb"(?s)\\.", b"", text) if b"\\" in text else text
     marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
     depth = quotes = 0
@@ -46,6 +47,7 @@ def _is_too_deep(text: bytes) -> bool:
 
 
 def refuse(name: str, part: str, found: str | None) -> None:
+    """Raise a `LimitError` if an excess was `found` in a `part` of the file `name`."""
     if found is not None:
         raise LimitError(
             f"In {name}, {part} {found}. No real model needs that; do not use the file."
@@ -57,7 +59,7 @@ def excess_of_size(nbytes: int) -> str | None:
 
 
 def excess(text: bytes) -> str | None:
-    """How JSON passes a limit, told without parsing it."""
+    """How JSON passes a limit, in words, or None. It does not parse the JSON."""
     if found := excess_of_size(len(text)):
         return found
     if (count := text.count(b'"nbytes"') + text.count(b'"data_offsets"')) > TENSORS:

@@ -18,10 +18,12 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _Section(msgspec.Struct, omit_defaults=True):
-    pass
+    """A part of the manifest, which stores only the fields that differ from their defaults."""
 
 
 class WriterInfo(_Section):
+    """The software that wrote a file."""
+
     kerchive: str
     framework: Literal["keras2", "keras3"]
     keras: str
@@ -30,6 +32,8 @@ class WriterInfo(_Section):
 
 
 class TensorInfo(_Section):
+    """A tensor's type and size."""
+
     dtype: str
     shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=limits.RANK)]
     nbytes: Count
@@ -53,6 +57,8 @@ class LayerInfo(_Section):
 
 
 class OptimizerInfo(_Section):
+    """An optimizer's class, and which variable each of its slots belongs to."""
+
     cls: str
     # The variables it was built on, in order; None stands for one that the file does not hold.
     variables: list[str | None] | None = None
@@ -98,7 +104,7 @@ class Rollback(msgspec.Struct, frozen=True):
 
 
 class CheckpointInfo(_Section):
-    """What makes a file one of a run's checkpoints."""
+    """What makes a file one of a run's checkpoints. Files, and so the code, call it a `mark`."""
 
     step: Count
     # Seconds since 1970.
@@ -120,6 +126,8 @@ class CheckpointInfo(_Section):
 
 
 class Manifest(_Section):
+    """The contents of a file. `docs/format.md` explains each field."""
+
     format_version: int
     writer: WriterInfo
     root: Literal["model", "optimizer"]

@@ -11,6 +11,8 @@ from kerchive.snapshot import Snapshot, Tensors
 
 
 class _Redirected:
+    """Tensors of which some are read from other paths."""
+
     def __init__(self, tensors: Tensors, moved: Mapping[str, str]) -> None:
         self._tensors = tensors
         self._moved = moved
@@ -20,7 +22,7 @@ class _Redirected:
 
 
 def view(snapshot: Snapshot, rank: int, size: int) -> Snapshot:
-    """A worker that the file does not know gets the chief's state."""
+    """The snapshot with one worker's own state. A worker that the file lacks gets the chief's."""
     manifest = snapshot.manifest
     if rank >= len(manifest.ranks):
         return snapshot

@@ -52,6 +52,8 @@ class Import(Tagged, tag="import"):
 
 
 class Graph(msgspec.Struct, omit_defaults=True):
+    """The wiring of a functional model."""
+
     inputs: Value
     outputs: Value
     # Node records, each after those that feed it.
@@ -122,6 +124,8 @@ Record: TypeAlias = Symbol | Code | Import | Node | Instance | Variable | Part |
 
 
 class Architecture(msgspec.Struct, omit_defaults=True):
+    """The records, and the index of the one that makes the model."""
+
     records: list[Record]
     root: int
     # Objects with state that only stored code reaches, by their path in the stored state.
@@ -141,7 +145,7 @@ def values_of(record: Record, *, compiled: bool = True) -> list[Value]:
         if record.graph is not None:
             nodes = Items("list", [Ref(node) for node in record.graph.nodes])
             found += (nodes, record.graph.inputs, record.graph.outputs)
-        return found + _attached_values(record.attached, compiled)
+        return found + _attached_values(record.attached, compiled=compiled)
     if isinstance(record, Node):
         return [Ref(record.operation), record.args, record.kwargs, record.outputs]
     if isinstance(record, Code):
@@ -150,18 +154,20 @@ def values_of(record: Record, *, compiled: bool = True) -> list[Value]:
     if isinstance(record, Variable):
         return [record.options]
     if isinstance(record, Part):
-        return [Ref(record.owner), *_attached_values(record.attached, compiled)]
+        return [Ref(record.owner), *_attached_values(record.attached, compiled=compiled)]
     return list(record.args) if isinstance(record, Made) else []
 
 
-def _attached_values(attached: Attached | None, compiled: bool) -> list[Value]:
+def _attached_values(attached: Attached | None, *, compiled: bool) -> list[Value]:
     if attached is None:
         return []
-    training: list[Value] = [attached.compile, Fields(attached.compiled_attributes)]
-    return [Fields(attached.attributes), *(training if compiled else ())]
+    if not compiled:
+        return [Fields(attached.attributes)]
+    return [Fields(attached.attributes), attached.compile, Fields(attached.compiled_attributes)]
 
 
 def references(*values: Value) -> list[int]:
+    """The indices of the records that these values name."""
     links = [part for part in descend(*values) if isinstance(part, _LINKS)]
     return [part.id if isinstance(part, Ref) else part.node for part in links]
 

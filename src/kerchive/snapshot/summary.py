@@ -27,7 +27,7 @@ _SHOWN_ELSEWHERE = ("name", "trainable", "layers")
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """The model itself is the one with an empty path."""
+    """One layer of a stored model, or, with an empty path, the model itself."""
 
     path: str
     name: str
@@ -39,7 +39,7 @@ class LayerSummary:
 
 
 def shortened(text: str) -> str:
-    """Texts that differ still do."""
+    """Shorten a text, with a hash at its end so that different texts stay different."""
     if len(text) <= _LONGEST:
         return text
     digest = xxhash.xxh32_hexdigest(text.encode(errors="replace"))
@@ -47,10 +47,13 @@ def shortened(text: str) -> str:
 
 
 def listed(items: Iterable[str]) -> str:
+    """Items in brackets, shortened."""
     return shortened(f"({', '.join(items)})")
 
 
-class _Speller:
+class _Formatter:
+    """Spells values and records as short texts."""
+
     def __init__(self, records: list[Record], layers: Mapping[str, object]) -> None:
         self._records, self._layers = records, layers
         self._spelled: dict[int, str] = {}
@@ -117,6 +120,7 @@ class _Speller:
 
 
 def of(manifest: Manifest) -> list[LayerSummary]:
+    """The model and the layers that a manifest describes."""
     infos = {
         path: info
         for path, info in manifest.state.layers.items()
@@ -124,22 +128,25 @@ def of(manifest: Manifest) -> list[LayerSummary]:
     }
     layers = {path: LayerSummary(path, i.name, i.cls, i.trainable) for path, i in infos.items()}
     records = manifest.architecture.records if manifest.architecture else []
-    speller = _Speller(records, manifest.state.layers)
+    formatter = _Formatter(records, manifest.state.layers)
     instances = [record for record in records if isinstance(record, Instance)]
     # In the graph's order, so that a long chain of operations is not spelled by recursion.
     for index in (n for record in instances if record.graph for n in record.graph.nodes):
-        speller.record(index)
+        formatter.record(index)
         node = records[index]
         if isinstance(node, Node) and node.args is not None:
             place = getattr(records[node.operation], "place", None)
             if place in layers:
                 settings = layers[place].settings
-                settings["inputs"] = shortened(settings.get("inputs", "") + speller.arguments(node))
+                settings["inputs"] = shortened(
+                    settings.get("inputs", "") + formatter.arguments(node)
+                )
     for record in instances:
         if record.place is not None and record.place in layers:
-            layers[record.place].settings.update(speller.settings(record))
+            layers[record.place].settings.update(formatter.settings(record))
     for path, info in infos.items():
-        layers[path].settings.update({"lora": str(info.lora)} if info.lora else {})
+        if info.lora:
+            layers[path].settings["lora"] = str(info.lora)
     others = {*manifest.state.optimizers, *manifest.state.metrics}
     for path in manifest.state.variables:
         lineage = list(paths.lineage(path))
@@ -151,13 +158,15 @@ def of(manifest: Manifest) -> list[LayerSummary]:
 
 
 def changes(before: list[LayerSummary], after: list[LayerSummary]) -> list[str]:
+    """The differences between two models' layers, each in words."""
     old, new = ({layer.path: layer for layer in layers} for layers in (before, after))
     found = [f"{p or 'the model'}: {old[p].cls} removed" for p in old if p not in new]
     found += [f"{p or 'the model'}: {new[p].cls} added" for p in new if p not in old]
     for path, (was, now) in ((path, (old[path], new[path])) for path in old if path in new):
         pairs = {"class": (was.cls, now.cls), "trainable": (str(was.trainable), str(now.trainable))}
-        for key in was.settings | now.settings if was.cls == now.cls else ():
-            pairs[key] = was.settings.get(key, "unset"), now.settings.get(key, "unset")
+        if was.cls == now.cls:
+            for key in was.settings | now.settings:
+                pairs[key] = was.settings.get(key, "unset"), now.settings.get(key, "unset")
         found += (
             f"{path or 'the model'}: {key} was {first}, is {second}"
             for key, (first, second) in pairs.items()

@@ -13,6 +13,8 @@ from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, TensorIn
 
 
 class InMemoryTensors:
+    """The `Tensors` of arrays that are in memory."""
+
     def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
         self._arrays = arrays
 
@@ -29,6 +31,7 @@ def info_of(array: NDArray[Any]) -> TensorInfo:
 def snapshot(
     name: str, writer: WriterInfo, arrays: dict[str, NDArray[Any]], state: State | None = None
 ) -> Snapshot:
+    """A snapshot of these arrays, with no architecture."""
     infos = {path: info_of(array) for path, array in arrays.items()}
     manifest = Manifest(FORMAT_VERSION, writer, "model", infos, state or State())
     return Snapshot(manifest, InMemoryTensors(arrays), name)

@@ -6,10 +6,12 @@ import msgspec
 
 
 class Tagged(msgspec.Struct, tag_field="t", omit_defaults=True):
-    pass
+    """A JSON object whose field "t" says what it is."""
 
 
 class Items(Tagged, tag="items"):
+    """A sequence or a set."""
+
     kind: Literal["list", "tuple", "set", "frozenset", "deque", "slice", "range"]
     items: list["Value"]
     maxlen: int | None = None
@@ -22,6 +24,8 @@ class Fields(Tagged, tag="dict"):
 
 
 class Pairs(Tagged, tag="pairs"):
+    """A mapping that `Fields` cannot hold."""
+
     kind: Literal["dict", "ordered", "counter", "defaultdict"]
     items: list[tuple["Value", "Value"]]
     factory: Literal["list", "dict", "set", "int", "float", "str"] | None = None
@@ -98,7 +102,7 @@ _ATOMS = frozenset({bool, int, float, str, type(None)})
 
 
 def descend(*values: Value) -> list[Tagged]:
-    """Every tagged value in `values`, themselves included. A load calls this for each config."""
+    """Every tagged value in `values`, themselves included. It is tuned, as loads call it often."""
     found: list[Any] = [value for value in values if type(value) not in _ATOMS]
     for current in found:
         if (kind := type(current)) is Fields:
@@ -113,4 +117,5 @@ def descend(*values: Value) -> list[Tagged]:
 
 
 def array_paths(*values: Value) -> list[str]:
+    """The paths of the tensors that these values use."""
     return [part.path for part in descend(*values) if type(part) is Array]

@@ -51,7 +51,7 @@ def _lengths(lists: Any) -> NDArray[np.int64]:
 
 
 def decode(column: Any, name: str) -> NDArray[Any] | Sparse:
-    """The column must have a row."""
+    """A column of at least one row, as an array or as sparse vectors."""
     shape = [len(column)]
     while True:
         if column.null_count:

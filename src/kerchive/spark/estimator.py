@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-import msgspec
 import xxhash
 from pyspark import cloudpickle
 from pyspark.ml import Estimator
@@ -20,8 +19,8 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
 from kerchive import frameworks, stores
-from kerchive.api import save
 from kerchive.api.run import Run
+from kerchive.api.save import save
 from kerchive.display import printable
 from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.formats import registry
@@ -29,12 +28,13 @@ from kerchive.formats.base import NATIVE
 from kerchive.runs import hidden_files
 from kerchive.runs.keep import Keep, require_count
 from kerchive.spark import launching, persistence, schema
+from kerchive.spark.column_mapping import ColumnMapping
 from kerchive.spark.job import Job
 from kerchive.spark.model import KerasModel
-from kerchive.spark.params import Declared
+from kerchive.spark.params import DeclaredParams
 from kerchive.spark.serialized_model import SerializedModel
-from kerchive.spark.wiring import Wiring
 from kerchive.stores import resolve
+from kerchive.stores.upload import BytesPayload, Uploader
 from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.resumed import Resumed
 
@@ -61,14 +61,14 @@ _COUNTS = (
 
 
 class Store:
-    """For scripts written for Horovod. Here a store is its URL."""
+    """Horovod's `Store`, for scripts written for it. Here a store is its URL."""
 
     @staticmethod
     def create(prefix_path: str) -> str:
         return prefix_path
 
 
-class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: ignore[misc]
+class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type: ignore[misc]
     """Trains a copy of a Keras model on a DataFrame, on several workers. See `explainParams()`."""
 
     declared: ClassVar[dict[str, tuple[Any, str]]] = {
@@ -105,7 +105,7 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
     }
 
     def __init__(self, model: Any = None, **params: Any) -> None:
-        Declared.__init__(self, model=model, **params)
+        DeclaredParams.__init__(self, model=model, **params)
 
     def setParams(self, **values: Any) -> Self:
         for name in _REPLACED.keys() & values.keys():
@@ -127,7 +127,7 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         return persistence.StageReader(cls)
 
     def fitMultiple(self, dataset: Any, paramMaps: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-        """Each is a run of its own, or a cross-validation's folds would resume one another."""
+        """Fit each map as a run of its own, or a cross-validation's folds would resume one."""
         maps = [{**params, self.run_id: _new_run_id(self.getRunId())} for params in paramMaps]
         fitted: Iterator[tuple[int, Any]] = super().fitMultiple(dataset, maps)
         return fitted
@@ -171,16 +171,18 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
                 model.compile(**{n: earlier[n] for n in kept if earlier.get(n) is not None} | given)
         return model
 
-    def _selected(self, frame: Any, wiring: Wiring, seed: int) -> tuple[Any, list[str], str | None]:
+    def _selected(
+        self, frame: Any, mapping: ColumnMapping, seed: int
+    ) -> tuple[Any, list[str], str | None]:
         """The columns that training needs, their names, and a name for the validation mark.
 
         Each row's hash and that mark are the last two columns.
         """
         columns, is_transformed = {}, self.getTransformationFn() is not None
-        for name in wiring.features:
-            may_be_text = is_transformed or wiring.takes_text(name)
+        for name in mapping.features:
+            may_be_text = is_transformed or mapping.takes_text(name)
             columns[name] = schema.values(frame, name, "feature_cols", may_be_text=may_be_text)
-        for name in wiring.labels:
+        for name in mapping.labels:
             columns[name] = schema.values(frame, name, "label_cols", may_be_text=is_transformed)
         if (weight := self.getSampleWeightCol()) is not None:
             columns[weight] = schema.scalar(frame, weight, "sample_weight_col")
@@ -205,23 +207,21 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         if any(isinstance(callback, Checkpoint) for callback in self.getCallbacks() or ()):
             raise UsageError("The estimator takes its own checkpoints. Leave the Checkpoint out.")
         model = self._compiled_copy()
-        wiring = Wiring(model, self.columns("feature_cols"), self.columns("label_cols"))
-        if not wiring.labels and (self.getLoss() is not None or self.getSampleWeightCol()):
+        mapping = ColumnMapping(model, self.columns("feature_cols"), self.columns("label_cols"))
+        if not mapping.labels and (self.getLoss() is not None or self.getSampleWeightCol()):
             raise UsageError("Name the columns that the loss compares with, with label_cols=.")
         seed = self.getRandomSeed()
         seed = xxhash.xxh32_intdigest(run_id.encode()) >> 2 if seed is None else seed
-        frame, columns, validation = self._selected(dataset, wiring, seed)
+        frame, columns, validation = self._selected(dataset, mapping, seed)
         workers = launching.workers_for(dataset.sparkSession, self.getNumProc())
-        parcel = SerializedModel.of(model)
-        if workers > 1 and (parcel.framework, parcel.backend) == ("keras3", "tensorflow"):
+        serialized = SerializedModel.of(model)
+        if workers > 1 and (serialized.framework, serialized.backend) == ("keras3", "tensorflow"):
             raise UsageError(
                 "Keras 3 cannot fit on several TensorFlow workers. Use its JAX or PyTorch back "
                 "end, tf_keras, or num_proc=1."
             )
-        folder, options = (
-            f"{self._store(dataset.sparkSession)}/runs/{run_id}",
-            self.getStorageOptions(),
-        )
+        folder = f"{self._store(dataset.sparkSession)}/runs/{run_id}"
+        options = self.getStorageOptions()
         monitor = self.getMonitor()
         keep = Keep(2, 1, monitor=monitor, mode=self.getMode()) if monitor else Keep(2)
         run = {"url": f"{folder}/checkpoints", "keep": keep, "storage_options": options}
@@ -229,40 +229,44 @@ class KerasEstimator(Estimator, Declared, MLReadable, MLWritable):  # type: igno
         hidden_files.write(probe := stores.address(folder, options).child(".kerchive-probe"), None)
         probe.delete()
         job = Job(
-            *(wiring, columns, self.getSampleWeightCol(), validation),
-            *(self.getBatchSize(), self.getValBatchSize() or self.getBatchSize(), self.getEpochs()),
+            mapping,
+            columns,
+            weight=self.getSampleWeightCol(),
+            validation=validation,
+            batch_size=self.getBatchSize(),
+            val_batch_size=self.getValBatchSize() or self.getBatchSize(),
+            epochs=self.getEpochs(),
             train_steps=self.getTrainStepsPerEpoch(),
             validation_steps=self.getValidationStepsPerEpoch(),
             shuffle=bool(self.getShuffle()),
             seed=seed,
             use_gpu=bool(self.getUseGpu()),
             verbose=self.getVerbose(),
-            environment=parcel.environment(self.getBackendEnv()),
+            environment=serialized.environment(self.getBackendEnv()),
             checkpoint=run | {"every_epochs": 1, "every_steps": self.getCheckpointEverySteps()},
             pickled=cloudpickle.dumps(
                 (list(self.getCallbacks() or ()), self.getTransformationFn())
             ),
         )
-        outcome = launching.train(frame, job, parcel, workers)
-        self._tell(outcome["resumed"])
-        _collect(Run(**run, cluster=False), model)
+        outcome = launching.train(frame, job, serialized, workers)
+        self._report_resume(outcome.resumed)
+        _restore_result(Run(**run, cluster=False), model)
         target = f"{folder}/{filename}"
-        has_code = parcel.has_code and registry.for_target(filename).name == NATIVE
-        save.save(model, target, code=has_code, storage_options=options, cluster=False)
-        _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome["history"])
+        has_code = serialized.has_code and registry.for_target(filename).name == NATIVE
+        save(model, target, code=has_code, storage_options=options, cluster=False)
+        _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome.history)
         return KerasModel(
             model,
             feature_cols=self.columns("feature_cols"),
             label_cols=self.columns("label_cols"),
-            array_cols=[name for name in wiring.labels if schema.is_array(dataset, name)],
-            history=outcome["history"],
+            array_cols=[name for name in mapping.labels if schema.is_array(dataset, name)],
+            history=outcome.history,
             run_id=run_id,
         )
 
-    def _tell(self, found: dict[str, Any] | None) -> None:
-        if found is None:
+    def _report_resume(self, resumed: Resumed | None) -> None:
+        if resumed is None:
             return
-        resumed = msgspec.convert(found, Resumed)
         if resumed.finished or not resumed.exact or resumed.passed_over:
             damaged = "".join(
                 f" {printable(name)} was passed over." for name in resumed.passed_over
@@ -276,8 +280,8 @@ def _new_run_id(stem: str | None) -> str:
     return f"{stem or 'keras'}_{int(time.time())}_{os.urandom(4).hex()}"
 
 
-def _collect(run: Run, model: Any) -> None:
-    """Restored and not loaded, so that no code from the store runs on the driver."""
+def _restore_result(run: Run, model: Any) -> None:
+    """Restore the best or the last checkpoint. A load would run code from the store."""
     best = run.best() if run.keep and run.keep.best else None
     if run.restore(model, best.step if best else None) is None:
         raise UsageError(
@@ -290,7 +294,4 @@ def _write_log(file: stores.Address, history: dict[str, list[Any]]) -> None:
     rows = csv.writer(text := io.StringIO())
     rows.writerow(["epoch", *history])
     rows.writerows([n, *row] for n, row in enumerate(itertools.zip_longest(*history.values())))
-    with file.publish(
-        len(content := text.getvalue().encode()), overwrite=True, durable=True
-    ) as sink:
-        sink.write(content)
+    Uploader(overwrite=True, quiet=True).send(BytesPayload(text.getvalue().encode()), file)

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.errors import UsageError
+from kerchive.spark.column_mapping import ColumnMapping
 from kerchive.spark.spill import Spill
-from kerchive.spark.wiring import Wiring
 from kerchive.training.keras_base import LazyKerasBase
 
 
 class Feed(LazyKerasBase):
-    """Every worker takes the same number of rows in an epoch, whatever number it has.
+    """One worker's batches. All workers take the same number of rows in an epoch.
 
     Its rows come round in passes, and an epoch goes on where the last one stopped, so none is left
     out for good.
@@ -24,7 +24,7 @@ class Feed(LazyKerasBase):
     def __init__(
         self,
         spill: Spill,
-        wiring: Wiring,
+        mapping: ColumnMapping,
         *,
         rows: int,
         batch_size: int,
@@ -34,7 +34,7 @@ class Feed(LazyKerasBase):
         transform: Callable[[Any], Any] | None,
     ) -> None:
         super().__init__()
-        self._spill, self._wiring = spill, wiring
+        self._spill, self._mapping = spill, mapping
         self._rows, self._batch_size = rows, batch_size
         self._seed, self._goes_on = seed, goes_on
         self._weight, self._transform = weight, transform
@@ -45,7 +45,8 @@ class Feed(LazyKerasBase):
         return -(-self._rows // self._batch_size)
 
     def on_epoch_end(self) -> None:
-        self._epoch += self._goes_on
+        if self._goes_on:
+            self._epoch += 1
 
     def get_state(self) -> int:
         return self._epoch
@@ -70,9 +71,9 @@ class Feed(LazyKerasBase):
         columns = self._spill.take(rows)
         if self._transform is not None:
             columns = _transformed(self._transform, columns, len(rows))
-        batch = [self._wiring.x(columns)]
-        if self._wiring.labels:
-            batch.append(self._wiring.y(columns))
+        batch = [self._mapping.x(columns)]
+        if self._mapping.labels:
+            batch.append(self._mapping.y(columns))
         if self._weight is not None:
             batch.append(columns[self._weight].astype("float32"))
         return tuple(batch)

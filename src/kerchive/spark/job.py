@@ -5,18 +5,25 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from kerchive import errors
 from kerchive.errors import KerchiveError
-from kerchive.spark.wiring import Wiring
+from kerchive.spark.column_mapping import ColumnMapping
+from kerchive.spark.spill import Spill
+from kerchive.training.resumed import Resumed
 
 _MARK = "kerchive-failure:"
 
 
 @dataclass(frozen=True)
 class Job:
-    wiring: Wiring
+    """The settings of one `fit`, the same for every worker."""
+
+    mapping: ColumnMapping
     # The DataFrame's names for the columns that arrive, in their order.
     columns: list[str]
     weight: str | None
@@ -36,6 +43,44 @@ class Job:
     checkpoint: Mapping[str, Any] = field(repr=False)
     # The callbacks and the transformation. Only the process that trains may import Keras for them.
     pickled: bytes = field(repr=False)
+
+
+class Peer(msgspec.Struct):
+    """What one barrier task tells the others before training."""
+
+    host: str
+    port: int
+    # The numbers of its training rows and of its validation rows.
+    rows: list[int]
+    # The sum of its rows' hashes.
+    hashes: int
+
+
+class Assignment(NamedTuple):
+    """What a task gives to the child process that trains."""
+
+    job: Job
+    serialized: Any
+    spills: tuple[Spill, Spill]
+    peers: list[Peer]
+    rank: int
+    outcome_file: Path
+
+
+class TrainingOutcome(msgspec.Struct):
+    """What that process gives back."""
+
+    history: dict[str, list[float | None]] = {}
+    resumed: Resumed | None = None
+    failure: str | None = None
+
+    def to_json(self) -> str:
+        # Not msgspec's JSON, which has no NaN.
+        return json.dumps(msgspec.to_builtins(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return msgspec.convert(json.loads(text), cls)
 
 
 def encode_failure(error: BaseException, text: str) -> str:

@@ -1,7 +1,6 @@
-"""Deal a DataFrame's rows out evenly, and run the barrier stage until it has trained."""
+"""Spread a DataFrame's rows evenly over the workers, and run the barrier stage that trains."""
 
 import functools
-import json
 import re
 import time
 from typing import Any
@@ -11,7 +10,7 @@ from pyspark.sql import functions
 from kerchive.display import printable
 from kerchive.errors import ClusterError, UsageError
 from kerchive.spark import task
-from kerchive.spark.job import Job, decode_failure
+from kerchive.spark.job import Job, TrainingOutcome, decode_failure
 from kerchive.spark.serialized_model import SerializedModel
 
 _TRIES = 4
@@ -23,11 +22,11 @@ def is_local(session: Any) -> bool:
 
 
 def workers_for(session: Any, num_proc: int | None) -> int:
-    """Spark itself would try for ten minutes before it says that there are too few slots."""
+    """The number of workers. Spark would take ten minutes to say that it has too few slots."""
     context = session.sparkContext
     inner = context._jsc.sc()
     has_executors = not re.fullmatch(r"local(\[.*\])?", context.master)
-    deadline = time.monotonic() + _EXECUTOR_WAIT_SECONDS * has_executors
+    deadline = time.monotonic() + (_EXECUTOR_WAIT_SECONDS if has_executors else 0)
     while True:
         slots = inner.maxNumConcurrentTasks(inner.resourceProfileManager().defaultResourceProfile())
         if slots >= (num_proc or 1):
@@ -40,8 +39,8 @@ def workers_for(session: Any, num_proc: int | None) -> int:
         time.sleep(0.5)
 
 
-def dealt(frame: Any, workers: int) -> Any:
-    """Like cards, and in the same way each time. The last column marks validation rows."""
+def distribute(frame: Any, workers: int) -> Any:
+    """Partition the rows round-robin, the same each time. The last column marks validation rows."""
     # For each partition, a key that Spark's hash sends there.
     numbers = frame.sparkSession.range(50 * workers, numPartitions=1)
     keys = dict(numbers.select(functions.pmod(functions.hash("id"), workers), "id").collect())
@@ -55,10 +54,10 @@ def dealt(frame: Any, workers: int) -> Any:
     return spread.sortWithinPartitions("number").drop("number")
 
 
-def train(frame: Any, job: Job, parcel: SerializedModel, workers: int) -> dict[str, Any]:
-    """The chief's outcome. Spark never retries a last stage that is a barrier, so we do."""
-    shipped = frame.sparkSession.sparkContext.broadcast(parcel)
-    rows, work = dealt(frame, workers), functools.partial(task.run, job, shipped)
+def train(frame: Any, job: Job, serialized: SerializedModel, workers: int) -> TrainingOutcome:
+    """Train, and return the chief's outcome. We retry, as Spark never does a last barrier stage."""
+    shipped = frame.sparkSession.sparkContext.broadcast(serialized)
+    rows, work = distribute(frame, workers), functools.partial(task.run, job, shipped)
     try:
         for tries_left in reversed(range(_TRIES)):
             try:
@@ -78,5 +77,4 @@ def train(frame: Any, job: Job, parcel: SerializedModel, workers: int) -> dict[s
                     ) from error
     finally:
         shipped.destroy()
-    outcome: dict[str, Any] = json.loads(min(found).outcome)
-    return outcome
+    return TrainingOutcome.from_json(min(found).outcome)

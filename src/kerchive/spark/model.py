@@ -7,22 +7,22 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import functions
 
-from kerchive.api import load
+from kerchive.api.load import load
 from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.reports import Saved
 from kerchive.runs.keep import require_count
 from kerchive.spark import arrays, persistence, schema
-from kerchive.spark.params import Declared
+from kerchive.spark.column_mapping import ColumnMapping
+from kerchive.spark.params import DeclaredParams
 from kerchive.spark.predicting import Predictor
 from kerchive.spark.serialized_model import SerializedModel
-from kerchive.spark.wiring import Wiring
 from kerchive.stores import resolve
 
 _OUTPUTS = "kerchive outputs"
 
 
-class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
+class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore[misc]
     """Adds a Keras model's predictions to a DataFrame. See `explainParams()`."""
 
     declared: ClassVar[dict[str, tuple[Any, str]]] = {
@@ -46,7 +46,7 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
     }
 
     def __init__(self, model: Any = None, **params: Any) -> None:
-        Declared.__init__(self, model=model, **params)
+        DeclaredParams.__init__(self, model=model, **params)
         # The source that was last loaded, and its model.
         self._loaded: tuple[Any, Any] | None = None
 
@@ -57,7 +57,7 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
         if self._loaded is None or self._loaded[0] != source:
             consent = {"trusted": self.getTrusted() or (), "run_code": self.getRunCode()}
             options = {n: self.getOrDefault(n) for n in ("custom_objects", "storage_options")}
-            self._loaded = source, load.load(source, **consent, **options, cluster=False)
+            self._loaded = source, load(source, **consent, **options, cluster=False)
         return self._loaded[1]
 
     def getOutputCols(self) -> list[str]:
@@ -65,39 +65,39 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
         return self.columns("output_cols") or named
 
     def write(self) -> Any:
-        return persistence.StageWriter(self, {"model": self._parcel(), "custom_objects": None})
+        return persistence.StageWriter(self, {"model": self._serialized(), "custom_objects": None})
 
     @classmethod
     def read(cls) -> Any:
         return persistence.StageReader(cls)
 
-    def _parcel(self) -> SerializedModel:
+    def _serialized(self) -> SerializedModel:
         if self.getModel() is None:
             raise UsageError("Give the KerasModel a Keras model or a URL, with model=.")
         return SerializedModel.of(self.getModel())
 
-    def _sizes(self, features: Any, wiring: Wiring, labels: list[str]) -> list[int | None]:
+    def _sizes(self, features: Any, mapping: ColumnMapping, labels: list[str]) -> list[int | None]:
         """The numbers in each output. A subclassed model tells only by predicting."""
-        if (slots := wiring.output_slots(labels)) is not None:
-            return [slot.size for slot in slots]
+        if (specs := mapping.output_specs(labels)) is not None:
+            return [spec.size for spec in specs]
         if not len(first := features.limit(1).toArrow()):
             return [None] * max(1, len(self.getOutputCols()))
-        parts = zip(wiring.features, first.columns, strict=True)
+        parts = zip(mapping.features, first.columns, strict=True)
         row = {n: arrays.rows(arrays.decode(c.combine_chunks(), n), 0, 1) for n, c in parts}
-        predictions = self.getModel().predict_on_batch(wiring.x(row))
-        return [output.size for output in wiring.flat(predictions, labels)]
+        predictions = self.getModel().predict_on_batch(mapping.x(row))
+        return [output.size for output in mapping.flat(predictions, labels)]
 
     def _transform(self, dataset: Any) -> Any:
         require_count("batch_size", self.getBatchSize())
-        labels, parcel = self.columns("label_cols"), self._parcel()
-        wiring = Wiring(self.getModel(), self.columns("feature_cols"), labels)
+        labels, serialized = self.columns("label_cols"), self._serialized()
+        mapping = ColumnMapping(self.getModel(), self.columns("feature_cols"), labels)
         features = [
-            schema.values(dataset, name, "feature_cols", may_be_text=wiring.takes_text(name)).alias(
-                f"_{number}"
-            )
-            for number, name in enumerate(wiring.features)
+            schema.values(
+                dataset, name, "feature_cols", may_be_text=mapping.takes_text(name)
+            ).alias(f"_{number}")
+            for number, name in enumerate(mapping.features)
         ]
-        sizes = self._sizes(dataset.select(*features), wiring, labels)
+        sizes = self._sizes(dataset.select(*features), mapping, labels)
         names = self.getOutputCols() or ["prediction"]
         if len(names) != len(sizes):
             raise UsageError(f"The model has {len(sizes)} outputs. Give as many output_cols.")
@@ -109,10 +109,13 @@ class KerasModel(Model, Declared, MLReadable, MLWritable):  # type: ignore[misc]
         is_array = [label in self.columns("array_cols") for label in labels] or [False] * len(sizes)
         is_scalar = [size == 1 and not array for size, array in zip(sizes, is_array, strict=True)]
         predictor = Predictor(
-            parcel.key,
-            dataset.sparkSession.sparkContext.broadcast(parcel),
-            parcel.environment(self.getBackendEnv()),
-            *(wiring, labels, is_scalar, self.getBatchSize()),
+            serialized.key,
+            dataset.sparkSession.sparkContext.broadcast(serialized),
+            serialized.environment(self.getBackendEnv()),
+            mapping,
+            labels,
+            is_scalar,
+            self.getBatchSize(),
         )
         found = dataset.withColumn(_OUTPUTS, predictor.as_function()(functions.struct(*features)))
         for number, name in enumerate(names):

@@ -20,7 +20,9 @@ def _setter(name: str) -> Callable[[Any, Any], Any]:
     return lambda self, value: self.setParams(**{name: value})
 
 
-class Declared(Params):  # type: ignore[misc]
+class DeclaredParams(Params):  # type: ignore[misc]
+    """Makes a Spark `Param`, a getter and a setter for each entry of `declared`."""
+
     # For each parameter: its default, and what it is for.
     declared: ClassVar[dict[str, tuple[Any, str]]] = {}
     # Other spellings of a parameter's name.

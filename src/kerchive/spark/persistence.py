@@ -30,6 +30,8 @@ def _import_name(cls: type) -> str:
 
 
 class StageWriter(MLWriter):  # type: ignore[misc]
+    """Saves a stage. `replaced` has the values to store in place of some parameters' own."""
+
     def __init__(self, stage: Any, replaced: dict[str, Any]) -> None:
         super().__init__()
         self._stage = stage
@@ -52,6 +54,8 @@ class StageWriter(MLWriter):  # type: ignore[misc]
 
 
 class StageReader(MLReader):  # type: ignore[misc]
+    """Loads a stage that `StageWriter` saved."""
+
     def __init__(self, cls: type) -> None:
         super().__init__()
         self._cls = cls
@@ -68,8 +72,8 @@ class StageReader(MLReader):  # type: ignore[misc]
                 raise stored.damaged(name, "rows of its table are missing or repeated")
             blob += content
         values = stored.decode(blob, name)
-        if (parcel := values.get("model")) is not None:
-            values["model"] = parcel.open(on_driver=True)
+        if (serialized := values.get("model")) is not None:
+            values["model"] = serialized.open(on_driver=True)
         stage = self._cls()
         stage._resetUid(metadata["uid"])
         return stage.setParams(**metadata["paramMap"] | values)

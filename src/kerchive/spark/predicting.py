@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pyspark.sql import functions, types
 
 from kerchive.spark import arrays
-from kerchive.spark.wiring import Wiring
+from kerchive.spark.column_mapping import ColumnMapping
 
 _BATCH_NUMBERS = 1 << 20
 _MOST_ROWS = 8192
@@ -23,11 +23,13 @@ _models: dict[str, Any] = {}
 
 @dataclass(frozen=True)
 class Predictor:
+    """The function that Spark runs on each batch. A worker loads its model once."""
+
     key: str
-    # A broadcast Parcel.
+    # A broadcast SerializedModel.
     shipped: Any
     environment: dict[str, str]
-    wiring: Wiring
+    mapping: ColumnMapping
     labels: list[str]
     is_scalar: list[bool]
     batch_size: int | None
@@ -41,7 +43,7 @@ class Predictor:
         return _models[self.key]
 
     def _outputs(self, rows: Any) -> list[NDArray[Any]]:
-        model, names = self._model(), self.wiring.features
+        model, names = self._model(), self.mapping.features
         columns = {n: arrays.decode(part, n) for n, part in zip(names, rows.flatten(), strict=True)}
         width = sum(map(arrays.row_size, columns.values())) or 1
         size = self.batch_size or min(_MOST_ROWS, 2 ** (_BATCH_NUMBERS // width).bit_length())
@@ -53,7 +55,7 @@ class Predictor:
             batch = {n: arrays.rows(part, start, start + count) for n, part in columns.items()}
             if len(padded) > count:
                 batch = {name: part[padded] for name, part in batch.items()}
-            outputs = self.wiring.flat(model.predict_on_batch(self.wiring.x(batch)), self.labels)
+            outputs = self.mapping.flat(model.predict_on_batch(self.mapping.x(batch)), self.labels)
             found.append([part[:count].reshape(count, -1) for part in outputs])
         return [np.concatenate(parts, dtype=np.float64) for parts in zip(*found, strict=True)]
 

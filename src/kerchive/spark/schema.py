@@ -11,7 +11,7 @@ from kerchive.errors import UsageError
 
 
 def quoted(name: str) -> Any:
-    """A dot in a name is a character like any other."""
+    """The column of this very name, in which a dot is a character like any other."""
     return functions.col("`" + name.replace("`", "``") + "`")
 
 
@@ -32,6 +32,7 @@ def _wrong_type(name: str, kind: Any, parameter: str, wanted: str) -> UsageError
 
 
 def scalar(frame: Any, name: str, parameter: str) -> Any:
+    """A column of single numbers, as doubles."""
     kind = type_of(frame, name, parameter)
     if not isinstance(kind, types.NumericType | types.BooleanType):
         raise _wrong_type(name, kind, parameter, "numbers or booleans")
@@ -39,6 +40,7 @@ def scalar(frame: Any, name: str, parameter: str) -> Any:
 
 
 def values(frame: Any, name: str, parameter: str, *, may_be_text: bool) -> Any:
+    """A column of features or labels."""
     kind = inner = type_of(frame, name, parameter)
     if isinstance(kind, VectorUDT | OldVectorUDT):
         return functions.unwrap_udt(quoted(name))

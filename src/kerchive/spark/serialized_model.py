@@ -11,12 +11,16 @@ import xxhash
 from pyspark import cloudpickle
 
 from kerchive import frameworks
-from kerchive.api import load, open, save
+from kerchive.api.load import load
+from kerchive.api.open import open as open_archive
+from kerchive.api.save import save
 from kerchive.errors import UnsavableError
 
 
 @dataclass(frozen=True)
 class SerializedModel:
+    """A model as the bytes of a kerchive file, and what it takes to load them."""
+
     content: bytes = field(repr=False)
     framework: str
     backend: str
@@ -29,12 +33,12 @@ class SerializedModel:
     def of(cls, model: Any) -> "SerializedModel":
         fw, file, pickled = frameworks.of(model), io.BytesIO(), None
         try:
-            save.save(model, file, code=True, cluster=False)
+            save(model, file, code=True, cluster=False)
             has_code = True
         except UnsavableError:
-            save.save(model, file, cluster=False)
+            save(model, file, cluster=False)
             has_code = False
-        with open.open(file) as archive:
+        with open_archive(file) as archive:
             needs = archive.needs_trust
         if not has_code:
             names = (
@@ -60,10 +64,10 @@ class SerializedModel:
         )
 
     def open(self, *, on_driver: bool = False, compile: bool = True) -> Any:
-        return load.load(
+        return load(
             io.BytesIO(self.content),
             custom_objects=self.pickled and cloudpickle.loads(self.pickled),
-            trusted=self.modules + ["__main__"] * on_driver,
+            trusted=[*self.modules, "__main__"] if on_driver else self.modules,
             run_code=True,
             compile=compile,
             cluster=False,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kerchive.spark.arrays import Sparse, ragged_error
 
 
-class _Growing:
+class _DiskArray:
     """An array in a file."""
 
     def __init__(self, path: Path, like: NDArray[Any]) -> None:
@@ -36,12 +36,12 @@ class _Growing:
         return found
 
 
-class _Ragged:
+class _RaggedArrays:
     """Rows of different lengths, in parallel arrays."""
 
     def __init__(self, path: Path, *likes: NDArray[Any]) -> None:
-        self._parts = [_Growing(path.with_suffix(f".{n}"), like) for n, like in enumerate(likes)]
-        self._starts = _Growing(path, zero := np.zeros(1, np.int64))
+        self._parts = [_DiskArray(path.with_suffix(f".{n}"), like) for n, like in enumerate(likes)]
+        self._starts = _DiskArray(path, zero := np.zeros(1, np.int64))
         self._starts.append(zero)
 
     def append(self, counts: NDArray[Any], *parts: NDArray[Any]) -> None:
@@ -57,18 +57,20 @@ class _Ragged:
 
 
 class _Column:
+    """One column's rows on disk: dense, sparse or text."""
+
     def __init__(self, path: Path, name: str, first: NDArray[Any] | Sparse) -> None:
         self._name = name
         self._shape = _shape_of(first)
         self._is_text = self._is_sparse = False
         self._stored: Any
         if isinstance(first, Sparse):
-            self._is_sparse, self._stored = True, _Ragged(path, first.indices, first.values)
+            self._is_sparse, self._stored = True, _RaggedArrays(path, first.indices, first.values)
         elif first.dtype == object:
-            self._is_text, self._stored = True, _Ragged(path, np.empty(0, np.uint8))
+            self._is_text, self._stored = True, _RaggedArrays(path, np.empty(0, np.uint8))
             self._decodes = isinstance(first[0], str)
         else:
-            self._stored = _Growing(path, first)
+            self._stored = _DiskArray(path, first)
 
     def append(self, part: Any) -> None:
         if _shape_of(part) != self._shape:
@@ -97,6 +99,8 @@ def _shape_of(part: NDArray[Any] | Sparse) -> tuple[int, ...]:
 
 
 class Spill:
+    """A worker's training rows, or its validation rows, on disk."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
         self._folder = folder

@@ -38,6 +38,8 @@ class _ReleasedModel:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Finds our classes under the names that earlier releases pickled them by."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == _RELEASED_CLASS:
             return _ReleasedModel
@@ -46,14 +48,14 @@ class _Unpickler(pickle.Unpickler):
 
 def encode(values: dict[str, Any]) -> bytes:
     """The bytes that hold `values`, whose "model", if it has one, is a SerializedModel."""
-    if (parcel := values.get("model")) is not None:
+    if (serialized := values.get("model")) is not None:
         model = StoredModel(
             version=_VERSION,
-            content=parcel.content,
-            framework=parcel.framework,
-            backend=parcel.backend,
-            modules=parcel.modules,
-            pickled=parcel.pickled,
+            content=serialized.content,
+            framework=serialized.framework,
+            backend=serialized.backend,
+            modules=serialized.modules,
+            pickled=serialized.pickled,
         )
         values = values | {"model": msgspec.structs.asdict(model)}
     blob: bytes = cloudpickle.dumps(values)
@@ -75,11 +77,11 @@ def decode(blob: bytes | bytearray, name: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise damaged(name, "its parameters are not a dict")
     if values.get("model") is not None:
-        values["model"] = _parcel(values["model"], name)
+        values["model"] = _serialized(values["model"], name)
     return values
 
 
-def _parcel(data: Any, name: str) -> SerializedModel:
+def _serialized(data: Any, name: str) -> SerializedModel:
     if isinstance(data, _ReleasedModel):
         data = vars(data) | {"version": 1}
     version = data.get("version") if isinstance(data, dict) else None

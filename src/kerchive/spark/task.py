@@ -1,9 +1,8 @@
-"""One barrier task: spill its rows, meet the others, and train in a child process.
+"""One barrier task: write its rows to disk, find the other tasks, and train in a child process.
 
 Spark uses its Python workers again, and a framework can join a cluster once in a process.
 """
 
-import json
 import os
 import pickle
 import socket
@@ -14,17 +13,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from pyspark import BarrierTaskContext
 
 from kerchive.errors import KerchiveError, UsageError
 from kerchive.spark import arrays
-from kerchive.spark.job import Job, encode_failure
+from kerchive.spark.job import Assignment, Job, Peer, TrainingOutcome, encode_failure
 from kerchive.spark.spill import Spill
 
 
-def run(job: Job, parcel: Any, batches: Iterator[Any]) -> Iterator[Any]:
+def run(job: Job, serialized: Any, batches: Iterator[Any]) -> Iterator[Any]:
     context = BarrierTaskContext.get()
     local = (os.environ.get("SPARK_LOCAL_DIRS") or "").partition(",")[0]
     with tempfile.TemporaryDirectory(
@@ -32,13 +32,13 @@ def run(job: Job, parcel: Any, batches: Iterator[Any]) -> Iterator[Any]:
     ) as at:
         spills = Spill(Path(at, "training")), Spill(Path(at, "validation"))
         try:
-            peers = _meet(context, job, spills, _spill(job, batches, spills))
+            peers = _find_peers(context, job, spills, _spill(job, batches, spills))
         except KerchiveError as error:
             raise RuntimeError(encode_failure(error, str(error))) from None
         rank = context.partitionId()
-        work = job, parcel.value, spills, peers, rank, Path(at, "outcome.json")
-        outcome = _train(work, job.environment | _devices(context, job, peers), work[-1])
-    yield pa.RecordBatch.from_pydict({"rank": [rank], "outcome": [json.dumps(outcome)]})
+        work = Assignment(job, serialized.value, spills, peers, rank, Path(at, "outcome.json"))
+        outcome = _train(work, job.environment | _devices(context, job, peers))
+    yield pa.RecordBatch.from_pydict({"rank": [rank], "outcome": [outcome.to_json()]})
 
 
 def _spill(job: Job, batches: Iterator[Any], spills: tuple[Spill, Spill]) -> int:
@@ -55,16 +55,14 @@ def _spill(job: Job, batches: Iterator[Any], spills: tuple[Spill, Spill]) -> int
     return hashes
 
 
-def _meet(context: Any, job: Job, spills: tuple[Spill, Spill], hashes: int) -> list[dict[str, Any]]:
+def _find_peers(context: Any, job: Job, spills: tuple[Spill, Spill], hashes: int) -> list[Peer]:
     host = context.getTaskInfos()[context.partitionId()].address.rpartition(":")[0]
     with socket.create_server((host, 0)) as reserved:
-        own = {"host": host, "port": reserved.getsockname()[1], "rows": [s.rows for s in spills]}
-        peers = [
-            json.loads(message)
-            for message in context.allGather(json.dumps(own | {"hashes": hashes}))
-        ]
-    for side, kind in enumerate(("training", "validation")[: 1 + bool(job.validation)]):
-        counts = [peer["rows"][side] for peer in peers]
+        own = Peer(host, reserved.getsockname()[1], [spill.rows for spill in spills], hashes)
+        messages = context.allGather(msgspec.json.encode(own).decode())
+    peers = [msgspec.json.decode(message, type=Peer) for message in messages]
+    for side, kind in enumerate(("training", "validation") if job.validation else ("training",)):
+        counts = [peer.rows[side] for peer in peers]
         if not all(counts):
             raise UsageError(
                 f"There are {sum(counts)} {kind} rows, which leaves none for one of {len(peers)} "
@@ -73,7 +71,8 @@ def _meet(context: Any, job: Job, spills: tuple[Spill, Spill], hashes: int) -> l
     return peers
 
 
-def _devices(context: Any, job: Job, peers: list[dict[str, Any]]) -> dict[str, str]:
+def _devices(context: Any, job: Job, peers: list[Peer]) -> dict[str, str]:
+    """The environment variables that give this task one GPU, or none."""
     if not job.use_gpu:
         return {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -82,12 +81,12 @@ def _devices(context: Any, job: Job, peers: list[dict[str, Any]]) -> dict[str, s
     if "gpu" in context.resources():
         return {"CUDA_VISIBLE_DEVICES": context.resources()["gpu"].addresses[0]}
     rank = context.partitionId()
-    on_host = sum(peer["host"] == peers[rank]["host"] for peer in peers[:rank])
+    on_host = sum(peer.host == peers[rank].host for peer in peers[:rank])
     devices = visible.split(",") if visible else [str(on_host)]
     return {"CUDA_VISIBLE_DEVICES": devices[on_host % len(devices)]}
 
 
-def _train(work: tuple[Any, ...], environment: dict[str, str], outcome_file: Path) -> Any:
+def _train(work: Assignment, environment: dict[str, str]) -> TrainingOutcome:
     path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-c", "from kerchive.spark.trainer import main; main()"]
     # The work goes through a pipe, as it holds credentials. The child ends when the pipe does.
@@ -101,7 +100,9 @@ def _train(work: tuple[Any, ...], environment: dict[str, str], outcome_file: Pat
             status = child.wait()
         finally:
             child.kill()
-    outcome = json.loads(outcome_file.read_text()) if outcome_file.exists() else {}
-    if "history" not in outcome:
-        raise RuntimeError(outcome.get("failure", f"The training process ended with {status}."))
+    if not work.outcome_file.exists():
+        raise RuntimeError(f"The training process ended with {status}.")
+    outcome = TrainingOutcome.from_json(work.outcome_file.read_text())
+    if outcome.failure is not None:
+        raise RuntimeError(outcome.failure)
     return outcome

@@ -1,7 +1,5 @@
 """The child process of a barrier task, which joins the others and runs `fit`."""
 
-import dataclasses
-import json
 import os
 import pickle
 import re
@@ -17,9 +15,7 @@ from kerchive.api.run import as_number
 from kerchive.errors import ClusterError, KerchiveError, StoreError
 from kerchive.frameworks.bootstrap import join
 from kerchive.spark.feeding import Feed
-from kerchive.spark.job import Job, encode_failure
-from kerchive.spark.serialized_model import SerializedModel
-from kerchive.spark.spill import Spill
+from kerchive.spark.job import Assignment, TrainingOutcome, encode_failure
 from kerchive.training.checkpoint import Checkpoint
 
 # How each framework says that another worker has gone.
@@ -33,17 +29,17 @@ _DEFERENCE_SECONDS = 5
 
 
 def main() -> None:
-    *work, outcome_file = pickle.load(sys.stdin.buffer)
+    work: Assignment = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        outcome = _train(*work)
+        outcome = _train(work)
     except Exception as error:
         traceback.print_exc()
-        outcome = {"failure": _failure(error)}
-    outcome_file.write_text(json.dumps(outcome))
+        outcome = TrainingOutcome(failure=_failure(error))
+    work.outcome_file.write_text(outcome.to_json())
     sys.stdout.flush()
     sys.stderr.flush()
-    # The frameworks' own farewells wait for workers that may be gone.
+    # The frameworks' own exit handlers wait for workers that may be gone.
     os._exit(0)
 
 
@@ -56,29 +52,25 @@ def _failure(error: Exception) -> str:
     if isinstance(error, KerchiveError) and not isinstance(error, ClusterError | StoreError):
         return encode_failure(error, str(error))
     if isinstance(error, KerchiveError) or _PEER_LOST.search(repr(error)):
-        time.sleep(_DEFERENCE_SECONDS * (not isinstance(error, StoreError)))
+        if not isinstance(error, StoreError):
+            time.sleep(_DEFERENCE_SECONDS)
         return f"{type(error).__name__}: {error}"
     return encode_failure(error, f"Training failed on a worker.\n{traceback.format_exc()}")
 
 
-def _train(
-    job: Job,
-    parcel: SerializedModel,
-    spills: tuple[Spill, Spill],
-    peers: list[dict[str, Any]],
-    rank: int,
-) -> dict[str, Any]:
-    addresses = [f"{peer['host']}:{peer['port']}" for peer in peers]
-    joined = join(parcel.framework, parcel.backend, addresses, rank, job.seed)
+def _train(work: Assignment) -> TrainingOutcome:
+    job, serialized, peers, rank = work.job, work.serialized, work.peers, work.rank
+    addresses = [f"{peer.host}:{peer.port}" for peer in peers]
+    joined = join(serialized.framework, serialized.backend, addresses, rank, job.seed)
     with joined.scope():
-        model = parcel.open()
+        model = serialized.open()
         callbacks, transform = cloudpickle.loads(job.pickled)
 
     def feed(side: int, batch_size: int, steps: int | None) -> dict[str, Any]:
         source = Feed(
-            spills[side],
-            job.wiring,
-            rows=steps * batch_size if steps else max(peer["rows"][side] for peer in peers),
+            work.spills[side],
+            job.mapping,
+            rows=steps * batch_size if steps else max(peer.rows[side] for peer in peers),
             batch_size=batch_size,
             seed=[job.seed, rank] if job.shuffle and side == 0 else None,
             goes_on=side == 0,
@@ -97,8 +89,10 @@ def _train(
     training = feed(0, job.batch_size, job.train_steps)
     validation = feed(1, job.val_batch_size, job.validation_steps) if job.validation else {}
     # A resume compares this, and so notices other rows, however they are ordered or dealt out.
-    rows = {"hash of the rows": f"{sum(peer['hashes'] for peer in peers) % 2**64:016x}"}
-    checkpoint = Checkpoint(**job.checkpoint, metadata=rows, code=parcel.has_code, verbose=False)
+    rows = {"hash of the rows": f"{sum(peer.hashes for peer in peers) % 2**64:016x}"}
+    checkpoint = Checkpoint(
+        **job.checkpoint, metadata=rows, code=serialized.has_code, verbose=False
+    )
     calls = joined.keras.callbacks
     # Under a strategy, the last two need every worker, and see to it that only one writes.
     writers = (calls.CSVLogger, calls.TensorBoard, calls.ModelCheckpoint)
@@ -116,8 +110,5 @@ def _train(
             checkpoint,
         ],
     )
-    resumed = checkpoint.resumed
-    return {
-        "history": {name: list(map(as_number, found)) for name, found in history.history.items()},
-        "resumed": resumed and dataclasses.asdict(resumed),
-    }
+    numbers = {name: list(map(as_number, found)) for name, found in history.history.items()}
+    return TrainingOutcome(numbers, checkpoint.resumed)

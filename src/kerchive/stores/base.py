@@ -11,7 +11,7 @@ from kerchive.errors import ChangedError, ExistsError, StoreError
 
 @dataclass(frozen=True)
 class ReadPolicy:
-    """How a store likes to be read."""
+    """The sizes and the number of requests that read a store fastest."""
 
     # Two ranges this close are cheaper to read as one.
     gap_bytes: int
@@ -20,6 +20,8 @@ class ReadPolicy:
 
 
 class Writer(Protocol):
+    """Takes a file's bytes, in order."""
+
     def write(self, data: memoryview | bytes, /) -> object:
         """Append all of `data`."""
 
@@ -43,6 +45,8 @@ class Reader(Protocol):
 
 
 class Location(Protocol):
+    """One file on a store, which may not exist yet. `name` is what errors call it."""
+
     name: str
 
     def publish(
@@ -67,6 +71,7 @@ class Address(Location, Protocol):
 
 
 def scatter(data: memoryview | bytes, buffers: Sequence[memoryview]) -> int:
+    """Copy `data` into the buffers in turn, and return how many bytes were copied."""
     source, filled = memoryview(data), 0
     for buffer in buffers:
         piece = source[filled : filled + len(buffer)]
@@ -80,7 +85,7 @@ def exists_error(name: str) -> ExistsError:
 
 
 def folder_error(name: str) -> StoreError:
-    """Its `errno` tells it from a failure of the store."""
+    """The error for a folder given as a file. Its `errno` tells it from a failure of the store."""
     error = StoreError(f"{name} is a folder. Give the path of a file.")
     error.errno = errno.EISDIR
     return error

@@ -31,13 +31,13 @@ _fallocate = _from_libc("fallocate", _INT, _INT, _OFFSET, _OFFSET)
 
 
 def start_write_back(descriptor: int, offset: int, count: int) -> None:
-    """Let the disk work while we copy. fsync reports any failure."""
+    """Have the disk start on a range while we copy the next. fsync reports any failure."""
     if _sync_file_range is not None:
         _sync_file_range(descriptor, offset, count, _SYNC_FILE_RANGE_WRITE)
 
 
 def reserve(descriptor: int, size: int) -> None:
-    """Without this, ext4 allocates the whole file inside the rename that replaces another."""
+    """Allocate a file's blocks now, or ext4 does so inside the rename that replaces another."""
     if _fallocate is None or size < LARGE_BYTES:
         return
     failed = _fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, 0, size)

@@ -10,6 +10,7 @@ import stat
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO, Self
 
 from kerchive.display import printable
 from kerchive.errors import NotFoundError, StoreError
@@ -23,6 +24,8 @@ _CANNOT_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EBUSY, errno.E
 
 
 class _FileWriter:
+    """Writes to a file, and has the disk keep up if the file must be durable."""
+
     def __init__(self, file: io.BufferedWriter, durable: bool) -> None:
         self._file = file
         self._durable = durable
@@ -37,7 +40,11 @@ class _FileWriter:
 
 
 class FileReader:
-    read_policy = ReadPolicy(16 << 10, 32 << 20, min(8, os.cpu_count() or 1))
+    """The `Reader` of a file on a disk."""
+
+    read_policy = ReadPolicy(
+        gap_bytes=16 << 10, request_bytes=32 << 20, requests_at_once=min(8, os.cpu_count() or 1)
+    )
 
     def __init__(self, file: io.FileIO, name: str) -> None:
         self._file = file
@@ -45,6 +52,12 @@ class FileReader:
         self._seek_lock = threading.Lock()
         self._status = os.fstat(file.fileno())
         self.size = self._status.st_size
+
+    @classmethod
+    def of_temporary(cls, file: IO[bytes], name: str) -> Self:
+        """A reader of what was written to a temporary file, which may then be closed."""
+        file.flush()
+        return cls(io.FileIO(os.dup(file.fileno())), name)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         rest, position = collections.deque(buffers), offset
@@ -69,7 +82,7 @@ class FileReader:
             return self._file.readinto(buffers[0])
 
     def check_unchanged(self) -> None:
-        """A rename leaves us the old file, but a copy onto it does not."""
+        """Notice a copy onto the file. A rename does no harm, as we keep the old file."""
         now = os.fstat(self._file.fileno())
         if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
             raise changed_error(self._name)
@@ -79,6 +92,8 @@ class FileReader:
 
 
 class LocalFile:
+    """The `Address` of a path. A save writes a temporary file beside it, and renames that."""
+
     def __init__(self, path: str) -> None:
         self.name = printable(path, 400)
         self._names_a_folder = path.endswith((os.sep, "/"))
@@ -143,7 +158,7 @@ class LocalFile:
                     sync_if_supported(file.fileno())
                 # Network file systems report a failed write as late as this.
                 file.close()
-                self._commit(staged, overwrite, durable)
+                self._commit(staged, overwrite=overwrite, durable=durable)
                 committed = True
             if durable:
                 for entry in (self._path, *new_folders):
@@ -161,6 +176,7 @@ class LocalFile:
             raise failure from error
 
     def _existing(self, overwrite: bool) -> os.stat_result | None:
+        """The status of the file that a save would replace, or None. Raises if it may not."""
         if self._names_a_folder:
             raise StoreError(f"{self.name} names a folder. Add a file name to it.")
         try:
@@ -178,7 +194,7 @@ class LocalFile:
         if not stat.S_ISREG(status.st_mode):
             raise StoreError(f"{self.name} is a device, pipe or socket. Give the path of a file.")
 
-    def _commit(self, staged: Path, overwrite: bool, durable: bool) -> None:
+    def _commit(self, staged: Path, *, overwrite: bool, durable: bool) -> None:
         if not overwrite:
             try:
                 with _if_supported():
@@ -194,10 +210,10 @@ class LocalFile:
         except OSError as error:
             if error.errno not in _CANNOT_RENAME:
                 raise
-            self._copy_into_place(staged, overwrite, durable)
+            self._copy_into_place(staged, overwrite=overwrite, durable=durable)
 
-    def _copy_into_place(self, staged: Path, overwrite: bool, durable: bool) -> None:
-        """A kill leaves part of a file here, so the old one is kept beside it until the end."""
+    def _copy_into_place(self, staged: Path, *, overwrite: bool, durable: bool) -> None:
+        """Commit without a rename. A kill leaves part of a file, so the old one is kept too."""
         folder, name = self._path.parent, self._path.name
         earlier = [folder / found for found in remote_temp.earlier(name, os.listdir(folder))]
         kept = folder / remote_temp.aside_name(name) if overwrite and self._path.exists() else None

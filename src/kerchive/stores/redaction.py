@@ -26,8 +26,8 @@ def public_name(url: str) -> str:
     return printable(_QUERY.sub("", name), 400)
 
 
-class Scrubber:
-    """Cleans what a driver says, which may quote the options or the URL that it was given."""
+class Redactor:
+    """Removes secrets from a driver's message, which may quote its options or its URL."""
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         cloud = {name: v for name, v in os.environ.items() if name.startswith(_CLOUD_VARIABLES)}

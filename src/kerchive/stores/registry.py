@@ -12,7 +12,7 @@ from kerchive.stores.drivers import hadoop
 from kerchive.stores.drivers.base import Driver
 from kerchive.stores.drivers.command import CommandDriver, CommandStore
 from kerchive.stores.remote import Connection, RemoteFile, described
-from kerchive.stores.timeouts import DEADLINE_OPTION, DEADLINE_SECONDS, Calls
+from kerchive.stores.timeouts import DEADLINE_OPTION, DEADLINE_SECONDS, TimedCalls
 
 # For each scheme: our driver and its extra, which have one name, and the package that it needs.
 _DRIVERS = {
@@ -50,22 +50,23 @@ def is_registered(scheme: str) -> bool:
 
 
 def remote(url: urls.Url, options: dict[str, Any]) -> RemoteFile:
-    name, scrub = redaction.public_name(url.text), redaction.Scrubber(url.text, options)
+    """The file at a URL, on the driver that serves it."""
+    name, redact = redaction.public_name(url.text), redaction.Redactor(url.text, options)
     deadline = options.pop(DEADLINE_OPTION, DEADLINE_SECONDS)
     if not isinstance(deadline, int | float) or not 0 < deadline < 1e9:
         raise UsageError(f"{DEADLINE_OPTION} takes a positive number of seconds.")
     try:
-        driver, path = _connect(url, options, calls := Calls(deadline))
+        driver, path = _connect(url, options, calls := TimedCalls(deadline))
     except KerchiveError:
         raise
     except Exception as error:
-        cause = scrub(described(error))
+        cause = redact(described(error))
         raise StoreError(f"Could not reach {name}: {cause}. Check storage_options.") from None
     connection = Connection(driver, lambda: _connect(url, options, calls)[0])
-    return RemoteFile(connection, path, name, scrub)
+    return RemoteFile(connection, path, name, redact)
 
 
-def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driver, str]:
+def _connect(url: urls.Url, options: dict[str, Any], calls: TimedCalls) -> tuple[Driver, str]:
     if store := _command_store(url):
         if options:
             raise UsageError(f"A store run by a command takes no option but {DEADLINE_OPTION}.")
@@ -85,7 +86,7 @@ def _connect(url: urls.Url, options: dict[str, Any], calls: Calls) -> tuple[Driv
 
 
 def _driver_for(url: urls.Url) -> tuple[str, str]:
-    """Our own drivers would bypass a file system that a user has put in the stock one's place."""
+    """The driver's name and its package. A file system that a user has registered comes first."""
     from fsspec.registry import known_implementations, registry
 
     if url.is_chained or url.scheme not in _DRIVERS:
@@ -100,6 +101,7 @@ def _driver_for(url: urls.Url) -> tuple[str, str]:
 
 
 def _command_store(url: urls.Url) -> CommandStore | None:
+    """The tool that serves a URL, if one was registered or no driver is installed."""
     import fsspec
 
     if url.scheme in _registered:

@@ -23,7 +23,7 @@ _OLD_OR_NEW = "It holds what it held before, or else the whole new file."
 
 
 def described(error: Exception) -> str:
-    """The name of a driver's own error type is often all that it says."""
+    """A driver's error in words, with its type, which is often all that it says."""
     kind = type(error)
     is_plain = kind in (OSError, PermissionError) or kind.__module__.startswith("kerchive.")
     text = str(error) if is_plain and str(error) else f"{kind.__name__}: {error}"
@@ -44,13 +44,15 @@ class Connection:
 
 
 class RemoteFile:
+    """The `Address` of a URL."""
+
     def __init__(
-        self, connection: Connection, path: str, name: str, scrub: Callable[[str], str]
+        self, connection: Connection, path: str, name: str, redact: Callable[[str], str]
     ) -> None:
         self.name = name
         self._connection = connection
         self._path = path
-        self._scrub = scrub
+        self._redact = redact
 
     @property
     def driver(self) -> Driver:
@@ -58,7 +60,9 @@ class RemoteFile:
 
     def child(self, name: str) -> "RemoteFile":
         shown = join(self.name, public_name(name))
-        return RemoteFile(self._connection, self.driver.child(self._path, name), shown, self._scrub)
+        return RemoteFile(
+            self._connection, self.driver.child(self._path, name), shown, self._redact
+        )
 
     def open(self) -> Reader:
         with self.explaining("read"):
@@ -81,6 +85,7 @@ class RemoteFile:
         return _RangeReader(self, found.pinned or path, found) if isinstance(found, Stat) else found
 
     def _set_aside(self) -> list[str]:
+        """The paths of this file's old versions that a save has moved aside, oldest first."""
         folder, name = split(self._path)
         return [join(folder, n) for n in remote_temp.earlier(name, self.driver.entries(folder))]
 
@@ -112,7 +117,7 @@ class RemoteFile:
 
     @contextlib.contextmanager
     def explaining(self, verb: str, outcome: str = "") -> Iterator[None]:
-        """The driver's error is not chained, as it may hold a signed URL or a key."""
+        """Turn a driver's error into ours. It is not chained, as it may hold a key."""
         try:
             yield
         except KerchiveError:
@@ -122,7 +127,7 @@ class RemoteFile:
                 raise exists_error(self.name) from None
             if isinstance(error, IsADirectoryError):
                 raise folder_error(self.name) from None
-            said = self._scrub(described(error))
+            said = self._redact(described(error))
             if isinstance(error, NoBucket):
                 reason = f"{error}. Create it, or correct the URL"
             elif isinstance(error, PermissionError):
@@ -135,6 +140,8 @@ class RemoteFile:
 
 
 class _ExplainingWriter:
+    """A driver's writer, with its errors turned into ours."""
+
     def __init__(self, file: RemoteFile, sink: Writer) -> None:
         self._file = file
         self._sink = sink
@@ -145,6 +152,8 @@ class _ExplainingWriter:
 
 
 class _RangeReader:
+    """The `Reader` of a remote file, with one request for each range."""
+
     read_policy = ReadPolicy(gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6)
 
     def __init__(self, file: RemoteFile, path: str, stat: Stat) -> None:

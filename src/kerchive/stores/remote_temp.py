@@ -26,11 +26,13 @@ def _process_table() -> str:
 
 
 def unfinished_name() -> str:
+    """A name for a file that is being written, which says by whom and since when."""
     writer = f"{_process_table()}-{os.getpid()}"
     return f".{writer}-{int(time.time())}-{os.urandom(8).hex()}.kerchive-part"
 
 
 def is_abandoned(name: str) -> bool:
+    """Whether a name is that of an unfinished file whose writer has died, or is a day old."""
     if (found := _UNFINISHED.fullmatch(name)) is None:
         return False
     if found[1] == _process_table() and sys.platform != "win32":
@@ -44,6 +46,7 @@ def is_abandoned(name: str) -> bool:
 
 
 def aside_name(name: str) -> str:
+    """A name for the old version of a file while its successor is moved into place."""
     return f"{name}.{time.time_ns():020d}.kerchive-previous"
 
 

@@ -22,13 +22,15 @@ _CHUNK_BYTES = 4 << 20
 
 
 def declared_size(head: bytes | bytearray) -> int | None:
-    """HDF5 superblocks from version 2 on give the size of their file."""
+    """The size of an HDF5 file by its first bytes. Superblocks give it from version 2 on."""
     if len(head) < HEAD_BYTES or not head.startswith(HDF5_SIGNATURE) or head[8] < 2:
         return None
     return max(HEAD_BYTES, int.from_bytes(head[28:36], "little"))
 
 
 class Stream:
+    """The `Location` of a file object that the user has open."""
+
     def __init__(self, file: Any) -> None:
         self._file = file
         label = getattr(file, "name", None)
@@ -51,7 +53,7 @@ class Stream:
             return self._spool()
 
     def _spool(self) -> Reader:
-        """Take one file and no more, as the other end may keep the pipe open."""
+        """Copy one file off a pipe, and no more, as the other end may keep the pipe open."""
         with tempfile.TemporaryFile() as spool:
             spool.write(head := _read(self._file, HEAD_BYTES))
             size = declared_size(head)
@@ -59,8 +61,7 @@ class Stream:
                 wanted = _CHUNK_BYTES if size is None else min(_CHUNK_BYTES, size - spool.tell())
                 if not spool.write(_read(self._file, wanted)):
                     break
-            spool.flush()
-            return FileReader(io.FileIO(os.dup(spool.fileno())), self.name)
+            return FileReader.of_temporary(spool, self.name)
 
     @contextlib.contextmanager
     def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
@@ -107,7 +108,7 @@ class Stream:
 
     @contextlib.contextmanager
     def _replacing(self) -> Iterator[Writer]:
-        """What is there is not touched until the new file is complete."""
+        """Write over what the file holds, but only once the new content is complete."""
         with tempfile.TemporaryFile() as spool:
             yield _StreamWriter(spool)
             spool.seek(0)
@@ -146,6 +147,8 @@ def _flush(file: Any) -> None:
 
 
 class _StreamWriter:
+    """Writes all that it is given to a file object, which may take less or not block."""
+
     def __init__(self, file: Any) -> None:
         self._file = file
         # Other writers may want real bytes, or keep what they are given.
@@ -171,6 +174,8 @@ class _StreamWriter:
 
 
 class _SeekingReader:
+    """The `Reader` of a seekable file object, in which an archive may start anywhere."""
+
     read_policy = ReadPolicy(gap_bytes=64 << 10, request_bytes=16 << 20, requests_at_once=1)
 
     def __init__(self, file: Any, name: str) -> None:

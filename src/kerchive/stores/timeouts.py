@@ -18,6 +18,8 @@ _log = logging.getLogger(__name__)
 
 
 class NoAnswer(Exception):
+    """A call has passed its deadline."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__(
             f"no answer in {seconds:g} s (if it is only slow, raise {DEADLINE_OPTION} in "
@@ -25,8 +27,8 @@ class NoAnswer(Exception):
         )
 
 
-class Calls:
-    """Drivers may wait for ever on a peer that has stopped, so they run on other threads."""
+class TimedCalls:
+    """Runs a driver's calls on other threads, so that a peer that has stopped cannot hang us."""
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
@@ -61,7 +63,7 @@ class Calls:
     def tidy(self, action: Callable[[], object]) -> None:
         """Clear up after a failure. The store may be gone, so this neither fails nor waits long."""
         with contextlib.suppress(Exception):
-            Calls(min(self.deadline, 10)).run(action)
+            TimedCalls(min(self.deadline, 10)).run(action)
 
 
 def retried(

@@ -23,6 +23,8 @@ _ENCODED = re.compile(r"(?:[\w/.~:@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 @dataclass(frozen=True, repr=False)
 class Url:
+    """A URL's parts. It has no repr, as it may hold credentials."""
+
     text: str
     scheme: str
     authority: str
@@ -32,7 +34,7 @@ class Url:
 
 
 def parse(text: str, *, from_path_object: bool = False) -> Url | None:
-    """None for a plain path."""
+    """The URL in `text`, or None for a plain path."""
     short, collapsed = _SHORT.match(text), _COLLAPSED.match(text)
     if collapsed and (from_path_object or not short):
         raise UsageError(
@@ -48,6 +50,7 @@ def parse(text: str, *, from_path_object: bool = False) -> Url | None:
 
 
 def file_path(url: Url) -> str:
+    """The local path that a file:// URL names."""
     if url.authority not in ("", "localhost", ".", "..", "~"):
         raise UsageError(
             f"A file URL with the host {printable(url.authority.rpartition('@')[2])} is not on "
@@ -69,6 +72,7 @@ def _existing_depth(path: str) -> int:
 
 
 def dbfs_path(url: Url) -> str:
+    """The local path of a dbfs:/ URL, on a Databricks cluster."""
     path = "/" + (url.authority + url.path).lstrip("/")
     if path.startswith("/Volumes/") and os.path.isdir("/Volumes") and sys.platform == "linux":
         return path

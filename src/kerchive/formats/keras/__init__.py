@@ -1,1 +1,1 @@
-"""Files that Keras 1, 2 and 3 wrote, turned into our own forms by rewriting data alone."""
+"""The files that Keras 1, 2 and 3 write, read by rewriting data alone."""

@@ -24,7 +24,7 @@ def _text(value: Any) -> str:
 
 
 def _attribute(group: Any, name: str) -> list[str] | None:
-    """Keras splits what does not fit into an attribute over numbered ones."""
+    """The texts of an attribute, or None. Keras splits a long one over numbered attributes."""
     chunks = itertools.takewhile(
         group.attrs.__contains__, (f"{name}{n}" for n in itertools.count())
     )
@@ -35,7 +35,9 @@ def _attribute(group: Any, name: str) -> list[str] | None:
     return [_text(item) for v in found if not isinstance(v, h5py.Empty) for item in np.ravel(v)]
 
 
-class _Reader:
+class _CheckedReader:
+    """Reads groups and datasets, and refuses those that Keras never writes."""
+
     def __init__(self, name: str, file: Any) -> None:
         self._name = name
         self._tensors, self._room = 0, limits.unpacked_bytes(file.id.get_filesize())
@@ -117,13 +119,15 @@ class _Reader:
 
 
 def read_tree(stream: IO[bytes], name: str, into: WeightTree) -> None:
+    """Add the weights in a `.weights.h5` file to a tree."""
     with h5py.File(stream, "r") as file:
-        _Reader(name, file).tree(file, into, set())
+        _CheckedReader(name, file).tree(file, into, set())
 
 
 def read(stream: IO[bytes], name: str) -> KerasContent:
+    """The content of any HDF5 file that Keras writes."""
     with h5py.File(stream, "r") as file:
-        reader, stored = _Reader(name, file), KerasContent(name)
+        reader, stored = _CheckedReader(name, file), KerasContent(name)
         weights = reader.member(file, "model_weights") if "model_weights" in file else file
         for group in (weights, file):
             stored.keras = "".join(_attribute(group, "keras_version") or stored.keras)
@@ -137,8 +141,10 @@ def read(stream: IO[bytes], name: str) -> KerasContent:
             stored.groups = {n: reader.listed(reader.member(weights, n)) for n in layers}
             if "top_level_model_weights" in weights:
                 stored.own = reader.listed(reader.member(weights, "top_level_model_weights"))
-        numbered = [key for key in file if re.fullmatch(r"optimizer[-_]\d{1,6}", key)]
-        for key in ["optimizer"] * ("optimizer_weights" in file) + sorted(numbered, key=_number):
+        keys = sorted((k for k in file if re.fullmatch(r"optimizer[-_]\d{1,6}", k)), key=_number)
+        if "optimizer_weights" in file:
+            keys.insert(0, "optimizer")
+        for key in keys:
             group = file if key == "optimizer" else reader.member(file, key)
             if "optimizer_weights" in group:
                 group = reader.member(group, "optimizer_weights")

@@ -29,7 +29,7 @@ _GATES = {"LSTM": (0, 2, 1, 3), "GRU": (0, 1, 2)}
 
 @dataclass(frozen=True)
 class TargetVariable:
-    """A live variable."""
+    """A live variable that is to be filled."""
 
     path: str
     # Keras's name for it, with those of its layers.
@@ -53,19 +53,20 @@ class TargetVariable:
 class WeightSource:
     """How a variable, or its slot in an optimizer, is made from some of the stored arrays."""
 
-    slot: TargetVariable
+    target: TargetVariable
     indices: tuple[int, ...]
     convert: Callable[[Arrays], NDArray[Any]] = lambda arrays: arrays[0]
 
 
 def role_of(name: str) -> str:
+    """What a weight is to its layer, such as "kernel", by its name."""
     role = re.sub(r"(_\d+)?(:\d+)?$", "", name.rpartition("/")[2], count=1)
     return "kernel" if role == "depthwise_kernel" else role
 
 
-def _agree(slot: TargetVariable, weight: NamedArray) -> bool:
+def _agree(target: TargetVariable, weight: NamedArray) -> bool:
     role = role_of(weight.name)
-    return role == slot.role or role not in _ROLES or slot.role not in _ROLES
+    return role == target.role or role not in _ROLES or target.role not in _ROLES
 
 
 def _gate_by_gate(
@@ -75,19 +76,23 @@ def _gate_by_gate(
 
 
 def _recurrent(
-    slots: Sequence[TargetVariable], weights: Sequence[NamedArray], at: int
+    targets: Sequence[TargetVariable], weights: Sequence[NamedArray], at: int
 ) -> list[WeightSource]:
     """A cell's three variables, if they are stored by Keras 1's gates or as cuDNN has them."""
-    kind = next((k for k in _GATES if k in slots[0].owner), None)
-    if kind is None or [slot.role for slot in slots] != ["kernel", "recurrent_kernel", "bias"]:
+    kind = next((k for k in _GATES if k in targets[0].owner), None)
+    if kind is None or [target.role for target in targets] != [
+        "kernel",
+        "recurrent_kernel",
+        "bias",
+    ]:
         return []
-    gates, width = _GATES[kind], slots[0].shape[-1] or 0
+    gates, width = _GATES[kind], targets[0].shape[-1] or 0
     shapes = [weight.array.shape for weight in weights[at : at + 3 * len(gates)]]
     if len(shapes) == 3 * len(gates) and shapes[0][-1:] == (width // len(gates),):
         joined = functools.partial(np.concatenate, axis=-1)
         return [
             WeightSource(s, tuple(at + n + 3 * g for g in gates), joined)
-            for n, s in enumerate(slots)
+            for n, s in enumerate(targets)
         ]
     if shapes[2:3] != [(2 * width,)]:
         return []
@@ -97,33 +102,39 @@ def _recurrent(
         (lambda a: a[0].reshape(2, -1)) if kind == "GRU" else (lambda a: a[0].reshape(2, -1).sum(0))
     )
     return [
-        WeightSource(slots[0], (at,), each(lambda k: k.T.reshape(k.shape, order="F"), len(gates))),
-        WeightSource(slots[1], (at + 1,), each(np.transpose, len(gates))),
-        WeightSource(slots[2], (at + 2,), bias),
+        WeightSource(
+            targets[0], (at,), each(lambda k: k.T.reshape(k.shape, order="F"), len(gates))
+        ),
+        WeightSource(targets[1], (at + 1,), each(np.transpose, len(gates))),
+        WeightSource(targets[2], (at + 2,), bias),
     ]
 
 
 def _convolution(
-    slot: TargetVariable, stored: KerasContent, convert: Any, arrays: Arrays
+    target: TargetVariable, stored: KerasContent, convert: Any, arrays: Arrays
 ) -> NDArray[Any]:
+    """A kernel of Keras 1's or Theano's, in today's layout."""
     kernel: NDArray[Any] = convert(arrays)
     if stored.version < (2,):
-        if slot.owner == "Conv1D" and kernel.ndim == 4:
-            is_by_filter = kernel.shape[:2] != (slot.shape[0], 1)
+        if target.owner == "Conv1D" and kernel.ndim == 4:
+            is_by_filter = kernel.shape[:2] != (target.shape[0], 1)
             kernel = (kernel.transpose(2, 3, 1, 0) if is_by_filter else kernel)[:, 0]
-        elif slot.is_channels_first:
+        elif target.is_channels_first:
             kernel = np.moveaxis(kernel, (0, 1), (-1, -2))
-        if slot.owner == "Conv2DTranspose" and kernel.ndim == 4:
+        if target.owner == "Conv2DTranspose" and kernel.ndim == 4:
             kernel = kernel.swapaxes(-1, -2)
     # Theano convolves, where the others correlate.
     return np.flip(kernel, tuple(range(kernel.ndim - 2))) if stored.is_theano else kernel
 
 
-def _in_turn(slots: Sequence[TargetVariable], weights: Sequence[NamedArray]) -> list[WeightSource]:
+def _in_turn(
+    targets: Sequence[TargetVariable], weights: Sequence[NamedArray]
+) -> list[WeightSource]:
+    """Pair variables with arrays in their order."""
     sources: list[WeightSource] = []
     at = 0
-    while len(sources) < len(slots) and at < len(weights):
-        rest = slots[len(sources) :]
+    while len(sources) < len(targets) and at < len(weights):
+        rest = targets[len(sources) :]
         found = _recurrent(rest[:3], weights, at) or [WeightSource(rest[0], (at,))]
         sources += found
         at += sum(len(source.indices) for source in found)
@@ -137,44 +148,48 @@ def _natural(name: str) -> list[tuple[str, int]]:
     return [(part[1].replace("_", ""), int(part[2] or 0)) for part in found if part]
 
 
-def _by_name(slots: Sequence[TargetVariable], weights: Sequence[NamedArray]) -> list[WeightSource]:
-    """Made-up names count up in the order in which the layers were made."""
+def _by_name(
+    targets: Sequence[TargetVariable], weights: Sequence[NamedArray]
+) -> list[WeightSource]:
+    """Pair variables with arrays by name. Made-up names count up as the layers were made."""
     kinds: list[dict[Any, list[tuple[Any, int]]]] = []
-    for names in ([slot.name for slot in slots], [weight.name for weight in weights]):
+    for names in ([target.name for target in targets], [weight.name for weight in weights]):
         kinds.append(collections.defaultdict(list))
         for index, name in enumerate(names):
             layers = _natural(name)
             kinds[-1][(layers and layers[0][0]) or "", role_of(name)].append((layers, index))
     live, stored = kinds
     counts = [{kind: len({repr(n) for n, _ in found}) for kind, found in k.items()} for k in kinds]
-    if counts[0] != counts[1] or not sum(counts[0].values()) == len(slots) == len(weights):
+    if counts[0] != counts[1] or not sum(counts[0].values()) == len(targets) == len(weights):
         return []
     pairs = (pair for k in live for pair in zip(sorted(live[k]), sorted(stored[k]), strict=True))
-    return [WeightSource(slots[ours], (theirs,)) for (_, ours), (_, theirs) in pairs]
+    return [WeightSource(targets[ours], (theirs,)) for (_, ours), (_, theirs) in pairs]
 
 
 def _candidates(
-    slots: Sequence[TargetVariable], weights: Sequence[NamedArray], *, is_frozen_alike: bool
+    targets: Sequence[TargetVariable], weights: Sequence[NamedArray], *, is_frozen_alike: bool
 ) -> Iterator[list[WeightSource]]:
-    as_frozen = _in_turn(sorted(slots, key=lambda slot: not slot.is_trainable), weights)
-    by_name = _by_name(slots, weights)
+    """The pairings to try, the likeliest first."""
+    as_frozen = _in_turn(sorted(targets, key=lambda target: not target.is_trainable), weights)
+    by_name = _by_name(targets, weights)
     is_named_alike = all(
-        _natural(source.slot.name)[:1] == _natural(weights[source.indices[0]].name)[:1]
+        _natural(source.target.name)[:1] == _natural(weights[source.indices[0]].name)[:1]
         for source in by_name
     )
     yield from (
         (as_frozen, by_name) if is_frozen_alike and not is_named_alike else (by_name, as_frozen)
     )
-    yield _in_turn(sorted(slots, key=lambda slot: not slot.could_train), weights)
-    yield _in_turn(slots, weights)
+    yield _in_turn(sorted(targets, key=lambda target: not target.could_train), weights)
+    yield _in_turn(targets, weights)
 
 
 def made(source: WeightSource, arrays: Arrays) -> NDArray[Any]:
+    """A variable's value, from the stored arrays."""
     return source.convert([arrays[index] for index in source.indices])
 
 
 def sources(
-    slots: Sequence[TargetVariable],
+    targets: Sequence[TargetVariable],
     weights: Sequence[NamedArray],
     stored: KerasContent,
     *,
@@ -185,24 +200,26 @@ def sources(
     is_rewritten = stored.version < (2,) or stored.is_theano
 
     def adapted(source: WeightSource) -> WeightSource:
-        slot = source.slot
-        if not (is_rewritten and slot.owner.startswith("Conv") and slot.role.endswith("kernel")):
+        target = source.target
+        if not (
+            is_rewritten and target.owner.startswith("Conv") and target.role.endswith("kernel")
+        ):
             return source
         return WeightSource(
-            slot, source.indices, functools.partial(_convolution, slot, stored, source.convert)
+            target, source.indices, functools.partial(_convolution, target, stored, source.convert)
         )
 
     def fits(source: WeightSource) -> bool:
         try:
-            return made(source, arrays).shape == source.slot.shape
+            return made(source, arrays).shape == source.target.shape
         except ValueError:
             return False
 
     best: tuple[tuple[int, int], list[WeightSource]] = (-1, 0), []
-    for found in _candidates(slots, weights, is_frozen_alike=is_frozen_alike):
-        found = [adapted(s) for s in found if _agree(s.slot, weights[s.indices[0]])]
+    for found in _candidates(targets, weights, is_frozen_alike=is_frozen_alike):
+        found = [adapted(s) for s in found if _agree(s.target, weights[s.indices[0]])]
         if (score := (sum(map(fits, found)), len(found))) > best[0]:
             best = score, found
-        if score[0] == len(slots):
+        if score[0] == len(targets):
             break
-    return [s if fits(s) else WeightSource(s.slot, s.indices[:1]) for s in best[1]]
+    return [s if fits(s) else WeightSource(s.target, s.indices[:1]) for s in best[1]]

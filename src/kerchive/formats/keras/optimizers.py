@@ -33,7 +33,9 @@ _AVERAGES = "model_variables_moving_average"
 
 
 @dataclass(frozen=True)
-class Split:
+class OptimizerArrays:
+    """An optimizer's stored arrays, sorted by what they are."""
+
     iterations: NDArray[Any] | None
     # Other single numbers, such as Nadam's running product.
     numbers: list[NDArray[Any]]
@@ -46,16 +48,19 @@ def is_known(cls: str) -> bool:
 
 
 def slot_names(cls: str, config: Mapping[str, Any]) -> dict[str, str]:
+    """Today's name and the old name of each slot that an optimizer with this config has."""
     found = {key.partition(":"): old for key, old in _SLOTS[cls].items()}
     return {name: old for (name, _, needs), old in found.items() if not needs or config.get(needs)}
 
 
 def class_in(weights: Sequence[NamedArray]) -> str | None:
+    """The optimizer's class, if the names of its weights give it."""
     parts = {re.sub(r"_\d+$", "", p) for weight in weights[:3] for p in weight.name.split("/")[:2]}
     return next((cls for cls in _SLOTS if cls in parts), None)
 
 
 def is_of_new_kind(weights: Sequence[NamedArray]) -> bool:
+    """Whether these are the weights of an optimizer of Keras 2.11 or later."""
     return bool(weights) and bool(re.search(r"(^|/)iteration(_\d+)?(:0)?$", weights[0].name))
 
 
@@ -66,11 +71,13 @@ def split(
     count: int | None,
     *,
     is_new: bool,
-) -> Split | None:
-    """None if they are not those of `count` variables. Without a count, any will do."""
-    names = [_AVERAGES] * bool(is_new and config.get("use_ema")) + [*slot_names(cls, config)]
+) -> OptimizerArrays | None:
+    """Sort the arrays. None if they are not those of `count` variables, where that is given."""
+    names = list(slot_names(cls, config))
+    if is_new and config.get("use_ema"):
+        names.insert(0, _AVERAGES)
     leading = next((index for index, array in enumerate(arrays) if array.ndim), len(arrays))
-    leading = min(leading, 1 + (cls == "Nadam"))
+    leading = min(leading, 2 if cls == "Nadam" else 1)
     if cls == "Nadam" and is_new and len(arrays) > 1 and config.get("use_ema"):
         return None
     first, rest = arrays[:leading], arrays[leading:]
@@ -83,7 +90,8 @@ def split(
         and all(array.size == 1 for array in rest[len(rest) // 3 * 2 :])
         and len(rest) != 2 * (count or 0)
     )
-    names += [""] * has_unused
+    if has_unused:
+        names.append("")
     size = len(rest) // len(names) if names else 0
     if size * len(names) != len(rest) or (rest and count not in (None, size)):
         return None
@@ -94,6 +102,6 @@ def split(
         block = [array for name in together for array in slots[name]]
         slots |= {name: block[n :: len(together)] for n, name in enumerate(together)}
     iterations = np.asarray(first[0]).astype(np.int64) if first else None
-    return Split(
+    return OptimizerArrays(
         iterations, first[1:], {name: found for name, found in slots.items() if name and found}
     )

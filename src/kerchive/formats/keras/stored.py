@@ -1,4 +1,4 @@
-"""What an old file holds, as plain data."""
+"""What one of Keras's files holds, as plain data."""
 
 import re
 from collections.abc import Iterator
@@ -29,6 +29,7 @@ class WeightTree:
     children: dict[str, "WeightTree"] = field(default_factory=dict)
 
     def at(self, path: str) -> "WeightTree":
+        """The subtree at a path, which is made if it is missing."""
         # Some releases wrote the system's own separator.
         found = self
         for name in filter(None, re.split(r"[/\\]", path)):
@@ -46,6 +47,8 @@ class WeightTree:
 
 @dataclass
 class KerasContent:
+    """A file's config, its training config, and its weights in the layout that it has."""
+
     # What errors call the file.
     name: str
     # Whether the format's own checksums were there, and matched.
@@ -63,7 +66,7 @@ class KerasContent:
 
     @property
     def version(self) -> tuple[int, ...]:
-        """Only the oldest classic files, and the weights of the newest, have none."""
+        """The Keras that wrote it. The oldest files, and the newest weights, do not say."""
         numbers = tuple(map(int, re.findall(r"\d{1,6}", self.keras)[:3]))
         if numbers or self.groups is not None:
             return numbers or (1,)
@@ -93,6 +96,7 @@ class KerasContent:
         return not any(name.endswith(":0") or name.startswith("param_") for name in names)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
+        """All arrays, under paths like those that kerchive would give them."""
         found = dict(self.tree.arrays() if self.tree else ())
         groups = (self.groups or {}) | {"top_level_model_weights": self.own} | self.optimizers
         for group, weights in groups.items():

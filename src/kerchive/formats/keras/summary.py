@@ -1,4 +1,4 @@
-"""What an old file's config says, read without Keras."""
+"""The layers that a Keras config describes, read without Keras."""
 
 import collections
 import re
@@ -32,7 +32,8 @@ def _layers(entry: dict[str, Any], path: str, in_tree: str) -> Iterator[tuple[La
         ("inputs", entry.get("inbound_nodes")),
         ("outputs", config.get("output_layers")),
     ):
-        settings |= {key: _spelled(found)} if found else {}
+        if found:
+            settings[key] = _spelled(found)
     name, cls = str(config.get("name") or ""), str(entry["class_name"])
     yield LayerSummary(path, name, cls, bool(config.get("trainable", True)), settings), in_tree
     counts: collections.Counter[str] = collections.Counter()
@@ -47,7 +48,7 @@ def _layers(entry: dict[str, Any], path: str, in_tree: str) -> Iterator[tuple[La
 
 
 def of(stored: KerasContent, tensors: list[str]) -> list[LayerSummary]:
-    """Empty if the file has no config, or none that Keras writes."""
+    """The layers, each with its tensors. Empty if the file has no config that Keras writes."""
     try:
         found = list(_layers(stored.config, "", ""))
     except (LookupError, TypeError, AttributeError, RecursionError):

@@ -11,8 +11,8 @@ from kerchive.formats.native import layout
 from kerchive.snapshot.manifest import TensorInfo
 
 
-class Datasets:
-    """Works through h5py's low-level API, which is several times faster."""
+class DatasetFactory:
+    """Creates groups and datasets through h5py's low-level API, which is much faster."""
 
     def __init__(self) -> None:
         self._options = h5p.create(h5p.DATASET_CREATE)

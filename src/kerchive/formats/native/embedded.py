@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kerchive.display import printable
 from kerchive.errors import CorruptError, KerchiveError, StoreError, UsageError
 from kerchive.formats.native import layout, stock_view
-from kerchive.formats.native.datasets import Datasets
+from kerchive.formats.native.datasets import DatasetFactory
 from kerchive.formats.native.file import NativeFile
 from kerchive.formats.native.writer import CopiedBlock, blocks, encoded
 from kerchive.snapshot import Snapshot, buffers
@@ -127,7 +127,7 @@ def _unlink(group: Any, name: str) -> None:
 
 def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
     manifest, tensors = encoded(snapshot.manifest), snapshot.manifest.tensors
-    datasets = Datasets()
+    datasets = DatasetFactory()
     root = datasets.root(group.id, _UNFINISHED, snapshot.manifest.format_version, manifest)
     _fill(datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)), manifest)
     top = datasets.group(root, layout.TENSORS)

@@ -27,6 +27,8 @@ ADVICE = "Use another copy of the file, or an earlier save."
 
 
 class StoredBlock(NamedTuple):
+    """A part of a tensor in a file, and the checksum that it should have."""
+
     path: str
     # Where it starts in its tensor.
     start: int
@@ -49,7 +51,7 @@ class NativeFile(ModelFile):
         return self._checksums[-1]
 
     def _read_whole(self, name: str) -> memoryview:
-        """One of the datasets beside the tensors."""
+        """The bytes of one of the datasets beside the tensors."""
         dataset = self._child(self._root, name)
         limits.refuse(self.name, f"the {name}", limits.excess_of_size(dataset.get_storage_size()))
         return self._read_dataset(dataset, name)
@@ -59,13 +61,13 @@ class NativeFile(ModelFile):
         """All the bytes of an HDF5 dataset."""
 
     def _raise_store_failure(self) -> None:
-        """Called when h5py fails, in case the store is the cause."""
+        """Raise the store's failure, if that is why h5py has failed."""
 
     def _check_unchanged(self) -> None:
-        """Called before damage is reported, which a replaced file would also seem to have."""
+        """Raise `ChangedError` if the file was replaced, which would pass for damage."""
 
     def _open(self, top: Any) -> None:
-        """`top` is the group that holds ours."""
+        """Read and check the manifest and the checksums. `top` is the group that holds ours."""
         self._top = top
         self._groups: dict[str, Any] = {}
         self._is_closed = False

@@ -10,6 +10,7 @@ from kerchive.formats.native import layout
 
 
 def length(tensors: int) -> int:
+    """The number of entries: an offset for each tensor, and two checksums."""
     return tensors + 2
 
 

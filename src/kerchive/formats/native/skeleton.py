@@ -15,7 +15,7 @@ import numpy as np
 from h5py import h5d, h5f, h5p, h5s
 
 from kerchive.formats.native import index, layout, stock_view
-from kerchive.formats.native.datasets import Datasets
+from kerchive.formats.native.datasets import DatasetFactory
 from kerchive.snapshot import Snapshot, buffers
 
 _PAGE_BYTES = 16 << 10
@@ -85,6 +85,8 @@ class _SparseFile(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Skeleton:
+    """A file without its datasets' bytes, and where those belong."""
+
     image: _SparseFile
     manifest_offset: int
     index_offset: int
@@ -93,22 +95,25 @@ class Skeleton:
     checksums_offset: int
 
 
-# The latest layout, and all that it depends on. A run saves the same one again and again.
-_latest: tuple[object, Skeleton] | None = None
+# All that the latest layout depends on, and that layout. A run saves the same one again and again.
+_latest: tuple[object, Skeleton | None] = None, None
 
 
 def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
+    """The skeleton for a snapshot. It is the last one again, if that fits."""
     global _latest
     key = len(manifest), list(snapshot.manifest.tensors.items()), snapshot.stock_view
-    if (latest := _latest) is None or latest[0] != key:
-        _latest = latest = key, _afresh(snapshot, manifest)
-        return latest[1]
-    image = latest[1].image.copy()
+    latest_key, skeleton = _latest
+    if skeleton is None or latest_key != key:
+        skeleton = _afresh(snapshot, manifest)
+        _latest = key, skeleton
+        return skeleton
+    image = skeleton.image.copy()
     with h5py.File(image, "r+") as file:
         checksum = np.uint64(layout.checksum(manifest))
         file[layout.GROUP].attrs.modify(layout.MANIFEST_CHECKSUM_ATTRIBUTE, checksum)
     _clear_times(image)
-    return dataclasses.replace(latest[1], image=image)
+    return dataclasses.replace(skeleton, image=image)
 
 
 def _afresh(snapshot: Snapshot, manifest: bytes) -> Skeleton:
@@ -146,10 +151,8 @@ def _clear_times(image: _SparseFile) -> None:
     flags = number(start + 5, 1)
     if image.between(start, start + 5) != b"OHDR\x02" or not flags & _HAS_TIMES:
         return
-    size_at, width = (
-        start + 22 + 4 * bool(flags & _HAS_ATTRIBUTE_LIMITS),
-        1 << (flags & _SIZE_WIDTH),
-    )
+    size_at = start + (26 if flags & _HAS_ATTRIBUTE_LIMITS else 22)
+    width = 1 << (flags & _SIZE_WIDTH)
     end = size_at + width + number(size_at, width)
     header = image.between(start, start + 6) + bytes(16) + image.between(start + 22, end)
     image.seek(start)
@@ -167,8 +170,10 @@ def _lookup3(data: bytes) -> int:
     blocks = list(struct.iter_unpack("<3I", data + bytes(-len(data) % 12)))
     for done, (x, y, z) in enumerate(blocks, 1):
         a, b, c = (a + x) & mask, (b + y) & mask, (c + z) & mask
+        if done == len(blocks):
+            break
         # In each round, the three words also move up one place.
-        for bits in (4, 6, 8, 16, 19, 4) if done < len(blocks) else ():
+        for bits in 4, 6, 8, 16, 19, 4:
             a, b, c = b, (c + b) & mask, ((a - c) & mask) ^ rotated(c, bits)
     for bits in 14, 11, 25, 16, 4, 14, 24:
         a, b, c = b, ((c ^ b) - rotated(b, bits)) & mask, a
@@ -176,7 +181,8 @@ def _lookup3(data: bytes) -> int:
 
 
 def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes) -> Skeleton:
-    datasets = Datasets()
+    """Create every group and dataset, and have HDF5 place them."""
+    datasets = DatasetFactory()
     root = datasets.root(file.id, layout.GROUP, snapshot.manifest.format_version, manifest)
     tensors = snapshot.manifest.tensors
     text = datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),))

@@ -138,6 +138,7 @@ class ArchiveWriter:
 
 
 def encoded(manifest: Manifest) -> bytes:
+    """A manifest's bytes. One that a reader would refuse is refused here."""
     text = msgspec.json.encode(manifest)
     # To a round size, so that the next checkpoint can have the same layout.
     text += b" " * (-len(text) % _MANIFEST_STEP_BYTES)
@@ -153,6 +154,7 @@ def encoded(manifest: Manifest) -> bytes:
 
 
 def bytes_of(snapshot: Snapshot, path: str) -> memoryview:
+    """The stored bytes of one of a snapshot's tensors."""
     data = layout.to_bytes(snapshot.tensor(path))
     if len(data) != snapshot.manifest.tensors[path].nbytes:
         raise UnsavableError(f"{printable(path)} changed its size during the save.")

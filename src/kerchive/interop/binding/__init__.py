@@ -5,11 +5,11 @@ from typing import Any
 
 from kerchive.formats.keras.stored import KerasContent
 from kerchive.frameworks import Framework
-from kerchive.interop.binding import classic, moved, optimizers, trees
+from kerchive.interop.binding import classic, from_tf_keras, optimizers, trees
 from kerchive.interop.binding.binder import Binder
 from kerchive.snapshot import Snapshot
 
-__all__ = ["Binder", "bind", "moved"]
+__all__ = ["Binder", "bind", "from_tf_keras"]
 
 
 def bind(
@@ -20,7 +20,10 @@ def bind(
     known: Mapping[str, Any] | None = None,
     rename: Mapping[str, str] | None = None,
 ) -> Snapshot:
-    """`known`: the layers by their stored names, if the model was built from this very file."""
+    """A snapshot of the file's weights, under their paths in `roots`.
+
+    `known` has the layers by their stored names, if the model was built from this very file.
+    """
     binder = Binder(fw, stored, roots, is_loading=known is not None)
     placed = []
     if stored.tree is not None:

@@ -1,4 +1,4 @@
-"""Collects a snapshot whose paths are those of live objects."""
+"""The `Binder`, which each layout of old files fills."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ from kerchive.snapshot.manifest import State, WriterInfo
 
 
 class Binder(Encoder):
+    """Collects stored arrays under the paths of live objects, and makes a snapshot of them."""
+
     def __init__(
         self, fw: Framework, stored: KerasContent, roots: dict[str, Any], *, is_loading: bool
     ) -> None:
@@ -38,7 +40,7 @@ class Binder(Encoder):
         return "" if place is None else place.path
 
     def variables_of(self, objects: Iterable[Any]) -> list[Any]:
-        """Keras 2 lists a vocabulary's handler among the weights."""
+        """The variables among `objects`. Keras 2 lists other things as weights too."""
         found = {self.path_of(v): v for v in objects if self.fw.objects.role(v) is Role.VARIABLE}
         return [variable for path, variable in found.items() if path]
 
@@ -51,8 +53,8 @@ class Binder(Encoder):
     def put_value(self, path: str, value: Any) -> None:
         self.state.values[path] = self.encode(value, path)
 
-    def leave_over(self, where: str, weights: Iterable[NamedArray]) -> None:
-        """Under a path that no live variable has, so that they are reported."""
+    def add_unmatched(self, where: str, weights: Iterable[NamedArray]) -> None:
+        """Add weights under paths that no variable has, so that a restore reports them."""
         for name, array in weights:
             self.put_at(paths.join(where, f"{paths.escape(name)}~{len(self.arrays)}"), array, True)
 

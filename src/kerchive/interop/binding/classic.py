@@ -24,7 +24,9 @@ _OF_METRICS = (
 )
 
 
-class Placed(NamedTuple):
+class BoundGroup(NamedTuple):
+    """A layer's stored weights, and the variables that they went to."""
+
     weights: list[NamedArray]
     sources: list[WeightSource]
 
@@ -37,7 +39,7 @@ def _stem(name: str) -> str:
 def _pair_up(
     binder: Binder, names: list[str], layers: list[Any], rename: Mapping[str, str]
 ) -> dict[str, Any]:
-    """By the names that the user gave, and the rest by their order."""
+    """The live layer for each stored name: by the names that the user gave, or else by order."""
     by_name = {layer.name: layer for layer in layers}
     found: dict[str, Any] = {}
     for stored, live in rename.items():
@@ -47,7 +49,8 @@ def _pair_up(
                 f"not {printable(stored)!r} to {printable(live)!r}. The file has: "
                 f"{printable(', '.join(names), 600)}."
             )
-        found |= {stored: by_name[live]} if stored in names else {}
+        if stored in names:
+            found[stored] = by_name[live]
     for name in names:
         layer = by_name.get(name, by_name.get(re.sub(r"[/.]", "_", name)))
         is_free = layer is not None and not any(layer is taken for taken in found.values())
@@ -70,15 +73,15 @@ def _pair_up(
     return found
 
 
-def _slots(binder: Binder, layer: Any, variables: list[Any]) -> list[TargetVariable]:
-    fw, slots = binder.fw, []
+def _targets(binder: Binder, layer: Any, variables: list[Any]) -> list[TargetVariable]:
+    fw, targets = binder.fw, []
     trained = set(map(binder.path_of, layer.trainable_weights))
     for variable in binder.variables_of(variables):
         place = binder.walk.find(variable)
         assert place is not None
         owner = next(p.obj for p in place.lineage() if p.role is Role.LAYER)
         base = fw.objects.facts(type(owner)).base or type(owner)
-        slots.append(
+        targets.append(
             TargetVariable(
                 place.path,
                 getattr(variable, "path", variable.name),
@@ -88,30 +91,30 @@ def _slots(binder: Binder, layer: Any, variables: list[Any]) -> list[TargetVaria
                 getattr(owner, "data_format", None) == "channels_first",
             )
         )
-    return slots
+    return targets
 
 
 def _fill(
     binder: Binder, layer: Any, variables: list[Any], weights: list[NamedArray], name: str
-) -> Placed:
-    slots = _slots(binder, layer, variables)
-    if len(weights) > len(slots):
-        roles = {slot.role for slot in slots}
+) -> BoundGroup:
+    targets = _targets(binder, layer, variables)
+    if len(weights) > len(targets):
+        roles = {target.role for target in targets}
         totals = set(_OF_METRICS) - roles
         weights = [weight for weight in weights if layouts.role_of(weight.name) not in totals]
-    sources = layouts.sources(slots, weights, binder.stored, is_frozen_alike=binder.is_loading)
+    sources = layouts.sources(targets, weights, binder.stored, is_frozen_alike=binder.is_loading)
     arrays, by_path = [w.array for w in weights], {binder.path_of(v): v for v in variables}
     for source in sources:
-        binder.put(by_path[source.slot.path], layouts.made(source, arrays))
+        binder.put(by_path[source.target.path], layouts.made(source, arrays))
     used = {index for source in sources for index in source.indices}
-    binder.leave_over(paths.escape(name), (w for n, w in enumerate(weights) if n not in used))
-    return Placed(weights, sources)
+    binder.add_unmatched(paths.escape(name), (w for n, w in enumerate(weights) if n not in used))
+    return BoundGroup(weights, sources)
 
 
 def bind(
     binder: Binder, model: Any, known: Mapping[str, Any] | None, rename: Mapping[str, str]
-) -> list[Placed]:
-    """Returns each group's weights and where they went, in the file's order."""
+) -> list[BoundGroup]:
+    """Bind every group, and return them in the file's order."""
     stored = binder.stored
     groups = {name: weights for name, weights in (stored.groups or {}).items() if weights}
     if known is None or not groups.keys() <= known.keys():
@@ -122,7 +125,7 @@ def bind(
         if name in known:
             placed.append(_fill(binder, known[name], known[name].weights, weights, name))
         else:
-            binder.leave_over(paths.escape(name), weights)
+            binder.add_unmatched(paths.escape(name), weights)
     if stored.own:
         own = binder.fw.objects.tracked(model)
         variables = own["trainable"] + own["non_trainable"]

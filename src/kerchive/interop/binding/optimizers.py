@@ -1,7 +1,7 @@
 """An old optimizer's state, which files list by position alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,11 @@ from kerchive.formats.keras.config import compiling
 from kerchive.formats.keras.stored import NamedArray, WeightTree
 from kerchive.frameworks.kinds import Role
 from kerchive.interop.binding.binder import Binder
+from kerchive.interop.binding.classic import BoundGroup
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import OptimizerInfo
 
-if TYPE_CHECKING:
-    from kerchive.interop.binding.classic import Placed
-
 Arrays = list[NDArray[Any]]
-# The variables' paths, their stored shapes, and what turns a slot's stored arrays into theirs.
-Order = tuple[Sequence[str | None] | None, list[tuple[Any, ...]] | None, Callable[[Arrays], Arrays]]
 
 _TWIN = "@twin"
 # What the optimizer has from its config, or starts anew.
@@ -29,10 +25,20 @@ _SETTINGS = {"learning_rate", "current_learning_rate", "hyper", "u_product", "m_
 _SETTINGS |= {"step_counter", "dynamic_scale", "loss_scale", "iterations"}
 
 
-def leave_over(binder: Binder, path: str, weights: list[NamedArray], what: str = "") -> None:
+class Order(NamedTuple):
+    """One way in which an optimizer may have listed the variables that it trains."""
+
+    # The variables' paths and their stored shapes. None if they are not known.
+    variables: Sequence[str | None] | None = None
+    shapes: list[tuple[Any, ...]] | None = None
+    # Turns a slot's stored arrays into those of the variables.
+    convert: Callable[[Arrays], Arrays] = list
+
+
+def add_unmatched(binder: Binder, path: str, weights: list[NamedArray], what: str = "") -> None:
     if weights and (what or not binder.is_loading):
         binder.state.optimizers[path] = OptimizerInfo(what or "Optimizer")
-        binder.leave_over(path, weights)
+        binder.add_unmatched(path, weights)
 
 
 def _model_of(binder: Binder, optimizer: Any) -> Any:
@@ -42,7 +48,7 @@ def _model_of(binder: Binder, optimizer: Any) -> Any:
 
 
 def _by_twin(binder: Binder, optimizer: Any, arrays: Arrays) -> bool:
-    """Keras 3 lists an optimizer's variables as it makes them, so a new one shows the order."""
+    """Bind a Keras 3 optimizer, by the order of the variables in a new one. False if it fails."""
     fw, path, model = binder.fw, binder.path_of(optimizer), _model_of(binder, optimizer)
     twin = type(optimizer).from_config(optimizer.get_config())
     if len(twin.variables) != len(arrays):
@@ -67,19 +73,21 @@ def _by_twin(binder: Binder, optimizer: Any, arrays: Arrays) -> bool:
 
 def _live_order(binder: Binder, optimizer: Any) -> Order:
     if (model := _model_of(binder, optimizer)) is None:
-        return None, None, list
+        return Order()
     variables = binder.variables_of(model.trainable_variables)
-    return list(map(binder.path_of, variables)), [tuple(v.shape) for v in variables], list
+    return Order(list(map(binder.path_of, variables)), [tuple(v.shape) for v in variables])
 
 
-def _stored_order(placed: "list[Placed]", *, frozen_too: bool, by_name: bool) -> Order:
+def _stored_order(placed: list[BoundGroup], *, frozen_too: bool, by_name: bool) -> Order:
     sources, seen = [], set()
     members: list[tuple[int, int, NamedArray]] = []
     for number, (weights, found) in enumerate(placed):
         for source in found:
-            slot = source.slot
-            if slot.path not in seen and (slot.is_trainable or (frozen_too and slot.could_train)):
-                seen.add(slot.path)
+            target = source.target
+            if target.path not in seen and (
+                target.is_trainable or (frozen_too and target.could_train)
+            ):
+                seen.add(target.path)
                 sources.append((number, source))
                 members += ((number, index, weights[index]) for index in source.indices)
     members.sort(key=lambda member: member[2].name if by_name else member[:2])
@@ -88,16 +96,20 @@ def _stored_order(placed: "list[Placed]", *, frozen_too: bool, by_name: bool) ->
         at = {member[:2]: array for member, array in zip(members, arrays, strict=True)}
         return [s.convert([at[number, index] for index in s.indices]) for number, s in sources]
 
-    return [s.slot.path for _, s in sources], [m[2].array.shape for m in members], convert
+    shapes = [weight.array.shape for _, _, weight in members]
+    return Order([s.target.path for _, s in sources], shapes, convert)
 
 
 def _by_table(
     binder: Binder, optimizer: Any, arrays: Arrays, orders: list[Order], *, is_new: bool
 ) -> bool:
+    """Bind an optimizer by its known slots, in the first order that fits. False if none does."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     cls, config, path = type(inner).__name__, inner.get_config(), binder.path_of(inner)
-    for variables, shapes, convert in orders if tables.is_known(cls) else ():
-        split = tables.split(cls, config, arrays, (shapes and len(shapes)) or None, is_new=is_new)
+    if not tables.is_known(cls):
+        return False
+    for variables, shapes, convert in orders:
+        split = tables.split(cls, config, arrays, len(shapes) if shapes else None, is_new=is_new)
         if split is None:
             continue
         found = ([array.shape for array in slot] for slot in split.slots.values())
@@ -129,7 +141,7 @@ def _by_table(
 
 
 def _bind(
-    binder: Binder, optimizer: Any, weights: list[NamedArray], orders: list[Order], is_new: bool
+    binder: Binder, optimizer: Any, weights: list[NamedArray], orders: list[Order], *, is_new: bool
 ) -> None:
     arrays = [weight.array for weight in weights]
     has_rate = is_new and len(arrays) > 1 and not arrays[1].ndim
@@ -138,13 +150,13 @@ def _bind(
         is_keras3 and binder.fw.name == "keras3" and _by_twin(binder, optimizer, arrays)
     ):
         return
-    rate = [arrays.pop(1)] if is_keras3 and has_rate else []
+    rate = arrays.pop(1) if is_keras3 and has_rate else None
     if _by_table(binder, optimizer, arrays, orders, is_new=is_new):
-        for found in rate:
-            binder.put_at(f"{binder.path_of(optimizer)}/learning_rate", found)
+        if rate is not None:
+            binder.put_at(f"{binder.path_of(optimizer)}/learning_rate", rate)
     else:
         what = f"list of {len(weights)} arrays that belongs to another optimizer or other variables"
-        leave_over(binder, binder.path_of(optimizer), weights, what)
+        add_unmatched(binder, binder.path_of(optimizer), weights, what)
 
 
 def _stored_class(binder: Binder) -> tuple[str | None, dict[str, Any] | None]:
@@ -155,7 +167,7 @@ def _stored_class(binder: Binder) -> tuple[str | None, dict[str, Any] | None]:
 def _is_other(binder: Binder, optimizer: Any, cls: str | None, weights: list[NamedArray]) -> bool:
     if cls in (None, type(getattr(optimizer, "inner_optimizer", optimizer)).__name__):
         return False
-    leave_over(binder, binder.path_of(optimizer), weights, cls or "")
+    add_unmatched(binder, binder.path_of(optimizer), weights, cls or "")
     return True
 
 
@@ -167,11 +179,11 @@ def bind_tree(binder: Binder, optimizer: Any, tree: WeightTree) -> None:
     cls, config = _stored_class(binder) if is_own else (None, None)
     if not _is_other(binder, optimizer, cls, weights):
         is_new = config is None or not compiling.is_of_old_kind(config)
-        _bind(binder, optimizer, weights, [_live_order(binder, optimizer)], is_new)
+        _bind(binder, optimizer, weights, [_live_order(binder, optimizer)], is_new=is_new)
 
 
-def bind_classic(binder: Binder, placed: "list[Placed]", rename: Mapping[str, str]) -> None:
-    """A file's optimizers go to the live ones in order, or where `rename` sends them."""
+def bind_classic(binder: Binder, placed: list[BoundGroup], rename: Mapping[str, str]) -> None:
+    """Bind a file's optimizers to the live ones in order, or where `rename` sends them."""
     found = [
         p
         for p in binder.walk.having(Role.OPTIMIZER)
@@ -184,7 +196,7 @@ def bind_classic(binder: Binder, placed: "list[Placed]", rename: Mapping[str, st
     for name, weights in binder.stored.optimizers.items():
         path = rename.get(name) or (free.pop(0) if free else "")
         if path not in live:
-            leave_over(binder, paths.escape(name), weights)
+            add_unmatched(binder, paths.escape(name), weights)
             continue
         orders = [_live_order(binder, live[path])]
         if placed and path == paths.OPTIMIZER:
@@ -197,4 +209,4 @@ def bind_classic(binder: Binder, placed: "list[Placed]", rename: Mapping[str, st
             ]
         cls = _stored_class(binder)[0] or tables.class_in(weights)
         if not _is_other(binder, live[path], cls, weights):
-            _bind(binder, live[path], weights, orders, tables.is_of_new_kind(weights))
+            _bind(binder, live[path], weights, orders, is_new=tables.is_of_new_kind(weights))

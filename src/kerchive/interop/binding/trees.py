@@ -26,7 +26,7 @@ def _letters(name: str) -> str:
 
 
 def _members(container: Any) -> dict[tuple[str, int], Any]:
-    """Keras names the members of a list or a dict by their class, and counts."""
+    """A container's members by their class and count, which is how Keras names them."""
     counts: collections.Counter[str] = collections.Counter()
     found = {}
     for member in container.values() if isinstance(container, dict) else container:
@@ -39,21 +39,18 @@ def _members(container: Any) -> dict[tuple[str, int], Any]:
 
 
 def _child(binder: Binder, obj: Any, name: str) -> Any:
+    """The live object that a group's name stands for, or None."""
     objects, public = binder.fw.objects, name.lstrip("_")
     if objects.role(obj) is Role.CONTAINER:
         if isinstance(obj, dict) and name in obj:
             return obj[name]
         stem, _, number = name.rpartition("_")
-        members, counted = (
-            _members(obj),
-            (_letters(stem), int(number) if number.isdecimal() else -1),
-        )
+        members = _members(obj)
+        counted = _letters(stem), int(number) if number.isdecimal() else -1
         return members.get((_letters(name), 0), members.get(counted))
     if objects.is_model(obj) and public in (*_LAYER_LISTS, _DEPENDENCIES):
         is_doubled = public == _DEPENDENCIES
-        return [
-            x for layer in obj.layers for x in [layer] * (1 + bool(is_doubled and layer.weights))
-        ]
+        return [x for y in obj.layers for x in ([y, y] if is_doubled and y.weights else [y])]
     attributes = objects.every_attribute(obj)
     return next(
         (attributes[key] for key in (name, public, f"_{public}") if key in attributes), None
@@ -83,7 +80,7 @@ def _own_variables(binder: Binder, obj: Any, tree: WeightTree) -> None:
     arrays = tree.in_order()
     for variable, array in zip(own, arrays, strict=False):
         binder.put(variable, array)
-    binder.leave_over(
+    binder.add_unmatched(
         where, (NamedArray(f"vars {n}", a) for n, a in enumerate(arrays) if n >= len(own))
     )
 
@@ -112,9 +109,9 @@ def _visit(binder: Binder, obj: Any, tree: WeightTree, where: str) -> None:
             if not (fw.objects.is_model(obj) and _OF_METRICS.fullmatch(name)):
                 _visit(binder, child, inner, path)
         elif name.lstrip("_") == paths.OPTIMIZER:
-            optimizers.leave_over(binder, path, list(inner.arrays()))
+            optimizers.add_unmatched(binder, path, list(inner.arrays()))
         elif not _OF_METRICS.fullmatch(name):
-            binder.leave_over(path, inner.arrays())
+            binder.add_unmatched(path, inner.arrays())
 
 
 def bind(binder: Binder, tree: WeightTree) -> None:

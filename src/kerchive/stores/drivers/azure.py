@@ -7,11 +7,11 @@ import adlfs
 
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
-from kerchive.stores.timeouts import Calls
+from kerchive.stores.timeouts import TimedCalls
 from kerchive.stores.urls import Url
 
 
-def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Azure", str]:
+def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_AzureDriver", str]:
     authority, key = bucket_and_key(url)
     container, _, host = authority.partition("@")
     if host:
@@ -19,10 +19,10 @@ def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Azure", 
     if "." in host:
         # adlfs would otherwise assume the public cloud.
         options = {"account_host": host.replace(".dfs.", ".blob.", 1)} | options
-    return _Azure(adlfs.AzureBlobFileSystem(**options), container, calls), key
+    return _AzureDriver(adlfs.AzureBlobFileSystem(**options), container, calls), key
 
 
-class _Azure(BucketDriver):
+class _AzureDriver(BucketDriver):
     def blob(self, key: str) -> Any:
         return self.fs.service_client.get_blob_client(self.bucket, key)
 
@@ -68,7 +68,7 @@ class _Azure(BucketDriver):
         self.run(self.blob(path).delete_blob())
 
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
-        return _Blocks(self.blob(key), overwrite)
+        return _BlockUpload(self.blob(key), overwrite)
 
 
 def _is_folder(item: Any) -> bool:
@@ -76,8 +76,8 @@ def _is_folder(item: Any) -> bool:
     return bool(item.name.endswith("/") or metadata.get("hdi_isfolder") == "true")
 
 
-class _Blocks(Upload):
-    """Blocks that are never committed expire by themselves."""
+class _BlockUpload(Upload):
+    """An upload in blocks. Those that are never committed expire by themselves."""
 
     def __init__(self, blob: Any, overwrite: bool) -> None:
         self._blob = blob

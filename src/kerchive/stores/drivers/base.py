@@ -4,6 +4,7 @@ A driver says what went wrong with Python's own errors: `FileNotFoundError`, `Fi
 `PermissionError` and `IsADirectoryError`.
 """
 
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -13,12 +14,16 @@ from kerchive.stores.timeouts import NoAnswer
 
 
 class NoBucket(Exception):
+    """The bucket or the container does not exist."""
+
     def __init__(self, name: str, kind: str = "bucket") -> None:
         super().__init__(f"there is no {kind} named {printable(name)}")
 
 
 @dataclass(frozen=True)
 class Stat:
+    """A file's size and version."""
+
     size: int
     # Anything that changes when the file is replaced.
     version: object
@@ -26,11 +31,14 @@ class Stat:
     pinned: str | None = field(default=None, compare=False)
 
 
-class Driver:
+class Driver(ABC):
+    """One kind of store. It implements `stat` and `read`, or else a `fetch` that downloads."""
+
     # Otherwise the old file is first set aside, and readers look for it there.
     replaces_atomically = True
 
     def stat(self, path: str) -> Stat:
+        """A file's size and version."""
         raise NotImplementedError
 
     def fetch(self, path: str, name: str) -> Stat | Reader:
@@ -38,6 +46,7 @@ class Driver:
         return self.stat(path)
 
     def read(self, path: str, start: int, stop: int) -> bytes:
+        """A file's bytes from `start` up to `stop`."""
         raise NotImplementedError
 
     def may_mean_changed(self, error: Exception) -> bool:
@@ -47,17 +56,19 @@ class Driver:
     def child(self, folder: str, name: str) -> str:
         return join(folder, name)
 
+    @abstractmethod
     def entries(self, folder: str) -> dict[str, bool]:
         """The names in a folder, and whether each is a folder. Empty if there is no such folder."""
-        raise NotImplementedError
 
+    @abstractmethod
     def delete(self, path: str) -> None:
-        raise NotImplementedError
+        """Remove a file."""
 
+    @abstractmethod
     def upload(
         self, path: str, size: int, *, overwrite: bool, durable: bool
     ) -> AbstractContextManager[Writer]:
-        raise NotImplementedError
+        """Collect `size` bytes, which become the file only if the block ends without an error."""
 
 
 def join(folder: str, name: str) -> str:
@@ -65,6 +76,6 @@ def join(folder: str, name: str) -> str:
 
 
 def split(path: str) -> tuple[str, str]:
-    """The folder keeps its slash, so that the root has a name."""
+    """A path's folder and name. The folder keeps its slash, so that the root has a name."""
     name = path.rpartition("/")[2]
     return path.removesuffix(name), name

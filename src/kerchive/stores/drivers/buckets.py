@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from kerchive.errors import UsageError
 from kerchive.stores.base import Writer
 from kerchive.stores.drivers.base import Driver
-from kerchive.stores.timeouts import Calls, NoAnswer
+from kerchive.stores.timeouts import NoAnswer, TimedCalls
 from kerchive.stores.urls import Url
 
 Result = TypeVar("Result")
@@ -22,32 +23,34 @@ _MOST_PARTS = 10_000
 _BYTES_IN_FLIGHT = 64 << 20
 
 
-class Upload:
+class Upload(ABC):
     """One store's requests for one file."""
 
     in_order = False
 
+    @abstractmethod
     async def whole(self, data: bytes) -> None:
-        raise NotImplementedError
+        """Store a small file in one request."""
 
     async def begin(self) -> None:
-        pass
+        """Prepare for the first part."""
 
+    @abstractmethod
     async def send(self, number: int, offset: int, data: bytes) -> Any:
         """Send a part, and return what `commit` needs to know of it."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def commit(self, receipts: list[Any]) -> None:
-        raise NotImplementedError
+        """Make the parts the file."""
 
     async def abort(self) -> None:
-        pass
+        """Discard the parts."""
 
 
 class BucketDriver(Driver):
-    """Paths are keys within the one bucket."""
+    """The base of drivers for object stores. Its paths are keys within one bucket."""
 
-    def __init__(self, fs: Any, bucket: str, calls: Calls) -> None:
+    def __init__(self, fs: Any, bucket: str, calls: TimedCalls) -> None:
         self.fs = fs
         self.bucket = bucket
         self.calls = calls
@@ -68,10 +71,12 @@ class BucketDriver(Driver):
         return asyncio.run_coroutine_threadsafe(translated(), self.fs.loop)
 
     def translate(self, error: Exception) -> Exception:
+        """The error of Python's own that one of the store's stands for."""
         return error
 
+    @abstractmethod
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
-        raise NotImplementedError
+        """The requests that will store one file."""
 
     def _exists(self, key: str) -> bool:
         try:
@@ -86,7 +91,7 @@ class BucketDriver(Driver):
         # Some servers make a bucket that a write names, so a write is never the first request.
         if not (overwrite and self._has_answered) and self._exists(path) and not overwrite:
             raise FileExistsError(path)
-        parts = _Parts(self, self.new_upload(path, size, overwrite=overwrite), size)
+        parts = _PartWriter(self, self.new_upload(path, size, overwrite=overwrite), size)
         try:
             yield parts
             try:
@@ -101,7 +106,9 @@ class BucketDriver(Driver):
             raise
 
 
-class _Parts:
+class _PartWriter:
+    """Cuts what is written into parts, and keeps a few of them in flight."""
+
     def __init__(self, driver: BucketDriver, upload: Upload, size: int) -> None:
         self._driver = driver
         self._upload = upload

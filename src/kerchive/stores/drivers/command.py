@@ -20,7 +20,7 @@ from kerchive.stores.base import Reader, Writer
 from kerchive.stores.drivers.base import split
 from kerchive.stores.drivers.folders import FolderDriver
 from kerchive.stores.local import FileReader
-from kerchive.stores.timeouts import ATTEMPTS, Calls, NoAnswer, retried
+from kerchive.stores.timeouts import ATTEMPTS, NoAnswer, TimedCalls, retried
 
 _PLACEHOLDER = re.compile(r"\{(url|target|local)\}")
 _NEEDED = {
@@ -97,9 +97,9 @@ class _Failed(OSError):
 
 
 class CommandDriver(FolderDriver):
-    """Paths are whole URLs, so none can pass for an option."""
+    """Runs a `CommandStore`'s commands. Paths are whole URLs, so none can pass for an option."""
 
-    def __init__(self, store: CommandStore, calls: Calls) -> None:
+    def __init__(self, store: CommandStore, calls: TimedCalls) -> None:
         super().__init__(calls)
         self._store = store
         self.replaces_atomically = store.move_replaces
@@ -167,6 +167,7 @@ class CommandDriver(FolderDriver):
         size: int = 0,
         advance: Callable[[int], object] = int,
     ) -> str:
+        """Run a command and return its output, or raise what its error text stands for."""
         store = self._store
         values = {"url": store.quote(url), "target": store.quote(target), "local": str(local)}
         arguments = [_PLACEHOLDER.sub(lambda found: values[found[1]], str(w)) for w in command]

@@ -2,35 +2,40 @@
 
 import contextlib
 import io
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from kerchive.stores import remote_temp
 from kerchive.stores.base import Writer
 from kerchive.stores.drivers.base import Driver, join, split
-from kerchive.stores.timeouts import Calls
+from kerchive.stores.timeouts import TimedCalls
 
 CHUNK_BYTES = 8 << 20
 
 
 class FolderDriver(Driver):
-    def __init__(self, calls: Calls) -> None:
+    """The base of drivers for stores with folders and a rename."""
+
+    def __init__(self, calls: TimedCalls) -> None:
         self.calls = calls
 
+    @abstractmethod
     def make_folder(self, folder: str) -> None:
-        raise NotImplementedError
+        """Make a folder and its parents."""
 
+    @abstractmethod
     def create(self, path: str, size: int, *, durable: bool) -> AbstractContextManager[Writer]:
-        raise NotImplementedError
+        """Write a new file, which others may see before it is complete."""
 
+    @abstractmethod
     def move(self, source: str, target: str, *, replace: bool) -> None:
-        """`replace` is asked only of a driver that `replaces_atomically`."""
-        raise NotImplementedError
+        """Rename a file. `replace` is asked only of a driver that `replaces_atomically`."""
 
     @contextlib.contextmanager
     def upload(self, path: str, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
         folder = split(path)[0]
-        entries = self.look_before_writing(path, overwrite)
+        entries = self.check_target(path, overwrite=overwrite)
         if not entries:
             self.make_folder(folder)
         for abandoned in filter(remote_temp.is_abandoned, entries):
@@ -44,7 +49,8 @@ class FolderDriver(Driver):
             self._discard(staged)
             raise
 
-    def look_before_writing(self, path: str, overwrite: bool) -> dict[str, bool]:
+    def check_target(self, path: str, *, overwrite: bool) -> dict[str, bool]:
+        """Raise if `path` may not be written, and return its folder's entries."""
         folder, name = split(path)
         entries = self.entries(folder)
         if entries.get(name):
@@ -61,7 +67,7 @@ class FolderDriver(Driver):
             self.move(staged, path, replace=overwrite)
             return
         folder, name = split(path)
-        entries = self.look_before_writing(path, overwrite)
+        entries = self.check_target(path, overwrite=overwrite)
         earlier = [join(folder, found) for found in remote_temp.earlier(name, entries)]
         if name in entries:
             earlier.append(join(folder, remote_temp.aside_name(name)))
@@ -78,7 +84,7 @@ class FolderDriver(Driver):
             self._discard(old)
 
 
-class Chunks:
+class ChunkedWriter:
     """Gathers small writes, since each call to the driver costs a thread."""
 
     def __init__(self, send: Callable[[bytes], object]) -> None:

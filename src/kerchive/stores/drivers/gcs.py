@@ -7,19 +7,19 @@ from gcsfs import core
 
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
-from kerchive.stores.timeouts import Calls
+from kerchive.stores.timeouts import TimedCalls
 from kerchive.stores.urls import Url
 
 _CONTENT_TYPE = "application/octet-stream"
 
 
-def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Gcs", str]:
+def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_GcsDriver", str]:
     bucket, key = bucket_and_key(url)
     # Not gcsfs's default class, whose uploads may take a gRPC route that ours cannot follow.
-    return _Gcs(core.GCSFileSystem(**options), bucket, calls), key
+    return _GcsDriver(core.GCSFileSystem(**options), bucket, calls), key
 
 
-class _Gcs(BucketDriver):
+class _GcsDriver(BucketDriver):
     def translate(self, error: Exception) -> Exception:
         is_denied = str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
         return PermissionError(str(error)) if is_denied else error
@@ -65,15 +65,15 @@ class _Gcs(BucketDriver):
         self.run(self.fs._call("DELETE", "b/{}/o/{}", self.bucket, path))
 
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
-        return _Resumable(self, key, size, overwrite)
+        return _ResumableUpload(self, key, size, overwrite)
 
 
-class _Resumable(Upload):
-    """Its parts go in order. Composing objects would be quicker, but a killed save leaves them."""
+class _ResumableUpload(Upload):
+    """An upload whose parts go in order. Composing is quicker, but a kill leaves its parts."""
 
     in_order = True
 
-    def __init__(self, gcs: _Gcs, key: str, size: int, overwrite: bool) -> None:
+    def __init__(self, gcs: _GcsDriver, key: str, size: int, overwrite: bool) -> None:
         self._fs = gcs.fs
         self._where = gcs.bucket, key
         self._size = size

@@ -1,4 +1,4 @@
-"""Any other fsspec file system, of which nothing is taken on trust."""
+"""Any other fsspec file system. Each step is checked, as such drivers may fail silently."""
 
 import contextlib
 import os
@@ -13,32 +13,32 @@ from kerchive.display import printable
 from kerchive.errors import StoreError
 from kerchive.stores.base import Writer
 from kerchive.stores.drivers.base import Stat
-from kerchive.stores.drivers.folders import CHUNK_BYTES, Chunks, FolderDriver
-from kerchive.stores.timeouts import Calls, retried
+from kerchive.stores.drivers.folders import CHUNK_BYTES, ChunkedWriter, FolderDriver
+from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
 _REPLACING_MOVES = ("sftp", "ssh")
 _VERSION_FIELDS = ("ETag", "etag", "mtime", "modificationTime", "modified", "created", "ino")
 
 
-def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["Generic", str]:
+def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["FsspecDriver", str]:
     # Some drivers hand what they do not know on to their client.
     del options["use_listings_cache"]
     try:
         fs, path = calls.run(fsspec.url_to_fs, url.text, **options)
     except ImportError as error:
         raise StoreError(f"{url.scheme}:// needs a driver: {printable(error, 300)}") from None
-    driver = Generic(fs, calls)
+    driver = FsspecDriver(fs, calls)
     driver.replaces_atomically = url.scheme in _REPLACING_MOVES and not url.is_chained
-    return driver, path + "/" * url.text.endswith("/")
+    return driver, f"{path}/" if url.text.endswith("/") else path
 
 
 def _is_transient(error: BaseException) -> bool:
     return isinstance(error, ConnectionError | TimeoutError)
 
 
-class Generic(FolderDriver):
-    def __init__(self, fs: Any, calls: Calls) -> None:
+class FsspecDriver(FolderDriver):
+    def __init__(self, fs: Any, calls: TimedCalls) -> None:
         super().__init__(calls)
         self.fs = fs
         # Many drivers have one connection, which threads cannot share.
@@ -59,7 +59,7 @@ class Generic(FolderDriver):
         return Stat(found["size"], [found.get(field) for field in _VERSION_FIELDS])
 
     def _exists(self, path: str) -> bool:
-        """fsspec's own `exists` takes any failure for a no."""
+        """Whether a file exists. fsspec's own `exists` takes any failure for a no."""
         try:
             self.stat(path)
         except FileNotFoundError:
@@ -84,7 +84,7 @@ class Generic(FolderDriver):
         self._uncache(path)
 
     def _uncache(self, path: str) -> None:
-        """fsspec's caches would go on serving a file that was replaced through them."""
+        """Drop a file from fsspec's cache, which would go on serving it once it is replaced."""
         if isinstance(self.fs, CachingFileSystem) and (cached := self.fs._check_file(path)):
             with contextlib.suppress(OSError):
                 os.unlink(cached if isinstance(cached, str) else cached[1])
@@ -97,7 +97,7 @@ class Generic(FolderDriver):
     def create(self, path: str, size: int, *, durable: bool) -> Iterator[Writer]:
         file = self._repeatable(self.fs.open, path, "wb")
         try:
-            yield (chunks := Chunks(lambda data: self._once(file.write, data)))
+            yield (chunks := ChunkedWriter(lambda data: self._once(file.write, data)))
             chunks.flush()
         except BaseException:
             self.calls.tidy(file.close)

@@ -10,6 +10,7 @@ from kerchive.stores.drivers.command import CommandStore
 
 
 def installed() -> str | None:
+    """The path of the hadoop command, or None."""
     home = os.environ.get("HADOOP_HOME")
     return shutil.which("hadoop") or (home and shutil.which(f"{home}/bin/hadoop")) or None
 

@@ -13,8 +13,8 @@ from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.stores.base import Writer
 from kerchive.stores.drivers.base import Stat
-from kerchive.stores.drivers.folders import Chunks, FolderDriver
-from kerchive.stores.timeouts import Calls
+from kerchive.stores.drivers.folders import ChunkedWriter, FolderDriver
+from kerchive.stores.timeouts import TimedCalls
 from kerchive.stores.urls import Url
 
 _CLIENT_OPTIONS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
@@ -25,7 +25,7 @@ _last_read_by_process: dict[int, float] = {}
 
 @contextlib.contextmanager
 def _own_connections() -> Iterator[None]:
-    """All clients share those connections, and one that came through a fork never answers."""
+    """Wait until connections that came through a fork have expired, as they never answer."""
     process = os.getpid()
     for other, moment in tuple(_last_read_by_process.items()):
         if other != process:
@@ -38,7 +38,7 @@ def _own_connections() -> Iterator[None]:
 
 @functools.lru_cache(16)
 def _client(url: str, settings: tuple[tuple[str, str], ...], surroundings: object) -> Any:
-    """A client belongs to its process, and reads Hadoop's variables only when it is made."""
+    """A client for these settings. `surroundings` are the process and Hadoop's variables."""
     config = dict(settings)
     named = {name: config.pop(name) for name in _CLIENT_OPTIONS if name in config}
     if unknown := [name for name in config if "." not in name]:
@@ -50,18 +50,18 @@ def _client(url: str, settings: tuple[tuple[str, str], ...], surroundings: objec
     return hdfs_native.Client(url, config, **named)
 
 
-def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Hdfs", str]:
-    """`options` are Hadoop settings, or the `host` and `port` that fsspec's drivers take."""
+def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_HdfsDriver", str]:
+    """Connect to HDFS. `options` are Hadoop settings, or `host` and `port` as for fsspec."""
     del options["use_listings_cache"]
     given = ":".join(str(options.pop(name)) for name in ("host", "port") if name in options)
     settings = tuple(sorted((name, str(value)) for name, value in options.items()))
     variables = frozenset(item for item in os.environ.items() if item[0].startswith("HADOOP_"))
     client = _client(f"{url.scheme}://{url.authority or given}", settings, (os.getpid(), variables))
-    return _Hdfs(client, calls), url.path or "/"
+    return _HdfsDriver(client, calls), url.path or "/"
 
 
-class _Hdfs(FolderDriver):
-    def __init__(self, client: Any, calls: Calls) -> None:
+class _HdfsDriver(FolderDriver):
+    def __init__(self, client: Any, calls: TimedCalls) -> None:
         super().__init__(calls)
         self._client = client
 
@@ -111,7 +111,7 @@ class _Hdfs(FolderDriver):
     def create(self, path: str, size: int, *, durable: bool) -> Iterator[Writer]:
         file = self._run(self._client.create, path)
         try:
-            yield (chunks := Chunks(lambda data: self._run(file.write, data)))
+            yield (chunks := ChunkedWriter(lambda data: self._run(file.write, data)))
             chunks.flush()
             if durable:
                 self._run(file.hsync)

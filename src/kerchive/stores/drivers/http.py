@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import re
 import tempfile
 from collections.abc import Callable, Coroutine
@@ -18,7 +17,7 @@ from kerchive.stores import progress_bar
 from kerchive.stores.base import Reader, Writer
 from kerchive.stores.drivers.base import Driver, Stat, join
 from kerchive.stores.local import FileReader
-from kerchive.stores.timeouts import Calls, retried
+from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
 Result = TypeVar("Result")
@@ -28,8 +27,8 @@ _CHUNK_BYTES = 4 << 20
 _ESCAPED = re.compile(r"(?:[\w/.~:@!$&'()*+,;=?-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 
-def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_Http", str]:
-    return _Http(HTTPFileSystem(**options), calls), url.text
+def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_HttpDriver", str]:
+    return _HttpDriver(HTTPFileSystem(**options), calls), url.text
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -39,8 +38,8 @@ def _is_transient(error: BaseException) -> bool:
     return isinstance(error, kinds)
 
 
-class _Http(Driver):
-    def __init__(self, fs: Any, calls: Calls) -> None:
+class _HttpDriver(Driver):
+    def __init__(self, fs: Any, calls: TimedCalls) -> None:
         self._fs = fs
         self._calls = calls
 
@@ -71,7 +70,7 @@ class _Http(Driver):
         raise kinds.get(answer.status, OSError)(f"HTTP {answer.status} {answer.reason}")
 
     def _probe(self, url: str) -> Stat | None:
-        """None if the server has no ranges. A GET, since a signed URL allows no other method."""
+        """A file's size, or None if the server has no ranges. A signed URL allows GET alone."""
 
         async def probe() -> Stat | None:
             async with await self._get(url, "0-0") as answer:
@@ -99,8 +98,7 @@ class _Http(Driver):
             )
             while chunk := self._run(answer.content.read(_CHUNK_BYTES)):
                 advance(spool.write(chunk))
-            spool.flush()
-            return FileReader(io.FileIO(os.dup(spool.fileno())), name)
+            return FileReader.of_temporary(spool, name)
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         async def read() -> bytes:

@@ -7,7 +7,7 @@ import s3fs
 from kerchive.errors import UsageError
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
-from kerchive.stores.timeouts import Calls, retried
+from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
 _VERSION = "?versionId="
@@ -22,9 +22,9 @@ class _BrokenOff(ConnectionError):
     """An answer ended early, which botocore does not retry."""
 
 
-def connect(url: Url, options: dict[str, Any], calls: Calls) -> tuple["_S3", str]:
+def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_S3Driver", str]:
     bucket, key = bucket_and_key(url)
-    return _S3(_FileSystem(**options), bucket, calls), key
+    return _S3Driver(_FileSystem(**options), bucket, calls), key
 
 
 def _code(error: BaseException) -> str:
@@ -37,7 +37,7 @@ def _object(path: str) -> dict[str, str]:
     return {"Key": key, "VersionId": version} if version else {"Key": key}
 
 
-class _S3(BucketDriver):
+class _S3Driver(BucketDriver):
     async def call(self, method: str, **arguments: Any) -> Any:
         return await self.fs._call_s3(method, self.fs.req_kw, Bucket=self.bucket, **arguments)
 
@@ -96,11 +96,11 @@ class _S3(BucketDriver):
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
         if _VERSION in key:
             raise UsageError("A version cannot be written to. Leave ?versionId= out of the URL.")
-        return _Multipart(self, key, overwrite)
+        return _MultipartUpload(self, key, overwrite)
 
 
-class _Multipart(Upload):
-    def __init__(self, s3: _S3, key: str, overwrite: bool) -> None:
+class _MultipartUpload(Upload):
+    def __init__(self, s3: _S3Driver, key: str, overwrite: bool) -> None:
         self._call = s3.call
         self._where = {"Key": key}
         self._checksum = f"Checksum{s3.fs.s3_additional_kwargs.get('ChecksumAlgorithm')}"

@@ -19,17 +19,18 @@ _FUNCTIONS = {
 }
 # Keras chooses the function behind these by the shapes of the outputs.
 _CHOSEN = ("acc", "accuracy", "ce", "crossentropy")
-# The arguments of `compile` that judge a model, and the modules where Keras has such things.
-JUDGES = {"loss": "losses", "metrics": "metrics", "weighted_metrics": "metrics"}
+# The arguments of `compile` that score a model, and the modules where Keras keeps them.
+LOSSES_AND_METRICS = {"loss": "losses", "metrics": "metrics", "weighted_metrics": "metrics"}
 _OF_KERAS2_ALONE = ("jit_compile", "is_legacy_optimizer", "schedule_decay")
 
 
 def is_of_old_kind(config: dict[str, Any]) -> bool:
-    """Optimizers were rewritten in Keras 2.11."""
+    """Whether an optimizer's config is from before their rewrite in Keras 2.11."""
     return "use_ema" not in config
 
 
 def optimizer(parser: Parser, cls: str, config: dict[str, Any], raw: dict[str, Any]) -> ObjectSpec:
+    """An optimizer of any age, with the settings that give the same updates today."""
     if parser.is_old and cls.rpartition(">")[2].startswith("LossScaleOptimizer"):
         inner = config.get("inner_optimizer", config.get("optimizer"))
         settings = {
@@ -59,8 +60,10 @@ def optimizer(parser: Parser, cls: str, config: dict[str, Any], raw: dict[str, A
         config["epsilon"] = config.get("epsilon", 1e-7) ** 2
     if is_old and "name" not in config:
         # Keras before it joined TensorFlow.
-        config |= {"global_clipnorm": config.pop("clipnorm")} if "clipnorm" in config else {}
-        config |= {"initial_accumulator_value": 0.0} if name.name == "Adagrad" else {}
+        if "clipnorm" in config:
+            config["global_clipnorm"] = config.pop("clipnorm")
+        if name.name == "Adagrad":
+            config["initial_accumulator_value"] = 0.0
     return ObjectSpec(name, config)
 
 
@@ -90,12 +93,12 @@ def _is_unknown(parser: Parser, found: Any) -> bool:
     return not any(map(parser.target.is_given, (name.name, name.registered or name.name)))
 
 
-def judge(parser: Parser, found: Any, area: str) -> Any:
-    """Losses or metrics, decoded, in any nesting."""
+def loss_or_metric(parser: Parser, found: Any, area: str) -> Any:
+    """Decoded losses or metrics, in any nesting, as the target Keras takes them."""
     if isinstance(found, dict):
-        return {key: judge(parser, item, area) for key, item in found.items()}
+        return {key: loss_or_metric(parser, item, area) for key, item in found.items()}
     if isinstance(found, list | tuple):
-        items = (judge(parser, item, area) for item in found)
+        items = (loss_or_metric(parser, item, area) for item in found)
         return [item for item in items if item is not None or area == "losses"]
     if isinstance(found, str) and not (area == "metrics" and found in _CHOSEN):
         function = _function(parser, found, area)
@@ -126,7 +129,7 @@ def judge(parser: Parser, found: Any, area: str) -> Any:
 
 
 def _output_names(parser: Parser) -> list[str] | None:
-    """None unless the outputs are one tensor, or a flat list."""
+    """The names of the outputs. None unless they are one tensor, or a flat list."""
     config = parser.stored.config["config"] if parser.stored.config else {}
     ends: Any = parser.value(config["output_layers"]) if "output_layers" in config else [[""]]
     if isinstance(ends, dict) or not all(isinstance(end, list | tuple) for end in ends):
@@ -135,7 +138,7 @@ def _output_names(parser: Parser) -> list[str] | None:
 
 
 def for_keras3(arguments: dict[str, Any], model: Any, names: list[str] | None) -> None:
-    """Keras 2 gives a flat list of metrics to each output, and Keras 3 wants a list for each."""
+    """Rewrite `compile`'s arguments. Keras 2 gives a flat list of metrics to every output."""
     count = len(outputs_in(model.outputs)) if isinstance(model, Network) else 1
     for key in ("loss", "loss_weights", "metrics", "weighted_metrics"):
         given = arguments[key]
@@ -157,12 +160,13 @@ def _copy(metric: Any) -> Any:
 
 
 def arguments(parser: Parser, model: Any) -> dict[str, Any] | None:
+    """The arguments of `compile`. None if the model was not compiled."""
     raw = parser.stored.training
     if not raw or not (chosen := raw.get("optimizer_config", raw.get("optimizer"))):
         return None
     found = {"optimizer": _raw_optimizer(parser, chosen), "loss_weights": raw.get("loss_weights")}
-    for key, area in JUDGES.items():
-        found[key] = judge(parser, parser.value(raw.get(key), area), area) or None
+    for key, area in LOSSES_AND_METRICS.items():
+        found[key] = loss_or_metric(parser, parser.value(raw.get(key), area), area) or None
     found |= {key: raw[key] for key in ("run_eagerly", "steps_per_execution") if raw.get(key)}
     if parser.converts:
         for_keras3(found, model, _output_names(parser))

@@ -11,8 +11,8 @@ from typing import Any
 from kerchive.display import printable
 from kerchive.errors import FormatError, KerchiveError, UsageError
 from kerchive.formats.keras.config import compiling
-from kerchive.formats.keras.config import from_tf_keras as kerchive2
-from kerchive.formats.keras.config.ir import Network, ObjectSpec, Target
+from kerchive.formats.keras.config.from_tf_keras import ArchitectureReader
+from kerchive.formats.keras.config.ir import Network, ObjectSpec, TargetKeras
 from kerchive.formats.keras.config.parser import Parser
 from kerchive.formats.keras.config.to_records import SpecRecorder
 from kerchive.formats.keras.stored import KerasContent
@@ -23,6 +23,8 @@ from kerchive.snapshot.records import Architecture
 
 @dataclass(frozen=True)
 class ConvertedArchitecture:
+    """A snapshot with an architecture and no state."""
+
     snapshot: Snapshot
     # The record of each layer, by its name or its path in the file.
     layers: dict[str, int]
@@ -68,12 +70,15 @@ def _converted(
     return ConvertedArchitecture(snapshot, found, build)
 
 
-def from_keras(stored: KerasContent, target: Target, *, compiled: bool) -> ConvertedArchitecture:
+def from_keras(
+    stored: KerasContent, target: TargetKeras, *, compiled: bool
+) -> ConvertedArchitecture:
+    """The architecture in one of Keras's own files."""
     if stored.version >= (3,) and target.framework == "keras2":
         raise UsageError(f"Keras 3 wrote {stored.name}, so it does not load into tf_keras.")
     with _explaining(stored.name):
         parser = Parser(stored, target)
-        model = parser.thing(stored.config)
+        model = parser.spec(stored.config)
         arguments = compiling.arguments(parser, model) if compiled else None
         build = parser.value(stored.config.get("build_config"))
         parser.check()
@@ -81,6 +86,8 @@ def from_keras(stored: KerasContent, target: Target, *, compiled: bool) -> Conve
 
 
 class _AnyName:
+    """A container of every name."""
+
     def __contains__(self, name: object) -> bool:
         return True
 
@@ -88,17 +95,20 @@ class _AnyName:
 def without_keras(stored: KerasContent) -> Snapshot:
     """The architecture as far as a list of Keras's names can tell. It is not fit to be built."""
     names = set((importlib.resources.files(__package__) / "keras_names.txt").read_text().split())
-    target = Target("keras3", "", lambda _, name: name in names, lambda _: False, _AnyName())
+    target = TargetKeras("keras3", "", lambda _, name: name in names, lambda _: False, _AnyName())
     with _explaining(stored.name), warnings.catch_warnings(action="ignore"):
         parser = Parser(stored, target)
-        model = parser.thing(stored.config)
+        model = parser.spec(stored.config)
         return _converted(parser, model, compiling.arguments(parser, model), {}).snapshot
 
 
-def from_tf_keras(snapshot: Snapshot, target: Target, *, compiled: bool) -> ConvertedArchitecture:
+def from_tf_keras(
+    snapshot: Snapshot, target: TargetKeras, *, compiled: bool
+) -> ConvertedArchitecture:
+    """The architecture in a kerchive file from Keras 2, for Keras 3."""
     with _explaining(snapshot.name):
         parser = Parser(KerasContent(snapshot.name, "2.15.0"), target)
-        reader = kerchive2.ArchitectureReader(snapshot, parser)
+        reader = ArchitectureReader(snapshot, parser)
         model, arguments = reader.model(compiled=compiled)
         parser.check()
         return _converted(parser, model, arguments, reader.places)

@@ -39,6 +39,8 @@ def _plain(value: Any) -> Any:
 
 
 class ArchitectureReader(Decoder):
+    """Turns records back into specs."""
+
     def __init__(self, snapshot: Snapshot, parser: Parser) -> None:
         super().__init__(snapshot.tensor)
         assert snapshot.manifest.architecture is not None
@@ -116,14 +118,15 @@ class ArchitectureReader(Decoder):
         return self._parser.finished(network)
 
     def model(self, *, compiled: bool) -> tuple[Any, dict[str, Any] | None]:
+        """The model's spec, and the arguments of `compile` if it has any."""
         record = self._records[self._architecture.root]
         model = self._get(self._architecture.root)
         if not (compiled and isinstance(record, Instance) and record.attached):
             return model, None
         given = self.decode(record.attached.compile) or {}
         found = {key: given.get(key) for key in ("optimizer", "loss_weights")}
-        for key, area in compiling.JUDGES.items():
-            found[key] = compiling.judge(self._parser, given.get(key), area) or None
+        for key, area in compiling.LOSSES_AND_METRICS.items():
+            found[key] = compiling.loss_or_metric(self._parser, given.get(key), area) or None
         ends = self.decode(record.graph.outputs) if record.graph else []
         is_flat = not isinstance(ends, dict)
         names = [output.call.layer.stored_name for output in outputs_in(ends)] if is_flat else None

@@ -32,10 +32,12 @@ class TensorRef:
 
 @dataclass
 class RawOperation:
+    """A layer that holds one operation of a TensorFlow graph."""
+
     config: dict[str, Any]
 
 
-def _is_mention(value: Any) -> bool:
+def _is_tensor_ref(value: Any) -> bool:
     if not isinstance(value, list | tuple) or len(value) not in (3, 4):
         return False
     return (
@@ -45,15 +47,15 @@ def _is_mention(value: Any) -> bool:
     )
 
 
-def _mentions(value: Any, kwargs: dict[str, Any]) -> Any:
-    """Keras 2 repeats a call's keywords beside each tensor of its first argument."""
-    if _is_mention(value):
+def _with_tensor_refs(value: Any, kwargs: dict[str, Any]) -> Any:
+    """A nest with `TensorRef`s. The keywords that Keras 2 puts beside them go to `kwargs`."""
+    if _is_tensor_ref(value):
         kwargs.update(value[3] if len(value) == 4 else ())
         return value[2] if value[0] == _CONSTANT else TensorRef(*value[:3])
     if isinstance(value, list | tuple):
-        return [_mentions(item, kwargs) for item in value]
+        return [_with_tensor_refs(item, kwargs) for item in value]
     if isinstance(value, dict):
-        return {key: _mentions(item, kwargs) for key, item in value.items()}
+        return {key: _with_tensor_refs(item, kwargs) for key, item in value.items()}
     return value
 
 
@@ -62,17 +64,19 @@ def _unwrapped(nest: Any) -> Any:
 
 
 def _arguments(layer: Any, node: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword arguments of one call of a layer."""
     if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:
         args, kwargs = list(node["args"]), dict(node["kwargs"])
         is_merge = isinstance(layer, ObjectSpec) and layer.cls.module == "keras.layers"
         return [args] if is_merge and layer.cls.name in _MERGES and len(args) > 1 else args, kwargs
     kwargs = {}
-    first = _mentions(node, kwargs)
-    kwargs = {key: _mentions(value, {}) for key, value in kwargs.items()}
+    first = _with_tensor_refs(node, kwargs)
+    kwargs = {key: _with_tensor_refs(value, {}) for key, value in kwargs.items()}
     return [first if isinstance(layer, Operation | RawOperation) else _unwrapped(first)], kwargs
 
 
 def slices(spec: Any) -> Any:
+    """An index, with Python's slices in place of their stored form."""
     if isinstance(spec, dict) and spec.keys() == {"start", "stop", "step"}:
         return slice(spec["start"], spec["stop"], spec["step"])
     return tuple(map(slices, spec)) if isinstance(spec, list | tuple) else spec
@@ -85,17 +89,19 @@ def is_input(layer: Any) -> bool:
 def network(
     config: dict[str, Any], layers: dict[str, Any], decode: Callable[[Any], Any]
 ) -> Network:
+    """The graph of a functional model, whose `layers` have been parsed."""
     nodes: dict[str, list[tuple[list[Any], dict[str, Any]]]] = {}
     for name, entry in zip(layers, config["layers"], strict=True):
         found = [_arguments(layers[name], decode(n)) for n in entry.get("inbound_nodes") or ()]
         nodes[name] = [([], {})] if is_input(layers[name]) else found
     ends = [
-        _unwrapped(_mentions(decode(config[key]), {})) for key in ("input_layers", "output_layers")
+        _unwrapped(_with_tensor_refs(decode(config[key]), {}))
+        for key in ("input_layers", "output_layers")
     ]
     # Some releases count a nested model's own graph as its first node, and some do not.
     last: dict[str, int] = collections.defaultdict(int)
-    for mention in _mentions_in([nodes, ends]):
-        last[mention.layer] = max(last[mention.layer], mention.node)
+    for ref in _tensor_refs_in([nodes, ends]):
+        last[ref.layer] = max(last[ref.layer], ref.node)
     offsets = {name: max(0, last[name] + 1 - len(found)) for name, found in nodes.items()}
     calls = {name: [CallSpec(layers[name]) for _ in found] for name, found in nodes.items()}
 
@@ -122,7 +128,7 @@ def added_losses(calls: Iterable[CallSpec]) -> list[Output]:
     return outputs_in([call.args for call in adding])
 
 
-def _mentions_in(nest: Any) -> list[TensorRef]:
+def _tensor_refs_in(nest: Any) -> list[TensorRef]:
     found: list[Any] = []
     mapped(found.append, nest)
     return [leaf for leaf in found if isinstance(leaf, TensorRef)]

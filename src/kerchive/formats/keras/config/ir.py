@@ -1,4 +1,4 @@
-"""A model's architecture between two forms: read from a config, and not yet written as records."""
+"""Specs: the intermediate form of an architecture, between a Keras config and our records."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetKeras:
     """The Keras that will build the model."""
 
     framework: Literal["keras2", "keras3"]
@@ -60,6 +60,8 @@ class Operation:
 
 @dataclass(eq=False)
 class CallSpec:
+    """One call of a layer in a graph."""
+
     layer: "ObjectSpec | Network | Operation"
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -67,12 +69,16 @@ class CallSpec:
 
 @dataclass(frozen=True)
 class Output:
+    """One output of a call."""
+
     call: CallSpec
     index: int = 0
 
 
 @dataclass(eq=False)
 class Network:
+    """A functional model."""
+
     name: str
     inputs: Any
     outputs: Any
@@ -82,6 +88,7 @@ class Network:
 
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Apply `function` to each leaf of a nest of lists, tuples, dicts and slices."""
     if isinstance(nest, list | tuple):
         return type(nest)(mapped(function, item) for item in nest)
     if isinstance(nest, dict):

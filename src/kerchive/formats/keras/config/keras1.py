@@ -62,6 +62,7 @@ def _merge(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def layer(cls: str, old: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A layer's class and config in Keras 2."""
     if cls == "Merge":
         return _merge(old)
     cls = _CLASSES.get(cls) or re.sub(r"^(?:Atrous)?(Separable)?Convolution", r"\1Conv", cls)

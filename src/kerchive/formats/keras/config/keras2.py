@@ -38,11 +38,12 @@ _OFF_UNLESS_SET = ("dynamic", "num_constants", "virtual_batch_size", "adjustment
 
 
 def modern(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A layer of any Keras 2, for the last."""
+    """The class and config of a layer of any Keras 2, as its last release takes them."""
     if cls.startswith("CuDNN"):
         cls = cls.removeprefix("CuDNN")
         config |= {"activation": "tanh", "recurrent_activation": "sigmoid"}
-        config |= {"reset_after": True} if cls == "GRU" else {}
+        if cls == "GRU":
+            config["reset_after"] = True
     elif cls == "SyncBatchNormalization":
         cls, config["synchronized"] = "BatchNormalization", True
     if cls in ("GRU", "GRUCell"):
@@ -64,12 +65,13 @@ def modern(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return cls, config
 
 
-def for_keras3(thing: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
+def for_keras3(spec: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
     """Rewrite one of Keras 2's own layers."""
-    cls, config = thing.cls.name, thing.config
+    cls, config = spec.cls.name, spec.config
     for pattern, keys in _WITHOUT_EFFECT.items():
-        for key in keys if re.fullmatch(pattern, cls) else ():
-            config.pop(key, None)
+        if re.fullmatch(pattern, cls):
+            for key in keys:
+                config.pop(key, None)
     for key in _OFF_UNLESS_SET:
         if not config.get(key):
             config.pop(key, None)
@@ -79,7 +81,7 @@ def for_keras3(thing: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
         # It was the type of the result, and now the input would be cast to it.
         del config["dtype"]
     elif cls == "ThresholdedReLU":
-        thing.cls, config["threshold"] = Name("keras.layers", "ReLU"), config.pop("theta", 1.0)
+        spec.cls, config["threshold"] = Name("keras.layers", "ReLU"), config.pop("theta", 1.0)
     elif cls == "MultiHeadAttention" and config.get("value_dim") not in (None, config["key_dim"]):
         # JAX's fused attention needs equal widths. Any dropout avoids it, and this drops nothing.
         config["dropout"] = config.get("dropout") or 1e-12
@@ -88,7 +90,7 @@ def for_keras3(thing: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
     elif (
         cls == "UpSampling2D" and resizes_from_corner and config.get("interpolation") == "bilinear"
     ):
-        return _old_upsampling(thing)
+        return _old_upsampling(spec)
     inner = config.get("layer") if cls == "Bidirectional" else None
     if isinstance(inner, ObjectSpec) and inner.cls.name == "TimeMajor":
         for key in config.keys() & {"layer", "backward_layer"}:
@@ -96,17 +98,17 @@ def for_keras3(thing: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
         config["time_major"] = True
     if config.pop("time_major", False):
         name, config["name"] = config["name"], f"{config['name']}_batch_major"
-        wrapper = {"layer": thing, "name": name, "trainable": config.get("trainable", True)}
-        return ObjectSpec(Name(STAND_INS, "TimeMajor"), wrapper, thing.stored_name)
-    return thing
+        wrapper = {"layer": spec, "name": name, "trainable": config.get("trainable", True)}
+        return ObjectSpec(Name(STAND_INS, "TimeMajor"), wrapper, spec.stored_name)
+    return spec
 
 
-def _old_upsampling(thing: ObjectSpec) -> ObjectSpec:
-    config = thing.config
+def _old_upsampling(spec: ObjectSpec) -> ObjectSpec:
+    config = spec.config
     options = {"factors": list(config["size"]), "data_format": config.get("data_format")}
     call = {"call": "upsample_from_corner", "args": [{"input": 0}], "kwargs": options}
     arguments = {"expression": json.dumps(call), "name": config["name"]}
-    return ObjectSpec(Name(STAND_INS, "TensorOperation"), arguments, thing.stored_name)
+    return ObjectSpec(Name(STAND_INS, "TensorOperation"), arguments, spec.stored_name)
 
 
 def initialiser(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -118,7 +120,7 @@ def initialiser(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def arguments_for_keras3(layer: ObjectSpec, args: list[Any], kwargs: dict[str, Any]) -> None:
-    """Keras 2 lists a recurrent layer's first state among its inputs."""
+    """Rewrite a call's arguments. Keras 2 lists an RNN's first state among its inputs."""
     is_recurrent = re.fullmatch(r".*(RNN|LSTM|GRU)(\dD)?|Bidirectional|TimeMajor", layer.cls.name)
     if is_recurrent and isinstance(args[0], list):
         args[0], *kwargs["initial_state"] = args[0]

@@ -26,7 +26,7 @@ _LONGEST_EXPRESSION = 100_000
 
 
 def short_name(function: str) -> str:
-    """TensorFlow exports most functions under several modules."""
+    """A function's name without its module, as TensorFlow exports most under several."""
     if function.startswith(("raw_ops.", "strings.", "sparse.", "ragged.", "random.", "keras.")):
         return function
     if function in ("compat.v1.image.resize", "compat.v1.where", "compat.v1.nn.dropout"):
@@ -35,7 +35,7 @@ def short_name(function: str) -> str:
 
 
 class ExpressionBuilder:
-    """Feed it the calls of a graph in order."""
+    """Replaces a graph's op layers with stand-ins. Give `add` the calls in order."""
 
     def __init__(self) -> None:
         self._of_shapes: set[CallSpec] = set()
@@ -56,6 +56,8 @@ class ExpressionBuilder:
             )
 
     def tensors(self, nest: Any) -> Any:
+        """A nest, with each output replaced by that of the new graph."""
+
         def tensor(leaf: Any) -> Any:
             if not isinstance(leaf, Output):
                 return leaf
@@ -92,7 +94,8 @@ class ExpressionBuilder:
             found = self._expression(value.call, inputs)
             return found | {"part": value.index} if found["call"] in _SEVERAL else found
         if isinstance(value, Output):
-            inputs += [value] * (value not in inputs)
+            if value not in inputs:
+                inputs.append(value)
             return {"input": inputs.index(value)}
         if isinstance(value, slice):
             return {"slice": self._term([value.start, value.stop, value.step], inputs)}

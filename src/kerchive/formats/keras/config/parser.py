@@ -1,4 +1,4 @@
-"""Read a config of any age into things that the target Keras can make."""
+"""Read a config of any age into specs that the target Keras can make."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ from kerchive.formats.keras.config.ir import (
     ObjectSpec,
     Operation,
     Output,
-    Target,
+    TargetKeras,
     calls_behind,
     mapped,
     outputs_in,
@@ -53,7 +53,9 @@ _SIDE_BRANCHES = ("AddLoss", "AddMetric")
 
 
 class Parser:
-    def __init__(self, stored: KerasContent, target: Target) -> None:
+    """Parses one file's configs, and collects all that cannot be built for one error."""
+
+    def __init__(self, stored: KerasContent, target: TargetKeras) -> None:
         self.stored, self.target = stored, target
         self.is_old = stored.version < (3,)
         self.converts = self.is_old and target.framework == "keras3"
@@ -73,6 +75,7 @@ class Parser:
         registered: Any = None,
         areas: tuple[str, ...] = _ANY_AREA,
     ) -> Name:
+        """Find a class or a function, first in the part of Keras that `area` names."""
         registered = registered if isinstance(registered, str) and ">" in registered else None
         if ">" in name:
             name, registered = name.rpartition(">")[2], name
@@ -80,9 +83,10 @@ class Parser:
         if not is_users and (registered or "Custom>").startswith("Custom>"):
             is_given = self.target.is_given(name) or self.target.is_given(registered or name)
             # A user's class may have a name that Keras took later.
-            for found in () if is_given and not module else (area, *areas):
-                if self.target.has(f"keras.{found}", name):
-                    return Name(f"keras.{found}", name)
+            if module or not is_given:
+                for found in (area, *areas):
+                    if self.target.has(f"keras.{found}", name):
+                        return Name(f"keras.{found}", name)
             if module and self.target.has(module, name):
                 return Name(module, name)
         if not (self.target.is_given(name) or self.target.is_given(registered or name)):
@@ -90,7 +94,7 @@ class Parser:
         return Name(module if is_users else "", name, registered)
 
     def layer_name(self, name: str) -> str:
-        """Keras 3 refuses slashes, and PyTorch dots."""
+        """A name that the target takes. Keras 3 refuses slashes, and PyTorch dots."""
         refused = r"[/.]" if self.target.backend == "torch" else "/"
         if self.target.framework == "keras2" or not re.search(refused, name):
             return name
@@ -106,6 +110,7 @@ class Parser:
         return repr(self.stored.config).replace("'", '"')
 
     def value(self, raw: Any, area: str = "layers") -> Any:
+        """Decode any value of a config."""
         if isinstance(raw, list | tuple):
             return type(raw)(self.value(item, area) for item in raw)
         if not isinstance(raw, dict):
@@ -129,14 +134,15 @@ class Parser:
         if kind == "function":
             return self.name(content, area, raw.get("module"))
         if isinstance(kind, str) and isinstance(content, dict | list):
-            return self.thing(raw, area)
+            return self.spec(raw, area)
         return {key: self.value(item, area) for key, item in raw.items()}
 
     def fields(self, config: dict[str, Any], area: str = "layers") -> dict[str, Any]:
         areas = {key: next(filter(key.endswith, _AREAS), "") for key in config}
         return {k: self.value(item, _AREAS.get(areas[k], area)) for k, item in config.items()}
 
-    def thing(self, raw: dict[str, Any], area: str = "layers") -> Any:
+    def spec(self, raw: dict[str, Any], area: str = "layers") -> Any:
+        """The spec of a serialised object. One that is shared is parsed once."""
         shared = raw.get("shared_object_id")
         if shared not in self._shared:
             found = self._new(raw, area)
@@ -200,8 +206,8 @@ class Parser:
         for key, value in config.items():
             if key.endswith("activation") and (name.is_keras or name.module == STAND_INS):
                 config[key] = self._activation(value)
-        thing = ObjectSpec(name, config, stored_name)
-        return self._layer(thing) if area == "layers" or area.startswith("src.ops") else thing
+        spec = ObjectSpec(name, config, stored_name)
+        return self._layer(spec) if area == "layers" or area.startswith("src.ops") else spec
 
     def _activation(self, value: Any) -> Any:
         if isinstance(value, Name) and value.is_keras:
@@ -213,26 +219,27 @@ class Parser:
             return Name(STAND_INS, value)
         return value if self.target.has("keras.activations", value) else self.name(value, "")
 
-    def _layer(self, thing: ObjectSpec) -> ObjectSpec:
-        config = thing.config
+    def _layer(self, spec: ObjectSpec) -> ObjectSpec:
+        config = spec.config
         if isinstance(config.get("name"), str):
             config["name"] = self.layer_name(config["name"])
         dtype = config.pop("input_dtype", None)
         shape = config.pop("batch_input_shape", None)
         if config.get("dtype", "") is None:
             del config["dtype"]
-        if graphs.is_input(thing):
-            config |= {"dtype": dtype} if dtype else {}
+        if graphs.is_input(spec):
+            if dtype:
+                config["dtype"] = dtype
             if shape is not None or self.is_old:
                 key = "batch_shape" if self.target.framework == "keras3" else "batch_input_shape"
                 config[key] = shape and tuple(shape)
             if not config.get("ragged"):
                 config.pop("ragged", None)
-        elif self.converts and thing.cls.is_keras:
+        elif self.converts and spec.cls.is_keras:
             is_standalone = self.stored.version < (2, 4) and "tf" not in self.stored.keras
-            thing = keras2.for_keras3(thing, resizes_from_corner=is_standalone)
-        self.layers.setdefault(thing.stored_name, thing)
-        return thing
+            spec = keras2.for_keras3(spec, resizes_from_corner=is_standalone)
+        self.layers.setdefault(spec.stored_name, spec)
+        return spec
 
     def _lambda(self, config: dict[str, Any]) -> dict[str, Any]:
         name, function = config["name"], config["function"]
@@ -263,7 +270,7 @@ class Parser:
         entries, name = config["layers"], config.get("name") or "sequential"
         if entries and "layers" in entries[0]["config"] and entries[0]["class_name"] == "Merge":
             return self._merged(entries, name)
-        layers = [self.thing(entry) for entry in entries]
+        layers = [self.spec(entry) for entry in entries]
         if layers and not graphs.is_input(layers[0]):
             layers[:0] = self._input_for(entries[0], config.get("build_input_shape"), name)
         return self.sequence(layers, name)
@@ -286,11 +293,8 @@ class Parser:
                 config = {"batch_input_shape": built_for}
                 break
             config = inner[0]["config"]
-            config = (
-                {**config, "batch_input_shape": config["batch_shape"]}
-                if "batch_shape" in config
-                else config
-            )
+            if "batch_shape" in config:
+                config = {**config, "batch_input_shape": config["batch_shape"]}
         if (shape := self.value(config["batch_input_shape"])) is None:
             return []
         dtype = config.get("input_dtype") or config.get("dtype")
@@ -315,12 +319,12 @@ class Parser:
             ends.append(end)
         output: Any = ends
         for entry in entries:
-            output = Output(CallSpec(self.thing(entry), [output]))
+            output = Output(CallSpec(self.spec(entry), [output]))
         return Network(name, inputs, output, name)
 
     def _functional(self, config: dict[str, Any]) -> Network:
         entries = config["layers"]
-        layers = {e.get("name") or e["config"]["name"]: self.thing(e) for e in entries}
+        layers = {e.get("name") or e["config"]["name"]: self.spec(e) for e in entries}
         for name, layer in layers.items():
             layer.stored_name = name
             if isinstance(layer, Network):
@@ -331,18 +335,19 @@ class Parser:
         return self.finished(graphs.network(config, layers, self.value))
 
     def finished(self, network: Network) -> Network:
+        """A network with its op layers, calls and losses rewritten for the target."""
         network.name = self.layer_name(network.name)
         calls = calls_behind([network.inputs, network.outputs, network.losses])
         if not self.converts:
             return network
-        folder = operations.ExpressionBuilder()
+        builder = operations.ExpressionBuilder()
         for call in calls:
             if isinstance(call.layer, Operation):
                 if operations.short_name(call.layer.function) not in self.target.operations:
                     self._unsupported[f"tf.{call.layer.function}"] = "has no stand-in"
             elif isinstance(call.layer, ObjectSpec) and call.args:
                 keras2.arguments_for_keras3(call.layer, call.args, call.kwargs)
-            folder.add(call, self.layer_name(call.layer.stored_name))
+            builder.add(call, self.layer_name(call.layer.stored_name))
         for call in calls:
             layer = call.layer
             if (
@@ -351,12 +356,12 @@ class Parser:
                 and layer.cls.name.endswith("Attention")
             ):
                 layer.config.pop("causal", None)
-        network.inputs, network.outputs, losses = folder.tensors(
+        network.inputs, network.outputs, losses = builder.tensors(
             [network.inputs, network.outputs, network.losses]
         )
         network.losses = []
         if losses:
-            _carry(network, losses)
+            _attach_losses(network, losses)
         return network
 
     def check(self) -> None:
@@ -377,7 +382,7 @@ class Parser:
             )
 
 
-def _carry(network: Network, losses: list[Output]) -> None:
+def _attach_losses(network: Network, losses: list[Output]) -> None:
     """Keras 3 runs only what an output depends on, so the first output takes the losses along."""
     first = outputs_in(network.outputs)[0]
     layer = ObjectSpec(Name(STAND_INS, "WithLosses"), {"name": f"{network.name}_losses"})

@@ -130,7 +130,7 @@ def _slice_spec(begin: Any, end: Any, strides: Any, masks: dict[str, Any]) -> tu
 
 
 def call(config: dict[str, Any], tensors: list[Output], name: str) -> CallSpec:
-    """An operation that has no function here keeps its name, under `raw_ops`."""
+    """The call for one operation. One that has no function here keeps its name, under `raw_ops`."""
     node, inputs = config["node_def"], list[Any](tensors)
     constants = {int(index): value for index, value in (config.get("constants") or {}).items()}
     for index in sorted(constants):

@@ -1,4 +1,4 @@
-"""Write things as the records of an architecture, which pass the same trust check as any."""
+"""Write specs as the records of an architecture, which pass the same trust check as any."""
 
 import base64
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from kerchive.formats.keras.config.ir import (
     ObjectSpec,
     Operation,
     Output,
-    Target,
+    TargetKeras,
     calls_behind,
     mapped,
 )
@@ -49,7 +49,9 @@ class _Nested:
 
 
 class SpecRecorder(Encoder):
-    def __init__(self, target: Target) -> None:
+    """Collects the records for specs, and the arrays in their configs."""
+
+    def __init__(self, target: TargetKeras) -> None:
         super().__init__()
         self._target = target
         self.records: list[Record] = []
@@ -78,24 +80,24 @@ class SpecRecorder(Encoder):
         self.records.append(record)
         return len(self.records) - 1
 
-    def index(self, thing: Name | ObjectSpec | Network | CallSpec) -> int:
-        if thing not in self.indices:
-            self.indices[thing] = self._add(self._record(thing))
-        return self.indices[thing]
+    def index(self, spec: Name | ObjectSpec | Network | CallSpec) -> int:
+        if spec not in self.indices:
+            self.indices[spec] = self._add(self._record(spec))
+        return self.indices[spec]
 
-    def _record(self, thing: Name | ObjectSpec | Network | CallSpec) -> Record:
-        if isinstance(thing, Name):
-            return Symbol(thing.module, thing.name, thing.registered)
-        if isinstance(thing, CallSpec):
-            return self._node(thing)
-        if isinstance(thing, Network):
-            return self._network(thing)
-        config = thing.config
-        if thing.cls != Name("keras.layers", "Lambda"):
+    def _record(self, spec: Name | ObjectSpec | Network | CallSpec) -> Record:
+        if isinstance(spec, Name):
+            return Symbol(spec.module, spec.name, spec.registered)
+        if isinstance(spec, CallSpec):
+            return self._node(spec)
+        if isinstance(spec, Network):
+            return self._network(spec)
+        config = spec.config
+        if spec.cls != Name("keras.layers", "Lambda"):
             config = mapped(
                 lambda v: _Nested(v) if isinstance(v, Name | ObjectSpec | Network) else v, config
             )
-        return Instance(self.index(thing.cls), "config", self._value(config))
+        return Instance(self.index(spec.cls), "config", self._value(config))
 
     def _node(self, call: CallSpec) -> Node:
         if graphs.is_input(layer := call.layer):
@@ -135,6 +137,7 @@ class SpecRecorder(Encoder):
         )
 
     def root(self, model: ObjectSpec | Network, compile: dict[str, Any] | None) -> int:
+        """Record a model with the arguments of its `compile`, and return its index."""
         record = self.records[index := self.index(model)]
         if compile is not None and isinstance(record, Instance):
             extra = {"renamed": False} if self._target.framework == "keras2" else {}

@@ -36,7 +36,7 @@ class IOSpec:
         return None
 
 
-def _slots(model: Any, side: str) -> tuple[list[IOSpec] | None, list[str] | None]:
+def _specs(model: Any, side: str) -> tuple[list[IOSpec] | None, list[str] | None]:
     """The model's inputs or outputs if it knows them, and their keys if they are a dict."""
     found = None
     # A Sequential has only the list.
@@ -44,10 +44,10 @@ def _slots(model: Any, side: str) -> tuple[list[IOSpec] | None, list[str] | None
         found = getattr(model, side)
     try:
         tensors = list(found.values()) if isinstance(found, Mapping) else getattr(model, f"{side}s")
-        slots = [IOSpec(tuple(t.shape)[1:], getattr(t.dtype, "name", t.dtype)) for t in tensors]
+        specs = [IOSpec(tuple(t.shape)[1:], getattr(t.dtype, "name", t.dtype)) for t in tensors]
     except (AttributeError, ValueError, TypeError, RuntimeError):
         return None, None
-    return slots or None, list(found) if isinstance(found, Mapping) else None
+    return specs or None, list(found) if isinstance(found, Mapping) else None
 
 
 def _built_for(model: Any) -> list[IOSpec] | None:
@@ -74,12 +74,12 @@ def _nested(parts: list[Any], keys: list[str] | None) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
-class Wiring:
-    """Columns go by order, or by name where the model takes or gives a dict with those keys."""
+class ColumnMapping:
+    """Maps columns to inputs and outputs: by order, or by name where those are a dict."""
 
     def __init__(self, model: Any, features: list[str], labels: list[str]) -> None:
-        self.inputs, self._input_keys = _slots(model, "input")
-        self.outputs, self._output_keys = _slots(model, "output")
+        self.inputs, self._input_keys = _specs(model, "input")
+        self.outputs, self._output_keys = _specs(model, "output")
         if self.inputs is None and len(features) == 1:
             self.inputs = _built_for(model)
         self.features = _in_order(features, self._input_keys)
@@ -97,6 +97,7 @@ class Wiring:
         return self.inputs[self.features.index(column)].dtype == "string"
 
     def x(self, columns: Columns) -> Any:
+        """A batch's inputs."""
         parts = [(name, columns[name]) for name in self.features]
         if self.inputs is None:
             plain = [_plain(rows[:, None] if rows.ndim == 1 else rows) for _, rows in parts]
@@ -106,17 +107,17 @@ class Wiring:
             flat = [rows.reshape(len(rows), -1) for _, rows in parts]
             parts = [(" + ".join(self.features), np.concatenate(flat, 1))]
         shaped = []
-        for (name, rows), slot in zip(parts, self.inputs, strict=True):
-            if (fitted := slot.fit(rows)) is None:
+        for (name, rows), spec in zip(parts, self.inputs, strict=True):
+            if (fitted := spec.fit(rows)) is None:
                 raise UsageError(
                     f"The column {printable(name)!r} has rows of shape {rows.shape[1:]}, which do "
-                    f"not fit the model's input of shape {slot.shape}."
+                    f"not fit the model's input of shape {spec.shape}."
                 )
-            shaped.append(_plain(fitted, slot.dtype))
+            shaped.append(_plain(fitted, spec.dtype))
         return _nested(shaped, self._input_keys)
 
     def y(self, columns: Columns) -> Any:
-        """Labels that are not in their output's shape, such as class numbers, stay as they are."""
+        """A batch's labels. Those not in their output's shape, as class numbers are, stay so."""
         parts = []
         for number, name in enumerate(self.labels):
             rows = columns[name]
@@ -133,7 +134,7 @@ class Wiring:
         is_several = isinstance(predictions, list | tuple)
         return [np.asarray(part) for part in (predictions if is_several else [predictions])]
 
-    def output_slots(self, labels: list[str]) -> list[IOSpec] | None:
+    def output_specs(self, labels: list[str]) -> list[IOSpec] | None:
         if self.outputs is None or set(self._output_keys or ()) != set(labels) or not labels:
             return self.outputs
         return [self.outputs[(self._output_keys or []).index(label)] for label in labels]

@@ -17,6 +17,7 @@ _LEFT_BEHIND |= {"current_learning_rate", paths.ATTRIBUTES}
 
 
 def bind(fw: Framework, snapshot: Snapshot, model: Any, layers: Mapping[str, Any]) -> Snapshot:
+    """The snapshot for `model`, whose `layers` are given by their paths in the file."""
     binder = Binder(fw, KerasContent(snapshot.name), {"": model}, is_loading=True)
     state, live = snapshot.manifest.state, {place.path: place for place in binder.walk}
     prefixes = {
@@ -57,9 +58,9 @@ def bind(fw: Framework, snapshot: Snapshot, model: Any, layers: Mapping[str, Any
                 renamed.get(n, n): [p and moved(p) for p in found]
                 for n, found in info.slots.items()
             }
-            for name in slots.keys() - names.keys() if cls == "SGD" else ():
+            if cls == "SGD" and "momentums" not in names:
                 # Keras 2 makes momenta even where it uses none.
-                for unused in slots.pop(name) if name == "momentums" else ():
+                for unused in slots.pop("momentums", ()):
                     del binder.state.variables[unused or ""]
             variables = info.variables and [p and moved(p) for p in info.variables]
             binder.state.optimizers[moved(path)] = OptimizerInfo(cls, variables, slots)
