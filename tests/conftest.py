@@ -1,5 +1,6 @@
 """Which tests a run takes. One run tests one flavour of Keras; `make test` runs all four."""
 
+import gc
 import os
 
 import pytest
@@ -56,6 +57,7 @@ def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     os.environ.update(flavours.environment(flavour or default_flavour()))
+    gc.set_threshold(flavours.GC_THRESHOLD)
     # Fresh processes then compile nothing that an earlier one did.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / "build" / "jax-cache")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
@@ -143,6 +145,13 @@ def pytest_collection_modifyitems(config, items):
         (dropped if is_dropped else kept).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _earlier_objects_are_frozen():
+    """Keras collects garbage often, and each time would visit all that the frameworks import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ IMPORT_PATH = (SUPPORT, TESTS)
 # A plain run leaves out the slowest repeats of what another flavour covers.
 IS_THOROUGH = bool(os.environ.get("KERCHIVE_THOROUGH"))
 HAS_GPU = bool(os.environ.get("KERCHIVE_GPU"))
+# Tracing makes many small objects, and Python's default looks for cycles after every 700.
+GC_THRESHOLD = 50_000
 # Results are compared bit for bit, which only one device and one order of sums allow.
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 ON_GPU = {
@@ -74,7 +76,12 @@ def start(*arguments, flavour=None, path=IMPORT_PATH, variables=None, **options)
 
 def run(*arguments, **options):
     """Run Python in a fresh process, and return what it printed."""
-    with start(*arguments, **options) as process:
+    return output_of(start(*arguments, **options))
+
+
+def output_of(process):
+    """Wait for a process to succeed, and return what it printed."""
+    with process:
         try:
             output, errors = process.communicate(timeout=900)
         finally:

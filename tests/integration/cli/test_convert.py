@@ -41,7 +41,6 @@ def convert(monkeypatch, capsys):
         threshold = gc.get_threshold()
         with warnings.catch_warnings(), pytest.raises(SystemExit) as caught:
             kerchive.cli.main()
-        gc.unfreeze()
         gc.set_threshold(*threshold)
         shown = capsys.readouterr()
         assert caught.value.code == code, shown

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-import flavours
+import forks
 import kerchive
 from zoo.base import (
     IS_KERAS3,
@@ -153,7 +153,7 @@ def test_two_thousand_layers(path):
         "print(to_numpy(model(X)).tobytes().hex())"
     )
     assert sys.getrecursionlimit() < 2000
-    assert flavours.run("-c", program, path).strip() == to_numpy(model(X)).tobytes().hex()
+    assert forks.run("-c", program, path).strip() == to_numpy(model(X)).tobytes().hex()
 
 
 @pytest.mark.only("tf_keras")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import flavours
+import forks
 from zoo import trips
 from zoo.base import CASES, FLAVOUR
 
@@ -46,7 +47,8 @@ class Trips:
         ways = WAYS if flavour == FLAVOUR else {"load": PORTABLE}
         saved = {name for name, outcome in self.saves.items() if isinstance(outcome, dict)}
         wanted = [f"{way}:{name}" for way in ways for name in ways[way] if name in saved]
-        flavours.run("-m", "zoo.trips", self.folder, *wanted, flavour=flavour)
+        run = forks.run if flavour == FLAVOUR else functools.partial(flavours.run, flavour=flavour)
+        run("-m", "zoo.trips", self.folder, *wanted)
         return json.loads((self.folder / f"errors.{flavour}.json").read_text())
 
     def saved(self, name):

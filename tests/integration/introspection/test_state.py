@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
-import flavours
+import forks
 import kerchive
 from training.own_loop import Counter, advance, loop_state, step
 from zoo.base import (
@@ -113,7 +113,7 @@ def test_a_custom_loop_goes_on_in_a_fresh_process(path):
         "kerchive.restore(model, sys.argv[1], state=state); assert state['buffer'] is buffer;"
         "print(advance(model, state))"
     )
-    assert flavours.run("-c", program, path).strip() == advance(model, state)
+    assert forks.run("-c", program, path).strip() == advance(model, state)
 
 
 def test_state_that_is_not_asked_for_is_reported_and_state_that_is_absent_is_an_error(model, path):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-import flavours
+import forks
 import kerchive
 from training import fits
 from training.fits import FITS
@@ -29,7 +29,7 @@ def outcomes(request, tmp_path_factory):
                 if not FITS[name].inexact:
                     shutil.copy(root / name / "whole" / ".kerchive-journal", folder)
                 folders[name, saved.step] = folder
-    flavours.run("-m", "training.fits", *folders.values())
+    forks.run("-m", "training.fits", *folders.values())
     return found | {k: json.loads((f / "outcome.json").read_text()) for k, f in folders.items()}
 
 

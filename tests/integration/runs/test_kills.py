@@ -7,15 +7,15 @@ import signal
 import time
 
 import flavours
+import forks
 import kerchive
 from training import killed
 
-# Each one costs an import of Keras.
 KILLS = 8 if flavours.IS_THOROUGH else 1
 
 
 def run_until(folder, step, end):
-    with flavours.start("-m", "training.killed", folder, stdin=-1) as process:
+    with forks.start("-m", "training.killed", folder) as process:
         try:
             for line in process.stdout:
                 if int(line) >= step:

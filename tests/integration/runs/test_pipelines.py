@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-import flavours
+import forks
 import kerchive
 from zoo.base import assert_same, compiled, keras, layers, values
 
@@ -117,7 +117,7 @@ def test_pipelines_that_share_a_shuffle_are_told_from_those_with_equal_ones(case
 def test_a_fingerprint_is_the_same_in_another_process(cases):
     # Moves the generated names on.
     cases.fingerprints()
-    assert cases.fingerprints() == json.loads(flavours.run("-m", "training.pipelines"))
+    assert cases.fingerprints() == json.loads(forks.run("-m", "training.pipelines"))
     assert "unknown" not in json.dumps(cases.fingerprints())
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-import flavours
+import forks
 import kerchive
 from training.signalled import STEP
 from zoo.base import FLAVOUR
@@ -29,7 +29,7 @@ if FLAVOUR == "torch":
 @pytest.fixture(scope="module")
 def ended(tmp_path_factory):
     folder = tmp_path_factory.mktemp("signals")
-    lines = flavours.run("-m", "training.signalled", folder, *SCRIPTS).splitlines()
+    lines = forks.run("-m", "training.signalled", folder, *SCRIPTS).splitlines()
     return folder, dict(map(json.loads, lines))
 
 
