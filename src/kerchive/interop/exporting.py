@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks
-from kerchive.capture.save import snapshot
-from kerchive.capture.state.walk import Walk
+from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import printable
 from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageError
 from kerchive.formats.registry import ENDINGS
@@ -27,7 +26,7 @@ class Export:
                 f'The format "{format}" takes a model that is built. Save anything else to a .h5.'
             )
         self.format = format
-        self._walk = Walk(fw, enter=snapshot.synchronising(fw)).visit({"": model})
+        self._walk = Walk(fw, enter=synchronising(fw)).visit({"": model})
         self.weights = lost_state.weights_of(self._walk, model)
         self.notes = []
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:

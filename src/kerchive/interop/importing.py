@@ -9,7 +9,7 @@ from kerchive import frameworks
 from kerchive.capture.load import model as loader
 from kerchive.capture.load.trust import Consent
 from kerchive.capture.restore import apply
-from kerchive.capture.save import snapshot as take
+from kerchive.capture.state.roots import roots_of
 from kerchive.display import printable
 from kerchive.errors import RebuildError, TrustError, UsageError
 from kerchive.formats.keras import file
@@ -103,7 +103,7 @@ def for_restoring(
     stored: KerasContent, obj: Any, state: Mapping[str, Any] | None, terms: apply.RestoreOptions
 ) -> tuple[Snapshot, apply.RestoreOptions]:
     fw = frameworks.of(obj)
-    roots = take.roots(fw, obj, state)
+    roots = roots_of(fw, obj, state)
     if not getattr(roots.get(""), "built", True):
         raise UsageError(
             f"The model is not built, and {stored.name} does not say how. Call it on a batch first."

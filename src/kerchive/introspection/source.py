@@ -112,9 +112,14 @@ def _fingerprint(code: types.CodeType) -> Any:
 
 
 def _matches(compiled: types.CodeType, live: types.CodeType) -> bool:
-    # pytest rewrites the assertions in what it imports, which leaves nothing to compare.
-    is_rewritten = "@pytest_ar" in mentioned_names(live)
-    return is_rewritten or _fingerprint(compiled) == _fingerprint(live)
+    """Whether the live code is what its source compiles to.
+
+    Code that reads a global which no source can name was rewritten by an import hook. That leaves
+    nothing to compare, so its source is believed.
+    """
+    if _fingerprint(compiled) == _fingerprint(live):
+        return True
+    return not all(name.isidentifier() for name in global_names(live))
 
 
 @functools.lru_cache(16)

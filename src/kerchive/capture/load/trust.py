@@ -3,10 +3,11 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kerchive.capture.restore.nested_configs import configs_in, items_of
 from kerchive.capture.state import factories
 from kerchive.display import printable, table
 from kerchive.errors import FormatError, RebuildError, TrustError
@@ -25,13 +26,7 @@ from kerchive.snapshot.records import (
     values_of,
 )
 from kerchive.snapshot.trust_requirements import TrustRequirements
-from kerchive.snapshot.values import Fields, Items, Pairs, Ref, Value, descend
-
-# What Keras's deserialiser turns into data, and not into an object.
-_DATA_CLASSES = frozenset(
-    {"__bytes__", "__ellipsis__", "__keras_tensor__", "__numpy__", "__slice__", "__tensor__"}
-)
-_MAPPINGS = Fields, Pairs
+from kerchive.snapshot.values import Items, Ref, Value
 
 
 @dataclass(frozen=True)
@@ -47,32 +42,11 @@ class Consent:
         return any(module == name or module.startswith(f"{name}.") for name in self.trusted)
 
 
-def is_inert(value: Value) -> bool:
-    """Whether a value is free of configs that Keras would build something from."""
-    return next(_configs_in(value), None) is None
-
-
-def _configs_in(*values: Value) -> Iterator[dict[str, Value]]:
-    for part in descend(*values):
-        items = _items(part) if isinstance(part, _MAPPINGS) else {}
-        if "class_name" in items and "config" in items:
-            name = items["class_name"]
-            if not (isinstance(name, str) and name in _DATA_CLASSES):
-                yield items
-
-
-def _items(value: object) -> dict[str, Value]:
-    if isinstance(value, Pairs):
-        # A key that is not plain text might still equal one once it is decoded.
-        return {key if isinstance(key, str) else "?": item for key, item in value.items}
-    return value.items if isinstance(value, Fields) else {}
-
-
 def _outline(config: Value) -> dict[str, Any]:
     """A config's top level, with lists as empty lists and all else that is not JSON as it is."""
     return {
         key: [] if isinstance(item, Items) and item.kind in ("list", "tuple") else item
-        for key, item in _items(config).items()
+        for key, item in items_of(config).items()
     }
 
 
@@ -255,7 +229,7 @@ class Audit:
 
     def _check_configs(self, values: Iterable[Value], where: str) -> None:
         """Configs that Keras's own deserialiser would build, out of reach of the checks above."""
-        for items in _configs_in(*values):
+        for items in configs_in(*values):
             module, name = items.get("module"), items["class_name"]
             wanted = items["config"] if name == "function" else name
             found = None

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.capture.load import trust
-from kerchive.capture.restore import compatibility
+from kerchive.capture.restore import compatibility, nested_configs
 from kerchive.capture.restore.layer_setup import Preparer
 from kerchive.capture.restore.locate import Locator, Selection
 from kerchive.capture.restore.match import Matcher, Plan
+from kerchive.capture.restore.optimizer_state import DeferredRestore
 from kerchive.capture.restore.undo import Undo
-from kerchive.capture.save import snapshot as take
 from kerchive.capture.state import accessors, global_state, live_codec, slots
-from kerchive.capture.state.walk import StateNode, Walk
+from kerchive.capture.state.roots import roots_of
+from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
 from kerchive.display import printable, table
 from kerchive.errors import KerchiveError, MismatchError, UsageError
 from kerchive.frameworks import Framework
@@ -60,11 +60,11 @@ def restore(
 ) -> Outcome:
     """`agree` is called last before anything changes, and may still call it off."""
     manifest, rename, strict = snapshot.manifest, terms.rename, terms.strict
-    roots = take.roots(fw, obj, state)
+    roots = roots_of(fw, obj, state)
     locator = Locator(manifest.state, rename)
     wanted = Selection(terms.only, locator)
     matcher = Matcher(fw, snapshot, locator, wanted)
-    undo = Undo(fw, Walk(fw, enter=take.synchronising(fw)).visit(roots))
+    undo = Undo(fw, Walk(fw, enter=synchronising(fw)).visit(roots))
     preparer = Preparer(fw, manifest.state, decoder(fw, snapshot).decode)
     is_model = "" in roots
 
@@ -84,7 +84,7 @@ def restore(
         elif settings.built and (wanted.has(place) or place.parent is None):
             # Stored shapes are right only for the very model that they came from.
             is_whole = strict and wanted.everything and not rename
-            is_plain = trust.is_inert(manifest.state.layers[place.stored].build)
+            is_plain = nested_configs.is_inert(manifest.state.layers[place.stored].build)
             if not (is_whole and is_plain):
                 raise UsageError(
                     f"{printable(place.path) or 'The model'} is not built, so it has no variables "
@@ -117,7 +117,7 @@ def restore(
             terms.before_changing()
         agree()
         outcome = filler.apply()
-        outcome.sharding = take.sharding(walk)
+        outcome.sharding = sharding_digest(walk)
         return outcome
     except BaseException:
         undo.roll_back()
@@ -270,17 +270,18 @@ class Filler:
 
     def _wait(self, place: StateNode, tensors: list[str]) -> None:
         fw, stored = self._fw, place.stored or ""
+        # Holding each variable keeps its key from being used again.
         known = {
             fw.variables.key(p.obj): (p.obj, p.stored) for p in self._walk.having(Role.VARIABLE)
         }
-        slots.Waiting(
-            fw,
-            place.obj,
-            stored,
-            self._snapshot.manifest.state.optimizers[stored],
-            {path: self._arrays[path] for path in tensors},
-            lambda variable: known.get(fw.variables.key(variable), (None, None))[1],
-        ).install()
+
+        def identify(variable: Any) -> str | None:
+            _, path = known.get(fw.variables.key(variable), (None, None))
+            return path
+
+        info = self._snapshot.manifest.state.optimizers[stored]
+        state = slots.DeferredState(stored, info, {path: self._arrays[path] for path in tensors})
+        DeferredRestore(fw, place.obj, state, identify).install()
 
 
 _UNKNOWN = object()

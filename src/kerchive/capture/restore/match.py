@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kerchive.capture.restore import compatibility
+from kerchive.capture.restore import compatibility, optimizer_state
 from kerchive.capture.restore.locate import Locator, Selection
 from kerchive.capture.state import slots
 from kerchive.capture.state.walk import StateNode, Walk
@@ -65,7 +65,7 @@ class Matcher:
             place.stored = None
             return
         self._matched_optimizers.add(place.stored)
-        slots.cancel(self._fw, place.obj)
+        optimizer_state.cancel_deferred(self._fw, place.obj)
         self._fw.layers.complete(place.obj, self._locator.children[place.stored])
         if info.variables is None or self._fw.optimizers.contents(place.obj).keys is not None:
             return
@@ -143,7 +143,9 @@ class Matcher:
         info = self._state.optimizers[optimizer.stored] if is_matched and optimizer.stored else None
         pairs: list[int | None] = [None] * len(owners)
         if info is not None and info.variables is not None:
-            found = slots.pair_up([o.stored if o else None for o in owners], info.variables)
+            found = optimizer_state.pair_up(
+                [o.stored if o else None for o in owners], info.variables
+            )
             if isinstance(found, str):
                 self.plan.refuse(optimizer.path, found)
             else:
@@ -157,7 +159,9 @@ class Matcher:
             )
         for slot, index, place in slots.place_slots(walk, optimizer):
             if place.parent is optimizer and place.stored is None:
-                place.stored = slots.stored_slot(info, slot, pairs[index]) if info else None
+                place.stored = (
+                    optimizer_state.stored_slot(info, slot, pairs[index]) if info else None
+                )
                 if pairs[index] is None:
                     self._spare_live.add(place)
 

@@ -153,7 +153,8 @@ class CodeRecorder:
                 place = paths.join(where, paths.escape(name))
                 if isinstance(value, types.ModuleType):
                     scope[name] = self.module(value, mentioned, place)
-                elif name not in ("__name__", "__builtins__") and not name.startswith("@py"):
+                elif name not in ("__name__", "__builtins__") and name.isidentifier():
+                    # A name that is no identifier is an import hook's, and not in the source.
                     scope[name] = self._recorder.encode(value, place)
         return scope
 

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
-
 from kerchive.capture.save import keras_view
 from kerchive.capture.save.recorder import Recorder
-from kerchive.capture.state import global_state, slots, user_state
+from kerchive.capture.state import global_state, slots
 from kerchive.capture.state.live_codec import LiveEncoder, LiveTensors
-from kerchive.capture.state.walk import StateNode, Walk
+from kerchive.capture.state.roots import STATE_ADVICE, roots_of
+from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
 from kerchive.display import printable
-from kerchive.errors import KerchiveError, UnsavableError, UsageError
+from kerchive.errors import KerchiveError, UnsavableError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
@@ -26,10 +25,6 @@ _ARCHITECTURE_ADVICE = (
     "Give the class that holds it a get_config(), or pass architecture=False to store the state "
     "alone, for restore()."
 )
-_STATE_ADVICE = (
-    "Use plain data and arrays, or an object whose get_state() returns them and whose "
-    "set_state() takes them back."
-)
 
 
 @dataclass(frozen=True)
@@ -37,29 +32,6 @@ class LiveSnapshot(Snapshot):
     """A snapshot whose variables are read only when they are written or copied."""
 
     tensors: LiveTensors
-
-
-def roots(fw: Framework, obj: Any, state: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Where a walk starts. An optimizer alone has the path that it would have in its model."""
-    role = fw.objects.role(obj)
-    if role not in (Role.LAYER, Role.OPTIMIZER):
-        raise UsageError(
-            f"Expected a Keras model or optimizer, but got a {type(obj).__name__}. "
-            "Anything else goes in state=."
-        )
-    found = {"" if role is Role.LAYER else paths.OPTIMIZER: obj}
-    try:
-        return found if state is None else found | {paths.STATE: user_state.tree(fw, state)}
-    except CannotRecord as error:
-        raise UnsavableError(f"{error}. {_STATE_ADVICE}") from error
-
-
-def synchronising(fw: Framework) -> Any:
-    def enter(place: StateNode) -> None:
-        if fw.objects.is_model(place.obj):
-            fw.layers.synchronise(place.obj)
-
-    return enter
 
 
 def take(
@@ -75,7 +47,7 @@ def take(
     if isinstance(state, Mapping):
         # So that the list of entries matches what is stored, whatever other threads add.
         state = dict(state)
-    walk = Walk(fw, enter=synchronising(fw)).visit(roots(fw, obj, state))
+    walk = Walk(fw, enter=synchronising(fw)).visit(roots_of(fw, obj, state))
     is_model = fw.objects.role(obj) is Role.LAYER
     tensors = LiveTensors(fw)
     recorded: Architecture | None = None
@@ -92,28 +64,16 @@ def take(
         stored.entries = list(state or ())
         stored_metadata = encoder.encode(metadata, paths.METADATA)
     except CannotRecord as error:
-        raise UnsavableError(f"{error}. {_STATE_ADVICE}") from error
+        raise UnsavableError(f"{error}. {STATE_ADVICE}") from error
 
     writer = WriterInfo(version, fw.name, fw.version, fw.backend, platform.python_version())
     root: Any = "model" if is_model else "optimizer"
     manifest = Manifest(
         FORMAT_VERSION, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
-    manifest.sharding = sharding(walk)
+    manifest.sharding = sharding_digest(walk)
     view, notes = keras_view.view(walk, manifest) if fw.objects.is_model(obj) else (None, [])
     return LiveSnapshot(manifest, tensors, stock_view=view, notes=notes + _randomness_notes(walk))
-
-
-def sharding(walk: Walk) -> str:
-    variables = walk.fw.variables
-    found = {
-        variables.placement(place.obj)
-        for place in walk.having(Role.VARIABLE)
-        if not place.path.startswith((paths.STATE, paths.OPTIMIZER))
-        and variables.is_trainable(place.obj)
-    }
-    text = " ".join(sorted(found - {""}))
-    return text and xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _state(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import random
 import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from kerchive.capture.state import live_codec
 from kerchive.display import printable
 from kerchive.errors import FormatError
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import Role, StateAccessor
 
 
@@ -42,28 +41,12 @@ def _takes(method: Any, count: int) -> bool:
 
 
 def protocol(obj: Any) -> dict[str, StateAccessor]:
-    """The cell of a random generator, or of anything with `get_state` and `set_state`."""
-    if isinstance(obj, np.random.Generator | np.random.BitGenerator):
-        bits = obj.bit_generator if isinstance(obj, np.random.Generator) else obj
-        return {
-            "@numpy_generator": StateAccessor(
-                lambda: bits.state, lambda s: setattr(bits, "state", s)
-            )
-        }
-    if obj is random or (isinstance(obj, random.Random) and type(obj) is not random.SystemRandom):
-        return {"@python_generator": StateAccessor(obj.getstate, obj.setstate)}
-    if obj is np.random or isinstance(obj, np.random.RandomState):
-        return {
-            "@numpy_generator": StateAccessor(lambda: obj.get_state(legacy=False), obj.set_state)
-        }
+    """The accessor of a random generator, or of anything with `get_state` and `set_state`."""
+    if found := generators.accessors(obj):
+        return found
     if callable(getattr(obj, "get_state", None)) and callable(getattr(obj, "set_state", None)):
         return {"@get_state": StateAccessor(obj.get_state, obj.set_state, traced=True)}
     return {}
-
-
-def is_generator(obj: Any) -> bool:
-    kinds = np.random.Generator | np.random.BitGenerator | np.random.RandomState | random.Random
-    return isinstance(obj, kinds)
 
 
 def _own_variables(fw: Framework, obj: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kerchive.capture.state import accessors, live_codec
 from kerchive.capture.state.branches import Branch
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of
@@ -46,7 +46,7 @@ class Edges:
             return self._named(
                 {"func": obj.func, "args": obj.args, "keywords": obj.keywords}, set()
             )
-        if accessors.is_generator(obj):
+        if generators.is_generator(obj):
             return [Edge(name, cell) for name, cell in accessors.protocol(obj).items()]
         return self._of_object(obj, role)
 
@@ -66,7 +66,9 @@ class Edges:
         if isinstance(value, types.FunctionType):
             # A function that is known by name brings its own globals wherever it is loaded.
             return "<" in value.__qualname__ and not origins.is_framework(value.__module__ or "")
-        if isinstance(value, types.MethodType | functools.partial) or accessors.is_generator(value):
+        if isinstance(value, types.MethodType | functools.partial) or generators.is_generator(
+            value
+        ):
             return True
         if isinstance(value, type | types.ModuleType | enum.Enum):
             return False

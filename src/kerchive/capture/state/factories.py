@@ -14,12 +14,18 @@ from typing import Any
 import numpy as np
 
 from kerchive.errors import FormatError
+from kerchive.frameworks import generators
 from kerchive.frameworks.kinds import Recipe
 from kerchive.introspection import origins
 from kerchive.snapshot import dtypes
 
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+_GENERATOR_MAKERS: dict[type, str] = {
+    np.random.Generator: "numpy_generator",
+    np.random.RandomState: "numpy_random_state",
+    random.Random: "python_generator",
 }
 _NAMESPACES: dict[str, type] = {"simple": types.SimpleNamespace, "argparse": argparse.Namespace}
 # The only methods of Keras's own classes that a file may hold without consent.
@@ -53,12 +59,9 @@ def recipe(value: Any) -> Recipe | None:
         return "pattern", [value.pattern, int(value.flags)]
     if isinstance(value, logging.Logger):
         return "logger", [value.name]
-    if cls is np.random.Generator:
-        return "numpy_generator", [value.bit_generator.state]
-    if cls is np.random.RandomState:
-        return "numpy_random_state", [value.get_state(legacy=False)]
-    if cls is random.Random:
-        return "python_generator", [value.getstate()]
+    if cls in _GENERATOR_MAKERS:
+        (accessor,) = generators.accessors(value).values()
+        return _GENERATOR_MAKERS[cls], [accessor.get()]
     return next((("namespace", [n, vars(value)]) for n, k in _NAMESPACES.items() if cls is k), None)
 
 
@@ -93,21 +96,13 @@ def _container(cls: Any, content: Any, fields: dict[str, Any], is_own_dict: bool
     return container
 
 
-def _bits(state: dict[str, Any]) -> Any:
-    bits = _BIT_GENERATORS[state["bit_generator"]](0)
-    bits.state = state
-    return bits
+def _bits_for(state: dict[str, Any]) -> Any:
+    return _BIT_GENERATORS[state["bit_generator"]](0)
 
 
-def _random_state(state: dict[str, Any]) -> Any:
-    generator = np.random.RandomState(_BIT_GENERATORS[state["bit_generator"]](0))
-    generator.set_state(state)
-    return generator
-
-
-def _python_generator(state: Any) -> random.Random:
-    generator = random.Random(0)
-    generator.setstate(state)
+def _with_state(generator: Any, state: Any) -> Any:
+    (accessor,) = generators.accessors(generator).values()
+    accessor.set(state)
     return generator
 
 
@@ -124,8 +119,8 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "container": lambda cls, *rest: _container(_subclass(cls, (dict, list)), *rest),
     "pattern": re.compile,
     "logger": logging.getLogger,
-    "numpy_generator": lambda state: np.random.Generator(_bits(state)),
-    "numpy_random_state": _random_state,
-    "python_generator": _python_generator,
+    "numpy_generator": lambda state: _with_state(np.random.Generator(_bits_for(state)), state),
+    "numpy_random_state": lambda state: _with_state(np.random.RandomState(_bits_for(state)), state),
+    "python_generator": lambda state: _with_state(random.Random(0), state),
     "namespace": lambda kind, fields: _NAMESPACES[kind](**fields),
 }

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import xxhash
+
 from kerchive.capture.state.edges import Edge, Edges
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role, StateAccessor
@@ -110,3 +112,23 @@ class Walk:
             if (key := self.fw.optimizers.key(optimizer, place.obj)) is not None:
                 found[key] = place
         return found
+
+
+def synchronising(fw: Framework) -> Callable[[StateNode], None]:
+    def enter(place: StateNode) -> None:
+        if fw.objects.is_model(place.obj):
+            fw.layers.synchronise(place.obj)
+
+    return enter
+
+
+def sharding_digest(walk: Walk) -> str:
+    variables = walk.fw.variables
+    found = {
+        variables.placement(place.obj)
+        for place in walk.having(Role.VARIABLE)
+        if not place.path.startswith((paths.STATE, paths.OPTIMIZER))
+        and variables.is_trainable(place.obj)
+    }
+    text = " ".join(sorted(found - {""}))
+    return xxhash.xxh3_64_hexdigest(text.encode()) if text else ""

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from kerchive.capture.state import accessors, live_codec
 from kerchive.capture.tracking import digests
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.fit import settings
 from kerchive.frameworks.fit.schema import Path
 from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
@@ -185,7 +185,7 @@ class ObjectGraph:
     ) -> StateAccessor | None:
         if role is Role.HOLDER:
             return next(iter(self._fw.layers.cells(value).values()), None)
-        if not accessors.is_generator(value):
+        if not generators.is_generator(value):
             has_methods = hasattr(type(value), "get_state") and hasattr(type(value), "set_state")
             # Another library's object may stand for much more than its part in this `fit`.
             may_ask = is_root or self._subject is Subject.DATA or self._is_users(value)
@@ -203,7 +203,7 @@ class ObjectGraph:
         value, access = slot.value, slot.access
         role = self._fw.objects.role(value)
         if slot.kind is Kind.CELL and role is not Role.HOLDER:
-            if self._subject is Subject.DATA and not accessors.is_generator(value):
+            if self._subject is Subject.DATA and not generators.is_generator(value):
                 yield self._constants_of(value, access)
         elif isinstance(value, _ScriptView):
             yield _Members(value, None, access._replace(ignores_data=True, is_walked=False))
@@ -328,7 +328,7 @@ class ObjectGraph:
         for name, value in self._fw.objects.every_attribute(obj).items():
             if not name.startswith("_"):
                 public[name] = value
-            elif name != "_iterator" and (name == "_modules" or not isinstance(value, dict)):
+            elif settings.is_followed_in_library(name, value):
                 private[name] = value
         yield _Members(public, assign, inner)
         yield _Members(private, None, inner._replace(ignores_data=True))

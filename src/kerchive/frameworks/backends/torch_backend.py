@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from kerchive.errors import RebuildError
+from kerchive.frameworks import generators
 from kerchive.frameworks.backends.base import Backend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 from kerchive.snapshot import dtypes
@@ -52,15 +53,18 @@ def _new_generator(device: str) -> Any:
     return torch.Generator(device)
 
 
+(_CPU_GENERATOR,) = generators.accessors(torch.default_generator).values()
+
+
 def _generator_states() -> dict[str, Any]:
-    states = {"cpu": torch.get_rng_state().numpy()}
+    states = {"cpu": _CPU_GENERATOR.get()}
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state().numpy()
     return states
 
 
 def _set_generator_states(states: dict[str, Any]) -> None:
-    torch.set_rng_state(torch.tensor(states["cpu"]))
+    _CPU_GENERATOR.set(states["cpu"])
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(torch.tensor(states["cuda"]))
 
@@ -151,11 +155,7 @@ class _Torch(Backend):
 
     def cells(self, holder: Any) -> dict[str, StateAccessor]:
         if isinstance(holder, torch.Generator):
-            cell = StateAccessor(
-                lambda: holder.get_state().numpy(),
-                lambda state: holder.set_state(torch.tensor(state)),
-            )
-            return {"@torch_generator": cell}
+            return generators.accessors(holder)
         if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
             return {"@state_dict": StateAccessor(holder.state_dict, holder.load_state_dict)}
         return {}

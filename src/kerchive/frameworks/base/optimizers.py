@@ -66,6 +66,10 @@ class Optimizers:
         roles = {self._objects.role(item) for item in candidates if item is not None}
         return candidates if roles == {Role.VARIABLE} else None
 
+    def is_legacy(self, optimizer: Any) -> bool:
+        """Whether the optimizer is of the kind that Keras 2 had before 2.11."""
+        return False
+
     def _build_method(self, optimizer: Any) -> str:
         return "build"
 

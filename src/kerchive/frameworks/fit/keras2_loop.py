@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerchive.frameworks.fit import randomness
+from kerchive.frameworks import generators
 from kerchive.frameworks.fit.loop import GENERATOR, Loop, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.schema import DataPosition, Position
@@ -72,7 +72,7 @@ class Keras2Loop(Loop):
         def begin(*args: Any) -> None:
             del hooks["on_train_batch_begin"]
             self._guarded(self._list.on_train_batch_begin, *args)
-            self._begun = randomness.packed(random.getstate())
+            self._begun = generators.pack(random)
 
         self._private.patch(self._list, "on_train_batch_begin", begin)
 
@@ -184,7 +184,8 @@ class Keras2Loop(Loop):
             return next(epochs)[1]
         order = list(range(len(watched)))
         if is_shuffled:
-            (generator := random.Random()).setstate(randomness.python_state(self._begun))
+            generator = random.Random()
+            generators.unpack(generator, self._begun)
             generator.shuffle(order)
         iterator = next(epochs)[1]
         if not (rest := order[position.batch :]):

@@ -4,36 +4,38 @@ import random
 import sys
 from typing import Any
 
-import msgspec
 import numpy as np
 
+from kerchive.frameworks import generators
 from kerchive.frameworks.framework import Framework
 
 
-def packed(state: Any) -> bytes:
-    return msgspec.msgpack.encode(state, enc_hook=lambda array: array.tolist())
+def _data_generators() -> dict[str, Any]:
+    """The global generators that data sources draw from, by their names in a checkpoint."""
+    found: dict[str, Any] = {"python": random, "numpy": np.random}
+    if (torch := sys.modules.get("torch")) is not None:
+        found["torch"] = torch.default_generator
+    return found
 
 
-def python_state(raw: bytes) -> tuple[Any, ...]:
-    version, words, gauss = msgspec.msgpack.decode(raw)
-    return version, tuple(words), gauss
+def _pack(named: dict[str, Any]) -> dict[str, bytes]:
+    return {name: generators.pack(generator) for name, generator in named.items()}
+
+
+def _unpack(named: dict[str, Any], states: dict[str, Any]) -> None:
+    for name, generator in named.items():
+        if name in states:
+            generators.unpack(generator, states[name])
 
 
 def of_data() -> dict[str, bytes]:
-    """The generators that data sources draw from."""
-    states = {"python": packed(random.getstate()), "numpy": packed(np.random.get_state(False))}
-    if (torch := sys.modules.get("torch")) is not None:
-        states["torch"] = torch.get_rng_state().numpy().tobytes()
-    return states
+    """The states of the global generators that data sources draw from."""
+    return _pack(_data_generators())
 
 
 def put_for_data(states: dict[str, Any]) -> None:
-    if "python" in states:
-        random.setstate(python_state(states["python"]))
-    if "numpy" in states:
-        np.random.set_state(msgspec.msgpack.decode(states["numpy"]))
-    if "torch" in states and (torch := sys.modules.get("torch")) is not None:
-        torch.set_rng_state(torch.tensor(np.frombuffer(states["torch"], np.uint8)))
+    """Restore those of the states from `of_data` that `states` has."""
+    _unpack(_data_generators(), states)
 
 
 def _tensorflows_generator() -> Any:
@@ -46,7 +48,8 @@ def _seed_makers(fw: Framework) -> dict[str, random.Random]:
     """What TensorFlow and Keras 2 draw new seeds from, once a global seed is set."""
     found = {}
     eager = sys.modules.get("tensorflow.python.eager.context")
-    found["tensorflow seeds"] = getattr(eager and eager.context_safe(), "_rng", None)
+    if eager is not None:
+        found["tensorflow seeds"] = getattr(eager.context_safe(), "_rng", None)
     if fw.name == "keras2":
         holder = getattr(fw.objects.private("backend"), "_SEED_GENERATOR", None)
         found["keras seeds"] = getattr(holder, "generator", None)
@@ -54,8 +57,7 @@ def _seed_makers(fw: Framework) -> dict[str, random.Random]:
 
 
 def of_all(fw: Framework) -> dict[str, Any]:
-    states: dict[str, Any] = dict(of_data())
-    states |= {name: packed(maker.getstate()) for name, maker in _seed_makers(fw).items()}
+    states: dict[str, Any] = _pack(_data_generators() | _seed_makers(fw))
     if (generator := _tensorflows_generator()) is not None:
         states["tensorflow"] = fw.variables.snapshot(generator.state)
     states["keras"] = {n: cell.get() for n, cell in fw.layers.generators_in_use().items()}
@@ -68,8 +70,6 @@ def put_all(fw: Framework, states: dict[str, Any]) -> None:
     for name, cell in fw.layers.global_generators(None).items():
         if name in states["keras"]:
             cell.set(states["keras"][name])
-    for name, maker in _seed_makers(fw).items():
-        if name in states:
-            maker.setstate(python_state(states[name]))
+    _unpack(_seed_makers(fw), states)
     # Last, as making a generator above draws its seed from these.
     put_for_data(states)

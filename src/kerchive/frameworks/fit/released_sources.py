@@ -1,11 +1,12 @@
 """Restore a data source from the form that the first release stored: one dict for each part."""
 
-import random
 from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
+
+from kerchive.frameworks import generators
 
 _SAMPLED = 64
 
@@ -35,7 +36,9 @@ def _put_attributes(part: Any, state: dict[str, Any]) -> list[str]:
         if not callable(getattr(part, name, None)) and not name.startswith("__"):
             fields[name] = number
     for name, raw in state["generators"].items():
-        if not _put_generator(fields.get(name), raw):
+        if generators.accessors(fields.get(name)):
+            generators.unpack(fields[name], raw, decode=msgspec.json.decode)
+        else:
             differing.append(name)
     for name, order in state["orders"].items():
         if name not in fields or callable(fields[name]):
@@ -46,22 +49,6 @@ def _put_attributes(part: Any, state: dict[str, Any]) -> list[str]:
         if xxhash.xxh3_64_hexdigest(_sample(fields.get(name))) != digest:
             differing.append(name)
     return differing
-
-
-def _put_generator(generator: Any, raw: bytes) -> bool:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = msgspec.json.decode(raw)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(msgspec.json.decode(raw))
-    elif isinstance(generator, random.Random):
-        generator.setstate(msgspec.json.decode(raw, type=tuple[int, tuple[int, ...], float | None]))
-    elif type(generator).__module__.startswith("torch"):
-        import torch
-
-        generator.set_state(torch.tensor(np.frombuffer(raw, np.uint8)))
-    else:
-        return False
-    return True
 
 
 def _sample(value: Any, depth: int = 2) -> bytes:

@@ -55,6 +55,14 @@ def _is_setting(fw: Framework, owner: Role, name: str, value: Any, running: froz
     return is_part or name not in running
 
 
+def is_followed_in_library(name: str, value: Any) -> bool:
+    """Whether to look for generators and variables under a library object's private attribute.
+
+    A DataLoader's running iterator is left out. So are dicts, but for a PyTorch module's children.
+    """
+    return name != "_iterator" and (name == "_modules" or not isinstance(value, dict))
+
+
 def holds_ids(value: dict[Any, Any] | set[Any]) -> bool:
     """Whether its keys may be those that `id` gives, which differ from process to process."""
     return all(type(key) is int and key > 2**24 and key % 8 == 0 for key in value)

@@ -9,19 +9,19 @@ from kerchive.frameworks.keras2.objects import Keras2Objects
 class Keras2Optimizers(Optimizers):
     _objects: Keras2Objects
 
-    def _is_legacy(self, optimizer: Any) -> bool:
+    def is_legacy(self, optimizer: Any) -> bool:
         return isinstance(optimizer, self._objects.legacy_optimizer)
 
     def key(self, optimizer: Any, variable: Any) -> Any:
         return self._objects.private("optimizers.legacy.optimizer_v2")._var_key(variable)
 
     def _keys(self, optimizer: Any) -> list[Any] | None:
-        known = vars(optimizer).get("_slots" if self._is_legacy(optimizer) else "_index_dict")
+        known = vars(optimizer).get("_slots" if self.is_legacy(optimizer) else "_index_dict")
         return list(known) if known else None
 
     def contents(self, optimizer: Any) -> OptimizerContents:
         contents = super().contents(optimizer)
-        if self._is_legacy(optimizer) and contents.keys:
+        if self.is_legacy(optimizer) and contents.keys:
             # Any other list of slots is a second way to the same variables.
             contents.slots.clear()
             for name in optimizer._slot_names:
@@ -30,7 +30,7 @@ class Keras2Optimizers(Optimizers):
         return contents
 
     def _build_method(self, optimizer: Any) -> str:
-        return "_create_all_weights" if self._is_legacy(optimizer) else "build"
+        return "_create_all_weights" if self.is_legacy(optimizer) else "build"
 
     def decay_exemptions(self, optimizer: Any) -> tuple[list[Any], list[str]]:
         fields = vars(optimizer)

@@ -6,8 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kerchive.capture.save import snapshot
-from kerchive.capture.state.walk import Walk
+from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.formats.keras.stored import KerasContent, NamedArray
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -22,7 +21,7 @@ class Binder(Encoder):
     ) -> None:
         super().__init__()
         self.fw, self.stored, self.roots, self.is_loading = fw, stored, roots, is_loading
-        self.walk = Walk(fw, enter=snapshot.synchronising(fw)).visit(roots)
+        self.walk = Walk(fw, enter=synchronising(fw)).visit(roots)
         self.state = State(links={path: place.path for path, place in self.walk.links.items()})
         self.arrays: dict[str, NDArray[Any]] = {}
         # Live paths that the file need not have.

@@ -104,7 +104,7 @@ def _by_table(
         if shapes is not None and cls != "Adafactor" and any(own != shapes for own in found):
             continue
         info = binder.state.optimizers[path] = OptimizerInfo(cls)
-        old_names = tables.slot_names(cls, config) if hasattr(inner, "_hyper") else {}
+        old_names = tables.slot_names(cls, config) if binder.fw.optimizers.is_legacy(inner) else {}
         for name, stored in split.slots.items():
             name, converted = old_names.get(name, name), convert(stored)
             info.variables = list(variables or [None] * len(converted))
