@@ -3,11 +3,12 @@
 import base64
 import sys
 import time
+from abc import ABC, abstractmethod
 from typing import Any
 
 
-class KeyValueStore:
-    """Unlike a collective, it can time out, and any thread may use it."""
+class KeyValueStore(ABC):
+    """A store that all workers share. Unlike a collective, it times out, and works on any thread."""
 
     rank: int
     size: int
@@ -15,15 +16,17 @@ class KeyValueStore:
     def __init__(self, client: Any) -> None:
         self.client = client
 
+    @abstractmethod
     def put(self, key: str, value: bytes) -> None:
-        raise NotImplementedError
+        """Set a key, for every worker to see."""
 
+    @abstractmethod
     def get(self, key: str) -> bytes | None:
-        """None if the key is not there after a short wait."""
-        raise NotImplementedError
+        """A key's value, or None if it is not there after a short wait."""
 
+    @abstractmethod
     def delete(self, key: str) -> None:
-        raise NotImplementedError
+        """Remove a key."""
 
 
 class _JaxStore(KeyValueStore):
@@ -94,7 +97,7 @@ class _TensorFlowStore(KeyValueStore):
 
 
 def detect() -> KeyValueStore | None:
-    """The board of the cluster that this process has joined, if it has other members."""
+    """The store of the cluster that this process has joined, if it has other members."""
     boards: list[KeyValueStore] = []
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if state is not None and state.client is not None:

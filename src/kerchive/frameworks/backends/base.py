@@ -1,7 +1,8 @@
-"""What every back end offers."""
+"""The abstract back end: what kerchive needs of JAX, TensorFlow and PyTorch."""
 
 import contextlib
 import contextvars
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,7 +17,7 @@ _may_gather = contextvars.ContextVar("may_gather", default=False)
 
 @contextlib.contextmanager
 def gathering(allowed: bool) -> Iterator[None]:
-    """Say whether every worker is making the same call, so that a gather cannot hang."""
+    """Within the block, say whether all workers make the same call, so that a gather can end."""
     token = _may_gather.set(allowed)
     try:
         yield
@@ -25,6 +26,7 @@ def gathering(allowed: bool) -> Iterator[None]:
 
 
 def require_all_workers() -> None:
+    """Refuse a gather that would hang, as other workers are not making the call."""
     if not _may_gather.get():
         raise UsageError(
             "A tensor is spread over several processes, so one of them cannot read it. Make the "
@@ -32,7 +34,9 @@ def require_all_workers() -> None:
         )
 
 
-class Backend:
+class Backend(ABC):
+    """One tensor library: its types, and how their values move to and from NumPy."""
+
     name: str
     # Makers for the recipes that `recipe` returns.
     makers: dict[str, Callable[..., Any]]
@@ -40,24 +44,24 @@ class Backend:
     watched_containers: tuple[type, ...] = ()
     cores: tuple[type, ...] = ()
 
+    @abstractmethod
     def role(self, value: Any) -> Role | None:
-        """The role of one of this library's objects. It may depend on the type alone."""
-        raise NotImplementedError
+        """The role of one of this library's objects, by its type alone. None for any other."""
 
+    @abstractmethod
     def is_symbolic(self, tensor: Any) -> bool:
         """Whether a tensor is left over from tracing, and so has no value."""
-        raise NotImplementedError
 
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype.name)
 
+    @abstractmethod
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         """A tensor's or a native variable's value: a view, where it is in host memory."""
-        raise NotImplementedError
 
+    @abstractmethod
     def to_tensor(self, array: NDArray[Any]) -> Any:
         """A tensor that may share the array's memory."""
-        raise NotImplementedError
 
     def is_sharded(self, tensor: Any) -> bool:
         """Whether `to_numpy` needs every process to call it."""
@@ -73,14 +77,10 @@ class Backend:
 
     def combined(self, variable: Any, replicas: NDArray[Any]) -> NDArray[Any]:
         """The one value that stands for those on all devices."""
-        raise NotImplementedError
+        return replicas[0, ...]
 
     def assign_replicas(self, variable: Any, replicas: NDArray[Any]) -> None:
         """Give each device its own value, if the variable is on as many."""
-
-    def holding(self, variable: Any) -> Callable[[], object]:
-        """A function that gives a variable its present value again. It gathers nothing."""
-        raise NotImplementedError
 
     def key_data(self, tensor: Any) -> NDArray[Any] | None:
         """The bits of a typed random key, which is a tensor that NumPy cannot hold."""
@@ -94,19 +94,6 @@ class Backend:
         """The state of one of this library's objects that is not in variables."""
         return {}
 
-    def variable_options(self, variable: Any) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def new_variable(self, zeros: NDArray[Any], options: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    def is_trainable(self, variable: Any) -> bool:
-        raise NotImplementedError
-
-    def assign(self, variable: Any, array: NDArray[Any], *, adopt: bool) -> None:
-        """Set a native variable. With `adopt`, it may take over the array's memory."""
-        raise NotImplementedError
-
     def scope_of(self, obj: Any) -> AbstractContextManager[Any]:
         """Where a model's or an optimizer's new variables are spread as its others are."""
         return contextlib.nullcontext()
@@ -117,3 +104,34 @@ class Backend:
 
     def forget_traces(self, *, constants_changed: bool) -> None:
         """Drop compiled functions that would go on using values from before a restore."""
+
+    def with_variables(self) -> "VariableBackend":
+        """This back end, if it has variables of its own. JAX has none."""
+        raise NotImplementedError
+
+
+class VariableBackend(Backend):
+    """A back end that has variables of its own, apart from Keras's."""
+
+    def with_variables(self) -> "VariableBackend":
+        return self
+
+    @abstractmethod
+    def variable_options(self, variable: Any) -> dict[str, Any]:
+        """The plain data, beside its value, from which `new_variable` makes a variable again."""
+
+    @abstractmethod
+    def new_variable(self, zeros: NDArray[Any], options: dict[str, Any]) -> Any:
+        """A variable that holds `zeros`, with the options that `variable_options` returned."""
+
+    @abstractmethod
+    def is_trainable(self, variable: Any) -> bool:
+        """Whether the library computes gradients for the variable."""
+
+    @abstractmethod
+    def assign(self, variable: Any, array: NDArray[Any], *, adopt: bool) -> None:
+        """Set a native variable. With `adopt`, it may take over the array's memory."""
+
+    @abstractmethod
+    def holding(self, variable: Any) -> Callable[[], object]:
+        """A function that gives a variable its present value again. It gathers nothing."""

@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.trackable import data_structures
 
-from kerchive.frameworks.backends.base import Backend
+from kerchive.frameworks.backends.base import VariableBackend
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 from kerchive.snapshot import buffers
 
@@ -55,7 +55,7 @@ def _refill(table: Any, content: Any) -> None:
     table.insert(*content)
 
 
-class _TensorFlow(Backend):
+class _TensorFlow(VariableBackend):
     name = "tensorflow"
     watched_containers = (
         data_structures.ListWrapper,
@@ -109,7 +109,7 @@ class _TensorFlow(Backend):
     def combined(self, variable: Any, replicas: NDArray[Any]) -> NDArray[Any]:
         how = variable.aggregation.name if _is_synced_on_read(variable) else None
         if how not in ("SUM", "MEAN"):
-            return replicas[0, ...]
+            return super().combined(variable, replicas)
         total = replicas.sum(0) if how == "SUM" else replicas.mean(0)
         return np.asarray(total, replicas.dtype)
 

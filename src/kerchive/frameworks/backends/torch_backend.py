@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kerchive.errors import RebuildError
 from kerchive.frameworks import generators
-from kerchive.frameworks.backends.base import Backend, require_all_workers
+from kerchive.frameworks.backends.base import VariableBackend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 from kerchive.snapshot import dtypes
 
@@ -90,7 +90,7 @@ def gradient_cell(parameter: Any) -> StateAccessor:
     return StateAccessor(get, put)
 
 
-class _Torch(Backend):
+class _Torch(VariableBackend):
     name = "torch"
     watched_containers = (torch.Size,)
 

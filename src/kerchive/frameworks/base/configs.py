@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
@@ -31,7 +32,9 @@ class _Unreadable(dict[str, Any]):
         raise NotImplementedError("get_config changes the config of a nested object")
 
 
-class Configs:
+class Configs(ABC):
+    """Gets objects' configs and makes objects from them. It hooks Keras's serialisers for good."""
+
     # Modules that define serialize_keras_object and deserialize_keras_object.
     serialisers: tuple[str, ...]
 
@@ -98,9 +101,9 @@ class Configs:
             raise TypeError(f"get_config returned a {type(config).__name__}")
         return preprocessing.without_state(self._objects, obj, dict(config))
 
+    @abstractmethod
     def core_config(self, obj: Any) -> dict[str, Any]:
-        """The arguments of a bare base such as Layer, whose own `get_config` guesses more."""
-        raise NotImplementedError
+        """The constructor arguments of a bare base such as Layer, without Keras's guesses."""
 
     def _lambda_config(self, layer: Any) -> dict[str, Any]:
         arguments = {"function": layer.function, "output_shape": layer._output_shape}
@@ -140,13 +143,13 @@ class Configs:
         ):
             yield
 
+    @abstractmethod
     def default_policy(self, name: str | None) -> AbstractContextManager[None]:
-        """Give layers that are made without a dtype the policy that their owner had."""
-        raise NotImplementedError
+        """A context in which layers that are made without a dtype get the policy `name`."""
 
+    @abstractmethod
     def stock(self, model: Any) -> str:
-        """The `model_config` of a classic HDF5 file."""
-        raise NotImplementedError
+        """The JSON that stock Keras expects as the `model_config` of a classic HDF5 file."""
 
 
 def named_parameters(cls: type) -> list[str]:

@@ -7,6 +7,7 @@ that is faster, runs none of the user's code, and takes any argument that a valu
 import contextlib
 import re
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,9 @@ def _letters(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-class Graphs:
+class Graphs(ABC):
+    """Reads the graph of a Functional or Sequential model, and makes such a model from one."""
+
     functional: Any
 
     def __init__(self, objects: Objects) -> None:
@@ -34,9 +37,9 @@ class Graphs:
         is_sequential = isinstance(model, self._keras.Sequential)
         return self._keras.Sequential if is_sequential else self.functional  # type: ignore[no-any-return]
 
+    @abstractmethod
     def arguments(self, model: Any) -> list[Any]:
         """Everything that the model's graph passes to its layers and operations."""
-        raise NotImplementedError
 
     def has_generated_name(self, layer: Any) -> bool:
         """Whether the name is one that Keras makes up, and so depends on what was built before."""
@@ -46,19 +49,20 @@ class Graphs:
             stems |= {"model", "functional"}
         return not stems.isdisjoint(map(_letters, (layer.name, _NUMBER.sub("", layer.name))))
 
+    @abstractmethod
     def graph(self, model: Any) -> LiveGraph | None:
-        """None for a Sequential that has no graph yet."""
-        raise NotImplementedError
+        """The model's calls, inputs and outputs. None for a Sequential that has no graph yet."""
 
+    @abstractmethod
     def internals(self, model: Any) -> dict[str, Any]:
-        """What `initialise` needs beside the graph."""
-        raise NotImplementedError
+        """What `initialise` needs beside the graph, such as the model's name."""
 
+    @abstractmethod
     def connect(self, operation: Any, args: Any, kwargs: Any, output_specs: Any) -> LiveCall:
-        raise NotImplementedError
+        """Add a node whose outputs have the given specs, without calling the operation."""
 
     def call(self, operation: Any, args: Any, kwargs: Any) -> LiveCall:
-        """Like `connect`, where the outputs' shapes are not known."""
+        """Add a node by calling the operation, where its outputs' shapes are not known."""
         operation(*args, **kwargs)
         node = operation._inbound_nodes[-1]
         return LiveCall(node, operation, args, kwargs, self._outputs_of(node), None)
@@ -66,12 +70,13 @@ class Graphs:
     def _outputs_of(self, node: Any) -> list[Any]:
         return list(node.outputs)
 
+    @abstractmethod
     def make_functional(self, cls: type) -> None:
         """Swap Model for Functional among a class's bases, as Keras does on its first instance."""
-        raise NotImplementedError
 
+    @abstractmethod
     def initialise(self, model: Any, graph: LiveGraph | None, internals: dict[str, Any]) -> None:
-        raise NotImplementedError
+        """Run Keras's constructor on an allocated model, from `graph` and `internals`' results."""
 
     def breaks_stock_config(self, call: LiveCall) -> bool:
         """Whether stock Keras writes a config for this call that it then cannot read."""

@@ -1,6 +1,7 @@
 """Building and compiling layers and models, and what they keep outside their attributes."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,9 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class Layers:
+class Layers(ABC):
+    """Reads and sets how layers and models are configured, built and compiled."""
+
     # Attributes of the bare bases that users set, often through properties.
     base_settings: tuple[str, ...]
 
@@ -36,12 +39,13 @@ class Layers:
         self._objects = objects
         self._keras = objects.keras
 
+    @abstractmethod
     def settings(self, layer: Any) -> LayerSettings:
-        raise NotImplementedError
+        """The layer's name, flags, policy and input shapes as they are now."""
 
+    @abstractmethod
     def configure(self, layer: Any, settings: LayerSettings) -> None:
         """Give a new layer the name, policy and flag that it had."""
-        raise NotImplementedError
 
     def adapt(self, layer: Any, settings: LayerSettings) -> None:
         """Do to a built layer what was done to the original, such as quantising it."""
@@ -75,11 +79,13 @@ class Layers:
                 self._run_build(layer, settings)
         self.mark_built(layer, settings)
 
+    @abstractmethod
     def _run_build(self, layer: Any, settings: LayerSettings) -> None:
-        raise NotImplementedError
+        """Run the layer's own `build` or `build_from_config` on the stored shapes."""
 
+    @abstractmethod
     def mark_built(self, layer: Any, settings: LayerSettings) -> None:
-        raise NotImplementedError
+        """Leave the layer as Keras does after a build, without running its `build`."""
 
     @contextlib.contextmanager
     def _keeping_built_children(self, layer: Any) -> Iterator[None]:
@@ -130,15 +136,17 @@ class Layers:
     def derives_constants(self, layer: Any) -> bool:
         return preprocessing.derives_constants(self._objects, layer)
 
+    @abstractmethod
     def compile_arguments(self, model: Any) -> dict[str, Any] | None:
-        """What gives the base `compile` the same result, or None if it was never called."""
-        raise NotImplementedError
+        """The arguments that repeat the model's `compile`, or None if it is not compiled."""
 
+    @abstractmethod
     def compile(self, model: Any, arguments: dict[str, Any], *, same_backend: bool) -> None:
-        raise NotImplementedError
+        """Run Keras's own `compile` with what `compile_arguments` returned."""
 
+    @abstractmethod
     def metrics_made_by_compile(self, model: Any) -> list[Any]:
-        raise NotImplementedError
+        """The metrics that `compile` manages, with those that track the losses."""
 
     def trainable_at_compile(self, model: Any) -> list[tuple[Any, bool]]:
         """Layers that the model trains, or does not, against their present flag."""

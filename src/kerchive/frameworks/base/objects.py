@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +56,8 @@ class ClassFacts:
         return any(method in vars(cls) for cls in self.user_classes)
 
 
-class Objects:
-    """The part of the interface that is the same for layers, metrics and optimizers."""
+class Objects(ABC):
+    """Tells an object's role and whose its attributes are, and sets them as Keras would."""
 
     # Types and their roles, most specific first.
     roles: list[tuple[Any, Role]]
@@ -181,16 +182,17 @@ class Objects:
         theirs = facts.concrete.anywhere - facts.user.anywhere
         return {name: value for name, value in self.attributes(obj).items() if name not in theirs}
 
+    @abstractmethod
     def set_attribute(self, obj: Any, name: str, value: Any) -> None:
         """Set an attribute so that Keras tracks it, and lets go of what it replaces."""
-        raise NotImplementedError
 
+    @abstractmethod
     def tracked(self, obj: Any) -> dict[str, list[Any]]:
-        """Keras's own lists of an object's variables and children, whose order is `weights`'."""
-        raise NotImplementedError
+        """Keras's own lists of an object's variables and children, in the order of `weights`."""
 
+    @abstractmethod
     def set_tracked(self, obj: Any, tracked: dict[str, list[Any]]) -> None:
-        raise NotImplementedError
+        """Replace the content of the lists that `tracked` returns."""
 
     def bookkeeping(self, obj: Any) -> list[Any]:
         """Helpers of Keras's whose attributes change when `obj` is built."""

@@ -1,5 +1,6 @@
 """Optimizers: which variable each slot belongs to, and building them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,16 +25,19 @@ class OptimizerContents:
     tracked: list[Any]
 
 
-class Optimizers:
+class Optimizers(ABC):
+    """Finds an optimizer's slots and the variables that they belong to, and builds optimizers."""
+
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
 
+    @abstractmethod
     def key(self, optimizer: Any, variable: Any) -> Any:
-        """How an optimizer knows a variable."""
-        raise NotImplementedError
+        """The key under which the optimizer knows a variable. None if it cannot know it."""
 
+    @abstractmethod
     def _keys(self, optimizer: Any) -> list[Any] | None:
-        raise NotImplementedError
+        """The keys of the variables that the optimizer was built on. None until it is built."""
 
     def _aliases(self, optimizer: Any) -> list[Any]:
         """Other keys, in the same order, by which an optimizer may index a dict of slots."""
@@ -99,9 +103,9 @@ class Optimizers:
 
         vars(optimizer)[method] = build
 
+    @abstractmethod
     def decay_exemptions(self, optimizer: Any) -> tuple[list[Any], list[str]]:
         """The keys and the name patterns given to `exclude_from_weight_decay`."""
-        raise NotImplementedError
 
     def constructor_state(self, optimizer: Any) -> dict[str, Any]:
         """What a user's `__init__` leaves in the base class, beside the base's own arguments."""

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,8 +28,11 @@ _TENSORFLOW_REFUSED = frozenset(
 )
 
 
-class Symbols:
-    """Names start with "keras" for either generation, so that they outlive a renamed package."""
+class Symbols(ABC):
+    """Names Keras's classes and functions, looks them up, and says which are safe to use.
+
+    Names start with "keras" for either generation, so that they outlive a renamed package.
+    """
 
     # Any file may build subclasses of these that Keras defines.
     kinds: tuple[type, ...]
@@ -37,8 +41,9 @@ class Symbols:
         self._objects = objects
         self._keras = objects.keras
 
+    @abstractmethod
     def _exported_name(self, symbol: Any) -> str | None:
-        raise NotImplementedError
+        """The symbol's public name, such as "keras.layers.Dense". None if it has none."""
 
     def operations_with_stand_ins(self) -> frozenset[str]:
         return frozenset()

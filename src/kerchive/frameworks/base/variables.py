@@ -1,7 +1,8 @@
 """Reading, writing and making variables."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,8 +49,8 @@ class Uninitialised:
             self._waiting.popitem()[1]()
 
 
-class Variables:
-    """Works on the back ends' own variables. Keras 3 adds its `keras.Variable`."""
+class Variables(ABC):
+    """Reads, writes and makes the back ends' own variables. Keras 3 adds `keras.Variable`."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
@@ -102,17 +103,17 @@ class Variables:
     def holding(self, variable: Any) -> Callable[[], object]:
         """A function that gives the variable its present value again."""
         native = self.native(variable)
-        return self._objects.backend_of(native).holding(native)
+        return self._objects.backend_of(native).with_variables().holding(native)
 
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
-        self._objects.backend_of(variable).assign(variable, array, adopt=adopt)
+        self._objects.backend_of(variable).with_variables().assign(variable, array, adopt=adopt)
 
     def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
         for variable, array in pairs:
             self.write(variable, array, adopt=adopt)
 
     def is_trainable(self, variable: Any) -> bool:
-        return self._objects.backend_of(variable).is_trainable(variable)
+        return self._objects.backend_of(variable).with_variables().is_trainable(variable)
 
     def set_trainable(self, variable: Any, trainable: bool) -> None:
         """Native variables got the flag when they were made, and keep it."""
@@ -122,11 +123,15 @@ class Variables:
         return False
 
     def options(self, variable: Any) -> dict[str, Any]:
-        backend = self._objects.backend_of(variable)
+        backend = self._objects.backend_of(variable).with_variables()
         return {"library": backend.name, **backend.variable_options(variable)}
 
     def create(self, shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Any:
-        return backends.named(options["library"]).new_variable(zeros(shape, dtype), options)
+        return (
+            backends.named(options["library"])
+            .with_variables()
+            .new_variable(zeros(shape, dtype), options)
+        )
 
     def from_tensor(self, tensor: Any) -> tuple[NDArray[Any], Any] | None:
         """A constant's value and its kind of `Array`; None for one left over from tracing."""
@@ -142,7 +147,6 @@ class Variables:
         backend = backends.named("tensorflow") if array.dtype == object else self._objects.backend
         return backend.to_tensor(array)
 
-    @contextlib.contextmanager
-    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
-        """On this thread, new variables hold zeros that cost neither time nor memory."""
-        raise NotImplementedError
+    @abstractmethod
+    def without_initialisers(self, admit: Admit) -> AbstractContextManager[Uninitialised]:
+        """A context in which this thread's new variables hold zeros, and run no initialiser."""

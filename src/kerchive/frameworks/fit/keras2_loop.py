@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kerchive.frameworks import generators
-from kerchive.frameworks.fit.loop import GENERATOR, Loop, pipeline_of
+from kerchive.frameworks.fit.loop import GENERATOR, HookedLoop, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.schema import DataPosition, Position
 from kerchive.frameworks.fit.sequences import Watched
@@ -24,7 +24,7 @@ def _drop(iterator: Any, count: int) -> None:
             return
 
 
-class Keras2Loop(Loop):
+class Keras2Loop(HookedLoop):
     feed_name = "data_handler"
     feed_attributes = (
         *("enumerate_epochs", "steps", "_adapter", "_dataset", "_initial_epoch"),

@@ -7,13 +7,13 @@ from typing import Any
 
 from kerchive.frameworks.fit import randomness
 from kerchive.frameworks.fit.keras3_sources import batches_per_item, has_accelerator, source_for
-from kerchive.frameworks.fit.loop import Loop, pipeline_of
+from kerchive.frameworks.fit.loop import HookedLoop, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.private_names import unheeded
 from kerchive.frameworks.fit.schema import DataPosition, Position
 
 
-class Keras3Loop(Loop):
+class Keras3Loop(HookedLoop):
     feed_name = "epoch_iterator"
     feed_attributes = (
         *("data_adapter", "steps_per_epoch", "steps_per_execution", "num_batches"),

@@ -1,10 +1,11 @@
-"""What the loops of both Keras generations share: standing before and after all callbacks."""
+"""The abstract `fit` loop, and the hooks by which both Keras generations' loops are followed."""
 
 import contextlib
 import sys
 import threading
 import traceback
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, ClassVar, Protocol, Self
@@ -26,10 +27,10 @@ _OPTIONS = (
 
 
 class Listener(Protocol):
-    """Unless it says otherwise, each method is called once every callback has seen the event."""
+    """Hears a loop's events: after every callback has seen them, unless a method says otherwise."""
 
     def training_began(self) -> None:
-        """It must call `install`."""
+        """Training is about to begin. This must call the loop's `install`."""
 
     def positioned(self) -> None:
         """The loop is where `go_to` sent it, and Keras has made its resets."""
@@ -55,11 +56,93 @@ class Listener(Protocol):
 
 
 class _Token:
-    """Goes when `fit`'s frame does, which is the only sign that some exceptions give."""
+    """A mark among `fit`'s locals. Its being freed is the only sign that some exceptions give."""
 
 
-class Loop:
-    """A running `fit`."""
+class Loop(ABC):
+    """A running `fit`. The defaults are those of a loop of which nothing can be seen."""
+
+    # Whether the listener hears of each step, and not only of each epoch.
+    sees_steps = False
+    model: Any
+    epochs: int
+    initial_epoch: int
+    validates: bool
+    # The data that `fit` was given, and its other arguments that decide the result, by name.
+    data: dict[str, Any]
+    options: dict[str, Any]
+    # Why the run cannot go on bit for bit.
+    reasons: list[str]
+    workers: data_workers.DataWorkers | None = None
+    _listener: Listener
+
+    @property
+    @abstractmethod
+    def steps_in_epoch(self) -> int | None:
+        """The number of batches in an epoch, if it is known."""
+
+    @abstractmethod
+    def attach(self, listener: Listener) -> None:
+        """Have `listener` hear of the loop's events. Call this from `on_train_begin`."""
+
+    @abstractmethod
+    def go_to(self, position: Position) -> None:
+        """Have `fit` go on from `position`, or from its epoch's start if the data has changed."""
+
+    def skip_to_end(self, position: Position, *, is_stopped: bool) -> None:
+        """Have `fit` train nothing, as the run has finished."""
+        self.go_to(Position(position.step, max(position.epoch, self.epochs)))
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return []
+
+    def data_position(self) -> DataPosition:
+        """Where the data sources stand now."""
+        return DataPosition()
+
+    def is_running(self) -> bool:
+        """Whether `fit` is known to be under way, so that a signal can wait for a step's end."""
+        return False
+
+    def is_waiting_for_data(self) -> bool:
+        return False
+
+    def when_gone(self, action: Callable[[], object]) -> None:
+        """Run `action` once `fit` can no longer be seen, however it ends."""
+        action()
+
+    def install(self, states: Mapping[str, OwnState]) -> None:
+        """Begin to follow `fit`. `states` are those of the sources in `data` that have any."""
+
+    def detach(self) -> None:
+        """Take back what `install` did."""
+
+    def settle(self) -> None:
+        """Wait for the callbacks that Keras runs on other threads."""
+
+    def build(self) -> None:
+        """Make the variables that TensorFlow would make in the first step."""
+
+    def _guarded(self, action: Callable[..., object], *args: Any) -> None:
+        """Run `action`, and tell the listener if it raises."""
+        try:
+            action(*args)
+        except BaseException:
+            self._listener.failed()
+            raise
+
+
+class HookedLoop(Loop):
+    """Keras's own `fit`, followed by wrapping its callback list and its data feed.
+
+    Both are local variables of `fit`, found through its frame, so the wrappers end with the call.
+    They run before and after all callbacks, wherever `Checkpoint` stands in the list.
+
+    A resume in mid-epoch has three stages. `go_to` has Keras begin the stored epoch. Once the
+    callbacks have seen that, `_after_epoch_begin` skips the batches that are done, and the listener
+    restores again to take back Keras's resets. One idle step then hands Keras the last step's logs.
+    """
 
     # The local variable of `fit` that feeds it, and the attributes of that which we use.
     feed_name: ClassVar[str]
@@ -71,6 +154,7 @@ class Loop:
 
     @classmethod
     def probe(cls, fw: Framework, frame: FrameType) -> Self | None:
+        """The loop of the `fit` in `frame`, or None if it lacks a name that this class needs."""
         found = frame.f_locals
         is_known = (
             all(name in found for name in ("callbacks", "epochs", "initial_epoch", "x"))
@@ -88,28 +172,22 @@ class Loop:
         self._list = found["callbacks"]
         self._frame = id(frame), threading.get_ident()
         self._token = weakref.ref(found.setdefault("_kerchive_token", _Token()))
-        self.epochs: int = found["epochs"]
-        self.initial_epoch: int = found["initial_epoch"]
+        self.epochs = found["epochs"]
+        self.initial_epoch = found["initial_epoch"]
         self.validates = found.get("validation_data") is not None
-        self.data: dict[str, Any] = {name: found.get(name) for name in _DATA}
-        self.options: dict[str, Any] = {name: found.get(name) for name in _OPTIONS}
-        # Why the run cannot go on bit for bit.
-        self.reasons: list[str] = []
+        self.data = {name: found.get(name) for name in _DATA}
+        self.options = {name: found.get(name) for name in _OPTIONS}
+        self.reasons = []
         self._private = PrivateNames(self.reasons)
         self._after_epoch_begin: Callable[[], None] | None = None
         self._evaluations = self._evaluations_to_replay = 0
         # Where `go_to` has sent the loop, until it has been seen there.
         self._expected_epoch: int | None = None
         self._expected_batch = 0
-        self.workers: data_workers.DataWorkers | None = None
 
     @property
     def callbacks(self) -> list[Any]:
         return list(self._list.callbacks)
-
-    @property
-    def steps_in_epoch(self) -> int | None:
-        raise NotImplementedError
 
     def _stack(self) -> list[FrameType] | None:
         """The frames that `fit` has called. None if it is not running."""
@@ -136,7 +214,7 @@ class Loop:
             self.workers.release()
 
     def attach(self, listener: Listener) -> None:
-        """Call this from `on_train_begin`, which is still going through the list."""
+        """Add a last callback to the list, which `on_train_begin` is still going through."""
         self._listener = listener
         last = self._fw.objects.keras.callbacks.Callback()
 
@@ -147,16 +225,10 @@ class Loop:
         last.on_train_begin = begin
         self._list.callbacks.append(last)
 
-    def _guarded(self, action: Callable[..., object], *args: Any) -> None:
-        try:
-            action(*args)
-        except BaseException:
-            self._listener.failed()
-            raise
-
     def _follow(
         self, name: str, after: Callable[..., None], before: Callable[..., None] | None = None
     ) -> None:
+        """Wrap one event of the callback list, to run `before` and `after` around all callbacks."""
         original = getattr(self._list, name)
 
         def hook(*args: Any, **kwargs: Any) -> None:
@@ -172,7 +244,6 @@ class Loop:
         self._private.patch(self._list, name, hook)
 
     def install(self, states: Mapping[str, OwnState]) -> None:
-        """Begin to follow `fit`. `states` are those of the sources in `data` that have any."""
         listener, self._states = self._listener, states
         self._first_shape = self._shape()
         self._follow("on_epoch_begin", self._epoch_began, self._check_epoch)
@@ -190,7 +261,7 @@ class Loop:
         self.when_gone(workers.release)
 
     def _watch_loading(self, feed: Any, *, in_validation: bool) -> None:
-        """Every back end asks for its batches inside this context of the feed's."""
+        """Hear of a failure to load a batch, by wrapping the context in which Keras asks for one."""
         if "catch_stop_iteration" in vars(feed) or not hasattr(feed, "catch_stop_iteration"):
             return
         original = feed.catch_stop_iteration
@@ -212,6 +283,7 @@ class Loop:
         self._private.patch(feed, "catch_stop_iteration", watching)
 
     def _check_epoch(self, epoch: int, logs: Any = None) -> None:
+        """Refuse to train if `fit` did not begin with the epoch that `go_to` set."""
         expected, self._expected_epoch = self._expected_epoch, None
         if expected is None:
             self._expected_batch = 0
@@ -234,8 +306,9 @@ class Loop:
             self._expected_batch = 0
         self._listener.step_computed(logs)
 
+    @abstractmethod
     def _steps_per_execution(self) -> int:
-        raise NotImplementedError
+        """The number of batches that one call of the training function takes."""
 
     def _step_ended(self, last_batch: int, logs: Any = None) -> None:
         self._listener.step_ended(last_batch + 1, logs)
@@ -249,12 +322,15 @@ class Loop:
         self._evaluations += 1
         self._listener.validation_began()
 
+    @abstractmethod
     def _replay_validation(self, feed: Any, count: int) -> None:
         """Bring a tf.data pipeline that reshuffles to where `count` evaluations left it."""
-        raise NotImplementedError
 
     def _sit_out_one_step(self, answer: Callable[..., Any]) -> None:
-        """Have the next step give `answer`, unseen. An epoch cannot end without a step's logs."""
+        """Have the next step train nothing and return `answer`, unseen by the callbacks.
+
+        Keras cannot end an epoch without a step's logs.
+        """
         hooks, model = vars(self._list), vars(self.model)
         train = model["train_function"]
         own = {name: hooks[name] for name in ("on_train_batch_begin", "on_train_batch_end")}
@@ -268,18 +344,17 @@ class Loop:
         hooks["on_train_batch_end"] = lambda *args: hooks.update(own)
 
     def settle(self) -> None:
-        """Wait for the callbacks that Keras runs on other threads."""
         getattr(self._list, "_flush_futures", int)()
 
     def build(self) -> None:
-        """Make the variables that TensorFlow would make in the first step."""
         if self._fw.backend == "tensorflow":
             from kerchive.frameworks.fit import tf_graphs
 
             self.reasons += tf_graphs.trace_step(self.model, self._element_spec())
 
+    @abstractmethod
     def _element_spec(self) -> Any:
-        raise NotImplementedError
+        """On TensorFlow, the spec of the batches that the training function is given."""
 
     def data_position(self) -> DataPosition:
         position = DataPosition(self._first_shape, evaluations=self._evaluations)
@@ -289,14 +364,14 @@ class Loop:
             position.validation_seeds = pipeline.seeds
         return position
 
+    @abstractmethod
     def _shape(self) -> str:
-        """What a position in the data depends on, in words."""
-        raise NotImplementedError
+        """A text that describes the data's batching. A position is valid only for the same text."""
 
     def skip_to_end(self, position: Position, *, is_stopped: bool) -> None:
         """Train nothing, and leave the sources as the finished run did, for a later `fit`."""
         stored = position.data
-        is_same_data = stored.shape and self.sees_steps and stored.shape == self._shape()
+        is_same_data = bool(stored.shape) and stored.shape == self._shape()
         if position.is_past(self.epochs) or not is_same_data:
             stored = DataPosition()
         if (source := stored.sequence or stored.source) and source.own is not None:
@@ -307,13 +382,12 @@ class Loop:
                 self._states["x"].put(source.own)
         if stored.validation is not None and "val_x" in self._states:
             self._states["val_x"].put(stored.validation)
-        self.go_to(Position(position.step, max(position.epoch, self.epochs)))
+        super().skip_to_end(position, is_stopped=is_stopped)
         # Keras 2 ends a Sequence's epoch after the callbacks, and so after the checkpoint.
         if stored.sequence is not None and not is_stopped:
             self.data["x"].on_epoch_end()
 
     def go_to(self, position: Position) -> None:
-        """Have `fit` go on from `position`. Other data moves that to its epoch's start."""
         stored, shape = position.data, self._first_shape
         self._expected_epoch = position.epoch
         if position.epoch >= self.epochs or not stored.shape:
@@ -336,7 +410,7 @@ class Loop:
         self._seek(position)
 
     def _replay_shared_shuffle(self, training: Any, validation: Any) -> None:
-        """Each validation has moved the training data's order on, so that must be done first."""
+        """Replay the validations before the training data, whose order each of them moved on."""
         if (
             training.restarts_shuffle
             or validation.restarts_shuffle
@@ -350,15 +424,17 @@ class Loop:
         count, self._evaluations_to_replay = self._evaluations_to_replay, 0
         self._replay_validation(self._new_validation_feed(), count)
 
+    @abstractmethod
     def _new_validation_feed(self) -> Any:
-        raise NotImplementedError
+        """A feed over the validation data, like the one that Keras makes when it first validates."""
 
+    @abstractmethod
     def _start_at(self, epoch: int) -> None:
-        """Begin with `epoch`, and with the data as it is."""
-        raise NotImplementedError
+        """Have `fit` begin with `epoch` and the data as it is, then call `listener.positioned`."""
 
+    @abstractmethod
     def _seek(self, position: Position) -> None:
-        raise NotImplementedError
+        """Have `fit` and its data go on from `position`, then call `listener.positioned`."""
 
 
 def is_tf_dataset(source: Any) -> bool:
@@ -367,7 +443,7 @@ def is_tf_dataset(source: Any) -> bool:
 
 
 def pipeline_of(source: Any, name: str = "dataset") -> Any:
-    """The `Pipeline` of a tf.data source, or else None. Only the first imports TensorFlow."""
+    """The `Pipeline` of a tf.data source. None for any other, without importing TensorFlow."""
     if not is_tf_dataset(source):
         return None
     from kerchive.frameworks.fit.tf_graphs import Pipeline

@@ -1,20 +1,21 @@
-"""A loop that is seen through a callback's public hooks alone, and so between epochs alone."""
+"""The fallback for a `fit` whose private names kerchive does not know."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from kerchive.frameworks.fit.loop import Listener, Loop
-from kerchive.frameworks.fit.own_state import OwnState
-from kerchive.frameworks.fit.schema import DataPosition, Position
+from kerchive.frameworks.fit.schema import Position
 from kerchive.frameworks.framework import Framework
 
 _NO_LIMIT = 2**62
 
 
 class PublicLoop(Loop):
-    """It cannot move the loop's counter, so it counts for itself, and stops the loop in time."""
+    """A loop that is seen through a callback's public hooks, and so only between epochs.
 
-    sees_steps = False
+    It cannot move the loop's counter, so it counts for itself, and stops the loop in time. It never
+    says that it is running: SIGTERM is better left alone than held for a whole epoch.
+    """
 
     def __init__(self, fw: Framework, model: Any, params: dict[str, Any]) -> None:
         self._fw, self.model = fw, model
@@ -23,48 +24,19 @@ class PublicLoop(Loop):
         self._undo: list[Callable[[], object]] = []
         self.epochs = params.get("epochs") or _NO_LIMIT
         self.validates = True
-        self.data, self.options, self.workers = {}, {}, None
+        self.data, self.options = {}, {}
         self.reasons = [
             "the loop is not one that kerchive knows, so its epoch numbers, its data and its other "
             "callbacks start again; use Keras's own fit, or kerchive.Run"
         ]
 
     @property
-    def callbacks(self) -> list[Any]:
-        return []
-
-    @property
     def steps_in_epoch(self) -> int:
         return self._steps
-
-    def is_running(self) -> bool:
-        # With no step boundary in sight, SIGTERM is better left alone than held for an epoch.
-        return False
-
-    def is_waiting_for_data(self) -> bool:
-        return False
-
-    def when_gone(self, action: Callable[[], object]) -> None:
-        action()
 
     def attach(self, listener: Listener) -> None:
         self._listener = listener
         self._guarded(listener.training_began)
-
-    def install(self, states: Mapping[str, OwnState]) -> None:
-        pass
-
-    def detach(self) -> None:
-        pass
-
-    def settle(self) -> None:
-        pass
-
-    def build(self) -> None:
-        pass
-
-    def data_position(self) -> DataPosition:
-        return DataPosition()
 
     def go_to(self, position: Position) -> None:
         self._epoch, position.batch = position.epoch, 0

@@ -55,7 +55,7 @@ class Keras3Variables(Variables):
         if not self._is_keras(variable):
             super().write(variable, array, adopt=adopt)
         elif self._backend.name != "jax":
-            self._backend.assign(variable._value, array, adopt=adopt)
+            self._backend.with_variables().assign(variable._value, array, adopt=adopt)
         elif variable._value is not None and self._backend.placement(variable._value):
             variable._direct_assign(self._backend.like(array, variable._value))  # type: ignore[attr-defined]
         else:
