@@ -258,7 +258,7 @@ def restore_snapshot(
     elif outcome.sharding != manifest.sharding:
         notes.append("the variables are spread over the devices in another way")
     plan = outcome.plan
-    restored = [place.path for place in (*plan.variables, *plan.cells)]
+    restored = [place.path for place in (*plan.variables, *plan.accessors)]
     filled = set(restored)
     return RestoreReport(
         source=snapshot.name,
@@ -266,7 +266,7 @@ def restore_snapshot(
         missing=tuple(plan.missing),
         unused=tuple(plan.unused),
         mismatched=plan.mismatched,
-        deferred=tuple(path for tensors in plan.waiting.values() for path in tensors),
+        deferred=tuple(path for tensors in plan.deferred.values() for path in tensors),
         other_settings=tuple(outcome.other_settings),
         state={key: value for key, value in (state or {}).items() if paths.of_entry(key) in filled},
         metadata={} if metadata is None else metadata,

@@ -18,6 +18,7 @@ _by_package: dict[str, Framework] = {}
 
 
 def _framework(package: str) -> Framework:
+    """The adapters for an installed package, made once because making them hooks Keras."""
     with _lock:
         if package not in _by_package:
             keras = importlib.import_module(package)

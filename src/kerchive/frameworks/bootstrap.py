@@ -10,7 +10,9 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Joined:
+class JoinedCluster:
+    """A worker's Keras and distribution strategy, once it has joined its cluster."""
+
     keras: Any
     # Models are made inside this.
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -41,8 +43,8 @@ class Joined:
         return {"data": spread, "steps": len(source)}
 
 
-def join(framework: str, backend: str, addresses: list[str], rank: int, seed: int) -> Joined:
-    """Call this before anything has used the back end."""
+def join(framework: str, backend: str, addresses: list[str], rank: int, seed: int) -> JoinedCluster:
+    """Join the workers at `addresses`. Call this before anything has used the back end."""
     size = len(addresses)
     if framework == "keras2":
         return _join_tensorflow(addresses, rank, seed)
@@ -59,11 +61,11 @@ def join(framework: str, backend: str, addresses: list[str], rank: int, seed: in
     import keras
 
     # JAX's workers are one program, with one seed. PyTorch copies the chief's weights to all.
-    keras.utils.set_random_seed(seed + rank * (backend == "torch"))
+    keras.utils.set_random_seed(seed + rank if backend == "torch" else seed)
     if size > 1 and backend == "jax":
         spread = keras.distribution
         spread.set_distribution(spread.DataParallel(auto_shard_dataset=False))
-    return Joined(keras)
+    return JoinedCluster(keras)
 
 
 def _join_torch(address: str, size: int, rank: int) -> None:
@@ -79,7 +81,7 @@ def _join_torch(address: str, size: int, rank: int) -> None:
     torch.distributed.init_process_group(library, store=store, rank=rank, world_size=size)
 
 
-def _join_tensorflow(addresses: list[str], rank: int, seed: int) -> Joined:
+def _join_tensorflow(addresses: list[str], rank: int, seed: int) -> JoinedCluster:
     import tensorflow as tf
 
     from kerchive import frameworks
@@ -90,7 +92,9 @@ def _join_tensorflow(addresses: list[str], rank: int, seed: int) -> Joined:
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
     keras = frameworks.named("keras2").objects.keras
-    # Or Dropout would draw from operations whose state no checkpoint can hold.
+    # Otherwise Dropout would draw from operations whose state no checkpoint can hold.
     keras.backend.experimental.enable_tf_random_generator()
     keras.utils.set_random_seed(seed)
-    return Joined(keras) if strategy is None else Joined(keras, strategy.scope, strategy)
+    return (
+        JoinedCluster(keras) if strategy is None else JoinedCluster(keras, strategy.scope, strategy)
+    )

@@ -11,7 +11,7 @@ from kerchive.frameworks.framework import Framework
 
 @contextlib.contextmanager
 def _on_this_process(fw: Framework, variables: list[Any]) -> Iterator[None]:
-    """Stock Keras cannot read a JAX array that spans processes."""
+    """Within the block, gather JAX arrays that span processes, which stock Keras cannot read."""
     spread = [
         (variable, variable._value)
         for variable in variables
@@ -28,7 +28,7 @@ def _on_this_process(fw: Framework, variables: list[Any]) -> Iterator[None]:
 
 
 def write(fw: Framework, model: Any, variables: list[Any], format: str, path: str) -> None:
-    """Every worker calls this, as Keras reads some variables through collectives."""
+    """Write a model in one of Keras's formats. Every worker must call this, as Keras gathers."""
     with _on_this_process(fw, variables), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if format == "keras":

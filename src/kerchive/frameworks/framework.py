@@ -14,6 +14,8 @@ from kerchive.frameworks.base.variables import Variables
 
 @dataclass(frozen=True)
 class Framework:
+    """The adapters for one installed Keras. `keras2.create` and `keras3.create` make one."""
+
     name: Literal["keras2", "keras3"]
     version: str
     backend: str

@@ -15,10 +15,17 @@ def _trampoline(*args: Any, _kerchive_dispatch: Any, **kwargs: Any) -> Any:
 
 
 class Hook(threading.local):
+    """A replacement for some functions that holds for one thread, while it has a handler.
+
+    Attaching changes the function for the rest of the process. With no handler, and on other
+    threads, it calls the original.
+    """
+
     handler: Handler | None = None
 
     @contextlib.contextmanager
     def handled_by(self, handler: Handler | None) -> Iterator[None]:
+        """Within the block, send this thread's calls to `handler`."""
         previous, self.handler = self.handler, handler
         try:
             yield
@@ -34,6 +41,7 @@ class Hook(threading.local):
         return dispatch
 
     def attach_to_method(self, cls: type, name: str) -> None:
+        """Replace a class's method with one that goes through this hook."""
         setattr(cls, name, self._dispatcher(getattr(cls, name)))
 
     def attach_to_function(self, function: Any) -> None:

@@ -66,7 +66,10 @@ def has_interrupted(matches: Callable[[FrameType], bool]) -> bool:
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """Either sign may be missing: a handler can delete its arguments, or uninstall itself."""
+    """Whether a frame is a signal's handler, by its arguments or by being installed as one.
+
+    Either sign may be missing: a handler can delete its arguments, or uninstall itself.
+    """
     arguments = inspect.getargvalues(frame)
     given = [arguments.locals.get(name) for name in arguments.args]
     if isinstance(rest := arguments.locals.get(arguments.varargs or ""), tuple):
@@ -130,6 +133,7 @@ def _runs_training_step(frame: FrameType) -> bool:
 
 @functools.cache
 def _lines_that_train(code: CodeType) -> set[int | None]:
+    """The lines of `fit` or `train_on_batch` that call the training function."""
     found = (i for i in dis.get_instructions(code) if _loads(i, "train_function"))
     return {instruction.positions.lineno for instruction in found if instruction.positions}
 

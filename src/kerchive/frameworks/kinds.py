@@ -1,4 +1,4 @@
-"""The few words that `frameworks` and its callers share."""
+"""The types that `frameworks` shares with its callers."""
 
 import enum
 from collections.abc import Callable
@@ -7,7 +7,11 @@ from typing import Any, TypeAlias
 
 
 class Role(enum.Enum):
+    """What kind of thing a live value is, whichever framework it belongs to."""
+
+    # A number, a text, None or another value with no parts.
     ATOM = enum.auto()
+    # NumPy's array, and a back end's constant tensor.
     ARRAY = enum.auto()
     TENSOR = enum.auto()
     CONTAINER = enum.auto()
@@ -23,6 +27,7 @@ class Role(enum.Enum):
     OTHER = enum.auto()
 
 
+# The roles of objects that are or hold variables, which a walk goes into.
 STATEFUL = frozenset({Role.VARIABLE, Role.LAYER, Role.METRIC, Role.OPTIMIZER, Role.HOLDER})
 
 # The name of a maker, and the arguments from which it makes an object again.
@@ -56,6 +61,8 @@ class LiveCall:
 
 @dataclass(frozen=True)
 class LiveGraph:
+    """The graph of a Functional or Sequential model, as live objects."""
+
     inputs: Any
     outputs: Any
     # Each call comes after those that feed it.

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class KeyValueStore(ABC):
-    """A store that all workers share. Unlike a collective, it times out, and works on any thread."""
+    """A store that all workers share. Unlike a collective, it times out, and suits any thread."""
 
     rank: int
     size: int
@@ -30,6 +30,8 @@ class KeyValueStore(ABC):
 
 
 class _JaxStore(KeyValueStore):
+    """The store of JAX's coordination service."""
+
     def __init__(self, state: Any) -> None:
         super().__init__(state.client)
         self.rank, self.size = state.process_id, state.num_processes
@@ -50,6 +52,8 @@ class _JaxStore(KeyValueStore):
 
 
 class _TorchStore(KeyValueStore):
+    """The store of PyTorch's default process group."""
+
     def __init__(self, distributed: Any) -> None:
         super().__init__(distributed.distributed_c10d._get_default_store())
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
@@ -70,6 +74,8 @@ class _TorchStore(KeyValueStore):
 
 
 class _TensorFlowStore(KeyValueStore):
+    """The store of TensorFlow's coordination service, which holds only text."""
+
     def __init__(self, context: Any) -> None:
         super().__init__(context)
         server = context._collective_ops_server_def
@@ -98,15 +104,15 @@ class _TensorFlowStore(KeyValueStore):
 
 def detect() -> KeyValueStore | None:
     """The store of the cluster that this process has joined, if it has other members."""
-    boards: list[KeyValueStore] = []
+    stores: list[KeyValueStore] = []
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if state is not None and state.client is not None:
-        boards.append(_JaxStore(state))
+        stores.append(_JaxStore(state))
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():
-        boards.append(_TorchStore(torch))
+        stores.append(_TorchStore(torch))
     eager = sys.modules.get("tensorflow.python.eager.context")
-    context = eager and eager.context_safe()
+    context = None if eager is None else eager.context_safe()
     if context and context._collective_ops_server_def is not None:
-        boards.append(_TensorFlowStore(context))
-    return next((board for board in boards if board.size > 1), None)
+        stores.append(_TensorFlowStore(context))
+    return next((store for store in stores if store.size > 1), None)

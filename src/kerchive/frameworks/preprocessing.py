@@ -1,7 +1,7 @@
 """The state of adapted layers, which Keras keeps outside their variables."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,12 @@ def takes_vocabulary(objects: Objects, cls: type) -> bool:
 
 
 def is_opaque(objects: Objects, layer: Any) -> bool:
-    """Whether `cells` holds all of the state of Keras's part of the layer."""
+    """Whether `accessors` holds all of the state of Keras's part of the layer."""
     return isinstance(layer, _lookup_class(objects))
 
 
 def without_state(objects: Objects, obj: Any, config: dict[str, Any]) -> dict[str, Any]:
-    """Vocabularies are stored as tensors, so that a file never depends on another file."""
+    """A config without its vocabulary, which is stored as tensors and never as a file's name."""
     if takes_vocabulary(objects, type(obj)):
         config.update({key: None for key in ("vocabulary", "idf_weights") if key in config})
         # The size is known again once the vocabulary is.
@@ -33,7 +33,8 @@ def without_state(objects: Objects, obj: Any, config: dict[str, Any]) -> dict[st
     return config
 
 
-def cells(objects: Objects, layer: Any) -> dict[str, StateAccessor]:
+def accessors(objects: Objects, layer: Any) -> dict[str, StateAccessor]:
+    """The accessors of an adapted layer's vocabulary or bin boundaries."""
     if isinstance(layer, _lookup_class(objects)):
         get, put = functools.partial(_vocabulary, layer), functools.partial(_set_vocabulary, layer)
         return {
@@ -57,10 +58,17 @@ def is_in_stock_config(layer: Any) -> bool:
     return getattr(layer, "input_vocabulary", None) is not None
 
 
+class StockVocabulary(NamedTuple):
+    """A lookup layer, and the content for its "vocabulary" accessor."""
+
+    layer: Any
+    content: dict[str, Any]
+
+
 def stock_vocabulary(
     objects: Objects, layer: Any, assets: dict[str, bytes], variables: dict[str, Any]
-) -> tuple[Any, dict[str, Any]] | None:
-    """A lookup layer and its cell's content, from what a `.keras` file has for it."""
+) -> StockVocabulary | None:
+    """A layer's vocabulary, from what a `.keras` file has for it. None if it has none."""
     layer = layer if is_opaque(objects, layer) else layer._lookup_layer
     if not (text := assets.get("vocabulary.txt")):
         return None
@@ -69,7 +77,9 @@ def stock_vocabulary(
     is_text = layer.vocabulary_dtype == "string"
     found = np.array(tokens, object) if is_text else np.array(list(map(int, tokens)), np.int64)
     state = {"tokens": found, "size": layer._token_start_index() + len(tokens)}
-    return layer, state | {key: variables[key] for key in variables.keys() & {"idf_weights"}}
+    if "idf_weights" in variables:
+        state["idf_weights"] = variables["idf_weights"]
+    return StockVocabulary(layer, state)
 
 
 def _boundaries(layer: Any) -> Any:
@@ -97,6 +107,7 @@ def _vocabulary(layer: Any) -> dict[str, Any]:
 
 
 def _check(layer: Any, state: dict[str, Any]) -> str | None:
+    """Why a stored vocabulary does not fit the layer, if it does not."""
     tokens = state["tokens"]
     if (tokens.dtype == object) != (layer.vocabulary_dtype == "string"):
         return f"the stored tokens are not of the layer's type, {layer.vocabulary_dtype}"
@@ -129,7 +140,7 @@ def _set_vocabulary(layer: Any, state: dict[str, Any]) -> None:
             vars(layer)["idf_weights"] = tf.Variable(weights, trainable=False)
         layer.idf_weights_const = weights
     if layer.input_vocabulary is not None:
-        # Or stock Keras would go on saving the vocabulary that the layer was made with.
+        # Otherwise stock Keras would go on saving the vocabulary that the layer was made with.
         layer.input_vocabulary = layer.get_vocabulary()
         if "idf_weights" in state:
             layer.input_idf_weights = state["idf_weights"][: state["size"]].tolist()

@@ -1,5 +1,6 @@
 """Run a model on made-up inputs, to compare it with a copy."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,6 +38,8 @@ def _tree(fw: Framework) -> Any:
 
 
 def _candidates(fw: Framework, model: Any) -> Iterator[Callable[[], Any]]:
+    """Functions that each make up inputs which the model may take."""
+
     def inputs(open_size: int, dtype: str) -> Any:
         rng = np.random.default_rng(0)
         if getattr(model, "inputs", None):
@@ -50,8 +53,8 @@ def _candidates(fw: Framework, model: Any) -> Iterator[Callable[[], Any]]:
             (shapes,) = shapes.values()
         return _over_shapes(lambda shape: _made_up(shape, dtype, open_size, rng), shapes)
 
-    for pair in itertools.product(_OPEN_SIZES, ("float32", "int32")):
-        yield lambda pair=pair: inputs(*pair)  # type: ignore[misc]
+    for open_size, dtype in itertools.product(_OPEN_SIZES, ("float32", "int32")):
+        yield functools.partial(inputs, open_size, dtype)
 
 
 def _as_arrays(fw: Framework, results: Any) -> list[NDArray[Any]]:
@@ -59,6 +62,8 @@ def _as_arrays(fw: Framework, results: Any) -> list[NDArray[Any]]:
 
 
 def outputs(fw: Framework, model: Any, inputs: Any) -> list[NDArray[Any]]:
+    """The model's outputs for `inputs`, as a flat list of arrays."""
+
     def tensor(array: NDArray[Any]) -> Any:
         return array if array.dtype == object else fw.objects.backend.to_tensor(array.copy())
 
@@ -76,6 +81,7 @@ def first_run(fw: Framework, model: Any) -> tuple[Any, list[NDArray[Any]]] | Non
 
 
 def served(fw: Framework, folder: str, inputs: Any) -> list[NDArray[Any]]:
+    """The outputs of the SavedModel in `folder` for `inputs`, as a flat list of arrays."""
     import tensorflow as tf
 
     loaded = tf.saved_model.load(folder)

@@ -36,7 +36,7 @@ def _is_lost(walk: Walk, place: StateNode, weights: set[str], format: str) -> bo
         assert place.parent is not None
         changing = fw.objects.facts(type(place.parent.obj)).user.running
         return any(n in changing or live_codec.arrays_in(fw, v) for n, v in place.obj.get().items())
-    return place.is_cell and not place.path.endswith(_HOOKED[format])
+    return place.is_accessor and not place.path.endswith(_HOOKED[format])
 
 
 def lost(walk: Walk, model: Any, format: str) -> list[str]:

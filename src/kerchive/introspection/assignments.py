@@ -45,6 +45,7 @@ def functions_in(member: Any) -> Iterator[types.FunctionType]:
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    """The values of a function's free variables, by name."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -55,6 +56,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A code object, and then all that are nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -62,6 +64,7 @@ def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _assigned_in(code: types.CodeType) -> Iterator[str]:
+    """The names of the attributes that the code assigns, on any object."""
     # Fifty times faster than dis.get_instructions, which matters for Keras's base classes.
     raw = code.co_code
     operations = raw[::2]
@@ -76,6 +79,8 @@ def _assigned_in(code: types.CodeType) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class _Method:
+    """The attributes that one method assigns, and all the names that it mentions."""
+
     name: str
     assigns: frozenset[str]
     mentions: frozenset[str]
@@ -103,14 +108,17 @@ class Assignments:
 
     @functools.cached_property
     def in_init(self) -> frozenset[str]:
+        """What `__init__` itself assigns."""
         return self._by({"__init__"})
 
     @functools.cached_property
     def constructed(self) -> frozenset[str]:
+        """What the constructors and `build` assign, with the methods that they call."""
         return self._by(self._reached_from(_CONSTRUCTORS))
 
     @functools.cached_property
     def built(self) -> frozenset[str]:
+        """What `build` assigns, with the methods that it calls."""
         return self._by(self._reached_from(_BUILDERS))
 
     @functools.cached_property
@@ -128,9 +136,11 @@ class Assignments:
         return self._by({m.name for m in self._methods if not m.is_property} - setup)
 
     def assigned_from(self, methods: Iterable[str]) -> frozenset[str]:
+        """What these methods assign, with the methods that they call."""
         return self._by(self._reached_from(methods))
 
     def mentioned_from(self, methods: Iterable[str]) -> set[str]:
+        """These methods' names, and all that they and the methods that they call mention."""
         return self._reached_from(methods)
 
     def _reached_from(self, names: Iterable[str]) -> set[str]:
@@ -143,4 +153,5 @@ class Assignments:
         return reached
 
     def _by(self, names: set[str]) -> frozenset[str]:
+        """What the methods of these names assign themselves."""
         return frozenset().union(*(m.assigns for m in self._methods if m.name in names))

@@ -1,4 +1,4 @@
-"""Whether a Lambda's bytecode is this Python's. The file does not say, so its form has to."""
+"""Tell by its form whether a Lambda's bytecode is this Python's, which its file does not say."""
 
 import base64
 import binascii
@@ -11,6 +11,7 @@ _INSTRUCTIONS_AT = 1 + 5 * 4
 
 
 def decoded(text: str) -> bytes:
+    """The bytes of a Lambda's base64 text. Empty if it is not base64."""
     try:
         return base64.decodebytes(text.encode("ascii"))
     except (UnicodeError, binascii.Error):
@@ -23,7 +24,10 @@ def _cache_entries(opcode: int) -> int:
 
 
 def is_of_this_python(raw: bytes) -> bool:
-    """Each release numbers its instructions anew, or leaves other gaps behind them."""
+    """Whether marshalled code is for this Python, judged without loading it.
+
+    Each release numbers its instructions anew, or leaves other gaps behind them.
+    """
     start = _INSTRUCTIONS_AT + 5
     kinds = [kind & ~_IS_REFERENCED for kind in raw[:1] + raw[_INSTRUCTIONS_AT:][:1]]
     if kinds != [_CODE, _BYTES] or sys.implementation.name != "cpython":

@@ -15,6 +15,7 @@ def is_from_stored_code(symbol: Any) -> bool:
 
 
 def module_of(symbol: Any) -> str:
+    """A symbol's module as a file names it, also for stored code and in a spawned process."""
     module: str = (symbol.__module__ or "__main__").removeprefix(f"{STORED_PACKAGE}.")
     return "__main__" if module == "__mp_main__" else module
 
@@ -37,6 +38,7 @@ def is_library(module: str) -> bool:
 
 
 def follow(root: Any, qualified_name: str) -> Any:
+    """The object at a dotted name under `root`. None if there is none."""
     for step in qualified_name.split("."):
         root = getattr(root, step, None)
     return root

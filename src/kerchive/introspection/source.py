@@ -33,6 +33,7 @@ def _loads(code: types.CodeType) -> tuple[str, ...]:
 
 
 def global_names(code: types.CodeType) -> list[str]:
+    """The globals that the code and the code nested in it read, in order of first use."""
     return list(dict.fromkeys(name for inner in code_objects(code) for name in _loads(inner)))
 
 
@@ -54,16 +55,18 @@ def names_needed_to_define(code: types.CodeType) -> set[str]:
 
 
 def mentioned_names(code: types.CodeType) -> frozenset[str]:
+    """The names of all globals, attributes and imports in the code, at any depth."""
     return frozenset(name for inner in code_objects(code) for name in inner.co_names)
 
 
 def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that a function reads, with their values."""
     scope = function.__globals__
     return {name: scope[name] for name in global_names(function.__code__) if name in scope}
 
 
 def compile_source(source: str | ast.Module, filename: str, flags: int = _ANNOTATIONS) -> Any:
-    """Annotations stay unevaluated, so that the names in them need not be stored."""
+    """Compile a module. Annotations stay unevaluated, so the names in them are not needed."""
     with warnings.catch_warnings(action="ignore"):
         return compile(source, filename, "exec", flags=flags, dont_inherit=True)
 
@@ -101,6 +104,8 @@ def instructions(code: types.CodeType) -> list[tuple[str, Any]]:
 
 
 def _fingerprint(code: types.CodeType) -> Any:
+    """A value that is equal for two compilations of the same source."""
+
     def constant(value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return _fingerprint(value) if value.co_flags & inspect.CO_OPTIMIZED else value.co_name
@@ -155,6 +160,7 @@ _function_sources: dict[tuple[str, types.CodeType], str] = {}
 
 
 def function_source(function: types.FunctionType) -> str | None:
+    """A function's source without decorators and defaults. None if it is missing or edited."""
     live = function.__code__
     key = live.co_filename, live
     if key in _function_sources:
@@ -198,6 +204,7 @@ def scope_of(cls: type) -> dict[str, Any]:
 
 @functools.lru_cache(256)
 def class_definition(cls: type) -> ast.ClassDef | None:
+    """The syntax tree of a class. None if its source is missing or has been edited."""
     methods = [method.__code__ for method in methods_of(cls)]
     if STORED_ORIGIN in vars(cls):
         files = [vars(cls)[STORED_ORIGIN][0]]
@@ -217,6 +224,7 @@ def class_definition(cls: type) -> ast.ClassDef | None:
 
 
 def _defines(node: ast.ClassDef, methods: list[types.CodeType]) -> bool:
+    """Whether a class statement compiles to each of the live `methods`."""
     free = {name for method in methods for name in method.co_freevars} - {"__class__"}
     flags = methods[0].co_flags & _ANNOTATIONS if methods else 0
     try:

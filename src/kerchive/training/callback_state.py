@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kerchive.capture.state.branches import Branch
-from kerchive.capture.tracking.object_graph import SCRIPT, Kind, Subject
+from kerchive.capture.tracking.object_graph import SCRIPT, MemberKind, RootKind
 from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.frameworks import Framework
@@ -66,7 +66,7 @@ class CallbackState:
         self.callback = callback
         self.identity = _identity(callback)
         builtin.prepare(callback)
-        self.tracker = Tracker(fw, callback, Subject.CALLBACK, outside)
+        self.tracker = Tracker(fw, callback, RootKind.CALLBACK, outside)
         is_logger = isinstance(callback, fw.objects.keras.callbacks.CSVLogger)
         self.log = CsvLog(fw.objects.keras, callback) if is_logger else None
         self.key = ""
@@ -182,8 +182,8 @@ class OtherCallbacks:
 
     def data_sources(self) -> list[Any]:
         """The objects that the callbacks refer to, among which may be the `fit`'s pipelines."""
-        slots = (slot for c in self.all for slot in c.tracker.first_slots.values())
-        return [slot.value for slot in slots if slot.kind is Kind.OBJECT]
+        members = (member for c in self.all for member in c.tracker.first_members.values())
+        return [member.value for member in members if member.kind is MemberKind.OBJECT]
 
 
 def _not_restored(name: str) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive.capture.tracking.object_graph import ObjectGraph, Subject
+from kerchive.capture.tracking.object_graph import ObjectGraph, RootKind
 from kerchive.capture.tracking.tracker import Tracker
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop, Position, randomness
@@ -37,9 +37,9 @@ class FitState:
         roots = [checkpoint, checkpoint.run, *loop.callbacks, *sources.values()]
         roots += (state, *state.values())
         self._outside = {id(root): type(root).__name__ for root in roots}
-        self.model = Tracker(fw, loop.model, Subject.MODEL, dict(self._outside))
+        self.model = Tracker(fw, loop.model, RootKind.MODEL, dict(self._outside))
         self._note_parts_of_model()
-        self.sources = {n: Tracker(fw, s, Subject.DATA, self._outside) for n, s in sources.items()}
+        self.sources = {n: Tracker(fw, s, RootKind.DATA, self._outside) for n, s in sources.items()}
         self.source_states = {name: OwnState(tracker) for name, tracker in self.sources.items()}
         others = [callback for callback in loop.callbacks if callback is not checkpoint]
         self.companions = OtherCallbacks(fw, others, self._outside)
@@ -51,15 +51,15 @@ class FitState:
         self.script.add_callbacks([companion.tracker for companion in self.companions.all])
 
     def _note_parts_of_model(self) -> None:
-        graph = ObjectGraph(self._fw, self._loop.model, Subject.MODEL, {})
-        for path, slot in graph.slots().items():
-            if slot.access.is_walked and self._fw.objects.role(slot.value) in STATEFUL:
-                self._outside.setdefault(id(slot.value), "/".join(map(str, ("model", *path))))
+        graph = ObjectGraph(self._fw, self._loop.model, RootKind.MODEL, {})
+        for path, member in graph.members().items():
+            if member.access.is_walked and self._fw.objects.role(member.value) in STATEFUL:
+                self._outside.setdefault(id(member.value), "/".join(map(str, ("model", *path))))
 
     def model_was_built(self) -> None:
         """TensorFlow makes a model's parts in its first step."""
         if self._fw.backend == "tensorflow":
-            self.model.add_new_slots()
+            self.model.add_new_members()
             self._note_parts_of_model()
 
     def take(self, position: Position, *, copied: bool) -> tuple[Progress, dict[str, Any]]:
@@ -77,5 +77,5 @@ class FitState:
     def remember_how_left(self) -> None:
         companions = (companion.tracker for companion in self.companions.all)
         for tracker in (self.model, *self.sources.values(), *companions):
-            if tracker.subject is not Subject.CALLBACK or self.script.has(tracker):
+            if tracker.root_kind is not RootKind.CALLBACK or self.script.has(tracker):
                 script.remember_how_left(tracker)

@@ -15,7 +15,7 @@ from kerchive.capture.restore import apply
 from kerchive.capture.restore.locate import Locator
 from kerchive.capture.state import live_codec
 from kerchive.capture.state.walk import Walk
-from kerchive.capture.tracking.object_graph import Kind
+from kerchive.capture.tracking.object_graph import MemberKind
 from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
@@ -180,11 +180,13 @@ class Resumption:
     def _edited_values(self) -> dict[schema.Path, Any]:
         """The model's settings that the script has changed, as it now has them."""
         tracker = self._live.model
-        slots = {c.path: tracker.first_slots[c.path] for c in self._changes if c.tracker is tracker}
+        members = {
+            c.path: tracker.first_members[c.path] for c in self._changes if c.tracker is tracker
+        }
         return {
-            path: live_codec.detached(self._fw, slot.value)
-            for path, slot in slots.items()
-            if slot.kind in (Kind.DATA, Kind.VARIABLE)
+            path: live_codec.detached(self._fw, member.value)
+            for path, member in members.items()
+            if member.kind in (MemberKind.DATA, MemberKind.VARIABLE)
         }
 
     def _object_to_changes(self) -> None:

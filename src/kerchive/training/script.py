@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from kerchive.capture.tracking import digests
-from kerchive.capture.tracking.object_graph import SCRIPT, Kind, Member, Subject
+from kerchive.capture.tracking.object_graph import SCRIPT, Member, MemberKind, RootKind
 from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.errors import FormatError
@@ -101,42 +101,50 @@ class Script:
 
     def add(self, section: str, tracker: Tracker) -> None:
         """Add the settings under a model, a data source or a callback."""
-        for path, slot in tracker.first_slots.items():
-            if SCRIPT in path or not self._is_setting(tracker, path, slot):
+        for path, member in tracker.first_members.items():
+            if SCRIPT in path or not self._is_setting(tracker, path, member):
                 continue
             key = "/".join([section, *map(str, path)])
-            if slot.kind is Kind.OBJECT:
-                is_data = tracker.subject is Subject.DATA
-                found = definitions.of(self._fw, slot.value, with_constants=not is_data)
+            if member.kind is MemberKind.OBJECT:
+                is_data = tracker.root_kind is RootKind.DATA
+                found = definitions.of(self._fw, member.value, with_constants=not is_data)
                 self.texts |= {f"{key}/{name}": text for name, text in found}
             self._places[key] = tracker, path
-            self.texts[key] = self._text(tracker, path, slot)
-            if tracker.subject is not Subject.MODEL and slot.kind is Kind.DATA:
-                unordered = digests.without_order(self._fw, slot.value)
+            self.texts[key] = self._text(tracker, path, member)
+            if tracker.root_kind is not RootKind.MODEL and member.kind is MemberKind.DATA:
+                unordered = digests.without_order(self._fw, member.value)
                 self.texts |= {key + _ANY_ORDER: unordered} if unordered else {}
 
-    def _is_setting(self, tracker: Tracker, path: Path, slot: Member) -> bool:
-        if tracker.subject is Subject.CALLBACK:
+    def _is_setting(self, tracker: Tracker, path: Path, member: Member) -> bool:
+        if tracker.root_kind is RootKind.CALLBACK:
             if not path or path[0] in callbacks.PROGRESS | {"verbose"}:
                 return False
             is_of_keras = callbacks.steers_training(self._fw.objects.keras, tracker.root)
-            return is_of_keras or definitions.is_given_number(tracker.root, path[0], slot.value)
-        if slot.kind is Kind.VARIABLE:
-            return slot.access.is_walked
-        if isinstance(slot.value, dict | set) and slot.value and settings.holds_ids(slot.value):
+            return is_of_keras or definitions.is_given_number(tracker.root, path[0], member.value)
+        if member.kind is MemberKind.VARIABLE:
+            return member.access.is_walked
+        if (
+            isinstance(member.value, dict | set)
+            and member.value
+            and settings.holds_ids(member.value)
+        ):
             return False
         # A library's objects in a model are its tools, and those in a data source its parts.
-        is_tool = tracker.subject is Subject.MODEL and slot.access.libraries > 0
-        return slot.kind in (Kind.DATA, Kind.OBJECT) and not is_tool
+        is_tool = tracker.root_kind is RootKind.MODEL and member.access.libraries > 0
+        return member.kind in (MemberKind.DATA, MemberKind.OBJECT) and not is_tool
 
-    def _text(self, tracker: Tracker, path: Path, slot: Member) -> str:
-        if path[-1:] == ("layers",) and isinstance(slot.value, dict) and slot.kind is Kind.OBJECT:
-            return ", ".join(type(layer).__name__ for layer in slot.value.values())
-        is_list = isinstance(slot.value, list | tuple) and slot.kind is Kind.OBJECT
-        if is_list and tracker.subject is Subject.DATA and all(map(callable, slot.value)):
-            return f"{len(slot.value)} steps"
+    def _text(self, tracker: Tracker, path: Path, member: Member) -> str:
+        if (
+            path[-1:] == ("layers",)
+            and isinstance(member.value, dict)
+            and member.kind is MemberKind.OBJECT
+        ):
+            return ", ".join(type(layer).__name__ for layer in member.value.values())
+        is_list = isinstance(member.value, list | tuple) and member.kind is MemberKind.OBJECT
+        if is_list and tracker.root_kind is RootKind.DATA and all(map(callable, member.value)):
+            return f"{len(member.value)} steps"
         text = tracker.first_digests[path]
-        return _without_strings(text) if tracker.subject is Subject.DATA else text
+        return _without_strings(text) if tracker.root_kind is RootKind.DATA else text
 
     def add_callbacks(self, trackers: list[Tracker]) -> None:
         """Only those that steer training: others hold paths and times, which differ each time."""
@@ -216,7 +224,7 @@ class Script:
         with contextlib.suppress(TypeError):
             if first == _left_by_fit.get(tracker.root, {}).get(path):
                 return False
-        if tracker.subject is Subject.MODEL:
+        if tracker.root_kind is RootKind.MODEL:
             return digests.hashed(now) != state.digests.get(path)
         # Their state may begin anywhere, as an order does. What is ordered must be the same.
         before, now = old.get(key + _ANY_ORDER, ""), self.texts.get(key + _ANY_ORDER, "")
@@ -226,7 +234,7 @@ class Script:
         section, *parts = key.split("/")
         if section == MODEL and parts and (place := self._places.get(key.rpartition("/")[0])):
             tracker, path = place
-            owner = tracker.first_slots[path].value
+            owner = tracker.first_members[path].value
             if self._fw.objects.role(owner) is Role.LAYER and owner is not tracker.root:
                 return f"{owner.name}.{parts[-1]}"
             return ".".join(parts)
@@ -240,9 +248,9 @@ def remember_how_left(tracker: Tracker) -> None:
     with contextlib.suppress(TypeError):
         left = _left_by_fit.setdefault(tracker.root, {})
         left.clear()
-        for path, slot in tracker.slots().items():
-            if slot.kind in (Kind.DATA, Kind.OBJECT) or slot.access.is_walked:
-                text = tracker.digest(path, slot)
+        for path, member in tracker.members().items():
+            if member.kind in (MemberKind.DATA, MemberKind.OBJECT) or member.access.is_walked:
+                text = tracker.digest(path, member)
                 if text != tracker.first_digests.get(path):
                     left[path] = text
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerchive.capture.tracking import digests
-from kerchive.capture.tracking.object_graph import Kind, Member
+from kerchive.capture.tracking.object_graph import Member, MemberKind
 from kerchive.capture.tracking.tracker import Tracker
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit.schema import Path
@@ -33,7 +33,7 @@ class TracedSettings:
         self._unsure: set[Path] = set()
 
     def _changed(self) -> dict[Path, Any]:
-        return self._tracker.changed_data(self._tracker.slots())
+        return self._tracker.changed_data(self._tracker.members())
 
     def _is_current(self, name: str) -> bool:
         """Whether the model still has the function that was last noted."""
@@ -92,19 +92,19 @@ class TracedSettings:
 
     def _differences(self, traced: dict[Path, Any]) -> list[tuple[Member, Any, Any]]:
         """Each slot whose value was another at the trace, with its key and that value."""
-        slots, found = self._tracker.slots(), []
-        changed = self._tracker.changed_data(slots)
-        for path, slot in slots.items():
+        members, found = self._tracker.members(), []
+        changed = self._tracker.changed_data(members)
+        for path, member in members.items():
             if path not in changed and path not in traced:
                 continue
             try:
                 value = traced[path] if path in traced else self._tracker.first_content(path)
-                _value_of(slot, path[-1])
+                _value_of(member, path[-1])
             except (KeyError, AttributeError):
                 continue
-            is_same = digests.of(self._fw, value) == digests.of(self._fw, slot.value)
-            if slot.kind is Kind.DATA and slot.assign is not None and not is_same:
-                found.append((slot, path[-1], value))
+            is_same = digests.of(self._fw, value) == digests.of(self._fw, member.value)
+            if member.kind is MemberKind.DATA and member.assign is not None and not is_same:
+                found.append((member, path[-1], value))
         return found
 
     def release(self) -> None:
@@ -113,13 +113,15 @@ class TracedSettings:
             vars(self._model)[name] = self._originals.get(function, function)
 
 
-def _value_of(slot: Member, key: Any) -> Any:
-    return slot.owner[key] if isinstance(slot.owner, dict | list) else getattr(slot.owner, key)
+def _value_of(member: Member, key: Any) -> Any:
+    return (
+        member.owner[key] if isinstance(member.owner, dict | list) else getattr(member.owner, key)
+    )
 
 
 @contextlib.contextmanager
 def _set_to(values: list[tuple[Member, Any, Any]]) -> Iterator[None]:
-    present = [(slot, key, _value_of(slot, key)) for slot, key, _ in values]
+    present = [(member, key, _value_of(member, key)) for member, key, _ in values]
     try:
         _assign(values)
         yield
@@ -129,6 +131,6 @@ def _set_to(values: list[tuple[Member, Any, Any]]) -> Iterator[None]:
 
 def _assign(values: list[tuple[Member, Any, Any]]) -> None:
     # A layer's flag also sets its children's, so those come later.
-    for slot, key, value in values:
-        if slot.assign is not None:
-            slot.assign(key, value)
+    for member, key, value in values:
+        if member.assign is not None:
+            member.assign(key, value)

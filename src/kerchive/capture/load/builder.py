@@ -5,14 +5,14 @@ import re
 from typing import Any
 
 from kerchive.capture.load.code import CodeRunner
-from kerchive.capture.restore.layer_setup import Preparer
+from kerchive.capture.restore.layer_setup import LayerSetup
 from kerchive.capture.restore.locate import Locator
 from kerchive.capture.state import factories, live_codec
-from kerchive.capture.state.edges import Edges
+from kerchive.capture.state.edges import EdgeFinder
 from kerchive.display import printable
 from kerchive.errors import FormatError, KerchiveError, RebuildError
 from kerchive.frameworks import Framework
-from kerchive.frameworks.base.configs import without_unset_novelties
+from kerchive.frameworks.base.configs import without_unknown_unset
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.records import (
@@ -31,10 +31,13 @@ from kerchive.snapshot.values import Ref, Serialized, Value, Wire
 
 
 def _release(version: str) -> list[int]:
+    """The first three numbers of a version."""
     return [int(number) for number in re.findall(r"\d{1,6}", version)[:3]]
 
 
 class Builder(live_codec.LiveDecoder):
+    """Makes each record's object on first use, by decoding the values that refer to it."""
+
     def __init__(
         self,
         fw: Framework,
@@ -56,7 +59,7 @@ class Builder(live_codec.LiveDecoder):
         self._unbuilt: set[int] = set()
         self.built: dict[int, Any] = dict(resolved)
         self.locator = Locator(snapshot.manifest.state)
-        self.preparer = Preparer(fw, snapshot.manifest.state, self.decode)
+        self.layer_setup = LayerSetup(fw, snapshot.manifest.state, self.decode)
 
     def other(self, value: Value) -> Any:
         if isinstance(value, Serialized):
@@ -67,6 +70,7 @@ class Builder(live_codec.LiveDecoder):
         return self.get(value.id)
 
     def get(self, index: int) -> Any:
+        """The object of the record at `index`, made now if it has not been."""
         if index in self.built:
             return self.built[index]
         record = self._records[index]
@@ -94,6 +98,7 @@ class Builder(live_codec.LiveDecoder):
         return self.built[index]
 
     def _label(self, record: Record) -> str:
+        """A record as an error message names it."""
         if isinstance(record, Instance):
             name = printable(getattr(self._records[record.cls], "name", "object"))
             return f"the {name}" + (f" at {printable(record.place)}" if record.place else "")
@@ -102,16 +107,20 @@ class Builder(live_codec.LiveDecoder):
         return printable(getattr(record, "name", f"a {type(record).__name__.lower()}"))
 
     def _make(self, index: int, record: Record) -> None:
+        """Make one record's object, and put it in `built`."""
         fw, built = self.fw, self.built
-        if isinstance(record, Instance):
-            (self._from_config if record.way == "config" else self._from_attributes)(index, record)
+        if isinstance(record, Instance) and record.way == "config":
+            self._from_config(index, record)
+        elif isinstance(record, Instance):
+            self._from_attributes(index, record)
         elif isinstance(record, Node):
-            arguments = (self.decode(record.args) or (), self.decode(record.kwargs) or {})
+            args, kwargs = self.decode(record.args) or (), self.decode(record.kwargs) or {}
             operation = self.get(record.operation)
             if record.is_called:
-                built[index] = fw.graphs.call(operation, *arguments)
+                built[index] = fw.graphs.call(operation, args, kwargs)
             else:
-                built[index] = fw.graphs.connect(operation, *arguments, self.decode(record.outputs))
+                outputs = self.decode(record.outputs)
+                built[index] = fw.graphs.connect(operation, args, kwargs, outputs)
         elif isinstance(record, Variable):
             info = self._manifest.tensors[record.path]
             built[index] = fw.variables.create(info.shape, info.dtype, self.decode(record.options))
@@ -131,7 +140,7 @@ class Builder(live_codec.LiveDecoder):
             built[index] = self.get(record.code)
 
     def _library(self, module: str) -> str:
-        """Keras 2's package is keras up to 2.15, and tf_keras from then on."""
+        """The name here of a stored module. Keras 2 is `keras` up to 2.15, then `tf_keras`."""
         package, dot, rest = module.partition(".")
         was_keras2 = package == "keras" and _release(self._manifest.writer.keras) < [2, 16]
         if self.fw.name == "keras2" and (package == "tf_keras" or was_keras2):
@@ -145,20 +154,22 @@ class Builder(live_codec.LiveDecoder):
         return cls
 
     def _from_config(self, index: int, record: Instance) -> None:
+        """Make an object by `from_config`, and build it."""
         fw, cls = self.fw, self._class(record.cls)
         if not isinstance(cls, type) and fw.objects.is_keras(cls):
             raise FormatError(f"{self._name} has an object whose class is a function.")
         config = self.decode(record.config)
-        settings = self.preparer.settings(record.place)
+        settings = self.layer_setup.settings(record.place)
         is_users = not fw.objects.is_keras(cls)
         if self._is_from_newer_keras and not is_users and isinstance(cls, type):
-            config = without_unset_novelties(cls, config)
+            config = without_unknown_unset(cls, config)
         with fw.configs.default_policy(settings.policy if settings and is_users else None):
             self.built[index] = obj = fw.configs.create(cls, config)
             self._build(obj, record)
         self._finish(obj, record)
 
     def _from_attributes(self, index: int, record: Instance) -> None:
+        """Make an object without its class's `__init__`: run its Keras base's, then set the rest."""
         fw, cls = self.fw, self._class(record.cls)
         base = None if record.base is None else self._class(record.base)
         is_network = base in (fw.graphs.functional, fw.objects.keras.Sequential)
@@ -191,7 +202,7 @@ class Builder(live_codec.LiveDecoder):
             self._unbuilt.add(index)
         self._attach(obj, record.attached)
         if fw.objects.role(obj) is Role.LAYER and index not in self._unbuilt:
-            self.preparer.finish(obj, record.place, build=False)
+            self.layer_setup.finish(obj, record.place, build=False)
         if base not in fw.objects.cores:
             self._unbuilt.discard(index)
             self._build(obj, record)
@@ -202,9 +213,10 @@ class Builder(live_codec.LiveDecoder):
 
     def _build(self, obj: Any, record: Instance) -> None:
         if record.place is not None and self.fw.objects.role(obj) is Role.LAYER:
-            self.preparer.finish_tree(obj, record.place, self.locator)
+            self.layer_setup.finish_tree(obj, record.place, self.locator)
 
     def _finish(self, obj: Any, record: Instance, *, attributes_done: bool = False) -> None:
+        """Give a built object its remaining attributes and internals, and compile it."""
         fw = self.fw
         if not attributes_done:
             self._attach(obj, record.attached)
@@ -222,7 +234,9 @@ class Builder(live_codec.LiveDecoder):
         self._compile_again(obj, record.attached)
 
     def _attach(self, obj: Any, attached: Attached | None) -> None:
-        for name, value in attached.attributes.items() if attached else ():
+        if attached is None:
+            return
+        for name, value in attached.attributes.items():
             self._set(obj, name, self.decode(value))
 
     def _compile_again(self, obj: Any, attached: Attached | None) -> None:
@@ -235,6 +249,7 @@ class Builder(live_codec.LiveDecoder):
             self._set(obj, name, self.decode(value))
 
     def _set(self, obj: Any, name: str, value: Any) -> None:
+        """Set a stored attribute, unless it is one that a file may not set."""
         objects = self.fw.objects
         facts, current = objects.facts(type(obj)), objects.every_attribute(obj)
         if name in current and current[name] is value:
@@ -248,12 +263,13 @@ class Builder(live_codec.LiveDecoder):
         objects.set_attribute(obj, name, value)
 
     def _part(self, record: Part) -> Any:
+        """The object that its owner has made for itself, found by the stored steps."""
         found = self.get(record.owner)
         if record.owner in self._unbuilt:
             owner = self._records[record.owner]
             assert isinstance(owner, Instance)
             self._build(found, owner)
-        edges = Edges(self.fw)
+        edges = EdgeFinder(self.fw)
         for step in record.steps:
             children = {edge.alias or edge.name: edge.child for edge in edges.of(found)}
             if step not in children:

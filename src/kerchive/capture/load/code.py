@@ -21,6 +21,8 @@ from kerchive.snapshot.values import Value
 
 
 class CodeRunner:
+    """Makes a function, a class or a module from each `Code` record."""
+
     def __init__(self, decode: Callable[[Value], Any], python: str) -> None:
         self._decode = decode
         self._python = python
@@ -43,6 +45,7 @@ class CodeRunner:
             self._function(code, scope, publish)
 
     def _fill(self, scope: dict[str, Any], values: dict[str, Value]) -> None:
+        """Decode into `scope` the names that it lacks."""
         for name, value in values.items():
             if name not in scope:
                 scope[name] = self._decode(value)
@@ -79,6 +82,7 @@ class CodeRunner:
                 cells[name].cell_contents = self._decode(value)
 
     def _compiled(self, code: Code) -> types.CodeType:
+        """A function's code object, from its source or else from its bytecode."""
         if code.source is not None:
             node: Any = ast.parse(code.source).body[0]
             definition = node.value if isinstance(node, ast.Expr) else node

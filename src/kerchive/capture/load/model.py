@@ -7,20 +7,21 @@ from typing import Any
 
 from kerchive.capture.load.builder import Builder
 from kerchive.capture.load.trust import Audit, Consent
-from kerchive.capture.restore.apply import Filler, mismatch
+from kerchive.capture.restore.apply import StateApplier, mismatch
 from kerchive.capture.restore.locate import Locator, Selection
-from kerchive.capture.restore.match import Matcher, Plan
+from kerchive.capture.restore.match import Matcher, RestorePlan
 from kerchive.capture.state import global_state
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.errors import FormatError, UsageError
 from kerchive.frameworks import Framework
-from kerchive.frameworks.base.variables import Uninitialised
+from kerchive.frameworks.base.variables import PendingInitialisers
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, limits
 from kerchive.snapshot.records import Architecture, Symbol
 
 
 def architecture_of(snapshot: Snapshot) -> Architecture:
+    """The snapshot's architecture. A UsageError if it has none."""
     if snapshot.manifest.architecture is None:
         holds = (
             "an optimizer"
@@ -34,7 +35,7 @@ def architecture_of(snapshot: Snapshot) -> Architecture:
     return snapshot.manifest.architecture
 
 
-class _Budget:
+class _SizeBudget:
     """Stops a config from building variables that the file's bytes could never fill."""
 
     def __init__(self, name: str, stored_bytes: int) -> None:
@@ -60,9 +61,10 @@ def load(
     on_cleared: Callable[[], None] = lambda: None,
     bind: Callable[[Any, Mapping[int, Any]], Snapshot] | None = None,
 ) -> Any:
-    """`on_cleared` is called once the audit has passed, when reading tensors may start.
+    """Audit the stored architecture, build it, and return the model with its stored state.
 
-    For a file of another Keras, `bind` gives the state, from the model and each record's object.
+    `on_cleared` is called once the audit has passed, when reading tensors may start. For a file of
+    another Keras, `bind` gives the state, from the model and each record's object.
     """
     architecture = architecture_of(snapshot)
     resolved = Audit(fw, snapshot, architecture, consent).run(compiled=compile).resolved
@@ -71,8 +73,8 @@ def load(
     with contextlib.ExitStack() as scopes:
         names = _names_for_keras(fw, builder, architecture, consent)
         scopes.enter_context(fw.configs.loading(names, run_code=consent.run_code))
-        budget = _Budget(snapshot.name, stored_bytes)
-        with fw.variables.without_initialisers(budget.admit) as uninitialised:
+        budget = _SizeBudget(snapshot.name, stored_bytes)
+        with fw.variables.without_initialisers(budget.admit) as pending:
             try:
                 model = builder.get(architecture.root)
             except RecursionError:
@@ -89,13 +91,13 @@ def load(
             if bind is not None:
                 snapshot = bind(model, builder.built)
                 builder.locator = Locator(snapshot.manifest.state)
-            walk, plan = _plan(fw, snapshot, builder, roots, compile or bind is not None)
-        filler = Filler(fw, snapshot, walk, plan, loading=True)
-        filler.read()
+            walk, plan = _plan(fw, snapshot, builder, roots, compile=compile or bind is not None)
+        applier = StateApplier(fw, snapshot, walk, plan, loading=True)
+        applier.read()
         if plan.problems:
             raise mismatch(snapshot, plan, _ADVICE if bind is None else _ADVICE_FOR_OLD)
-        _initialise_unfilled(uninitialised, plan)
-        filler.apply()
+        _initialise_unfilled(pending, plan)
+        applier.apply()
     _set_flags_at_compile(walk, snapshot)
     return model
 
@@ -125,24 +127,25 @@ def _names_for_keras(
 
 
 def _plan(
-    fw: Framework, snapshot: Snapshot, builder: Builder, roots: dict[str, Any], compile: bool
-) -> tuple[Walk, Plan]:
+    fw: Framework, snapshot: Snapshot, builder: Builder, roots: dict[str, Any], *, compile: bool
+) -> tuple[Walk, RestorePlan]:
+    """Walk the new model, finish each layer on the way, and match it with the stored state."""
     state, locator = snapshot.manifest.state, builder.locator
     matcher = Matcher(fw, snapshot, locator, Selection(None, locator))
 
-    def enter(place: StateNode) -> None:
-        if place.role is Role.OPTIMIZER:
-            matcher.enter_optimizer(walk, place)
-        elif place.stored is None:
+    def enter(node: StateNode) -> None:
+        if node.role is Role.OPTIMIZER:
+            matcher.enter_optimizer(walk, node)
+        elif node.stored is None:
             return
-        elif place.role is Role.VARIABLE and place.stored in state.variables:
-            fw.variables.set_trainable(place.obj, state.variables[place.stored])
-        elif place.role is Role.HOLDER:
-            fw.layers.complete(place.obj, locator.children[place.stored])
-        elif place.role is Role.LAYER and place.stored in state.layers:
-            builder.preparer.finish(place.obj, place.stored, last=True)
+        elif node.role is Role.VARIABLE and node.stored in state.variables:
+            fw.variables.set_trainable(node.obj, state.variables[node.stored])
+        elif node.role is Role.HOLDER:
+            fw.layers.complete(node.obj, locator.children[node.stored])
+        elif node.role is Role.LAYER and node.stored in state.layers:
+            builder.layer_setup.finish(node.obj, node.stored, last=True)
             # Again, as a parent's constructor may have frozen or thawed it since.
-            fw.layers.set_trainable(place.obj, state.layers[place.stored].trainable)
+            fw.layers.set_trainable(node.obj, state.layers[node.stored].trainable)
 
     walk = Walk(fw, loading=True, locate=locator, enter=enter)
     walk.visit(roots)
@@ -153,23 +156,22 @@ def _plan(
         # Unlike a model given to `restore`, a loaded one must have every optimizer it had.
         plan.problems |= matcher.absent_optimizers(walk)
     first: dict[str | None, StateNode] = {}
-    for place in plan.variables:
-        if first.setdefault(place.stored, place) is not place:
-            plan.problems[place.path] = (
-                f"was shared with {first[place.stored].path}, and is not now"
-            )
+    for node in plan.variables:
+        if first.setdefault(node.stored, node) is not node:
+            plan.problems[node.path] = f"was shared with {first[node.stored].path}, and is not now"
     return walk, plan
 
 
-def _initialise_unfilled(waiting: Uninitialised, plan: Plan) -> None:
-    """No variable keeps its placeholder: each gets either its stored value or its initialiser."""
-    for place in plan.variables:
-        waiting.discard(place.obj)
-    waiting.initialise_rest()
+def _initialise_unfilled(pending: PendingInitialisers, plan: RestorePlan) -> None:
+    """Run the initialisers of the variables that the plan does not fill."""
+    for node in plan.variables:
+        pending.discard(node.obj)
+    pending.initialise_rest()
 
 
 def _set_flags_at_compile(walk: Walk, snapshot: Snapshot) -> None:
-    layers = {place.stored: place.obj for place in walk.having(Role.LAYER)}
+    """Tell each model which layers were trainable when it was compiled, as Keras 2 needs."""
+    layers = {node.stored: node.obj for node in walk.having(Role.LAYER)}
     for stored, layer in layers.items():
         info = snapshot.manifest.state.layers.get(stored or "")
         if info is not None and stored is not None and walk.fw.objects.is_model(layer):

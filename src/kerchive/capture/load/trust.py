@@ -31,11 +31,14 @@ from kerchive.snapshot.values import Items, Ref, Value
 
 @dataclass(frozen=True)
 class Consent:
+    """What the caller of `load` allows a file to use."""
+
     custom_objects: Mapping[str, Any]
     trusted: tuple[str, ...]
     run_code: bool
 
     def trusts(self, module: str) -> bool:
+        """Whether a module is among the trusted ones, or inside one."""
         # Importing a package's __main__ runs the program.
         if module.endswith(".__main__"):
             return module in self.trusted
@@ -43,7 +46,7 @@ class Consent:
 
 
 def _outline(config: Value) -> dict[str, Any]:
-    """A config's top level, with lists as empty lists and all else that is not JSON as it is."""
+    """A config's top level for `Symbols.risk`, with each list emptied and the rest undecoded."""
     return {
         key: [] if isinstance(item, Items) and item.kind in ("list", "tuple") else item
         for key, item in items_of(config).items()
@@ -67,19 +70,16 @@ class Audit:
         self.resolved: dict[int, Any] = {}
 
     def run(self, *, compiled: bool) -> "Audit":
-        outside = self._traverse([self._architecture.root], {}, compiled, in_code=False)
+        """Fill `resolved`, or raise. `compiled`: the arguments of `compile` will be built too."""
+        outside = self._traverse([self._architecture.root], {}, compiled=compiled, in_code=False)
         if self._consent.run_code:
             # Stored code can import what it likes, so the names in it need no trust of their own.
             starts = [n for n, record in outside.items() if self._is_code(n, record)]
-            self._traverse(
-                starts,
-                {n: r for n, r in outside.items() if n not in starts},
-                compiled,
-                in_code=True,
-            )
+            seen = {n: record for n, record in outside.items() if n not in starts}
+            self._traverse(starts, seen, compiled=compiled, in_code=True)
         else:
             for record in outside.values():
-                self._check_use(record, compiled)
+                self._check_use(record, compiled=compiled)
             for path, layer in self._snapshot.manifest.state.layers.items():
                 self._check_configs([layer.build, layer.quantization], path)
         if self._needs:
@@ -93,12 +93,17 @@ class Audit:
         return self
 
     def _is_code(self, index: int, record: Record) -> bool:
-        is_stand_in = isinstance(record, Symbol) and record.code is not None
-        return isinstance(record, Code) or (is_stand_in and index not in self.resolved)
+        """Whether the record's object will be made by running stored code."""
+        has_stored_code = isinstance(record, Symbol) and record.code is not None
+        return isinstance(record, Code) or (has_stored_code and index not in self.resolved)
 
     def _traverse(
-        self, pending: list[int], seen: dict[int, Record], compiled: bool, *, in_code: bool
+        self, pending: list[int], seen: dict[int, Record], *, compiled: bool, in_code: bool
     ) -> dict[int, Record]:
+        """Check the records that `pending` leads to, and return `seen` with them added.
+
+        Unless `in_code`, it stops at stored code.
+        """
         while pending:
             if (index := pending.pop()) in seen:
                 continue
@@ -108,9 +113,8 @@ class Audit:
                 if in_code and record.code is not None and index not in self.resolved:
                     pending.append(record.code)
             elif isinstance(record, Import):
-                modules = (record.module, *record.submodules)
-                for module in () if in_code else modules:
-                    if not self._consent.trusts(module):
+                for module in (record.module, *record.submodules):
+                    if not in_code and not self._consent.trusts(module):
                         self._needs.add_module(module, module)
             elif isinstance(record, Code) and not in_code:
                 if not self._consent.run_code:
@@ -120,19 +124,20 @@ class Audit:
         return seen
 
     def _resolve(self, index: int, symbol: Symbol, *, in_code: bool) -> None:
+        """Find a symbol's live object, or note the consent or the code that is lacking."""
         found = self._fw.symbols.harmless(symbol.module, symbol.name)
         if found is None:
             found = self._given(symbol)
         if found is None and not symbol.module:
             found = self._in_trusted_module(symbol.name)
         is_trusted = self._consent.trusts(symbol.module)
-        has_stand_in = symbol.code is not None and self._consent.run_code
+        has_stored_code = symbol.code is not None and self._consent.run_code
         failure = ""
-        if found is None and (is_trusted or (in_code and not has_stand_in)):
+        if found is None and (is_trusted or (in_code and not has_stored_code)):
             found, failure = self._import(symbol, any_origin=in_code)
         if found is not None:
             self.resolved[index] = found
-        elif has_stand_in:
+        elif has_stored_code:
             return
         elif failure and symbol.code is None and ("<locals>" not in symbol.name or in_code):
             self._failures[symbol.label] = failure
@@ -149,9 +154,12 @@ class Audit:
             self._needs.add_symbol(symbol, importable=not failure and _might_import(symbol))
 
     def _in_trusted_module(self, name: str) -> Any:
-        """An old file gives a class's name alone."""
-        found = (self._import(Symbol(m, name), any_origin=False)[0] for m in self._consent.trusted)
-        return next(filter(None, found), None)
+        """The object of this name in any trusted module, since an old file names no module."""
+        for module in self._consent.trusted:
+            found, _ = self._import(Symbol(module, name), any_origin=False)
+            if found:
+                return found
+        return None
 
     def _given(self, symbol: Symbol) -> Any:
         """What the caller passed or registered under one of the symbol's names."""
@@ -176,6 +184,7 @@ class Audit:
         return None
 
     def _import(self, symbol: Symbol, *, any_origin: bool) -> tuple[Any, str]:
+        """A symbol's imported object and "", or None and the reason."""
         if symbol.module.partition(".")[0] in ("keras", "tensorflow"):
             found = self._fw.symbols.lookup(symbol.module, symbol.name)
             if found is not None:
@@ -187,14 +196,14 @@ class Audit:
         if found is None:
             return None, "is not defined in its module"
         home = getattr(found, "__module__", None)
-        # Or trusting a module would extend to all that it imports, `os` for one.
+        # Otherwise trusting a module would extend to all that it imports, `os` for one.
         if not any_origin and not (
             isinstance(home, str) and self._consent.trusts(origins.module_of(found))
         ):
             return None, f"is not defined in a trusted module, but in {home}"
         return found, ""
 
-    def _check_use(self, record: Record, compiled: bool) -> None:
+    def _check_use(self, record: Record, *, compiled: bool) -> None:
         """Refuse uses of Keras's own names that do more than compute."""
         values = values_of(record, compiled=compiled)
         classes: set[int | None] = set()
@@ -213,11 +222,13 @@ class Audit:
         self._check_configs(values, "a config")
 
     def _check_class(self, index: int | None, config: Mapping[str, Any] | None) -> None:
+        """Note a need for consent if the record is a class that is risky with this config."""
         cls = self.resolved.get(-1 if index is None else index)
         if isinstance(cls, type) and (risk := self._fw.symbols.risk(cls, config)):
             self._needs.add_code(cls.__name__, risk)
 
     def _check_method(self, record: Made) -> None:
+        """Note a need for consent if the record is a method of Keras's that may do harm."""
         if len(record.args) != 3 or not isinstance(record.args[0], Ref):
             raise FormatError(f"{self._snapshot.name} has a method that belongs to no class.")
         owner, name = self.resolved.get(record.args[0].id), record.args[1]
@@ -228,7 +239,7 @@ class Audit:
             self._needs.add_code(label, "is a method that may do more than compute")
 
     def _check_configs(self, values: Iterable[Value], where: str) -> None:
-        """Configs that Keras's own deserialiser would build, out of reach of the checks above."""
+        """Check the configs that Keras's own deserialiser would build, which have no records."""
         for items in configs_in(*values):
             module, name = items.get("module"), items["class_name"]
             wanted = items["config"] if name == "function" else name
@@ -236,15 +247,16 @@ class Audit:
             is_named_once = "?" not in items and items.get("registered_name") in (None, wanted)
             if isinstance(module, str) and isinstance(wanted, str) and is_named_once:
                 found = self._fw.symbols.harmless(module, wanted)
-            is_risky = isinstance(found, type) and self._fw.symbols.risk(
-                found, _outline(items["config"])
-            )
-            if found is None or is_risky:
+            risk = None
+            if isinstance(found, type):
+                risk = self._fw.symbols.risk(found, _outline(items["config"]))
+            if found is None or risk:
                 self._needs.add_code(
                     f"{wanted} in {where}", "would be built by Keras's own deserialiser"
                 )
 
     def _refusal(self) -> TrustError:
+        """The error that lists what needs consent, with the arguments that would give it."""
         needs, consent = self._needs, self._consent
         trusted = sorted({*consent.trusted, *needs.trusted})
         arguments = []

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.capture.restore import compatibility, nested_configs
-from kerchive.capture.restore.layer_setup import Preparer
+from kerchive.capture.restore.layer_setup import LayerSetup
 from kerchive.capture.restore.locate import Locator, Selection
-from kerchive.capture.restore.match import Matcher, Plan
+from kerchive.capture.restore.match import Matcher, RestorePlan
 from kerchive.capture.restore.optimizer_state import DeferredRestore
-from kerchive.capture.restore.undo import Undo
+from kerchive.capture.restore.undo import AttributeBackup
 from kerchive.capture.state import accessors, global_state, live_codec, slots
 from kerchive.capture.state.roots import roots_of
 from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
@@ -30,6 +30,8 @@ _RENAMED = ' If a layer, an attribute or a class was renamed, pass rename={"old"
 
 @dataclass(frozen=True)
 class RestoreOptions:
+    """What a restore takes from the file, and how well it must fit."""
+
     only: Iterable[str] | None = None
     rename: Mapping[str, str] | None = None
     strict: bool = True
@@ -42,8 +44,10 @@ class RestoreOptions:
 
 
 @dataclass
-class Outcome:
-    plan: Plan
+class RestoreResult:
+    """What a restore did, for its report."""
+
+    plan: RestorePlan
     sharding: str = ""
     # Plain attributes that differ from the stored ones, and were left as they are.
     other_settings: list[str] = field(default_factory=list)
@@ -54,44 +58,47 @@ def restore(
     snapshot: Snapshot,
     obj: Any,
     state: Mapping[str, Any] | None,
-    terms: RestoreOptions,
+    options: RestoreOptions,
     *,
     agree: Callable[[], object],
-) -> Outcome:
-    """`agree` is called last before anything changes, and may still call it off."""
-    manifest, rename, strict = snapshot.manifest, terms.rename, terms.strict
+) -> RestoreResult:
+    """Put a snapshot's state into `obj` and `state`. If that fails, nothing is changed.
+
+    `agree` is called last before anything changes, and may still call it off.
+    """
+    manifest, rename, strict = snapshot.manifest, options.rename, options.strict
     roots = roots_of(fw, obj, state)
     locator = Locator(manifest.state, rename)
-    wanted = Selection(terms.only, locator)
+    wanted = Selection(options.only, locator)
     matcher = Matcher(fw, snapshot, locator, wanted)
-    undo = Undo(fw, Walk(fw, enter=synchronising(fw)).visit(roots))
-    preparer = Preparer(fw, manifest.state, decoder(fw, snapshot).decode)
+    backup = AttributeBackup(fw, Walk(fw, enter=synchronising(fw)).visit(roots))
+    layer_setup = LayerSetup(fw, manifest.state, decoder(fw, snapshot).decode)
     is_model = "" in roots
 
-    def enter(place: StateNode) -> None:
-        if place.role is Role.OPTIMIZER:
-            matcher.enter_optimizer(walk, place)
-        elif place.role is Role.HOLDER and place.stored is not None and wanted.has(place):
-            fw.layers.complete(place.obj, locator.children[place.stored])
-        elif place.role is Role.LAYER and not place.obj.built:
-            build(place)
+    def enter(node: StateNode) -> None:
+        if node.role is Role.OPTIMIZER:
+            matcher.enter_optimizer(walk, node)
+        elif node.role is Role.HOLDER and node.stored is not None and wanted.has(node):
+            fw.layers.complete(node.obj, locator.children[node.stored])
+        elif node.role is Role.LAYER and not node.obj.built:
+            build(node)
 
-    def build(place: StateNode) -> None:
-        settings = preparer.settings(place.stored)
-        if settings is None or place.stored is None:
-            if fw.layers.has_own_build(place.obj) and place.parent in built_now:
-                matcher.plan.problems[place.path] = "is not in the file"
-        elif settings.built and (wanted.has(place) or place.parent is None):
+    def build(node: StateNode) -> None:
+        settings = layer_setup.settings(node.stored)
+        if settings is None or node.stored is None:
+            if fw.layers.has_own_build(node.obj) and node.parent in built_now:
+                matcher.plan.problems[node.path] = "is not in the file"
+        elif settings.built and (wanted.has(node) or node.parent is None):
             # Stored shapes are right only for the very model that they came from.
             is_whole = strict and wanted.everything and not rename
-            is_plain = nested_configs.is_inert(manifest.state.layers[place.stored].build)
+            is_plain = nested_configs.is_inert(manifest.state.layers[node.stored].build)
             if not (is_whole and is_plain):
                 raise UsageError(
-                    f"{printable(place.path) or 'The model'} is not built, so it has no variables "
+                    f"{printable(node.path) or 'The model'} is not built, so it has no variables "
                     "to restore. Call the model on a batch first."
                 )
-            preparer.build(place.obj, settings, place.path)
-            built_now.add(place)
+            layer_setup.build(node.obj, settings, node.path)
+            built_now.add(node)
 
     built_now: set[StateNode] = set()
     try:
@@ -103,33 +110,39 @@ def restore(
         locator.check_renames()
         asked = {paths.of_entry(key) for key in state or ()}
         plan = matcher.compare(walk, root_is_model=is_model, entries=asked)
-        filler = Filler(fw, snapshot, walk, plan, loading=False)
-        filler.read()
-        plan.problems = {p: why for p, why in plan.problems.items() if not terms.may_differ(p)}
-        if terms.same_training and (problems := plan.problems | matcher.other_training(walk)):
+        applier = StateApplier(fw, snapshot, walk, plan, loading=False)
+        applier.read()
+        plan.problems = {p: why for p, why in plan.problems.items() if not options.may_differ(p)}
+        if options.same_training and (problems := plan.problems | matcher.other_training(walk)):
             plan.problems = problems
             raise mismatch(snapshot, plan, _ANOTHER_RUN)
         if strict and plan.problems:
             raise mismatch(snapshot, plan, "Pass strict=False to restore the other {fitting}.")
-        if not (plan.variables or plan.cells or plan.waiting) and (plan.problems or plan.unused):
+        if not (plan.variables or plan.accessors or plan.deferred) and (
+            plan.problems or plan.unused
+        ):
             raise mismatch(snapshot, plan, "Nothing in it fits; see only= and rename=.")
-        if terms.before_changing is not None:
-            terms.before_changing()
+        if options.before_changing is not None:
+            options.before_changing()
         agree()
-        outcome = filler.apply()
-        outcome.sharding = sharding_digest(walk)
-        return outcome
+        result = applier.apply()
+        result.sharding = sharding_digest(walk)
+        return result
     except BaseException:
-        undo.roll_back()
+        backup.roll_back()
         raise
 
 
 def decoder(fw: Framework, snapshot: Snapshot) -> live_codec.LiveDecoder:
+    """A decoder of the snapshot's values, which makes live tensors."""
     return live_codec.LiveDecoder(fw, snapshot.tensor)
 
 
-def mismatch(snapshot: Snapshot, plan: Plan, advice: str) -> MismatchError:
-    fitting = len(plan.variables) + sum(not p.path.endswith(paths.ATTRIBUTES) for p in plan.cells)
+def mismatch(snapshot: Snapshot, plan: RestorePlan, advice: str) -> MismatchError:
+    """The error that lists a plan's problems. `advice` may use `{fitting}`, a count."""
+    fitting = len(plan.variables) + sum(
+        not node.path.endswith(paths.ATTRIBUTES) for node in plan.accessors
+    )
     count = len(plan.problems)
     return MismatchError(
         f"{count} of {count + fitting} tensors in {snapshot.name} {'does' if count == 1 else 'do'} "
@@ -140,11 +153,11 @@ def mismatch(snapshot: Snapshot, plan: Plan, advice: str) -> MismatchError:
     )
 
 
-class Filler:
-    """Carries a plan out."""
+class StateApplier:
+    """Carries a plan out: `read` gets and checks every value, and `apply` then assigns them."""
 
     def __init__(
-        self, fw: Framework, snapshot: Snapshot, walk: Walk, plan: Plan, *, loading: bool
+        self, fw: Framework, snapshot: Snapshot, walk: Walk, plan: RestorePlan, *, loading: bool
     ) -> None:
         self._fw = fw
         self._snapshot = snapshot
@@ -157,10 +170,12 @@ class Filler:
     def read(self) -> None:
         """Read and verify all that is needed, and take what does not fit out of the plan."""
         plan, state = self._plan, self._snapshot.manifest.state
-        stored: dict[StateNode, Value] = {p: state.values[p.stored or ""] for p in plan.cells}
-        needed = [place.stored or "" for place in plan.variables]
+        stored: dict[StateNode, Value] = {
+            node: state.values[node.stored or ""] for node in plan.accessors
+        }
+        needed = [node.stored or "" for node in plan.variables]
         needed += (path for value in stored.values() for path in array_paths(value))
-        needed += (path for tensors in plan.waiting.values() for path in tensors)
+        needed += (path for tensors in plan.deferred.values() for path in tensors)
         needed += self._replicas().values()
         needed = list(dict.fromkeys(needed))
         self._arrays = dict(zip(needed, self._snapshot.tensors.read(needed), strict=True))
@@ -170,46 +185,55 @@ class Filler:
             return np.array(self._arrays[path]) if path in state.variables else self._arrays[path]
 
         decode = live_codec.LiveDecoder(self._fw, read).decode
-        for place in plan.variables:
-            array = compatibility.converted(self._fw, place.obj, self._arrays[place.stored or ""])
+        for node in plan.variables:
+            array = compatibility.converted(self._fw, node.obj, self._arrays[node.stored or ""])
             if array is None:
-                plan.refuse(place.path, "holds a number that the model's dtype cannot")
+                plan.refuse(node.path, "holds a number that the model's dtype cannot")
             else:
-                self._values[place] = array
-        for place, value in stored.items():
+                self._values[node] = array
+        for node, value in stored.items():
             content = decode(value)
-            if place.obj.check is not None and (reason := place.obj.check(content)):
-                plan.refuse(place.path, reason)
+            if node.obj.check is not None and (reason := node.obj.check(content)):
+                plan.refuse(node.path, reason)
             else:
-                self._values[place] = content
-        plan.variables = [place for place in plan.variables if place in self._values]
-        plan.cells = [place for place in plan.cells if place in self._values]
+                self._values[node] = content
+        plan.variables = [node for node in plan.variables if node in self._values]
+        plan.accessors = [node for node in plan.accessors if node in self._values]
 
     def _replicas(self) -> dict[StateNode, str]:
+        """For each variable that was stored with a value for each device, that stack's path."""
         stacks = self._snapshot.replicas
-        return {p: stacks[p.stored or ""] for p in self._plan.variables if p.stored in stacks}
+        return {
+            node: stacks[node.stored or ""]
+            for node in self._plan.variables
+            if node.stored in stacks
+        }
 
-    def apply(self) -> Outcome:
+    def apply(self) -> RestoreResult:
+        """Assign what `read` got."""
         fw, plan = self._fw, self._plan
-        outcome = Outcome(plan)
-        derived = [p for p in self._walk.having(Role.LAYER) if fw.layers.derives_constants(p.obj)]
-        constants_changed = not self._loading and self._changes_constants(derived, outcome)
+        result = RestoreResult(plan)
+        derived = [
+            node for node in self._walk.having(Role.LAYER) if fw.layers.derives_constants(node.obj)
+        ]
+        constants_changed = not self._loading and self._changes_constants(derived, result)
         with self._taken_back_on_failure():
-            pairs = [(place.obj, self._values[place]) for place in plan.variables]
+            pairs = [(node.obj, self._values[node]) for node in plan.variables]
             fw.variables.write_all(pairs, adopt=self._loading)
-            for place, path in self._replicas().items():
-                fw.variables.write_replicas(place.obj, self._arrays[path])
-            for place in plan.cells:
-                self._run(place, place.obj.set, self._values[place])
-            for place in derived:
-                self._run(place, place.obj.finalize_state)
-        for place, tensors in plan.waiting.items():
-            self._wait(place, tensors)
+            for node, path in self._replicas().items():
+                fw.variables.write_replicas(node.obj, self._arrays[path])
+            for node in plan.accessors:
+                self._run(node, node.obj.set, self._values[node])
+            for node in derived:
+                self._run(node, node.obj.finalize_state)
+        for node, tensors in plan.deferred.items():
+            self._defer(node, tensors)
         if not self._loading:
             fw.layers.forget_traces(constants_changed=constants_changed)
-        return outcome
+        return result
 
-    def _run(self, place: StateNode, action: Callable[..., object], *args: Any) -> None:
+    def _run(self, node: StateNode, action: Callable[..., object], *args: Any) -> None:
+        """Run an action that may be a user's method, and report its failure as a mismatch."""
         try:
             action(*args)
         except KerchiveError:
@@ -217,62 +241,70 @@ class Filler:
         except Exception as error:
             reason = f"{type(error).__name__}: {printable(error, 400)}"
             raise MismatchError(
-                f"{printable(place.path)} in {self._snapshot.name} could not be put back: "
+                f"{printable(node.path)} in {self._snapshot.name} could not be put back: "
                 f"{reason}. Nothing was changed.",
-                {place.path: reason},
+                {node.path: reason},
             ) from error
 
-    def _changes_constants(self, derived: list[StateNode], outcome: Outcome) -> bool:
-        """Whether a value changes that traced functions hold a copy of."""
+    def _changes_constants(self, derived: list[StateNode], result: RestoreResult) -> bool:
+        """Whether a value changes that traced functions hold a copy of.
+
+        It also adds to `result` the settings that differ from the stored ones.
+        """
         fw = self._fw
         changed = any(
             not live_codec.same(fw, fw.variables.read(child.obj), self._values[child])
-            for place in derived
-            for _, child in self._walk.children(place)
+            for node in derived
+            for _, child in self._walk.children(node)
             if child.role is Role.VARIABLE and child in self._values
         )
-        for place in self._plan.cells:
-            content, owner = self._values[place], place.parent
-            if place.path.endswith(paths.ATTRIBUTES) and owner is not None:
+        for node in self._plan.accessors:
+            content, owner = self._values[node], node.parent
+            if node.path.endswith(paths.ATTRIBUTES) and owner is not None:
                 plain = accessors.PlainAttributes(fw, owner.obj, loading=False)
                 changed |= bool(plain.changes(content))
-                outcome.other_settings += (
+                result.other_settings += (
                     paths.join(owner.path, n) for n in plain.other_settings(content)
                 )
-            elif place.obj.traced and owner is not None and owner.role is Role.LAYER:
-                changed = changed or not live_codec.same(fw, _current(fw, place), content)
+            elif node.obj.traced and owner is not None and owner.role is Role.LAYER:
+                changed = changed or not live_codec.same(fw, _current(fw, node), content)
         return changed
 
     @contextlib.contextmanager
     def _taken_back_on_failure(self) -> Iterator[None]:
-        """Only users' own methods can fail by now, so only then is a copy worth its memory."""
+        """Put the old values back if the block raises.
+
+        Only users' own methods can fail by now, so the values are copied only if one will run.
+        """
         fw, plan = self._fw, self._plan
         can_fail = any(
-            not p.path.endswith(paths.ATTRIBUTES)
-            and not p.path.startswith((paths.RANDOM, paths.GRADIENTS))
-            for p in plan.cells
+            not node.path.endswith(paths.ATTRIBUTES)
+            and not node.path.startswith((paths.RANDOM, paths.GRADIENTS))
+            for node in plan.accessors
         )
         if self._loading or not can_fail:
             yield
             return
-        contents = [(place, _current(fw, place)) for place in plan.cells]
-        resets = [fw.variables.holding(place.obj) for place in plan.variables]
+        contents = [(node, _current(fw, node)) for node in plan.accessors]
+        resets = [fw.variables.resetter(node.obj) for node in plan.variables]
         try:
             yield
         except BaseException:
-            for place, content in contents:
+            for node, content in contents:
                 if content is not _UNKNOWN:
                     with contextlib.suppress(Exception):
-                        place.obj.set(content)
+                        node.obj.set(content)
             for reset in resets:
                 reset()
             raise
 
-    def _wait(self, place: StateNode, tensors: list[str]) -> None:
-        fw, stored = self._fw, place.stored or ""
+    def _defer(self, node: StateNode, tensors: list[str]) -> None:
+        """Have an optimizer that is not built take its stored tensors when it is."""
+        fw, stored = self._fw, node.stored or ""
         # Holding each variable keeps its key from being used again.
         known = {
-            fw.variables.key(p.obj): (p.obj, p.stored) for p in self._walk.having(Role.VARIABLE)
+            fw.variables.key(node.obj): (node.obj, node.stored)
+            for node in self._walk.having(Role.VARIABLE)
         }
 
         def identify(variable: Any) -> str | None:
@@ -281,15 +313,15 @@ class Filler:
 
         info = self._snapshot.manifest.state.optimizers[stored]
         state = slots.DeferredState(stored, info, {path: self._arrays[path] for path in tensors})
-        DeferredRestore(fw, place.obj, state, identify).install()
+        DeferredRestore(fw, node.obj, state, identify).install()
 
 
 _UNKNOWN = object()
 
 
-def _current(fw: Framework, place: StateNode) -> Any:
-    """A cell's present content. A user's getter may fail on an object that is still fresh."""
+def _current(fw: Framework, node: StateNode) -> Any:
+    """An accessor's present content, or `_UNKNOWN`: a user's getter may fail on a new object."""
     try:
-        return live_codec.detached(fw, place.obj.get())
+        return live_codec.detached(fw, node.obj.get())
     except Exception:
         return _UNKNOWN

@@ -11,6 +11,7 @@ from kerchive.snapshot.manifest import TensorInfo
 
 
 def conflict(fw: Framework, variable: Any, stored: TensorInfo) -> str | None:
+    """Why the stored tensor's shape or dtype does not fit the variable. None if they fit."""
     spec = fw.variables.spec(variable)
     if spec.shape is not None and not (
         len(spec.shape) == len(stored.shape)

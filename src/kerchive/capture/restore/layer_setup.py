@@ -14,7 +14,9 @@ from kerchive.snapshot.manifest import State
 from kerchive.snapshot.values import Value
 
 
-class Preparer:
+class LayerSetup:
+    """Gives live layers the stored ones' settings and builds them, each only once."""
+
     def __init__(self, fw: Framework, state: State, decode: Callable[[Value], Any]) -> None:
         self._fw = fw
         self._state = state
@@ -23,18 +25,26 @@ class Preparer:
         self._finished: dict[int, Any] = {}
 
     def settings(self, stored: str | None) -> LayerSettings | None:
+        """The decoded settings of the layer at a stored path. None if there is no such layer."""
         info = None if stored is None else self._state.layers.get(stored)
         if info is None or stored is None:
             return None
         if stored not in self._settings:
             build, quantization = self._decode(info.build), self._decode(info.quantization)
             self._settings[stored] = LayerSettings(
-                *(info.name, info.trainable, info.built, build),
-                *(info.scope, info.policy, quantization, info.lora),
+                name=info.name,
+                trainable=info.trainable,
+                built=info.built,
+                build=build,
+                scope=info.scope,
+                policy=info.policy,
+                quantization=quantization,
+                lora=info.lora,
             )
         return self._settings[stored]
 
     def build(self, layer: Any, settings: LayerSettings, label: str) -> None:
+        """Build a layer from its stored shapes. An error names it by `label`."""
         try:
             self._fw.layers.build(layer, settings)
         except KerchiveError:
@@ -67,27 +77,27 @@ class Preparer:
     def finish_tree(self, root: Any, stored: str, locator: Locator) -> None:
         """Finish a layer, and the layers that its constructor and its `build` made."""
 
-        def is_done(place: StateNode) -> bool:
-            is_finished = id(place.obj) in self._finished and place.obj is not root
-            return is_finished or place.role is Role.OPTIMIZER
+        def is_done(node: StateNode) -> bool:
+            is_finished = id(node.obj) in self._finished and node.obj is not root
+            return is_finished or node.role is Role.OPTIMIZER
 
-        def configure(place: StateNode) -> bool:
-            if is_done(place):
+        def configure(node: StateNode) -> bool:
+            if is_done(node):
                 return False
-            if place.role is Role.LAYER and (settings := self.settings(place.stored)):
-                self._fw.layers.configure(place.obj, settings)
+            if node.role is Role.LAYER and (settings := self.settings(node.stored)):
+                self._fw.layers.configure(node.obj, settings)
             return True
 
-        def finish(place: StateNode) -> bool:
-            if is_done(place):
+        def finish(node: StateNode) -> bool:
+            if is_done(node):
                 return False
-            if place.role is Role.LAYER:
-                self.finish(place.obj, place.stored)
-            elif place.role is Role.HOLDER and place.stored is not None:
-                self._fw.layers.complete(place.obj, locator.children[place.stored])
+            if node.role is Role.LAYER:
+                self.finish(node.obj, node.stored)
+            elif node.role is Role.HOLDER and node.stored is not None:
+                self._fw.layers.complete(node.obj, locator.children[node.stored])
             return True
 
-        # LayerSettings first, since a parent's `build` may build its children.
+        # Settings first, since a parent's `build` may build its children.
         if self._fw.layers.has_parts(root):
             Walk(self._fw, locate=locator, enter=configure).visit({stored: root})
         self.finish(root, stored)

@@ -13,6 +13,8 @@ from kerchive.snapshot.manifest import State
 
 
 class Locator:
+    """Maps live nodes to stored paths, through the file's links and `rename=`."""
+
     def __init__(self, state: State, rename: Mapping[str, str] | None = None) -> None:
         self._links = state.links
         # The names under each stored path.
@@ -58,11 +60,12 @@ class Locator:
         return self._former.get(name, name)
 
     def hint(self) -> str:
+        """A sentence for an error message, which lists the file's top-level names."""
         names = sorted(name for name in self.children[""] if not name.startswith(("@", "#")))
         return f"Its paths start with: {printable(', '.join(names), 600)}."
 
     def resolve(self, path: str) -> str | None:
-        """Follow links, at any depth of the path."""
+        """The stored path that `path` leads to, through links at any depth. None if absent."""
         found = ""
         for name in filter(None, path.split("/")):
             found = paths.join(found, name)
@@ -70,6 +73,7 @@ class Locator:
         return found if found in self.children else None
 
     def __call__(self, parent: StateNode | None, edge: Edge, path: str) -> str | None:
+        """The stored path of the object that `edge` leads to. None if the file lacks it."""
         if path in self._sources:
             self._unused_targets.discard(path)
             return self._sources[path]
@@ -88,6 +92,7 @@ class Locator:
         return stored if stored in self.children and not is_moved else None
 
     def check_renames(self) -> None:
+        """Refuse a `rename=` whose target the walk did not meet."""
         if self._unused_targets:
             target = printable(min(self._unused_targets))
             raise UsageError(
@@ -120,27 +125,27 @@ class Selection:
             self._stored.add(paths.STATE)
 
     def has_stored(self, path: str) -> bool:
+        """Whether a path of the file is selected."""
         return self.everything or not self._stored.isdisjoint((*paths.lineage(path), ""))
 
-    def _is_named(self, place: StateNode) -> bool:
-        if place.stored is not None and self.has_stored(place.stored):
+    def _is_named(self, node: StateNode) -> bool:
+        if node.stored is not None and self.has_stored(node.stored):
             return True
-        lineage = list(paths.lineage(place.path))
+        lineage = list(paths.lineage(node.path))
         return (paths.STATE in lineage and paths.STATE in self._stored) or any(
             _matching(pattern, lineage) for pattern in self._live_patterns
         )
 
-    def has(self, place: StateNode) -> bool:
-        return (
-            self.everything or place in self._reached or any(map(self._is_named, place.lineage()))
-        )
+    def has(self, node: StateNode) -> bool:
+        """Whether a live node is selected."""
+        return self.everything or node in self._reached or any(map(self._is_named, node.lineage()))
 
     def settle(self, walk: Walk) -> None:
-        """Take in what is shared with a selected object, though its own path lies elsewhere."""
+        """Also select what a selected object shares, though its own path lies elsewhere."""
         if self.everything:
             return
-        by_path = {place.path: place for place in walk} | walk.links
-        pending = [place for place in walk if self._is_named(place)]
+        by_path = {node.path: node for node in walk} | walk.links
+        pending = [node for node in walk if self._is_named(node)]
         for pattern in self._live_patterns:
             if not (found := _matching(pattern, by_path)):
                 raise UsageError(
@@ -149,12 +154,13 @@ class Selection:
                 )
             pending += (by_path[path] for path in found)
         while pending:
-            if (place := pending.pop()) not in self._reached:
-                self._reached.add(place)
-                pending += (child for _, child in walk.children(place))
+            if (node := pending.pop()) not in self._reached:
+                self._reached.add(node)
+                pending += (child for _, child in walk.children(node))
 
 
 def _matching(pattern: str, candidates: Iterable[str]) -> list[str]:
+    """The paths among `candidates` that a name or a glob matches."""
     exact = {_trim(pattern), paths.escape(pattern)}
     is_glob = any(mark in pattern for mark in "*?[")
     # A glob goes by names, and not by the positions that stand in for made-up ones.

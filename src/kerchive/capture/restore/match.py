@@ -19,11 +19,13 @@ _OPTIONAL = frozenset(
 
 
 @dataclass
-class Plan:
+class RestorePlan:
+    """The nodes that a restore will assign, and what it cannot or need not."""
+
     variables: list[StateNode] = field(default_factory=list)
-    cells: list[StateNode] = field(default_factory=list)
+    accessors: list[StateNode] = field(default_factory=list)
     # Optimizers that cannot be built yet, with the stored tensors that will wait for them.
-    waiting: dict[StateNode, list[str]] = field(default_factory=dict)
+    deferred: dict[StateNode, list[str]] = field(default_factory=dict)
     # Reasons by path; any one of them fails a strict restore.
     problems: dict[str, str] = field(default_factory=dict)
     mismatched: dict[str, str] = field(default_factory=dict)
@@ -31,10 +33,21 @@ class Plan:
     unused: list[str] = field(default_factory=list)
 
     def refuse(self, path: str, reason: str) -> None:
+        """Note that what is stored for `path` does not fit."""
         self.problems[path] = self.mismatched[path] = reason
 
 
 class Matcher:
+    """Makes a `RestorePlan`, in two stages.
+
+    During the walk, `enter_optimizer` builds each optimizer so that its slots exist. After it,
+    `compare` pairs slots by the variables that they belong to, checks each live variable and
+    accessor against its stored one, and accounts for what is stored and was not taken.
+
+    Much may be on one side only and be no problem: metrics, seeds, a whole optimizer, or the slots
+    of a frozen variable. `_may_be_missing` and `_account_for_unused` hold those rules.
+    """
+
     def __init__(
         self, fw: Framework, snapshot: Snapshot, locator: Locator, wanted: Selection
     ) -> None:
@@ -44,88 +57,94 @@ class Matcher:
         self._state = manifest.state
         self._locator = locator
         self._wanted = wanted
-        self.plan = Plan()
+        self.plan = RestorePlan()
         self._accounted: set[str] = set()
         # Slots of variables that only one side trains: the other has them frozen.
         self._spare_live: set[StateNode] = set()
         self._spare_stored: set[str] = set()
         self._matched_optimizers: set[str] = set()
 
-    def enter_optimizer(self, walk: Walk, place: StateNode) -> None:
+    def enter_optimizer(self, walk: Walk, node: StateNode) -> None:
         """Build an optimizer whose stored counterpart was built, if its variables are known."""
-        info = self._state.optimizers.get(place.stored or "")
-        if info is None or place.stored is None or not self._wanted.has(place):
+        info = self._state.optimizers.get(node.stored or "")
+        if info is None or node.stored is None or not self._wanted.has(node):
             return
-        kind = type(place.obj).__name__
+        kind = type(node.obj).__name__
         if info.cls not in (kind, self._locator.former(kind)):
-            self.plan.refuse(place.path, f"stored a {info.cls}, model has a {kind}")
+            self.plan.refuse(node.path, f"stored a {info.cls}, model has a {kind}")
             self._accounted.update(
-                p for p in self._stored_leaves() if paths.is_within(p, place.stored)
+                p for p in self._stored_leaves() if paths.is_within(p, node.stored)
             )
-            place.stored = None
+            node.stored = None
             return
-        self._matched_optimizers.add(place.stored)
-        optimizer_state.cancel_deferred(self._fw, place.obj)
-        self._fw.layers.complete(place.obj, self._locator.children[place.stored])
-        if info.variables is None or self._fw.optimizers.contents(place.obj).keys is not None:
+        self._matched_optimizers.add(node.stored)
+        optimizer_state.cancel_deferred(self._fw, node.obj)
+        self._fw.layers.complete(node.obj, self._locator.children[node.stored])
+        if info.variables is None or self._fw.optimizers.contents(node.obj).keys is not None:
             return
-        is_inner = any(above in self.plan.waiting for above in place.lineage())
-        if not is_inner and (variables := self._variables_for(walk, place, info)):
-            self._fw.optimizers.build(place.obj, variables)
+        is_inner = any(above in self.plan.deferred for above in node.lineage())
+        if not is_inner and (variables := self._variables_for(walk, node, info)):
+            self._fw.optimizers.build(node.obj, variables)
         elif info.variables:
-            self.plan.waiting[place] = []
+            self.plan.deferred[node] = []
 
     def _variables_for(
         self, walk: Walk, optimizer: StateNode, info: OptimizerInfo
     ) -> list[Any] | None:
+        """The live variables to build an optimizer on. None if they are not known yet."""
         fw = self._fw
-        live = {p.stored: p.obj for p in walk.having(Role.VARIABLE) if p.stored is not None}
-        above = [p for p in optimizer.lineage() if p.role is not Role.OPTIMIZER]
+        live = {
+            node.stored: node.obj for node in walk.having(Role.VARIABLE) if node.stored is not None
+        }
+        above = [node for node in optimizer.lineage() if node.role is not Role.OPTIMIZER]
         model = above[0].obj if above and fw.objects.is_model(above[0].obj) else None
         is_complete = all(path in live for path in info.variables or ())
         if is_complete and self._is_frozen_alike(walk):
             return [live[path] for path in info.variables or () if path is not None]
         if model is None or not model.built:
             return None
-        is_its_own = any(p.obj is vars(model).get("optimizer") for p in optimizer.lineage())
+        is_its_own = any(node.obj is vars(model).get("optimizer") for node in optimizer.lineage())
         return list(model.trainable_variables) if is_its_own else None
 
     def _is_frozen_alike(self, walk: Walk) -> bool:
-        for place in walk:
-            if place.role is Role.LAYER and place.stored in self._state.layers:
-                if bool(place.obj.trainable) != self._state.layers[place.stored].trainable:
+        """Whether every layer and variable is trainable exactly if its stored one was."""
+        for node in walk:
+            if node.role is Role.LAYER and node.stored in self._state.layers:
+                if bool(node.obj.trainable) != self._state.layers[node.stored].trainable:
                     return False
-            elif place.role is Role.VARIABLE and not any(
-                p.role is Role.OPTIMIZER for p in place.lineage()
+            elif node.role is Role.VARIABLE and not any(
+                p.role is Role.OPTIMIZER for p in node.lineage()
             ):
-                stored = self._state.variables.get(place.stored or "", False)
-                if stored != self._fw.variables.is_trainable(place.obj):
+                stored = self._state.variables.get(node.stored or "", False)
+                if stored != self._fw.variables.is_trainable(node.obj):
                     return False
         return True
 
-    def compare(self, walk: Walk, *, root_is_model: bool, entries: set[str]) -> Plan:
-        for place in walk.having(Role.OPTIMIZER):
-            self._pair_slots(walk, place)
+    def compare(self, walk: Walk, *, root_is_model: bool, entries: set[str]) -> RestorePlan:
+        """Finish the plan from a complete walk. `entries` are the names given in `state=`."""
+        for node in walk.having(Role.OPTIMIZER):
+            self._pair_slots(walk, node)
         self._wanted.settle(walk)
-        for place in walk:
-            if place.role is Role.VARIABLE or place.is_cell:
-                self._compare_leaf(place)
+        for node in walk:
+            if node.role is Role.VARIABLE or node.is_accessor:
+                self._compare_leaf(node)
         for path in self._stored_leaves():
             if path not in self._accounted:
-                self._leave_over(path, root_is_model, entries)
+                self._account_for_unused(path, root_is_model, entries)
         return self.plan
 
     def other_training(self, walk: Walk) -> dict[str, str]:
-        """Slots that only one side has, and whole optimizers that only the file has."""
+        """Reasons, by path, for slots that only one side has and optimizers that the model lacks."""
         found = dict.fromkeys(self._spare_stored, "was being trained, and is frozen now")
-        for place in self._spare_live:
-            info = self._state.optimizers.get(getattr(place.parent, "stored", ""))
+        for node in self._spare_live:
+            info = self._state.optimizers.get(getattr(node.parent, "stored", ""))
             if info is not None and info.variables is not None:
-                found[place.path] = "was frozen, and is being trained now"
+                found[node.path] = "was frozen, and is being trained now"
         return dict(sorted((found | self.absent_optimizers(walk)).items()))
 
     def absent_optimizers(self, walk: Walk) -> dict[str, str]:
-        live = {place.stored for place in walk.having(Role.OPTIMIZER)}
+        """Reasons, by path, for the model's stored optimizers that have no live one."""
+        live = {node.stored for node in walk.having(Role.OPTIMIZER)}
         return {
             path: "is in the file, but not in the model"
             for path in self._state.optimizers
@@ -136,6 +155,7 @@ class Matcher:
         return [*self._state.variables, *self._state.values]
 
     def _pair_slots(self, walk: Walk, optimizer: StateNode) -> None:
+        """Add an optimizer's slots to the walk, each with the stored slot of the same variable."""
         owners = slots.owners_of(walk, optimizer)
         if owners is None:
             return
@@ -157,41 +177,43 @@ class Matcher:
             self.plan.refuse(
                 optimizer.path, "stored before its first step, but this one has trained"
             )
-        for slot, index, place in slots.place_slots(walk, optimizer):
-            if place.parent is optimizer and place.stored is None:
-                place.stored = (
+        for slot, index, node in slots.add_slots(walk, optimizer):
+            if node.parent is optimizer and node.stored is None:
+                node.stored = (
                     optimizer_state.stored_slot(info, slot, pairs[index]) if info else None
                 )
                 if pairs[index] is None:
-                    self._spare_live.add(place)
+                    self._spare_live.add(node)
 
-    def _compare_leaf(self, place: StateNode) -> None:
-        held = self._state.values if place.is_cell else self._state.variables
-        if not self._wanted.has(place):
-            if not place.is_cell:
-                self.plan.missing.append(place.path)
-        elif place.stored is None or place.stored not in held:
-            if not (place.is_cell and _is_optional(place.path)):
-                self.plan.missing.append(place.path)
-            if not self._may_be_missing(place):
-                self.plan.problems[place.path] = "is not in the file"
+    def _compare_leaf(self, node: StateNode) -> None:
+        """Plan to assign a variable or an accessor, or note why it is not."""
+        held = self._state.values if node.is_accessor else self._state.variables
+        if not self._wanted.has(node):
+            if not node.is_accessor:
+                self.plan.missing.append(node.path)
+        elif node.stored is None or node.stored not in held:
+            if not (node.is_accessor and _is_optional(node.path)):
+                self.plan.missing.append(node.path)
+            if not self._may_be_missing(node):
+                self.plan.problems[node.path] = "is not in the file"
         else:
-            self._accounted.add(place.stored)
-            if place.is_cell:
-                self.plan.cells.append(place)
+            self._accounted.add(node.stored)
+            if node.is_accessor:
+                self.plan.accessors.append(node)
             elif reason := compatibility.conflict(
-                self._fw, place.obj, self._manifest.tensors[place.stored]
+                self._fw, node.obj, self._manifest.tensors[node.stored]
             ):
-                self.plan.refuse(place.path, reason)
+                self.plan.refuse(node.path, reason)
             else:
-                self.plan.variables.append(place)
+                self.plan.variables.append(node)
 
-    def _may_be_missing(self, place: StateNode) -> bool:
-        if _is_optional(place.path) or place in self._spare_live:
+    def _may_be_missing(self, node: StateNode) -> bool:
+        """Whether a strict restore may leave a node that the file lacks as it is."""
+        if _is_optional(node.path) or node in self._spare_live:
             return True
-        if self._unstored and not self._unstored.isdisjoint(paths.lineage(place.path)):
+        if self._unstored and not self._unstored.isdisjoint(paths.lineage(node.path)):
             return True
-        for above in place.lineage():
+        for above in node.lineage():
             if above.path in self.plan.problems:
                 return True
             is_asked_for = above.parent is None or above.parent.path == paths.STATE
@@ -202,12 +224,12 @@ class Matcher:
                 return True
         return False
 
-    def _leave_over(self, path: str, root_is_model: bool, entries: set[str]) -> None:
+    def _account_for_unused(self, path: str, root_is_model: bool, entries: set[str]) -> None:
         """Account for something stored that no live object took."""
         lineage = list(paths.lineage(path))
         optimizer = next((step for step in lineage if step in self._state.optimizers), None)
-        for place, tensors in self.plan.waiting.items():
-            if place.stored == optimizer and path in self._state.variables:
+        for node, tensors in self.plan.deferred.items():
+            if node.stored == optimizer and path in self._state.variables:
                 tensors.append(path)
                 return
         if not (path in self._state.values and _is_optional(path)):

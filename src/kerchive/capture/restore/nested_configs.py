@@ -17,6 +17,7 @@ def is_inert(value: Value) -> bool:
 
 
 def configs_in(*values: Value) -> Iterator[dict[str, Value]]:
+    """The items of each dict, at any depth, that Keras would take for an object's config."""
     for part in descend(*values):
         items = items_of(part) if isinstance(part, _MAPPINGS) else {}
         if "class_name" in items and "config" in items:
@@ -26,6 +27,7 @@ def configs_in(*values: Value) -> Iterator[dict[str, Value]]:
 
 
 def items_of(value: object) -> dict[str, Value]:
+    """A stored dict's items, with "?" for a key that is not text. Empty for other values."""
     if isinstance(value, Pairs):
         # A key that is not plain text might still equal one once it is decoded.
         return {key if isinstance(key, str) else "?": item for key, item in value.items}

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive.capture.restore import compatibility
-from kerchive.capture.restore.undo import Undo
+from kerchive.capture.restore.undo import AttributeBackup
 from kerchive.capture.state.slots import DEFERRED_ATTRIBUTE, DeferredState
 from kerchive.capture.state.walk import Walk
 from kerchive.display import table
@@ -34,12 +34,13 @@ def pair_up(live: list[str | None], stored: list[str | None]) -> list[int | None
 
 
 def stored_slot(info: OptimizerInfo, slot: str, index: int | None) -> str | None:
+    """The stored path of one kind of slot, for the variable at `index`. None if it has none."""
     return None if index is None or slot not in info.slots else info.slots[slot][index]
 
 
 @dataclass
 class DeferredRestore:
-    """Stored state for an optimizer that is built only when it first sees its variables."""
+    """Restores an optimizer when it is built, which is only when it first sees its variables."""
 
     fw: Framework
     optimizer: Any
@@ -52,21 +53,24 @@ class DeferredRestore:
         self.fw.optimizers.around_build(self.optimizer, self._build)
 
     def _build(self, build: Callable[[], None], variables: list[Any]) -> None:
-        undo = Undo(self.fw, Walk(self.fw).visit({self.state.path: self.optimizer}))
+        backup = AttributeBackup(self.fw, Walk(self.fw).visit({self.state.path: self.optimizer}))
         try:
             build()
             for variable, array in self._writes(variables):
                 self.fw.variables.write(variable, array)
         except MismatchError:
             # Unbuilt again, so that catching the error cannot lead to training without the state.
-            undo.roll_back()
+            backup.roll_back()
             raise
         cancel_deferred(self.fw, self.optimizer)
 
     def _writes(self, variables: list[Any]) -> list[tuple[Any, NDArray[Any]]]:
+        """Each variable of the newly built optimizer with its stored value, or a MismatchError."""
         fw, state = self.fw, self.state
         walk = Walk(fw).visit({state.path: self.optimizer})
-        targets = {p.path: p.obj for p in walk.having(Role.VARIABLE) if p.path in state.arrays}
+        targets = {
+            node.path: node.obj for node in walk.having(Role.VARIABLE) if node.path in state.arrays
+        }
         contents = fw.optimizers.contents(self.optimizer)
         stored = {fw.optimizers.key(self.optimizer, v): self.identify(v) for v in variables}
         pairs = pair_up(
@@ -105,5 +109,6 @@ class DeferredRestore:
 
 
 def cancel_deferred(fw: Framework, optimizer: Any) -> None:
+    """Drop the restored state that an optimizer holds for its build, if any."""
     if vars(optimizer).pop(DEFERRED_ATTRIBUTE, None) is not None:
         fw.optimizers.around_build(optimizer, None)

@@ -1,4 +1,4 @@
-"""Put objects' attributes back as they were, after something that had to be tried."""
+"""Put objects' attributes back after a failed restore, which may have built them."""
 
 from typing import Any
 
@@ -9,15 +9,15 @@ from kerchive.frameworks.kinds import Role
 _DEPTH = 3
 
 
-class Undo:
-    """Remembers attributes and the containers in them, but not the values of variables."""
+class AttributeBackup:
+    """A copy of objects' attributes and the containers in them, but not of variables' values."""
 
     def __init__(self, fw: Framework, walk: Walk) -> None:
         self._contents: dict[int, tuple[Any, Any]] = {}
-        for place in walk:
-            is_object = place.role not in (Role.VARIABLE, Role.CONTAINER) and not place.is_cell
-            if is_object and hasattr(place.obj, "__dict__"):
-                for obj in (place.obj, *fw.objects.bookkeeping(place.obj)):
+        for node in walk:
+            is_object = node.role not in (Role.VARIABLE, Role.CONTAINER) and not node.is_accessor
+            if is_object and hasattr(node.obj, "__dict__"):
+                for obj in (node.obj, *fw.objects.bookkeeping(node.obj)):
                     self._remember(vars(obj), _DEPTH)
 
     def _remember(self, container: Any, depth: int) -> None:
@@ -32,7 +32,7 @@ class Undo:
 
     def roll_back(self) -> None:
         # Twice, as putting one container back makes Keras's wrappers update others.
-        for container, content in 2 * list(self._contents.values()):
+        for container, content in [*self._contents.values(), *self._contents.values()]:
             if _is_unchanged(container, content):
                 continue
             if isinstance(container, list):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class CodeRecorder:
+    """Records symbols and modules. With `everything`, all the user's come with their code."""
+
     def __init__(self, recorder: "Recorder", *, everything: bool) -> None:
         self._recorder = recorder
         self._table = recorder.table
@@ -32,7 +34,8 @@ class CodeRecorder:
         self._model_packages: set[str] = set()
 
     @contextlib.contextmanager
-    def storing_source(self, wanted: bool) -> Iterator[None]:
+    def storing_source(self, *, wanted: bool) -> Iterator[None]:
+        """Within the block, store the code of the user's symbols if `wanted`."""
         previous = self._storing
         self._storing = previous or wanted
         try:
@@ -41,12 +44,14 @@ class CodeRecorder:
             self._storing = previous
 
     def _is_wanted(self, module: str) -> bool:
+        """Whether the code of a module's symbols is to be stored now."""
         is_users = module.partition(".")[0] in self._model_packages or not origins.is_library(
             module
         )
         return self._storing and is_users
 
     def goes_by_name(self, obj: Any, *, has_recipe: bool) -> bool:
+        """Whether an object is recorded as a symbol, and not by a recipe or its attributes."""
         if isinstance(obj, type | types.FunctionType):
             return not has_recipe
         if not callable(obj) or origins.importable_name(obj) is None:
@@ -55,6 +60,7 @@ class CodeRecorder:
         return not (has_recipe and self._is_wanted(obj.__module__))
 
     def symbol(self, obj: Any, where: str) -> Ref:
+        """Record a class or a function by name, and with its code if that is wanted or needed."""
         if (known := self._table.find(id(obj))) is not None:
             return known
         fw = self._recorder.fw
@@ -81,6 +87,7 @@ class CodeRecorder:
         return self._table.put(index, symbol)
 
     def _definition(self, obj: Any, where: str) -> int:
+        """Record the code of a class or a function, and return that record's index."""
         if isinstance(obj, type) and _is_bare_namedtuple(obj):
             fields: Any = obj._fields, list(obj._field_defaults.values())  # type: ignore[attr-defined]
             arguments = [origins.module_of(obj), obj.__name__, *fields]
@@ -90,6 +97,7 @@ class CodeRecorder:
         return self._table.put(index, code).id
 
     def _function(self, function: types.FunctionType, where: str) -> Code:
+        """A function's source or bytecode, with the globals, closure and defaults that it uses."""
         code = Code("function", origins.module_of(function), function.__qualname__)
         code.source = source.function_source(function)
         if code.source is None:
@@ -97,7 +105,7 @@ class CodeRecorder:
         mentioned = source.mentioned_names(function.__code__)
         code.globals = self._scope(source.globals_of(function), mentioned, where)
         code.closure = self._scope(closure_of(function), mentioned, where)
-        with self.storing_source(True):
+        with self.storing_source(wanted=True):
             code.defaults = self._recorder.encode(function.__defaults__, f"{where}/defaults")
             code.keyword_defaults = self._recorder.encode(
                 function.__kwdefaults__, f"{where}/defaults"
@@ -105,6 +113,7 @@ class CodeRecorder:
         return code
 
     def _class(self, cls: type, where: str) -> Code:
+        """A class's source, changed to stand alone, with the globals that it uses."""
         definition = source.class_definition(cls)
         if definition is None:
             raise CannotRecord(
@@ -147,19 +156,20 @@ class CodeRecorder:
     def _scope(
         self, values: dict[str, Any], mentioned: frozenset[str], where: str
     ) -> dict[str, Value]:
+        """Encode the names that stored code uses. `mentioned` is all that its bytecode names."""
         scope: dict[str, Value] = {}
-        with self.storing_source(True):
+        with self.storing_source(wanted=True):
             for name, value in values.items():
-                place = paths.join(where, paths.escape(name))
+                path = paths.join(where, paths.escape(name))
                 if isinstance(value, types.ModuleType):
-                    scope[name] = self.module(value, mentioned, place)
+                    scope[name] = self.module(value, mentioned, path)
                 elif name not in ("__name__", "__builtins__") and name.isidentifier():
                     # A name that is no identifier is an import hook's, and not in the source.
-                    scope[name] = self._recorder.encode(value, place)
+                    scope[name] = self._recorder.encode(value, path)
         return scope
 
     def module(self, module: types.ModuleType, mentioned: frozenset[str], where: str) -> Ref:
-        """A library is imported again; of the user's own, the names that the code uses are kept."""
+        """Record a module: a library by its name, the user's own by the members that code uses."""
         key = id(module), mentioned
         if (known := self._table.find(key)) is not None:
             return known
@@ -177,7 +187,7 @@ class CodeRecorder:
 
 
 def _submodules(package: str, mentioned: frozenset[str]) -> Iterator[str]:
-    """Those that code reaches as attributes, which importing the package alone may not set."""
+    """The submodules that code reaches as attributes, which importing the package may not set."""
     for name in mentioned:
         if (submodule := f"{package}.{name}") in sys.modules:
             yield submodule

@@ -25,6 +25,17 @@ _FROM_COMPILE = (paths.OPTIMIZER, paths.LOSS, paths.METRICS)
 
 
 class InstanceRecorder:
+    """Records an object in the first way that works: by its config, or by its attributes.
+
+    By config, a load runs the constructor and `build`, which make the object's parts anew. Those
+    parts get no records of their own: they are *claimed*, as the steps that lead to them from their
+    owner, so that whatever shares one gets the new one. Attributes that were set later are attached
+    afterwards.
+
+    By attributes, a load runs only the Keras base's constructor, and sets all of the user's
+    attributes. A way that fails leaves nothing in the table.
+    """
+
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
         self._fw = recorder.fw
@@ -46,7 +57,7 @@ class InstanceRecorder:
 
     @contextlib.contextmanager
     def constructing(self, index: int, *, allow_reentry: bool = False) -> Iterator[None]:
-        """While an object's arguments are recorded, nothing in them can refer to it."""
+        """Within the block, refuse references to the object whose arguments are being recorded."""
         if not allow_reentry:
             self._constructing.add(index)
         try:
@@ -55,6 +66,7 @@ class InstanceRecorder:
             self._constructing.discard(index)
 
     def record(self, obj: Any, where: str) -> Ref:
+        """Record an object. If no way works, raise the first one's failure."""
         failures: list[CannotRecord] = []
         for way in self._ways(obj):
             try:
@@ -66,6 +78,7 @@ class InstanceRecorder:
         raise failures[0]
 
     def _ways(self, obj: Any) -> list[Callable[[Any, int, str], Instance]]:
+        """The methods that may record the object, best first."""
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
         if facts.is_keras:
             return [self._by_attributes if fw.graphs.is_network(obj) else self._by_config]
@@ -87,7 +100,7 @@ class InstanceRecorder:
             raise CannotRecord(where, f"has a get_config that failed ({cause})") from error
 
     def _by_whole_config(self, obj: Any, index: int, where: str) -> Instance:
-        """A config that leaves out an argument would load with its default, and no error."""
+        """Record by config, if it has every argument. One left out would load as its default."""
         cls = type(obj)
         if not self._fw.objects.facts(cls).defines("from_config"):
             config = self._config(obj, None, where)
@@ -97,6 +110,7 @@ class InstanceRecorder:
         return self._by_config(obj, index, where)
 
     def _by_config(self, obj: Any, index: int, where: str) -> Instance:
+        """Record the config, the parts that it makes, and the attributes that came later."""
         cls, facts = type(obj), self._fw.objects.facts(type(obj))
         config = self._config(obj, None, where)
         if (
@@ -122,12 +136,13 @@ class InstanceRecorder:
     def _encode_config(self, obj: Any, config: dict[str, Any], where: str) -> Value:
         self._config_depth += 1
         try:
-            with self._recorder.code.storing_source(self._fw.layers.is_lambda(obj)):
+            with self._recorder.code.storing_source(wanted=self._fw.layers.is_lambda(obj)):
                 return self._recorder.encode(config, where)
         finally:
             self._config_depth -= 1
 
     def _by_attributes(self, obj: Any, index: int, where: str) -> Instance:
+        """Record the Keras base's config or graph, and each of the user's attributes."""
         fw, recorder = self._fw, self._recorder
         facts = fw.objects.facts(type(obj))
         record = Instance(recorder.code.symbol(type(obj), where).id, "attributes")
@@ -178,16 +193,20 @@ class InstanceRecorder:
         given = facts.user.constructed - facts.user.running - facts.user.compiled
         if fw.objects.role(obj) is Role.OPTIMIZER:
             given = facts.user.anywhere
-        has_cell = not facts.is_keras and self._recorder.walk.find(obj) is not None
+        has_accessor = not facts.is_keras and self._recorder.walk.find(obj) is not None
         return {
             name: value
             for name, value in fw.objects.user_attributes(obj).items()
-            if name not in given and not (has_cell and live_codec.is_data(fw, value))
+            if name not in given and not (has_accessor and live_codec.is_data(fw, value))
         }
 
     def _attached(
         self, obj: Any, attributes: dict[str, Any], where: str, *, required: set[str]
     ) -> Attached | None:
+        """Encode the attributes that a load sets afterwards, and the arguments of `compile`.
+
+        One that cannot be recorded is left out, unless it is `required` or holds state.
+        """
         fw, recorder = self._fw, self._recorder
         from_compile, arguments = set(), None
         attached = Attached()
@@ -214,6 +233,7 @@ class InstanceRecorder:
         return None if attached == Attached() else attached
 
     def _finish(self, obj: Any, record: Instance, where: str, *, bare: bool) -> Instance:
+        """Add what Keras's bases keep outside any config. `bare`: it is recorded by attributes."""
         fw, role = self._fw, self._fw.objects.role(obj)
         internals: dict[str, Any] = {}
         if role is Role.LAYER:
@@ -225,8 +245,8 @@ class InstanceRecorder:
         elif role is Role.OPTIMIZER:
             keys, patterns = fw.optimizers.decay_exemptions(obj)
             if keys or patterns:
-                places = self._recorder.walk.variables_by_key(obj)
-                internals["no_decay"] = [places[k].obj for k in keys if k in places], patterns
+                nodes = self._recorder.walk.variables_by_key(obj)
+                internals["no_decay"] = [nodes[k].obj for k in keys if k in nodes], patterns
         record.internals = record.internals | self._recorder.fields(internals, where)
         if role in STATEFUL:
             record.place = where
@@ -246,12 +266,12 @@ class InstanceRecorder:
         extended: list[tuple[StateNode, dict[str, Any]]] = []
         pending: deque[tuple[StateNode, list[str], set[str]]] = deque([(top, [], recorded)])
         while pending:
-            place, steps, skipped = pending.popleft()
-            for edge, child in walk.children(place):
-                if child in seen or child.is_cell or self._is_recorded(place, edge, skipped):
+            node, steps, skipped = pending.popleft()
+            for edge, child in walk.children(node):
+                if child in seen or child.is_accessor or self._is_recorded(node, edge, skipped):
                     continue
                 if child in passed or self._belongs_elsewhere(child, owners):
-                    if place is top and edge.attribute is not None and child.role in STATEFUL:
+                    if node is top and edge.attribute is not None and child.role in STATEFUL:
                         grafts[edge.attribute] = child.obj
                     elif child not in passed and self._recorder.key(child.obj) in self._claims:
                         raise CannotRecord(
@@ -266,37 +286,39 @@ class InstanceRecorder:
                         later = self._later_attributes(child.obj)
                         extended.append((child, later))
                 pending.append((child, way, set(later)))
-        for place, later in extended:
-            if attached := self._attached(place.obj, later, place.path, required=set()):
-                part = self._claims[self._recorder.key(place.obj)]
-                ref = self._recorder.reference(place.obj, place.path)
+        for node, later in extended:
+            if attached := self._attached(node.obj, later, node.path, required=set()):
+                part = self._claims[self._recorder.key(node.obj)]
+                ref = self._recorder.reference(node.obj, node.path)
                 self._table.put(ref.id, Part(part.owner, part.steps, attached))
                 record.parts = [*record.parts, ref.id]
         return grafts
 
-    def _is_recorded(self, place: StateNode, edge: Edge, attributes: set[str]) -> bool:
-        is_compiled = edge.name in _FROM_COMPILE and self._fw.objects.is_model(place.obj)
+    def _is_recorded(self, node: StateNode, edge: Edge, attributes: set[str]) -> bool:
+        """Whether the child is recorded another way: with `compile`, or among `attributes`."""
+        is_compiled = edge.name in _FROM_COMPILE and self._fw.objects.is_model(node.obj)
         return is_compiled or edge.attribute in attributes
 
-    def _belongs_elsewhere(self, place: StateNode, owners: set[int]) -> bool:
-        key = self._recorder.key(place.obj)
+    def _belongs_elsewhere(self, node: StateNode, owners: set[int]) -> bool:
+        """Whether an object is another owner's part, or is itself still being recorded."""
+        key = self._recorder.key(node.obj)
         if key in self._claims:
             return self._claims[key].owner not in owners
         ref = self._table.find(key)
         return ref is not None and not self._table.is_finished(ref.id)
 
-    def _claim(self, place: StateNode, part: Part) -> set[int]:
+    def _claim(self, node: StateNode, part: Part) -> set[int]:
         """Make an object a part, and return its record if it had one of its own."""
-        key = self._recorder.key(place.obj)
+        key = self._recorder.key(node.obj)
         self._table.remember(self._claims, key, part)
         ref = self._table.find(key)
         return set() if ref is None else {self._table.put(ref.id, part).id}
 
     def _given_to(self, top: StateNode, config: Value) -> set[StateNode]:
-        """The places of the objects that a config holds, and of everything under them."""
+        """The nodes of the objects that a config holds, and of everything under them."""
         walk, table = self._recorder.walk, self._table
         given = (table.objects[index] for index in reachable(table.records, references(config)))
-        pending = [place for place in map(walk.find, given) if place not in (None, top)]
+        pending = [node for node in map(walk.find, given) if node not in (None, top)]
         reached = {top, *pending}
         while pending:
             fresh = {child for _, child in walk.children(pending.pop())} - reached

@@ -16,21 +16,23 @@ _READABLE_DTYPES = {name for name in dtypes.NUMERIC if "float8" not in name and 
 
 
 def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
-    """The view, and notes on what was left out of it."""
+    """What stock Keras is shown, if anything, and notes on what was left out of it."""
     fw, root = walk.fw, next(iter(walk))
     inside = _used_to_predict(walk, root)
-    reason = "the model is not built" if not root.obj.built else _against_layers(walk, root, inside)
+    reason = (
+        "the model is not built" if not root.obj.built else _obstacle_in_layers(walk, root, inside)
+    )
     if reason is None:
         layers, own = fw.layers.stock_weights(root.obj)
         weights = [*own, *(weight for _, members in layers for weight in members)]
-        reason = _against_weights(walk, manifest, inside, weights)
+        reason = _obstacle_in_weights(walk, manifest, inside, weights)
     if reason is not None:
         return None, [f"Stock Keras cannot open the file: {reason}."]
 
     def named(members: list[Any]) -> list[tuple[str, str]]:
         taken: set[str] = set()
-        places = [place for place in map(walk.find, members) if place is not None]
-        return [(paths.unique(p.path.rpartition("/")[2], taken), p.path) for p in places]
+        nodes = [node for node in map(walk.find, members) if node is not None]
+        return [(paths.unique(node.path.rpartition("/")[2], taken), node.path) for node in nodes]
 
     names = {_TOP_LEVEL}
     groups = [
@@ -38,7 +40,7 @@ def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
         for layer, members in layers
         if members
     ]
-    config, reason = None, _against_config(walk, manifest, inside)
+    config, reason = None, _obstacle_in_config(walk, manifest, inside)
     if reason is None:
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -50,6 +52,7 @@ def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
 
 
 def _used_to_predict(walk: Walk, root: StateNode) -> list[StateNode]:
+    """The nodes under `root`, without optimizers, metrics, losses and Keras's seeds."""
     found = {root: None}
     pending = [root]
     while pending:
@@ -62,44 +65,49 @@ def _used_to_predict(walk: Walk, root: StateNode) -> list[StateNode]:
     return list(found)
 
 
-def _label(place: StateNode) -> str:
-    return printable(place.path) or "the model"
+def _label(node: StateNode) -> str:
+    return printable(node.path) or "the model"
 
 
-def _against_layers(walk: Walk, root: StateNode, inside: list[StateNode]) -> str | None:
+def _obstacle_in_layers(walk: Walk, root: StateNode, inside: list[StateNode]) -> str | None:
+    """Why stock Keras would not bring one of the layers back exactly, if it would not."""
     top_level = {id(layer) for layer in root.obj.layers}
-    for place in inside:
-        if place.role is Role.LAYER:
-            depth = 0 if place is root else 1 if id(place.obj) in top_level else 2
-            if obstacle := walk.fw.layers.stock_obstacle(place.obj, depth):
-                return f"{_label(place)} {obstacle}"
+    for node in inside:
+        if node.role is Role.LAYER:
+            depth = 0
+            if node is not root:
+                depth = 1 if id(node.obj) in top_level else 2
+            if obstacle := walk.fw.layers.stock_obstacle(node.obj, depth):
+                return f"{_label(node)} {obstacle}"
     return None
 
 
-def _against_weights(
+def _obstacle_in_weights(
     walk: Walk, manifest: Manifest, inside: list[StateNode], weights: list[Any]
 ) -> str | None:
+    """Why `weights` is not all of the state that predictions use, if it is not."""
     listed = {walk.find(weight) for weight in weights}
     if None in listed:
         return "one of the model's weights is not a variable"
-    for place in inside:
-        if place.role is Role.VARIABLE:
-            if place not in listed:
-                return f"{_label(place)} is not among the model's weights"
-            if paths.is_unnamed(place.path) and not manifest.state.variables[place.path]:
-                return f"{_label(place)} is a leftover weight, which a new model would not have"
-            if manifest.tensors[place.path].dtype not in _READABLE_DTYPES:
-                return f"{_label(place)} has a dtype that it does not read"
-        elif place.path.endswith(paths.ATTRIBUTES):
-            arrays = array_paths(manifest.state.values.get(place.path))
+    for node in inside:
+        if node.role is Role.VARIABLE:
+            if node not in listed:
+                return f"{_label(node)} is not among the model's weights"
+            if paths.is_unnamed(node.path) and not manifest.state.variables[node.path]:
+                return f"{_label(node)} is a leftover weight, which a new model would not have"
+            if manifest.tensors[node.path].dtype not in _READABLE_DTYPES:
+                return f"{_label(node)} has a dtype that it does not read"
+        elif node.path.endswith(paths.ATTRIBUTES):
+            arrays = array_paths(manifest.state.values.get(node.path))
             if any(manifest.tensors[path].shape for path in arrays):
-                return f"{_label(place)} holds arrays that are not weights"
-        elif place.is_cell and place.path.endswith(("@own_variables", "@assets", "@get_state")):
-            return f"{_label(place)} is saved by the class's own method"
+                return f"{_label(node)} holds arrays that are not weights"
+        elif node.is_accessor and node.path.endswith(("@own_variables", "@assets", "@get_state")):
+            return f"{_label(node)} is saved by the class's own method"
     return None
 
 
-def _against_config(walk: Walk, manifest: Manifest, inside: list[StateNode]) -> str | None:
+def _obstacle_in_config(walk: Walk, manifest: Manifest, inside: list[StateNode]) -> str | None:
+    """Why stock Keras would not rebuild the model from its config, if it would not."""
     if manifest.architecture is None:
         return "the architecture was not stored"
     records = manifest.architecture.records
@@ -119,23 +127,24 @@ def _against_config(walk: Walk, manifest: Manifest, inside: list[StateNode]) -> 
         ):
             name = getattr(records[record.cls], "name", "a class")
             return f"{printable(name)} is not rebuilt from a config"
-    for place in inside:
-        if place.role is Role.LAYER and (reason := _against_layer_config(walk, place)):
-            return f"{_label(place)} {reason}"
+    for node in inside:
+        if node.role is Role.LAYER and (reason := _obstacle_in_layer_config(walk, node)):
+            return f"{_label(node)} {reason}"
     return None
 
 
-def _against_layer_config(walk: Walk, place: StateNode) -> str | None:
-    fw, layer = walk.fw, place.obj
+def _obstacle_in_layer_config(walk: Walk, node: StateNode) -> str | None:
+    """Why stock Keras would not rebuild one layer from its config, if it would not."""
+    fw, layer = walk.fw, node.obj
     own = fw.objects.tracked(layer)["trainable"]
     # Stock Keras matches weights by an order that depends on these flags, and keeps only a layer's.
     if layer.trainable and not all(map(fw.variables.is_trainable, own)):
         return "has a frozen variable"
-    children = [child for _, child in walk.children(place) if child.role is Role.LAYER]
+    children = [child for _, child in walk.children(node) if child.role is Role.LAYER]
     if not fw.graphs.is_network(layer):
         if layer.trainable and not all(child.obj.trainable for child in children):
             return "has a frozen part"
-        if fw.objects.is_model(layer) and place.parent is None:
+        if fw.objects.is_model(layer) and node.parent is None:
             return "is a subclass, which it would not build"
         return None
     graph = fw.graphs.graph(layer)
@@ -143,8 +152,8 @@ def _against_layer_config(walk: Walk, place: StateNode) -> str | None:
         return "has no graph yet"
     if any(map(fw.graphs.breaks_stock_config, graph.calls)):
         return "has an operation whose arguments it cannot read back"
-    if place.parent is not None and any(child.parent is not place for child in children):
-        top = place.path.partition("/")[0]
-        if any(c.parent is not place and paths.is_within(c.path, top) for c in children):
+    if node.parent is not None and any(child.parent is not node for child in children):
+        top = node.path.partition("/")[0]
+        if any(c.parent is not node and paths.is_within(c.path, top) for c in children):
             return "shares a layer with a model around it"
     return None

@@ -13,7 +13,9 @@ Item = TypeVar("Item")
 _UNFINISHED = Made("unfinished", [])
 
 
-class Table:
+class RecordTable:
+    """The records so far, found by their objects' keys. A failed attempt can be taken back."""
+
     def __init__(self) -> None:
         self.records: list[Record] = []
         self._indices: dict[Any, int] = {}
@@ -52,7 +54,7 @@ class Table:
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """If the block raises, nothing that it recorded remains."""
+        """Take back all that the block recorded, if it raises."""
         mark = len(self._undo)
         try:
             yield

@@ -1,4 +1,4 @@
-"""Describe live objects as the records from which `rebuild` makes them again."""
+"""Describe live objects as the records from which `load/builder.py` makes them again."""
 
 import types
 from typing import Any
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kerchive.capture.save.code import CodeRecorder
 from kerchive.capture.save.instances import InstanceRecorder
-from kerchive.capture.save.record_table import Table
+from kerchive.capture.save.record_table import RecordTable
 from kerchive.capture.state import factories
 from kerchive.capture.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.capture.state.walk import StateNode, Walk
@@ -22,10 +22,12 @@ _HEAP_TYPE = 1 << 9
 
 
 class Recorder(LiveEncoder):
+    """An encoder that gives each object that is not plain data a record, and refers to that."""
+
     def __init__(self, walk: Walk, tensors: LiveTensors, *, code: bool) -> None:
         super().__init__(walk.fw, tensors, lambda _: None)
         self.walk = walk
-        self.table = Table()
+        self.table = RecordTable()
         self.code = CodeRecorder(self, everything=code)
         self.instances = InstanceRecorder(self)
         self._wires: dict[int, Wire] = {}
@@ -33,7 +35,7 @@ class Recorder(LiveEncoder):
 
     def architecture(self, model: Any) -> Architecture:
         root = self.reference(model, "")
-        found = {place.path: self.table.find(self.key(place.obj)) for place in self._captured}
+        found = {node.path: self.table.find(self.key(node.obj)) for node in self._captured}
         captured = {path: ref.id for path, ref in found.items() if ref is not None}
         return Architecture(self.table.records, root.id, captured)
 
@@ -43,12 +45,12 @@ class Recorder(LiveEncoder):
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
         return super().store(array, f"{paths.CONSTANTS}/{where.strip('/')}", origin)
 
-    def place_of(self, obj: Any) -> StateNode:
-        """Where an object's state is stored. One that the walk did not reach gets a new root."""
-        if (place := self.walk.find(obj)) is None:
+    def node_of(self, obj: Any) -> StateNode:
+        """The node of an object's state. One that the walk did not reach becomes a new root."""
+        if (node := self.walk.find(obj)) is None:
             self.walk.visit({f"{paths.CAPTURED}/{len(self._captured)}": obj})
-            self._captured.append(place := self.place_of(obj))
-        return place
+            self._captured.append(node := self.node_of(obj))
+        return node
 
     def container(self, value: Any, where: str, origin: object) -> Value:
         if type(value) is dict and (embedded := self.fw.configs.embedded_in(value)):
@@ -69,11 +71,12 @@ class Recorder(LiveEncoder):
         return self.reference(value, where)
 
     def reference(self, obj: Any, where: str) -> Ref:
+        """Record any object, once, and return the reference to it."""
         key, role = self.key(obj), self.fw.objects.role(obj)
         if (known := self.instances.known(obj, where)) is not None:
             return known
         if role in STATEFUL:
-            where = self.place_of(obj).path
+            where = self.node_of(obj).path
         if role is Role.VARIABLE:
             index = self.table.reserve(key, obj)
             options = self.encode(self.fw.variables.options(obj), where)
@@ -84,12 +87,14 @@ class Recorder(LiveEncoder):
         if self.code.goes_by_name(obj, has_recipe=recipe is not None):
             return self.code.symbol(obj, where)
         if recipe is not None:
-            return self.made(obj, recipe[0], recipe[1], where)
+            maker, arguments = recipe
+            return self.made(obj, maker, arguments, where)
         if not self._is_made_of_attributes(obj):
             raise CannotRecord(where, f"is {describe(obj)}, which cannot be recorded")
         return self.instances.record(obj, where)
 
     def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:
+        """Record an object as a call of a known maker."""
         index = self.table.reserve(self.key(obj), obj)
         with self.instances.constructing(
             index, allow_reentry=maker.endswith(("method", "function"))
@@ -98,6 +103,7 @@ class Recorder(LiveEncoder):
         return self.table.put(index, Made(maker, args))
 
     def _is_made_of_attributes(self, obj: Any) -> bool:
+        """Whether a config or attributes can stand for the whole object."""
         cls = type(obj)
         facts = self.fw.objects.facts(cls)
         if facts.base is not None:
@@ -114,20 +120,20 @@ class Recorder(LiveEncoder):
         )
 
     def graph(self, graph: LiveGraph, where: str) -> Graph:
+        """Record a functional graph's calls. A call that models share is recorded once."""
         nodes = []
         for call in graph.calls:
             known = self.table.find(id(call.key))
             index = self.table.reserve(id(call.key), call.key) if known is None else known.id
             nodes.append(index)
             if known is None:
-                place = paths.join(where, paths.escape(call.operation.name))
-                node = Node(self.reference(call.operation, place).id)
+                path = paths.join(where, paths.escape(call.operation.name))
+                node = Node(self.reference(call.operation, path).id)
                 if call.output_specs is not None:
-                    node.args = self.encode(call.args, place)
-                    node.kwargs = self.encode(call.kwargs, place) if call.kwargs else None
-                    node.outputs = self.encode(call.output_specs, place)
+                    node.args = self.encode(call.args, path)
+                    node.kwargs = self.encode(call.kwargs, path) if call.kwargs else None
+                    node.outputs = self.encode(call.output_specs, path)
                 self.table.put(index, node)
                 for position, tensor in enumerate(call.outputs):
                     self.table.remember(self._wires, id(tensor), Wire(index, position))
-        ends = [self.encode(end, where) for end in (graph.inputs, graph.outputs)]
-        return Graph(ends[0], ends[1], nodes)
+        return Graph(self.encode(graph.inputs, where), self.encode(graph.outputs, where), nodes)

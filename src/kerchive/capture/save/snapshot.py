@@ -19,7 +19,6 @@ from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.manifest import FORMAT_VERSION, LayerInfo, Manifest, State, WriterInfo
 from kerchive.snapshot.records import Architecture
-from kerchive.snapshot.values import Value
 
 _ARCHITECTURE_ADVICE = (
     "Give the class that holds it a get_config(), or pass architecture=False to store the state "
@@ -44,6 +43,7 @@ def take(
     architecture: bool,
     version: str,
 ) -> LiveSnapshot:
+    """A snapshot of a model or an optimizer, and of `state`. `version` is kerchive's."""
     if isinstance(state, Mapping):
         # So that the list of entries matches what is stored, whatever other threads add.
         state = dict(state)
@@ -77,54 +77,54 @@ def take(
 
 
 def _state(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:
+    """Describe the walk's state for the manifest, and add its variables to `tensors`."""
     fw = walk.fw
     state = State()
-    state.optimizers = {p.path: slots.describe(walk, p) for p in walk.having(Role.OPTIMIZER)}
-    state.metrics = [place.path for place in walk.having(Role.METRIC)]
-    state.links = {path: place.path for path, place in walk.links.items()}
-    for place in walk.having(Role.VARIABLE):
-        tensors.add_variable(place.path, place.obj)
-        state.variables[place.path] = fw.variables.is_trainable(place.obj)
-    for place in walk.having(Role.OPTIMIZER):
-        for path, array in slots.carry_over(place, state.optimizers[place.path]).items():
+    state.optimizers = {
+        node.path: slots.describe(walk, node) for node in walk.having(Role.OPTIMIZER)
+    }
+    state.metrics = [node.path for node in walk.having(Role.METRIC)]
+    state.links = {path: node.path for path, node in walk.links.items()}
+    for node in walk.having(Role.VARIABLE):
+        tensors.add_variable(node.path, node.obj)
+        state.variables[node.path] = fw.variables.is_trainable(node.obj)
+    for node in walk.having(Role.OPTIMIZER):
+        for path, array in slots.carry_over(node, state.optimizers[node.path]).items():
             tensors.add_array(path, array)
             state.variables[path] = False
-    for place in walk:
-        if place.role is Role.LAYER:
-            state.layers[place.path] = _layer_info(walk, place, encoder)
-        elif place.is_cell and (value := _cell_value(place, encoder)) is not _NOTHING:
-            state.values[place.path] = value
+    for node in walk:
+        if node.role is Role.LAYER:
+            state.layers[node.path] = _layer_info(walk, node, encoder)
+        elif node.is_accessor:
+            content = _content(node)
+            if not node.path.endswith(paths.ATTRIBUTES) or content:
+                state.values[node.path] = encoder.encode(content, node.path)
     return state
 
 
-_NOTHING: Any = object()
-
-
-def _cell_value(place: StateNode, encoder: LiveEncoder) -> Value:
+def _content(node: StateNode) -> Any:
+    """What an accessor's getter returns, which may be a user's method that fails."""
     try:
-        content = place.obj.get()
+        return node.obj.get()
     except KerchiveError:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {printable(error, 400)}"
-        raise UnsavableError(f"Could not get {printable(place.path)}: {cause}") from error
-    if place.path.endswith(paths.ATTRIBUTES) and not content:
-        return _NOTHING  # type: ignore[no-any-return]
-    return encoder.encode(content, place.path)
+        raise UnsavableError(f"Could not get {printable(node.path)}: {cause}") from error
 
 
-def _layer_info(walk: Walk, place: StateNode, encoder: LiveEncoder) -> LayerInfo:
-    fw, layer = walk.fw, place.obj
+def _layer_info(walk: Walk, node: StateNode, encoder: LiveEncoder) -> LayerInfo:
+    fw, layer = walk.fw, node.obj
     settings = fw.layers.settings(layer)
     info = LayerInfo(
         cls=type(layer).__name__,
         name=settings.name,
         trainable=settings.trainable,
         built=settings.built,
-        build=encoder.encode(settings.build, paths.join(place.path, "@build")),
+        build=encoder.encode(settings.build, paths.join(node.path, "@build")),
         scope=settings.scope,
         policy=settings.policy,
-        quantization=encoder.encode(settings.quantization, paths.join(place.path, "@quantization")),
+        quantization=encoder.encode(settings.quantization, paths.join(node.path, "@quantization")),
         lora=settings.lora,
     )
     if fw.objects.is_model(layer):
@@ -135,7 +135,8 @@ def _layer_info(walk: Walk, place: StateNode, encoder: LiveEncoder) -> LayerInfo
 
 
 def _randomness_notes(walk: Walk) -> list[str]:
-    for place in walk.having(Role.LAYER):
-        if reason := walk.fw.layers.unsaved_randomness(place.obj):
-            return [f"Training will not go on bit for bit: {printable(place.path)} {reason}."]
+    """A note on the first layer whose random state cannot be saved, if there is one."""
+    for node in walk.having(Role.LAYER):
+        if reason := walk.fw.layers.unsaved_randomness(node.obj):
+            return [f"Training will not go on bit for bit: {printable(node.path)} {reason}."]
     return []

@@ -16,23 +16,24 @@ from kerchive.frameworks.kinds import Role, StateAccessor
 
 
 def hooks(fw: Framework, obj: Any) -> dict[str, StateAccessor]:
-    """Cells for the saving methods that a user's class defines."""
+    """Accessors for the saving methods that a user's class defines, by their names in a path."""
     facts = fw.objects.facts(type(obj))
-    cells = {}
+    accessors = {}
     if facts.defines("save_own_variables") or facts.defines("load_own_variables"):
         put = functools.partial(_load_own_variables, fw, obj)
-        cells["@own_variables"] = StateAccessor(functools.partial(_own_variables, fw, obj), put)
+        accessors["@own_variables"] = StateAccessor(functools.partial(_own_variables, fw, obj), put)
     if facts.defines("save_assets") and hasattr(obj, "load_assets"):
         put = functools.partial(_load_assets, obj)
-        cells["@assets"] = StateAccessor(functools.partial(_assets, obj), put, traced=True)
+        accessors["@assets"] = StateAccessor(functools.partial(_assets, obj), put, traced=True)
     # Such a method on a layer may as well be about an RNN's state, so its arguments must fit.
     has_both = facts.defines("get_state") and facts.defines("set_state")
     if has_both and _takes(obj.get_state, 0) and _takes(obj.set_state, 1):
-        cells |= protocol(obj)
-    return cells
+        accessors |= protocol(obj)
+    return accessors
 
 
 def _takes(method: Any, count: int) -> bool:
+    """Whether a method can be called with `count` arguments."""
     try:
         inspect.signature(method).bind(*[None] * count)
     except (TypeError, ValueError):
@@ -56,12 +57,12 @@ def _own_variables(fw: Framework, obj: Any) -> dict[str, Any]:
 
 
 def _as_dataset(fw: Framework, value: Any) -> Any:
-    """What Keras's HDF5 store would hand back, which is what `load_own_variables` expects."""
+    """A value as Keras's HDF5 store would return it, which `load_own_variables` expects."""
     role = fw.objects.role(value)
     if role is Role.VARIABLE:
         return value
     if role is Role.TENSOR and (found := fw.variables.from_tensor(value)):
-        return found[0]
+        return found.array
     if isinstance(value, str | bytes):
         return np.array(value.encode() if isinstance(value, str) else value, object)
     return np.asarray(value)
@@ -108,7 +109,7 @@ class PlainAttributes:
         self._loading = loading
         self._assigned = fw.objects.facts(type(obj)).user
 
-    def cell(self) -> StateAccessor:
+    def accessor(self) -> StateAccessor:
         return StateAccessor(self._get, self._set, self._check, traced=True)
 
     def _get(self) -> dict[str, Any]:
@@ -121,6 +122,7 @@ class PlainAttributes:
         }
 
     def _is_state(self, name: str, value: Any) -> bool:
+        """Whether an attribute is brought back, and not left as a setting."""
         if name in self._assigned.running or live_codec.arrays_in(self._fw, value):
             return True
         # A dict that a constructor made is often keyed by ids, which are new in each process.
@@ -136,6 +138,7 @@ class PlainAttributes:
         return [n for n, v in self._differing(stored).items() if not self._is_state(n, v)]
 
     def _differing(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The stored attributes that may be set, and that differ from the live ones."""
         fw, facts = self._fw, self._fw.objects.facts(type(self._obj))
         live = fw.objects.every_attribute(self._obj)
         keras_names = facts.core_names | (facts.concrete.anywhere - facts.user.anywhere)
@@ -154,6 +157,7 @@ class PlainAttributes:
         }
 
     def _check(self, stored: dict[str, Any]) -> str | None:
+        """Why a stored array does not fit the attribute that holds it now, if it does not."""
         live = self._get()
         for name, value in stored.items():
             if not self._loading and name in live and name not in self._assigned.running:

@@ -1,4 +1,4 @@
-"""Places in a walk that stand for no object of their own."""
+"""A group of named children for a walk, and refilling a container in place."""
 
 import collections
 import dataclasses
@@ -9,13 +9,13 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Branch:
-    """A place in the walk that has named children, and nothing of its own."""
+    """A group of named children in a walk, with no state of its own."""
 
     children: dict[str, Any]
 
 
 def in_place(old: Any, new: Any) -> Any:
-    """Refill `old` where it can hold `new`, as the caller may have other names for it."""
+    """`old` refilled with `new`'s content if it can be, as others may share it. Else `new`."""
     if type(old) is not type(new):
         return new
     if isinstance(old, np.ndarray):

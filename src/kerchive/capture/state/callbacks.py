@@ -8,9 +8,10 @@ import numpy as np
 from kerchive.capture.state import accessors, live_codec
 from kerchive.capture.state.branches import Branch, in_place
 from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import callbacks as builtin
+from kerchive.frameworks.fit import callbacks
 from kerchive.frameworks.fit.settings import GIVEN_TO_CALLBACKS
 from kerchive.frameworks.kinds import STATEFUL, StateAccessor
+from kerchive.introspection.assignments import Assignments
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord, describe
 
@@ -28,10 +29,11 @@ def branch(fw: Framework, obj: Any, where: str) -> Branch:
             continue
         if live_codec.is_data(fw, value):
             if not is_users:
-                is_progress = name in builtin.PROGRESS
+                is_progress = name in callbacks.PROGRESS
             else:
                 is_progress = _may_change(facts.user, name, value)
-            progress |= {name: value} if is_progress else {}
+            if is_progress:
+                progress[name] = value
         elif (own := _protocol(fw, value)) is not None:
             children[part] = own
         elif is_users and any(role in STATEFUL for _, role in live_codec.leaves(fw, value)):
@@ -40,7 +42,7 @@ def branch(fw: Framework, obj: Any, where: str) -> Branch:
             raise CannotRecord(path, f"is {describe(value)}, which is not plain data")
 
     def put(stored: dict[str, Any]) -> None:
-        builtin.prepare(obj)
+        callbacks.prepare(obj)
         for name, value in stored.items():
             if not callable(getattr(obj, name, None)) and not name.startswith("__"):
                 object.__setattr__(obj, name, in_place(getattr(obj, name, None), value))
@@ -50,12 +52,14 @@ def branch(fw: Framework, obj: Any, where: str) -> Branch:
     )
 
 
-def _may_change(code: Any, name: str, value: Any) -> bool:
+def _may_change(code: Assignments, name: str, value: Any) -> bool:
+    """Whether an attribute of a user's callback may change as training goes."""
     is_mutable = isinstance(value, list | dict | set | collections.deque | np.ndarray)
     return is_mutable or name in code.running or name not in code.constructed
 
 
 def _protocol(fw: Framework, value: Any) -> Branch | None:
+    """The state of a generator or a `get_state` object that a callback holds, if it is one."""
     if fw.objects.role(value) in STATEFUL or isinstance(value, type):
         return None
     # A data source that a callback holds is the loop's to bring back.

@@ -1,4 +1,4 @@
-"""The named ways that lead from an object to the state under it."""
+"""The named edges that lead from an object to the state under it."""
 
 import enum
 import functools
@@ -16,6 +16,8 @@ from kerchive.snapshot import paths
 
 
 class Edge(NamedTuple):
+    """One step from an object to a child. Its name becomes a part of the child's path."""
+
     name: str
     child: Any
     # For a layer with a made-up name: its class and position, which a rebuilt model shares.
@@ -24,7 +26,9 @@ class Edge(NamedTuple):
     attribute: str | None = None
 
 
-class Edges:
+class EdgeFinder:
+    """Lists the children of an object that may hold state."""
+
     def __init__(self, fw: Framework, *, loading: bool = False) -> None:
         self._fw = fw
         self._loading = loading
@@ -47,20 +51,22 @@ class Edges:
                 {"func": obj.func, "args": obj.args, "keywords": obj.keywords}, set()
             )
         if generators.is_generator(obj):
-            return [Edge(name, cell) for name, cell in accessors.protocol(obj).items()]
+            return [Edge(name, accessor) for name, accessor in accessors.protocol(obj).items()]
         return self._of_object(obj, role)
 
     def may_hold_state(self, value: Any) -> bool:
+        """Whether a walk should go into the value."""
         role = self._fw.objects.role(value)
         if role is Role.ATOM:
             return False
         if role is Role.CONTAINER:
             return bool(value) and any(
-                self._is_way_on(*leaf) for leaf in live_codec.leaves(self._fw, value)
+                self._leads_to_state(*leaf) for leaf in live_codec.leaves(self._fw, value)
             )
-        return self._is_way_on(value, role)
+        return self._leads_to_state(value, role)
 
-    def _is_way_on(self, value: Any, role: Role) -> bool:
+    def _leads_to_state(self, value: Any, role: Role) -> bool:
+        """Whether a value that is not a plain container may have state under it."""
         if role is not Role.OTHER:
             return role in STATEFUL
         if isinstance(value, types.FunctionType):
@@ -73,7 +79,7 @@ class Edges:
         if isinstance(value, type | types.ModuleType | enum.Enum):
             return False
         facts = self._fw.objects.facts(type(value))
-        # A library's plain objects hold its own affairs, such as connections and credentials.
+        # A library's plain objects are left out: they hold such things as connections and credentials.
         is_ours = facts.base is not None or not origins.is_library(type(value).__module__)
         return (is_ours and not facts.is_keras) or isinstance(value, types.SimpleNamespace)
 
@@ -91,6 +97,7 @@ class Edges:
         return edges
 
     def _named(self, members: dict[str, Any], taken: set[str]) -> list[Edge]:
+        """Edges to the members that may hold state, under names that are not yet `taken`."""
         edges = []
         for attribute, value in members.items():
             if self.may_hold_state(value):
@@ -101,6 +108,7 @@ class Edges:
         return edges
 
     def _by_layer_name(self, objects: Iterable[Any], taken: set[str]) -> list[Edge]:
+        """Edges to a network's layers. One whose name Keras made up also gets an alias."""
         counts: dict[str, int] = {}
         edges = []
         for obj in objects:
@@ -130,14 +138,17 @@ class Edges:
                 edges += self._of_training(obj)
             if tracked := [item for items in fw.objects.tracked(obj).values() for item in items]:
                 edges += self._unattributed(tracked, edges, [])
-        found = fw.layers.cells(obj)
+        found = fw.layers.accessors(obj)
         if not fw.objects.facts(type(obj)).is_keras:
             plain = accessors.PlainAttributes(fw, obj, loading=self._loading)
-            found = {paths.ATTRIBUTES: plain.cell(), **found, **accessors.hooks(fw, obj)}
+            found = {paths.ATTRIBUTES: plain.accessor(), **found, **accessors.hooks(fw, obj)}
         names = {edge.name for edge in edges}
-        return edges + [Edge(paths.unique(name, names), cell) for name, cell in found.items()]
+        return edges + [
+            Edge(paths.unique(name, names), accessor) for name, accessor in found.items()
+        ]
 
     def _of_network(self, model: Any, taken: set[str]) -> list[Edge]:
+        """Edges to a network's layers, and to the variables that its graph passes to them."""
         edges = self._by_layer_name(model.layers, taken)
         arguments = self._fw.graphs.arguments(model)
         leaves = live_codec.leaves(self._fw, arguments)
@@ -146,6 +157,7 @@ class Edges:
         return edges
 
     def _of_training(self, model: Any) -> list[Edge]:
+        """Edges to a model's optimizer, losses and metrics."""
         fw, edges = self._fw, []
         if self.may_hold_state(optimizer := vars(model).get("optimizer")):
             edges.append(Edge(paths.OPTIMIZER, optimizer, None, "optimizer"))
@@ -165,7 +177,7 @@ class Edges:
         return [*edges, Edge(paths.METRICS, Branch(metrics))]
 
     def _unattributed(self, tracked: list[Any], edges: list[Edge], also: list[Any]) -> list[Edge]:
-        """What Keras tracks but no attribute holds, such as a weight whose handle was dropped."""
+        """Edges to what Keras tracks and no attribute holds, such as a weight with no handle."""
         key = self._fw.variables.key
         held = [also, *(edge.child for edge in edges)]
         known = {key(leaf) for leaf, _ in live_codec.leaves(self._fw, held)}

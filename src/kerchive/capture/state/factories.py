@@ -34,12 +34,14 @@ HARMLESS_METHODS = ("call", "__call__")
 
 @functools.cache
 def _types() -> dict[str, type]:
+    """The types that a file may name without consent, by their stored names."""
     builtin = bool, int, float, complex, str, bytes, list, tuple, dict, set
     of_numpy = {f"numpy.{name}": dtype.type for name, dtype in dtypes.NUMERIC.items()}
     return {kind.__name__: kind for kind in builtin} | of_numpy
 
 
 def recipe(value: Any) -> Recipe | None:
+    """The maker in `MAKERS` and the arguments that make `value` again. None if there is none."""
     cls = type(value)
     if isinstance(value, type):
         return next((("type", [name]) for name, kind in _types().items() if kind is value), None)
@@ -66,6 +68,7 @@ def recipe(value: Any) -> Recipe | None:
 
 
 def _method(method: types.MethodType) -> Recipe:
+    """A bound method's recipe: by its class and name, or else by its function."""
     function, owner, name = method.__func__, method.__self__, method.__name__
     for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
         member = vars(cls).get(name)
@@ -80,12 +83,14 @@ def _bind(cls: type, name: str, owner: Any) -> Any:
 
 
 def _subclass(cls: Any, base: type | tuple[type, ...]) -> Any:
+    """`cls`, if it is a subclass of `base`. A file could name any other object."""
     if not (isinstance(cls, type) and issubclass(cls, base)):
         raise FormatError("The manifest names a class where another kind of class belongs.")
     return cls
 
 
 def _container(cls: Any, content: Any, fields: dict[str, Any], is_own_dict: bool) -> Any:
+    """An instance of a subclass of dict or list, made without the subclass's constructor."""
     base: Any = next(k for k in (collections.OrderedDict, dict, list) if issubclass(cls, k))
     container = base.__new__(cls)
     base.__init__(container, content)

@@ -9,12 +9,16 @@ from kerchive.snapshot import paths
 def add_to(walk: Walk, *, saving: bool) -> None:
     """Extend a finished walk. A save takes only the generators that its layers may draw from."""
     fw = walk.fw
-    layers = [place.obj for place in walk.having(Role.LAYER)]
+    layers = [node.obj for node in walk.having(Role.LAYER)]
     walk.visit({paths.RANDOM: Branch(fw.layers.global_generators(layers if saving else None))})
     models = filter(fw.objects.is_model, layers)
-    kept = {walk.find(v): cell for model in models for v, cell in fw.layers.kept_gradients(model)}
-    for owner, cell in kept.items():
+    kept = {
+        walk.find(v): accessor
+        for model in models
+        for v, accessor in fw.layers.kept_gradients(model)
+    }
+    for owner, accessor in kept.items():
         if owner is not None:
-            stored = owner.stored and paths.join(paths.GRADIENTS, owner.stored)
+            stored = paths.join(paths.GRADIENTS, owner.stored) if owner.stored else None
             path = paths.join(paths.GRADIENTS, owner.path)
-            walk.add_leaf(StateNode(path, cell, Role.OTHER, None, stored))
+            walk.add_leaf(StateNode(path, accessor, Role.OTHER, None, stored))

@@ -36,6 +36,7 @@ def leaves(fw: Framework, value: Any) -> Iterator[tuple[Any, Role]]:
 
 
 def is_data(fw: Framework, value: Any) -> bool:
+    """Whether a value is made only of atoms, arrays, tensors and plain containers."""
     return all(role in _DATA_ROLES for _, role in leaves(fw, value))
 
 
@@ -71,7 +72,7 @@ def _as_array(fw: Framework, value: Any) -> NDArray[Any] | None:
     if fw.objects.role(value) is Role.ARRAY:
         return np.asarray(value)
     found = fw.variables.from_tensor(value)
-    return found and found[0]
+    return None if found is None else found.array
 
 
 def detached(fw: Framework, value: Any) -> Any:
@@ -82,7 +83,7 @@ def detached(fw: Framework, value: Any) -> Any:
     if role is Role.ARRAY:
         return np.array(value)
     if role is Role.TENSOR and (found := fw.variables.from_tensor(value)):
-        return fw.variables.to_tensor(np.array(found[0]), found[1])
+        return fw.variables.to_tensor(np.array(found.array), found.kind)
     plain = fw.objects.plain(value) if role is Role.CONTAINER else value
     if isinstance(plain, dict):
         copy = plain.copy()
@@ -115,6 +116,7 @@ class LiveTensors:
         return [self._readers[path]() for path in paths]
 
     def add_variable(self, path: str, variable: Any) -> None:
+        """Add a variable. It is read now only if its size cannot be told otherwise."""
         spec = self._fw.variables.spec(variable)
         read = functools.partial(self._fw.variables.read, variable)
         if self._fw.variables.is_sharded(variable):
@@ -145,7 +147,7 @@ class LiveTensors:
         self._add(path, info, lambda: array)
 
     def add_constant(self, array: NDArray[Any], wanted: str, origin: object) -> str:
-        """Store an array once, at `wanted` if that is free."""
+        """Store an array once for each `origin`, at `wanted` if that is free. Returns its path."""
         if id(origin) not in self._by_origin:
             is_taken = wanted in self._groups or any(p in self.infos for p in paths.lineage(wanted))
             path = f"{paths.CONSTANTS}/#{len(self._by_origin)}" if is_taken else wanted
@@ -162,6 +164,8 @@ class LiveTensors:
 
 
 class LiveEncoder(codec.Encoder):
+    """An encoder that also takes tensors, variables, and the containers that Keras wraps."""
+
     def __init__(
         self, fw: Framework, tensors: LiveTensors, variable_path: Callable[[Any], str | None]
     ) -> None:
@@ -177,7 +181,9 @@ class LiveEncoder(codec.Encoder):
         role = self.fw.objects.role(value)
         if role is Role.TENSOR:
             found = self.fw.variables.from_tensor(value)
-            return found and Array(self.store(found[0], where, value), found[1])
+            if found is None:
+                return None
+            return Array(self.store(found.array, where, value), found.kind)
         if role is Role.VARIABLE:
             path = self._variable_path(value)
             return Array(path or self.store(self.fw.variables.read(value), where, value))
@@ -188,6 +194,8 @@ class LiveEncoder(codec.Encoder):
 
 
 class LiveDecoder(codec.Decoder):
+    """A decoder that makes the back end's tensors where tensors were stored."""
+
     def __init__(self, fw: Framework, read: Callable[[str], NDArray[Any]]) -> None:
         super().__init__(read)
         self.fw = fw

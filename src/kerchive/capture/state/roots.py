@@ -17,7 +17,7 @@ STATE_ADVICE = (
 
 
 def roots_of(fw: Framework, obj: Any, state: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Where a walk starts. An optimizer alone has the path that it would have in its model."""
+    """The roots by their paths. An optimizer alone has the path that it has in a model."""
     role = fw.objects.role(obj)
     if role not in (Role.LAYER, Role.OPTIMIZER):
         raise UsageError(

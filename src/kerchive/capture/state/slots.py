@@ -1,4 +1,4 @@
-"""Optimizer slots, each of which goes by the variable that it belongs to."""
+"""Optimizer slots, whose paths follow those of the variables that they belong to."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,8 +28,8 @@ def _slot_path(optimizer: StateNode, slot: str, owner: str | None, index: int) -
     return f"{optimizer.path}/{paths.escape(slot)}/{owner or f'#{index}'}"
 
 
-def place_slots(walk: Walk, optimizer: StateNode) -> Iterator[tuple[str, int, StateNode]]:
-    """Give each slot its place, and yield it with its kind and its variable's index."""
+def add_slots(walk: Walk, optimizer: StateNode) -> Iterator[tuple[str, int, StateNode]]:
+    """Add each slot to the walk, and yield its kind, its variable's index and its node."""
     contents = walk.fw.optimizers.contents(optimizer.obj)
     owners = owners_of(walk, optimizer) or []
     for slot, variables in contents.slots.items():
@@ -44,25 +44,26 @@ def place_slots(walk: Walk, optimizer: StateNode) -> Iterator[tuple[str, int, St
 
 
 def owners_of(walk: Walk, optimizer: StateNode) -> list[StateNode | None] | None:
-    """The places of the variables that an optimizer was built on; None while it is not built."""
+    """The nodes of the variables that an optimizer was built on; None while it is not built."""
     keys = walk.fw.optimizers.contents(optimizer.obj).keys
     if keys is None:
         return None
-    places = walk.variables_by_key(optimizer.obj)
-    return [places.get(key) for key in keys]
+    nodes = walk.variables_by_key(optimizer.obj)
+    return [nodes.get(key) for key in keys]
 
 
 def describe(walk: Walk, optimizer: StateNode) -> OptimizerInfo:
+    """An optimizer's entry in the manifest. This adds its slots to the walk."""
     info = OptimizerInfo(type(optimizer.obj).__name__)
     if (owners := owners_of(walk, optimizer)) is not None:
         info.variables = [owner.path if owner else None for owner in owners]
-        for slot, index, place in place_slots(walk, optimizer):
-            info.slots.setdefault(slot, [None] * len(owners))[index] = place.path
+        for slot, index, node in add_slots(walk, optimizer):
+            info.slots.setdefault(slot, [None] * len(owners))[index] = node.path
     return info
 
 
 def carry_over(optimizer: StateNode, info: OptimizerInfo) -> dict[str, NDArray[Any]]:
-    """Put state that is still waiting into `info`, and return its arrays by their new paths."""
+    """Put an optimizer's deferred state into `info`, and return its arrays by their new paths."""
     deferred: DeferredState | None = vars(optimizer.obj).get(DEFERRED_ATTRIBUTE)
     if deferred is None:
         return {}

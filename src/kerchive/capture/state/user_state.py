@@ -22,6 +22,7 @@ Put = Callable[[Any], None]
 
 
 def tree(fw: Framework, state: Mapping[str, Any]) -> Branch:
+    """The entries of `state=`, as a branch for a walk."""
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise UsageError('state= takes a dict with text keys, such as state={"rng": rng}.')
     return _members(fw, state, functools.partial(_set_item, state), paths.STATE, frozenset())
@@ -38,23 +39,25 @@ def _members(
     where: str,
     ancestors: frozenset[int],
 ) -> Branch:
+    """A branch of named values. `put` replaces one, and `ancestors` finds cycles."""
     children: dict[str, Any] = {}
     taken: set[str] = set()
     for key, value in members.items():
         name = paths.unique(paths.escape(str(key)), taken)
-        place = paths.join(where, name)
+        path = paths.join(where, name)
         if id(value) in ancestors:
-            raise CannotRecord(place, "contains itself")
-        children[name] = _entry(fw, value, functools.partial(put, key), place, ancestors)
+            raise CannotRecord(path, "contains itself")
+        children[name] = _entry(fw, value, functools.partial(put, key), path, ancestors)
     return Branch(children)
 
 
 def _entry(fw: Framework, value: Any, put: Put, where: str, ancestors: frozenset[int]) -> Any:
+    """What a walk is given for one value: an accessor, a branch or a Keras object."""
     role = fw.objects.role(value)
     if isinstance(value, Branch | StateAccessor):
         return value
     if live_codec.is_data(fw, value):
-        return _data_cell(value, put)
+        return _data_accessor(value, put)
     if role in STATEFUL:
         return value
     if own := accessors.protocol(value):
@@ -81,7 +84,9 @@ def _entry(fw: Framework, value: Any, put: Put, where: str, ancestors: frozenset
     raise CannotRecord(where, f"is {describe(value)}, which has no get_state() and set_state()")
 
 
-def _data_cell(value: Any, put: Put) -> StateAccessor:
+def _data_accessor(value: Any, put: Put) -> StateAccessor:
+    """The accessor of plain data, which refills it in place where it can."""
+
     def check(stored: Any) -> str | None:
         both_arrays = isinstance(value, np.ndarray) and isinstance(stored, np.ndarray)
         if both_arrays and value.size and value.shape != stored.shape:

@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from kerchive.capture.state.edges import Edge, Edges
+from kerchive.capture.state.edges import Edge, EdgeFinder
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.snapshot import paths
@@ -15,6 +15,8 @@ from kerchive.snapshot import paths
 
 @dataclass(eq=False, slots=True)
 class StateNode:
+    """One object or accessor that a walk has met, with its path."""
+
     path: str
     obj: Any
     role: Role
@@ -24,14 +26,15 @@ class StateNode:
     edges: list[Edge] = field(default_factory=list)
 
     @property
-    def is_cell(self) -> bool:
+    def is_accessor(self) -> bool:
         return isinstance(self.obj, StateAccessor)
 
     def lineage(self) -> Iterator["StateNode"]:
-        place: StateNode | None = self
-        while place is not None:
-            yield place
-            place = place.parent
+        """This node, and then each one above it."""
+        node: StateNode | None = self
+        while node is not None:
+            yield node
+            node = node.parent
 
 
 # Given the parent, the edge and the live path, finds the stored path.
@@ -39,7 +42,11 @@ Locate = Callable[[StateNode | None, Edge, str], str | None]
 
 
 class Walk:
-    """Breadth first, so that a shared object gets its shortest path."""
+    """The nodes under some roots, found breadth first so that a shared one gets its shortest path.
+
+    `enter` sees each object before its children are listed; False leaves them out. `locate` gives
+    each node its path in a file.
+    """
 
     def __init__(
         self,
@@ -49,35 +56,36 @@ class Walk:
         locate: Locate | None = None,
         enter: Callable[[StateNode], bool | None] | None = None,
     ) -> None:
-        """`enter` sees each object before its children are listed; False leaves them out."""
         self.fw = fw
-        self.edges = Edges(fw, loading=loading)
+        self.edges = EdgeFinder(fw, loading=loading)
         self._locate = locate
         self._enter = enter
-        self._places: dict[Any, StateNode] = {}
-        # The other paths that lead to a place.
+        self._nodes: dict[Any, StateNode] = {}
+        # The other paths that lead to a node.
         self.links: dict[str, StateNode] = {}
 
     def __iter__(self) -> Iterator[StateNode]:
-        return iter(list(self._places.values()))
+        return iter(list(self._nodes.values()))
 
     def having(self, role: Role) -> list[StateNode]:
-        return [place for place in self._places.values() if place.role is role]
+        return [node for node in self._nodes.values() if node.role is role]
 
     def find(self, obj: Any) -> StateNode | None:
-        return self._places.get(self.fw.variables.key(obj))
+        return self._nodes.get(self.fw.variables.key(obj))
 
-    def children(self, place: StateNode) -> Iterator[tuple[Edge, StateNode]]:
-        for edge in place.edges:
+    def children(self, node: StateNode) -> Iterator[tuple[Edge, StateNode]]:
+        for edge in node.edges:
             if (child := self.find(edge.child)) is not None:
                 yield edge, child
 
-    def add_leaf(self, place: StateNode) -> StateNode:
-        return self._places.setdefault(self.fw.variables.key(place.obj), place)
+    def add_leaf(self, node: StateNode) -> StateNode:
+        """Add a node without listing its children. Returns the object's first node."""
+        return self._nodes.setdefault(self.fw.variables.key(node.obj), node)
 
     def visit(self, roots: dict[str, Any]) -> "Walk":
-        # A way that the file knows goes before one that it does not, in case both reach an
-        # object. Optimizers go last, when the variables that they work on all have their places.
+        """Add all that is under `roots`, given by their paths, and return this walk."""
+        # A path that the file knows goes before one that it does not, in case both reach an
+        # object. Optimizers go last, when the variables that they work on all have their nodes.
         known: deque[tuple[StateNode | None, Edge, str, str | None]] = deque()
         unknown, optimizers = known.copy(), known.copy()
 
@@ -94,41 +102,44 @@ class Walk:
         while known or unknown or optimizers:
             parent, edge, path, stored = (known or unknown or optimizers).popleft()
             fresh = StateNode(path, edge.child, self.fw.objects.role(edge.child), parent, stored)
-            place = self.add_leaf(fresh)
+            node = self.add_leaf(fresh)
             if edge.alias is not None and parent is not None:
-                self.links[paths.join(parent.path, edge.alias)] = place
-            if place is not fresh:
-                self.links[path] = place
-            elif self._enter is None or self._enter(place) is not False:
-                place.edges = self.edges.of(place.obj)
-                for onward in place.edges:
-                    enqueue(place, onward)
+                self.links[paths.join(parent.path, edge.alias)] = node
+            if node is not fresh:
+                self.links[path] = node
+            elif self._enter is None or self._enter(node) is not False:
+                node.edges = self.edges.of(node.obj)
+                for onward in node.edges:
+                    enqueue(node, onward)
         return self
 
     def variables_by_key(self, optimizer: Any) -> dict[Any, StateNode]:
-        """The variables seen so far, as `optimizer` knows them."""
+        """The variables' nodes so far, by the keys under which `optimizer` knows them."""
         found = {}
-        for place in self.having(Role.VARIABLE):
-            if (key := self.fw.optimizers.key(optimizer, place.obj)) is not None:
-                found[key] = place
+        for node in self.having(Role.VARIABLE):
+            if (key := self.fw.optimizers.key(optimizer, node.obj)) is not None:
+                found[key] = node
         return found
 
 
 def synchronising(fw: Framework) -> Callable[[StateNode], None]:
-    def enter(place: StateNode) -> None:
-        if fw.objects.is_model(place.obj):
-            fw.layers.synchronise(place.obj)
+    """A walk's `enter` that first brings each model's variables up to date."""
+
+    def enter(node: StateNode) -> None:
+        if fw.objects.is_model(node.obj):
+            fw.layers.synchronise(node.obj)
 
     return enter
 
 
 def sharding_digest(walk: Walk) -> str:
+    """A digest of how the trainable variables are spread over devices. Empty if they are not."""
     variables = walk.fw.variables
     found = {
-        variables.placement(place.obj)
-        for place in walk.having(Role.VARIABLE)
-        if not place.path.startswith((paths.STATE, paths.OPTIMIZER))
-        and variables.is_trainable(place.obj)
+        variables.placement(node.obj)
+        for node in walk.having(Role.VARIABLE)
+        if not node.path.startswith((paths.STATE, paths.OPTIMIZER))
+        and variables.is_trainable(node.obj)
     }
     text = " ".join(sorted(found - {""}))
     return xxhash.xxh3_64_hexdigest(text.encode()) if text else ""

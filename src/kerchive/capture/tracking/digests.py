@@ -37,25 +37,29 @@ def hashed(text: str | bytes | memoryview) -> str:
 
 
 def of(fw: Framework, value: Any, *, thorough: bool = False, depth: int = 0) -> str:
-    """A small value as Python spells it, and a large one as its kind, its size and a hash.
+    """The digest of a value: its `repr` if it is small, or else its kind, its size and a hash.
 
-    Other objects give their class, and functions their code.
+    Other objects give their class, and functions their code. Unless `thorough`, a large value is
+    only sampled.
     """
     role = fw.objects.role(value)
     if role is Role.ATOM:
         text = _of_scalar(value) if isinstance(value, np.number | np.bool_) else repr(value)
         return text if len(text) <= _LONGEST_SHOWN else hashed(text)
     if role in (Role.ARRAY, Role.TENSOR, Role.VARIABLE):
-        return _of_array(fw, value, thorough)
+        return _of_array(fw, value, thorough=thorough)
     if role is Role.CONTAINER and depth < DEEPEST:
-        return _of_container(fw, value, thorough, depth)
+        return _of_container(fw, value, thorough=thorough, depth=depth)
     if is_table(value):
         rows = value if thorough else value.iloc[:: len(value) // _SAMPLED_ROWS + 1]
-        parts = (_of_array(fw, np.asarray(part), thorough) for part in (rows, rows.index))
+        parts = (_of_array(fw, np.asarray(part), thorough=thorough) for part in (rows, rows.index))
         return f"{type(value).__name__} {value.shape} {hashed(' '.join(parts))}"
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
         rows = value.tocsr()
-        parts = (_of_array(fw, part, thorough) for part in (rows.data, rows.indices, rows.indptr))
+        parts = (
+            _of_array(fw, part, thorough=thorough)
+            for part in (rows.data, rows.indices, rows.indptr)
+        )
         return f"sparse {value.shape} {hashed(' '.join(parts))}"
     if isinstance(value, types.FunctionType):
         return _of_function(fw, value)
@@ -70,12 +74,12 @@ def is_table(value: Any) -> bool:
 
 
 def _of_scalar(value: Any) -> str:
-    """A NumPy float has its shortest digits, in Python's notation."""
+    """A NumPy scalar in Python's notation, with a float's shortest digits."""
     return repr(float(str(value))) if isinstance(value, np.floating) else str(value)
 
 
-def _of_array(fw: Framework, value: Any, thorough: bool) -> str:
-    shape, array = tuple(value.shape), _on_host(fw, value, thorough)
+def _of_array(fw: Framework, value: Any, *, thorough: bool) -> str:
+    shape, array = tuple(value.shape), _on_host(fw, value, thorough=thorough)
     if array is None:
         return UNREADABLE
     if not array.ndim and array.dtype != object:
@@ -85,13 +89,14 @@ def _of_array(fw: Framework, value: Any, thorough: bool) -> str:
         # On a disk, each element costs a page.
         array = array.flat[:: array.size // (MANY_ITEMS if is_mapped else _SAMPLED_ELEMENTS) | 1]
     if array.dtype.hasobject or array.dtype.kind == "T":
-        content = hashed(_of_container(fw, array.reshape(-1).tolist(), thorough, 1))
+        content = hashed(_of_container(fw, array.reshape(-1).tolist(), thorough=thorough, depth=1))
     else:
         content = hashed(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return f"{array.dtype} {shape} {content}"
 
 
-def _on_host(fw: Framework, value: Any, thorough: bool) -> NDArray[Any] | None:
+def _on_host(fw: Framework, value: Any, *, thorough: bool) -> NDArray[Any] | None:
+    """An array, a tensor or a variable as a NumPy array. None if it cannot be read."""
     role = fw.objects.role(value)
     if role is Role.ARRAY:
         return value  # type: ignore[no-any-return]
@@ -103,10 +108,10 @@ def _on_host(fw: Framework, value: Any, thorough: bool) -> NDArray[Any] | None:
         found = fw.variables.from_tensor(value[::step] if step > 1 else value)
     except Exception:
         return None  # Such as a sparse tensor.
-    return found and found[0]
+    return None if found is None else found.array
 
 
-def _of_container(fw: Framework, value: Any, thorough: bool, depth: int) -> str:
+def _of_container(fw: Framework, value: Any, *, thorough: bool, depth: int) -> str:
     # A copy, which one step of the interpreter makes, as another thread may be adding items.
     items = list(value.items() if isinstance(value, dict) else value)
     is_set = isinstance(value, set | frozenset)
@@ -118,13 +123,14 @@ def _of_container(fw: Framework, value: Any, thorough: bool, depth: int) -> str:
     count = len(items)
     if not (thorough or is_set):
         items = items[:: count // MANY_ITEMS + 1]
-    parts = [_of_item(fw, item, thorough and count <= MANY_ITEMS**2, depth + 1) for item in items]
+    thorough = thorough and count <= MANY_ITEMS**2
+    parts = [_of_item(fw, item, thorough=thorough, depth=depth + 1) for item in items]
     text = f"[{', '.join(sorted(parts) if is_set else parts)}]"
     return text if len(text) <= _LONGEST_SHOWN else f"{count:,} items {hashed(text)}"
 
 
-def _of_item(fw: Framework, item: Any, thorough: bool, depth: int) -> str:
-    """An object among very many, or in a set, is known by its numbers and texts."""
+def _of_item(fw: Framework, item: Any, *, thorough: bool, depth: int) -> str:
+    """The digest of a container's item. An object's includes its numbers and texts."""
     text = of(fw, item, thorough=thorough, depth=depth)
     if fw.objects.role(item) is not Role.OTHER or callable(item):
         return text
@@ -133,7 +139,7 @@ def _of_item(fw: Framework, item: Any, thorough: bool, depth: int) -> str:
 
 
 def _of_function(fw: Framework, function: types.FunctionType) -> str:
-    """A framework's function goes by its name alone, so that an upgrade is no change."""
+    """A function's name and its code's hash. Keras's have no hash, so an upgrade is no change."""
     if fw.objects.is_keras(function):
         return function.__name__
     return f"{function.__name__} {CODE}{_of_code(function.__code__)}"
@@ -141,6 +147,7 @@ def _of_function(fw: Framework, function: types.FunctionType) -> str:
 
 @functools.lru_cache(1024)
 def _of_code(outer: types.CodeType) -> str:
+    """A hash of bytecode that leaves out constant texts and the names of variables."""
     parts = []
     for code in code_objects(outer):
         variables = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
@@ -165,11 +172,11 @@ def without_order(fw: Framework, value: Any) -> str | None:
         if value.size > _MOST_SORTED:
             return f"{value.dtype} {value.shape}"
         if value.dtype.kind in "biuf":
-            return _of_array(fw, np.sort(value, axis=None).reshape(value.shape), False)
+            return _of_array(fw, np.sort(value, axis=None).reshape(value.shape), thorough=False)
         value = value.tolist()
     if not isinstance(value, list) or len(value) < 2:
         return None
     if len(value) > _SAMPLED_ROWS:
         return f"{len(value):,} items"
-    texts = sorted(_of_item(fw, item, False, 1) for item in value)
+    texts = sorted(_of_item(fw, item, thorough=False, depth=1) for item in value)
     return f"{len(value):,} items {hashed(' '.join(texts))}"

@@ -1,7 +1,8 @@
-"""Find every place that may hold state under a model, a data source or a callback of a `fit`.
+"""Find every member that may hold state under a model, a data source or a callback of a `fit`.
 
-Unlike `walk`, which finds variables, this finds each attribute and item, at any depth. It says for
-each whether it is ours to write: another library's objects and the script's own variables are not.
+Unlike a `Walk`, which finds variables, this finds each attribute and item, at any depth. It says
+for each whether it is ours to write: another library's objects and the script's own variables are
+not.
 """
 
 import collections
@@ -33,8 +34,8 @@ STEP_METHODS = ("call", "__call__", "train_step", "test_step", "compute_loss", "
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap")
 
 
-class Subject(enum.Enum):
-    """What the root is."""
+class RootKind(enum.Enum):
+    """What the root of an object graph is."""
 
     MODEL = enum.auto()
     DATA = enum.auto()
@@ -42,15 +43,17 @@ class Subject(enum.Enum):
 
 
 # How many of another library's objects a path may go through. An augmenter nests several.
-_LIBRARY_DEPTH = {Subject.MODEL: 2, Subject.DATA: 8, Subject.CALLBACK: 2}
+_LIBRARY_DEPTH = {RootKind.MODEL: 2, RootKind.DATA: 8, RootKind.CALLBACK: 2}
 
 
-class Kind(enum.Enum):
+class MemberKind(enum.Enum):
+    """What a member holds, which decides how it is compared and restored."""
+
     DATA = enum.auto()
     VARIABLE = enum.auto()
     # State behind a getter and a setter, such as a random generator's.
-    CELL = enum.auto()
-    # Anything else. Its own state, if it has any, is in the slots under it.
+    ACCESSOR = enum.auto()
+    # Anything else. Its own state, if it has any, is in the members under it.
     OBJECT = enum.auto()
     # An object whose position changes unseen.
     ITERATOR = enum.auto()
@@ -58,16 +61,17 @@ class Kind(enum.Enum):
     HANDLE = enum.auto()
 
 
-class Access(NamedTuple):
-    """What holds for all that lies under an object."""
+class AccessRules(NamedTuple):
+    """How the members under an object are treated. Its children inherit these."""
 
     is_writable: bool = True
     # Only random generators and variables count, as among the variables of the script.
     ignores_data: bool = False
-    # Whether a walk saves the variables here, which then need no slots.
+    # Whether a walk saves the variables here, which then need no members.
     is_walked: bool = False
     # Under an object that has `get_state`, nothing is state, but it shows what the data is.
     is_setting: bool = False
+    # How many objects of other libraries the path has gone through.
     libraries: int = 0
 
 
@@ -75,23 +79,25 @@ class Access(NamedTuple):
 class Member:
     """One attribute or item."""
 
-    kind: Kind
+    kind: MemberKind
     value: Any
-    access: Access
+    access: AccessRules
     owner: Any
     # Given the key and a value, replaces this one. None where that is impossible.
     assign: Assign | None
-    cell: StateAccessor | None = None
+    accessor: StateAccessor | None = None
     # The same for the members of this one.
     assign_member: Assign | None = None
     # Whether a walk from here saves the variables under it.
     starts_walk: bool = False
 
 
-class _Members(NamedTuple):
+class _MemberGroup(NamedTuple):
+    """Members of one object that share their setter and their rules."""
+
     items: Mapping[Any, Any]
     assign: Assign | None
-    access: Access
+    access: AccessRules
 
 
 class _View(dict[str, Any]):
@@ -103,75 +109,82 @@ class _ScriptView(_View):
 
 
 class ObjectGraph:
-    """The slots under one root. `outside` names, by id, the objects that are someone else's."""
+    """The members under one root. `outside` names, by id, objects that another root owns."""
 
     def __init__(
-        self, fw: Framework, root: Any, subject: Subject, outside: Mapping[int, str]
+        self, fw: Framework, root: Any, root_kind: RootKind, outside: Mapping[int, str]
     ) -> None:
-        self._fw, self._root, self._subject, self._outside = fw, root, subject, outside
+        self._fw, self._root, self._subject, self._outside = fw, root, root_kind, outside
         self._running = _running_code()
 
-    def slots(self) -> dict[Path, Member]:
-        """Breadth first, so that a shared object is entered at its shortest path."""
+    def members(self) -> dict[Path, Member]:
+        """All members by path, breadth first so that a shared object has its shortest path."""
         found: dict[Path, Member] = {}
         entered: set[int] = set()
-        first = Access(is_walked=self._subject is Subject.MODEL)
-        root: tuple[Path, Any, Any, Assign | None, Access] = (), self._root, None, None, first
+        first = AccessRules(is_walked=self._subject is RootKind.MODEL)
+        root: tuple[Path, Any, Any, Assign | None, AccessRules] = (), self._root, None, None, first
         # The script's variables go last, in case an object is ours as well.
         ours, scripts = collections.deque([root]), collections.deque[Any]()
         kept_alive = []
         while ours or scripts:
             path, value, owner, assign, access = (ours or scripts).popleft()
             is_outside = bool(path) and id(value) in self._outside
-            slot = self._slot(path, value, access, owner, assign, is_outside)
-            if slot is None:
+            member = self._member(path, value, access, owner, assign, is_outside=is_outside)
+            if member is None:
                 continue
-            if not access.ignores_data or slot.kind in (Kind.VARIABLE, Kind.CELL):
-                found[path] = slot
-            if slot.kind not in (Kind.OBJECT, Kind.CELL) or is_outside or id(value) in entered:
+            if not access.ignores_data or member.kind in (MemberKind.VARIABLE, MemberKind.ACCESSOR):
+                found[path] = member
+            if (
+                member.kind not in (MemberKind.OBJECT, MemberKind.ACCESSOR)
+                or is_outside
+                or id(value) in entered
+            ):
                 continue
             entered.add(id(value))
             kept_alive.append(value)
-            for items, assign_member, inner in self._members(path, slot):
-                slot.assign_member = slot.assign_member or assign_member
+            for items, assign_member, inner in self._groups_in(path, member):
+                member.assign_member = member.assign_member or assign_member
                 todo = scripts if inner.ignores_data else ours
                 todo.extend(((*path, k), v, value, assign_member, inner) for k, v in items.items())
         return found
 
-    def _slot(
+    def _member(
         self,
         path: Path,
         value: Any,
-        access: Access,
+        access: AccessRules,
         owner: Any,
         assign: Assign | None,
+        *,
         is_outside: bool,
     ) -> Member | None:
+        """Classify one value. None for a symbolic tensor, which has no state."""
         fw, role = self._fw, self._fw.objects.role(value)
-        slot = Member(Kind.OBJECT, value, access, owner, assign)
+        member = Member(MemberKind.OBJECT, value, access, owner, assign)
         if role is Role.ATOM:
-            slot.kind = Kind.DATA
+            member.kind = MemberKind.DATA
         elif role is Role.WIRE:
             return None
         elif is_outside:
             pass
         elif role is Role.VARIABLE:
-            slot.kind = Kind.VARIABLE
+            member.kind = MemberKind.VARIABLE
         elif self._is_data(value, role):
-            slot.kind = Kind.DATA
+            member.kind = MemberKind.DATA
         elif role is Role.OTHER and _is_handle(value):
-            slot.kind = Kind.HANDLE
-        elif (cell := self._cell(value, role, access, is_root=not path)) is not None:
-            slot.kind, slot.cell = Kind.CELL, cell
+            member.kind = MemberKind.HANDLE
+        elif (accessor := self._accessor_of(value, role, access, is_root=not path)) is not None:
+            member.kind, member.accessor = MemberKind.ACCESSOR, accessor
         elif role is Role.OTHER and isinstance(value, Iterator) and not self._is_users(value):
-            slot.kind = Kind.ITERATOR
-        is_own = access == Access() and self._subject is Subject.CALLBACK and not is_outside
+            member.kind = MemberKind.ITERATOR
+        is_own = access == AccessRules() and self._subject is RootKind.CALLBACK and not is_outside
         if is_own and role in STATEFUL and not fw.objects.is_model(value):
-            slot.starts_walk = True
-            slot.access = access._replace(is_walked=True)
-        return slot
+            member.starts_walk = True
+            member.access = access._replace(is_walked=True)
+        return member
 
     def _is_data(self, value: Any, role: Role) -> bool:
+        """Whether a value is compared whole, and not member by member."""
         if role is not Role.CONTAINER:
             return role in (Role.ARRAY, Role.TENSOR) or digests.is_table(value)
         if isinstance(value, _View):
@@ -180,15 +193,16 @@ class ObjectGraph:
             return self._fw.objects.role(next(iter(value))) not in STATEFUL
         return isinstance(value, set | frozenset) or live_codec.is_data(self._fw, value)
 
-    def _cell(
-        self, value: Any, role: Role, access: Access, *, is_root: bool
+    def _accessor_of(
+        self, value: Any, role: Role, access: AccessRules, *, is_root: bool
     ) -> StateAccessor | None:
+        """The accessor that stands for a value's whole state, if it has one that may be used."""
         if role is Role.HOLDER:
-            return next(iter(self._fw.layers.cells(value).values()), None)
+            return next(iter(self._fw.layers.accessors(value).values()), None)
         if not generators.is_generator(value):
             has_methods = hasattr(type(value), "get_state") and hasattr(type(value), "set_state")
             # Another library's object may stand for much more than its part in this `fit`.
-            may_ask = is_root or self._subject is Subject.DATA or self._is_users(value)
+            may_ask = is_root or self._subject is RootKind.DATA or self._is_users(value)
             if role in STATEFUL or access.ignores_data or not (has_methods and may_ask):
                 return None
         return next(iter(accessors.protocol(value).values()), None)
@@ -199,79 +213,86 @@ class ObjectGraph:
         own = [module for module in modules if not origins.is_framework(module)]
         return bool(own) and not any(map(origins.is_library, own))
 
-    def _members(self, path: Path, slot: Member) -> Iterator[_Members]:
-        value, access = slot.value, slot.access
+    def _groups_in(self, path: Path, member: Member) -> Iterator[_MemberGroup]:
+        """The members directly under one member."""
+        value, access = member.value, member.access
         role = self._fw.objects.role(value)
-        if slot.kind is Kind.CELL and role is not Role.HOLDER:
-            if self._subject is Subject.DATA and not generators.is_generator(value):
+        if member.kind is MemberKind.ACCESSOR and role is not Role.HOLDER:
+            if self._subject is RootKind.DATA and not generators.is_generator(value):
                 yield self._constants_of(value, access)
         elif isinstance(value, _ScriptView):
-            yield _Members(value, None, access._replace(ignores_data=True, is_walked=False))
+            yield _MemberGroup(value, None, access._replace(ignores_data=True, is_walked=False))
         elif role is Role.CONTAINER:
             yield self._items_of(value, access)
         elif isinstance(value, types.FunctionType):
             yield from self._of_function(value, access)
         elif isinstance(value, functools.partial):
             parts = {"func": value.func, "args": value.args, "keywords": value.keywords}
-            yield _Members(parts, None, access)
+            yield _MemberGroup(parts, None, access)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             parts = {"__self__": value.__self__, "__func__": getattr(value, "__func__", None)}
-            yield _Members(parts, None, access)
+            yield _MemberGroup(parts, None, access)
         elif not isinstance(value, type | types.ModuleType | enum.Enum):
             yield from self._of_object(path, value, access)
 
-    def _items_of(self, container: Any, access: Access) -> _Members:
+    def _items_of(self, container: Any, access: AccessRules) -> _MemberGroup:
         if not isinstance(container, dict):
             items = dict(enumerate(list(container)))
             if isinstance(container, tuple):
-                return _Members(items, None, access)
-            return _Members(items, functools.partial(_set_or_append, container), access)
+                return _MemberGroup(items, None, access)
+            return _MemberGroup(items, functools.partial(_set_or_append, container), access)
         pairs = list(container.items())
         if isinstance(container, _View):
-            return _Members(container, None, access)
+            return _MemberGroup(container, None, access)
         if all(live_codec.is_data(self._fw, key) for key, _ in pairs):
-            return _Members(dict(pairs), container.__setitem__, access)
+            return _MemberGroup(dict(pairs), container.__setitem__, access)
         keys = {f"#{position}": key for position, (key, _) in enumerate(pairs)}
         named = {name: item for name, (_, item) in zip(keys, pairs, strict=True)}
-        return _Members(named, lambda name, item: container.__setitem__(keys[name], item), access)
+        return _MemberGroup(
+            named, lambda name, item: container.__setitem__(keys[name], item), access
+        )
 
-    def _of_function(self, function: Any, access: Access) -> Iterator[_Members]:
+    def _of_function(self, function: Any, access: AccessRules) -> Iterator[_MemberGroup]:
+        """The closure, attributes, defaults and globals of a function of the user's."""
         if origins.is_library(function.__globals__.get("__name__") or "__main__"):
             if hasattr(function, "__wrapped__") and not self._fw.objects.is_keras(function):
-                yield _Members({"__wrapped__": function.__wrapped__}, None, access)
+                yield _MemberGroup({"__wrapped__": function.__wrapped__}, None, access)
             return
         script, closure = _ScriptView(_globals_of(function)), closure_of(function)
         if function.__code__ in self._running:
             script.update(closure)
         else:
             held = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-            yield _Members(closure, lambda n, v: setattr(held[n], "cell_contents", v), access)
+            yield _MemberGroup(closure, lambda n, v: setattr(held[n], "cell_contents", v), access)
         attributes = {n: v for n, v in vars(function).items() if not n.startswith("__")}
-        yield _Members(attributes, functools.partial(setattr, function), access)
+        yield _MemberGroup(attributes, functools.partial(setattr, function), access)
         defaults = {
             "__defaults__": function.__defaults__,
             "__kwdefaults__": function.__kwdefaults__,
         }
-        yield _Members({n: v for n, v in defaults.items() if v} | {SCRIPT: script}, None, access)
+        yield _MemberGroup(
+            {n: v for n, v in defaults.items() if v} | {SCRIPT: script}, None, access
+        )
 
-    def _constants_of(self, obj: Any, access: Access) -> _Members:
+    def _constants_of(self, obj: Any, access: AccessRules) -> _MemberGroup:
         """Of an object that has `get_state`, the attributes that only its constructor sets."""
         code = self._fw.objects.facts(type(obj)).user
         changing = code.running | code.mentioned_from(["get_state"])
         changing |= code.assigned_from(["set_state"])
         found = self._fw.objects.user_attributes(obj)
         constants = {name: value for name, value in found.items() if name not in changing}
-        return _Members(constants, None, access._replace(is_setting=True))
+        return _MemberGroup(constants, None, access._replace(is_setting=True))
 
-    def _of_object(self, path: Path, obj: Any, access: Access) -> Iterator[_Members]:
+    def _of_object(self, path: Path, obj: Any, access: AccessRules) -> Iterator[_MemberGroup]:
+        """An object's attributes, without those that Keras or a walk looks after."""
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
         assign = functools.partial(settings.assign, fw, obj)
         if _is_shared_number(obj):
-            yield _Members({"value": obj.value}, functools.partial(setattr, obj), access)
+            yield _MemberGroup({"value": obj.value}, functools.partial(setattr, obj), access)
             return
-        if isinstance(obj, queue.Queue) and self._subject is Subject.CALLBACK:
+        if isinstance(obj, queue.Queue) and self._subject is RootKind.CALLBACK:
             # Only watched, as another thread may be waiting on it.
-            yield _Members({"queue": list(obj.queue)}, None, access._replace(is_writable=False))
+            yield _MemberGroup({"queue": list(obj.queue)}, None, access._replace(is_writable=False))
             return
         is_python = facts.is_keras and _package(obj) in sys.stdlib_module_names
         if is_python and type(obj).__name__ not in _NAMESPACES:
@@ -290,12 +311,12 @@ class ObjectGraph:
             found = {name: value for name, value in found.items() if name not in stepped}
         if is_of_keras:
             found = settings.of(fw, obj) | self._parts_of(obj) | found
-        yield _Members(found, assign, access)
+        yield _MemberGroup(found, assign, access)
         if not facts.is_keras:
-            yield _Members({SCRIPT: _script_of(facts.user_classes)}, None, access)
+            yield _MemberGroup({SCRIPT: _script_of(facts.user_classes)}, None, access)
 
     def _parts_of(self, obj: Any) -> dict[str, Any]:
-        """What a model keeps outside its attributes. A name that Keras made up is not stable."""
+        """What a model keeps outside its attributes. Layers with made-up names go by position."""
         fw = self._fw
         if not fw.objects.is_model(obj):
             return {}
@@ -313,16 +334,22 @@ class ObjectGraph:
                     layers[layer.name] = layer
         return parts
 
-    def _of_library_object(self, obj: Any, access: Access, assign: Assign) -> Iterator[_Members]:
-        """A data source's augmenters are restored. What a callback refers to is only watched."""
+    def _of_library_object(
+        self, obj: Any, access: AccessRules, assign: Assign
+    ) -> Iterator[_MemberGroup]:
+        """The attributes of another library's object.
+
+        Under a data source they are restored, as an augmenter's must be. Elsewhere they are only
+        watched.
+        """
         if access.libraries >= _LIBRARY_DEPTH[self._subject]:
             return
-        if self._subject is not Subject.DATA:
+        if self._subject is not RootKind.DATA:
             # Nobody could add get_state to a library's own callback, to say what matters in it.
-            is_in_library = self._subject is Subject.CALLBACK and not self._is_users(self._root)
+            is_in_library = self._subject is RootKind.CALLBACK and not self._is_users(self._root)
             if access.ignores_data or is_in_library:
                 return
-        is_writable = access.is_writable and self._subject is Subject.DATA
+        is_writable = access.is_writable and self._subject is RootKind.DATA
         inner = access._replace(is_writable=is_writable, libraries=access.libraries + 1)
         public, private = {}, {}
         for name, value in self._fw.objects.every_attribute(obj).items():
@@ -330,8 +357,8 @@ class ObjectGraph:
                 public[name] = value
             elif settings.is_followed_in_library(name, value):
                 private[name] = value
-        yield _Members(public, assign, inner)
-        yield _Members(private, None, inner._replace(ignores_data=True))
+        yield _MemberGroup(public, assign, inner)
+        yield _MemberGroup(private, None, inner._replace(ignores_data=True))
 
 
 def _package(value: Any) -> str:
@@ -345,6 +372,7 @@ def _is_shared_number(value: Any) -> bool:
 
 
 def _is_handle(value: Any) -> bool:
+    """Whether a value is a file, a lock, a thread or a connection."""
     if isinstance(value, io.IOBase) or _package(value) in ("threading", "_thread", "concurrent"):
         return True
     is_library = origins.is_library(type(value).__module__)

@@ -11,6 +11,7 @@ NAMES = ("jax", "tensorflow", "torch")
 
 @functools.cache
 def named(name: str) -> Backend:
+    """The back end of this name, whose library is imported now if it has not been."""
     if name not in NAMES:
         raise UsageError(
             f"Keras is using the {name} back end. Set KERAS_BACKEND to one of {', '.join(NAMES)}."

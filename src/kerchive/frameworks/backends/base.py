@@ -90,7 +90,7 @@ class Backend(ABC):
         """How to make one of this library's objects again, if it is a kind that we know."""
         return None
 
-    def cells(self, holder: Any) -> dict[str, StateAccessor]:
+    def accessors(self, holder: Any) -> dict[str, StateAccessor]:
         """The state of one of this library's objects that is not in variables."""
         return {}
 
@@ -133,5 +133,5 @@ class VariableBackend(Backend):
         """Set a native variable. With `adopt`, it may take over the array's memory."""
 
     @abstractmethod
-    def holding(self, variable: Any) -> Callable[[], object]:
+    def resetter(self, variable: Any) -> Callable[[], object]:
         """A function that gives a variable its present value again. It gathers nothing."""

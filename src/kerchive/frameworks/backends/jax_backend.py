@@ -1,4 +1,4 @@
-"""JAX."""
+"""The JAX back end."""
 
 import gc
 from typing import Any
@@ -15,7 +15,7 @@ _Jitted = type(jax.jit(lambda: None))
 
 
 def _assembled(tensor: Any) -> NDArray[Any]:
-    """`np.asarray` would leave the whole copy cached on the array."""
+    """A sharded array in one piece. `np.asarray` would leave that copy cached on the array."""
     whole = np.empty(tensor.shape, tensor.dtype)
     for shard in tensor.addressable_shards:
         if shard.replica_id == 0:
@@ -23,7 +23,9 @@ def _assembled(tensor: Any) -> NDArray[Any]:
     return whole
 
 
-class _Jax(Backend):
+class _JaxBackend(Backend):
+    """JAX, which has tensors and no variables."""
+
     name = "jax"
 
     def __init__(self) -> None:
@@ -96,4 +98,4 @@ class _Jax(Backend):
                     candidate.clear_cache()
 
 
-BACKEND = _Jax()
+BACKEND = _JaxBackend()

@@ -1,4 +1,4 @@
-"""TensorFlow."""
+"""The TensorFlow back end."""
 
 import gc
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def _dimensions(shape: Any) -> list[int | None] | None:
 
 
 def _copies(variable: Any) -> tuple[Any, ...]:
-    """Under a strategy, the variable on each of this process's devices."""
+    """A distributed variable's copy on each of this process's devices. Empty for any other."""
     is_distributed = isinstance(variable, tf.distribute.DistributedValues)
     return tuple(variable._values) if is_distributed else ()
 
@@ -55,7 +55,9 @@ def _refill(table: Any, content: Any) -> None:
     table.insert(*content)
 
 
-class _TensorFlow(VariableBackend):
+class _TensorFlowBackend(VariableBackend):
+    """TensorFlow, with its distribution strategies, tables and traced functions."""
+
     name = "tensorflow"
     watched_containers = (
         data_structures.ListWrapper,
@@ -118,7 +120,7 @@ class _TensorFlow(VariableBackend):
             for index, copy in enumerate(_copies(variable)):
                 copy.assign(self.to_tensor(replicas[index, ...]), read_value=False)
 
-    def holding(self, variable: Any) -> Callable[[], object]:
+    def resetter(self, variable: Any) -> Callable[[], object]:
         pairs = [(copy, copy.read_value()) for copy in _copies(variable) or [variable]]
         return lambda: [copy.assign(value) for copy, value in pairs]
 
@@ -156,8 +158,8 @@ class _TensorFlow(VariableBackend):
         if cls is tf.SparseTensorSpec:
             return "tf.sparse_spec", [_dimensions(value.shape), value.dtype.name]
         if cls is tf.RaggedTensorSpec:
-            head = [_dimensions(value.shape), value.dtype.name]
-            return "tf.ragged_spec", [*head, value.ragged_rank, value.row_splits_dtype.name]
+            shape, splits_dtype = _dimensions(value.shape), value.row_splits_dtype.name
+            return "tf.ragged_spec", [shape, value.dtype.name, value.ragged_rank, splits_dtype]
         if cls is tf.SparseTensor:
             return "tf.sparse", [value.indices, value.values, value.dense_shape]
         if cls is tf.random.Generator:
@@ -171,7 +173,7 @@ class _TensorFlow(VariableBackend):
             return "tf.function", [value.python_function, value.input_signature, *options]
         return None
 
-    def cells(self, holder: Any) -> dict[str, StateAccessor]:
+    def accessors(self, holder: Any) -> dict[str, StateAccessor]:
         if isinstance(holder, _MutableTable):
             return {
                 "@table": StateAccessor(lambda: list(holder.export()), lambda v: _refill(holder, v))
@@ -233,4 +235,4 @@ class _TensorFlow(VariableBackend):
                 candidate._function_cache.clear()
 
 
-BACKEND = _TensorFlow()
+BACKEND = _TensorFlowBackend()

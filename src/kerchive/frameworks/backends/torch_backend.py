@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""The PyTorch back end."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +31,7 @@ def _local(tensor: Any) -> Any:
 
 
 def _spread_like(source: Any, tensor: Any) -> Any:
+    """A whole value, placed and sharded as `tensor` is."""
     if not _is_distributed(tensor):
         return source.to(tensor)
     from torch.distributed.tensor import Replicate, distribute_tensor
@@ -76,7 +77,9 @@ def _dense(tensor: Any) -> Any:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
-def gradient_cell(parameter: Any) -> StateAccessor:
+def gradient_accessor(parameter: Any) -> StateAccessor:
+    """The accessor of a parameter's `.grad`."""
+
     def get() -> NDArray[Any] | None:
         return None if parameter.grad is None else BACKEND.to_numpy(_dense(parameter.grad))
 
@@ -90,7 +93,9 @@ def gradient_cell(parameter: Any) -> StateAccessor:
     return StateAccessor(get, put)
 
 
-class _Torch(VariableBackend):
+class _TorchBackend(VariableBackend):
+    """PyTorch, with its distributed tensors, modules and generators."""
+
     name = "torch"
     watched_containers = (torch.Size,)
 
@@ -122,7 +127,7 @@ class _Torch(VariableBackend):
     def placement(self, tensor: Any) -> str:
         return f"{tensor.device_mesh.shape} {tensor.placements}" if _is_distributed(tensor) else ""
 
-    def holding(self, variable: Any) -> Callable[[], object]:
+    def resetter(self, variable: Any) -> Callable[[], object]:
         value = _local(variable).to("cpu", copy=True)
         return lambda: _local(variable).copy_(value)
 
@@ -153,7 +158,7 @@ class _Torch(VariableBackend):
             return "torch.generator", [str(value.device)]
         return None
 
-    def cells(self, holder: Any) -> dict[str, StateAccessor]:
+    def accessors(self, holder: Any) -> dict[str, StateAccessor]:
         if isinstance(holder, torch.Generator):
             return generators.accessors(holder)
         if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
@@ -179,4 +184,4 @@ class _Torch(VariableBackend):
                 variable.copy_(self.to_tensor(array))
 
 
-BACKEND = _Torch()
+BACKEND = _TorchBackend()

@@ -23,7 +23,7 @@ _MARK = "kerchive_object"
 
 
 class _Unreadable(dict[str, Any]):
-    """Fails a `get_config` that looks inside a nested config, so that attributes are used."""
+    """A nested config that fails a `get_config` that looks inside, so that attributes are used."""
 
     def __missing__(self, key: str) -> NoReturn:
         raise NotImplementedError("get_config reads the config of a nested object")
@@ -57,10 +57,12 @@ class Configs(ABC):
         return {"module": "kerchive", **marked, _MARK: Embedded(value)}
 
     def embedded_in(self, config: dict[str, Any]) -> Embedded | None:
+        """The live object in a dict that `embed` made. None for any other dict."""
         found = config.get(_MARK)
         return found if isinstance(found, Embedded) else None
 
     def _embed_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for Keras's serialiser: embed an object, and do not flatten it."""
         (value,) = (*args, *kwargs.values())
         if self._objects.role(value) in (Role.ARRAY, Role.TENSOR):
             return value
@@ -75,6 +77,7 @@ class Configs(ABC):
         )
 
     def _release_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for Keras's deserialiser: return an embedded object as it is."""
         config = args[0] if args else kwargs.get("config")
         if isinstance(config, dict):
             if embedded := self.embedded_in(config):
@@ -106,15 +109,17 @@ class Configs(ABC):
         """The constructor arguments of a bare base such as Layer, without Keras's guesses."""
 
     def _lambda_config(self, layer: Any) -> dict[str, Any]:
+        """A Lambda's arguments as live objects, where its own config would hold bytecode."""
         arguments = {"function": layer.function, "output_shape": layer._output_shape}
         arguments |= {"mask": layer.mask, "arguments": layer.arguments}
         return self.core_config(layer) | arguments
 
     def _arguments_from_attributes(self, obj: Any, cls: type) -> dict[str, Any]:
-        """Keras's operations have no config when an argument is, say, an array."""
+        """A config read from attributes, for operations that have none as an argument is an array."""
         return {name: getattr(obj, name) for name in named_parameters(cls)}
 
     def create(self, cls: Any, config: dict[str, Any]) -> Any:
+        """A new object from its config."""
         if cls is self._keras.layers.Lambda or not hasattr(cls, "from_config"):
             return cls(**config)
         return cls.from_config(config)
@@ -135,7 +140,7 @@ class Configs(ABC):
 
     @contextlib.contextmanager
     def loading(self, custom_objects: dict[str, Any], *, run_code: bool) -> Iterator[None]:
-        """Build from configs with exactly the consent that was given, whatever is ambient."""
+        """A context for building from configs with the given consent, and no ambient one."""
         with (
             self._deserialise.handled_by(self._release_objects),
             self._objects.private("saving.serialization_lib").SafeModeScope(not run_code),
@@ -153,6 +158,7 @@ class Configs(ABC):
 
 
 def named_parameters(cls: type) -> list[str]:
+    """The names of a constructor's parameters, without `*args` and `**kwargs`."""
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
@@ -163,7 +169,7 @@ def _parameters_anywhere(cls: type) -> frozenset[str]:
     return frozenset(name for ancestor in ancestors for name in named_parameters(ancestor))
 
 
-def without_unset_novelties(cls: type, config: dict[str, Any]) -> dict[str, Any]:
+def without_unknown_unset(cls: type, config: dict[str, Any]) -> dict[str, Any]:
     """A later Keras's config, without the arguments that `cls` lacks and that were not in use."""
     known = _parameters_anywhere(cls)
     unset = {key for key, value in config.items() if value is None or value is False} - known

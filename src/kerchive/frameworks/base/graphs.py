@@ -31,6 +31,7 @@ class Graphs(ABC):
         self._keras = objects.keras
 
     def is_network(self, obj: Any) -> bool:
+        """Whether it is a Functional or a Sequential model."""
         return isinstance(obj, self.functional | self._keras.Sequential)
 
     def base_of(self, model: Any) -> type:
@@ -83,6 +84,7 @@ class Graphs(ABC):
         return False
 
     def _in_order(self, nodes_by_depth: dict[int, list[Any]]) -> list[Any]:
+        """A graph's nodes, each after those that feed it."""
         return [
             node for depth in sorted(nodes_by_depth, reverse=True) for node in nodes_by_depth[depth]
         ]
@@ -90,7 +92,7 @@ class Graphs(ABC):
 
 @contextlib.contextmanager
 def room_for(nodes: int) -> Iterator[None]:
-    """Keras maps a graph by recursion, with a frame for each layer in a chain."""
+    """Raise the recursion limit for a large graph, as Keras takes a frame for each layer."""
     limit = sys.getrecursionlimit()
     if nodes < limit // 2:
         yield

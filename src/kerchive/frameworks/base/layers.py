@@ -55,6 +55,7 @@ class Layers(ABC):
         vars(layer)["_trainable"] = trainable
 
     def has_parts(self, layer: Any) -> bool:
+        """Whether there may be layers under this one."""
         is_users = not self._objects.facts(type(layer)).is_keras
         return is_users or any(True for _ in layer._flatten_layers(include_self=False))
 
@@ -69,6 +70,7 @@ class Layers(ABC):
         return True
 
     def can_be_built_again(self, layer: Any) -> bool:
+        """Whether `settings` would let a load make the layer's variables."""
         return True
 
     def build(self, layer: Any, settings: LayerSettings) -> None:
@@ -89,7 +91,7 @@ class Layers(ABC):
 
     @contextlib.contextmanager
     def _keeping_built_children(self, layer: Any) -> Iterator[None]:
-        """A `build` may build a child that, this time, came already built."""
+        """Within the block, make `build` do nothing on the children that came already built."""
         built = [child for child in layer._flatten_layers(include_self=False) if child.built]
         originals = [vars(child).get("build") for child in built]
         for child in built:
@@ -109,22 +111,23 @@ class Layers(ABC):
         return {name: vars(layer)[name] for name in self.base_settings if name in vars(layer)}
 
     def set_internals(self, layer: Any, internals: dict[str, Any]) -> None:
+        """Put back what `internals` returned."""
         vars(layer).update({k: v for k, v in internals.items() if k in self.base_settings})
 
-    def cells(self, obj: Any) -> dict[str, StateAccessor]:
+    def accessors(self, obj: Any) -> dict[str, StateAccessor]:
         """The state of Keras's part of an object that is not in variables."""
         role = self._objects.role(obj)
         if role is Role.LAYER:
-            return preprocessing.cells(self._objects, obj)
+            return preprocessing.accessors(self._objects, obj)
         if role is Role.HOLDER:
             return {
-                n: c for b in self._objects.imported_backends() for n, c in b.cells(obj).items()
+                n: c for b in self._objects.imported_backends() for n, c in b.accessors(obj).items()
             }
         return {}
 
     def attributes_with_state(self, obj: Any) -> dict[str, Any]:
         """The attributes through which an object's variables are reached."""
-        if self._objects.role(obj) is Role.HOLDER and self.cells(obj):
+        if self._objects.role(obj) is Role.HOLDER and self.accessors(obj):
             return {}
         if preprocessing.is_opaque(self._objects, obj):
             return self._objects.user_attributes(obj)
@@ -134,6 +137,7 @@ class Layers(ABC):
         """Create state that Keras makes on first use, if the stored object had it."""
 
     def derives_constants(self, layer: Any) -> bool:
+        """Whether `finalize_state` must run after the layer's variables change."""
         return preprocessing.derives_constants(self._objects, layer)
 
     @abstractmethod
@@ -153,6 +157,7 @@ class Layers(ABC):
         return []
 
     def set_trainable_at_compile(self, model: Any, flags: list[tuple[Any, bool]]) -> None:
+        """Put back what `trainable_at_compile` returned."""
         state = vars(model).get("_compiled_trainable_state")
         if state is not None:
             for layer in list(state):
@@ -183,7 +188,7 @@ class Layers(ABC):
 
         `depth` is 0 for the model, 1 for its own layers, and 2 for anything deeper.
         """
-        if self.cells(layer) and not preprocessing.is_in_stock_config(layer):
+        if self.accessors(layer) and not preprocessing.is_in_stock_config(layer):
             return "has adapted state that is not in its weights"
         return None
 

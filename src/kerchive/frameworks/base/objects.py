@@ -27,12 +27,8 @@ _BOOKKEEPING = frozenset(
         *("_trainable_variables", "_non_trainable_variables", "_trainable", "_dtype"),
         *("_trainable_weights", "_non_trainable_weights", "_obj_reference_counts_dict"),
         *("_attribute_sentinel", "_use_resource_variables", "_serialized_attributes"),
-        *(
-            "_is_wrapped_by_loss_scale_optimizer",
-            "_torch_params",
-            "_call_result",
-            "_setattr_tracking",
-        ),
+        *("_is_wrapped_by_loss_scale_optimizer", "_torch_params", "_call_result"),
+        "_setattr_tracking",
     }
 )
 _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
@@ -40,6 +36,8 @@ _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
 
 @dataclass(frozen=True, eq=False)
 class ClassFacts:
+    """Which of a class's ancestors are Keras's and which the user's, and what each assigns."""
+
     is_keras: bool
     # The nearest ancestor that is Keras's, and the nearest that is a bare base such as Layer.
     base: type | None
@@ -74,11 +72,12 @@ class Objects(ABC):
         self._facts_by_ancestry = functools.lru_cache(1024)(self._facts)
 
     def private(self, module: str) -> Any:
+        """A module of Keras's private `src` package."""
         name = f"{self.keras.__name__}.src.{module}"
         return sys.modules.get(name) or importlib.import_module(name)
 
     def imported_backends(self) -> Iterator[Backend]:
-        """Ours, and others in use: Keras 3 keeps vocabularies in TensorFlow on any back end."""
+        """Keras's back end and others in use. Keras 3 keeps vocabularies in TensorFlow on any."""
         yield self.backend
         for name in backends.NAMES:
             if name != self.backend.name and sys.modules.get(name):
@@ -91,6 +90,7 @@ class Objects(ABC):
         return found
 
     def is_keras(self, symbol: Any) -> bool:
+        """Whether this Keras defines a class or a function."""
         module = getattr(symbol, "__module__", None) or ""
         return bool(module.partition(".")[0] == self.keras.__name__)
 
@@ -157,6 +157,7 @@ class Objects(ABC):
         return frozenset()
 
     def every_attribute(self, obj: Any) -> dict[str, Any]:
+        """An object's attributes, with those in `__slots__` and those that Keras keeps."""
         found = dict(getattr(obj, "__dict__", ()))
         for cls in self.facts(type(obj)).user_classes:
             slots = vars(cls).get("__slots__", ())
@@ -195,7 +196,7 @@ class Objects(ABC):
         """Replace the content of the lists that `tracked` returns."""
 
     def bookkeeping(self, obj: Any) -> list[Any]:
-        """Helpers of Keras's whose attributes change when `obj` is built."""
+        """Keras's helper objects whose attributes change when `obj` is built."""
         return []
 
     def allocate(self, cls: type) -> Any:
@@ -204,12 +205,14 @@ class Objects(ABC):
         return object.__new__(cls) if base is None else base.__new__(cls)  # type: ignore[call-overload]
 
     def recipe(self, value: Any) -> Recipe | None:
+        """The maker and the arguments that make a framework's object again, if it is a known kind."""
         if isinstance(value, self.keras.layers.InputSpec):
-            shape = value.shape and tuple(value.shape)
+            shape = tuple(value.shape) if value.shape else value.shape
             return "input_spec", [{**vars(value), "shape": shape}]
         return next(filter(None, (b.recipe(value) for b in self.imported_backends())), None)
 
     def maker(self, name: str) -> Callable[..., Any] | None:
+        """The function behind a maker's name from `recipe`. None if it is unknown."""
         if name == "input_spec":
             return lambda fields: self.keras.layers.InputSpec(**fields)
         library = name.partition(".")[0].replace("tf", "tensorflow")

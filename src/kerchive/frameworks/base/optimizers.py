@@ -16,6 +16,8 @@ _REGISTRIES = frozenset({"_variables", "_trainable_variables", "_weights", "_slo
 
 @dataclass(frozen=True)
 class OptimizerContents:
+    """An optimizer's attributes, sorted into its slots and the rest."""
+
     # The keys of the variables that it was built on, or None while it is not built.
     keys: list[Any] | None
     # For each kind of slot, the variable (or None) that belongs to each of those.
@@ -59,6 +61,7 @@ class Optimizers(ABC):
         )
 
     def _per_variable(self, optimizer: Any, value: Any, keys: list[Any]) -> list[Any] | None:
+        """An attribute's variables in the order of `keys`, if it is a list or a dict of slots."""
         candidates: list[Any] = []
         if isinstance(value, list | tuple) and len(value) == len(keys):
             candidates = list(value)
@@ -75,6 +78,7 @@ class Optimizers(ABC):
         return False
 
     def _build_method(self, optimizer: Any) -> str:
+        """The name of the method that makes the optimizer's slots."""
         return "build"
 
     def build(self, optimizer: Any, variables: list[Any]) -> None:

@@ -46,13 +46,16 @@ class Symbols(ABC):
         """The symbol's public name, such as "keras.layers.Dense". None if it has none."""
 
     def operations_with_stand_ins(self) -> frozenset[str]:
+        """The names of TensorFlow's functions that this Keras can compute without TensorFlow."""
         return frozenset()
 
     def registered_name(self, symbol: Any) -> str | None:
+        """The name that `register_keras_serializable` gave the symbol, if it has one."""
         name = self._keras.saving.get_registered_name(symbol)
         return str(name) if ">" in name else None
 
     def registered(self, name: str) -> Any:
+        """The object that is registered with Keras under a name, or None."""
         return self._keras.saving.get_registered_object(name)
 
     def name_of(self, symbol: Any) -> tuple[str, str] | None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,19 @@ Admit = Callable[[tuple[int, ...]], None]
 
 
 @dataclass(frozen=True)
-class Spec:
+class VariableSpec:
+    """A variable's dtype and shape."""
+
     dtype: str
     # None where TensorFlow allows any size, or any rank.
     shape: tuple[int | None, ...] | None
+
+
+class TensorValue(NamedTuple):
+    """The value of a constant tensor, and the kind of `Array` that it is stored as."""
+
+    array: NDArray[Any]
+    kind: Literal["tensor", "host_tensor", "jax_key"]
 
 
 def zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
@@ -30,8 +39,8 @@ def zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     return buffers.untouched_zeros(shape, dtypes.NUMERIC[dtype])
 
 
-class Uninitialised:
-    """Variables that hold zeros, because their initialisers were not run."""
+class PendingInitialisers:
+    """The initialisers that were not run, by the variables that hold zeros in their place."""
 
     def __init__(self, variables: "Variables") -> None:
         self._variables = variables
@@ -56,16 +65,17 @@ class Variables(ABC):
         self._objects = objects
 
     def native(self, variable: Any) -> Any:
+        """The back end's own variable or tensor inside any wrapper of Keras's."""
         return variable
 
     def key(self, variable: Any) -> Any:
         """The same for a variable and for any wrapper around it."""
         return id(variable)
 
-    def spec(self, variable: Any) -> Spec:
+    def spec(self, variable: Any) -> VariableSpec:
         native = self.native(variable)
         shape = None if getattr(native.shape, "rank", 0) is None else tuple(native.shape)
-        return Spec(self._objects.backend_of(native).dtype_of(native), shape)
+        return VariableSpec(self._objects.backend_of(native).dtype_of(native), shape)
 
     def read(self, variable: Any) -> NDArray[Any]:
         native = self.native(variable)
@@ -76,7 +86,7 @@ class Variables(ABC):
         return [self.read(variable) for variable in variables.values()]
 
     def snapshot(self, variable: Any) -> NDArray[Any]:
-        """A value that later writes do not reach. Only PyTorch writes into shared memory."""
+        """A variable's value that later writes do not reach. Only on PyTorch is that a copy."""
         is_shared = self._objects.backend_of(self.native(variable)).name == "torch"
         return np.array(self.read(variable)) if is_shared else self.read(variable)
 
@@ -100,10 +110,10 @@ class Variables(ABC):
         native = self.native(variable)
         self._objects.backend_of(native).assign_replicas(native, replicas)
 
-    def holding(self, variable: Any) -> Callable[[], object]:
+    def resetter(self, variable: Any) -> Callable[[], object]:
         """A function that gives the variable its present value again."""
         native = self.native(variable)
-        return self._objects.backend_of(native).with_variables().holding(native)
+        return self._objects.backend_of(native).with_variables().resetter(native)
 
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         self._objects.backend_of(variable).with_variables().assign(variable, array, adopt=adopt)
@@ -116,13 +126,14 @@ class Variables(ABC):
         return self._objects.backend_of(variable).with_variables().is_trainable(variable)
 
     def set_trainable(self, variable: Any, trainable: bool) -> None:
-        """Native variables got the flag when they were made, and keep it."""
+        """Set a variable's flag. A native variable keeps the one that it was made with."""
 
     def is_seed(self, variable: Any) -> bool:
         """Whether the bits are a seed, whose integer type differs between back ends."""
         return False
 
     def options(self, variable: Any) -> dict[str, Any]:
+        """The plain data, beside shape and dtype, from which `create` makes the variable again."""
         backend = self._objects.backend_of(variable).with_variables()
         return {"library": backend.name, **backend.variable_options(variable)}
 
@@ -133,13 +144,14 @@ class Variables(ABC):
             .new_variable(zeros(shape, dtype), options)
         )
 
-    def from_tensor(self, tensor: Any) -> tuple[NDArray[Any], Any] | None:
-        """A constant's value and its kind of `Array`; None for one left over from tracing."""
+    def from_tensor(self, tensor: Any) -> TensorValue | None:
+        """A constant tensor's value. None for a tensor that is left over from tracing."""
         backend = self._objects.backend_of(tensor)
         if backend.is_symbolic(tensor):
             return None
-        key_data = backend.key_data(tensor)
-        return (backend.to_numpy(tensor), "tensor") if key_data is None else (key_data, "jax_key")
+        if (key_data := backend.key_data(tensor)) is not None:
+            return TensorValue(key_data, "jax_key")
+        return TensorValue(backend.to_numpy(tensor), "tensor")
 
     def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
         if kind == "jax_key":
@@ -148,5 +160,5 @@ class Variables(ABC):
         return backend.to_tensor(array)
 
     @abstractmethod
-    def without_initialisers(self, admit: Admit) -> AbstractContextManager[Uninitialised]:
+    def without_initialisers(self, admit: Admit) -> AbstractContextManager[PendingInitialisers]:
         """A context in which this thread's new variables hold zeros, and run no initialiser."""

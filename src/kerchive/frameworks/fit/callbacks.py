@@ -22,7 +22,10 @@ PROGRESS = frozenset(
 
 
 def prepare(callback: Any) -> None:
-    """Some releases set `best` when they first work out which way a metric improves."""
+    """Have a callback work out which way its metric improves, which may reset `best`.
+
+    Some releases do that on first use, and would overwrite a restored `best` then.
+    """
     if getattr(callback, "monitor_op", ...) is None:
         with contextlib.suppress(AttributeError, ValueError):
             callback._set_monitor_op()

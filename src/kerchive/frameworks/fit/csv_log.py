@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 
 class _WatchedFile:
-    """Stands between the logger and its file. It writes a row if `accept` agrees."""
+    """A proxy for a logger's file, which writes a row only if `accept` agrees."""
 
     def __init__(self, file: Any, accept: Callable[[str], bool]) -> None:
         self._file, self._accept = file, accept
@@ -60,6 +60,7 @@ class CsvLog:
         return tf.io.gfile.GFile(self.filename, mode)  # type: ignore[no-any-return]
 
     def read(self) -> bytes:
+        """The log's content. Empty if the file is absent, or holds only an earlier run's rows."""
         # TensorFlow's files are emptied only when the first row is written.
         has_rows = self._logger.writer is not None or self._logger.keys is not None
         if not (has_rows or self.appends or self._is_rewritten):
@@ -75,7 +76,8 @@ class CsvLog:
             return b""
 
     def state(self) -> LogState:
-        return LogState(self.read(), self._logger.keys and list(self._logger.keys))
+        keys = self._logger.keys
+        return LogState(self.read(), None if keys is None else list(keys))
 
     def watch(self, on_row: Callable[[Row], None]) -> None:
         """Have `on_row` told of each row, just before the logger writes it."""
@@ -83,6 +85,7 @@ class CsvLog:
         self._logger.csv_file = _WatchedFile(self._logger.csv_file, self._accept)
 
     def _accept(self, text: str) -> bool:
+        """Whether to write a row: not if the file has it already. Tells `on_row` of each new one."""
         epoch = text.partition(self._logger.sep)[0].strip()
         if not epoch.isdecimal():
             return True
@@ -116,6 +119,7 @@ class CsvLog:
             self._logger.keys = stored.keys
 
     def _rewrite(self, content: bytes, wanted: bytes) -> None:
+        """Change the file from `content` to `wanted`, and have the logger open it again."""
         logger = self._logger
         logger.csv_file.close()
         # Only what differs is written, so that a kill cannot cost the rows before it.

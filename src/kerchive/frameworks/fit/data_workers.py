@@ -24,8 +24,8 @@ _POOL_MODULES = {
 }
 
 
-class _Pool:
-    """One of Keras's process pools. A pool never answers for the task of a worker that has died."""
+class _WatchedPool:
+    """A proxy for one of Keras's process pools, which would wait for ever for a dead worker."""
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
@@ -35,11 +35,12 @@ class _Pool:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
 
-    def apply_async(self, function: Callable[..., Any], arguments: Any) -> "_Result":
+    def apply_async(self, function: Callable[..., Any], arguments: Any) -> "_PendingBatch":
         pending = None if self._is_abandoned else self._pool.apply_async(function, arguments)
-        return _Result(self, pending, lambda: function(*arguments))
+        return _PendingBatch(self, pending, lambda: function(*arguments))
 
     def is_broken(self) -> bool:
+        """Whether a worker has died. The first time, this abandons the pool and warns."""
         if not self._is_abandoned and any(worker.exitcode for worker in self._workers):
             self.abandon()
             message = "A process that loads batches has died, so the trainer loads the rest itself."
@@ -58,10 +59,10 @@ class _Pool:
             self._pool._worker_handler.join(_POLL_SECONDS)
 
 
-class _Result:
+class _PendingBatch:
     """A batch that a pool is loading, or else that the caller loads."""
 
-    def __init__(self, pool: _Pool, pending: Any, load: Callable[[], Any]) -> None:
+    def __init__(self, pool: _WatchedPool, pending: Any, load: Callable[[], Any]) -> None:
         self._pool, self._pending, self._load = pool, pending, load
 
     def get(self, timeout: float | None = None) -> Any:
@@ -78,7 +79,7 @@ class DataWorkers:
     """Watches the processes of a `fit`'s PyDatasets, Sequences and DataLoaders."""
 
     def __init__(self, fw: Framework, *, has_loader_workers: bool) -> None:
-        self._pools: weakref.WeakSet[_Pool] = weakref.WeakSet()
+        self._pools: weakref.WeakSet[_WatchedPool] = weakref.WeakSet()
         # What PyTorch had to say of a DataLoader's worker that died.
         self.death: RuntimeError | None = None
         self._earlier_handler: Any = None
@@ -90,17 +91,22 @@ class DataWorkers:
             self._hold_deaths_back()
 
     def _watching(self, get_pool_class: Callable[[bool], Any]) -> Callable[[bool], Any]:
+        """A replacement for Keras's `get_pool_class`, whose process pools are watched."""
+
         def new_pool(*arguments: Any, **options: Any) -> Any:
             pool = get_pool_class(True)(*arguments, **options)
-            if isinstance(pool, multiprocessing.pool.ThreadPool | _Pool):
+            if isinstance(pool, multiprocessing.pool.ThreadPool | _WatchedPool):
                 return pool
-            self._pools.add(watched := _Pool(pool))
+            self._pools.add(watched := _WatchedPool(pool))
             return watched
 
         return lambda has_processes: new_pool if has_processes else get_pool_class(False)
 
     def _hold_deaths_back(self) -> None:
-        """PyTorch would raise wherever the trainer is. It also raises when a batch is wanted."""
+        """Keep the error for a DataLoader's dead worker, which PyTorch would raise in mid-step.
+
+        PyTorch raises again when a batch is wanted.
+        """
         with contextlib.suppress(ImportError, AttributeError):
             from torch.utils.data._utils import signal_handling
 
@@ -116,6 +122,7 @@ class DataWorkers:
             self.death = error
 
     def release(self) -> None:
+        """Take back the patches and the signal handler."""
         self._patches.undo()
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and self._earlier_handler and signal.getsignal(signal.SIGCHLD) == self._on_child:

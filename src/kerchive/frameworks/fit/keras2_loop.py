@@ -11,7 +11,7 @@ from kerchive.frameworks import generators
 from kerchive.frameworks.fit.loop import GENERATOR, HookedLoop, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.schema import DataPosition, Position
-from kerchive.frameworks.fit.sequences import Watched
+from kerchive.frameworks.fit.sequences import WatchedSequence
 from kerchive.frameworks.fit.tf_graphs import Pipeline
 from kerchive.frameworks.framework import Framework
 
@@ -25,6 +25,8 @@ def _drop(iterator: Any, count: int) -> None:
 
 
 class Keras2Loop(HookedLoop):
+    """Keras 2's `fit`, which is moved to a position through its `DataHandler`."""
+
     feed_name = "data_handler"
     feed_attributes = (
         *("enumerate_epochs", "steps", "_adapter", "_dataset", "_initial_epoch"),
@@ -39,7 +41,7 @@ class Keras2Loop(HookedLoop):
         self._options = {name: found[name] for name in _HANDLER_OPTIONS if name in found}
         self._kind = type(adapter).__name__
         self._pipeline: Pipeline | None = pipeline_of(found["x"])
-        self._watched: Watched | None = None
+        self._watched: WatchedSequence | None = None
         self._first_epoch = self.initial_epoch
         self._length_at_first = self._feed._inferred_steps
         # The batches taken in each epoch, and Python's generator as the last one began.
@@ -54,7 +56,7 @@ class Keras2Loop(HookedLoop):
     def install(self, states: Mapping[str, OwnState]) -> None:
         super().install(states)
         if self._kind == "KerasSequenceAdapter":
-            self._watched = Watched(self.data["x"], states["x"])
+            self._watched = WatchedSequence(self.data["x"], states["x"])
             self._private.write(self._feed._adapter, "_keras_sequence", self._watched)
         self._private.patch(self._feed, "enumerate_epochs", self._epochs)
 
@@ -66,7 +68,7 @@ class Keras2Loop(HookedLoop):
         super()._epoch_began(epoch)
 
     def _note_generator_at_first_step(self) -> None:
-        """That is when Keras shuffles a Sequence's batches."""
+        """Note Python's generator at the epoch's first step, when Keras shuffles a Sequence."""
         hooks = vars(self._list)
 
         def begin(*args: Any) -> None:
@@ -112,6 +114,7 @@ class Keras2Loop(HookedLoop):
         self._start = position
 
     def _epochs(self) -> Iterator[tuple[int, Any]]:
+        """Stand in for the feed's `enumerate_epochs`, and begin where `go_to` said."""
         feed, start = self._feed, self._start
         if isinstance(start, int):
             feed._initial_epoch = start
@@ -125,6 +128,7 @@ class Keras2Loop(HookedLoop):
         yield from epochs
 
     def _resumed(self, epochs: Iterator[tuple[int, Any]], position: Position) -> tuple[int, Any]:
+        """The first epoch's number and its iterator, which stands at `position`."""
         feed, stored = self._feed, position.data
         self._first_epoch, self._taken = stored.first_epoch, stored.taken.tolist()
         self._begun = stored.begun
@@ -145,10 +149,12 @@ class Keras2Loop(HookedLoop):
         return position.epoch, iterator
 
     def _into_other(self, iterator: Any, position: Position) -> None:
+        """Skip the batches that are done, in arrays or a generator."""
         adapter = self._feed._adapter
         if adapter.get_size() is None:
             self.reasons.append(GENERATOR)
-            _drop(iterator, 0 if self._feed._steps_per_epoch else position.batch)
+            if not self._feed._steps_per_epoch:
+                _drop(iterator, position.batch)
             return
         _drop(iterator, sum(self._taken) % adapter.get_size())
         if getattr(adapter, "_shuffle", True):
@@ -158,6 +164,7 @@ class Keras2Loop(HookedLoop):
             )
 
     def _into_dataset(self, epochs: Iterator[Any], pipeline: Pipeline, position: Position) -> Any:
+        """An iterator at `position` in a tf.data pipeline, after replaying the earlier epochs."""
         self.reasons += pipeline.hazards(position.data.seeds)
         earlier = self._taken[:-1] if position.batch else self._taken
         self._feed._initial_epoch -= len(earlier)
@@ -167,7 +174,10 @@ class Keras2Loop(HookedLoop):
         _drop(iterator := next(epochs)[1], position.batch)
         return iterator
 
-    def _into_sequence(self, epochs: Iterator[Any], watched: Watched, position: Position) -> Any:
+    def _into_sequence(
+        self, epochs: Iterator[Any], watched: WatchedSequence, position: Position
+    ) -> Any:
+        """An iterator over the batches of a Sequence that the epoch has still to train on."""
         assert position.data.sequence is not None
         self.reasons += watched.rewind(position.data.sequence)
         is_shuffled = self._feed._adapter._shuffle_sequence
@@ -177,7 +187,8 @@ class Keras2Loop(HookedLoop):
                 "tf_keras's workers shuffle and end epochs on a thread of their own; pass workers=1"
             )
         if not position.batch:
-            self.reasons += watched.read_ahead_hazards([0] if has_workers else [])
+            if has_workers:
+                self.reasons += watched.read_ahead_hazards([0])
             self._listener.positioned()
             # Keras calls this after the callbacks, and so after the checkpoint was taken.
             watched.on_epoch_end()
@@ -193,7 +204,9 @@ class Keras2Loop(HookedLoop):
         self.reasons += watched.read_ahead_hazards(rest)
         return iter(self._handler_of(watched, rest)._dataset)
 
-    def _handler_of(self, watched: Watched, indices: list[int]) -> Any:
+    def _handler_of(self, watched: WatchedSequence, indices: list[int]) -> Any:
+        """A `DataHandler` that gives these batches of the Sequence, in this order."""
+
         class Rest(self._fw.objects.keras.utils.Sequence):  # type: ignore[misc,name-defined]
             def __len__(self) -> int:
                 return len(indices)
@@ -205,6 +218,7 @@ class Keras2Loop(HookedLoop):
         return type(self._feed)(Rest(), model=self.model, **options)
 
     def _enter_epoch(self, position: Position) -> None:
+        """Have the epoch that has just begun go on from the stored batch, after one idle step."""
         feed = self._feed
         if self._watched is not None and position.data.sequence is not None:
             self._watched.own.put(position.data.sequence.own)
@@ -225,6 +239,8 @@ class Keras2Loop(HookedLoop):
 
     def _replay_validation(self, feed: Any, count: int) -> None:
         pipeline = Pipeline(self.data["val_x"])
-        for _ in range(count if pipeline.reshuffles else 0):
+        if not pipeline.reshuffles:
+            return
+        for _ in range(count):
             for _, iterator in feed.enumerate_epochs():
                 _drop(iterator, pipeline.batches_to_replay(feed._inferred_steps or 2**62))

@@ -14,6 +14,8 @@ from kerchive.frameworks.fit.schema import DataPosition, Position
 
 
 class Keras3Loop(HookedLoop):
+    """Keras 3's `fit`, which is moved to a position through its `EpochIterator`."""
+
     feed_name = "epoch_iterator"
     feed_attributes = (
         *("data_adapter", "steps_per_epoch", "steps_per_execution", "num_batches"),
@@ -43,7 +45,8 @@ class Keras3Loop(HookedLoop):
         self._forget_start()
 
     def _next_pass(self) -> Any:
-        return _AsItIs(self._prepared.pop()) if self._prepared else self._source.open()
+        """Stand in for the feed's `_get_iterator`: the prepared iterator, or else a new pass."""
+        return _IteratorHolder(self._prepared.pop()) if self._prepared else self._source.open()
 
     def _epoch_began(self, epoch: int, logs: Any = None) -> None:
         self._forget_start()
@@ -80,7 +83,7 @@ class Keras3Loop(HookedLoop):
         return position
 
     def _forget_start(self) -> None:
-        """Or the model's next `fit` would start there too."""
+        """Clear the model's first epoch, or its next `fit` would start there too."""
         vars(self.model)["_initial_epoch"] = None
 
     def _start_at(self, epoch: int) -> None:
@@ -103,10 +106,12 @@ class Keras3Loop(HookedLoop):
         self._start_at(position.epoch)
 
     def _continue_pass(self, iterator: Any, batches_seen: int) -> None:
+        """Have the feed go on with a pass that spans epochs, as with `steps_per_epoch`."""
         self._private.write(self._feed, "_current_iterator", iterator)
         self._private.write(self._feed, "_steps_seen", batches_seen)
 
     def _enter_epoch(self, position: Position) -> None:
+        """Have the epoch that has just begun go on from the stored batch, after one idle step."""
         feed, stored, stride = self._feed, position.data.source, self._stride
         assert stored is not None
         iterator = self._source.rewind(stored, is_over=False, in_epoch=True)
@@ -137,10 +142,12 @@ class Keras3Loop(HookedLoop):
 
     def _replay_validation(self, feed: Any, count: int) -> None:
         pipeline = pipeline_of(self.data["val_x"])
+        if not pipeline.reshuffles:
+            return
         reads_all = pipeline.batches_to_replay(2) > 1
         items = self._stride // batches_per_item(self._fw, feed)
         ambient = randomness.of_data()
-        for _ in range(count if pipeline.reshuffles else 0):
+        for _ in range(count):
             for step, _, iterator in feed._enumerate_iterator():
                 is_read = reads_all or step == 0
                 if is_read and not list(itertools.islice(iterator, items)):
@@ -151,8 +158,8 @@ class Keras3Loop(HookedLoop):
         randomness.put_for_data(ambient)
 
 
-class _AsItIs:
-    """Hands an iterator on without asking it for one."""
+class _IteratorHolder:
+    """An iterable that returns a given iterator without calling `iter`, which may restart it."""
 
     def __init__(self, iterator: Any) -> None:
         self._iterator = iterator

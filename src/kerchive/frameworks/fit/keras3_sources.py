@@ -15,8 +15,8 @@ from kerchive.frameworks.fit import randomness
 from kerchive.frameworks.fit.loop import GENERATOR, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.private_names import PrivateNames, unheeded
-from kerchive.frameworks.fit.schema import Moment, Passes, SequenceState
-from kerchive.frameworks.fit.sequences import Watched
+from kerchive.frameworks.fit.schema import Passes, SequenceState, ShuffleState
+from kerchive.frameworks.fit.sequences import WatchedSequence
 from kerchive.frameworks.framework import Framework
 
 
@@ -25,7 +25,7 @@ def _drop(iterator: Iterator[Any], count: int) -> None:
 
 
 def batches_per_item(fw: Framework, feed: Any) -> int:
-    """From Keras 3.16 on, an item on JAX holds all the batches of one execution."""
+    """The batches in one item of the adapter's: a whole execution's on JAX from Keras 3.16."""
     parameters = inspect.signature(feed.data_adapter.get_jax_iterator).parameters
     return feed.steps_per_execution if fw.backend == "jax" and "super_batch" in parameters else 1
 
@@ -37,7 +37,10 @@ def has_accelerator() -> bool:
 
 
 class DataSource:
-    """Reads the batches that it skips, which serves for any adapter."""
+    """Follows an adapter's passes over its data, and returns to a position in the last one.
+
+    This base reads the batches that it skips, which serves for any adapter.
+    """
 
     def __init__(self, fw: Framework, feed: Any, own: OwnState | None, reasons: list[str]) -> None:
         self._fw = fw
@@ -50,38 +53,39 @@ class DataSource:
         self._private = PrivateNames(reasons)
         # The batches taken in each pass, and the moments at which the last one was made and begun.
         self.passes: list[int] = []
-        self._opened: Moment | None = None
-        self._begun: Moment | None = None
+        self._opened: ShuffleState | None = None
+        self._begun: ShuffleState | None = None
         self._prepare()
 
     def _prepare(self) -> None:
         """Get ready to follow the adapter. An AttributeError means that it is not as expected."""
 
     def open(self) -> Any:
+        """Start a pass, note what decides its order, and return the adapter's iterable."""
         self._private.undo()
         self.passes.append(0)
-        self._opened, self._begun = self._moment(), None
+        self._opened, self._begun = self._shuffle_state(), None
         return self._open()
 
     def epoch_began(self) -> None:
-        """A pass that the last epoch made is begun only now."""
+        """Note the shuffle state again if a pass that the last epoch opened is begun only now."""
         if self.passes and not self.passes[-1]:
-            self._begun = self._moment()
+            self._begun = self._shuffle_state()
 
-    def _moment(self) -> Moment:
-        return Moment(getattr(self._adapter, "_epoch", None), randomness.of_data())
+    def _shuffle_state(self) -> ShuffleState:
+        return ShuffleState(getattr(self._adapter, "_epoch", None), randomness.of_data())
 
-    def _return_to(self, moment: Moment | None) -> None:
-        if moment is not None:
-            randomness.put_for_data(moment.random)
-            self._set_epoch(moment.epoch)
+    def _return_to(self, state: ShuffleState | None) -> None:
+        if state is not None:
+            randomness.put_for_data(state.random)
+            self._set_epoch(state.epoch)
 
     def _set_epoch(self, epoch: int | None) -> None:
         if epoch is not None:
             self._private.write(self._adapter, "_epoch", epoch)
 
-    def _check_seeding(self, is_shuffled: bool) -> None:
-        """From Keras 3.16 on, an adapter seeds its shuffle by its own count of epochs."""
+    def _check_seeding(self, *, is_shuffled: bool) -> None:
+        """Note if the adapter lacks the count of epochs that seeds its shuffle from Keras 3.16."""
         release = tuple(map(int, self._fw.version.split(".")[:2]))
         if is_shuffled and release >= (3, 16) and not hasattr(self._adapter, "_epoch"):
             self.reasons.append(unheeded(f"{type(self._adapter).__name__}._epoch"))
@@ -94,7 +98,7 @@ class DataSource:
         """Return the last pass's iterator, where it stood. `is_over`: it will not be read again."""
         self.passes = stored.passes.tolist()
         self._opened, self._begun = stored.opened, stored.begun
-        self._replay(stored, is_over)
+        self._replay(stored, is_over=is_over)
         iterator = None
         if not is_over:
             self._return_to(self._opened)
@@ -103,12 +107,13 @@ class DataSource:
         return iterator
 
     def settle(self, stored: Passes) -> None:
-        """Called last, once Keras has begun the epoch again."""
+        """Finish a `rewind`, once Keras has begun the epoch again."""
 
-    def _replay(self, stored: Passes, is_over: bool) -> None:
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
         """Do what earlier passes did to the source."""
 
     def _resumed(self, taken: int) -> Any:
+        """A new iterator over the last pass, with `taken` batches skipped."""
         iterator = iter(self._open())
         self._return_to(self._begun)
         if getattr(iterator, "_num_workers", None) == 0 and iterator._dataset_kind == 0:
@@ -121,11 +126,14 @@ class DataSource:
         _drop(iterator, -(-batches // batches_per_item(self._fw, self._feed)))
 
     def _reads_ahead(self) -> bool:
+        """Whether Keras loads batches before the step that needs them."""
         return has_accelerator() if self._fw.backend == "jax" else self._fw.backend == "tensorflow"
 
 
-class _Generator(DataSource):
-    def _replay(self, stored: Passes, is_over: bool) -> None:
+class _GeneratorSource(DataSource):
+    """A Python generator, whose position cannot be saved."""
+
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
         self.reasons.append(GENERATOR)
 
     def _resumed(self, taken: int) -> Any:
@@ -133,15 +141,19 @@ class _Generator(DataSource):
         return iter(self._open()) if self._feed.steps_per_epoch else super()._resumed(taken)
 
 
-class _Unknown(DataSource):
-    def _replay(self, stored: Passes, is_over: bool) -> None:
+class _UnknownSource(DataSource):
+    """An adapter that kerchive does not know, or that is not as expected."""
+
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
         kind = type(self._adapter).__name__.removesuffix("Adapter")
         self.reasons.append(f"a {kind} may not repeat its order; use a PyDataset")
 
 
-class _Arrays(DataSource):
-    def _replay(self, stored: Passes, is_over: bool) -> None:
-        self._check_seeding(bool(self._adapter._shuffle))
+class _ArraySource(DataSource):
+    """Arrays. On JAX, batches are skipped by their indices alone."""
+
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
+        self._check_seeding(is_shuffled=bool(self._adapter._shuffle))
         is_seeded = hasattr(self._adapter, "_epoch") or self._fw.backend != "tensorflow"
         if self._adapter._shuffle and not is_seeded:
             self.reasons.append(
@@ -165,7 +177,9 @@ class _Arrays(DataSource):
         return iter(self._open())
 
 
-class _TfData(DataSource):
+class _TfDataSource(DataSource):
+    """A tf.data pipeline, whose shuffles are moved on by replaying earlier passes."""
+
     def _prepare(self) -> None:
         self._pipeline = pipeline_of(self._adapter._dataset)
 
@@ -176,7 +190,7 @@ class _TfData(DataSource):
     def state(self) -> Passes:
         return replace(super().state(), seeds=self._pipeline.seeds)
 
-    def _replay(self, stored: Passes, is_over: bool) -> None:
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
         self.reasons += self._pipeline.hazards(stored.seeds)
         if self._pipeline.reshuffles:
             for taken in self.passes if is_over else self.passes[:-1]:
@@ -184,7 +198,7 @@ class _TfData(DataSource):
         self._pipeline.mark_used()
 
 
-class _Indices:
+class _IndexDataset:
     """A dataset whose batches are their own indices."""
 
     def __init__(self, num_batches: int | None) -> None:
@@ -194,8 +208,8 @@ class _Indices:
         return index
 
 
-class _Without:
-    """For Keras's loading workers, which pass over a batch that is None."""
+class _SkippingDataset:
+    """A dataset whose skipped batches are None, which Keras's loading workers pass over."""
 
     def __init__(self, dataset: Any, skipped: set[int]) -> None:
         self.dataset = dataset
@@ -206,10 +220,14 @@ class _Without:
         return None if index in self.skipped else self.dataset[index]
 
 
-class _PyDataset(DataSource):
+class _PyDatasetSource(DataSource):
+    """A PyDataset, whose epoch hooks are replayed and whose skipped batches are not loaded."""
+
     def _prepare(self) -> None:
         assert self._own is not None
-        self._watched = self._adapter.py_dataset = Watched(self._adapter.py_dataset, self._own)
+        self._watched = self._adapter.py_dataset = WatchedSequence(
+            self._adapter.py_dataset, self._own
+        )
         self._workers = self._adapter.enqueuer
         self._is_finite = self._adapter.num_batches is not None
         self._has_leftovers = self._workers is not None and self._is_finite
@@ -229,10 +247,10 @@ class _PyDataset(DataSource):
     def settle(self, stored: Passes) -> None:
         self._watched.is_muted = False
 
-    def _replay(self, stored: Passes, is_over: bool) -> None:
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
         assert stored.own is not None
         self.reasons += self._watched.rewind(SequenceState(stored.calls, stored.own))
-        self._check_seeding(self._adapter.shuffle and self._is_finite)
+        self._check_seeding(is_shuffled=self._adapter.shuffle and self._is_finite)
         if self._workers is not None and (is_over or not self.passes[-1]):
             self.reasons += self._watched.read_ahead_hazards([0])
         if self._has_leftovers and self._adapter.shuffle and not hasattr(self._adapter, "_epoch"):
@@ -247,8 +265,9 @@ class _PyDataset(DataSource):
             )
 
     def _order(self) -> Iterator[int]:
+        """The indices of the pass's batches, in the order that Keras's adapter gives them."""
         twin = copy.copy(self._adapter)
-        twin.py_dataset, twin.enqueuer = _Indices(self._watched.num_batches), None
+        twin.py_dataset, twin.enqueuer = _IndexDataset(self._watched.num_batches), None
         twin._standardize_batch = lambda index: index
         order: Iterator[int] = twin._get_iterator()
         return order
@@ -256,8 +275,11 @@ class _PyDataset(DataSource):
     def _resumed(self, taken: int) -> Any:
         self._return_to(self._begun)
         adapter, order = self._adapter, self._order()
-        skipped = set(itertools.islice(order, taken if self._is_finite else 0))
-        _drop(order, 0 if self._is_finite else taken)
+        skipped: set[int] = set()
+        if self._is_finite:
+            skipped.update(itertools.islice(order, taken))
+        else:
+            _drop(order, taken)
         order, ahead = itertools.tee(order)
         if self._workers is not None or self._reads_ahead():
             self.reasons += self._watched.read_ahead_hazards(ahead)
@@ -275,7 +297,7 @@ class _PyDataset(DataSource):
             _drop(workers.indices, taken - len(early))
         else:
             left, whole = adapter.num_batches - len(skipped), adapter._finite_enqueuer_generator
-            without = _Without(self._watched.dataset, skipped)
+            without = _SkippingDataset(self._watched.dataset, skipped)
             self._private.patch(self._workers, "py_dataset", without)
             self._private.patch(
                 adapter, "_finite_enqueuer_generator", lambda: itertools.islice(whole(), left)
@@ -283,7 +305,7 @@ class _PyDataset(DataSource):
         return iter(self._open())
 
 
-class _Begun:
+class _ResumedLoader:
     """A DataLoader whose next pass is one that is under way."""
 
     def __init__(self, loader: Any, iterator: Any) -> None:
@@ -298,19 +320,21 @@ class _Begun:
         return iter(functools.partial(next, self._iterator), self)
 
 
-class _DataLoader(DataSource):
+class _DataLoaderSource(DataSource):
+    """A PyTorch DataLoader, whose order comes from its sampler's and the global generators."""
+
     _own: OwnState
 
     def _prepare(self) -> None:
         self._loader = self._adapter._dataloader
 
-    def _moment(self) -> Moment:
-        return replace(super()._moment(), own=self._own.get())
+    def _shuffle_state(self) -> ShuffleState:
+        return replace(super()._shuffle_state(), own=self._own.get())
 
-    def _return_to(self, moment: Moment | None) -> None:
-        super()._return_to(moment)
-        if moment is not None:
-            self._own.put(moment.own)
+    def _return_to(self, state: ShuffleState | None) -> None:
+        super()._return_to(state)
+        if state is not None:
+            self._own.put(state.own)
 
     def state(self) -> Passes:
         return replace(super().state(), own=self._own.get())
@@ -318,8 +342,9 @@ class _DataLoader(DataSource):
     def settle(self, stored: Passes) -> None:
         self.reasons += self._own.put(stored.own)
 
-    def _replay(self, stored: Passes, is_over: bool) -> None:
-        if self._loader.persistent_workers and len(self.passes) > (not is_over):
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
+        finished_passes = len(self.passes) if is_over else len(self.passes) - 1
+        if self._loader.persistent_workers and finished_passes > 0:
             # Only the first pass starts the workers, and draws their seed.
             iter(self._loader)
             if self._own.changes_on(self._load_one):
@@ -330,7 +355,10 @@ class _DataLoader(DataSource):
 
     def _load_one(self) -> None:
         dataset = self._loader.dataset
-        next(iter(dataset), None) if hasattr(dataset, "__iter__") else dataset[0]
+        if hasattr(dataset, "__iter__"):
+            next(iter(dataset), None)
+        else:
+            dataset[0]
 
     def _resumed(self, taken: int) -> Any:
         # Only on PyTorch does Keras start the loader before the first batch is wanted.
@@ -350,21 +378,24 @@ class _DataLoader(DataSource):
                 "Keras loads the DataLoader's batches ahead, and its dataset draws random numbers; "
                 "give it num_workers=1"
             )
-        self._private.patch(self._adapter, "_dataloader", _Begun(self._loader, iterator))
+        self._private.patch(self._adapter, "_dataloader", _ResumedLoader(self._loader, iterator))
         return iter(self._open())
 
 
 _SOURCES: dict[str, type[DataSource]] = {
-    "ArrayDataAdapter": _Arrays,
-    "GeneratorDataAdapter": _Generator,
-    "PyDatasetAdapter": _PyDataset,
-    "TFDatasetAdapter": _TfData,
-    "TorchDataLoaderAdapter": _DataLoader,
+    "ArrayDataAdapter": _ArraySource,
+    "GeneratorDataAdapter": _GeneratorSource,
+    "PyDatasetAdapter": _PyDatasetSource,
+    "TFDatasetAdapter": _TfDataSource,
+    "TorchDataLoaderAdapter": _DataLoaderSource,
 }
 
 
 def source_for(fw: Framework, feed: Any, own: OwnState | None, reasons: list[str]) -> DataSource:
+    """The `DataSource` for the feed's adapter."""
     try:
-        return _SOURCES.get(type(feed.data_adapter).__name__, _Unknown)(fw, feed, own, reasons)
+        return _SOURCES.get(type(feed.data_adapter).__name__, _UnknownSource)(
+            fw, feed, own, reasons
+        )
     except AttributeError:
-        return _Unknown(fw, feed, own, reasons)
+        return _UnknownSource(fw, feed, own, reasons)

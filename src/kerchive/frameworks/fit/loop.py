@@ -15,7 +15,7 @@ from kerchive.frameworks.fit import data_workers, own_state
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.private_names import PrivateNames, unheeded
 from kerchive.frameworks.fit.schema import DataPosition, Position, SequenceState
-from kerchive.frameworks.fit.sequences import Watched
+from kerchive.frameworks.fit.sequences import WatchedSequence
 from kerchive.frameworks.framework import Framework
 
 # The local variables of `fit` that hold its data, and the other arguments that decide its result.
@@ -55,7 +55,7 @@ class Listener(Protocol):
     def failed(self) -> None: ...
 
 
-class _Token:
+class _FrameToken:
     """A mark among `fit`'s locals. Its being freed is the only sign that some exceptions give."""
 
 
@@ -170,8 +170,8 @@ class HookedLoop(Loop):
         self.model = found["self"]
         self._feed = found[self.feed_name]
         self._list = found["callbacks"]
-        self._frame = id(frame), threading.get_ident()
-        self._token = weakref.ref(found.setdefault("_kerchive_token", _Token()))
+        self._frame_id, self._thread_id = id(frame), threading.get_ident()
+        self._token = weakref.ref(found.setdefault("_kerchive_token", _FrameToken()))
         self.epochs = found["epochs"]
         self.initial_epoch = found["initial_epoch"]
         self.validates = found.get("validation_data") is not None
@@ -191,8 +191,8 @@ class HookedLoop(Loop):
 
     def _stack(self) -> list[FrameType] | None:
         """The frames that `fit` has called. None if it is not running."""
-        inner, frame = [], sys._current_frames().get(self._frame[1])
-        while frame is not None and id(frame) != self._frame[0]:
+        inner, frame = [], sys._current_frames().get(self._thread_id)
+        while frame is not None and id(frame) != self._frame_id:
             inner.append(frame)
             frame = frame.f_back
         is_running = frame is not None and frame.f_code.co_name == "fit"
@@ -261,7 +261,7 @@ class HookedLoop(Loop):
         self.when_gone(workers.release)
 
     def _watch_loading(self, feed: Any, *, in_validation: bool) -> None:
-        """Hear of a failure to load a batch, by wrapping the context in which Keras asks for one."""
+        """Hear of a failure to load a batch, by wrapping the context in which Keras loads it."""
         if "catch_stop_iteration" in vars(feed) or not hasattr(feed, "catch_stop_iteration"):
             return
         original = feed.catch_stop_iteration
@@ -295,11 +295,13 @@ class HookedLoop(Loop):
             )
 
     def _epoch_began(self, epoch: int, logs: Any = None) -> None:
+        """Finish a resume in mid-epoch, now that the callbacks have seen the epoch begin."""
         action, self._after_epoch_begin = self._after_epoch_begin, None
         if action is not None:
             action()
 
     def _step_computed(self, last_batch: int, logs: Any = None) -> None:
+        """Check that the first step after a resume has the expected batch number."""
         if self._expected_batch:
             if not 0 <= last_batch - self._expected_batch < self._steps_per_execution():
                 self.reasons.append(unheeded("the position in an epoch"))
@@ -314,6 +316,7 @@ class HookedLoop(Loop):
         self._listener.step_ended(last_batch + 1, logs)
 
     def _validation_began(self, logs: Any = None) -> None:
+        """Count a validation. Before a resumed run's first one, replay the earlier ones."""
         if (feed := getattr(self.model, self.validation_feed_name, None)) is not None:
             self._watch_loading(feed, in_validation=True)
         count, self._evaluations_to_replay = self._evaluations_to_replay, 0
@@ -344,7 +347,8 @@ class HookedLoop(Loop):
         hooks["on_train_batch_end"] = lambda *args: hooks.update(own)
 
     def settle(self) -> None:
-        getattr(self._list, "_flush_futures", int)()
+        if hasattr(self._list, "_flush_futures"):
+            self._list._flush_futures()
 
     def build(self) -> None:
         if self._fw.backend == "tensorflow":
@@ -376,7 +380,7 @@ class HookedLoop(Loop):
             stored = DataPosition()
         if (source := stored.sequence or stored.source) and source.own is not None:
             if source.calls:
-                watched = Watched(self.data["x"], self._states["x"])
+                watched = WatchedSequence(self.data["x"], self._states["x"])
                 watched.rewind(SequenceState(source.calls, source.own))
             else:
                 self._states["x"].put(source.own)
@@ -426,7 +430,7 @@ class HookedLoop(Loop):
 
     @abstractmethod
     def _new_validation_feed(self) -> Any:
-        """A feed over the validation data, like the one that Keras makes when it first validates."""
+        """A feed over the validation data, like the one that Keras makes to validate."""
 
     @abstractmethod
     def _start_at(self, epoch: int) -> None:

@@ -8,8 +8,8 @@ from kerchive.frameworks.fit import randomness, released_sources
 from kerchive.frameworks.fit.schema import ObjectState, Path, SourceState
 
 
-class Tracks(Protocol):
-    """Finds that state. `capture.tracking.Tracker` is the one there is."""
+class StateTracker(Protocol):
+    """What `OwnState` needs of `capture.tracking.tracker.Tracker`, which is a layer above."""
 
     root: Any
 
@@ -33,19 +33,19 @@ def has_own_state(source: Any) -> bool:
 
 
 class OwnState:
-    """The state of one such source."""
+    """The state that one PyDataset, Sequence or DataLoader keeps for itself."""
 
-    def __init__(self, tracker: Tracks) -> None:
+    def __init__(self, tracker: StateTracker) -> None:
         self._tracker = tracker
         self.name = type(tracker.root).__name__
-        # The places that the script now gives other values, which a checkpoint must not replace.
+        # The members that the script now gives other values, which a checkpoint must not replace.
         self.edited: set[Path] = set()
 
     def get(self) -> ObjectState:
         return self._tracker.state()
 
     def put(self, stored: SourceState | None) -> list[str]:
-        """Returns why the source is not what it was."""
+        """Restore the source, and return why it is not what it was, if it is not."""
         if stored is None:
             return []
         if isinstance(stored, list):
@@ -59,7 +59,7 @@ class OwnState:
         ]
 
     def changes_on(self, action: Callable[[], object]) -> bool:
-        """Try `action`, and take back what it did to this state and to the global generators."""
+        """Whether `action` changes this state or the global generators. It takes the change back."""
         before = randomness.of_data()
         is_changed = self._tracker.changes_on(action) or before != randomness.of_data()
         randomness.put_for_data(before)

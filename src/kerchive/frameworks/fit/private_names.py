@@ -1,4 +1,4 @@
-"""Write Keras's private attributes, and notice when this Keras would pay no heed."""
+"""Write Keras's private attributes, and notice when this Keras would ignore the write."""
 
 import functools
 from collections.abc import Callable
@@ -11,17 +11,19 @@ _ABSENT = object()
 
 @functools.cache
 def _names_used_by(classes: tuple[type, ...]) -> frozenset[str]:
+    """The names of all attributes and globals in the methods of these classes."""
     members = (member for base in classes for member in vars(base).values())
     functions = (function for member in members for function in functions_in(member))
     return frozenset(n for f in functions for c in code_objects(f.__code__) for n in c.co_names)
 
 
 def unheeded(name: str) -> str:
+    """The reason to report when this Keras ignores a private name."""
     return f"this Keras does not use {name} as kerchive expects; upgrade kerchive"
 
 
 class PrivateNames:
-    """Adds to `reasons` for each write that can have no effect."""
+    """Writes private attributes, and adds to `reasons` for each write that can have no effect."""
 
     def __init__(self, reasons: list[str]) -> None:
         self._reasons = reasons

@@ -1,4 +1,4 @@
-"""The process-wide random generators."""
+"""List the process-wide random generators, and save and restore them for a checkpoint."""
 
 import random
 import sys
@@ -39,7 +39,7 @@ def put_for_data(states: dict[str, Any]) -> None:
 
 
 def _tensorflows_generator() -> Any:
-    """None until it is first used; asking for it would make one."""
+    """TensorFlow's global generator, or None until it is used. The public getter makes one."""
     module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
     return getattr(module, "global_generator", None)
 
@@ -57,19 +57,21 @@ def _seed_makers(fw: Framework) -> dict[str, random.Random]:
 
 
 def of_all(fw: Framework) -> dict[str, Any]:
+    """The states of all global generators that exist, by their names in a checkpoint."""
     states: dict[str, Any] = _pack(_data_generators() | _seed_makers(fw))
     if (generator := _tensorflows_generator()) is not None:
         states["tensorflow"] = fw.variables.snapshot(generator.state)
-    states["keras"] = {n: cell.get() for n, cell in fw.layers.generators_in_use().items()}
+    states["keras"] = {n: accessor.get() for n, accessor in fw.layers.generators_in_use().items()}
     return states
 
 
 def put_all(fw: Framework, states: dict[str, Any]) -> None:
+    """Restore the states that `of_all` returned."""
     if "tensorflow" in states and (tf := sys.modules.get("tensorflow")) is not None:
         tf.random.get_global_generator().reset(states["tensorflow"])
-    for name, cell in fw.layers.global_generators(None).items():
+    for name, accessor in fw.layers.global_generators(None).items():
         if name in states["keras"]:
-            cell.set(states["keras"][name])
+            accessor.set(states["keras"][name])
     _unpack(_seed_makers(fw), states)
     # Last, as making a generator above draws its seed from these.
     put_for_data(states)

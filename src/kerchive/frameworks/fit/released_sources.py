@@ -12,7 +12,7 @@ _SAMPLED = 64
 
 
 def put(source: Any, stored: list[dict[str, Any]]) -> list[str]:
-    """Returns the attributes that could not be brought back, as `Class.name`."""
+    """Restore a source, and return the attributes that it could not, as `Class.name`."""
     parts = [source]
     if not hasattr(source, "on_epoch_end"):
         inner = getattr(source.batch_sampler, "sampler", None)
@@ -52,6 +52,7 @@ def _put_attributes(part: Any, state: dict[str, Any]) -> list[str]:
 
 
 def _sample(value: Any, depth: int = 2) -> bytes:
+    """The bytes of a value that the first release made its digest from."""
     if isinstance(value, str | bytes | int | float | np.generic):
         return repr(value).encode()
     if type(value).__module__.startswith("pandas") and hasattr(value, "index"):

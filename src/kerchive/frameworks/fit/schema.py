@@ -9,7 +9,7 @@ from kerchive.display import printable
 from kerchive.errors import FormatError
 
 Record = TypeVar("Record", bound=Struct)
-# The names and keys that lead from an object to a place under it.
+# The names and keys that lead from an object to a member under it.
 Path = tuple[Any, ...]
 
 
@@ -17,17 +17,17 @@ class ObjectState(Struct):
     """What has changed under a model, a data source or a callback since training began."""
 
     values: dict[Path, Any] = {}
-    # Places that were not there at first.
+    # Members that were not there at first.
     added: list[Path] = []
     # Containers and arrays that are still the first ones, which others may share.
     in_place: list[Path] = []
     # Lists of indices, whose values are stored as arrays.
     lists: list[Path] = []
-    # Places whose values are what a getter gave, as for a random generator.
+    # Members whose values are what a getter gave, as for a random generator.
     cells: list[Path] = []
-    # Places that now hold the object that another place had at first.
+    # Members that now hold the object that another member had at first.
     moved: dict[Path, Path] = {}
-    # Places whose content cannot be stored. Each must come back to this digest by other means.
+    # Members whose content cannot be stored. Each must come back to this digest by other means.
     digests: dict[Path, str] = {}
     # False if only the object's own attributes were looked at.
     is_complete: bool = True
@@ -37,7 +37,7 @@ class ObjectState(Struct):
 SourceState = ObjectState | list[dict[str, Any]]
 
 
-class Moment(Struct):
+class ShuffleState(Struct):
     """What decided the order of a pass over the data, as that pass was made or begun."""
 
     # The number of passes that Keras's adapter has counted, if it seeds its shuffles by that.
@@ -47,7 +47,7 @@ class Moment(Struct):
 
 
 class SequenceState(Struct):
-    """A PyDataset or a Sequence."""
+    """The state of a PyDataset or a Sequence."""
 
     # The calls of its epoch hooks, in MessagePack.
     calls: bytes
@@ -60,8 +60,8 @@ class Passes(Struct):
     # An array of the batches taken in each.
     passes: Any
     epoch: int | None
-    opened: Moment | None
-    begun: Moment | None
+    opened: ShuffleState | None
+    begun: ShuffleState | None
     seeds: list[int] = []
     calls: bytes = b""
     own: SourceState | None = None
@@ -117,6 +117,7 @@ def as_data(value: Any) -> Any:
 
 
 def from_data(data: Any, kind: type[Record]) -> Record:
+    """A record from what `as_data` returned. A FormatError if it has another form."""
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:

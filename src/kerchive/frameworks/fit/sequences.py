@@ -12,8 +12,8 @@ from kerchive.frameworks.fit.schema import SequenceState
 _HOOKS = {"b": "on_epoch_begin", "e": "on_epoch_end"}
 
 
-class Watched:
-    """Stands between Keras and the dataset."""
+class WatchedSequence:
+    """A proxy for a PyDataset or a Sequence, which logs the calls of its epoch hooks."""
 
     def __init__(self, dataset: Any, own: OwnState) -> None:
         self.dataset = dataset
@@ -41,12 +41,14 @@ class Watched:
         return any(map(self._defines, _HOOKS))
 
     def _defines(self, hook: str) -> bool:
+        """Whether the user's class defines the hook."""
         owner = next((c for c in type(self.dataset).__mro__ if _HOOKS[hook] in vars(c)), None)
         return owner is not None and not (
             owner.__name__ in ("PyDataset", "Sequence") and "keras" in owner.__module__
         )
 
     def _call(self, hook: str) -> None:
+        """Run a hook, and log it unless the dataset saves its own state."""
         if self.is_muted:
             return
         has_own_methods = hasattr(self.dataset, "get_state") and hasattr(self.dataset, "set_state")
@@ -61,7 +63,7 @@ class Watched:
         return SequenceState(msgspec.msgpack.encode(self._calls), self.own.get())
 
     def rewind(self, stored: SequenceState) -> list[str]:
-        """Returns what could not be brought back."""
+        """Run the logged hooks again and restore the state. Returns why it is not what it was."""
         self._calls = msgspec.msgpack.decode(stored.calls, type=list[tuple[str, dict[str, bytes]]])
         for hook, generators in self._calls:
             randomness.put_for_data(generators)
@@ -69,7 +71,10 @@ class Watched:
         return self.own.put(stored.own)
 
     def read_ahead_hazards(self, indices: Iterable[int]) -> list[str]:
-        """Batches that were loaded early have used up random numbers that no step has seen."""
+        """A reason why a resume is inexact, if loading the first of `indices` changes any state.
+
+        Batches that were loaded early have used up random numbers that no step has seen.
+        """
         index = next(iter(indices), None)
         if index is None or not self.own.changes_on(lambda: self.dataset[index]):
             return []

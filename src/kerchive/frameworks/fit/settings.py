@@ -40,6 +40,7 @@ def of(fw: Framework, obj: Any) -> dict[str, Any]:
 
 
 def _is_setting(fw: Framework, owner: Role, name: str, value: Any, running: frozenset[str]) -> bool:
+    """Whether an attribute of a Keras object is a setting or a part, and not working state."""
     role = fw.objects.role(value)
     if role is Role.ARRAY and not value.ndim:
         role = Role.ATOM  # As Keras 2 keeps a regularizer's factor.
@@ -79,6 +80,7 @@ def _helper_classes(keras: Any) -> tuple[type, ...]:
 
 
 def _of_optimizer(optimizer: Any, core_names: frozenset[str]) -> dict[str, Any]:
+    """An optimizer's hyperparameters, by their public names."""
     fields = vars(optimizer)
     found = {name: getattr(optimizer, name, None) for name in _CLIPPING}
     for name in core_names & fields.keys():

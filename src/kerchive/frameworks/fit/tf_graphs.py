@@ -33,6 +33,7 @@ def _operations(graph: Any) -> set[str]:
 
 
 def _draws(operations: set[str]) -> bool:
+    """Whether any of the operations draws from a stateful random generator."""
     return any(op.startswith(_RANDOM_OPS) and "Dataset" not in op for op in operations)
 
 
@@ -80,6 +81,7 @@ class Pipeline:
                 self._moving.append((shuffle, is_restarted))
 
     def mark_used(self) -> None:
+        """Note that this process has moved the pipeline's shuffles on."""
         _used.update(shuffle for shuffle, _ in self._moving)
 
     def _has_any(self, shuffles: list[Shuffle]) -> bool:
@@ -98,7 +100,7 @@ class Pipeline:
         """How much of an earlier pass must be read again, for later passes to shuffle the same."""
         if self.restarts_shuffle:
             # One more finds the end, which is when a cache is complete.
-            return taken and taken + 1
+            return taken + 1 if taken else 0
         return min(taken, 1) if self._moving else 0
 
     @property
@@ -111,6 +113,7 @@ class Pipeline:
         return any("GeneratorDataset" in found.operations for found in self._contents)
 
     def hazards(self, stored_seeds: list[int]) -> list[str]:
+        """The reasons why the pipeline may not repeat the order that it had with `stored_seeds`."""
         contents = self._contents + self._serialised_interleaves()
         operations = {op for found in contents for op in found.operations}
         is_unseeded = any(found.is_unseeded for found in contents) or any(
@@ -143,7 +146,7 @@ class Pipeline:
         return [f"the {self._name} {hazard}" for hazard, is_there in found.items() if is_there]
 
     def _serialised_interleaves(self) -> list[tf_pipelines.StageContents]:
-        """Only its graph says whether a parallel `interleave` keeps its order."""
+        """What the graphs of parallel `interleave` stages hold, as only they say if order is kept."""
         found = tf_pipelines.StageContents()
         for stage in self._stages:
             if _is_parallel_interleave(stage) and not hasattr(stage, "_deterministic"):

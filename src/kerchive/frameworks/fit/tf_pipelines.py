@@ -83,7 +83,7 @@ class StageContents:
             text = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
             definition = tf.compat.v1.GraphDef.FromString(text.numpy())
             (result,) = (node.name for node in definition.node if node.op == "_Retval")
-            return _Graphs(self, definition.library).digest(definition.node, [result], None)
+            return _GraphReader(self, definition.library).digest(definition.node, [result], None)
         except Exception:
             # Not every stage can be serialised, nor can more than 2 GB.
             self.is_unreadable = True
@@ -97,7 +97,7 @@ class StageContents:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self.add(f"{name}.{key}", item)
         elif type(value).__name__ == "StructuredFunctionWrapper":
-            graphs = _Graphs(self, value.function.graph.as_graph_def().library)
+            graphs = _GraphReader(self, value.function.graph.as_graph_def().library)
             self.settings[name] = graphs.function_digest(value.function.function_def)
             self.add(f"{name}.captured", value.function.captured_inputs)
         elif isinstance(value, tf.RaggedTensor | tf.SparseTensor):
@@ -152,6 +152,7 @@ _own_shuffles: "weakref.WeakKeyDictionary[Any, Shuffle]" = weakref.WeakKeyDictio
 
 
 def contents_of(stage: Any) -> StageContents:
+    """What a stage holds, worked out once for each stage."""
     if stage not in _contents:
         found, kind = StageContents(), kind_of(type(stage).__name__)
         try:
@@ -172,18 +173,20 @@ def _attributes(stage: Any, kind: str) -> dict[str, Any]:
     if kind in ("Tensor", "TensorSlice", "List"):
         specs = [s for s in tf.nest.flatten(stage.element_spec) for _ in s._flat_tensor_specs]
         pairs = zip(found["tensors"], itertools.cycle(specs))
-        found["tensors"] = [_decoded(*pair, kind == "TensorSlice") for pair in pairs]
+        is_sliced = kind == "TensorSlice"
+        found["tensors"] = [_decoded(tensor, spec, is_sliced=is_sliced) for tensor, spec in pairs]
     return found
 
 
-def _decoded(tensor: Any, spec: Any, is_sliced: bool) -> Any:
-    """Ragged and sparse elements are kept in variant tensors, as datasets are."""
+def _decoded(tensor: Any, spec: Any, *, is_sliced: bool) -> Any:
+    """A ragged or sparse element out of its variant tensor. Any other tensor as it is."""
     if tensor.dtype != tf.variant or isinstance(spec, tf.data.DatasetSpec):
         return tensor
     return (spec._batch(None) if is_sliced else spec)._from_compatible_tensor_list([tensor])
 
 
 def own_seeds(stage: Any) -> list[int]:
+    """The two seeds of a stage that has them, or else none."""
     return [int(stage._seed), int(stage._seed2)] if hasattr(stage, "_seed2") else []
 
 
@@ -199,7 +202,7 @@ def own_shuffle(stage: Any) -> Shuffle | None:
     return _own_shuffles.setdefault(stage, Shuffle(own_seeds(stage), weakref.ref(stage)))
 
 
-class _Graphs:
+class _GraphReader:
     """Reads graphs that share a library of functions into a `StageContents`."""
 
     def __init__(self, found: StageContents, library: Any) -> None:

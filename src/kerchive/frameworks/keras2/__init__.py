@@ -13,6 +13,7 @@ from kerchive.frameworks.keras2.variables import Keras2Variables
 
 
 def create(keras: Any) -> Framework:
+    """The adapters for an imported Keras 2."""
     objects = Keras2Objects(keras)
     return Framework(
         name="keras2",

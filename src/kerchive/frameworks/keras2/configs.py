@@ -1,4 +1,4 @@
-"""Keras 2's configs."""
+"""The `Configs` adapter for Keras 2."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from kerchive.frameworks.kinds import Role
 
 
 class Keras2Configs(Configs):
+    """Gets and uses the configs of Keras 2's objects."""
+
     _objects: Keras2Objects
     serialisers = ("saving.serialization_lib", "saving.legacy.serialization")
 
@@ -58,7 +60,7 @@ class Keras2Configs(Configs):
 
 
 def _drop_compile_configs(config: Any) -> None:
-    """Nested models would be compiled on load, which needs the user's losses and metrics."""
+    """Remove nested models' compile settings, whose loading needs the user's losses."""
     pending = [config]
     while pending:
         current = pending.pop()

@@ -1,4 +1,4 @@
-"""Keras 2's functional graphs."""
+"""The `Graphs` adapter for Keras 2."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from kerchive.frameworks.kinds import LiveCall, LiveGraph, Role
 
 
 class Keras2Graphs(Graphs):
+    """Reads and makes Keras 2's functional graphs."""
+
     _objects: Keras2Objects
 
     def __init__(self, objects: Keras2Objects) -> None:

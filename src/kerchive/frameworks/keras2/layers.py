@@ -1,4 +1,4 @@
-"""Building and compiling Keras 2's layers and models."""
+"""The `Layers` adapter for Keras 2."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from kerchive.introspection.assignments import closure_of
 
 
 class Keras2Layers(Layers):
+    """Configures, builds and compiles Keras 2's layers and models."""
+
     _objects: Keras2Objects
     base_settings = (
         *("_autocast", "_supports_masking", "_input_spec", "_manual_input_spec", "_stateful"),
@@ -67,8 +69,10 @@ class Keras2Layers(Layers):
         with tf.name_scope(scope):
             if self._objects.facts(type(layer)).defines("build_from_config"):
                 layer.build_from_config(settings.build)
-            elif "input_shape" in (settings.build or {"input_shape": None}):
-                layer.build(settings.build and tensor_shapes(settings.build["input_shape"]))
+            elif not settings.build:
+                layer.build(settings.build)
+            elif "input_shape" in settings.build:
+                layer.build(tensor_shapes(settings.build["input_shape"]))
             else:
                 layer.build_from_config(settings.build)
 
@@ -85,7 +89,7 @@ class Keras2Layers(Layers):
         found = super().internals(layer, bare=bare)
         if bare and self._objects.facts(type(layer)).user_classes:
             # Stock Keras saves the model from this; a blank one would stand for the defaults.
-            automatic = vars(layer).get("_auto_get_config") and layer._auto_config
+            automatic = layer._auto_config if vars(layer).get("_auto_get_config") else None
             found["arguments"] = automatic.config if automatic else None
         regularised, losses = [], []
         for tagged in layer._callable_losses:

@@ -1,4 +1,4 @@
-"""What Keras 2's objects are, and how it tracks their parts."""
+"""The `Objects` adapter for Keras 2."""
 
 from typing import Any
 
@@ -16,6 +16,8 @@ _LISTS = {
 
 
 class Keras2Objects(Objects):
+    """Tells the roles of Keras 2's objects, and keeps its lists of their parts right."""
+
     def __init__(self, keras: Any) -> None:
         super().__init__(keras, backends.named("tensorflow"))
         self.functional = self.private("engine.functional").Functional

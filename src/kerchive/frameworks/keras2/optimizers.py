@@ -1,4 +1,4 @@
-"""Keras 2's optimizers."""
+"""The `Optimizers` adapter for Keras 2."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from kerchive.frameworks.keras2.objects import Keras2Objects
 
 
 class Keras2Optimizers(Optimizers):
+    """Finds the slots of Keras 2's optimizers."""
+
     _objects: Keras2Objects
 
     def is_legacy(self, optimizer: Any) -> bool:

@@ -6,6 +6,8 @@ import tensorflow as tf
 
 
 def plain_shapes(shapes: Any) -> Any:
+    """A nest of shapes or specs, with tuples in their place."""
+
     def plain(shape: Any) -> Any:
         if isinstance(shape, tf.TypeSpec):
             shape = shape.shape
@@ -17,6 +19,7 @@ def plain_shapes(shapes: Any) -> Any:
 
 
 def tensor_shapes(shapes: Any) -> Any:
+    """A nest from `plain_shapes`, with TensorShapes again."""
     if isinstance(shapes, dict):
         return {key: tensor_shapes(shape) for key, shape in shapes.items()}
     if isinstance(shapes, list | tuple):
@@ -27,6 +30,7 @@ def tensor_shapes(shapes: Any) -> Any:
 
 
 def shape_from(spec: Any) -> tuple[int | None, ...] | None:
+    """The input shape that an InputSpec implies, if it fixes any axis."""
     rank = getattr(spec, "ndim", None) or getattr(spec, "min_ndim", None)
     if not rank or not spec.axes:
         return None

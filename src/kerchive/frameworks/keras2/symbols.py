@@ -1,4 +1,4 @@
-"""The names of Keras 2's that a file may use."""
+"""The `Symbols` adapter for Keras 2."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,8 @@ from kerchive.frameworks.keras2.objects import Keras2Objects
 
 
 class Keras2Symbols(Symbols):
+    """Names Keras 2's classes and functions, and says which a file may use."""
+
     def __init__(self, objects: Keras2Objects) -> None:
         super().__init__(objects)
         keras = objects.keras

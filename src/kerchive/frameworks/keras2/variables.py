@@ -1,4 +1,4 @@
-"""Keras 2's variables."""
+"""The `Variables` adapter for Keras 2."""
 
 import contextlib
 import functools
@@ -7,12 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerchive.frameworks.base.variables import Admit, Uninitialised, Variables, zeros
+from kerchive.frameworks.base.variables import Admit, PendingInitialisers, Variables, zeros
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.snapshot import dtypes
 
 
 class Keras2Variables(Variables):
+    """Reads, writes and makes Keras 2's variables."""
+
     def __init__(self, objects: Keras2Objects) -> None:
         super().__init__(objects)
         self._autocast = objects.private("mixed_precision.autocast_variable")
@@ -38,8 +40,8 @@ class Keras2Variables(Variables):
         )
 
     @contextlib.contextmanager
-    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
-        waiting = Uninitialised(self)
+    def without_initialisers(self, admit: Admit) -> Iterator[PendingInitialisers]:
+        pending = PendingInitialisers(self)
         to_tensor = self._objects.backend.to_tensor
         placeholder = functools.cache(lambda shape, dtype: to_tensor(zeros(shape, dtype)))
 
@@ -53,8 +55,8 @@ class Keras2Variables(Variables):
             with tf.init_scope():
                 value = placeholder(tuple(shape), tf.as_dtype(dtype).name)
             variable = create(**arguments | {"initial_value": value})
-            waiting.add(variable, lambda: variable.assign(initialiser()))  # type: ignore[misc]
+            pending.add(variable, lambda: variable.assign(initialiser()))  # type: ignore[misc]
             return variable
 
         with tf.variable_creator_scope(skip):
-            yield waiting
+            yield pending

@@ -13,6 +13,7 @@ from kerchive.frameworks.keras3.variables import Keras3Variables
 
 
 def create(keras: Any) -> Framework:
+    """The adapters for an imported Keras 3."""
     objects = Keras3Objects(keras)
     return Framework(
         name="keras3",

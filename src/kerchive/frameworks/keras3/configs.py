@@ -1,4 +1,4 @@
-"""Keras 3's configs."""
+"""The `Configs` adapter for Keras 3."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.kinds import Role
 
 
-class _Fresh(dict[str, Any]):
+class _UnsharedConfig(dict[str, Any]):
     """A config that nothing else holds. Keras would spend half of `get_config` on copying it."""
 
     def __deepcopy__(self, _: Any) -> dict[str, Any]:
@@ -17,6 +17,8 @@ class _Fresh(dict[str, Any]):
 
 
 class Keras3Configs(Configs):
+    """Gets and uses the configs of Keras 3's objects."""
+
     _objects: Keras3Objects
     serialisers = ("saving.serialization_lib",)
 
@@ -67,7 +69,7 @@ class Keras3Configs(Configs):
         config = library.serialize_with_public_class(type(obj), original(obj.get_config()))
         if self._objects.role(obj) is Role.LAYER and (build := obj.get_build_config()) is not None:
             config["build_config"] = original(build)
-        return _Fresh(config)
+        return _UnsharedConfig(config)
 
     def stock(self, model: Any) -> str:
         with self._serialise.handled_by(self._serialise_for_stock):

@@ -1,4 +1,4 @@
-"""Keras 3's functional graphs."""
+"""The `Graphs` adapter for Keras 3."""
 
 import warnings
 from typing import Any
@@ -9,6 +9,8 @@ from kerchive.frameworks.kinds import LiveCall, LiveGraph
 
 
 class Keras3Graphs(Graphs):
+    """Reads and makes Keras 3's functional graphs."""
+
     def __init__(self, objects: Keras3Objects) -> None:
         super().__init__(objects)
         self.functional = objects.functional

@@ -1,4 +1,4 @@
-"""Building and compiling Keras 3's layers and models."""
+"""The `Layers` adapter for Keras 3."""
 
 import collections
 from typing import Any
@@ -12,6 +12,8 @@ _GLOBAL_SEED = "global_seed_generator"
 
 
 class Keras3Layers(Layers):
+    """Configures, builds and compiles Keras 3's layers and models."""
+
     _objects: Keras3Objects
     base_settings = (
         *("autocast", "supports_jit", "_supports_masking", "_input_spec", "_manual_input_spec"),
@@ -20,6 +22,7 @@ class Keras3Layers(Layers):
     )
 
     def _policy(self, layer: Any) -> Any:
+        """The layer's own dtype policy, also where it was given a map of policies."""
         policy = layer._dtype_policy
         if isinstance(policy, self._keras.dtype_policies.DTypePolicyMap):
             return policy[layer.path] if layer.path else policy.default_policy
@@ -28,6 +31,8 @@ class Keras3Layers(Layers):
     def settings(self, layer: Any) -> LayerSettings:
         has_lora = getattr(layer, "lora_enabled", False) and hasattr(layer, "enable_lora")
         quantization = getattr(layer, "quantization_config", None)
+        if quantization:
+            quantization = self._keras.saving.serialize_keras_object(quantization)
         return LayerSettings(
             name=layer.name,
             trainable=layer.trainable,
@@ -35,7 +40,7 @@ class Keras3Layers(Layers):
             build=layer.get_build_config(),
             scope=layer._parent_path,
             policy=self._policy(layer).name,
-            quantization=quantization and self._keras.saving.serialize_keras_object(quantization),
+            quantization=quantization,
             lora=(layer.lora_rank, float(layer.lora_alpha)) if has_lora else None,
         )
 
@@ -64,11 +69,13 @@ class Keras3Layers(Layers):
                 layer.dtype_policy = policy
             else:
                 layer.quantize(policy.quantization_mode, config=config)
-        if settings.lora is not None and not layer.lora_enabled:
-            layer.enable_lora(settings.lora[0], lora_alpha=settings.lora[1])
-        if settings.lora is not None and layer.lora_alpha != settings.lora[1]:
-            # Keras 3.12 forgets it when it builds the layer.
-            vars(layer)["lora_alpha"] = settings.lora[1]
+        if settings.lora is not None:
+            rank, alpha = settings.lora
+            if not layer.lora_enabled:
+                layer.enable_lora(rank, lora_alpha=alpha)
+            if layer.lora_alpha != alpha:
+                # Keras 3.12 forgets it when it builds the layer.
+                vars(layer)["lora_alpha"] = alpha
 
     def _run_build(self, layer: Any, settings: LayerSettings) -> None:
         config = settings.build
@@ -94,7 +101,7 @@ class Keras3Layers(Layers):
         if bare and self._objects.facts(type(layer)).user_classes:
             # Stock Keras saves the model from this; a blank one would stand for the defaults.
             automatic = vars(layer).get("_auto_config")
-            found["arguments"] = automatic and automatic.config
+            found["arguments"] = automatic.config if automatic else automatic
         return found
 
     def set_internals(self, layer: Any, internals: dict[str, Any]) -> None:
@@ -123,10 +130,10 @@ class Keras3Layers(Layers):
         made = [metric for part in containers if part is not None for metric in part.metrics]
         return [model._loss_tracker, *made]
 
-    def cells(self, obj: Any) -> dict[str, StateAccessor]:
+    def accessors(self, obj: Any) -> dict[str, StateAccessor]:
         if isinstance(obj, self._keras.layers.TorchModuleWrapper):
-            return self._objects.backend.cells(obj.module)
-        return super().cells(obj)
+            return self._objects.backend.accessors(obj.module)
+        return super().accessors(obj)
 
     def attributes_with_state(self, obj: Any) -> dict[str, Any]:
         if isinstance(obj, self._keras.layers.TorchModuleWrapper):
@@ -165,7 +172,7 @@ class Keras3Layers(Layers):
     def kept_gradients(self, model: Any) -> list[tuple[Any, StateAccessor]]:
         if self._objects.backend.name != "torch" or not model.compiled:
             return []
-        from kerchive.frameworks.backends.torch_backend import gradient_cell
+        from kerchive.frameworks.backends.torch_backend import gradient_accessor
 
         variables = model.trainable_variables
         # A train_step of the user's may accumulate in `.grad`. Keras's own zeroes it, but misses
@@ -173,7 +180,7 @@ class Keras3Layers(Layers):
         if not self._objects.facts(type(model)).defines("train_step"):
             counts = collections.Counter(variable.path for variable in variables)
             variables = [variable for variable in variables if counts[variable.path] > 1]
-        return [(variable, gradient_cell(variable._value)) for variable in variables]
+        return [(variable, gradient_accessor(variable._value)) for variable in variables]
 
     def _runs_user_code(self, layer: Any) -> bool:
         wrappers = self._keras.layers.Lambda | self._keras.layers.TorchModuleWrapper
@@ -192,11 +199,13 @@ class Keras3Layers(Layers):
 
 
 def _has_incomparable_weights(model: Any) -> bool:
+    """Whether the model's own weights are ones that the classic loader fails to compare."""
     own = model._trainable_variables + model._non_trainable_variables
     return len(own) > 1 and any(len(weight.shape) for weight in own)
 
 
 def _has_unseeded_dropout(layer: Any) -> bool:
+    """Whether a layer drops out without a seed, which on PyTorch uses the global generator."""
     rates = ("rate", "dropout", "_dropout", "recurrent_dropout")
     unseeded = any(generator._initial_seed is None for generator in layer._seed_generators)
     return unseeded and any(isinstance(r := vars(layer).get(n), float) and r > 0 for n in rates)

@@ -1,4 +1,4 @@
-"""What Keras 3's objects are, and how it tracks their parts."""
+"""The `Objects` adapter for Keras 3."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ _STORES = {
 
 
 class Keras3Objects(Objects):
+    """Tells the roles of Keras 3's objects, and keeps its lists of their parts right."""
+
     def __init__(self, keras: Any) -> None:
         super().__init__(keras, backends.named(keras.backend.backend()))
         self.functional = self.private("models.functional").Functional
@@ -73,6 +75,7 @@ class Keras3Objects(Objects):
             self.set_tracked(obj, swapped(before, replaced, value))
 
     def _lists(self, obj: Any) -> dict[str, list[Any]]:
+        """The very lists in which Keras tracks an object's variables and children."""
         tracker = getattr(obj, "__dict__", {}).get("_tracker")
         stores = {} if tracker is None else tracker.config
         # Sequential replaces its list, so the attribute is what counts.

@@ -1,4 +1,4 @@
-"""Keras 3's optimizers."""
+"""The `Optimizers` adapter for Keras 3."""
 
 import re
 from typing import Any
@@ -7,6 +7,8 @@ from kerchive.frameworks.base.optimizers import Optimizers
 
 
 class Keras3Optimizers(Optimizers):
+    """Finds the slots of Keras 3's optimizers."""
+
     def key(self, optimizer: Any, variable: Any) -> Any:
         try:
             return optimizer._var_key(variable)

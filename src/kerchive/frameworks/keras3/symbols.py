@@ -1,4 +1,4 @@
-"""The names of Keras 3's that a file may use."""
+"""The `Symbols` adapter for Keras 3."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from kerchive.snapshot.records import STAND_INS
 
 
 class Keras3Symbols(Symbols):
+    """Names Keras 3's classes and functions, and says which a file may use."""
+
     def __init__(self, objects: Keras3Objects) -> None:
         super().__init__(objects)
         keras = objects.keras

@@ -1,4 +1,4 @@
-"""Keras 3's variables."""
+"""The `Variables` adapter for Keras 3."""
 
 import contextlib
 import functools
@@ -9,13 +9,22 @@ from numpy.typing import NDArray
 
 from kerchive.display import printable
 from kerchive.errors import UnsavableError
-from kerchive.frameworks.base.variables import Admit, Spec, Uninitialised, Variables, zeros
+from kerchive.frameworks.base.variables import (
+    Admit,
+    PendingInitialisers,
+    TensorValue,
+    Variables,
+    VariableSpec,
+    zeros,
+)
 from kerchive.frameworks.hooks import Hook
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.snapshot import dtypes
 
 
 class Keras3Variables(Variables):
+    """Reads, writes and makes Keras 3's variables."""
+
     _objects: Keras3Objects
 
     def __init__(self, objects: Keras3Objects) -> None:
@@ -46,10 +55,10 @@ class Keras3Variables(Variables):
             return [self._backend.to_numpy(held["trainable_variables"][i]) for i in variables]
         return super().read_between_steps(model, variables)
 
-    def spec(self, variable: Any) -> Spec:
+    def spec(self, variable: Any) -> VariableSpec:
         if not self._is_keras(variable):
             return super().spec(variable)
-        return Spec(self._backend.dtype_of(self.native(variable)), tuple(variable._shape))
+        return VariableSpec(self._backend.dtype_of(self.native(variable)), tuple(variable._shape))
 
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         if not self._is_keras(variable):
@@ -61,10 +70,10 @@ class Keras3Variables(Variables):
         else:
             variable._direct_assign(self._backend.to_tensor(array))
 
-    def holding(self, variable: Any) -> Callable[[], object]:
+    def resetter(self, variable: Any) -> Callable[[], object]:
         if self._backend.name == "jax" and self._is_keras(variable):
             return functools.partial(variable._direct_assign, self.native(variable))
-        return super().holding(variable)
+        return super().resetter(variable)
 
     def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
         if self._backend.name != "jax" or not adopt:
@@ -95,8 +104,10 @@ class Keras3Variables(Variables):
 
     def options(self, variable: Any) -> dict[str, Any]:
         if not self._is_keras(variable):
-            on_host = {"on_host": True} if self._is_kept_on_host(variable) else {}
-            return super().options(variable) | on_host
+            options = super().options(variable)
+            if self._is_kept_on_host(variable):
+                options["on_host"] = True
+            return options
         names = ("name", "path", "trainable", "aggregation", "regularizer", "constraint")
         options = {name: getattr(variable, name) for name in names}
         options["synchronization"] = getattr(variable, "synchronization", "auto")
@@ -127,12 +138,14 @@ class Keras3Variables(Variables):
         return self._objects.keras.ops.convert_to_tensor(0).device
 
     def _is_kept_on_host(self, tensor: Any) -> bool:
-        """PyTorch wants some tensors there, such as a generator's state. The rest follow Keras."""
+        """Whether a PyTorch tensor is on the CPU though Keras's are not, as a generator's is."""
         return self._is_torch(tensor) and tensor.is_cpu and self._torch_device().type != "cpu"
 
-    def from_tensor(self, tensor: Any) -> tuple[NDArray[Any], Any] | None:
+    def from_tensor(self, tensor: Any) -> TensorValue | None:
         found = super().from_tensor(tensor)
-        return (found[0], "host_tensor") if found and self._is_kept_on_host(tensor) else found
+        if found is not None and self._is_kept_on_host(tensor):
+            return TensorValue(found.array, "host_tensor")
+        return found
 
     def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
         tensor = super().to_tensor(array, kind)
@@ -140,8 +153,8 @@ class Keras3Variables(Variables):
         return tensor.to(self._torch_device()) if is_moved else tensor
 
     @contextlib.contextmanager
-    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
-        waiting = Uninitialised(self)
+    def without_initialisers(self, admit: Admit) -> Iterator[PendingInitialisers]:
+        pending = PendingInitialisers(self)
 
         def placeholder(shape: tuple[int, ...], dtype: str) -> Any:
             return self._backend.to_tensor(zeros(shape, dtype))
@@ -157,7 +170,7 @@ class Keras3Variables(Variables):
                 return
             with self._backend.eagerly():
                 variable._initialize(make(shape, dtype))
-            waiting.add(variable, lambda: variable.assign(initializer(shape, dtype=dtype)))
+            pending.add(variable, lambda: variable.assign(initializer(shape, dtype=dtype)))
 
         with self._initialisers.handled_by(skip):
-            yield waiting
+            yield pending

@@ -61,7 +61,7 @@ class Binder(Encoder):
         self.unstored.update(
             place.path
             for place in self.walk
-            if (place.role is Role.VARIABLE or place.is_cell)
+            if (place.role is Role.VARIABLE or place.is_accessor)
             and place.path not in weights
             and self.state.optimizers.keys().isdisjoint(paths.lineage(place.path))
             and not place.path.startswith(paths.STATE)

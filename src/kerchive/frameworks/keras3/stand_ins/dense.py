@@ -12,6 +12,8 @@ def _plus(x: Any, bias: Any) -> Any:
 
 
 class Highway(Weighted):
+    """Keras 1's dense layer whose gate mixes its result with its input."""
+
     def build(self, input_shape: Any) -> None:
         width = input_shape[-1]
         self.kernel = self.weight("kernel", (width, width))
@@ -25,6 +27,8 @@ class Highway(Weighted):
 
 
 class MaxoutDense(Weighted):
+    """Keras 1's layer that takes the maximum of several dense layers."""
+
     settings = ("units", "nb_feature")
 
     def __init__(self, units: int, nb_feature: int = 4, **kwargs: Any) -> None:

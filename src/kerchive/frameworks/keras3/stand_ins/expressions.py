@@ -21,6 +21,7 @@ NAMES = frozenset({*FUNCTIONS, *_OF_SHAPES})
 
 
 def _evaluate(term: Any, inputs: list[Any]) -> Any:
+    """The value of a term of an expression, given the layer's inputs."""
     if isinstance(term, list):
         return [_evaluate(item, inputs) for item in term]
     if not isinstance(term, dict):

@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 
 
 def _alike(*values: Any) -> list[Any]:
-    """As tensors, with the constants in the type of the first real one."""
+    """The values as tensors, with the constants in the dtype of the first real tensor."""
     real = (value for value in values if not (is_plain(value) or isinstance(value, list)))
     dtype = next((keras.backend.standardize_dtype(value.dtype) for value in real), None)
     return [as_tensor(value, dtype) for value in values]

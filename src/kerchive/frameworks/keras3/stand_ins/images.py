@@ -14,6 +14,7 @@ _LUMINANCE = np.array([0.2989, 0.5870, 0.1140])
 def _resized_along(
     x: Any, axis: int, size: Any, *, is_nearest: bool, align_corners: bool, is_centred: bool
 ) -> Any:
+    """An image resized along one axis, with samples where TensorFlow takes them."""
     old = ops.shape(x)[axis]
     lengths = [ops.cast(as_tensor(n), "float32") - int(align_corners) for n in (old, size)]
     places = ops.cast(ops.arange(size), "float32") + 0.5 * is_centred

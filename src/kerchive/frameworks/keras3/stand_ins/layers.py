@@ -1,4 +1,4 @@
-"""Small stand-ins."""
+"""Small stand-ins for layers and functions that Keras 3 has dropped or changed."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from kerchive.errors import UsageError
 
 
 def hard_sigmoid(x: Any) -> Any:
-    """As Keras 2 had it. Keras 3's has a slope of 1/6."""
+    """Keras 2's hard sigmoid, whose slope is 0.2. Keras 3's is 1/6."""
     return ops.clip(0.2 * x + 0.5, 0.0, 1.0)
 
 
@@ -53,7 +53,7 @@ class WithLosses(keras.layers.Layer):  # type: ignore[misc]
 
 
 class _RandomSize(keras.layers.Layer):  # type: ignore[misc]
-    """It did nothing outside training, and in training it changed the shape at random."""
+    """A layer that resized images at random in training. It can only predict here."""
 
     def __init__(
         self, factor: Any, interpolation: str = "bilinear", seed: int | None = None, **kwargs: Any
@@ -75,8 +75,8 @@ class _RandomSize(keras.layers.Layer):  # type: ignore[misc]
 
 
 class RandomHeight(_RandomSize):
-    pass
+    """The stand-in for Keras 2's RandomHeight."""
 
 
 class RandomWidth(_RandomSize):
-    pass
+    """The stand-in for Keras 2's RandomWidth."""

@@ -11,6 +11,8 @@ from kerchive.frameworks.keras3.stand_ins.weighted import Weighted
 
 
 class _LocallyConnected(Weighted):
+    """A convolution of any rank whose kernel is not shared between positions."""
+
     rank: int
     settings = ("filters", "kernel_size", "strides", "padding", "data_format", "implementation")
 
@@ -94,8 +96,12 @@ class _LocallyConnected(Weighted):
 
 
 class LocallyConnected1D(_LocallyConnected):
+    """The stand-in for Keras 2's LocallyConnected1D."""
+
     rank = 1
 
 
 class LocallyConnected2D(_LocallyConnected):
+    """The stand-in for Keras 2's LocallyConnected2D."""
+
     rank = 2

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 
 def boxed(value: Any) -> NDArray[Any]:
+    """Sizes as an array: of numbers, or of objects if any size is not known yet."""
     if isinstance(value, np.ndarray):
         return value
     if isinstance(value, list | tuple):
@@ -26,19 +27,21 @@ def boxed(value: Any) -> NDArray[Any]:
 
 
 def is_plain(value: Any) -> bool:
+    """Whether a value is made of constants and boxed sizes, with no bare tensor."""
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
     return value is None or isinstance(value, np.ndarray | int | float | str | slice | type(...))
 
 
 def is_known(value: Any) -> bool:
+    """Whether a value has no boxed size that is still unknown."""
     if isinstance(value, list | tuple):
         return all(map(is_known, value))
     return not (isinstance(value, np.ndarray) and value.dtype == object)
 
 
 def unboxed(value: Any) -> Any:
-    """Numbers and lists of them, as functions take shapes and axes."""
+    """A value with its arrays as numbers and lists, as functions take shapes and axes."""
     if isinstance(value, list | tuple):
         return type(value)(map(unboxed, value))
     if isinstance(value, slice):
@@ -47,7 +50,7 @@ def unboxed(value: Any) -> Any:
 
 
 def as_tensor(value: Any, dtype: Any = None) -> Any:
-    """Plain numbers take `dtype`, as TensorFlow gives a constant the type of the other operand."""
+    """A value as a tensor. Plain numbers take `dtype`, as TensorFlow's constants do."""
     if not (is_plain(value) or isinstance(value, list | tuple)):
         return value
     if is_plain(value) and is_known(value):

@@ -13,6 +13,8 @@ _DEFAULTS = {"kernel_initializer": "glorot_uniform", "bias_initializer": "zeros"
 
 
 class Weighted(keras.layers.Layer):  # type: ignore[misc]
+    """The base of stand-ins with a kernel, a bias and an activation."""
+
     # The names of a subclass's own arguments, which are also its attributes.
     settings: tuple[str, ...] = ()
 
@@ -25,6 +27,7 @@ class Weighted(keras.layers.Layer):  # type: ignore[misc]
             setattr(self, key, given[key] and _KINDS[kind].get(given[key]))
 
     def weight(self, kind: str, shape: tuple[int, ...], name: str | None = None) -> Any:
+        """Add a "kernel" or a "bias" with its initialiser, regulariser and constraint."""
         if kind == "bias" and not self.use_bias:
             return None
         options = {option: getattr(self, f"{kind}_{option}") for option in _KINDS}
