@@ -169,7 +169,7 @@ class Builder(live_codec.LiveDecoder):
         self._finish(obj, record)
 
     def _from_attributes(self, index: int, record: Instance) -> None:
-        """Make an object without its class's `__init__`: run its Keras base's, then set the rest."""
+        """Make an object by running only its Keras base's `__init__`, and setting the rest."""
         fw, cls = self.fw, self._class(record.cls)
         base = None if record.base is None else self._class(record.base)
         is_network = base in (fw.graphs.functional, fw.objects.keras.Sequential)

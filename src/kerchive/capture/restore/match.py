@@ -134,7 +134,7 @@ class Matcher:
         return self.plan
 
     def other_training(self, walk: Walk) -> dict[str, str]:
-        """Reasons, by path, for slots that only one side has and optimizers that the model lacks."""
+        """Reasons, by path, for slots that one side lacks and optimizers that the model lacks."""
         found = dict.fromkeys(self._spare_stored, "was being trained, and is frozen now")
         for node in self._spare_live:
             info = self._state.optimizers.get(getattr(node.parent, "stored", ""))

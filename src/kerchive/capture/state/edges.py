@@ -79,7 +79,7 @@ class EdgeFinder:
         if isinstance(value, type | types.ModuleType | enum.Enum):
             return False
         facts = self._fw.objects.facts(type(value))
-        # A library's plain objects are left out: they hold such things as connections and credentials.
+        # A library's plain objects are left out: they may hold connections and credentials.
         is_ours = facts.base is not None or not origins.is_library(type(value).__module__)
         return (is_ours and not facts.is_keras) or isinstance(value, types.SimpleNamespace)
 

@@ -115,7 +115,7 @@ class Configs(ABC):
         return self.core_config(layer) | arguments
 
     def _arguments_from_attributes(self, obj: Any, cls: type) -> dict[str, Any]:
-        """A config read from attributes, for operations that have none as an argument is an array."""
+        """A config read from attributes. Keras's operations have none if given, say, an array."""
         return {name: getattr(obj, name) for name in named_parameters(cls)}
 
     def create(self, cls: Any, config: dict[str, Any]) -> Any:

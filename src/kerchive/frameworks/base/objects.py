@@ -205,7 +205,7 @@ class Objects(ABC):
         return object.__new__(cls) if base is None else base.__new__(cls)  # type: ignore[call-overload]
 
     def recipe(self, value: Any) -> Recipe | None:
-        """The maker and the arguments that make a framework's object again, if it is a known kind."""
+        """The maker and arguments that make a framework's object again, if its kind is known."""
         if isinstance(value, self.keras.layers.InputSpec):
             shape = tuple(value.shape) if value.shape else value.shape
             return "input_spec", [{**vars(value), "shape": shape}]

@@ -85,7 +85,7 @@ class CsvLog:
         self._logger.csv_file = _WatchedFile(self._logger.csv_file, self._accept)
 
     def _accept(self, text: str) -> bool:
-        """Whether to write a row: not if the file has it already. Tells `on_row` of each new one."""
+        """Whether to write a row: not if the file has it already. Tells `on_row` of a new one."""
         epoch = text.partition(self._logger.sep)[0].strip()
         if not epoch.isdecimal():
             return True

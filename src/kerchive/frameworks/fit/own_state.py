@@ -59,7 +59,7 @@ class OwnState:
         ]
 
     def changes_on(self, action: Callable[[], object]) -> bool:
-        """Whether `action` changes this state or the global generators. It takes the change back."""
+        """Whether `action` changes this state or the global generators. It undoes the change."""
         before = randomness.of_data()
         is_changed = self._tracker.changes_on(action) or before != randomness.of_data()
         randomness.put_for_data(before)

@@ -146,7 +146,7 @@ class Pipeline:
         return [f"the {self._name} {hazard}" for hazard, is_there in found.items() if is_there]
 
     def _serialised_interleaves(self) -> list[tf_pipelines.StageContents]:
-        """What the graphs of parallel `interleave` stages hold, as only they say if order is kept."""
+        """The graphs' contents for parallel `interleave` stages, which alone say if order holds."""
         found = tf_pipelines.StageContents()
         for stage in self._stages:
             if _is_parallel_interleave(stage) and not hasattr(stage, "_deterministic"):
