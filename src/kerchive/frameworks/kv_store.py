@@ -3,11 +3,12 @@
 import base64
 import sys
 import time
+from abc import ABC, abstractmethod
 from typing import Any
 
 
-class KeyValueStore:
-    """Unlike a collective, it can time out, and any thread may use it."""
+class KeyValueStore(ABC):
+    """A store that all workers share. Unlike a collective, it times out, and suits any thread."""
 
     rank: int
     size: int
@@ -15,18 +16,22 @@ class KeyValueStore:
     def __init__(self, client: Any) -> None:
         self.client = client
 
+    @abstractmethod
     def put(self, key: str, value: bytes) -> None:
-        raise NotImplementedError
+        """Set a key, for every worker to see."""
 
+    @abstractmethod
     def get(self, key: str) -> bytes | None:
-        """None if the key is not there after a short wait."""
-        raise NotImplementedError
+        """A key's value, or None if it is not there after a short wait."""
 
+    @abstractmethod
     def delete(self, key: str) -> None:
-        raise NotImplementedError
+        """Remove a key."""
 
 
 class _JaxStore(KeyValueStore):
+    """The store of JAX's coordination service."""
+
     def __init__(self, state: Any) -> None:
         super().__init__(state.client)
         self.rank, self.size = state.process_id, state.num_processes
@@ -47,6 +52,8 @@ class _JaxStore(KeyValueStore):
 
 
 class _TorchStore(KeyValueStore):
+    """The store of PyTorch's default process group."""
+
     def __init__(self, distributed: Any) -> None:
         super().__init__(distributed.distributed_c10d._get_default_store())
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
@@ -67,6 +74,8 @@ class _TorchStore(KeyValueStore):
 
 
 class _TensorFlowStore(KeyValueStore):
+    """The store of TensorFlow's coordination service, which holds only text."""
+
     def __init__(self, context: Any) -> None:
         super().__init__(context)
         server = context._collective_ops_server_def
@@ -94,16 +103,16 @@ class _TensorFlowStore(KeyValueStore):
 
 
 def detect() -> KeyValueStore | None:
-    """The board of the cluster that this process has joined, if it has other members."""
-    boards: list[KeyValueStore] = []
+    """The store of the cluster that this process has joined, if it has other members."""
+    stores: list[KeyValueStore] = []
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if state is not None and state.client is not None:
-        boards.append(_JaxStore(state))
+        stores.append(_JaxStore(state))
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():
-        boards.append(_TorchStore(torch))
+        stores.append(_TorchStore(torch))
     eager = sys.modules.get("tensorflow.python.eager.context")
-    context = eager and eager.context_safe()
+    context = None if eager is None else eager.context_safe()
     if context and context._collective_ops_server_def is not None:
-        boards.append(_TensorFlowStore(context))
-    return next((board for board in boards if board.size > 1), None)
+        stores.append(_TensorFlowStore(context))
+    return next((store for store in stores if store.size > 1), None)

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks
-from kerchive.capture.save import snapshot
-from kerchive.capture.state.walk import Walk
+from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import printable
 from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageError
 from kerchive.formats.base import Format
@@ -33,7 +32,7 @@ class Export:
             )
         self._format = format
         self.stock_view = _STOCK_VIEWS.get(format.name)
-        self._walk = Walk(fw, enter=snapshot.synchronising(fw)).visit({"": model})
+        self._walk = Walk(fw, enter=synchronising(fw)).visit({"": model})
         self.weights = lost_state.weights_of(self._walk, model)
         self.notes = []
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
@@ -44,7 +43,7 @@ class Export:
         """Have Keras write the model, to a temporary path that lasts until `close`."""
         self._folder = tempfile.TemporaryDirectory(prefix="kerchive-")
         path = Path(self._folder.name, f"model{self._format.extension}")
-        variables = [place.obj for place in self._walk.having(Role.VARIABLE)]
+        variables = [node.obj for node in self._walk.having(Role.VARIABLE)]
         try:
             exporting.write(self._fw, self._model, variables, self._format.name, str(path))
         except OSError as error:

@@ -7,7 +7,7 @@ from typing import Any
 from kerchive import frameworks
 from kerchive.capture.load import model as loader
 from kerchive.capture.load.trust import Consent
-from kerchive.capture.save import snapshot as take
+from kerchive.capture.state.roots import roots_of
 from kerchive.display import printable
 from kerchive.errors import RebuildError, TrustError, UsageError
 from kerchive.formats.base import ModelFile
@@ -120,7 +120,7 @@ def snapshot_for(
     `rename` is applied to a `KerasFile` alone, as the names in other files are paths already.
     """
     fw = frameworks.of(obj)
-    roots = take.roots(fw, obj, state)
+    roots = roots_of(fw, obj, state)
     if not getattr(roots.get(""), "built", True):
         raise UsageError(
             f"The model is not built, and {file.name} does not say how. Call it on a batch first."

@@ -15,7 +15,7 @@ from kerchive.capture.restore import apply
 from kerchive.capture.restore.locate import Locator
 from kerchive.capture.state import live_codec
 from kerchive.capture.state.walk import Walk
-from kerchive.capture.tracking.object_graph import Kind
+from kerchive.capture.tracking.object_graph import MemberKind
 from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
@@ -124,9 +124,9 @@ class Resumption:
         self._rename = {old: new for old, new in renaming.entries.items() if known.knows(old)}
         self._walk = Walk(self._fw, locate=Locator(stored, self._rename))
         self._walk.visit({"": self._loop.model})
-        for place in self._walk.having(Role.LAYER):
-            if place.path in self._rename.values() and place.stored in stored.layers:
-                renaming.names[stored.layers[place.stored].cls] = type(place.obj).__name__
+        for node in self._walk.having(Role.LAYER):
+            if node.path in self._rename.values() and node.stored in stored.layers:
+                renaming.names[stored.layers[node.stored].cls] = type(node.obj).__name__
         live = self._live
         self._states: dict[Tracker, ObjectState] = {
             live.model: renaming.state(self.progress.model, live.model.first_digests)
@@ -188,11 +188,13 @@ class Resumption:
     def _edited_values(self) -> dict[schema.Path, Any]:
         """The model's settings that the script has changed, as it now has them."""
         tracker = self._live.model
-        slots = {c.path: tracker.first_slots[c.path] for c in self._changes if c.tracker is tracker}
+        members = {
+            c.path: tracker.first_members[c.path] for c in self._changes if c.tracker is tracker
+        }
         return {
-            path: live_codec.detached(self._fw, slot.value)
-            for path, slot in slots.items()
-            if slot.kind in (Kind.DATA, Kind.VARIABLE)
+            path: live_codec.detached(self._fw, member.value)
+            for path, member in members.items()
+            if member.kind in (MemberKind.DATA, MemberKind.VARIABLE)
         }
 
     def _report_changes(self) -> None:
@@ -244,10 +246,10 @@ class Resumption:
     def _has_trained_further(self) -> bool:
         """Whether the model in memory is ahead of the checkpoint."""
         fw, model = self._fw, self._loop.model
-        for place in self._walk.having(Role.OPTIMIZER):
-            if not fw.optimizers.has_stepped(place.obj):
+        for node in self._walk.having(Role.OPTIMIZER):
+            if not fw.optimizers.has_stepped(node.obj):
                 continue
-            counter = self._walk.find(fw.optimizers.counter(place.obj))
+            counter = self._walk.find(fw.optimizers.counter(node.obj))
             if counter and counter.stored in self._snapshot.manifest.state.variables:
                 stored = self._snapshot.tensor(counter.stored or "")
                 if fw.variables.read(counter.obj) > stored:

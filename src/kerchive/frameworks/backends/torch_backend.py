@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""The PyTorch back end."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from kerchive.errors import RebuildError
-from kerchive.frameworks.backends.base import Backend, require_all_workers
+from kerchive.frameworks import generators
+from kerchive.frameworks.backends.base import VariableBackend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 from kerchive.snapshot import dtypes
 
@@ -30,6 +31,7 @@ def _local(tensor: Any) -> Any:
 
 
 def _spread_like(source: Any, tensor: Any) -> Any:
+    """A whole value, placed and sharded as `tensor` is."""
     if not _is_distributed(tensor):
         return source.to(tensor)
     from torch.distributed.tensor import Replicate, distribute_tensor
@@ -52,15 +54,18 @@ def _new_generator(device: str) -> Any:
     return torch.Generator(device)
 
 
+(_CPU_GENERATOR,) = generators.accessors(torch.default_generator).values()
+
+
 def _generator_states() -> dict[str, Any]:
-    states = {"cpu": torch.get_rng_state().numpy()}
+    states = {"cpu": _CPU_GENERATOR.get()}
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state().numpy()
     return states
 
 
 def _set_generator_states(states: dict[str, Any]) -> None:
-    torch.set_rng_state(torch.tensor(states["cpu"]))
+    _CPU_GENERATOR.set(states["cpu"])
     if "cuda" in states and torch.cuda.is_available():
         torch.cuda.set_rng_state(torch.tensor(states["cuda"]))
 
@@ -72,7 +77,9 @@ def _dense(tensor: Any) -> Any:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
-def gradient_cell(parameter: Any) -> StateAccessor:
+def gradient_accessor(parameter: Any) -> StateAccessor:
+    """The accessor of a parameter's `.grad`."""
+
     def get() -> NDArray[Any] | None:
         return None if parameter.grad is None else BACKEND.to_numpy(_dense(parameter.grad))
 
@@ -86,7 +93,9 @@ def gradient_cell(parameter: Any) -> StateAccessor:
     return StateAccessor(get, put)
 
 
-class _Torch(Backend):
+class _TorchBackend(VariableBackend):
+    """PyTorch, with its distributed tensors, modules and generators."""
+
     name = "torch"
     watched_containers = (torch.Size,)
 
@@ -118,7 +127,7 @@ class _Torch(Backend):
     def placement(self, tensor: Any) -> str:
         return f"{tensor.device_mesh.shape} {tensor.placements}" if _is_distributed(tensor) else ""
 
-    def holding(self, variable: Any) -> Callable[[], object]:
+    def resetter(self, variable: Any) -> Callable[[], object]:
         value = _local(variable).to("cpu", copy=True)
         return lambda: _local(variable).copy_(value)
 
@@ -149,13 +158,9 @@ class _Torch(Backend):
             return "torch.generator", [str(value.device)]
         return None
 
-    def cells(self, holder: Any) -> dict[str, StateAccessor]:
+    def accessors(self, holder: Any) -> dict[str, StateAccessor]:
         if isinstance(holder, torch.Generator):
-            cell = StateAccessor(
-                lambda: holder.get_state().numpy(),
-                lambda state: holder.set_state(torch.tensor(state)),
-            )
-            return {"@torch_generator": cell}
+            return generators.accessors(holder)
         if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
             return {"@state_dict": StateAccessor(holder.state_dict, holder.load_state_dict)}
         return {}
@@ -179,4 +184,4 @@ class _Torch(Backend):
                 variable.copy_(self.to_tensor(array))
 
 
-BACKEND = _Torch()
+BACKEND = _TorchBackend()

@@ -1,6 +1,7 @@
 """Building and compiling layers and models, and what they keep outside their attributes."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,9 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class Layers:
+class Layers(ABC):
+    """Reads and sets how layers and models are configured, built and compiled."""
+
     # Attributes of the bare bases that users set, often through properties.
     base_settings: tuple[str, ...]
 
@@ -36,12 +39,13 @@ class Layers:
         self._objects = objects
         self._keras = objects.keras
 
+    @abstractmethod
     def settings(self, layer: Any) -> LayerSettings:
-        raise NotImplementedError
+        """The layer's name, flags, policy and input shapes as they are now."""
 
+    @abstractmethod
     def configure(self, layer: Any, settings: LayerSettings) -> None:
         """Give a new layer the name, policy and flag that it had."""
-        raise NotImplementedError
 
     def adapt(self, layer: Any, settings: LayerSettings) -> None:
         """Do to a built layer what was done to the original, such as quantising it."""
@@ -51,6 +55,7 @@ class Layers:
         vars(layer)["_trainable"] = trainable
 
     def has_parts(self, layer: Any) -> bool:
+        """Whether there may be layers under this one."""
         is_users = not self._objects.facts(type(layer)).is_keras
         return is_users or any(True for _ in layer._flatten_layers(include_self=False))
 
@@ -65,6 +70,7 @@ class Layers:
         return True
 
     def can_be_built_again(self, layer: Any) -> bool:
+        """Whether `settings` would let a load make the layer's variables."""
         return True
 
     def build(self, layer: Any, settings: LayerSettings) -> None:
@@ -75,15 +81,17 @@ class Layers:
                 self._run_build(layer, settings)
         self.mark_built(layer, settings)
 
+    @abstractmethod
     def _run_build(self, layer: Any, settings: LayerSettings) -> None:
-        raise NotImplementedError
+        """Run the layer's own `build` or `build_from_config` on the stored shapes."""
 
+    @abstractmethod
     def mark_built(self, layer: Any, settings: LayerSettings) -> None:
-        raise NotImplementedError
+        """Leave the layer as Keras does after a build, without running its `build`."""
 
     @contextlib.contextmanager
     def _keeping_built_children(self, layer: Any) -> Iterator[None]:
-        """A `build` may build a child that, this time, came already built."""
+        """Within the block, make `build` do nothing on the children that came already built."""
         built = [child for child in layer._flatten_layers(include_self=False) if child.built]
         originals = [vars(child).get("build") for child in built]
         for child in built:
@@ -103,22 +111,23 @@ class Layers:
         return {name: vars(layer)[name] for name in self.base_settings if name in vars(layer)}
 
     def set_internals(self, layer: Any, internals: dict[str, Any]) -> None:
+        """Put back what `internals` returned."""
         vars(layer).update({k: v for k, v in internals.items() if k in self.base_settings})
 
-    def cells(self, obj: Any) -> dict[str, StateAccessor]:
+    def accessors(self, obj: Any) -> dict[str, StateAccessor]:
         """The state of Keras's part of an object that is not in variables."""
         role = self._objects.role(obj)
         if role is Role.LAYER:
-            return preprocessing.cells(self._objects, obj)
+            return preprocessing.accessors(self._objects, obj)
         if role is Role.HOLDER:
             return {
-                n: c for b in self._objects.imported_backends() for n, c in b.cells(obj).items()
+                n: c for b in self._objects.imported_backends() for n, c in b.accessors(obj).items()
             }
         return {}
 
     def attributes_with_state(self, obj: Any) -> dict[str, Any]:
         """The attributes through which an object's variables are reached."""
-        if self._objects.role(obj) is Role.HOLDER and self.cells(obj):
+        if self._objects.role(obj) is Role.HOLDER and self.accessors(obj):
             return {}
         if preprocessing.is_opaque(self._objects, obj):
             return self._objects.user_attributes(obj)
@@ -128,23 +137,27 @@ class Layers:
         """Create state that Keras makes on first use, if the stored object had it."""
 
     def derives_constants(self, layer: Any) -> bool:
+        """Whether `finalize_state` must run after the layer's variables change."""
         return preprocessing.derives_constants(self._objects, layer)
 
+    @abstractmethod
     def compile_arguments(self, model: Any) -> dict[str, Any] | None:
-        """What gives the base `compile` the same result, or None if it was never called."""
-        raise NotImplementedError
+        """The arguments that repeat the model's `compile`, or None if it is not compiled."""
 
+    @abstractmethod
     def compile(self, model: Any, arguments: dict[str, Any], *, same_backend: bool) -> None:
-        raise NotImplementedError
+        """Run Keras's own `compile` with what `compile_arguments` returned."""
 
+    @abstractmethod
     def metrics_made_by_compile(self, model: Any) -> list[Any]:
-        raise NotImplementedError
+        """The metrics that `compile` manages, with those that track the losses."""
 
     def trainable_at_compile(self, model: Any) -> list[tuple[Any, bool]]:
         """Layers that the model trains, or does not, against their present flag."""
         return []
 
     def set_trainable_at_compile(self, model: Any, flags: list[tuple[Any, bool]]) -> None:
+        """Put back what `trainable_at_compile` returned."""
         state = vars(model).get("_compiled_trainable_state")
         if state is not None:
             for layer in list(state):
@@ -175,7 +188,7 @@ class Layers:
 
         `depth` is 0 for the model, 1 for its own layers, and 2 for anything deeper.
         """
-        if self.cells(layer) and not preprocessing.is_in_stock_config(layer):
+        if self.accessors(layer) and not preprocessing.is_in_stock_config(layer):
             return "has adapted state that is not in its weights"
         return None
 

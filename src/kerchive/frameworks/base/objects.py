@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,12 +27,8 @@ _BOOKKEEPING = frozenset(
         *("_trainable_variables", "_non_trainable_variables", "_trainable", "_dtype"),
         *("_trainable_weights", "_non_trainable_weights", "_obj_reference_counts_dict"),
         *("_attribute_sentinel", "_use_resource_variables", "_serialized_attributes"),
-        *(
-            "_is_wrapped_by_loss_scale_optimizer",
-            "_torch_params",
-            "_call_result",
-            "_setattr_tracking",
-        ),
+        *("_is_wrapped_by_loss_scale_optimizer", "_torch_params", "_call_result"),
+        "_setattr_tracking",
     }
 )
 _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
@@ -39,6 +36,8 @@ _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
 
 @dataclass(frozen=True, eq=False)
 class ClassFacts:
+    """Which of a class's ancestors are Keras's and which the user's, and what each assigns."""
+
     is_keras: bool
     # The nearest ancestor that is Keras's, and the nearest that is a bare base such as Layer.
     base: type | None
@@ -55,8 +54,8 @@ class ClassFacts:
         return any(method in vars(cls) for cls in self.user_classes)
 
 
-class Objects:
-    """The part of the interface that is the same for layers, metrics and optimizers."""
+class Objects(ABC):
+    """Tells an object's role and whose its attributes are, and sets them as Keras would."""
 
     # Types and their roles, most specific first.
     roles: list[tuple[Any, Role]]
@@ -73,11 +72,12 @@ class Objects:
         self._facts_by_ancestry = functools.lru_cache(1024)(self._facts)
 
     def private(self, module: str) -> Any:
+        """A module of Keras's private `src` package."""
         name = f"{self.keras.__name__}.src.{module}"
         return sys.modules.get(name) or importlib.import_module(name)
 
     def imported_backends(self) -> Iterator[Backend]:
-        """Ours, and others in use: Keras 3 keeps vocabularies in TensorFlow on any back end."""
+        """Keras's back end and others in use. Keras 3 keeps vocabularies in TensorFlow on any."""
         yield self.backend
         for name in backends.NAMES:
             if name != self.backend.name and sys.modules.get(name):
@@ -90,6 +90,7 @@ class Objects:
         return found
 
     def is_keras(self, symbol: Any) -> bool:
+        """Whether this Keras defines a class or a function."""
         module = getattr(symbol, "__module__", None) or ""
         return bool(module.partition(".")[0] == self.keras.__name__)
 
@@ -156,6 +157,7 @@ class Objects:
         return frozenset()
 
     def every_attribute(self, obj: Any) -> dict[str, Any]:
+        """An object's attributes, with those in `__slots__` and those that Keras keeps."""
         found = dict(getattr(obj, "__dict__", ()))
         for cls in self.facts(type(obj)).user_classes:
             slots = vars(cls).get("__slots__", ())
@@ -181,19 +183,20 @@ class Objects:
         theirs = facts.concrete.anywhere - facts.user.anywhere
         return {name: value for name, value in self.attributes(obj).items() if name not in theirs}
 
+    @abstractmethod
     def set_attribute(self, obj: Any, name: str, value: Any) -> None:
         """Set an attribute so that Keras tracks it, and lets go of what it replaces."""
-        raise NotImplementedError
 
+    @abstractmethod
     def tracked(self, obj: Any) -> dict[str, list[Any]]:
-        """Keras's own lists of an object's variables and children, whose order is `weights`'."""
-        raise NotImplementedError
+        """Keras's own lists of an object's variables and children, in the order of `weights`."""
 
+    @abstractmethod
     def set_tracked(self, obj: Any, tracked: dict[str, list[Any]]) -> None:
-        raise NotImplementedError
+        """Replace the content of the lists that `tracked` returns."""
 
     def bookkeeping(self, obj: Any) -> list[Any]:
-        """Helpers of Keras's whose attributes change when `obj` is built."""
+        """Keras's helper objects whose attributes change when `obj` is built."""
         return []
 
     def allocate(self, cls: type) -> Any:
@@ -202,12 +205,14 @@ class Objects:
         return object.__new__(cls) if base is None else base.__new__(cls)  # type: ignore[call-overload]
 
     def recipe(self, value: Any) -> Recipe | None:
+        """The maker and arguments that make a framework's object again, if its kind is known."""
         if isinstance(value, self.keras.layers.InputSpec):
-            shape = value.shape and tuple(value.shape)
+            shape = tuple(value.shape) if value.shape else value.shape
             return "input_spec", [{**vars(value), "shape": shape}]
         return next(filter(None, (b.recipe(value) for b in self.imported_backends())), None)
 
     def maker(self, name: str) -> Callable[..., Any] | None:
+        """The function behind a maker's name from `recipe`. None if it is unknown."""
         if name == "input_spec":
             return lambda fields: self.keras.layers.InputSpec(**fields)
         library = name.partition(".")[0].replace("tf", "tensorflow")

@@ -1,5 +1,6 @@
 """Optimizers: which variable each slot belongs to, and building them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ _REGISTRIES = frozenset({"_variables", "_trainable_variables", "_weights", "_slo
 
 @dataclass(frozen=True)
 class OptimizerContents:
+    """An optimizer's attributes, sorted into its slots and the rest."""
+
     # The keys of the variables that it was built on, or None while it is not built.
     keys: list[Any] | None
     # For each kind of slot, the variable (or None) that belongs to each of those.
@@ -24,16 +27,19 @@ class OptimizerContents:
     tracked: list[Any]
 
 
-class Optimizers:
+class Optimizers(ABC):
+    """Finds an optimizer's slots and the variables that they belong to, and builds optimizers."""
+
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
 
+    @abstractmethod
     def key(self, optimizer: Any, variable: Any) -> Any:
-        """How an optimizer knows a variable."""
-        raise NotImplementedError
+        """The key under which the optimizer knows a variable. None if it cannot know it."""
 
+    @abstractmethod
     def _keys(self, optimizer: Any) -> list[Any] | None:
-        raise NotImplementedError
+        """The keys of the variables that the optimizer was built on. None until it is built."""
 
     def _aliases(self, optimizer: Any) -> list[Any]:
         """Other keys, in the same order, by which an optimizer may index a dict of slots."""
@@ -55,6 +61,7 @@ class Optimizers:
         )
 
     def _per_variable(self, optimizer: Any, value: Any, keys: list[Any]) -> list[Any] | None:
+        """An attribute's variables in the order of `keys`, if it is a list or a dict of slots."""
         candidates: list[Any] = []
         if isinstance(value, list | tuple) and len(value) == len(keys):
             candidates = list(value)
@@ -66,7 +73,12 @@ class Optimizers:
         roles = {self._objects.role(item) for item in candidates if item is not None}
         return candidates if roles == {Role.VARIABLE} else None
 
+    def is_legacy(self, optimizer: Any) -> bool:
+        """Whether the optimizer is of the kind that Keras 2 had before 2.11."""
+        return False
+
     def _build_method(self, optimizer: Any) -> str:
+        """The name of the method that makes the optimizer's slots."""
         return "build"
 
     def build(self, optimizer: Any, variables: list[Any]) -> None:
@@ -95,9 +107,9 @@ class Optimizers:
 
         vars(optimizer)[method] = build
 
+    @abstractmethod
     def decay_exemptions(self, optimizer: Any) -> tuple[list[Any], list[str]]:
         """The keys and the name patterns given to `exclude_from_weight_decay`."""
-        raise NotImplementedError
 
     def constructor_state(self, optimizer: Any) -> dict[str, Any]:
         """What a user's `__init__` leaves in the base class, beside the base's own arguments."""

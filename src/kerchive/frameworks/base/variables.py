@@ -1,9 +1,10 @@
 """Reading, writing and making variables."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +18,19 @@ Admit = Callable[[tuple[int, ...]], None]
 
 
 @dataclass(frozen=True)
-class Spec:
+class VariableSpec:
+    """A variable's dtype and shape."""
+
     dtype: str
     # None where TensorFlow allows any size, or any rank.
     shape: tuple[int | None, ...] | None
+
+
+class TensorValue(NamedTuple):
+    """The value of a constant tensor, and the kind of `Array` that it is stored as."""
+
+    array: NDArray[Any]
+    kind: Literal["tensor", "host_tensor", "jax_key"]
 
 
 def zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
@@ -29,8 +39,8 @@ def zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     return buffers.untouched_zeros(shape, dtypes.NUMERIC[dtype])
 
 
-class Uninitialised:
-    """Variables that hold zeros, because their initialisers were not run."""
+class PendingInitialisers:
+    """The initialisers that were not run, by the variables that hold zeros in their place."""
 
     def __init__(self, variables: "Variables") -> None:
         self._variables = variables
@@ -48,23 +58,24 @@ class Uninitialised:
             self._waiting.popitem()[1]()
 
 
-class Variables:
-    """Works on the back ends' own variables. Keras 3 adds its `keras.Variable`."""
+class Variables(ABC):
+    """Reads, writes and makes the back ends' own variables. Keras 3 adds `keras.Variable`."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
 
     def native(self, variable: Any) -> Any:
+        """The back end's own variable or tensor inside any wrapper of Keras's."""
         return variable
 
     def key(self, variable: Any) -> Any:
         """The same for a variable and for any wrapper around it."""
         return id(variable)
 
-    def spec(self, variable: Any) -> Spec:
+    def spec(self, variable: Any) -> VariableSpec:
         native = self.native(variable)
         shape = None if getattr(native.shape, "rank", 0) is None else tuple(native.shape)
-        return Spec(self._objects.backend_of(native).dtype_of(native), shape)
+        return VariableSpec(self._objects.backend_of(native).dtype_of(native), shape)
 
     def read(self, variable: Any) -> NDArray[Any]:
         native = self.native(variable)
@@ -75,7 +86,7 @@ class Variables:
         return [self.read(variable) for variable in variables.values()]
 
     def snapshot(self, variable: Any) -> NDArray[Any]:
-        """A value that later writes do not reach. Only PyTorch writes into shared memory."""
+        """A variable's value that later writes do not reach. Only on PyTorch is that a copy."""
         is_shared = self._objects.backend_of(self.native(variable)).name == "torch"
         return np.array(self.read(variable)) if is_shared else self.read(variable)
 
@@ -99,42 +110,48 @@ class Variables:
         native = self.native(variable)
         self._objects.backend_of(native).assign_replicas(native, replicas)
 
-    def holding(self, variable: Any) -> Callable[[], object]:
+    def resetter(self, variable: Any) -> Callable[[], object]:
         """A function that gives the variable its present value again."""
         native = self.native(variable)
-        return self._objects.backend_of(native).holding(native)
+        return self._objects.backend_of(native).with_variables().resetter(native)
 
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
-        self._objects.backend_of(variable).assign(variable, array, adopt=adopt)
+        self._objects.backend_of(variable).with_variables().assign(variable, array, adopt=adopt)
 
     def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
         for variable, array in pairs:
             self.write(variable, array, adopt=adopt)
 
     def is_trainable(self, variable: Any) -> bool:
-        return self._objects.backend_of(variable).is_trainable(variable)
+        return self._objects.backend_of(variable).with_variables().is_trainable(variable)
 
     def set_trainable(self, variable: Any, trainable: bool) -> None:
-        """Native variables got the flag when they were made, and keep it."""
+        """Set a variable's flag. A native variable keeps the one that it was made with."""
 
     def is_seed(self, variable: Any) -> bool:
         """Whether the bits are a seed, whose integer type differs between back ends."""
         return False
 
     def options(self, variable: Any) -> dict[str, Any]:
-        backend = self._objects.backend_of(variable)
+        """The plain data, beside shape and dtype, from which `create` makes the variable again."""
+        backend = self._objects.backend_of(variable).with_variables()
         return {"library": backend.name, **backend.variable_options(variable)}
 
     def create(self, shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Any:
-        return backends.named(options["library"]).new_variable(zeros(shape, dtype), options)
+        return (
+            backends.named(options["library"])
+            .with_variables()
+            .new_variable(zeros(shape, dtype), options)
+        )
 
-    def from_tensor(self, tensor: Any) -> tuple[NDArray[Any], Any] | None:
-        """A constant's value and its kind of `Array`; None for one left over from tracing."""
+    def from_tensor(self, tensor: Any) -> TensorValue | None:
+        """A constant tensor's value. None for a tensor that is left over from tracing."""
         backend = self._objects.backend_of(tensor)
         if backend.is_symbolic(tensor):
             return None
-        key_data = backend.key_data(tensor)
-        return (backend.to_numpy(tensor), "tensor") if key_data is None else (key_data, "jax_key")
+        if (key_data := backend.key_data(tensor)) is not None:
+            return TensorValue(key_data, "jax_key")
+        return TensorValue(backend.to_numpy(tensor), "tensor")
 
     def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
         if kind == "jax_key":
@@ -142,7 +159,6 @@ class Variables:
         backend = backends.named("tensorflow") if array.dtype == object else self._objects.backend
         return backend.to_tensor(array)
 
-    @contextlib.contextmanager
-    def without_initialisers(self, admit: Admit) -> Iterator[Uninitialised]:
-        """On this thread, new variables hold zeros that cost neither time nor memory."""
-        raise NotImplementedError
+    @abstractmethod
+    def without_initialisers(self, admit: Admit) -> AbstractContextManager[PendingInitialisers]:
+        """A context in which this thread's new variables hold zeros, and run no initialiser."""

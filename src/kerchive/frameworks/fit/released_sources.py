@@ -1,17 +1,18 @@
 """Restore a data source from the form that the first release stored: one dict for each part."""
 
-import random
 from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
+from kerchive.frameworks import generators
+
 _SAMPLED = 64
 
 
 def put(source: Any, stored: list[dict[str, Any]]) -> list[str]:
-    """Returns the attributes that could not be brought back, as `Class.name`."""
+    """Restore a source, and return the attributes that it could not, as `Class.name`."""
     parts = [source]
     if not hasattr(source, "on_epoch_end"):
         inner = getattr(source.batch_sampler, "sampler", None)
@@ -35,7 +36,9 @@ def _put_attributes(part: Any, state: dict[str, Any]) -> list[str]:
         if not callable(getattr(part, name, None)) and not name.startswith("__"):
             fields[name] = number
     for name, raw in state["generators"].items():
-        if not _put_generator(fields.get(name), raw):
+        if generators.accessors(fields.get(name)):
+            generators.unpack(fields[name], raw, decode=msgspec.json.decode)
+        else:
             differing.append(name)
     for name, order in state["orders"].items():
         if name not in fields or callable(fields[name]):
@@ -48,23 +51,8 @@ def _put_attributes(part: Any, state: dict[str, Any]) -> list[str]:
     return differing
 
 
-def _put_generator(generator: Any, raw: bytes) -> bool:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = msgspec.json.decode(raw)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(msgspec.json.decode(raw))
-    elif isinstance(generator, random.Random):
-        generator.setstate(msgspec.json.decode(raw, type=tuple[int, tuple[int, ...], float | None]))
-    elif type(generator).__module__.startswith("torch"):
-        import torch
-
-        generator.set_state(torch.tensor(np.frombuffer(raw, np.uint8)))
-    else:
-        return False
-    return True
-
-
 def _sample(value: Any, depth: int = 2) -> bytes:
+    """The bytes of a value that the first release made its digest from."""
     if isinstance(value, str | bytes | int | float | np.generic):
         return repr(value).encode()
     if type(value).__module__.startswith("pandas") and hasattr(value, "index"):

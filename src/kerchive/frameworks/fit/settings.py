@@ -40,6 +40,7 @@ def of(fw: Framework, obj: Any) -> dict[str, Any]:
 
 
 def _is_setting(fw: Framework, owner: Role, name: str, value: Any, running: frozenset[str]) -> bool:
+    """Whether an attribute of a Keras object is a setting or a part, and not working state."""
     role = fw.objects.role(value)
     if role is Role.ARRAY and not value.ndim:
         role = Role.ATOM  # As Keras 2 keeps a regularizer's factor.
@@ -53,6 +54,14 @@ def _is_setting(fw: Framework, owner: Role, name: str, value: Any, running: froz
         return role in (Role.VARIABLE, Role.HOLDER)
     is_part = role not in (Role.ATOM, Role.CONTAINER, Role.OTHER) and owner is not Role.CALLBACK
     return is_part or name not in running
+
+
+def is_followed_in_library(name: str, value: Any) -> bool:
+    """Whether to look for generators and variables under a library object's private attribute.
+
+    A DataLoader's running iterator is left out. So are dicts, but for a PyTorch module's children.
+    """
+    return name != "_iterator" and (name == "_modules" or not isinstance(value, dict))
 
 
 def holds_ids(value: dict[Any, Any] | set[Any]) -> bool:
@@ -71,6 +80,7 @@ def _helper_classes(keras: Any) -> tuple[type, ...]:
 
 
 def _of_optimizer(optimizer: Any, core_names: frozenset[str]) -> dict[str, Any]:
+    """An optimizer's hyperparameters, by their public names."""
     fields = vars(optimizer)
     found = {name: getattr(optimizer, name, None) for name in _CLIPPING}
     for name in core_names & fields.keys():

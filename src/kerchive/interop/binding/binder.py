@@ -6,8 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kerchive.capture.save import snapshot
-from kerchive.capture.state.walk import Walk
+from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.formats.keras.stored import KerasContent, NamedArray
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -24,8 +23,8 @@ class Binder(Encoder):
     ) -> None:
         super().__init__()
         self.fw, self.stored, self.roots, self.is_loading = fw, stored, roots, is_loading
-        self.walk = Walk(fw, enter=snapshot.synchronising(fw)).visit(roots)
-        self.state = State(links={path: place.path for path, place in self.walk.links.items()})
+        self.walk = Walk(fw, enter=synchronising(fw)).visit(roots)
+        self.state = State(links={path: node.path for path, node in self.walk.links.items()})
         self.arrays: dict[str, NDArray[Any]] = {}
         # Live paths that the file need not have.
         self.unstored: set[str] = set()
@@ -36,8 +35,8 @@ class Binder(Encoder):
         return path
 
     def path_of(self, obj: Any) -> str:
-        place = self.walk.find(obj)
-        return "" if place is None else place.path
+        node = self.walk.find(obj)
+        return "" if node is None else node.path
 
     def variables_of(self, objects: Iterable[Any]) -> list[Any]:
         """The variables among `objects`. Keras 2 lists other things as weights too."""
@@ -62,12 +61,12 @@ class Binder(Encoder):
         model = self.roots.get("") if self.expects_weights else None
         weights = set(map(self.path_of, model.weights if model is not None else ()))
         self.unstored.update(
-            place.path
-            for place in self.walk
-            if (place.role is Role.VARIABLE or place.is_cell)
-            and place.path not in weights
-            and self.state.optimizers.keys().isdisjoint(paths.lineage(place.path))
-            and not place.path.startswith(paths.STATE)
+            node.path
+            for node in self.walk
+            if (node.role is Role.VARIABLE or node.is_accessor)
+            and node.path not in weights
+            and self.state.optimizers.keys().isdisjoint(paths.lineage(node.path))
+            and not node.path.startswith(paths.STATE)
         )
         writer = WriterInfo("", self.fw.name, self.stored.keras, self.stored.backend, "")
         found = tensors.snapshot(self.stored.name, writer, self.arrays, self.state)

@@ -77,16 +77,16 @@ def _targets(binder: Binder, layer: Any, variables: list[Any]) -> list[TargetVar
     fw, targets = binder.fw, []
     trained = set(map(binder.path_of, layer.trainable_weights))
     for variable in binder.variables_of(variables):
-        place = binder.walk.find(variable)
-        assert place is not None
-        owner = next(p.obj for p in place.lineage() if p.role is Role.LAYER)
+        node = binder.walk.find(variable)
+        assert node is not None
+        owner = next(p.obj for p in node.lineage() if p.role is Role.LAYER)
         base = fw.objects.facts(type(owner)).base or type(owner)
         targets.append(
             TargetVariable(
-                place.path,
+                node.path,
                 getattr(variable, "path", variable.name),
                 fw.variables.spec(variable).shape or (),
-                place.path in trained,
+                node.path in trained,
                 base.__name__,
                 getattr(owner, "data_format", None) == "channels_first",
             )

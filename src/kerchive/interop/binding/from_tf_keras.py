@@ -19,7 +19,7 @@ _LEFT_BEHIND |= {"current_learning_rate", paths.ATTRIBUTES}
 def bind(fw: Framework, snapshot: Snapshot, model: Any, layers: Mapping[str, Any]) -> Snapshot:
     """The snapshot for `model`, whose `layers` are given by their paths in the file."""
     binder = Binder(fw, KerasContent(snapshot.name), {"": model}, is_loading=True)
-    state, live = snapshot.manifest.state, {place.path: place for place in binder.walk}
+    state, live = snapshot.manifest.state, {node.path: node for node in binder.walk}
     prefixes = {
         path: binder.path_of(layer.layer if type(layer).__name__ == "TimeMajor" else layer)
         for path, layer in layers.items()
@@ -42,8 +42,8 @@ def bind(fw: Framework, snapshot: Snapshot, model: Any, layers: Mapping[str, Any
 
     wanted = list(filter(is_wanted, state.variables))
     for path, array in zip(wanted, snapshot.tensors.read(wanted), strict=True):
-        place = live.get(moved(path))
-        binder.put_at(moved(path), array, bool(place and fw.variables.is_trainable(place.obj)))
+        node = live.get(moved(path))
+        binder.put_at(moved(path), array, bool(node and fw.variables.is_trainable(node.obj)))
     decoder = Decoder(snapshot.tensor)
     for path in filter(is_wanted, state.values):
         binder.put_value(moved(path), decoder.decode(state.values[path]))

@@ -42,8 +42,8 @@ def add_unmatched(binder: Binder, path: str, weights: list[NamedArray], what: st
 
 
 def _model_of(binder: Binder, optimizer: Any) -> Any:
-    place = binder.walk.find(optimizer)
-    model: Any = place.parent.obj if place and place.parent else None
+    node = binder.walk.find(optimizer)
+    model: Any = node.parent.obj if node and node.parent else None
     return model if binder.fw.objects.is_model(model) and model.optimizer is optimizer else None
 
 
@@ -62,9 +62,9 @@ def _by_twin(binder: Binder, optimizer: Any, arrays: Arrays) -> bool:
     def moved(found: str | None) -> Any:
         return found and path + found.removeprefix(_TWIN)
 
-    for place in walk.having(Role.OPTIMIZER):
-        if place.path.startswith(_TWIN):
-            info = binder.state.optimizers[moved(place.path)] = slots.describe(walk, place)
+    for node in walk.having(Role.OPTIMIZER):
+        if node.path.startswith(_TWIN):
+            info = binder.state.optimizers[moved(node.path)] = slots.describe(walk, node)
             info.slots = {name: list(map(moved, found)) for name, found in info.slots.items()}
     for variable, array in zip(twin.variables, arrays, strict=True):
         binder.put_at(moved(getattr(walk.find(variable), "path", None)), array)
@@ -116,7 +116,7 @@ def _by_table(
         if shapes is not None and cls != "Adafactor" and any(own != shapes for own in found):
             continue
         info = binder.state.optimizers[path] = OptimizerInfo(cls)
-        old_names = tables.slot_names(cls, config) if hasattr(inner, "_hyper") else {}
+        old_names = tables.slot_names(cls, config) if binder.fw.optimizers.is_legacy(inner) else {}
         for name, stored in split.slots.items():
             name, converted = old_names.get(name, name), convert(stored)
             info.variables = list(variables or [None] * len(converted))
@@ -189,9 +189,7 @@ def bind_classic(binder: Binder, placed: list[BoundGroup], rename: Mapping[str, 
         for p in binder.walk.having(Role.OPTIMIZER)
         if p.parent is None or p.parent.role is not Role.OPTIMIZER
     ]
-    live = {
-        place.path: place.obj for place in sorted(found, key=lambda p: p.path != paths.OPTIMIZER)
-    }
+    live = {node.path: node.obj for node in sorted(found, key=lambda p: p.path != paths.OPTIMIZER)}
     free = [path for path in live if path not in rename.values()]
     for name, weights in binder.stored.optimizers.items():
         path = rename.get(name) or (free.pop(0) if free else "")
