@@ -37,6 +37,16 @@ def is_library(module: str) -> bool:
     return not parts.isdisjoint({"site-packages", "dist-packages"})
 
 
+def current_module(module: str, name: str) -> str:
+    """The module to import a stored name from. Our public names move between our modules."""
+    is_ours = module.startswith("kerchive.")
+    return (
+        "kerchive"
+        if is_ours and name.partition(".")[0] in sys.modules["kerchive"].__all__
+        else module
+    )
+
+
 def follow(root: Any, qualified_name: str) -> Any:
     """The object at a dotted name under `root`. None if there is none."""
     for step in qualified_name.split("."):

@@ -12,6 +12,7 @@ from pyspark import cloudpickle
 
 from kerchive.display import printable
 from kerchive.errors import CorruptError, RebuildError, VersionError
+from kerchive.introspection import origins
 from kerchive.spark.serialized_model import SerializedModel
 
 _VERSION = 1
@@ -43,7 +44,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == _RELEASED_CLASS:
             return _ReleasedModel
-        return super().find_class(module, name)
+        return super().find_class(origins.current_module(module, name), name)
 
 
 def encode(values: dict[str, Any]) -> bytes:

@@ -132,7 +132,9 @@ class Builder(live_codec.LiveDecoder):
                 raise FormatError(f"{self._name} uses the unknown maker {printable(record.maker)}.")
             built.setdefault(index, maker(*map(self.decode, record.args)))
         elif isinstance(record, Import):
-            for name in (*record.submodules, record.module):
+            # Our own submodules move between releases, and the public ones need no import.
+            submodules = () if record.module == "kerchive" else record.submodules
+            for name in (*submodules, record.module):
                 built[index] = importlib.import_module(self._library(name))
         elif isinstance(record, Code):
             self._code.run(record, lambda obj: built.__setitem__(index, obj))

@@ -189,17 +189,17 @@ class Audit:
             found = self._fw.symbols.lookup(symbol.module, symbol.name)
             if found is not None:
                 return found, ""
+        module = origins.current_module(symbol.module, symbol.name)
         try:
-            found = origins.follow(importlib.import_module(symbol.module), symbol.name)
+            found = origins.follow(importlib.import_module(module), symbol.name)
         except Exception as error:
             return None, f"cannot be imported ({type(error).__name__}: {error})"
         if found is None:
             return None, "is not defined in its module"
         home = getattr(found, "__module__", None)
         # Otherwise trusting a module would extend to all that it imports, `os` for one.
-        if not any_origin and not (
-            isinstance(home, str) and self._consent.trusts(origins.module_of(found))
-        ):
+        is_trusted = isinstance(home, str) and self._consent.trusts(origins.module_of(found))
+        if not (any_origin or is_trusted or module != symbol.module):
             return None, f"is not defined in a trusted module, but in {home}"
         return found, ""
 
