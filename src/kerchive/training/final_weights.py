@@ -1,4 +1,4 @@
-"""The end of `fit` may replace weights, with their moving average or an earlier epoch's.
+"""The weights that the end of `fit` replaces, with their moving average or an earlier epoch's.
 
 The last checkpoint then holds the model as `fit` left it, and beside it what training goes on from.
 """
@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive.capture.state import live_codec
-from kerchive.distributed import WorkerGroup, gather
+from kerchive.distributed import WorkerGroup, calls
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop
 from kerchive.frameworks.kinds import Role
@@ -17,6 +17,7 @@ from kerchive.training.progress import Progress
 
 
 def _averages(optimizer: Any) -> bool:
+    """Whether an optimizer, or one inside it, keeps a moving average of the weights."""
     inner = [getattr(optimizer, "inner_optimizer", None), *getattr(optimizer, "optimizers", ())]
     return bool(getattr(optimizer, "use_ema", False)) or any(map(_averages, filter(None, inner)))
 
@@ -28,6 +29,8 @@ def _may_replace_weights(fw: Framework, callback: Any) -> bool:
 
 
 class FinalWeights:
+    """The last checkpoint, with a copy of the weights if the end of `fit` may replace them."""
+
     def __init__(
         self,
         fw: Framework,
@@ -43,7 +46,7 @@ class FinalWeights:
         is_likely = _averages(loop.model.optimizer) or any(
             _may_replace_weights(fw, c) for c in others if not hasattr(c, "resumed")
         )
-        with gather.task(workers, "end training"):
+        with calls.on_all_workers(workers, "end training"):
             self._before = self._weights() if workers.exchange(is_likely, any) else {}
 
     def _weights(self) -> dict[int, NDArray[Any]]:
@@ -57,7 +60,7 @@ class FinalWeights:
         """Whether any worker's weights have changed since the last epoch ended."""
         if not self._before:
             return False
-        with gather.task(self._workers, "end training"):
+        with calls.on_all_workers(self._workers, "end training"):
             weights = self._model.weights
             self.progress.before_end = {
                 index: value

@@ -1,6 +1,5 @@
 """Choose the checkpoint that a `fit` goes on from."""
 
-import contextlib
 import numbers
 from collections.abc import Callable
 
@@ -8,12 +7,11 @@ from kerchive import locations
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import ExistsError, NotFoundError
-from kerchive.formats.native import ModelFile
+from kerchive.formats.base import ModelFile
 from kerchive.reports import Saved
 from kerchive.runs import sources
 from kerchive.runs.directory import Entry
-from kerchive.runs.sources import Found
-from kerchive.saving import background
+from kerchive.runs.newest import Found
 from kerchive.training.resume import Resumption
 from kerchive.training.settings import CheckpointSettings
 
@@ -36,7 +34,7 @@ def find(
 ) -> Found[Resumption] | None:
     """The checkpoint, read but not yet restored. None if training starts afresh."""
     run = settings.run
-    background.settle()
+    run.writer.settle()
     if not settings.resume:
         if names := workers.from_chief(run.directory.names):
             raise ExistsError(
@@ -50,9 +48,12 @@ def find(
         latest = next((entry.mark.origin for entry in entries if entry.mark), "")
         # The same script, started again, goes on with the branch that it began.
         if latest != origin:
-            is_same_source = latest.rpartition(" ")[0] == origin.rpartition(" ")[0]
-            with contextlib.suppress(*([NotFoundError] if is_same_source else [])):
+            try:
                 return _named(settings, workers, read)
+            except NotFoundError:
+                # The branch that began at that source may have pruned it since.
+                if latest.rpartition(" ")[0] != origin.rpartition(" ")[0]:
+                    raise
     found = run.resume(workers, read, is_model_finite)
     # Whatever lies after it has diverged, or comes from a fit that this one is taking over from.
     run.go_back(found.result.progress.position.step if found else -1, is_certain=True)
@@ -62,12 +63,13 @@ def find(
 def _named(
     settings: CheckpointSettings, workers: WorkerGroup, read: Callable[[ModelFile], Resumption]
 ) -> Found[Resumption]:
+    """The checkpoint that `resume_from=` names."""
     run, source = settings.run, settings.resume_from
     if isinstance(source, numbers.Integral):
         found = run.resume_at(workers, int(source), read)
     else:
         options = None if isinstance(source, Saved) else _options_for(settings)
-        resumption = sources.use(workers, source, options, read)
+        resumption = sources.use(workers, sources.find(workers, source, options), read)
         found = Found(resumption, "", {}, {})
     mark = found.result.mark
     is_own = workers.from_chief(
