@@ -28,7 +28,7 @@ class InMemoryFile(ModelFile):
         has_checksums: bool = False,
         writer: WriterInfo = _UNKNOWN_WRITER,
     ) -> None:
-        """`reader` is None for a folder. `links` has the other paths of shared layers."""
+        """`reader` is None for a folder. `links` are the manifest's, if the file has kept them."""
         self.name, self.format, self._reader = name, format, reader
         self._arrays = arrays
         if not has_checksums:

@@ -127,10 +127,11 @@ def snapshot_for(
         )
     if isinstance(file, KerasFile):
         return binding.bind(fw, file.stored, roots, rename=rename)
-    infos = file.manifest.tensors
-    weights = State(dict.fromkeys(infos, True), links=file.manifest.state.links)
-    manifest = Manifest(
-        FORMAT_VERSION, WriterInfo("", fw.name, "", "", ""), "model", infos, weights
-    )
     binder = binding.Binder(fw, KerasContent(file.name), roots, is_loading=False)
+    # Layers with generated names are found through links. A file with none goes by the names.
+    links = file.manifest.state.links or binder.state.links
+    infos, writer = file.manifest.tensors, WriterInfo("", fw.name, "", "", "")
+    manifest = Manifest(
+        FORMAT_VERSION, writer, "model", infos, State(dict.fromkeys(infos, True), links=links)
+    )
     return Snapshot(manifest, file, file.name, unstored=binder.snapshot().unstored)

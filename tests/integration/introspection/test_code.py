@@ -207,3 +207,16 @@ def test_what_cannot_be_recorded_fails_the_save_and_names_the_ways_out(path):
         kerchive.load(path)
     kerchive.restore(fresh := keras.Sequential([Locking()]), path)
     assert_same([fresh.predict_on_batch(X)], [model.predict_on_batch(X)])
+
+
+@pytest.mark.only("torch")
+def test_stored_code_finds_our_public_names_where_an_earlier_release_had_them(path):
+    keep = kerchive.Keep
+    scale = layers.Lambda(lambda x: x * keep(2).last * kerchive.Keep(3).last)
+    kerchive.save(functional(scale), path)
+    with crafting.editing(path) as manifest:
+        records = manifest["architecture"]["records"]
+        (symbol,) = (r for r in records if r["t"] == "symbol" and r["name"] == "Keep")
+        (package,) = (r for r in records if r["t"] == "import" and r["module"] == "kerchive")
+        symbol["module"], package["submodules"] = "kerchive.training.keep", ["kerchive.cluster"]
+    np.testing.assert_allclose(kerchive.load(path, run_code=True).predict_on_batch(X), X * 6)

@@ -1,0 +1,58 @@
+"""The recipe in docs/architecture.md gives a format that every call knows."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import kerchive
+from kerchive.cli.app import app
+from kerchive.formats import registry
+from places import ROOT
+from zoo.base import X, Y, assert_same, compiled, mlp, values
+
+pytestmark = pytest.mark.only("torch")
+
+
+@pytest.fixture(autouse=True)
+def _npz(monkeypatch):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    names = {}
+    exec(re.search(r"(?s)## Adding a format.*?```py\n(.*?)```", page)[1], names)
+    monkeypatch.setattr(registry, "FORMATS", [names["Npz"](), *registry.FORMATS])
+
+
+def test_the_weights_come_back_and_a_save_names_what_is_lost(tmp_path, path):
+    kerchive.save(model := compiled(mlp()), path)
+    other = kerchive.load(path, compile=False)
+    model.train_on_batch(X, Y)
+    with pytest.warns(kerchive.FormatWarning, match='"npz" does not hold: optimizer'):
+        kerchive.save_async(model, tmp_path / "model.npz").result()
+    assert len(np.load(tmp_path / "model.npz")) == len(model.weights)
+    kerchive.restore(other, tmp_path / "model.npz")
+    assert_same(values(other.weights), values(model.weights))
+
+
+def test_the_command_line_converts_to_it_and_inspects_it(tmp_path, path):
+    kerchive.save(mlp(), path)
+    target = str(tmp_path / "model.npz")
+    assert CliRunner().invoke(app, ["convert", str(path), target]).exit_code == 0
+    shown = json.loads(CliRunner().invoke(app, ["inspect", "--json", target]).stdout)
+    assert (shown["format"], len(shown["tensors"])) == ("npz", 4)
+
+
+def test_a_damaged_file_is_refused_and_keras_archives_still_open(tmp_path):
+    for name in ("model.npz", "model.keras"):
+        kerchive.save(mlp(), tmp_path / name)
+    assert kerchive.open(tmp_path / "model.keras").format == "Keras archive"
+    (tmp_path / "model.npz").write_bytes((tmp_path / "model.npz").read_bytes()[:-30])
+    with pytest.raises(kerchive.CorruptError, match="truncated or damaged"):
+        kerchive.verify(tmp_path / "model.npz")
+
+
+def test_other_generated_names_are_a_mismatch_without_links(tmp_path):
+    kerchive.save(mlp(), tmp_path / "model.npz")
+    with pytest.raises(kerchive.MismatchError, match="8 of 8 tensors"):
+        kerchive.restore(mlp(), tmp_path / "model.npz")
