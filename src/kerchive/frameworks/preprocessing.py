@@ -122,6 +122,7 @@ def _check(layer: Any, state: dict[str, Any]) -> str | None:
 
 
 def _set_vocabulary(layer: Any, state: dict[str, Any]) -> None:
+    """Give a lookup layer a new table, from what `_vocabulary` returned."""
     import tensorflow as tf
 
     tokens = state["tokens"]

@@ -118,9 +118,8 @@ def restore(
             raise mismatch(snapshot, plan, _ANOTHER_RUN)
         if strict and plan.problems:
             raise mismatch(snapshot, plan, "Pass strict=False to restore the other {fitting}.")
-        if not (plan.variables or plan.accessors or plan.deferred) and (
-            plan.problems or plan.unused
-        ):
+        is_empty = not (plan.variables or plan.accessors or plan.deferred)
+        if is_empty and (plan.problems or plan.unused):
             raise mismatch(snapshot, plan, "Nothing in it fits; see only= and rename=.")
         if options.before_changing is not None:
             options.before_changing()

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kerchive.capture.restore import compatibility, optimizer_state
+from kerchive.capture.restore import compatibility
 from kerchive.capture.restore.locate import Locator, Selection
+from kerchive.capture.restore.optimizer_state import cancel_deferred, pair_up, stored_slot
 from kerchive.capture.state import slots
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.frameworks import Framework
@@ -78,7 +79,7 @@ class Matcher:
             node.stored = None
             return
         self._matched_optimizers.add(node.stored)
-        optimizer_state.cancel_deferred(self._fw, node.obj)
+        cancel_deferred(self._fw, node.obj)
         self._fw.layers.complete(node.obj, self._locator.children[node.stored])
         if info.variables is None or self._fw.optimizers.contents(node.obj).keys is not None:
             return
@@ -113,7 +114,7 @@ class Matcher:
                 if bool(node.obj.trainable) != self._state.layers[node.stored].trainable:
                     return False
             elif node.role is Role.VARIABLE and not any(
-                p.role is Role.OPTIMIZER for p in node.lineage()
+                above.role is Role.OPTIMIZER for above in node.lineage()
             ):
                 stored = self._state.variables.get(node.stored or "", False)
                 if stored != self._fw.variables.is_trainable(node.obj):
@@ -130,7 +131,7 @@ class Matcher:
                 self._compare_leaf(node)
         for path in self._stored_leaves():
             if path not in self._accounted:
-                self._account_for_unused(path, root_is_model, entries)
+                self._account_for_unused(path, root_is_model=root_is_model, entries=entries)
         return self.plan
 
     def other_training(self, walk: Walk) -> dict[str, str]:
@@ -163,9 +164,7 @@ class Matcher:
         info = self._state.optimizers[optimizer.stored] if is_matched and optimizer.stored else None
         pairs: list[int | None] = [None] * len(owners)
         if info is not None and info.variables is not None:
-            found = optimizer_state.pair_up(
-                [o.stored if o else None for o in owners], info.variables
-            )
+            found = pair_up([o.stored if o else None for o in owners], info.variables)
             if isinstance(found, str):
                 self.plan.refuse(optimizer.path, found)
             else:
@@ -179,9 +178,7 @@ class Matcher:
             )
         for slot, index, node in slots.add_slots(walk, optimizer):
             if node.parent is optimizer and node.stored is None:
-                node.stored = (
-                    optimizer_state.stored_slot(info, slot, pairs[index]) if info else None
-                )
+                node.stored = stored_slot(info, slot, pairs[index]) if info else None
                 if pairs[index] is None:
                     self._spare_live.add(node)
 
@@ -224,7 +221,7 @@ class Matcher:
                 return True
         return False
 
-    def _account_for_unused(self, path: str, root_is_model: bool, entries: set[str]) -> None:
+    def _account_for_unused(self, path: str, *, root_is_model: bool, entries: set[str]) -> None:
         """Account for something stored that no live object took."""
         lineage = list(paths.lineage(path))
         optimizer = next((step for step in lineage if step in self._state.optimizers), None)

@@ -19,9 +19,7 @@ def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
     """What stock Keras is shown, if anything, and notes on what was left out of it."""
     fw, root = walk.fw, next(iter(walk))
     inside = _used_to_predict(walk, root)
-    reason = (
-        "the model is not built" if not root.obj.built else _obstacle_in_layers(walk, root, inside)
-    )
+    reason = _obstacle_in_layers(walk, root, inside) if root.obj.built else "the model is not built"
     if reason is None:
         layers, own = fw.layers.stock_weights(root.obj)
         weights = [*own, *(weight for _, members in layers for weight in members)]

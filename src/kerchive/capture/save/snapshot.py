@@ -114,6 +114,7 @@ def _content(node: StateNode) -> Any:
 
 
 def _layer_info(walk: Walk, node: StateNode, encoder: LiveEncoder) -> LayerInfo:
+    """A layer's entry in the manifest."""
     fw, layer = walk.fw, node.obj
     settings = fw.layers.settings(layer)
     info = LayerInfo(

@@ -34,6 +34,7 @@ class EdgeFinder:
         self._loading = loading
 
     def of(self, obj: Any) -> list[Edge]:
+        """The edges from any object, in a fixed order."""
         if isinstance(obj, Branch):
             return [Edge(name, child) for name, child in obj.children.items()]
         role = self._fw.objects.role(obj)
@@ -72,9 +73,9 @@ class EdgeFinder:
         if isinstance(value, types.FunctionType):
             # A function that is known by name brings its own globals wherever it is loaded.
             return "<" in value.__qualname__ and not origins.is_framework(value.__module__ or "")
-        if isinstance(value, types.MethodType | functools.partial) or generators.is_generator(
-            value
-        ):
+        if isinstance(value, types.MethodType | functools.partial):
+            return True
+        if generators.is_generator(value):
             return True
         if isinstance(value, type | types.ModuleType | enum.Enum):
             return False
@@ -121,6 +122,7 @@ class EdgeFinder:
         return edges
 
     def _of_object(self, obj: Any, role: Role) -> list[Edge]:
+        """Edges to an object's attributes and tracked parts, and then to its accessors."""
         fw = self._fw
         if role is Role.OPTIMIZER:
             contents = fw.optimizers.contents(obj)

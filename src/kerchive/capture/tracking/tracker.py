@@ -342,9 +342,7 @@ class Tracker:
             if not is_new or hides_method or str(path[-1]).startswith("__"):
                 raise AttributeError(path)
             self._assign(members, path, value)
-        elif not member.access.is_writable or (path in state.cells) != (
-            member.accessor is not None
-        ):
+        elif not member.access.is_writable or (path in state.cells) != bool(member.accessor):
             raise AttributeError(path)
         elif member.accessor is not None:
             member.accessor.set(value)

@@ -51,7 +51,7 @@ class DataSource:
         self.reasons = reasons
         # What it patches holds until the next pass.
         self._private = PrivateNames(reasons)
-        # The batches taken in each pass, and the moments at which the last one was made and begun.
+        # The batches taken in each pass, and the state as the last one was opened and begun.
         self.passes: list[int] = []
         self._opened: ShuffleState | None = None
         self._begun: ShuffleState | None = None
@@ -225,9 +225,8 @@ class _PyDatasetSource(DataSource):
 
     def _prepare(self) -> None:
         assert self._own is not None
-        self._watched = self._adapter.py_dataset = WatchedSequence(
-            self._adapter.py_dataset, self._own
-        )
+        self._watched = WatchedSequence(self._adapter.py_dataset, self._own)
+        self._adapter.py_dataset = self._watched
         self._workers = self._adapter.enqueuer
         self._is_finite = self._adapter.num_batches is not None
         self._has_leftovers = self._workers is not None and self._is_finite
@@ -394,8 +393,7 @@ _SOURCES: dict[str, type[DataSource]] = {
 def source_for(fw: Framework, feed: Any, own: OwnState | None, reasons: list[str]) -> DataSource:
     """The `DataSource` for the feed's adapter."""
     try:
-        return _SOURCES.get(type(feed.data_adapter).__name__, _UnknownSource)(
-            fw, feed, own, reasons
-        )
+        cls = _SOURCES.get(type(feed.data_adapter).__name__, _UnknownSource)
+        return cls(fw, feed, own, reasons)
     except AttributeError:
         return _UnknownSource(fw, feed, own, reasons)

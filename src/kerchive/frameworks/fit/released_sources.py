@@ -31,6 +31,7 @@ def put(source: Any, stored: list[dict[str, Any]]) -> list[str]:
 
 
 def _put_attributes(part: Any, state: dict[str, Any]) -> list[str]:
+    """Restore one part's attributes, and return the names of those that still differ."""
     fields, differing = vars(part), []
     for name, number in state["numbers"].items():
         if not callable(getattr(part, name, None)) and not name.startswith("__"):
