@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -56,7 +57,7 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--keras {flavour}: that flavour is not installed.")
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
-    os.environ.update(flavours.environment(flavour or default_flavour()))
+    os.environ.update(flavours.environment(flavour or default_flavour(config)))
     gc.set_threshold(flavours.GC_THRESHOLD)
     # Fresh processes then compile nothing that an earlier one did.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / "build" / "jax-cache")
@@ -64,10 +65,24 @@ def pytest_configure(config):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
-def default_flavour():
-    """The one that KERAS_BACKEND names, or else PyTorch, which has the most tests."""
+def named_paths(config):
+    """The files and folders on the command line."""
+    folder = config.invocation_params.dir
+    return {(folder / argument.partition("::")[0]).resolve() for argument in config.args}
+
+
+def flavours_of(file):
+    """Those that a file's `pytestmark` allows. Read as text, as an import would fix the flavour."""
+    found = re.search(r'^pytestmark\b.*\.only\((".*?)\)', file.read_text(), re.MULTILINE)
+    return re.findall(r"\w+", found[1]) if found else flavours.ALL
+
+
+def default_flavour(config):
+    """An installed one that suits the named files: KERAS_BACKEND's, or PyTorch, with most tests."""
     wishes = os.environ.get("KERAS_BACKEND"), "torch", *flavours.ALL
-    return next((f for f in wishes if f in flavours.ALL and flavours.is_installed(f)), "torch")
+    installed = [f for f in wishes if f in flavours.ALL and flavours.is_installed(f)]
+    limits = [flavours_of(path) for path in named_paths(config) if path.is_file()]
+    return max(installed, key=lambda f: sum(f in allowed for allowed in limits), default="torch")
 
 
 def pytest_report_header():
@@ -135,9 +150,7 @@ def reason_to_leave_out(item):
 
 def pytest_collection_modifyitems(config, items):
     """Skip what cannot run here. A share drops it instead, unless its file was asked for."""
-    folder = config.invocation_params.dir
-    named = {(folder / argument.partition("::")[0]).resolve() for argument in config.args}
-    kept, dropped = [], []
+    named, kept, dropped = named_paths(config), [], []
     for item in items:
         if reason := reason_to_leave_out(item):
             item.add_marker(pytest.mark.skip(reason=reason))

@@ -218,7 +218,7 @@ def exactly(value):
         return repr(value)
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 @given(state=st.dictionaries(_texts, _trees, max_size=3), metadata=_trees)
 def test_plain_data_comes_back_exactly(model, tmp_path_factory, state, metadata):
     path = tmp_path_factory.getbasetemp() / "plain.h5"

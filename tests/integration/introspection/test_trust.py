@@ -224,7 +224,7 @@ def test_an_edited_file_is_refused_before_anything_is_built(path, kind, monkeypa
     assert not built
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_names_from_a_file_stay_text_in_an_error(path):
     kerchive.save(mlp(), path)
     with crafting.editing(path) as manifest:
@@ -235,7 +235,7 @@ def test_names_from_a_file_stay_text_in_an_error(path):
     assert eval(f"dict({str(caught.value).rpartition('pass: ')[2]})").keys() == {"trusted"}
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_an_asset_cannot_leave_its_folder(path):
     from zoo.subclassed import WithHooks
 

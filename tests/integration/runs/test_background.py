@@ -44,7 +44,7 @@ def test_a_background_save_holds_the_state_as_it_was(path):
     assert not state["array"].any()
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_a_failed_write_is_raised_once_by_whatever_comes_next(path):
     model = mlp()
     path.touch()
@@ -56,7 +56,7 @@ def test_a_failed_write_is_raised_once_by_whatever_comes_next(path):
     assert Run(path.parent).save(1, model, background=True).result().tensors == 4
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_the_interpreter_waits_for_a_write_and_fails_if_it_does(path):
     program = """if True:
         import io, sys, time, keras, kerchive
@@ -98,14 +98,14 @@ def test_a_run_in_a_bucket_is_written_and_pruned_before_the_interpreter_ends(tmp
             Run("s3://absent/run", **options).latest()
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_no_interruption_leaves_a_later_save_or_the_exit_waiting(tmp_path):
     counts = flavours.run("-m", "training.interrupted", tmp_path).split()
     assert [int(count) > 200 for count in counts] == [True, True]
     assert kerchive.open(tmp_path / "second.h5").metadata == "last"
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_a_save_from_a_hook_keeps_its_copy_until_it_is_written(path):
     model, gate = mlp(), Gate()
 
@@ -122,7 +122,7 @@ def test_a_save_from_a_hook_keeps_its_copy_until_it_is_written(path):
     assert kerchive.open(io.BytesIO(gate.content)).state["array"].all()
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_the_future_times_out_and_runs_its_callbacks():
     gate, called = Gate(), threading.Event()
     future = kerchive.save_async(mlp(), gate)

@@ -108,7 +108,7 @@ def test_fit_ends_the_same_and_each_file_holds_a_whole_step(tmp_path, eagerly, w
     assert len(saved) > 2
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_any_kind_of_handler_is_refused_within_another_call(path):
     model, refused = mlp(), []
 
@@ -149,7 +149,7 @@ def test_any_kind_of_handler_is_refused_within_another_call(path):
     assert_same(values(kerchive.load(path).weights), values(model.weights))
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_no_save_waits_for_a_lock_of_the_threads_that_it_has_interrupted(path):
     model, outcomes = mlp(), set()
 
@@ -164,7 +164,7 @@ def test_no_save_waits_for_a_lock_of_the_threads_that_it_has_interrupted(path):
     assert outcomes == {4, "refused"}
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_a_handler_saves_while_a_write_is_waited_for(path):
     model, reports = mlp(), []
     future = kerchive.save_async(model, path)

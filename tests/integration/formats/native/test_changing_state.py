@@ -69,7 +69,7 @@ def test_a_variable_that_changes_gives_a_whole_file():
     assert kerchive.verify(io.BytesIO(file.content))
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_an_array_that_another_thread_changes_gives_a_whole_file_in_any_store(path, meanwhile):
     model, array = mlp(), np.zeros((3, 1_000_000), "float32")
     meanwhile(lambda: np.add(array, 1, out=array))
@@ -79,7 +79,7 @@ def test_an_array_that_another_thread_changes_gives_a_whole_file_in_any_store(pa
             assert kerchive.verify(target)
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_blocks_that_end_within_a_row_reach_their_place_in_a_group(path):
     shapes = [(1_100_000,), (1, 2_200_001), (7, 3, 100_003), (1009, 5, 1, 431), (2, 1 << 20), ()]
     state = {str(s): np.arange(np.prod(s), dtype="int32").reshape(s) for s in shapes}
@@ -89,7 +89,7 @@ def test_blocks_that_end_within_a_row_reach_their_place_in_a_group(path):
         np.testing.assert_equal(kerchive.open(group).state, state)
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_the_copies_take_little_memory(path):
     model, state = mlp(), {"array": np.zeros(100 << 20, "uint8")}
     with h5py.File(path.with_name("own.h5"), "w") as group:
@@ -101,7 +101,7 @@ def test_the_copies_take_little_memory(path):
             assert peak < 32 << 20
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_plain_containers_that_another_thread_resizes_are_saved(path, meanwhile):
     model, rows = mlp(), range(2000)
     queue, members, table = collections.deque(rows), set(rows), dict.fromkeys(rows)
@@ -119,7 +119,7 @@ def test_plain_containers_that_another_thread_resizes_are_saved(path, meanwhile)
             assert [set(found) - {-1} for found in archive.state.values()] == [set(rows)] * 3
 
 
-@pytest.mark.only("jax")
+@pytest.mark.once("jax")
 def test_a_container_of_objects_that_changes_its_size_is_refused(path):
     class Key:
         def __str__(self):

@@ -117,7 +117,7 @@ def test_a_file_is_opened_and_verified_without_a_framework(saved):
         print({"keras", "tf_keras", "jax", "tensorflow", "torch"} & set(sys.modules))
     """
     lines = flavours.run("-c", program, saved[2]).splitlines()
-    assert lines == ["{'note': 'hello'} (2,) False", "model jax float32", "set()"]
+    assert lines == ["{'note': 'hello'} (2,) False", f"model {flavours.current()} float32", "set()"]
 
 
 def test_an_open_archive_keeps_its_version_until_it_is_closed(saved, path):
