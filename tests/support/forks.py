@@ -107,6 +107,7 @@ def _server():
     @atexit.register
     def stop():
         ours.shutdown(socket.SHUT_RDWR)
+        ours.close()
         process.wait()
 
     return ours
