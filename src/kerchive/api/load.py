@@ -106,8 +106,9 @@ def load(
     workers = worker_group(cluster, timeout)
     generation = importing.generation(into)
 
+    @collector.pausing
     def build(file: ModelFile) -> Any:
-        with checks.explaining_failures(file), collector.paused():
+        with checks.explaining_failures(file):
             if file.is_native:
                 return _load_native(workers, file, generation, consent, compile=compile)
             with contextlib.closing(file):

@@ -4,30 +4,17 @@ They make many small objects, and each full collection that those set off visits
 Keras and its back end.
 """
 
-import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Hold the collector off for the time of the block."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def pausing(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """A decorator like `paused`, whose end no interruption can skip, as it can an `__exit__`."""
+    """Decorate a function to run without the collector. An interruption could skip a `with`'s end."""
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

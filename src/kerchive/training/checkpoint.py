@@ -9,7 +9,7 @@ from kerchive.api.restore import check_rename
 from kerchive.api.run import Run
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice
 from kerchive.errors import CheckpointWarning, UsageError
-from kerchive.frameworks.fit import running_fit
+from kerchive.frameworks.fit import callbacks, running_fit
 from kerchive.frameworks.fit.public_loop import PublicLoop
 from kerchive.reports import Saved
 from kerchive.runs import naming
@@ -129,8 +129,7 @@ class Checkpoint(LazyKerasBase):
         )
         self._model: Any = None
         self._public: PublicLoop | None = None
-        # Or Keras 2 would copy each step's logs from the device for us.
-        self._supports_tf_logs = True
+        callbacks.accept_device_logs(self)
 
     @property
     def model(self) -> Any:

@@ -31,6 +31,11 @@ def prepare(callback: Any) -> None:
             callback._set_monitor_op()
 
 
+def accept_device_logs(callback: Any) -> None:
+    """Tell Keras 2 that it need not copy each step's logs from the device for this callback."""
+    callback._supports_tf_logs = True
+
+
 def sets_rate(code: Assignments) -> bool:
     """Whether the methods of a user's callback give the optimizer a learning rate."""
     mentioned, rates = code.mentioned_from(_HOOKS), {"learning_rate", "lr"}
