@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 def pausing(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorate a function to run without the collector. An interruption could skip a `with`'s end."""
+    """Run a function without the collector. It is no `with` block, whose end Ctrl-C can skip."""
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
