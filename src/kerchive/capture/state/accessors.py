@@ -43,7 +43,9 @@ def _takes(method: Any, count: int) -> bool:
 
 def protocol(obj: Any) -> dict[str, StateAccessor]:
     """The accessor of a random generator, or of anything with `get_state` and `set_state`."""
-    if found := generators.accessors(obj):
+    found = generators.accessors(obj)
+    # A PyTorch generator has those two methods, and a subclass may keep more in them.
+    if found and "@torch_generator" not in found:
         return found
     if callable(getattr(obj, "get_state", None)) and callable(getattr(obj, "set_state", None)):
         return {"@get_state": StateAccessor(obj.get_state, obj.set_state, traced=True)}
