@@ -33,7 +33,7 @@ def test_a_model_comes_back_through_every_function(store, trained, capfd):
         assert archive.metadata == {"epoch": 3}
     kerchive.restore(blank := compiled(mlp()), url, **options)
     for model in (blank, kerchive.load(url, **options)):
-        np.testing.assert_array_equal(model(X), trained(X))
+        np.testing.assert_array_equal(model.predict_on_batch(X), trained.predict_on_batch(X))
     assert capfd.readouterr() == ("", "")
 
 
@@ -41,7 +41,7 @@ def test_a_model_comes_back_through_every_function(store, trained, capfd):
 def test_a_fresh_process_loads_it(store, trained, elsewhere):
     kerchive.save(trained, store.url(), storage_options=store.options)
     predictions, steps = elsewhere("predict", store.url(), store.options)
-    np.testing.assert_array_equal(np.float32(predictions), trained(X))
+    np.testing.assert_array_equal(np.float32(predictions), trained.predict_on_batch(X))
     assert steps == 1
 
 

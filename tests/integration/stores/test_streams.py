@@ -37,10 +37,12 @@ def test_a_file_is_read_back_rewound_or_not_and_stays_open(trained, opener):
     with opener() as file:
         report = kerchive.save(trained, file)
         assert file.tell() == report.nbytes
-        np.testing.assert_array_equal(kerchive.load(file)(X), trained(X))
+        np.testing.assert_array_equal(
+            kerchive.load(file).predict_on_batch(X), trained.predict_on_batch(X)
+        )
         file.seek(0)
         kerchive.restore(blank := compiled(mlp()), file)
-        np.testing.assert_array_equal(blank(X), trained(X))
+        np.testing.assert_array_equal(blank.predict_on_batch(X), trained.predict_on_batch(X))
         assert kerchive.verify(file).nbytes == report.nbytes
 
 
@@ -67,7 +69,9 @@ def test_no_read_waits_for_a_driver_while_h5py_is_locked(trained, is_embedded, m
     # Small pages, so that each step has some to fetch.
     monkeypatch.setattr(ranges, "_PAGE_BYTES", 64)
     with ThreadPoolExecutor(1) as pool:
-        np.testing.assert_array_equal(kerchive.load(Driven(file.getvalue()))(X), trained(X))
+        np.testing.assert_array_equal(
+            kerchive.load(Driven(file.getvalue())).predict_on_batch(X), trained.predict_on_batch(X)
+        )
         assert kerchive.verify(Driven(file.getvalue())).tensors > 4
         view = kerchive.open(Driven(file.getvalue())).stock_view
     assert view == (None if is_embedded else "model")
@@ -102,7 +106,9 @@ def test_a_model_lives_in_a_group_beside_the_users_data(trained, path, where):
         kerchive.save(trained, group, metadata={"epoch": 3})
         kerchive.save(trained.optimizer, file.create_group("optimizer"))
     with h5py.File(path) as file:
-        np.testing.assert_array_equal(kerchive.load(file[where])(X), trained(X))
+        np.testing.assert_array_equal(
+            kerchive.load(file[where]).predict_on_batch(X), trained.predict_on_batch(X)
+        )
         assert kerchive.open(file[where]).metadata == {"epoch": 3}
         assert kerchive.verify(file[where]).tensors > 4
         (blank := compiled(mlp())).optimizer.build(blank.trainable_variables)
@@ -119,14 +125,18 @@ def test_an_archive_at_the_root_of_a_users_file_is_also_read_by_its_path(trained
     with h5py.File(path, "w", libver=libver) as file:
         file["mine"] = np.arange(100_000)
         kerchive.save(trained, file)
-    np.testing.assert_array_equal(kerchive.load(path)(X), trained(X))
+    np.testing.assert_array_equal(
+        kerchive.load(path).predict_on_batch(X), trained.predict_on_batch(X)
+    )
     assert kerchive.verify(path).tensors > 4
 
 
 def test_a_saved_file_is_read_and_replaced_through_h5py(trained, path):
     kerchive.save(trained, path)
     with h5py.File(path, "r+") as file:
-        np.testing.assert_array_equal(kerchive.load(file)(X), trained(X))
+        np.testing.assert_array_equal(
+            kerchive.load(file).predict_on_batch(X), trained.predict_on_batch(X)
+        )
         kit.save(file, 2)
         assert list(file) == ["kerchive"]
     assert kit.number_in(path) == 2

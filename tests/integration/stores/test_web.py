@@ -31,7 +31,9 @@ def url_on(site, name="model.h5", user=""):
 def test_a_model_is_loaded_through_a_redirect_and_a_query(site, tmp_path):
     kerchive.save(model := mlp(), tmp_path / "a é.h5")
     for name in ("a é.h5", "moved/a%20%C3%A9.h5?download=1"):
-        np.testing.assert_array_equal(kerchive.load(url_on(site, name))(X), model(X))
+        np.testing.assert_array_equal(
+            kerchive.load(url_on(site, name)).predict_on_batch(X), model.predict_on_batch(X)
+        )
 
 
 def test_opening_leaves_the_tensors_on_the_server(site, path):

@@ -18,7 +18,7 @@ from zoo.base import X, keras
 
 def predict(url, options):
     model = kerchive.load(url, storage_options=options)
-    return np.asarray(model(X)).tolist(), int(model.optimizer.iterations)
+    return np.asarray(model.predict_on_batch(X)).tolist(), int(model.optimizer.iterations)
 
 
 def save(url, options, number):
