@@ -1,3 +1,5 @@
+"""`python -m kerchive`."""
+
 from kerchive.cli import main
 
 main()

@@ -61,6 +61,8 @@ class ConvertReport:
 
 
 class _Input(NamedTuple):
+    """A file that a conversion reads, with the options for its store."""
+
     url: str
     options: locations.StorageOptions
 
@@ -194,7 +196,7 @@ class _Conversion:
         )
 
     def _original(self) -> Any:
-        """A new model that is the source's."""
+        """A new copy of the source's model."""
         if self.model is None:
             return self._load(self.source)
         model = self._load(self.model)

@@ -11,13 +11,7 @@ from kerchive import frameworks
 from kerchive.api import checks
 from kerchive.capture.load import model as loader
 from kerchive.capture.load.trust import Consent
-from kerchive.distributed import (
-    TIMEOUT_SECONDS,
-    ClusterChoice,
-    WorkerGroup,
-    calls,
-    worker_group,
-)
+from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, calls, worker_group
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile
 from kerchive.formats.saved_model import SavedModelFolder

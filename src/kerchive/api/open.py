@@ -27,6 +27,8 @@ _BATCH_BYTES = 128 << 20
 
 
 class _NoSuchTensor(UsageError, KeyError):
+    """A missing tensor. It is a `KeyError` too, as a mapping's callers expect."""
+
     def __str__(self) -> str:
         return str(self.args[0])
 
@@ -37,6 +39,8 @@ def _require_tensor(file: ModelFile, path: str) -> None:
 
 
 class _Items(ItemsView[str, NDArray[Any]]):
+    """The items of `_Tensors`, read ahead."""
+
     _mapping: "_Tensors"
 
     def __iter__(self) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -8,13 +8,7 @@ from typing import Any
 from kerchive import frameworks
 from kerchive.api import checks
 from kerchive.capture.restore import apply
-from kerchive.distributed import (
-    TIMEOUT_SECONDS,
-    ClusterChoice,
-    WorkerGroup,
-    calls,
-    worker_group,
-)
+from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, calls, worker_group
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile
 from kerchive.formats.keras.file import KerasFile

@@ -11,7 +11,7 @@ from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.display import printable
 from kerchive.distributed import merge
 from kerchive.distributed.group import WorkerGroup
-from kerchive.distributed.merge import PackedTensors, WorkerSummary, WorkerTensors
+from kerchive.distributed.merge import WorkerSummary, WorkerTensors
 from kerchive.errors import UsageError
 from kerchive.snapshot import Snapshot
 
@@ -44,16 +44,11 @@ def merge_workers(workers: WorkerGroup, snapshot: LiveSnapshot) -> None:
                 f"{printable(tensors.sharded[0])} is spread over several processes, so one of "
                 "them cannot save it. Make the call on every worker, without cluster=False."
             )
-        merger.add([WorkerTensors(own={}, replicas=tensors.replicas)])
+        merger.add([merge.tensors_to_send(tensors, [])])
         return
-
-    def add(sent: list[PackedTensors]) -> None:
-        merger.add([packed.unpack() for packed in sent])
-
     summary = merge.summarise(snapshot.manifest, tensors)
     wanted = workers.exchange(summary, merger.compare, sends=WorkerSummary)[workers.rank]
-    own = dict(zip(wanted, tensors.read(wanted), strict=True))
-    workers.exchange(WorkerTensors(own, tensors.replicas).pack(), add, sends=PackedTensors)
+    workers.exchange(merge.tensors_to_send(tensors, wanted), merger.add, sends=WorkerTensors)
 
 
 class GatherCoordinator:

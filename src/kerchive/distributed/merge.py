@@ -16,6 +16,8 @@ from kerchive.snapshot.values import Value, array_paths
 
 
 class VariableSummary(NamedTuple):
+    """A variable, without its values."""
+
     path: str
     dtype: str
     shape: tuple[int, ...]
@@ -50,32 +52,18 @@ class PackedArray(msgspec.Struct, array_like=True):
         return np.frombuffer(self.content, dtypes.NUMERIC[self.dtype]).reshape(self.shape)
 
 
-class WorkerTensors(NamedTuple):
+class WorkerTensors(msgspec.Struct):
     """What a worker gives to the chief, by path."""
 
     # The tensors that differ from the chief's.
-    own: dict[str, NDArray[Any]]
-    # The values on each of its devices, stacked, of the variables that differ between them.
-    replicas: dict[str, NDArray[Any]]
-
-    def pack(self) -> "PackedTensors":
-        return PackedTensors(
-            own={path: PackedArray.of(array) for path, array in self.own.items()},
-            replicas={path: PackedArray.of(array) for path, array in self.replicas.items()},
-        )
-
-
-class PackedTensors(msgspec.Struct):
-    """`WorkerTensors` in a message."""
-
     own: dict[str, PackedArray]
+    # The values on each of its devices, stacked, of the variables that differ between them.
     replicas: dict[str, PackedArray]
 
-    def unpack(self) -> WorkerTensors:
-        return WorkerTensors(
-            own={path: packed.unpack() for path, packed in self.own.items()},
-            replicas={path: packed.unpack() for path, packed in self.replicas.items()},
-        )
+
+def tensors_to_send(tensors: LiveTensors, wanted: list[str]) -> WorkerTensors:
+    own = dict(zip(wanted, map(PackedArray.of, tensors.read(wanted)), strict=True))
+    return WorkerTensors(own, {p: PackedArray.of(stack) for p, stack in tensors.replicas.items()})
 
 
 def summarise(manifest: Manifest, tensors: LiveTensors) -> WorkerSummary:
@@ -153,14 +141,15 @@ class Merger:
     def add(self, sent: list[WorkerTensors]) -> None:
         """Take each worker's own tensors, and its variables' values on each of its devices."""
         stacks: dict[str, list[NDArray[Any]]] = {}
-        for rank, (arrays, replicas) in enumerate(sent):
+        for rank, given in enumerate(sent):
+            arrays, replicas = given.own, given.replicas
             names, own = self._names[rank], self._ranks[rank]
             for kind, table, found in ("own", own.tensors, arrays), ("all", own.replicas, replicas):
                 for number, (path, array) in enumerate(found.items()):
                     table[names.get(path, path)] = at = f"{paths.RANKS}/{rank}/{kind}/#{number}"
-                    self._tensors.add_array(at, array)
+                    self._tensors.add_array(at, array.unpack())
             for path, stack in replicas.items():
-                stacks.setdefault(names.get(path, path), []).append(stack)
+                stacks.setdefault(names.get(path, path), []).append(stack.unpack())
         for path, parts in stacks.items():
             self._tensors.combine(path, np.concatenate(parts))
         if len(sent) > 1 or stacks:

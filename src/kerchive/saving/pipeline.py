@@ -52,6 +52,7 @@ def _publish(
     *,
     in_background: bool,
 ) -> Write[SaveReport]:
+    """The steps of a save. Every worker takes them, and they fail on all if they fail on one."""
     what = f"save to {target.label}"
     with contextlib.ExitStack() as cleanup, calls.on_all_workers(workers, what):
         interruptions.require_whole_state()

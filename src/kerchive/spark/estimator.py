@@ -198,6 +198,7 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         return frame.select(*parts), list(columns), str(validation) if validation else None
 
     def _fit(self, dataset: Any) -> KerasModel:
+        """Check the parameters, train on the workers, and store the result from the driver."""
         for name in _COUNTS:
             require_count(name, self.getOrDefault(name))
         run_id, filename = self.getRunId() or _new_run_id(None), self.getCheckpointFilename()

@@ -88,6 +88,7 @@ class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore
         return [output.size for output in mapping.flat(predictions, labels)]
 
     def _transform(self, dataset: Any) -> Any:
+        """Add a column for each of the model's outputs."""
         require_count("batch_size", self.getBatchSize())
         labels, serialized = self.columns("label_cols"), self._serialized()
         mapping = ColumnMapping(self.getModel(), self.columns("feature_cols"), labels)

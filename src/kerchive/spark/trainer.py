@@ -59,6 +59,7 @@ def _failure(error: Exception) -> str:
 
 
 def _train(work: Assignment) -> TrainingOutcome:
+    """Join the other workers, and run `fit` on this one's rows under a `Checkpoint`."""
     job, serialized, peers, rank = work.job, work.serialized, work.peers, work.rank
     addresses = [f"{peer.host}:{peer.port}" for peer in peers]
     joined = join(serialized.framework, serialized.backend, addresses, rank, job.seed)

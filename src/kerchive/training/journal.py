@@ -21,11 +21,15 @@ _RECENT = 8
 
 
 class _NextStep(NamedTuple):
+    """A checkpoint's file, and the digest of the step after it."""
+
     filename: str
     digest: str
 
 
 class _Content(msgspec.Struct):
+    """What the journal's file holds."""
+
     # By a checkpoint's id, oldest first: its file's name, and the digest of the step after it.
     next_steps: dict[str, _NextStep] = {}
     # By file name, the rows that this run has appended to each CSV log.

@@ -28,6 +28,8 @@ def _is_transient(error: BaseException) -> bool:
 
 
 class _Pending(NamedTuple):
+    """A write whose end the callbacks have not been told of."""
+
     write: background.Write[SaveReport]
     mark: CheckpointInfo
 

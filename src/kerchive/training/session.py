@@ -89,6 +89,7 @@ class Session:
         self._signals: Signals | None = None
 
     def training_began(self) -> None:
+        """Find the checkpoint to resume, restore it, claim the run, and move the loop there."""
         loop, settings, workers = self._loop, self._settings, self._workers
         others = [callback for callback in loop.callbacks if callback is not self._owner]
         self._saver = Saver(settings, loop.model, [*others, self._owner], self._check_owner)
@@ -152,6 +153,7 @@ class Session:
             log.watch(functools.partial(journal.add_row, log.filename))
 
     def positioned(self) -> None:
+        """Complete a resume, now that the loop is in position, and work out its verdict."""
         assert self._found is not None
         found, self._found = self._found, None
         resumption, position = found.result, self._position

@@ -291,3 +291,11 @@ def test_it_is_a_callback_that_can_be_copied(tmp_path):
     for twin in (checkpoint, copy.deepcopy(checkpoint), pickle.loads(pickle.dumps(checkpoint))):
         assert isinstance(twin, calls.Callback) and isinstance(twin, Checkpoint)
         assert twin.run.list() == []
+
+
+@ONE
+def test_a_resume_is_logged_even_if_it_is_not_printed(tmp_path, caplog):
+    fit(network(), Checkpoint(tmp_path), epochs=1)
+    caplog.set_level("INFO", "kerchive")
+    fit(network(), checkpoint := Checkpoint(tmp_path, verbose=False), epochs=2)
+    assert str(checkpoint.resumed) in caplog.messages

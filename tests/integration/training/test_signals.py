@@ -40,3 +40,29 @@ def test_it_saves_and_exits_and_leaves_no_process(ended, name):
     errors = (folder / name / "errors").read_text()
     assert (statuses[name], kerchive.Run(folder / name / "run").steps()) == (status, steps), errors
     assert words in [line for line in errors.splitlines() if line.startswith("kerchive:")][-1]
+
+
+@pytest.mark.only("torch")
+def test_sigterm_waits_for_the_write_of_another_run(tmp_path):
+    program = """if True:
+        import signal, sys, time, kerchive
+        from kerchive.stores.local import LocalFile
+        from training.kit import calls, fit, network
+
+        def slowly(self, *arguments, publish=LocalFile.publish, **options):
+            while self.path.parent.name == "other" and not kerchive.Run(own).directory.names():
+                time.sleep(0.5)
+            return publish(self, *arguments, **options)
+
+        def stop(batch, logs):
+            kerchive.Run(other).save(1, network(), background=True)
+            signal.raise_signal(signal.SIGTERM)
+
+        own, other = sys.argv[1:]
+        LocalFile.publish = slowly
+        fit(network(), calls.LambdaCallback(on_train_batch_end=stop), kerchive.Checkpoint(own))
+    """
+    with forks.start("-c", program, tmp_path / "own", tmp_path / "other") as process:
+        errors = process.communicate(timeout=300)[1]
+    assert process.returncode == TERMINATED, errors
+    assert [kerchive.Run(tmp_path / name).steps() for name in ("own", "other")] == [[1], [1]]

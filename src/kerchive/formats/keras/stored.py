@@ -11,11 +11,15 @@ from kerchive.snapshot import paths
 
 
 class NamedArray(NamedTuple):
+    """A stored weight, with Keras's name for it."""
+
     name: str
     array: NDArray[Any]
 
 
 class OptimizerConfig(NamedTuple):
+    """An optimizer's class and its config."""
+
     cls: str
     config: dict[str, Any]
 

@@ -23,6 +23,8 @@ def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_Azu
 
 
 class _AzureDriver(BucketDriver):
+    """One container."""
+
     def blob(self, key: str) -> Any:
         return self.fs.service_client.get_blob_client(self.bucket, key)
 

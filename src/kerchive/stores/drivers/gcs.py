@@ -20,6 +20,8 @@ def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_Gcs
 
 
 class _GcsDriver(BucketDriver):
+    """One bucket, through the JSON API."""
+
     def translate(self, error: Exception) -> Exception:
         is_denied = str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
         return PermissionError(str(error)) if is_denied else error

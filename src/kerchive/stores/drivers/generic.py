@@ -38,6 +38,8 @@ def _is_transient(error: BaseException) -> bool:
 
 
 class FsspecDriver(FolderDriver):
+    """A driver over fsspec's common interface alone."""
+
     def __init__(self, fs: Any, calls: TimedCalls) -> None:
         super().__init__(calls)
         self.fs = fs

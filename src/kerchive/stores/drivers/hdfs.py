@@ -61,6 +61,8 @@ def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_Hdf
 
 
 class _HdfsDriver(FolderDriver):
+    """One HDFS cluster."""
+
     def __init__(self, client: Any, calls: TimedCalls) -> None:
         super().__init__(calls)
         self._client = client

@@ -39,6 +39,8 @@ def _is_transient(error: BaseException) -> bool:
 
 
 class _HttpDriver(Driver):
+    """A read-only driver, whose paths are whole URLs."""
+
     def __init__(self, fs: Any, calls: TimedCalls) -> None:
         self._fs = fs
         self._calls = calls

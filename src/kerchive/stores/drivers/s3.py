@@ -14,6 +14,8 @@ _VERSION = "?versionId="
 
 
 class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
+    """s3fs without its own retries."""
+
     # botocore retries by itself, and s3fs would repeat each such series five times.
     retries = 1
 
@@ -38,6 +40,8 @@ def _object(path: str) -> dict[str, str]:
 
 
 class _S3Driver(BucketDriver):
+    """One bucket."""
+
     async def call(self, method: str, **arguments: Any) -> Any:
         return await self.fs._call_s3(method, self.fs.req_kw, Bucket=self.bucket, **arguments)
 
@@ -100,6 +104,8 @@ class _S3Driver(BucketDriver):
 
 
 class _MultipartUpload(Upload):
+    """S3's multipart upload. Unless it may overwrite, the commit is conditional."""
+
     def __init__(self, s3: _S3Driver, key: str, overwrite: bool) -> None:
         self._call = s3.call
         self._where = {"Key": key}
