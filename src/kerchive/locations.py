@@ -9,6 +9,7 @@ from kerchive import stores
 from kerchive.errors import UsageError
 from kerchive.reports import Saved
 from kerchive.stores import redaction, resolve
+from kerchive.stores.local import LocalFile
 
 if TYPE_CHECKING:
     import h5py
@@ -26,18 +27,6 @@ def label(given: PathOrFile) -> str:
     return redaction.public_name(resolve.text_of(given))
 
 
-def canonical(given: PathOrFile) -> str:
-    """A text that is the same for the usual spellings of one path or URL. Empty for open files."""
-    if isinstance(given, Saved):
-        given = given.url
-    if not resolve.has_path(given):
-        return ""
-    scheme, _, path = resolve.text_of(given).replace("\0", "").rpartition("://")
-    if scheme in ("", "file", "local"):
-        return os.path.realpath(os.path.expanduser(path)).replace(os.sep, "/")
-    return path.partition("?")[0].rstrip("/")
-
-
 class Folder:
     """A folder on a store, which is reached when it is first needed: on most workers, never."""
 
@@ -52,9 +41,12 @@ class Folder:
     def at(self) -> stores.Address:
         return stores.address(self.url, self.options)
 
-    @functools.cached_property
-    def canonical(self) -> str:
-        return canonical(self.url)
+    def canonical_name(self) -> str:
+        """A name that is the same however the folder is spelled."""
+        # Once it has been reached, a relative path no longer follows the working directory.
+        if isinstance(reached := vars(self).get("at"), LocalFile):
+            return str(reached.path)
+        return resolve.canonical_names(self.url, self.options)[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"url": self.url, "options": self.options, "name": self.name}

@@ -1,1 +1,1 @@
-"""The public calls, one to a file."""
+"""The public calls, each in a file of its name."""

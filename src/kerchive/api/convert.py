@@ -146,10 +146,11 @@ class _Conversion:
             return self._as_it_is(file)
         if file.has_architecture:
             return self._through_keras()
-        if is_native or self.format.is_written_by_keras:
+        takers = [f for f in registry.FORMATS if f.name != NATIVE and not f.is_written_by_keras]
+        if self.format not in takers:
             raise UsageError(
                 f"{file.name} has no architecture. Name a file that has it with --model, or "
-                "convert to .safetensors."
+                f"convert to {' or '.join(f.extension or f.name for f in takers)}."
             )
         return self._tensors_alone(file)
 

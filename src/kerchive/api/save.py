@@ -97,7 +97,7 @@ def _target(
 ) -> SaveTarget:
     def find() -> Destination:
         # The target may be a file that a run is writing.
-        background.settle_before_using(target)
+        background.settle_before_using(target, options)
         return destination_of(target, options)
 
     name = label(target) if resolve.has_path(target) else str(getattr(target, "name", ""))

@@ -6,8 +6,10 @@ from typing import Any
 import xxhash
 from numpy.typing import NDArray
 
+from kerchive.display import printable
+from kerchive.errors import FormatError
 from kerchive.formats.base import ModelFile
-from kerchive.snapshot import paths, tensors
+from kerchive.snapshot import dtypes, paths, tensors
 from kerchive.snapshot.manifest import State, WriterInfo
 from kerchive.stores import Reader
 
@@ -30,7 +32,9 @@ class InMemoryFile(ModelFile):
     ) -> None:
         """`reader` is None for a folder. `links` are the manifest's, if the file has kept them."""
         self.name, self.format, self._reader = name, format, reader
-        self._arrays = arrays
+        self._arrays = arrays = {
+            path: _checked(array, path, name) for path, array in arrays.items()
+        }
         if not has_checksums:
             self.unchecked = (f"the values of its tensors, as {format} has no checksums",)
         self._snapshot = tensors.snapshot(name, writer, arrays, State(links=dict(links or {})))
@@ -67,3 +71,12 @@ class InMemoryFile(ModelFile):
     def close(self) -> None:
         if self._reader is not None:
             self._reader.close()
+
+
+def _checked(array: NDArray[Any], path: str, name: str) -> NDArray[Any]:
+    """An array in this machine's byte order, if a tensor can have its type."""
+    if array.dtype != object and array.dtype.name not in dtypes.NUMERIC:
+        raise FormatError(
+            f"In {name}, {printable(path)} is of type {array.dtype}, as no weight is."
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

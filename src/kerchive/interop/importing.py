@@ -18,7 +18,7 @@ from kerchive.formats.keras.stored import KerasContent
 from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.frameworks import Framework
 from kerchive.interop import binding
-from kerchive.snapshot import Snapshot
+from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
 
 _GENERATIONS = {"keras3": "keras3", "keras2": "keras2", "tf_keras": "keras2"}
@@ -128,10 +128,20 @@ def snapshot_for(
     if isinstance(file, KerasFile):
         return binding.bind(fw, file.stored, roots, rename=rename)
     binder = binding.Binder(fw, KerasContent(file.name), roots, is_loading=False)
-    # Layers with generated names are found through links. A file with none goes by the names.
-    links = file.manifest.state.links or binder.state.links
+    links = file.manifest.state.links or _positions(binder, file)
     infos, writer = file.manifest.tensors, WriterInfo("", fw.name, "", "", "")
     manifest = Manifest(
         FORMAT_VERSION, writer, "model", infos, State(dict.fromkeys(infos, True), links=links)
     )
     return Snapshot(manifest, file, file.name, unstored=binder.snapshot().unstored)
+
+
+def _positions(binder: binding.Binder, file: ModelFile) -> dict[str, str]:
+    """The links by which layers with generated names are found, for a file that has kept none.
+
+    Such names say little, so they count only if the file has every weight under its very name.
+    """
+    weights = getattr(binder.roots.get(""), "weights", ())
+    if not all(binder.path_of(weight) in file.manifest.tensors for weight in weights):
+        return {}
+    return {path: to for path, to in binder.state.links.items() if paths.is_unnamed(path)}

@@ -34,7 +34,7 @@ Source: TypeAlias = ModelFile | RunDirectory | SavedModelFolder
 
 def find(workers: WorkerGroup, source: PathOrFile, options: StorageOptions) -> Source:
     """What `source` is, as the chief sees it. A file comes back open, on every worker."""
-    background.settle_before_using(source)
+    background.settle_before_using(source, options)
     if workers.size == 1:
         return _find_alone(source, options)
     with contextlib.ExitStack() as on_failure:

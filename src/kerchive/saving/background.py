@@ -21,7 +21,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from kerchive.display import printable
-from kerchive.locations import Folder, PathOrFile, canonical
+from kerchive.locations import Folder, PathOrFile, StorageOptions
+from kerchive.reports import Saved
+from kerchive.stores import resolve
 
 Result = TypeVar("Result")
 
@@ -105,34 +107,47 @@ class Write(Future[Result]):
             raise error
 
 
+class _Owner(NamedTuple):
+    """A run, as far as it takes to tell whether two `Run` objects stand for the same."""
+
+    folder: str
+    filename: str
+    # One URL may name two stores, as with two endpoints.
+    options: str
+
+
+_NO_RUN = _Owner("", "", "")
+
+
 class BackgroundWriter:
     """Runs one write at a time on another thread, and keeps its failure until someone is told."""
 
-    def __init__(self, comes_after: "BackgroundWriter | None" = None) -> None:
-        """Whoever waits for this writer first waits for `comes_after`."""
+    def __init__(self, owner: _Owner) -> None:
+        self.owner = owner
         # Held from before the state is copied until the write has started.
         self.turn = threading.RLock()
-        self._comes_after = comes_after
         self._write: Write[Any] | None = None
         self._thread: threading.Thread | None = None
 
-    def _awaitable(self) -> list[Write[Any]]:
-        """The latest writes, but for one that is itself the caller."""
-        writes = [] if self._comes_after is None else self._comes_after._awaitable()
-        if self._write is not None and threading.current_thread() is not self._thread:
-            writes.append(self._write)
-        return writes
+    def latest(self) -> Write[Any] | None:
+        """The latest write, unless that is the caller, which must not wait for itself."""
+        return None if threading.current_thread() is self._thread else self._write
 
     def settle(self) -> None:
-        """Wait for the write in flight, so that a read or a listing sees it."""
-        for write in self._awaitable():
-            write.wait()
+        """Wait for `save_async`'s write, and for any that may go to this run's files."""
+        own = self.owner
+        _wait(
+            lambda other: (
+                other == _NO_RUN or (other.folder, other.filename) == (own.folder, own.filename)
+            )
+        )
 
     def finish(self) -> None:
-        """Wait for the write in flight, and raise its failure unless that has been reported."""
+        """Settle, and raise an unreported failure of `save_async`'s or of this writer's."""
         self.settle()
-        for write in self._awaitable():
-            write.raise_unreported()
+        for writer in (default_writer(), self):
+            if (write := writer.latest()) is not None:
+                write.raise_unreported()
 
     def start(
         self, work: Callable[[], Result], on_failure: Callable[[BaseException], None] | None = None
@@ -181,16 +196,8 @@ class BackgroundWriter:
         return write
 
 
-class _Owner(NamedTuple):
-    """A run, as far as it takes to tell whether two `Run` objects stand for the same."""
-
-    folder: str
-    filename: str
-
-
-_NO_RUN = _Owner("", "")
 # Kept here, since a write, and its failure, may outlive the `Run` object that began it.
-_writers = {_NO_RUN: BackgroundWriter()}
+_writers = {_NO_RUN: BackgroundWriter(_NO_RUN)}
 
 
 def default_writer() -> BackgroundWriter:
@@ -199,18 +206,24 @@ def default_writer() -> BackgroundWriter:
 
 
 def writer_of_run(folder: Folder, filename: str) -> BackgroundWriter:
-    """A run's own writer. It comes after the default one, and after no other run's."""
-    owner = _Owner(folder.canonical, filename)
-    return _writers.setdefault(owner, BackgroundWriter(comes_after=default_writer()))
+    """A run's own writer."""
+    owner = _Owner(folder.canonical_name(), filename, repr(folder.options or {}))
+    return _writers.setdefault(owner, BackgroundWriter(owner))
 
 
-def settle_before_using(place: PathOrFile) -> None:
+def settle_before_using(place: PathOrFile, options: StorageOptions) -> None:
     """Wait for the writes that may change a file or a folder."""
-    default_writer().settle()
-    if len(_writers) > 1 and (path := canonical(place)):
-        for owner, writer in _writers.copy().items():
-            if owner.folder in (path, path.rpartition("/")[0]):
-                writer.settle()
+    if isinstance(place, Saved):
+        options, place = options or place.storage_options, place.url
+    is_named = resolve.has_path(place) or isinstance(place, bytes)
+    names = resolve.canonical_names(place, options) if is_named else []
+    _wait(lambda owner: owner == _NO_RUN or owner.folder in names)
+
+
+def _wait(is_wanted: Callable[[_Owner], bool] = lambda owner: True) -> None:
+    for writer in _writers.copy().values():
+        if is_wanted(writer.owner) and (write := writer.latest()) is not None:
+            write.wait()
 
 
 def finished(result: Result) -> Write[Result]:
@@ -234,11 +247,6 @@ def finish_all() -> bool:
     return has_failed
 
 
-def _settle_all() -> None:
-    for writer in _writers.copy().values():
-        writer.settle()
-
-
 def _fail_if_lost() -> None:
     if finish_all():
         sys.stdout.flush()
@@ -249,12 +257,12 @@ def _fail_if_lost() -> None:
 def _forget() -> None:
     """Start a forked child with no writes, as it has none of their threads."""
     _writers.clear()
-    _writers[_NO_RUN] = BackgroundWriter()
+    _writers[_NO_RUN] = BackgroundWriter(_NO_RUN)
 
 
 # Drivers need thread pools, which are gone by the time that `atexit` runs.
 with contextlib.suppress(RuntimeError):  # The first save may itself come at exit.
-    getattr(threading, "_register_atexit", atexit.register)(_settle_all)
+    getattr(threading, "_register_atexit", atexit.register)(_wait)
 atexit.register(_fail_if_lost)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)

@@ -49,6 +49,12 @@ def is_registered(scheme: str) -> bool:
     return scheme in _registered
 
 
+def main_scheme(scheme: str) -> str:
+    """One name for all the schemes of a store, such as "s3" for "s3a"."""
+    scheme = scheme.removeprefix("hadoop+")
+    return _DRIVERS[scheme][0] if scheme in _DRIVERS else scheme
+
+
 def remote(url: urls.Url, options: dict[str, Any]) -> RemoteFile:
     """The file at a URL, on the driver that serves it."""
     name, redact = redaction.public_name(url.text), redaction.Redactor(url.text, options)

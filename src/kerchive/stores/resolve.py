@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kerchive.display import printable
-from kerchive.errors import UsageError
+from kerchive.errors import KerchiveError, UsageError
 from kerchive.stores import urls
 from kerchive.stores.base import Address, Location
 from kerchive.stores.local import LocalFile
@@ -36,6 +36,39 @@ def locate(target: Any, storage_options: Mapping[str, Any] | None = None) -> Loc
 
 def address(target: Any, storage_options: Mapping[str, Any] | None = None) -> Address:
     """Find the place that a path or a URL names."""
+    found, options = _parse(target, storage_options)
+    if isinstance(found, str):
+        return LocalFile(found)
+    # Here, as a plain path needs none of the drivers.
+    from kerchive.stores import registry
+
+    return registry.remote(found, options)
+
+
+def canonical_names(target: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
+    """A name for a path or a URL that is the same however it is spelled, and then its folder's.
+
+    A link lies in two folders. It reaches no store, and leaves bad input to `address` to refuse.
+    """
+    try:
+        found, _ = _parse(target, storage_options)
+    except KerchiveError:
+        return [text_of(target)]
+    if isinstance(found, str):
+        path = os.path.expanduser(found)
+        real = os.path.realpath(path)
+        return [real, os.path.dirname(real), os.path.realpath(os.path.dirname(path))]
+    from kerchive.stores import registry
+
+    path = (found.authority + found.path).partition("?")[0].strip("/")
+    name = f"{registry.main_scheme(found.scheme)}://{path}"
+    return [name, name.rpartition("/")[0]]
+
+
+def _parse(
+    target: Any, storage_options: Mapping[str, Any] | None
+) -> tuple[str | urls.Url, dict[str, Any]]:
+    """A local path, or else a URL, and the options for its driver."""
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise UsageError("storage_options= takes a dict of options for the store's driver.")
     options = dict(storage_options or {})
@@ -52,19 +85,18 @@ def address(target: Any, storage_options: Mapping[str, Any] | None = None) -> Ad
     path = os.fsdecode(target)
     url = urls.parse(path, from_path_object=isinstance(target, os.PathLike))
     if url is not None:
-        # Here, as a plain path needs none of the drivers.
         from kerchive.stores import registry
 
         if url.is_chained or registry.is_registered(url.scheme):
-            return registry.remote(url, options)
+            return url, options
         if url.scheme in ("file", "local"):
             path = urls.file_path(url)
         elif url.scheme == "dbfs" and not options:
             path = urls.dbfs_path(url)
         else:
-            return registry.remote(url, options)
+            return url, options
     if options:
         raise UsageError("A local path takes no storage_options. Leave them out.")
     if not path or "\0" in path:
         raise UsageError(f"{printable(path)!r} is not a path.")
-    return LocalFile(path)
+    return path, options

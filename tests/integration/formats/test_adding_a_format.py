@@ -11,7 +11,7 @@ import kerchive
 from kerchive.cli.app import app
 from kerchive.formats import registry
 from places import ROOT
-from zoo.base import X, Y, assert_same, compiled, mlp, values
+from zoo.base import X, Y, assert_same, compiled, functional, keras, layers, mlp, values
 
 pytestmark = pytest.mark.only("torch")
 
@@ -56,3 +56,41 @@ def test_other_generated_names_are_a_mismatch_without_links(tmp_path):
     kerchive.save(mlp(), tmp_path / "model.npz")
     with pytest.raises(kerchive.MismatchError, match="8 of 8 tensors"):
         kerchive.restore(mlp(), tmp_path / "model.npz")
+
+
+def test_another_byte_order_converts_to_the_same_values(tmp_path):
+    np.savez(tmp_path / "big.npz", bias=np.array([0.5, 2], ">f4"))
+    files = [str(tmp_path / name) for name in ("big.npz", "model.safetensors")]
+    assert CliRunner().invoke(app, ["convert", *files]).exit_code == 0
+    assert kerchive.open(files[1]).tensors["bias"].tolist() == [0.5, 2]
+
+
+def test_types_that_the_format_or_a_model_cannot_hold_are_refused(tmp_path):
+    with pytest.raises(kerchive.UnsavableError, match="no bfloat16"):
+        kerchive.save(functional(layers.Dense(2, dtype="bfloat16")), tmp_path / "model.npz")
+    np.savez(tmp_path / "words.npz", words=np.array(["a"]))
+    with pytest.raises(kerchive.FormatError, match="words is of type <U1"):
+        kerchive.open(tmp_path / "words.npz")
+
+
+def test_the_models_own_sharing_does_not_redirect_the_files_paths(tmp_path):
+    class Tied(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.enc = self.dec = layers.Dense(1, use_bias=False)
+
+        def call(self, x):
+            return self.dec(x)
+
+    (model := Tied())(np.ones((1, 1)))
+    one = np.ones((1, 1), "float32")
+    np.savez(tmp_path / "model.npz", **{"enc/kernel": one, "dec/kernel": 2 * one})
+    kerchive.restore(model, tmp_path / "model.npz", only="dec", rename={"dec": "enc"})
+    assert model.get_weights()[0].item() == 2
+
+
+def test_generated_names_that_match_in_part_fill_nothing(tmp_path):
+    first, second, third = (layers.Dense(4) for _ in range(3))
+    kerchive.save(functional(first, second), tmp_path / "model.npz")
+    with pytest.raises(kerchive.MismatchError, match="Nothing in it fits"):
+        kerchive.restore(functional(second, third), tmp_path / "model.npz", strict=False)

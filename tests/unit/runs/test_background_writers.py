@@ -1,16 +1,20 @@
 """Each run writes in the background by itself."""
 
+import concurrent.futures
 import pickle
 import subprocess
 import sys
 import threading
+import uuid
 
 import numpy as np
 import pytest
+from fsspec.registry import known_implementations
 
 import kerchive
 from kerchive import Run
 from kerchive.stores.local import LocalFile
+from kerchive.stores.remote import RemoteFile
 from places import SUPPORT
 
 PATIENCE_SECONDS = 60
@@ -88,14 +92,53 @@ def test_a_new_object_for_the_same_run_learns_of_its_failure(model, failing):
         lambda folder: kerchive.open(folder).step,
         lambda folder: kerchive.open(folder / "step-000000007.h5").step,
         lambda folder: kerchive.open(folder.parent / "link").step,
+        lambda folder: kerchive.open(f"file://localhost{folder.parent}/%73low").step,
+        lambda folder: Run(f"file:{folder}").latest().step,
     ],
-    ids=["another object", "the folder", "the file", "a link to the folder"],
+    ids=["another object", "folder", "file", "link to the folder", "escaped URL", "short URL"],
 )
 def test_a_read_of_a_run_sees_the_write_in_flight(model, tmp_path, release, step_in):
     (tmp_path / "link").symlink_to(tmp_path / "slow")
     Run(tmp_path / "slow").save(7, model, background=True)
     threading.Timer(0.1, release).start()
     assert step_in(tmp_path / "slow") == 7
+
+
+def test_a_read_sees_the_write_after_the_working_directory_has_changed(
+    model, tmp_path, release, monkeypatch
+):
+    run = Run("slow")
+    run.wait()
+    monkeypatch.chdir(tmp_path)
+    run.save(7, model, background=True)
+    monkeypatch.chdir(tmp_path.parent)
+    threading.Timer(0.1, release).start()
+    assert (run.steps(), kerchive.open(tmp_path / "slow").step) == ([7], 7)
+
+
+def test_a_read_sees_the_write_to_a_file_that_is_a_link(model, tmp_path, release):
+    (tmp_path / "latest.h5").symlink_to(tmp_path / "slow" / "elsewhere.h5")
+    Run(tmp_path, filename="latest.h5").save(7, model, background=True)
+    threading.Timer(0.1, release).start()
+    assert kerchive.open(tmp_path / "latest.h5").step == 7
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"), [("mirror", None), ("memory", {"request_deadline": 60})]
+)
+def test_runs_with_one_path_on_two_stores_keep_their_failures(model, monkeypatch, scheme, options):
+    def refuse(*_, **__):
+        raise kerchive.StoreError("the mirror is down")
+
+    monkeypatch.setitem(known_implementations, "mirror", known_implementations["memory"])
+    path = f"bucket/{uuid.uuid4()}"
+    mirror, own = Run(f"{scheme}://{path}", storage_options=options), Run(f"memory://{path}")
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteFile, "publish", refuse)
+        concurrent.futures.wait([mirror.save(1, model, background=True)])
+    own.save(1, model)
+    with pytest.raises(kerchive.StoreError, match="the mirror is down"):
+        mirror.wait()
 
 
 def test_a_run_that_has_written_in_the_background_can_be_pickled(model, tmp_path):

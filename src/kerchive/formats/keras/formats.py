@@ -48,8 +48,8 @@ class KerasWeights(Format):
         if HDF5_SIGNATURE in (file.head[:8], file.head[512:520]):
             with file.stream() as stream:
                 return KerasFile(hdf5.read(stream, file.name), file.reader)
-        # A binary format may start with a brace by chance.
-        if re.match(rb"\s*\{", file.head) and b"\0" not in file.head:
+        # safetensors begins with a length of 8 bytes, whose first may be a brace by chance.
+        if re.match(rb"\s*\{", file.head) and file.head[4:8] != bytes(4):
             with file.stream() as stream:
                 return KerasFile(_read_shards(stream, file), file.reader)
         return None
