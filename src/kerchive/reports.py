@@ -199,4 +199,4 @@ class DiffReport:
 
     def _repr_html_(self) -> str:
         rows = [*(("layers", *change.split(": ", 1)) for change in self.architecture), *self.rows()]
-        return display.html_table(self.summary(), ("TensorChange", "Path", "Details"), rows)
+        return display.html_table(self.summary(), ("Change", "Path", "Details"), rows)

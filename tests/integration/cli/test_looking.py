@@ -1,5 +1,7 @@
 """inspect, verify and diff, in a process that has no ML framework."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -96,3 +98,8 @@ def test_a_notebook_gets_tables_with_the_names_as_text(files, tmp_path):
     ]:
         page = shown._repr_html_()
         assert "<table>" in page and words in page and "<b>x" not in page
+
+
+def test_a_notebook_gets_a_diff_under_plain_headings(files):
+    page = kerchive.diff(files / "a.h5", files / "b.h5")._repr_html_()
+    assert re.findall(r"<th\b[^>]*>(.*?)</th>", page) == ["Change", "Path", "Details"]
