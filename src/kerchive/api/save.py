@@ -78,8 +78,8 @@ def save_async(
 ) -> Future[SaveReport]:
     """Like `save`, but return once the state is copied, and write on another thread.
 
-    One write is in flight at a time, and the interpreter waits for it at exit. A failure that
-    nobody has taken from the future is raised by the next save.
+    One such write is in flight at a time, beside those of runs, and the interpreter waits for it
+    at exit. A failure that nobody has taken from the future is raised by the next save.
     """
     request = SaveRequest(obj, state, metadata, code, architecture)
     where = _target(target, storage_options, format, overwrite=overwrite, durable=durable)

@@ -134,11 +134,11 @@ def _stock(facts: dict[str, Any]) -> str:
 def _summary(facts: dict[str, Any]) -> Iterator[tuple[Cell, Cell]]:
     """The rows of the table at the top."""
     version = f" (version {facts['format_version']})" if facts["format_version"] else ""
-    is_from_keras = facts["format_version"] or facts["stock_view"]
+    names_its_writer = facts["format_version"] or facts["stock_view"]
     rows: dict[str, list[Cell]] = {
         "File": [facts["source"]],
         "Format": [f"{facts['format']}{version}, {size(facts['nbytes'])}"],
-        "Written by": [_written_by(facts) if is_from_keras else "not recorded"],
+        "Written by": [_written_by(facts) if names_its_writer else "not recorded"],
         "Optimizer": [
             found["class"]
             + ("" if path == paths.OPTIMIZER else f" at {path}")

@@ -40,11 +40,9 @@ def is_library(module: str) -> bool:
 def current_module(module: str, name: str) -> str:
     """The module to import a stored name from. Our public names move between our modules."""
     is_ours = module.startswith("kerchive.")
-    return (
-        "kerchive"
-        if is_ours and name.partition(".")[0] in sys.modules["kerchive"].__all__
-        else module
-    )
+    if is_ours and name.partition(".")[0] in sys.modules["kerchive"].__all__:
+        return "kerchive"
+    return module
 
 
 def follow(root: Any, qualified_name: str) -> Any:

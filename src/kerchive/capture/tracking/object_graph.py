@@ -114,14 +114,14 @@ class ObjectGraph:
     def __init__(
         self, fw: Framework, root: Any, root_kind: RootKind, outside: Mapping[int, str]
     ) -> None:
-        self._fw, self._root, self._subject, self._outside = fw, root, root_kind, outside
+        self._fw, self._root, self._root_kind, self._outside = fw, root, root_kind, outside
         self._running = _running_code()
 
     def members(self) -> dict[Path, Member]:
         """All members by path, breadth first so that a shared object has its shortest path."""
         found: dict[Path, Member] = {}
         entered: set[int] = set()
-        first = AccessRules(is_walked=self._subject is RootKind.MODEL)
+        first = AccessRules(is_walked=self._root_kind is RootKind.MODEL)
         root: tuple[Path, Any, Any, Assign | None, AccessRules] = (), self._root, None, None, first
         # The script's variables go last, in case an object is ours as well.
         ours, scripts = collections.deque([root]), collections.deque[Any]()
@@ -177,7 +177,7 @@ class ObjectGraph:
             member.kind, member.accessor = MemberKind.ACCESSOR, accessor
         elif role is Role.OTHER and isinstance(value, Iterator) and not self._is_users(value):
             member.kind = MemberKind.ITERATOR
-        is_own = access == AccessRules() and self._subject is RootKind.CALLBACK and not is_outside
+        is_own = access == AccessRules() and self._root_kind is RootKind.CALLBACK and not is_outside
         if is_own and role in STATEFUL and not fw.objects.is_model(value):
             member.starts_walk = True
             member.access = access._replace(is_walked=True)
@@ -202,7 +202,7 @@ class ObjectGraph:
         if not generators.is_generator(value):
             has_methods = hasattr(type(value), "get_state") and hasattr(type(value), "set_state")
             # Another library's object may stand for much more than its part in this `fit`.
-            may_ask = is_root or self._subject is RootKind.DATA or self._is_users(value)
+            may_ask = is_root or self._root_kind is RootKind.DATA or self._is_users(value)
             if role in STATEFUL or access.ignores_data or not (has_methods and may_ask):
                 return None
         return next(iter(accessors.protocol(value).values()), None)
@@ -218,7 +218,7 @@ class ObjectGraph:
         value, access = member.value, member.access
         role = self._fw.objects.role(value)
         if member.kind is MemberKind.ACCESSOR and role is not Role.HOLDER:
-            if self._subject is RootKind.DATA and not generators.is_generator(value):
+            if self._root_kind is RootKind.DATA and not generators.is_generator(value):
                 yield self._constants_of(value, access)
         elif isinstance(value, _ScriptView):
             yield _MemberGroup(value, None, access._replace(ignores_data=True, is_walked=False))
@@ -290,7 +290,7 @@ class ObjectGraph:
         if _is_shared_number(obj):
             yield _MemberGroup({"value": obj.value}, functools.partial(setattr, obj), access)
             return
-        if isinstance(obj, queue.Queue) and self._subject is RootKind.CALLBACK:
+        if isinstance(obj, queue.Queue) and self._root_kind is RootKind.CALLBACK:
             # Only watched, as another thread may be waiting on it.
             yield _MemberGroup({"queue": list(obj.queue)}, None, access._replace(is_writable=False))
             return
@@ -342,14 +342,14 @@ class ObjectGraph:
         Under a data source they are restored, as an augmenter's must be. Elsewhere they are only
         watched.
         """
-        if access.libraries >= _LIBRARY_DEPTH[self._subject]:
+        if access.libraries >= _LIBRARY_DEPTH[self._root_kind]:
             return
-        if self._subject is not RootKind.DATA:
+        if self._root_kind is not RootKind.DATA:
             # Nobody could add get_state to a library's own callback, to say what matters in it.
-            is_in_library = self._subject is RootKind.CALLBACK and not self._is_users(self._root)
+            is_in_library = self._root_kind is RootKind.CALLBACK and not self._is_users(self._root)
             if access.ignores_data or is_in_library:
                 return
-        is_writable = access.is_writable and self._subject is RootKind.DATA
+        is_writable = access.is_writable and self._root_kind is RootKind.DATA
         inner = access._replace(is_writable=is_writable, libraries=access.libraries + 1)
         public, private = {}, {}
         for name, value in self._fw.objects.every_attribute(obj).items():

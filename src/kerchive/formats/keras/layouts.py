@@ -80,11 +80,8 @@ def _recurrent(
 ) -> list[WeightSource]:
     """A cell's three variables, if they are stored by Keras 1's gates or as cuDNN has them."""
     kind = next((k for k in _GATES if k in targets[0].owner), None)
-    if kind is None or [target.role for target in targets] != [
-        "kernel",
-        "recurrent_kernel",
-        "bias",
-    ]:
+    roles = [target.role for target in targets]
+    if kind is None or roles != ["kernel", "recurrent_kernel", "bias"]:
         return []
     gates, width = _GATES[kind], targets[0].shape[-1] or 0
     shapes = [weight.array.shape for weight in weights[at : at + 3 * len(gates)]]

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from kerchive.frameworks import generators
-from kerchive.frameworks.fit.loop import GENERATOR, HookedLoop, pipeline_of
+from kerchive.frameworks.fit.hooked_loop import HookedLoop
+from kerchive.frameworks.fit.loop import GENERATOR, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.schema import DataPosition, Position
 from kerchive.frameworks.fit.sequences import WatchedSequence

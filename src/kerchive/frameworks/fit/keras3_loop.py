@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kerchive.frameworks.fit import randomness
+from kerchive.frameworks.fit.hooked_loop import HookedLoop
 from kerchive.frameworks.fit.keras3_sources import batches_per_item, has_accelerator, source_for
-from kerchive.frameworks.fit.loop import HookedLoop, pipeline_of
+from kerchive.frameworks.fit.loop import pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.private_names import unheeded
 from kerchive.frameworks.fit.schema import DataPosition, Position

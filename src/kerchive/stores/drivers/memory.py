@@ -17,9 +17,8 @@ _committing = threading.Lock()
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_MemoryDriver", str]:
-    return _MemoryDriver(fsspec.filesystem("memory"), calls), "/" + (
-        url.authority + url.path
-    ).lstrip("/")
+    path = "/" + (url.authority + url.path).lstrip("/")
+    return _MemoryDriver(fsspec.filesystem("memory"), calls), path
 
 
 class _MemoryDriver(FsspecDriver):
