@@ -94,4 +94,4 @@ class CheckpointWarning(UserWarning):
 
 
 class FormatWarning(UserWarning):
-    """The format that was asked for cannot hold all of the state."""
+    """The file cannot hold all of the model, as its format lacks room or a class has changed."""

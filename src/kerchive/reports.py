@@ -22,8 +22,10 @@ class SaveReport:
     seconds: float
     # What stock Keras can open: the whole "model", only its "weights", or nothing.
     stock_view: StockSupport
-    # What was left out of the stock view, and random state that cannot be saved.
+    # What was left out of the stock view, why the save is not exact, and what made it large.
     notes: tuple[str, ...] = ()
+    # Whether a copy takes the same next step, as far as is known. Never so for another format.
+    exact: bool = True
 
     def __str__(self) -> str:
         saved = f"Saved {self.tensors} tensors ({size(self.nbytes)}) to {self.target}"

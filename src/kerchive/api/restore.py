@@ -120,7 +120,7 @@ def restore_snapshot(
     filled = set(restored)
     return RestoreReport(
         source=snapshot.name,
-        restored=tuple(path for path in restored if not path.endswith(paths.ATTRIBUTES)),
+        restored=tuple(path for path in restored if paths.is_counted(path)),
         missing=tuple(plan.missing),
         unused=tuple(plan.unused),
         mismatched=plan.mismatched,

@@ -47,12 +47,13 @@ def unwrapped(obj: Any) -> Any:
 
 
 def as_numpy(value: Any) -> Any:
-    """The value of any back end's tensor or variable; anything else as it is."""
+    """The value of any back end's dense tensor or variable; anything else as it is."""
     if type(value).__module__.startswith("keras.") and hasattr(value, "numpy"):
         return value.numpy()
     for name in filter(sys.modules.get, backends.NAMES):
-        if backends.named(name).role(value) in (Role.TENSOR, Role.VARIABLE):
-            return backends.named(name).to_numpy(value)
+        backend = backends.named(name)
+        if backend.role(value) in (Role.TENSOR, Role.VARIABLE) and not backend.parts(value):
+            return backend.to_numpy(value)
     return value
 
 

@@ -1,6 +1,7 @@
 """The types that `frameworks` shares with its callers."""
 
 import enum
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -44,6 +45,16 @@ class StateAccessor:
     check: Callable[[Any], str | None] | None = None
     # Whether traced functions hold the value as a constant.
     traced: bool = False
+    # The back end whose tensors `set` needs, if that may be another than Keras's.
+    library: str | None = None
+    # For settings, which `set` leaves as they are: the names of those that differ from stored ones.
+    other_settings: Callable[[Any], list[str]] | None = None
+
+
+def state_dict_accessor(obj: Any) -> dict[str, StateAccessor]:
+    """The accessor of an object that has PyTorch's two methods for its state, under its name."""
+    library = "torch" if "torch" in sys.modules else None
+    return {"@state_dict": StateAccessor(obj.state_dict, obj.load_state_dict, library=library)}
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,11 @@ def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from code_objects(constant)
 
 
+def parameters_of(code: types.CodeType) -> tuple[str, ...]:
+    """The names of a function's parameters, without `*args` and `**kwargs`."""
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def _assigned_in(code: types.CodeType) -> Iterator[str]:
     """The names of the attributes that the code assigns, on any object."""
     # Fifty times faster than dis.get_instructions, which matters for Keras's base classes.
@@ -85,6 +90,7 @@ class _Method:
     assigns: frozenset[str]
     mentions: frozenset[str]
     is_property: bool
+    parameters: frozenset[str]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -95,7 +101,9 @@ def _methods(cls: type) -> list[_Method]:
         if codes:
             assigns = frozenset(attribute for code in codes for attribute in _assigned_in(code))
             mentions = frozenset(mention for code in codes for mention in code.co_names)
-            methods.append(_Method(name, assigns, mentions, isinstance(member, property)))
+            parameters = frozenset(p for code in codes for p in parameters_of(code))
+            is_property = isinstance(member, property)
+            methods.append(_Method(name, assigns, mentions, is_property, parameters))
     return methods
 
 
@@ -110,6 +118,11 @@ class Assignments:
     def in_init(self) -> frozenset[str]:
         """What `__init__` itself assigns."""
         return self._by({"__init__"})
+
+    @functools.cached_property
+    def init_parameters(self) -> frozenset[str]:
+        """The names of the parameters of each `__init__`."""
+        return frozenset().union(*(m.parameters for m in self._methods if m.name == "__init__"))
 
     @functools.cached_property
     def constructed(self) -> frozenset[str]:
@@ -134,6 +147,11 @@ class Assignments:
         """What changes as the object is used, and so is state and not a setting."""
         setup = self._reached_from(_CONSTRUCTORS) | {"compile", *_LOADERS}
         return self._by({m.name for m in self._methods if not m.is_property} - setup)
+
+    @functools.cached_property
+    def mentioned_outside_constructors(self) -> frozenset[str]:
+        methods = (m for m in self._methods if m.name not in _CONSTRUCTORS)
+        return frozenset().union(*(method.mentions for method in methods))
 
     def assigned_from(self, methods: Iterable[str]) -> frozenset[str]:
         """What these methods assign, with the methods that they call."""

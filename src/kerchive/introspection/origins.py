@@ -1,9 +1,14 @@
 """Where a class or a function comes from."""
 
 import functools
+import importlib.machinery
+import importlib.util
+import re
 import sys
 from pathlib import Path
 from typing import Any
+
+from kerchive.introspection.assignments import functions_in
 
 # Code that was rebuilt from a file lives under this package, followed by its first module's name.
 STORED_PACKAGE = "_kerchive_stored"
@@ -31,10 +36,17 @@ def is_library(module: str) -> bool:
     """Whether a module is installed, as opposed to being the user's own project."""
     if is_framework(module):
         return True
-    found = None if module == "__main__" else sys.modules.get(module.partition(".")[0])
+    package = module.partition(".")[0]
+    found = None if module == "__main__" else sys.modules.get(package)
     locations = [getattr(found, "__file__", None), *getattr(found, "__path__", ())]
-    parts = {part for location in filter(None, locations) for part in Path(location).parts}
-    return not parts.isdisjoint({"site-packages", "dist-packages"})
+    return any(_is_installed(Path(location), package) for location in filter(None, locations))
+
+
+def _is_installed(location: Path, package: str) -> bool:
+    """Whether an installer put a package there, also with `pip install --target`."""
+    if not {"site-packages", "dist-packages"}.isdisjoint(location.parts):
+        return True
+    return package.isidentifier() and any(location.parent.glob(f"{package}-*.dist-info"))
 
 
 def current_module(module: str, name: str) -> str:
@@ -54,8 +66,44 @@ def follow(root: Any, qualified_name: str) -> Any:
 
 def importable_name(symbol: Any) -> str | None:
     """The name under which the symbol's module gives back this very object, if there is one."""
-    name = getattr(symbol, "__qualname__", None) or getattr(symbol, "__name__", None)
     module = getattr(symbol, "__module__", None)
-    if isinstance(name, str) and isinstance(module, str) and module in sys.modules:
-        return name if follow(sys.modules[module], name) is symbol else None
+    # A function from C, such as `torch.tanh`, may have a qualified name that leads nowhere.
+    for name in (getattr(symbol, "__qualname__", None), getattr(symbol, "__name__", None)):
+        is_named = isinstance(name, str) and isinstance(module, str) and module in sys.modules
+        if is_named and follow(sys.modules[str(module)], str(name)) is symbol:
+            return name
     return None
+
+
+def is_redefined(symbol: Any) -> bool:
+    """Whether the name of a class or a function now belongs to another, as after an edited cell."""
+    name = getattr(symbol, "__qualname__", "")
+    current = follow(sys.modules.get(getattr(symbol, "__module__", None) or ""), name)
+    if current is symbol or type(current) is not type(symbol):
+        return False
+    is_alike = (current.__module__, current.__qualname__) == (symbol.__module__, name)
+    # A decorator gives its result the name of what it wraps.
+    return is_alike and symbol not in functions_in(current)
+
+
+def may_define(module: str, name: str) -> bool:
+    """Whether a module seems to be here and to define a name, judged without importing it."""
+    name = name.partition(".")[0]
+    if (loaded := sys.modules.get(module)) is not None:
+        found = vars(loaded).get(name)
+        return hasattr(found, "__module__") and module_of(found) == module
+    package, *inner = module.split(".")
+    try:
+        spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    except ValueError:
+        return False
+    for part in inner:
+        folders = spec.submodule_search_locations if spec else None
+        spec = importlib.machinery.PathFinder.find_spec(part, list(folders)) if folders else None
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        return spec is not None
+    text = Path(spec.origin or "").read_bytes()
+    return (
+        re.search(rb"(class|def)\s+%b\b|\b%b\s*=" % ((re.escape(name).encode(),) * 2), text)
+        is not None
+    )

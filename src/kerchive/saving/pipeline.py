@@ -130,14 +130,16 @@ class _Save:
             snapshot = self._snapshot(coordinator)
             nbytes, stock_view = self._write_native(snapshot, destination, uploader)
             count, notes = len(snapshot.manifest.tensors), snapshot.notes
+            exact = snapshot.is_exact and not self._notes
         else:
             nbytes = self._write_export(export, coordinator, uploader)
             count, notes, stock_view = len(export.weights), export.notes, export.stock_view
+            exact = False
         seconds = time.perf_counter() - self._started
         _log.info("Saved %s (%s) in %.2f s.", destination.name, size(nbytes), seconds)
         self._target.after()
         notes = [*notes, *self._notes]
-        return SaveReport(destination.name, count, nbytes, seconds, stock_view, tuple(notes))
+        return SaveReport(destination.name, count, nbytes, seconds, stock_view, tuple(notes), exact)
 
     def close(self) -> None:
         if self._copy is not None:

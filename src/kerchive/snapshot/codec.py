@@ -1,24 +1,34 @@
 """Plain Python and NumPy data, to and from the manifest's values."""
 
 import collections
-import datetime
-import decimal
-import fractions
+import contextlib
+import functools
 import math
-import pathlib
-import uuid
+import zoneinfo
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.display import printable
-from kerchive.errors import FormatError, UnsavableError
-from kerchive.snapshot import dtypes, paths
-from kerchive.snapshot.values import Array, Fields, Items, Pairs, Scalar, Text, Value
+from kerchive.errors import FormatError, RebuildError, UnsavableError
+from kerchive.snapshot import dtypes, limits, packing, paths, spellings, structs
+from kerchive.snapshot.values import (
+    TENSOR_COMPOUNDS,
+    Array,
+    ArrayKind,
+    Compound,
+    Fields,
+    Items,
+    Pairs,
+    Scalar,
+    Text,
+    Value,
+)
 
+PACKED = "packed"
 _INLINE_BYTES = 256
 _SEQUENCES: dict[str, Any] = {
     "list": list,
@@ -36,63 +46,10 @@ _MAPPINGS: dict[str, Any] = {
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 
 
-def _to_utf8(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
-
-
-def _from_utf8(raw: bytes) -> str:
-    return raw.decode("utf-8", "surrogatepass")
-
-
-def _datetime(text: str) -> datetime.datetime:
-    """Parse a date and time. A word after it marks the hour that repeats when clocks go back."""
-    spelled, _, fold = text.partition(" ")
-    return datetime.datetime.fromisoformat(spelled).replace(fold=int(bool(fold)))
-
-
-def _timedelta(text: str) -> datetime.timedelta:
-    return datetime.timedelta(*map(int, text.split()))
-
-
-class _Spelling(NamedTuple):
-    """How one kind of `Text` is written and read."""
-
-    cls: type
-    write: Callable[[Any], str]
-    read: Callable[[str], Any]
-
-
-_SPELLINGS = {
-    "int": _Spelling(int, hex, lambda text: int(text, 16)),
-    "float": _Spelling(float, repr, float),
-    "complex": _Spelling(complex, repr, complex),
-    "str": _Spelling(
-        str, lambda text: _to_utf8(text).hex(), lambda text: _from_utf8(bytes.fromhex(text))
-    ),
-    "bytes": _Spelling(bytes, bytes.hex, bytes.fromhex),
-    "bytearray": _Spelling(bytearray, bytearray.hex, bytearray.fromhex),
-    "ellipsis": _Spelling(type(...), lambda _: "", lambda _: ...),
-    "path": _Spelling(type(pathlib.Path()), str, pathlib.Path),
-    "datetime": _Spelling(
-        datetime.datetime,
-        lambda moment: f"{moment.isoformat()} again" if moment.fold else moment.isoformat(),
-        _datetime,
-    ),
-    "date": _Spelling(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "timedelta": _Spelling(
-        datetime.timedelta,
-        lambda t: f"{t.days} {t.seconds} {t.microseconds}",
-        _timedelta,
-    ),
-    "decimal": _Spelling(decimal.Decimal, str, decimal.Decimal),
-    "fraction": _Spelling(fractions.Fraction, str, fractions.Fraction),
-    "uuid": _Spelling(uuid.UUID, str, uuid.UUID),
-}
-_SPELLED = {spelling.cls: kind for kind, spelling in _SPELLINGS.items()}
 _SEQUENCE_KINDS: dict[type, Any] = {cls: kind for kind, cls in _SEQUENCES.items()}
 _MAPPING_KINDS: dict[type, Any] = {cls: kind for kind, cls in _MAPPINGS.items()}
 
-ATOMS = frozenset({type(None), bool, slice, range, *_SPELLED})
+ATOMS = frozenset({type(None), bool, slice, range, *spellings.TEXT_KINDS, *spellings.WITH_PARTS})
 CONTAINERS = frozenset({*_SEQUENCE_KINDS, *_MAPPING_KINDS})
 
 
@@ -110,6 +67,11 @@ def describe(value: object) -> str:
     return f"a {cls.__module__}.{cls.__qualname__}".replace("builtins.", "", 1)
 
 
+def has_storable_factory(mapping: Any) -> bool:
+    """False for a defaultdict that makes its values with anything but a built-in type."""
+    return getattr(mapping, "default_factory", None) in (None, *_FACTORIES.values())
+
+
 def _is_json_text(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= c <= "\udfff" for c in text)
 
@@ -117,8 +79,13 @@ def _is_json_text(text: str) -> bool:
 class Encoder(ABC):
     """Turns data into values. Subclasses store the arrays and extend `other`."""
 
+    # Whether a container of many values is packed into a few arrays.
+    packs = True
+
     def __init__(self) -> None:
         self._open: set[int] = set()
+        # The oldest format version that can hold all that has been encoded.
+        self.format_version = 1
 
     @abstractmethod
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
@@ -126,7 +93,31 @@ class Encoder(ABC):
 
     def other(self, value: Any, where: str) -> Value:
         """Encode a value that is not plain data, or raise `CannotRecord`."""
-        raise CannotRecord(where, f"is {describe(value)}, which is not plain data")
+        if not structs.kind_of(type(value)):
+            raise CannotRecord(where, f"is {describe(value)}, which is not plain data")
+        with self._inside(value, where):
+            fields = self.fields(structs.fields_of(value), where)
+        kind, module, name, _ = structs.type_of(type(value), ())
+        return self.compound(kind, [module, name, Fields(fields)])
+
+    def dense_tensor(self, value: Any, where: str) -> tuple[ArrayKind, NDArray[Any]] | None:
+        """The kind of `Array` and the value, if `value` is a back end's dense tensor."""
+        return None
+
+    def compound(self, kind: str, parts: list[Value]) -> Compound:
+        self.format_version = 2
+        return Compound(kind, parts)
+
+    @contextlib.contextmanager
+    def _inside(self, origin: object, where: str) -> Iterator[None]:
+        """Within the block, refuse to encode the same container again."""
+        if id(origin) in self._open:
+            raise CannotRecord(where, "contains itself")
+        self._open.add(id(origin))
+        try:
+            yield
+        finally:
+            self._open.discard(id(origin))
 
     def encode(self, value: Any, where: str) -> Value:
         """The stored form of a value. `where` is its path, for errors and for its arrays."""
@@ -143,10 +134,10 @@ class Encoder(ABC):
             return self.container(value, where, value)
         if cls is bytes and len(value) > _INLINE_BYTES:
             return Array(self.store(np.frombuffer(value, np.uint8), where, value), "bytes")
-        if cls in _SPELLED:
-            return Text(_SPELLED[cls], _SPELLINGS[_SPELLED[cls]].write(value))
+        if kind := spellings.TEXT_KINDS.get(cls):
+            return self._from_parts(value, where) or Text(kind, spellings.TEXTS[kind].write(value))
         if cls is slice or cls is range:
-            bounds = self._each((value.start, value.stop, value.step), where)
+            bounds = self.each((value.start, value.stop, value.step), where)
             return Items("slice" if cls is slice else "range", bounds)
         if cls is np.ndarray or cls is np.memmap:
             return self._array(value, where)
@@ -156,7 +147,12 @@ class Encoder(ABC):
             return Scalar(value.dtype.name, np.asarray(value).tobytes().hex())
         if isinstance(value, np.dtype) and value.name in dtypes.NUMERIC:
             return Text("dtype", value.name)
-        return self.other(value, where)
+        return self._from_parts(value, where) or self.other(value, where)
+
+    def _from_parts(self, value: Any, where: str) -> Compound | None:
+        """A value that `spellings` takes apart, such as a time zone. None for any other."""
+        found = spellings.parts_of(value)
+        return None if found is None else self.compound(found[0], self.each(found[1], where))
 
     def fields(self, items: Mapping[str, Any], where: str) -> dict[str, Value]:
         return {
@@ -168,28 +164,47 @@ class Encoder(ABC):
 
     def container(self, value: Any, where: str, origin: object) -> Value:
         """Encode a list, a dict or their like. `origin` is the object that it was made from."""
-        if id(origin) in self._open:
-            raise CannotRecord(where, "contains itself")
-        self._open.add(id(origin))
-        try:
+        with self._inside(origin, where):
             if type(value) is not tuple:
                 # In one step, as another thread may be adding to it.
                 value = value.copy()
-            if type(value) in _SEQUENCE_KINDS:
-                maxlen = getattr(value, "maxlen", None)
-                return Items(_SEQUENCE_KINDS[type(value)], self._each(value, where), maxlen)
-            return self._mapping(value, where)
-        finally:
-            self._open.discard(id(origin))
+            if self.packs and packing.is_worth_packing(value):
+                return self._packed(value, where)
+            return self._unpacked(value, where)
 
-    def _each(self, items: Iterable[Any], where: str) -> list[Value]:
+    def _unpacked(self, container: Any, where: str) -> Value:
+        if type(container) not in _SEQUENCE_KINDS:
+            return self._mapping(container, where)
+        maxlen = getattr(container, "maxlen", None)
+        return Items(_SEQUENCE_KINDS[type(container)], self.each(container, where), maxlen)
+
+    def _packed(self, container: Any, where: str) -> Value:
+        """The container without its items, the items as columns, and what those refer to."""
+        packer = packing.Packer(lambda value: self.dense_tensor(value, where))
+        is_mapping = isinstance(container, dict)
+        lists = [container, container.values()] if is_mapping else [container]
+        columns = [packer.column(list(items)) for items in lists]
+        if type(container) is tuple:
+            container = ()
+        else:
+            container.clear()
+        empty = self._unpacked(container, where)
+        others = Items("list", self.each(packer.others, f"{where}/others"))
+        packs, self.packs = self.packs, False
+        try:
+            packed = self.each([packer.finish(), *columns], f"{where}/packed")
+        finally:
+            self.packs = packs
+        return self.compound(PACKED, [empty, others, *packed])
+
+    def each(self, items: Iterable[Any], where: str) -> list[Value]:
         return [self.encode(item, f"{where}/{index}") for index, item in enumerate(items)]
 
     def _mapping(self, value: Any, where: str) -> Value:
         if type(value) is dict and all(type(key) is str and _is_json_text(key) for key in value):
             return Fields(self.fields(value, where))
         factory: Any = getattr(value, "default_factory", None)
-        if factory is not None and factory not in _FACTORIES.values():
+        if not has_storable_factory(value):
             raise CannotRecord(where, "is a defaultdict with a factory of its own")
         pairs = []
         for key, item in value.items():
@@ -201,23 +216,42 @@ class Encoder(ABC):
         if array.dtype.name in dtypes.NUMERIC:
             native = array.astype(dtypes.NUMERIC[array.dtype.name], copy=False)
             return Array(self.store(native, where, array))
+        if array.dtype.kind not in "OSU" and (compound := self._from_parts(array, where)):
+            return compound
         items = array.reshape(-1).tolist()
         kind: Any
         if array.dtype.kind in "OS" and all(isinstance(item, bytes) for item in items):
             kind = "numpy" if array.dtype.kind == "O" else "bytes_array"
         elif array.dtype.kind in "OUT" and all(isinstance(item, str) for item in items):
             kind = "str_array" if array.dtype.kind == "U" else "str_objects"
-            items = [_to_utf8(item) for item in items]
+            items = [spellings.to_utf8(item) for item in items]
         else:
             raise CannotRecord(where, f"is an array of dtype {array.dtype}")
         return Array(self.store(dtypes.strings(items, array.shape), where, array), kind)
 
 
+def decode_small(value: Text | Scalar) -> Any:
+    try:
+        if isinstance(value, Scalar):
+            return np.frombuffer(bytes.fromhex(value.hex), dtypes.NUMERIC[value.dtype])[0]
+        if value.kind == "dtype":
+            return dtypes.NUMERIC[value.text]
+        return spellings.TEXTS[value.kind].read(value.text)
+    except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+        raise FormatError(f"The manifest has a bad value: {printable(value)}.") from error
+
+
 class Decoder:
-    """Turns values back into data. Subclasses extend `tensor` and `other`."""
+    """Turns values back into data. Subclasses extend `tensor`, `compound` and `other`."""
+
+    # Whether a struct whose class is not defined here is an error, and not given a substitute.
+    needs_exact_classes = False
 
     def __init__(self, read: Callable[[str], NDArray[Any]]) -> None:
         self._read = read
+        self._struct_maker = functools.cache(
+            functools.partial(structs.maker, exact=self.needs_exact_classes)
+        )
 
     def tensor(self, array: NDArray[Any], kind: str) -> Any:
         return array
@@ -245,31 +279,59 @@ class Decoder:
         if isinstance(value, Array):
             return self._array(value)
         if isinstance(value, Text | Scalar):
-            return self._small(value)
+            return decode_small(value)
+        if isinstance(value, Compound):
+            parts = [self.decode(part) for part in value.parts]
+            try:
+                return self.compound(value.kind, parts)
+            except zoneinfo.ZoneInfoNotFoundError as error:
+                raise RebuildError(
+                    f"The time zone {printable(parts[0])} is not known here. Install tzdata."
+                ) from error
+            except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
+                raise FormatError(
+                    f"The manifest has a bad {printable(value.kind)}: {printable(error, 300)}."
+                ) from error
         return self.other(value)
+
+    def compound(self, kind: str, parts: list[Any]) -> Any:
+        """Make a `Compound` from its decoded parts."""
+        if kind == PACKED:
+            return self._unpack(*parts)
+        if kind in structs.KINDS:
+            module, name, fields = parts
+            make = self._struct_maker(structs.StructType(kind, module, name, tuple(fields)))
+            return make(list(fields.values()))
+        if kind in TENSOR_COMPOUNDS:
+            return parts
+        return spellings.FROM_PARTS[kind](*parts)
+
+    def _unpack(self, empty: Any, others: list[Any], arrays: Any, *columns: Any) -> Any:
+        unpacker = packing.Unpacker(arrays, others, self.tensor, self._struct_maker)
+        lists = [unpacker.items(column) for column in columns]
+        if isinstance(empty, dict):
+            # Not with `update`, by which a Counter would count the pairs.
+            for key, item in zip(*lists, strict=True):
+                empty[key] = item
+            return empty
+        (items,) = lists
+        empty += tuple(items) if isinstance(empty, tuple) else items
+        return empty
 
     def fields(self, items: Mapping[str, Value]) -> dict[str, Any]:
         return {key: self.decode(item) for key, item in items.items()}
-
-    def _small(self, value: Text | Scalar) -> Any:
-        try:
-            if isinstance(value, Scalar):
-                return np.frombuffer(bytes.fromhex(value.hex), dtypes.NUMERIC[value.dtype])[0]
-            if value.kind == "dtype":
-                return dtypes.NUMERIC[value.text]
-            return _SPELLINGS[value.kind].read(value.text)
-        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
-            raise FormatError(f"The manifest has a bad value: {printable(value)}.") from error
 
     def _array(self, value: Array) -> Any:
         array = self._read(value.path)
         if value.kind == "numpy":
             return array
-        if value.kind in ("tensor", "host_tensor", "jax_key"):
-            return self.tensor(array, value.kind)
         if value.kind == "bytes":
             return array.tobytes()
+        if value.kind not in ("bytes_array", "str_array", "str_objects"):
+            return self.tensor(array, value.kind)
+        if value.kind != "str_objects":
+            limits.refuse("the file", printable(value.path), limits.excess_of_padding(array))
         if value.kind == "bytes_array":
             return array.astype(bytes)
-        text = [_from_utf8(item) for item in array.flat]
+        text = [spellings.from_utf8(item) for item in array.flat]
         return np.array(text, str if value.kind == "str_array" else object).reshape(array.shape)

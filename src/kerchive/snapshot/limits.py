@@ -5,14 +5,17 @@ import re
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kerchive.errors import LimitError
 
 JSON_BYTES = 128 << 20
 JSON_DEPTH = 512
+JSON_CONTAINERS = 5_000_000
 TENSORS = 500_000
 RANK = 32
 _GROWTH = 50
+_PADDED_GROWTH = 1000
 UNPACKS_TOO_FAR = f"unpack to more than {_GROWTH} times the file's size"
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -29,11 +32,16 @@ def built_elements(stored_bytes: int) -> int:
     return 8 * stored_bytes + (1 << 24)
 
 
-def _is_too_deep(text: bytes) -> bool:
-    """Whether JSON nests past the limit, by a count of the brackets outside its strings."""
+def _marks(text: bytes) -> NDArray[np.uint8]:
+    """The quotes and brackets of JSON, without the quotes that are escaped."""
     plain = re.sub(rb"(?s)\\.", b"", text) if b"\\" in text else text
-    marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth = quotes = 0
+    return np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
+
+
+def _excess_of_structure(text: bytes) -> str | None:
+    """Whether JSON nests too deeply or has too many containers, by the brackets outside strings."""
+    marks = _marks(text)
+    depth = quotes = containers = 0
     for start in range(0, len(marks), _CHUNK_BYTES):
         chunk = marks[start : start + _CHUNK_BYTES]
         counted = np.cumsum(chunk == ord('"'), dtype=np.int32) + quotes
@@ -41,9 +49,11 @@ def _is_too_deep(text: bytes) -> bool:
         steps = (opens.astype(np.int8) - closes) * (counted % 2 == 0)
         depths = np.cumsum(steps, dtype=np.int32) + depth
         if depths.max() > JSON_DEPTH:
-            return True
+            return f"nests deeper than the limit of {JSON_DEPTH} levels"
+        if (containers := containers + int(np.count_nonzero(steps > 0))) > JSON_CONTAINERS:
+            return f"has more lists and dicts than the limit of {JSON_CONTAINERS:,}"
         depth, quotes = int(depths[-1]), int(counted[-1]) % 2
-    return False
+    return None
 
 
 def refuse(name: str, part: str, found: str | None) -> None:
@@ -64,7 +74,21 @@ def excess(text: bytes) -> str | None:
         return found
     if (count := text.count(b'"nbytes"') + text.count(b'"data_offsets"')) > TENSORS:
         return f"lists {count:,} tensors, and the limit is {TENSORS:,}"
-    return f"nests deeper than the limit of {JSON_DEPTH} levels" if _is_too_deep(text) else None
+    return _excess_of_structure(text)
+
+
+def excess_of_values(text: bytes, file_bytes: int) -> str | None:
+    """How JSON that was compressed into a file of this size has too many values, if it has."""
+    count, most = text.count(b",") + text.count(b"[") + text.count(b"{"), file_bytes + 100_000
+    return f"has about {count:,} values, and the limit is {most:,}" if count > most else None
+
+
+def excess_of_padding(strings: NDArray[Any]) -> str | None:
+    """How padding each text to the longest would grow a string tensor too far, if it would."""
+    lengths = list(map(len, strings.flat))
+    padded = len(lengths) * max(lengths, default=0)
+    is_within = padded <= max(1 << 28, _PADDED_GROWTH * (sum(lengths) + 8 * len(lengths)))
+    return None if is_within else f"takes {padded:,} bytes once its texts are padded"
 
 
 def parse_json(text: bytes, name: str, part: str) -> Any:

@@ -10,7 +10,9 @@ from kerchive.snapshot import dtypes, limits
 from kerchive.snapshot.records import Architecture, Symbol, Variable, references, values_of
 from kerchive.snapshot.values import Value, array_paths
 
+# A file gets the first version, unless it holds something that only a later one can.
 FORMAT_VERSION = 1
+NEWEST_FORMAT_VERSION = 2
 # What stock Keras can open of a file: the whole model, only its weights, or nothing.
 StockSupport = Literal["model", "weights"] | None
 
@@ -54,6 +56,8 @@ class LayerInfo(_Section):
     lora: tuple[int, float] | None = None
     # Keras 2 trains with the flags that it saw in `compile`; these are the ones changed since.
     trainable_at_compile: dict[str, bool] = {}
+    # For a compiled model: whether Keras had built its losses and metrics. None if not known.
+    has_run: bool | None = None
 
 
 class OptimizerInfo(_Section):
@@ -79,6 +83,8 @@ class State(_Section):
     metrics: list[str] = []
     # The keys of `state=`.
     entries: list[str] = []
+    # For a variable whose memory was not in row order, its axes from the slowest to the fastest.
+    axis_orders: dict[str, list[int]] = {}
 
 
 class Rank(_Section):

@@ -12,6 +12,9 @@ OWN_STATE = f"{STATE}/kerchive."
 METADATA = "@metadata"
 CONSTANTS = "@constants"
 CAPTURED = "@captured"
+# Under a network, and under an object whose arrays a restore can only compare.
+GRAPH_CONSTANTS = f"{CAPTURED}/constants"
+FINGERPRINTS = f"{CAPTURED}/fingerprints"
 RANDOM = "@random"
 RANKS = "@ranks"
 GRADIENTS = "@gradients"
@@ -62,6 +65,11 @@ def is_within(path: str, prefix: str) -> bool:
 def is_unnamed(path: str) -> bool:
     """Whether the path ends in a position, because no attribute holds what is there."""
     return path.rpartition("/")[2].startswith("#")
+
+
+def is_counted(path: str) -> bool:
+    """Whether reports list the path. They leave out those that mostly hold an object's settings."""
+    return not path.endswith((ATTRIBUTES, FINGERPRINTS))
 
 
 def lineage(path: str) -> Iterator[str]:

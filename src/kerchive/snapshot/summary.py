@@ -9,6 +9,7 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest
 from kerchive.snapshot.records import Code, Import, Instance, Made, Node, Part, Record, Symbol
 from kerchive.snapshot.values import (
+    Compound,
     Fields,
     Items,
     Pairs,
@@ -68,6 +69,8 @@ class _Formatter:
             return self.value(value.value, depth)
         if isinstance(value, Items):
             return listed(self.value(item, depth + 1) for item in value.items)
+        if isinstance(value, Compound):
+            return value.kind + listed(self.value(part, depth + 1) for part in value.parts)
         if isinstance(value, Fields):
             return listed(f"{k}={self.value(v, depth + 1)}" for k, v in value.items.items())
         if isinstance(value, Pairs):

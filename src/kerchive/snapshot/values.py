@@ -45,20 +45,38 @@ class Scalar(Tagged, tag="scalar"):
     hex: str
 
 
+ArrayKind: TypeAlias = Literal[
+    "numpy",
+    "tensor",
+    "host_tensor",
+    "jax_key",
+    "bytes",
+    "str_array",
+    "bytes_array",
+    "str_objects",
+    # From format version 2: a tensor of a library that was not Keras's back end.
+    "jax",
+    "tensorflow",
+    "torch",
+]
+
+
 class Array(Tagged, tag="array"):
     """A value whose bytes are the tensor at `path`."""
 
     path: str
-    kind: Literal[
-        "numpy",
-        "tensor",
-        "host_tensor",
-        "jax_key",
-        "bytes",
-        "str_array",
-        "bytes_array",
-        "str_objects",
-    ] = "numpy"
+    kind: ArrayKind = "numpy"
+
+
+class Compound(Tagged, tag="compound"):
+    """A value that is made from simpler ones, such as a named tuple. From format version 2."""
+
+    kind: str
+    parts: list["Value"]
+
+
+# The kinds of `Compound` that a back end makes: its tensors that are not dense.
+TENSOR_COMPOUNDS = frozenset({"jax.sparse", "tf.sparse", "tf.ragged", "torch.sparse"})
 
 
 class Ref(Tagged, tag="ref"):
@@ -91,6 +109,7 @@ Value: TypeAlias = (
     | Text
     | Scalar
     | Array
+    | Compound
     | Ref
     | Serialized
     | Wire
@@ -111,6 +130,8 @@ def descend(*values: Value) -> list[Tagged]:
             found += [item for item in current.items if type(item) not in _ATOMS]
         elif kind is Pairs:
             found += [half for pair in current.items for half in pair if type(half) not in _ATOMS]
+        elif kind is Compound:
+            found += [item for item in current.parts if type(item) not in _ATOMS]
         elif kind is Serialized and type(current.value) not in _ATOMS:
             found.append(current.value)
     return found

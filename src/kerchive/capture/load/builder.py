@@ -1,9 +1,11 @@
 """Make objects from the records of an architecture that has passed its audit."""
 
+import functools
 import importlib
 import re
 from typing import Any
 
+from kerchive.capture.load import new_attributes
 from kerchive.capture.load.code import CodeRunner
 from kerchive.capture.restore.layer_setup import LayerSetup
 from kerchive.capture.restore.locate import Locator
@@ -14,7 +16,7 @@ from kerchive.errors import FormatError, KerchiveError, RebuildError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.base.configs import without_unknown_unset
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
-from kerchive.snapshot import Snapshot
+from kerchive.snapshot import Snapshot, codec, structs
 from kerchive.snapshot.records import (
     Attached,
     Code,
@@ -68,6 +70,12 @@ class Builder(live_codec.LiveDecoder):
             return self.get(value.node).outputs[value.index]
         assert isinstance(value, Ref)
         return self.get(value.id)
+
+    def compound(self, kind: str, parts: list[Any]) -> Any:
+        # The audit could not see into these. An architecture has records in their place.
+        if kind == codec.PACKED or kind in structs.KINDS:
+            raise FormatError(f"{self._name} has a {printable(kind)} value in its architecture.")
+        return super().compound(kind, parts)
 
     def get(self, index: int) -> Any:
         """The object of the record at `index`, made now if it has not been."""
@@ -212,6 +220,19 @@ class Builder(live_codec.LiveDecoder):
             empty: dict[str, list[Any]] = {name: [] for name in fw.objects.tracked(obj)}
             fw.objects.set_tracked(obj, empty | self.decode(record.internals["tracked"]))
         self._finish(obj, record, attributes_done=True)
+        if not facts.is_keras:
+            self._add_new_attributes(obj, record)
+
+    def _add_new_attributes(self, obj: Any, record: Instance) -> None:
+        settings = self.layer_setup.settings(record.place)
+        build = None
+        if settings is not None and settings.built:
+            build = functools.partial(self.fw.layers.build, settings=settings)
+        wanted = ("arguments", "parameters", "unset")
+        internals = self.fields({k: v for k, v in record.internals.items() if k in wanted})
+        label = f"In {self._name}, {self._label(record)}"
+        with self.fw.configs.default_policy(settings.policy if settings else None):
+            new_attributes.add(self.fw, obj, internals, build, label)
 
     def _build(self, obj: Any, record: Instance) -> None:
         if record.place is not None and self.fw.objects.role(obj) is Role.LAYER:

@@ -104,7 +104,7 @@ def load(
 
 _ADVICE = (
     "Its classes build something else now than what was saved. Build the model yourself and use "
-    "restore(), which can leave tensors out."
+    "restore()."
 )
 
 

@@ -1,13 +1,12 @@
 """Check all that a file would build before any of it is built."""
 
 import importlib
-import importlib.util
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kerchive.capture.restore.nested_configs import configs_in, items_of
+from kerchive.capture.restore.nested_configs import UNKNOWN_KEY, configs_in, items_of
 from kerchive.capture.state import factories
 from kerchive.display import printable, table
 from kerchive.errors import FormatError, RebuildError, TrustError
@@ -26,7 +25,12 @@ from kerchive.snapshot.records import (
     values_of,
 )
 from kerchive.snapshot.trust_requirements import TrustRequirements
-from kerchive.snapshot.values import Items, Ref, Value
+from kerchive.snapshot.values import Fields, Items, Pairs, Ref, Value
+
+_MOVED = (
+    "For what has moved, trust its new module instead. For what was renamed, pass "
+    'custom_objects={"OldName": NewName}.\n'
+)
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,17 @@ class Consent:
         return any(module == name or module.startswith(f"{name}.") for name in self.trusted)
 
 
-def _outline(config: Value) -> dict[str, Any]:
-    """A config's top level for `Symbols.risk`, with each list emptied and the rest undecoded."""
+def _outline(config: Value) -> dict[str, Any] | None:
+    """A config's top level for `Symbols.risk`, with each list emptied and the rest undecoded.
+
+    None if its keys cannot all be known before something is built.
+    """
+    items = items_of(config)
+    if not isinstance(config, Fields | Pairs) or UNKNOWN_KEY in items:
+        return None
     return {
         key: [] if isinstance(item, Items) and item.kind in ("list", "tuple") else item
-        for key, item in items_of(config).items()
+        for key, item in items.items()
     }
 
 
@@ -66,6 +76,7 @@ class Audit:
         self._consent = consent
         self._needs = TrustRequirements()
         self._failures: dict[str, str] = {}
+        self._has_absent_names = False
         # The symbols that are live objects; any other is made from its stored code.
         self.resolved: dict[int, Any] = {}
 
@@ -87,7 +98,8 @@ class Audit:
         if self._failures:
             raise RebuildError(
                 f"{self._snapshot.name} needs code that is not here.\n{table(self._failures)}\n"
-                "Install or define it, or pass it in custom_objects=. A file saved with code=True "
+                "Install or define it. If it has moved, name its new module in trusted=. If it was "
+                'renamed, pass custom_objects={"OldName": NewName}. A file saved with code=True '
                 "carries its own code."
             )
         return self
@@ -114,7 +126,7 @@ class Audit:
                     pending.append(record.code)
             elif isinstance(record, Import):
                 for module in (record.module, *record.submodules):
-                    if not in_code and not self._consent.trusts(module):
+                    if not self._consent.run_code and not self._consent.trusts(module):
                         self._needs.add_module(module, module)
             elif isinstance(record, Code) and not in_code:
                 if not self._consent.run_code:
@@ -128,13 +140,14 @@ class Audit:
         found = self._fw.symbols.harmless(symbol.module, symbol.name)
         if found is None:
             found = self._given(symbol)
-        if found is None and not symbol.module:
-            found = self._in_trusted_module(symbol.name)
-        is_trusted = self._consent.trusts(symbol.module)
-        has_stored_code = symbol.code is not None and self._consent.run_code
+        is_trusted, run_code = self._consent.trusts(symbol.module), self._consent.run_code
+        has_stored_code = symbol.code is not None and run_code
         failure = ""
-        if found is None and (is_trusted or (in_code and not has_stored_code)):
-            found, failure = self._import(symbol, any_origin=in_code)
+        # A file that may run code could import anything, so it needs no other consent to.
+        if found is None and symbol.module and (is_trusted or (run_code and not has_stored_code)):
+            found, failure = self._import(symbol, any_origin=run_code)
+        if found is None and not _is_keras(symbol) and "<locals>" not in symbol.name:
+            found = self._moved(symbol, is_gone=bool(failure))
         if found is not None:
             self.resolved[index] = found
         elif has_stored_code:
@@ -151,15 +164,41 @@ class Audit:
                 f"is in Keras {writer.keras}, but not in {self._fw.version}"
             )
         else:
-            self._needs.add_symbol(symbol, importable=not failure and _might_import(symbol))
+            is_here = not failure and origins.may_define(symbol.module, symbol.name)
+            self._needs.add_symbol(symbol, importable=is_here)
+            self._has_absent_names |= bool(symbol.module) and symbol.code is None and not is_here
 
-    def _in_trusted_module(self, name: str) -> Any:
-        """The object of this name in any trusted module, since an old file names no module."""
-        for module in self._consent.trusted:
-            found, _ = self._import(Symbol(module, name), any_origin=False)
-            if found:
-                return found
-        return None
+    def _moved(self, symbol: Symbol, *, is_gone: bool) -> Any:
+        """The one object of the symbol's name in the trusted modules, if it has left its own.
+
+        An old file names no module, and so is always looked up here.
+        """
+        if not self._consent.trusted or len(self._twins(symbol)) > 1:
+            return None
+        is_still_there = (
+            symbol.module and not is_gone and origins.may_define(symbol.module, symbol.name)
+        )
+        if is_still_there:
+            return None
+        named = [
+            self._import(Symbol(m, symbol.name), any_origin=False) for m in self._consent.trusted
+        ]
+        # A package need not export what its modules define.
+        inside = [module for module in list(sys.modules) if self._consent.trusts(module)]
+        inside = [module for module in inside if symbol.name in vars(sys.modules[module] or object)]
+        named += [self._import(Symbol(module, symbol.name), any_origin=False) for module in inside]
+        found = [candidate for candidate, _ in named if candidate is not None]
+        is_unique = len(set(map(id, found))) == 1
+        return found[0] if is_unique or (found and not symbol.module) else None
+
+    def _twins(self, symbol: Symbol) -> set[str]:
+        """The file's classes and functions that have the symbol's short name, itself included."""
+        short = symbol.name.rpartition(".")[2]
+        return {
+            r.label
+            for r in self._records
+            if isinstance(r, Symbol) and r.name.rpartition(".")[2] == short and not _is_keras(r)
+        }
 
     def _given(self, symbol: Symbol) -> Any:
         """What the caller passed or registered under one of the symbol's names."""
@@ -173,12 +212,7 @@ class Audit:
             if found is None:
                 continue
             # Two classes of one name cannot both be the one object that the name stands for.
-            twins = {
-                r.label
-                for r in self._records
-                if isinstance(r, Symbol) and r.name.rpartition(".")[2] == short and not _is_keras(r)
-            }
-            is_exact = name in (symbol.label, symbol.registered) or len(twins) == 1
+            is_exact = name in (symbol.label, symbol.registered) or len(self._twins(symbol)) == 1
             if is_exact or f"{origins.module_of(found)}.{found.__qualname__}" == symbol.label:
                 return found
         return None
@@ -241,15 +275,18 @@ class Audit:
     def _check_configs(self, values: Iterable[Value], where: str) -> None:
         """Check the configs that Keras's own deserialiser would build, which have no records."""
         for items in configs_in(*values):
-            module, name = items.get("module"), items["class_name"]
-            wanted = items["config"] if name == "function" else name
+            module, name = items.get("module"), items.get("class_name")
+            wanted = items.get("config") if name == "function" else name
             found = None
-            is_named_once = "?" not in items and items.get("registered_name") in (None, wanted)
+            is_named_once = UNKNOWN_KEY not in items and items.get("registered_name") in (
+                None,
+                wanted,
+            )
             if isinstance(module, str) and isinstance(wanted, str) and is_named_once:
                 found = self._fw.symbols.harmless(module, wanted)
             risk = None
             if isinstance(found, type):
-                risk = self._fw.symbols.risk(found, _outline(items["config"]))
+                risk = self._fw.symbols.risk(found, _outline(items.get("config")))
             if found is None or risk:
                 self._needs.add_code(
                     f"{wanted} in {where}", "would be built by Keras's own deserialiser"
@@ -273,7 +310,8 @@ class Audit:
         return TrustError(
             f"{self._snapshot.name} needs your consent. Nothing was built.\n"
             f"{table(dict(sorted(needs.reasons.items())))}\n"
-            f"If you trust the file, pass: {', '.join(arguments)}",
+            + (_MOVED if self._has_absent_names else "")
+            + f"If you trust the file, pass: {', '.join(arguments)}",
             trusted,
             needs.run_code or consent.run_code,
         )
@@ -286,13 +324,3 @@ def _quoted(name: str) -> str:
 
 def _is_keras(symbol: Symbol) -> bool:
     return symbol.module.partition(".")[0] == "keras"
-
-
-def _might_import(symbol: Symbol) -> bool:
-    """Whether the name seems to be here, judged without importing anything."""
-    if symbol.module in sys.modules:
-        return symbol.name.partition(".")[0] in vars(sys.modules[symbol.module])
-    package = symbol.module.partition(".")[0]
-    return package in sys.modules or (
-        package.isidentifier() and importlib.util.find_spec(package) is not None
-    )

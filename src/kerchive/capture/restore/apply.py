@@ -1,11 +1,15 @@
 """Put a stored state into live objects: check everything, then change everything."""
 
 import contextlib
+import dataclasses
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kerchive.capture.restore import compatibility, nested_configs
@@ -14,18 +18,21 @@ from kerchive.capture.restore.locate import Locator, Selection
 from kerchive.capture.restore.match import Matcher, RestorePlan
 from kerchive.capture.restore.optimizer_state import DeferredRestore
 from kerchive.capture.restore.undo import AttributeBackup
-from kerchive.capture.state import accessors, global_state, live_codec, slots
+from kerchive.capture.state import accessors, global_state, graph_constants, live_codec, slots
 from kerchive.capture.state.roots import roots_of
 from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
 from kerchive.display import printable, table
 from kerchive.errors import KerchiveError, MismatchError, UsageError
 from kerchive.frameworks import Framework
+from kerchive.frameworks.fit import first_call
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
+from kerchive.snapshot.structs import UnknownClass
 from kerchive.snapshot.values import Value, array_paths
 
 _ANOTHER_RUN = "If it belongs to another run, give this one a URL of its own."
-_RENAMED = ' If a layer, an attribute or a class was renamed, pass rename={"old": "new"}.'
+_NOT_STRICT = "Pass strict=False to restore the other {fitting}, and leave these as they are."
+_RENAMED = 'If a layer, an attribute or a class was renamed, pass rename={"old": "new"} to restore.'
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,11 @@ def restore(
 
     `agree` is called last before anything changes, and may still call it off.
     """
+    stored = replace(snapshot.manifest.state, values=dict(snapshot.manifest.state.values))
+    snapshot = dataclasses.replace(snapshot, manifest=replace(snapshot.manifest, state=stored))
     manifest, rename, strict = snapshot.manifest, options.rename, options.strict
-    roots = roots_of(fw, obj, state)
+    graph_constants.add_from_architecture(manifest)
+    roots = roots_of(fw, obj, state, stored)
     locator = Locator(manifest.state, rename)
     wanted = Selection(options.only, locator)
     matcher = Matcher(fw, snapshot, locator, wanted)
@@ -88,6 +98,8 @@ def restore(
         if settings is None or node.stored is None:
             if fw.layers.has_own_build(node.obj) and node.parent in built_now:
                 matcher.plan.problems[node.path] = "is not in the file"
+        elif fw.layers.builds_itself(node.obj, settings):
+            return
         elif settings.built and (wanted.has(node) or node.parent is None):
             # Stored shapes are right only for the very model that they came from.
             is_whole = strict and wanted.everything and not rename
@@ -117,7 +129,7 @@ def restore(
             plan.problems = problems
             raise mismatch(snapshot, plan, _ANOTHER_RUN)
         if strict and plan.problems:
-            raise mismatch(snapshot, plan, "Pass strict=False to restore the other {fitting}.")
+            raise mismatch(snapshot, plan, "" if _is_renamed(walk, snapshot, plan) else _NOT_STRICT)
         is_empty = not (plan.variables or plan.accessors or plan.deferred)
         if is_empty and (plan.problems or plan.unused):
             raise mismatch(snapshot, plan, "Nothing in it fits; see only= and rename=.")
@@ -137,17 +149,24 @@ def decoder(fw: Framework, snapshot: Snapshot) -> live_codec.LiveDecoder:
     return live_codec.LiveDecoder(fw, snapshot.tensor)
 
 
+def _is_renamed(walk: Walk, snapshot: Snapshot, plan: RestorePlan) -> bool:
+    """Whether the file has, under another name, a tensor for each variable that it misses."""
+    unfilled = [node for node in walk.having(Role.VARIABLE) if node.path in plan.problems]
+    wanted = Counter(walk.fw.variables.spec(node.obj).shape for node in unfilled)
+    infos = snapshot.manifest.tensors
+    spare = Counter[Any](infos[path].shape for path in plan.unused if path in infos)
+    return bool(wanted) and wanted <= spare and not plan.mismatched
+
+
 def mismatch(snapshot: Snapshot, plan: RestorePlan, advice: str) -> MismatchError:
     """The error that lists a plan's problems. `advice` may use `{fitting}`, a count."""
-    fitting = len(plan.variables) + sum(
-        not node.path.endswith(paths.ATTRIBUTES) for node in plan.accessors
-    )
+    fitting = len(plan.variables) + sum(paths.is_counted(node.path) for node in plan.accessors)
     count = len(plan.problems)
+    ways_out = [_RENAMED if plan.missing and plan.unused else "", advice.format(fitting=fitting)]
     return MismatchError(
         f"{count} of {count + fitting} tensors in {snapshot.name} {'does' if count == 1 else 'do'} "
         f"not fit the model. Nothing was changed.\n{table(plan.problems)}\n"
-        + advice.format(fitting=fitting)
-        + (_RENAMED if plan.missing and plan.unused else ""),
+        + " ".join(filter(None, ways_out)),
         plan.problems,
     )
 
@@ -183,7 +202,7 @@ class StateApplier:
             # A variable may take over the memory of its own array.
             return np.array(self._arrays[path]) if path in state.variables else self._arrays[path]
 
-        decode = live_codec.LiveDecoder(self._fw, read).decode
+        decoders = functools.cache(functools.partial(live_codec.LiveDecoder, self._fw, read))
         for node in plan.variables:
             array = compatibility.converted(self._fw, node.obj, self._arrays[node.stored or ""])
             if array is None:
@@ -191,7 +210,11 @@ class StateApplier:
             else:
                 self._values[node] = array
         for node, value in stored.items():
-            content = decode(value)
+            try:
+                content = decoders(node.obj.library).decode(value)
+            except UnknownClass as error:
+                plan.refuse(node.path, str(error))
+                continue
             if node.obj.check is not None and (reason := node.obj.check(content)):
                 plan.refuse(node.path, reason)
             else:
@@ -219,6 +242,7 @@ class StateApplier:
         with self._taken_back_on_failure():
             pairs = [(node.obj, self._values[node]) for node in plan.variables]
             fw.variables.write_all(pairs, adopt=self._loading)
+            self._set_axis_orders()
             for node, path in self._replicas().items():
                 fw.variables.write_replicas(node.obj, self._arrays[path])
             for node in plan.accessors:
@@ -227,9 +251,34 @@ class StateApplier:
                 self._run(node, node.obj.finalize_state)
         for node, tensors in plan.deferred.items():
             self._defer(node, tensors)
+        self._prepare_first_calls()
         if not self._loading:
             fw.layers.forget_traces(constants_changed=constants_changed)
         return result
+
+    def _prepare_first_calls(self) -> None:
+        """Have each compiled model that was filled go on as its original would."""
+        fw, state = self._fw, self._snapshot.manifest.state
+        filled = {above for node in self._plan.variables for above in node.lineage()}
+        for node in self._walk.having(Role.LAYER):
+            is_filled = node in filled and fw.objects.is_model(node.obj)
+            if not is_filled or (arguments := fw.layers.compile_arguments(node.obj)) is None:
+                continue
+            given = live_codec.leaves(fw, [arguments["metrics"], arguments["weighted_metrics"]])
+            metrics = [leaf for leaf, role in given if role is Role.METRIC]
+            has_run = getattr(state.layers.get(node.stored or ""), "has_run", None)
+            if has_run is None:
+                optimizer = state.optimizers.get(paths.join(node.stored or "", paths.OPTIMIZER))
+                has_run = optimizer is not None and optimizer.variables is not None
+            first_call.prepare(fw, node.obj, metrics, original_has_run=has_run)
+
+    def _set_axis_orders(self) -> None:
+        """Lay out in memory as they were the variables that were not in row order."""
+        orders = self._snapshot.manifest.state.axis_orders
+        for node in self._plan.variables:
+            order = orders.get(node.stored or "")
+            if order is not None and sorted(order) == list(range(self._values[node].ndim)):
+                self._fw.variables.set_axis_order(node.obj, order)
 
     def _run(self, node: StateNode, action: Callable[..., object], *args: Any) -> None:
         """Run an action that may be a user's method, and report its failure as a mismatch."""
@@ -267,6 +316,9 @@ class StateApplier:
                 )
             elif node.obj.traced and owner is not None and owner.role is Role.LAYER:
                 changed = changed or not live_codec.same(fw, _current(fw, node), content)
+            if node.obj.other_settings is not None and owner is not None:
+                names = node.obj.other_settings(content)
+                result.other_settings += (paths.join(owner.path, name) for name in names)
         return changed
 
     @contextlib.contextmanager
@@ -277,7 +329,7 @@ class StateApplier:
         """
         fw, plan = self._fw, self._plan
         can_fail = any(
-            not node.path.endswith(paths.ATTRIBUTES)
+            not node.path.endswith((paths.ATTRIBUTES, paths.GRAPH_CONSTANTS, paths.FINGERPRINTS))
             and not node.path.startswith((paths.RANDOM, paths.GRADIENTS))
             for node in plan.accessors
         )

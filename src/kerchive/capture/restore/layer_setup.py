@@ -66,7 +66,7 @@ class LayerSetup:
         layers.configure(layer, settings)
         if settings.built and not build:
             layers.mark_built(layer, settings)
-        elif settings.built and not layer.built:
+        elif settings.built and not layer.built and not layers.builds_itself(layer, settings):
             if not last and not layers.knows_how_to_build(layer, settings):
                 return
             self.build(layer, settings, stored or "")

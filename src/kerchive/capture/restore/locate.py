@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from kerchive.capture.state.edges import Edge
 from kerchive.capture.state.walk import StateNode, Walk
@@ -11,12 +11,14 @@ from kerchive.errors import UsageError
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import State
 
+_ALIAS = re.compile(r"#(.+)(\.\d+)")
+
 
 class Locator:
     """Maps live nodes to stored paths, through the file's links and `rename=`."""
 
     def __init__(self, state: State, rename: Mapping[str, str] | None = None) -> None:
-        self._links = state.links
+        self.links = state.links
         # The names under each stored path.
         self.children: dict[str, set[str]] = {"": set()}
         held = (state.variables, state.values, state.layers, state.optimizers, state.metrics)
@@ -55,7 +57,7 @@ class Locator:
 
     def former(self, name: str) -> str:
         """What a class or a part of a path was called before `rename=`."""
-        if (position := re.fullmatch(r"#(.+)(\.\d+)", name)) is not None:
+        if (position := _ALIAS.fullmatch(name)) is not None:
             return f"#{self.former(position[1])}{position[2]}"
         return self._former.get(name, name)
 
@@ -69,7 +71,7 @@ class Locator:
         found = ""
         for name in filter(None, path.split("/")):
             found = paths.join(found, name)
-            found = self._links.get(found, found)
+            found = self.links.get(found, found)
         return found if found in self.children else None
 
     def __call__(self, parent: StateNode | None, edge: Edge, path: str) -> str | None:
@@ -87,7 +89,7 @@ class Locator:
             if self._former:
                 former = paths.join(above, self.former(edge.alias or edge.name))
                 stored = former if former in self.children else stored
-            stored = self._links.get(stored, stored)
+            stored = self.links.get(stored, stored)
         is_moved = stored in self._moved and (edge.alias or stored == paths.join(above, edge.name))
         return stored if stored in self.children and not is_moved else None
 
@@ -116,7 +118,7 @@ class Selection:
         self._reached: set[StateNode] = set()
         patterns = list(only or ())
         for pattern in patterns:
-            found = _matching(pattern, locator.children)
+            found = _matching(pattern, locator.children, locator.links)
             self._stored |= {locator.resolve(path) or path for path in found}
             if not found:
                 self._live_patterns.append(pattern)
@@ -147,7 +149,7 @@ class Selection:
         by_path = {node.path: node for node in walk} | walk.links
         pending = [node for node in walk if self._is_named(node)]
         for pattern in self._live_patterns:
-            if not (found := _matching(pattern, by_path)):
+            if not (found := _matching(pattern, by_path, walk.links)):
                 raise UsageError(
                     f"only= names {printable(pattern)!r}, which is in neither the file nor the "
                     f"model. {self._locator.hint()}"
@@ -159,13 +161,22 @@ class Selection:
                 pending += (child for _, child in walk.children(node))
 
 
-def _matching(pattern: str, candidates: Iterable[str]) -> list[str]:
+def _matching(pattern: str, candidates: Iterable[str], links: Container[str] = ()) -> list[str]:
     """The paths among `candidates` that a name or a glob matches."""
     exact = {_trim(pattern), paths.escape(pattern)}
     is_glob = any(mark in pattern for mark in "*?[")
-    # A glob goes by names, and not by the positions that stand in for made-up ones.
+
+    def is_alias(path: str) -> bool:
+        # A layer's class and position, which stand in for its made-up name, are no second name.
+        return path in links and _ALIAS.fullmatch(path.rpartition("/")[2]) is not None
+
     return [
         path
         for path in candidates
-        if path in exact or (is_glob and "#" not in path and fnmatch.fnmatchcase(path, pattern))
+        if path in exact
+        or (
+            is_glob
+            and fnmatch.fnmatchcase(path, pattern)
+            and ("#" in pattern or not is_alias(path))
+        )
     ]

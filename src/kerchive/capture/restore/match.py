@@ -6,7 +6,7 @@ from typing import Any
 from kerchive.capture.restore import compatibility
 from kerchive.capture.restore.locate import Locator, Selection
 from kerchive.capture.restore.optimizer_state import cancel_deferred, pair_up, stored_slot
-from kerchive.capture.state import slots
+from kerchive.capture.state import libraries, slots
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -64,6 +64,7 @@ class Matcher:
         self._spare_live: set[StateNode] = set()
         self._spare_stored: set[str] = set()
         self._matched_optimizers: set[str] = set()
+        self._saving_themselves: set[str | None] = set()
 
     def enter_optimizer(self, walk: Walk, node: StateNode) -> None:
         """Build an optimizer whose stored counterpart was built, if its variables are known."""
@@ -129,6 +130,11 @@ class Matcher:
         for node in walk:
             if node.role is Role.VARIABLE or node.is_accessor:
                 self._compare_leaf(node)
+        self._saving_themselves = {
+            node.stored
+            for node in walk.having(Role.LAYER)
+            if self._fw.objects.facts(type(node.obj)).saves_itself
+        }
         for path in self._stored_leaves():
             if path not in self._accounted:
                 self._account_for_unused(path, root_is_model=root_is_model, entries=entries)
@@ -217,7 +223,10 @@ class Matcher:
             if above.role is Role.OPTIMIZER and above.stored in self._matched_optimizers:
                 return self._state.optimizers[above.stored or ""].variables is None
             is_seed = above.role is Role.HOLDER and self._fw.objects.is_keras(type(above.obj))
-            if (is_seed or above.role in (Role.OPTIMIZER, Role.METRIC)) and not is_asked_for:
+            is_spare = is_seed or above.role in (Role.OPTIMIZER, Role.METRIC)
+            # Earlier releases did not look into these.
+            is_new = above.stored is None and libraries.is_plain_or_scheduler(self._fw, above.obj)
+            if (is_spare or is_new) and not is_asked_for:
                 return True
         return False
 
@@ -239,6 +248,8 @@ class Matcher:
             path in self._spare_stored
             or (optimizer is not None and optimizer not in self._matched_optimizers)
             or any(step in self._state.metrics for step in lineage)
+            # Earlier releases stored the caches of a library's layer too.
+            or (path.endswith("@table") and not self._saving_themselves.isdisjoint(lineage))
             # Keras goes on tracking buffers that a wrapper has replaced and no longer uses.
             or (
                 paths.is_unnamed(path)

@@ -11,15 +11,18 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from kerchive.display import printable, size
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.records import Code, Import, Symbol
-from kerchive.snapshot.values import Ref, Value
+from kerchive.snapshot.values import Ref, Value, array_paths
 
 if TYPE_CHECKING:
     from kerchive.capture.save.recorder import Recorder
+
+_LARGE_BYTES = 1_000_000
 
 
 class CodeRecorder:
@@ -32,6 +35,9 @@ class CodeRecorder:
         self._storing = everything
         # Installed packages count as the user's own once the model has a class from them.
         self._model_packages: set[str] = set()
+        # Notes for the report, by the id of what each is about.
+        self.redefined: dict[int, str] = {}
+        self.large_arrays: dict[int, str] = {}
 
     @contextlib.contextmanager
     def storing_source(self, *, wanted: bool) -> Iterator[None]:
@@ -75,6 +81,13 @@ class CodeRecorder:
             self._model_packages.add(module.partition(".")[0])
         if name.endswith("<lambda>"):
             return self._table.put(index, self._function(obj, where))
+        if origins.is_redefined(obj):
+            note = (
+                f"{printable(name)} has been defined again since the model was made, and a load "
+                "will use the new definition. If that is not wanted, save with code=True and load "
+                "with run_code=True alone; otherwise build the model again."
+            )
+            self._table.remember(self.redefined, id(obj), note)
         symbol = Symbol(module, name, fw.symbols.registered_name(obj))
         is_only_way = origins.is_from_stored_code(obj) or not (is_class or importable)
         if isinstance(obj, type | types.FunctionType) and (is_only_way or self._is_wanted(module)):
@@ -166,7 +179,19 @@ class CodeRecorder:
                 elif name not in ("__name__", "__builtins__") and name.isidentifier():
                     # A name that is no identifier is an import hook's, and not in the source.
                     scope[name] = self._recorder.encode(value, path)
+                    self._note_size(name, value, scope[name], where)
         return scope
+
+    def _note_size(self, name: str, value: Any, encoded: Value, where: str) -> None:
+        """Note a large array that code takes into the file, which may be a dataset by mistake."""
+        infos = self._recorder.tensors.infos
+        nbytes = sum(infos[path].nbytes for path in set(array_paths(encoded)))
+        if nbytes >= _LARGE_BYTES:
+            note = (
+                f"The code at {printable(where)} uses {printable(name)}, so the file holds its "
+                f"{size(nbytes)}. If it needs only a part or a statistic, work that out beforehand."
+            )
+            self._table.remember(self.large_arrays, id(value), note)
 
     def module(self, module: types.ModuleType, mentioned: frozenset[str], where: str) -> Ref:
         """Record a module: a library by its name, the user's own by the members that code uses."""

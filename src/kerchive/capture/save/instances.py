@@ -6,13 +6,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from kerchive.capture.state import live_codec
+from kerchive.capture.state import factories, libraries, live_codec
+from kerchive.capture.state.accessors import PlainAttributes
 from kerchive.capture.state.edges import Edge
 from kerchive.capture.state.walk import StateNode
 from kerchive.errors import KerchiveError
 from kerchive.frameworks.base.configs import named_parameters
+from kerchive.frameworks.base.objects import ClassFacts
 from kerchive.frameworks.kinds import STATEFUL, Role
-from kerchive.snapshot import paths
+from kerchive.introspection import origins
+from kerchive.snapshot import packing, paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.records import Attached, Instance, Part, reachable, references
 from kerchive.snapshot.values import Ref, Value
@@ -77,6 +80,16 @@ class InstanceRecorder:
                 failures.append(failure)
         raise failures[0]
 
+    def by_arguments(self, obj: Any, arguments: dict[str, Any], where: str) -> Ref:
+        """Record an object of a back end's class as a call of that class."""
+        index = self._table.reserve(self._recorder.key(obj), obj)
+        with self.constructing(index):
+            record = Instance(self._recorder.code.symbol(type(obj), where).id, "config")
+            record.config = self._recorder.encode(arguments, where)
+        if self._recorder.walk.find(obj) is not None:
+            self._claim_parts(obj, record, index, set())
+        return self._table.put(index, record)
+
     def _ways(self, obj: Any) -> list[Callable[[Any, int, str], Instance]]:
         """The methods that may record the object, best first."""
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
@@ -85,7 +98,7 @@ class InstanceRecorder:
         for cls in facts.user_classes:
             if "get_config" in vars(cls) and not fw.layers.is_lambda(obj):
                 return [self._by_whole_config, self._by_attributes, self._by_config]
-            if "__init__" in vars(cls):
+            if "__init__" in vars(cls) and not _inherits_library_config(facts, cls):
                 return [self._by_attributes]
         inherits_config = facts.base not in (None, facts.core) and not fw.layers.is_lambda(obj)
         return [self._by_config if inherits_config else self._by_attributes]
@@ -101,11 +114,14 @@ class InstanceRecorder:
 
     def _by_whole_config(self, obj: Any, index: int, where: str) -> Instance:
         """Record by config, if it has every argument. One left out would load as its default."""
-        cls = type(obj)
-        if not self._fw.objects.facts(cls).defines("from_config"):
-            config = self._config(obj, None, where)
-            left_out = set(named_parameters(cls)) - set(config) - {"name", "trainable", "dtype"}
-            if left_out:
+        cls, facts = type(obj), self._fw.objects.facts(type(obj))
+        first = next(c for c in facts.user_classes if vars(c).keys() & {"__init__", "get_config"})
+        if not facts.defines("from_config") or "get_config" not in vars(first):
+            given = {*self._config(obj, None, where), "name", "trainable", "dtype"}
+            if facts.saves_itself:
+                # Its hooks bring back what it leaves out, such as a vocabulary.
+                given |= facts.library.init_parameters
+            if left_out := set(named_parameters(cls)) - given:
                 raise CannotRecord(where, f"has a get_config that leaves out {min(left_out)}")
         return self._by_config(obj, index, where)
 
@@ -164,7 +180,15 @@ class InstanceRecorder:
         if not facts.is_keras and fw.objects.role(obj) is not Role.OPTIMIZER:
             tracked = {name: items for name, items in fw.objects.tracked(obj).items() if items}
             record.internals = {"tracked": recorder.encode(tracked, where)}
+        if not facts.is_keras:
+            record.internals |= recorder.fields(self._about_constructor(obj, attributes), where)
         return self._finish(obj, record, where, bare=True)
+
+    def _about_constructor(self, obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        """What a load needs in order to tell which attributes the class has gained since."""
+        assigned = self._fw.objects.assigned_at_setup(type(obj), is_built=True)
+        unset = sorted(assigned - attributes.keys())
+        return {"parameters": named_parameters(type(obj))} | ({"unset": unset} if unset else {})
 
     def _own_attributes(self, obj: Any) -> dict[str, Any]:
         """The attributes that will be missing after the Keras base's `__init__` and `build`."""
@@ -185,7 +209,30 @@ class InstanceRecorder:
             from_build = facts.concrete.built - {"call"}
             inherited = fw.layers.attributes_with_state(obj)
             attributes = {n: v for n, v in inherited.items() if n in attributes or n in from_build}
-        return attributes
+        attributes |= fw.objects.attributes_named_like_keras(obj)
+        return {name: self._to_attach(obj, name, value) for name, value in attributes.items()}
+
+    def _to_attach(self, obj: Any, name: str, value: Any) -> Any:
+        """An attribute's value, or what takes its place until the load has put the state back."""
+        fw, walk = self._fw, self._recorder.walk
+        if libraries.is_transient(fw, obj, name, value):
+            if not isinstance(value, set | dict):
+                return None
+            objects = [node.obj for node in walk if id(node.obj) in value]
+            if isinstance(value, set) and len(objects) == len(value):
+                return factories.Ids(objects)
+        is_buffer = isinstance(value, list | deque) and packing.is_worth_packing(value)
+        is_stored = is_buffer and self._is_in_state(obj, name, value)
+        if is_stored and not fw.objects.facts(type(obj)).saves_itself:
+            return deque(maxlen=value.maxlen) if isinstance(value, deque) else []
+        return value
+
+    def _is_in_state(self, obj: Any, name: str, value: Any) -> bool:
+        """Whether an attribute is among the plain data that is stored with the state."""
+        facts = self._fw.objects.facts(type(obj))
+        if facts.is_keras or self._recorder.walk.find(obj) is None:
+            return False
+        return PlainAttributes(self._fw, obj, loading=True).is_stored(name, value)
 
     def _later_attributes(self, obj: Any) -> dict[str, Any]:
         """The attributes that a constructor and `build` would not give an object."""
@@ -193,11 +240,11 @@ class InstanceRecorder:
         given = facts.user.constructed - facts.user.running - facts.user.compiled
         if fw.objects.role(obj) is Role.OPTIMIZER:
             given = facts.user.anywhere
-        has_accessor = not facts.is_keras and self._recorder.walk.find(obj) is not None
+        attributes = libraries.without_working_data(fw, obj, fw.objects.user_attributes(obj))
         return {
             name: value
-            for name, value in fw.objects.user_attributes(obj).items()
-            if name not in given and not (has_accessor and live_codec.is_data(fw, value))
+            for name, value in attributes.items()
+            if name not in given and not self._is_in_state(obj, name, value)
         }
 
     def _attached(
@@ -325,3 +372,10 @@ class InstanceRecorder:
             reached |= fresh
             pending += fresh
         return reached
+
+
+def _inherits_library_config(facts: ClassFacts, cls: type) -> bool:
+    """Whether a class with a constructor of its own is meant to use a library's `get_config`."""
+    in_library = [c for c in facts.user_classes if origins.is_library(c.__module__)]
+    has_config = any("get_config" in vars(c) for c in in_library)
+    return has_config and (cls in in_library or facts.saves_itself)

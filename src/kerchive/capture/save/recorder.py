@@ -1,5 +1,6 @@
 """Describe live objects as the records from which `load/builder.py` makes them again."""
 
+import functools
 import types
 from typing import Any
 
@@ -24,6 +25,9 @@ _HEAP_TYPE = 1 << 9
 class Recorder(LiveEncoder):
     """An encoder that gives each object that is not plain data a record, and refers to that."""
 
+    # A load checks the architecture before it reads any tensor, so nothing may hide in one.
+    packs = False
+
     def __init__(self, walk: Walk, tensors: LiveTensors, *, code: bool) -> None:
         super().__init__(walk.fw, tensors, lambda _: None)
         self.walk = walk
@@ -38,6 +42,13 @@ class Recorder(LiveEncoder):
         found = {node.path: self.table.find(self.key(node.obj)) for node in self._captured}
         captured = {path: ref.id for path, ref in found.items() if ref is not None}
         return Architecture(self.table.records, root.id, captured)
+
+    @functools.cached_property
+    def _wrappers(self) -> dict[int, Any]:
+        """Keras's variables, by the id of the back end's own variable inside each."""
+        variables = self.fw.variables
+        natives = ((variables.native(n.obj), n.obj) for n in self.walk.having(Role.VARIABLE))
+        return {id(own): outer for own, outer in natives if self.key(own) != self.key(outer)}
 
     def key(self, obj: Any) -> Any:
         return self.fw.variables.key(obj)
@@ -77,6 +88,8 @@ class Recorder(LiveEncoder):
             return known
         if role in STATEFUL:
             where = self.node_of(obj).path
+        if role is Role.VARIABLE and (wrapper := self._wrappers.get(id(obj))) is not None:
+            return self.made(obj, "native_variable", [wrapper], where)
         if role is Role.VARIABLE:
             index = self.table.reserve(key, obj)
             options = self.encode(self.fw.variables.options(obj), where)
@@ -89,12 +102,16 @@ class Recorder(LiveEncoder):
         if recipe is not None:
             maker, arguments = recipe
             return self.made(obj, maker, arguments, where)
+        if (keywords := self.fw.objects.arguments(obj)) is not None:
+            return self.instances.by_arguments(obj, keywords, where)
         if not self._is_made_of_attributes(obj):
             raise CannotRecord(where, f"is {describe(obj)}, which cannot be recorded")
         return self.instances.record(obj, where)
 
     def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:
         """Record an object as a call of a known maker."""
+        if maker in factories.FROM_FORMAT_2:
+            self.format_version = 2
         index = self.table.reserve(self.key(obj), obj)
         with self.instances.constructing(
             index, allow_reentry=maker.endswith(("method", "function"))

@@ -1,23 +1,25 @@
 """Take a Snapshot of live objects, without changing them."""
 
 import platform
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kerchive.capture.save import keras_view
+from kerchive.capture.save import exactness, keras_view
 from kerchive.capture.save.recorder import Recorder
 from kerchive.capture.state import global_state, slots
 from kerchive.capture.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.capture.state.roots import STATE_ADVICE, roots_of
 from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
 from kerchive.display import printable
-from kerchive.errors import KerchiveError, UnsavableError
+from kerchive.errors import FormatWarning, KerchiveError, UnsavableError
 from kerchive.frameworks import Framework
+from kerchive.frameworks.fit import first_call
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.codec import CannotRecord
-from kerchive.snapshot.manifest import FORMAT_VERSION, LayerInfo, Manifest, State, WriterInfo
+from kerchive.snapshot.manifest import LayerInfo, Manifest, State, WriterInfo
 from kerchive.snapshot.records import Architecture
 
 _ARCHITECTURE_ADVICE = (
@@ -51,13 +53,15 @@ def take(
     is_model = fw.objects.role(obj) is Role.LAYER
     tensors = LiveTensors(fw)
     recorded: Architecture | None = None
+    recorder = Recorder(walk, tensors, code=code)
     if architecture and is_model:
         try:
-            recorded = Recorder(walk, tensors, code=code).architecture(obj)
+            recorded = recorder.architecture(obj)
         except CannotRecord as error:
             raise UnsavableError(f"{error}. {_ARCHITECTURE_ADVICE}") from error
 
-    global_state.add_to(walk, saving=True)
+    randomness = exactness.StepRandomness(walk)
+    global_state.add_to(walk, saving=True, drawn_from=randomness.generators_to_save())
     encoder = LiveEncoder(fw, tensors, lambda v: getattr(walk.find(v), "path", None))
     try:
         stored = _state(walk, tensors, encoder)
@@ -68,12 +72,19 @@ def take(
 
     writer = WriterInfo(version, fw.name, fw.version, fw.backend, platform.python_version())
     root: Any = "model" if is_model else "optimizer"
+    format_version = max(recorder.format_version, encoder.format_version)
     manifest = Manifest(
-        FORMAT_VERSION, writer, root, tensors.infos, stored, recorded, stored_metadata
+        format_version, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
     manifest.sharding = sharding_digest(walk)
     view, notes = keras_view.view(walk, manifest) if fw.objects.is_model(obj) else (None, [])
-    return LiveSnapshot(manifest, tensors, stock_view=view, notes=notes + _randomness_notes(walk))
+    for redefined in recorder.code.redefined.values():
+        warnings.warn(redefined, FormatWarning, stacklevel=1)
+    reasons = [*randomness.reasons(), *exactness.optimizer_reasons(walk)]
+    inexact = [f"Training will not go on bit for bit: {reason}." for reason in reasons]
+    inexact += recorder.code.redefined.values()
+    notes += (*inexact, *recorder.code.large_arrays.values())
+    return LiveSnapshot(manifest, tensors, stock_view=view, notes=notes, is_exact=not inexact)
 
 
 def _state(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:
@@ -88,6 +99,8 @@ def _state(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:
     for node in walk.having(Role.VARIABLE):
         tensors.add_variable(node.path, node.obj)
         state.variables[node.path] = fw.variables.is_trainable(node.obj)
+        if (order := fw.variables.axis_order(node.obj)) is not None:
+            state.axis_orders[node.path] = order
     for node in walk.having(Role.OPTIMIZER):
         for path, array in slots.carry_over(node, state.optimizers[node.path]).items():
             tensors.add_array(path, array)
@@ -129,15 +142,9 @@ def _layer_info(walk: Walk, node: StateNode, encoder: LiveEncoder) -> LayerInfo:
         lora=settings.lora,
     )
     if fw.objects.is_model(layer):
+        if fw.layers.compile_arguments(layer) is not None:
+            info.has_run = first_call.has_run(fw, layer)
         for inner, flag in fw.layers.trainable_at_compile(layer):
             if (found := walk.find(inner)) is not None:
                 info.trainable_at_compile[found.path] = flag
     return info
-
-
-def _randomness_notes(walk: Walk) -> list[str]:
-    """A note on the first layer whose random state cannot be saved, if there is one."""
-    for node in walk.having(Role.LAYER):
-        if reason := walk.fw.layers.unsaved_randomness(node.obj):
-            return [f"Training will not go on bit for bit: {printable(node.path)} {reason}."]
-    return []

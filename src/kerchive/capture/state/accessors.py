@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from kerchive.capture.state import live_codec
+from kerchive.capture.state.libraries import is_transient, without_working_data
 from kerchive.display import printable
 from kerchive.errors import FormatError
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import Role, StateAccessor
+from kerchive.snapshot import structs
 
 
 def hooks(fw: Framework, obj: Any) -> dict[str, StateAccessor]:
@@ -23,7 +25,7 @@ def hooks(fw: Framework, obj: Any) -> dict[str, StateAccessor]:
         put = functools.partial(_load_own_variables, fw, obj)
         accessors["@own_variables"] = StateAccessor(functools.partial(_own_variables, fw, obj), put)
     if facts.defines("save_assets") and hasattr(obj, "load_assets"):
-        put = functools.partial(_load_assets, obj)
+        put = functools.partial(_load_assets, fw, obj)
         accessors["@assets"] = StateAccessor(functools.partial(_assets, obj), put, traced=True)
     # Such a method on a layer may as well be about an RNN's state, so its arguments must fit.
     has_both = facts.defines("get_state") and facts.defines("set_state")
@@ -87,7 +89,7 @@ def _assets(obj: Any) -> dict[str, bytes]:
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def _load_assets(obj: Any, files: dict[str, bytes]) -> None:
+def _load_assets(fw: Framework, obj: Any, files: dict[str, bytes]) -> None:
     with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
         for name, content in files.items():
             target = Path(folder, *PurePosixPath(name).parts)
@@ -95,7 +97,8 @@ def _load_assets(obj: Any, files: dict[str, bytes]) -> None:
                 raise FormatError(f"The asset {printable(name)} lies outside its folder.")
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(content)
-        obj.load_assets(folder)
+        with fw.configs.reading_assets():
+            obj.load_assets(folder)
 
 
 class PlainAttributes:
@@ -115,17 +118,28 @@ class PlainAttributes:
         return StateAccessor(self._get, self._set, self._check, traced=True)
 
     def _get(self) -> dict[str, Any]:
-        is_optimizer = self._fw.objects.role(self._obj) is Role.OPTIMIZER
-        skipped = self._assigned.from_config | (self._assigned.built if is_optimizer else set())
+        attributes = self._fw.objects.user_attributes(self._obj)
         return {
             name: value
-            for name, value in self._fw.objects.user_attributes(self._obj).items()
-            if name not in skipped and live_codec.is_data(self._fw, value)
+            for name, value in without_working_data(self._fw, self._obj, attributes).items()
+            if self.is_stored(name, value)
         }
+
+    def is_stored(self, name: str, value: Any) -> bool:
+        """Whether an attribute is kept here. Named tuples and enums are, where they are state."""
+        fw, assigned = self._fw, self._assigned
+        is_optimizer = fw.objects.role(self._obj) is Role.OPTIMIZER
+        if name in assigned.from_config or (is_optimizer and name in assigned.built):
+            return False
+        if live_codec.is_data(fw, value):
+            return True
+        return live_codec.is_data(fw, value, structs.IMMUTABLE) and (
+            name in assigned.running or live_codec.has_arrays(fw, value)
+        )
 
     def _is_state(self, name: str, value: Any) -> bool:
         """Whether an attribute is brought back, and not left as a setting."""
-        if name in self._assigned.running or live_codec.arrays_in(self._fw, value):
+        if name in self._assigned.running or live_codec.has_arrays(self._fw, value):
             return True
         # A dict that a constructor made is often keyed by ids, which are new in each process.
         is_index = isinstance(value, dict) and name in self._assigned.constructed
@@ -149,7 +163,8 @@ class PlainAttributes:
             if name in keras_names or name.startswith("__"):
                 return False
             if name in live:
-                return live_codec.is_data(fw, live[name])
+                is_data = live_codec.is_data(fw, live[name], structs.IMMUTABLE)
+                return is_data and not is_transient(fw, self._obj, name, live[name])
             return not callable(getattr(type(self._obj), name, None))
 
         return {

@@ -22,16 +22,16 @@ def in_place(old: Any, new: Any) -> Any:
         if old.shape != new.shape or old.dtype != new.dtype or not old.flags.writeable:
             return new
         old[...] = new
-    elif isinstance(old, dict):
-        # Not further in: the same placeholder may stand under several keys.
-        old.clear()
-        old.update(new)
-    elif isinstance(old, list | collections.deque):
-        old.clear()
-        old.extend(new)
-    elif isinstance(old, set):
-        old.clear()
-        old.update(new)
+        return old
+    return refill(old, new) if isinstance(old, dict | list | collections.deque | set) else new
+
+
+def refill(container: Any, content: Any) -> Any:
+    """Replace the content of a dict, a list, a deque or a set, and return it."""
+    # Not further in: the same placeholder may stand under several keys.
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(content)
     else:
-        return new
-    return old
+        container.extend(content)
+    return container

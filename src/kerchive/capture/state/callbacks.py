@@ -12,7 +12,7 @@ from kerchive.frameworks.fit import callbacks
 from kerchive.frameworks.fit.settings import GIVEN_TO_CALLBACKS
 from kerchive.frameworks.kinds import STATEFUL, StateAccessor
 from kerchive.introspection.assignments import Assignments
-from kerchive.snapshot import paths
+from kerchive.snapshot import paths, structs
 from kerchive.snapshot.codec import CannotRecord, describe
 
 
@@ -27,7 +27,7 @@ def branch(fw: Framework, obj: Any, where: str) -> Branch:
         path = paths.join(where, part)
         if name in GIVEN_TO_CALLBACKS or fw.objects.is_model(value):
             continue
-        if live_codec.is_data(fw, value):
+        if live_codec.is_data(fw, value, structs.IMMUTABLE):
             if not is_users:
                 is_progress = name in callbacks.PROGRESS
             else:

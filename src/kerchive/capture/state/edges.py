@@ -6,13 +6,13 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from kerchive.capture.state import accessors, live_codec
+from kerchive.capture.state import accessors, fingerprints, graph_constants, libraries, live_codec
 from kerchive.capture.state.branches import Branch
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of
-from kerchive.snapshot import paths
+from kerchive.snapshot import paths, structs
 
 
 class Edge(NamedTuple):
@@ -32,6 +32,8 @@ class EdgeFinder:
     def __init__(self, fw: Framework, *, loading: bool = False) -> None:
         self._fw = fw
         self._loading = loading
+        # The helpers that are being looked into, which may refer to each other.
+        self._asking: set[int] = set()
 
     def of(self, obj: Any) -> list[Edge]:
         """The edges from any object, in a fixed order."""
@@ -44,15 +46,16 @@ class EdgeFinder:
             return self._of_container(obj)
         if isinstance(obj, types.FunctionType):
             defaults = {"defaults": [obj.__defaults__, obj.__kwdefaults__]}
-            return self._named(closure_of(obj) | source.globals_of(obj) | defaults, set())
+            return self._with_fingerprints(closure_of(obj) | source.globals_of(obj) | defaults)
         if isinstance(obj, types.MethodType):
             return self._named({"self": obj.__self__}, set())
         if isinstance(obj, functools.partial):
-            return self._named(
-                {"func": obj.func, "args": obj.args, "keywords": obj.keywords}, set()
-            )
+            parts = {"func": obj.func, "args": obj.args, "keywords": obj.keywords}
+            return self._with_fingerprints(parts)
         if generators.is_generator(obj):
             return [Edge(name, accessor) for name, accessor in accessors.protocol(obj).items()]
+        if role is Role.OTHER and not self._is_users(obj):
+            return self._of_helper(obj)
         return self._of_object(obj, role)
 
     def may_hold_state(self, value: Any) -> bool:
@@ -61,9 +64,9 @@ class EdgeFinder:
         if role is Role.ATOM:
             return False
         if role is Role.CONTAINER:
-            return bool(value) and any(
-                self._leads_to_state(*leaf) for leaf in live_codec.leaves(self._fw, value)
-            )
+            if not value or live_codec.is_data(self._fw, value, structs.IMMUTABLE):
+                return False
+            return any(self._leads_to_state(*leaf) for leaf in live_codec.leaves(self._fw, value))
         return self._leads_to_state(value, role)
 
     def _leads_to_state(self, value: Any, role: Role) -> bool:
@@ -79,10 +82,41 @@ class EdgeFinder:
             return True
         if isinstance(value, type | types.ModuleType | enum.Enum):
             return False
+        if self._is_users(value):
+            return True
+        if id(value) in self._asking or not libraries.is_helper(self._fw, value):
+            return False
+        self._asking.add(id(value))
+        try:
+            return bool(self._of_helper(value))
+        finally:
+            self._asking.discard(id(value))
+
+    def _is_users(self, value: Any) -> bool:
+        """Whether a plain object is of the project's own class, or extends one of Keras's."""
         facts = self._fw.objects.facts(type(value))
-        # A library's plain objects are left out: they may hold connections and credentials.
         is_ours = facts.base is not None or not origins.is_library(type(value).__module__)
         return (is_ours and not facts.is_keras) or isinstance(value, types.SimpleNamespace)
+
+    def _of_helper(self, helper: Any) -> list[Edge]:
+        """Edges from a library's plain object. Its seeds may be on one side of a restore alone."""
+        if not libraries.is_helper(self._fw, helper):
+            return []
+        objects = self._fw.objects
+        return [
+            edge._replace(name=f"{paths.RANDOM}/{edge.name}")
+            if objects.role(edge.child) is Role.HOLDER and objects.is_keras(type(edge.child))
+            else edge
+            for edge in self._with_fingerprints(libraries.members_of_helper(self._fw, helper))
+        ]
+
+    def _with_fingerprints(self, members: dict[str, Any]) -> list[Edge]:
+        """Edges to the members that may hold state, and to the digests of the arrays among them."""
+        return self._named(members, set()) + self._fingerprints(members)
+
+    def _fingerprints(self, members: dict[str, Any]) -> list[Edge]:
+        arrays = fingerprints.arrays_among(self._fw, members)
+        return [Edge(paths.FINGERPRINTS, fingerprints.accessor(self._fw, arrays))] if arrays else []
 
     def _of_container(self, container: Any) -> list[Edge]:
         if isinstance(container, set | frozenset):
@@ -131,13 +165,17 @@ class EdgeFinder:
         else:
             is_model = fw.objects.is_model(obj)
             taken = {paths.OPTIMIZER} if is_model else set()
-            members = fw.layers.attributes_with_state(obj)
+            members = libraries.without_working_data(fw, obj, fw.layers.attributes_with_state(obj))
             edges = self._of_network(obj, taken) if fw.graphs.is_network(obj) else []
             edges += self._named(
                 {n: v for n, v in members.items() if not (is_model and n == "optimizer")}, taken
             )
             if is_model:
                 edges += self._of_training(obj)
+            if fw.layers.is_lambda(obj):
+                edges += self._fingerprints(obj.arguments)
+            elif role is Role.HOLDER and libraries.is_helper(fw, obj):
+                return edges + self._fingerprints(libraries.members_of_helper(fw, obj))
             if tracked := [item for items in fw.objects.tracked(obj).values() for item in items]:
                 edges += self._unattributed(tracked, edges, [])
         found = fw.layers.accessors(obj)
@@ -150,12 +188,14 @@ class EdgeFinder:
         ]
 
     def _of_network(self, model: Any, taken: set[str]) -> list[Edge]:
-        """Edges to a network's layers, and to the variables that its graph passes to them."""
+        """Edges to a network's layers, and to the variables and constants in its graph."""
         edges = self._by_layer_name(model.layers, taken)
         arguments = self._fw.graphs.arguments(model)
         leaves = live_codec.leaves(self._fw, arguments)
         if variables := [leaf for leaf, role in leaves if role is Role.VARIABLE]:
             edges.append(Edge("@arguments", variables))
+        if (constants := graph_constants.accessor(self._fw, model)) is not None:
+            edges.append(Edge(paths.GRAPH_CONSTANTS, constants))
         return edges
 
     def _of_training(self, model: Any) -> list[Edge]:

@@ -28,8 +28,17 @@ _GENERATOR_MAKERS: dict[type, str] = {
     random.Random: "python_generator",
 }
 _NAMESPACES: dict[str, type] = {"simple": types.SimpleNamespace, "argparse": argparse.Namespace}
+# The makers that a reader of format version 1 lacks.
+FROM_FORMAT_2 = ("ids", "native_variable", "torch.distribution")
 # The only methods of Keras's own classes that a file may hold without consent.
 HARMLESS_METHODS = ("call", "__call__")
+
+
+class Ids:
+    """Stands for the set of the `id`s of some objects, which a load makes from their copies."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
 
 
 @functools.cache
@@ -45,6 +54,8 @@ def recipe(value: Any) -> Recipe | None:
     cls = type(value)
     if isinstance(value, type):
         return next((("type", [name]) for name, kind in _types().items() if kind is value), None)
+    if cls is Ids:
+        return "ids", [value.objects]
     if cls is functools.partial:
         return "partial", [value.func, value.args, value.keywords]
     if cls is types.MethodType:
@@ -92,6 +103,10 @@ def _subclass(cls: Any, base: type | tuple[type, ...]) -> Any:
 def _container(cls: Any, content: Any, fields: dict[str, Any], is_own_dict: bool) -> Any:
     """An instance of a subclass of dict or list, made without the subclass's constructor."""
     base: Any = next(k for k in (collections.OrderedDict, dict, list) if issubclass(cls, k))
+    # The audit takes `content` for what the container will hold, so it may be nothing else.
+    is_alike = isinstance(content, dict if issubclass(cls, dict) else list)
+    if cls is base or not is_alike or (is_own_dict and fields):
+        raise FormatError("The manifest has a container in a form that kerchive never writes.")
     container = base.__new__(cls)
     base.__init__(container, content)
     if is_own_dict:
@@ -112,6 +127,8 @@ def _with_state(generator: Any, state: Any) -> Any:
 
 
 MAKERS: dict[str, Callable[..., Any]] = {
+    "ids": lambda objects: set(map(id, objects)),
+    "native_variable": lambda variable: variable.value,
     "type": lambda name: _types()[name],
     "partial": lambda function, args, keywords: functools.partial(function, *args, **keywords),
     "method": _bind,

@@ -1,16 +1,29 @@
 """Training state that no object of the model holds: global generators, and kept gradients."""
 
+import random
+from collections.abc import Collection
+
+import numpy as np
+
 from kerchive.capture.state.branches import Branch
 from kerchive.capture.state.walk import StateNode, Walk
+from kerchive.frameworks import generators
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import paths
 
 
-def add_to(walk: Walk, *, saving: bool) -> None:
-    """Extend a finished walk. A save takes only the generators that its layers may draw from."""
+def add_to(walk: Walk, *, saving: bool, drawn_from: Collection[str] = ()) -> None:
+    """Extend a finished walk. A save takes only the generators that its layers may draw from.
+
+    Of "numpy" and "python", those are the ones in `drawn_from`.
+    """
     fw = walk.fw
     layers = [node.obj for node in walk.having(Role.LAYER)]
-    walk.visit({paths.RANDOM: Branch(fw.layers.global_generators(layers if saving else None))})
+    found = fw.layers.global_generators(layers if saving else None)
+    for name, module in (("numpy", np.random), ("python", random)):
+        if not saving or name in drawn_from:
+            (found[name],) = generators.accessors(module).values()
+    walk.visit({paths.RANDOM: Branch(found)})
     models = filter(fw.objects.is_model, layers)
     kept = {
         walk.find(v): accessor

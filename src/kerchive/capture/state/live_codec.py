@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.frameworks import Framework
-from kerchive.frameworks.kinds import Role
-from kerchive.snapshot import codec, dtypes, paths
+from kerchive.display import printable
+from kerchive.errors import KerchiveError
+from kerchive.frameworks import Framework, backends
+from kerchive.frameworks.kinds import Recipe, Role
+from kerchive.snapshot import codec, dtypes, paths, structs
 from kerchive.snapshot.manifest import TensorInfo
-from kerchive.snapshot.values import Array, Value
+from kerchive.snapshot.values import TENSOR_COMPOUNDS, Array, ArrayKind, Value
 
 _DATA_ROLES = (Role.ATOM, Role.ARRAY, Role.TENSOR)
 
@@ -35,9 +38,48 @@ def leaves(fw: Framework, value: Any) -> Iterator[tuple[Any, Role]]:
                 pending.extend(current.values())
 
 
-def is_data(fw: Framework, value: Any) -> bool:
-    """Whether a value is made only of atoms, arrays, tensors and plain containers."""
-    return all(role in _DATA_ROLES for _, role in leaves(fw, value))
+def types_in(fw: Framework, value: Any, opening: frozenset[str]) -> Iterator[tuple[Any, Role]]:
+    """For each level of a nest of plain containers, one value of each other type that is there.
+
+    It also goes into the kinds of struct in `opening`. Unlike `leaves`, it takes no step in Python
+    for each item, of which a replay buffer has millions.
+    """
+    level, seen = [value], set[int]()
+    while level:
+        samples, inner = dict(zip(map(type, level), level, strict=True)), list[Any]()
+        for cls, sample in samples.items():
+            role = fw.objects.role(sample)
+            is_plain = role is Role.CONTAINER and type(fw.objects.plain(sample)) in codec.CONTAINERS
+            is_struct = role in (Role.CONTAINER, Role.OTHER) and structs.kind_of(cls) in opening
+            if not (is_plain or is_struct):
+                yield sample, role
+                continue
+            group: list[Any] = [item for item in level if type(item) is cls]
+            if not issubclass(cls, tuple):
+                fresh = {id(item): item for item in group if id(item) not in seen}
+                seen.update(fresh)
+                group = list(fresh.values())
+            if not is_plain and (role is Role.OTHER or cls.__dictoffset__):
+                group = [structs.fields_of(item).values() for item in group]
+            elif isinstance(sample, dict):
+                group += [item.values() for item in group]
+            inner += itertools.chain.from_iterable(group)
+        level = inner
+
+
+def is_data(fw: Framework, value: Any, opening: frozenset[str] = frozenset()) -> bool:
+    """Whether a value is made of atoms, arrays, tensors, plain containers and such structs."""
+    if (role := fw.objects.role(value)) in _DATA_ROLES:
+        return True
+    if role is not Role.CONTAINER and not opening:
+        return False
+    return all(role in _DATA_ROLES for _, role in types_in(fw, value, opening))
+
+
+def has_arrays(fw: Framework, value: Any) -> bool:
+    """Whether there is an array or a tensor in a nest of containers and named tuples."""
+    found = types_in(fw, value, structs.IMMUTABLE)
+    return any(role in (Role.ARRAY, Role.TENSOR) for _, role in found)
 
 
 def arrays_in(fw: Framework, value: Any) -> list[Any]:
@@ -48,10 +90,13 @@ def same(fw: Framework, left: Any, right: Any) -> bool:
     """Whether two pieces of data are equal, arrays and all."""
     roles = {fw.objects.role(left), fw.objects.role(right)}
     if roles <= {Role.ARRAY, Role.TENSOR}:
-        first, second = (_as_array(fw, side) for side in (left, right))
-        if first is None or second is None or first.dtype != second.dtype:
-            return False
-        return bool(np.array_equal(first, second))
+        first, second = (content_of(fw, side) for side in (left, right))
+        if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
+            return isinstance(first, tuple) and same(fw, first, second)
+        return first.dtype == second.dtype and bool(np.array_equal(first, second))
+    if structs.kind_of(type(left)):
+        is_alike = type(left) is type(right)
+        return is_alike and same(fw, structs.fields_of(left), structs.fields_of(right))
     if roles == {Role.ATOM}:
         return type(left) is type(right) and bool(
             left == right or (left != left and right != right)
@@ -68,11 +113,12 @@ def same(fw: Framework, left: Any, right: Any) -> bool:
     return all(same(fw, *pair) for pair in zip(left, right, strict=True))
 
 
-def _as_array(fw: Framework, value: Any) -> NDArray[Any] | None:
+def content_of(fw: Framework, value: Any) -> NDArray[Any] | Recipe | None:
+    """An array's or a dense tensor's value, or another tensor's parts. None if it has no value."""
     if fw.objects.role(value) is Role.ARRAY:
         return np.asarray(value)
     found = fw.variables.from_tensor(value)
-    return None if found is None else found.array
+    return fw.variables.parts(value) if found is None else found.array
 
 
 def detached(fw: Framework, value: Any) -> Any:
@@ -92,6 +138,8 @@ def detached(fw: Framework, value: Any) -> Any:
         return copy
     if type(plain) is collections.deque:
         return collections.deque([detached(fw, item) for item in list(plain)], plain.maxlen)
+    if structs.kind_of(type(plain)) == "namedtuple" and not hasattr(plain, "__dict__"):
+        return tuple.__new__(type(plain), [detached(fw, item) for item in plain])
     if type(plain) in (list, tuple, set):
         return type(plain)(detached(fw, item) for item in list(plain))
     return value
@@ -171,19 +219,34 @@ class LiveEncoder(codec.Encoder):
     ) -> None:
         super().__init__()
         self.fw = fw
-        self._tensors = tensors
+        self.tensors = tensors
         self._variable_path = variable_path
 
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
-        return self._tensors.add_constant(array, where, origin)
+        return self.tensors.add_constant(array, where, origin)
+
+    def dense_tensor(self, value: Any, where: str) -> tuple[ArrayKind, NDArray[Any]] | None:
+        if self.fw.objects.role(value) is not Role.TENSOR:
+            return None
+        try:
+            found = self.fw.variables.from_tensor(value)
+        except KerchiveError:
+            raise
+        except Exception as error:
+            cause = printable(error, 200)
+            raise codec.CannotRecord(where, f"is a tensor that cannot be read ({cause})") from error
+        if found is not None and found.kind in backends.NAMES:
+            self.format_version = 2
+        return None if found is None else (found.kind, found.array)
 
     def other(self, value: Any, where: str) -> Value:
         role = self.fw.objects.role(value)
         if role is Role.TENSOR:
-            found = self.fw.variables.from_tensor(value)
-            if found is None:
-                return None
-            return Array(self.store(found.array, where, value), found.kind)
+            if (found := self.dense_tensor(value, where)) is not None:
+                return Array(self.store(found[1], where, value), found[0])
+            if (parts := self.fw.variables.parts(value)) is not None:
+                return self.compound(parts[0], self.each(parts[1], where))
+            return None
         if role is Role.VARIABLE:
             path = self._variable_path(value)
             return Array(path or self.store(self.fw.variables.read(value), where, value))
@@ -194,11 +257,24 @@ class LiveEncoder(codec.Encoder):
 
 
 class LiveDecoder(codec.Decoder):
-    """A decoder that makes the back end's tensors where tensors were stored."""
+    """A decoder that makes tensors where they were stored: those of `library`, if it is given."""
 
-    def __init__(self, fw: Framework, read: Callable[[str], NDArray[Any]]) -> None:
+    needs_exact_classes = True
+
+    def __init__(
+        self, fw: Framework, read: Callable[[str], NDArray[Any]], library: str | None = None
+    ) -> None:
         super().__init__(read)
         self.fw = fw
+        self._tensor_library = None if library == fw.backend else library
 
     def tensor(self, array: NDArray[Any], kind: str) -> Any:
+        if self._tensor_library is not None and kind in ("tensor", "host_tensor"):
+            kind = self._tensor_library
         return self.fw.variables.to_tensor(array, kind)
+
+    def compound(self, kind: str, parts: list[Any]) -> Any:
+        maker = self.fw.objects.maker(kind) if kind in TENSOR_COMPOUNDS else None
+        if maker is None:
+            return super().compound(kind, parts)
+        return self.fw.variables.on_device(maker(*parts))

@@ -9,6 +9,7 @@ from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord
+from kerchive.snapshot.manifest import State
 
 STATE_ADVICE = (
     "Use plain data and arrays, or an object whose get_state() returns them and whose "
@@ -16,8 +17,13 @@ STATE_ADVICE = (
 )
 
 
-def roots_of(fw: Framework, obj: Any, state: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The roots by their paths. An optimizer alone has the path that it has in a model."""
+def roots_of(
+    fw: Framework, obj: Any, state: Mapping[str, Any] | None, stored: State | None = None
+) -> dict[str, Any]:
+    """The roots by their paths. An optimizer alone has the path that it has in a model.
+
+    A restore passes the file's state as `stored`, for `user_state.tree` to change.
+    """
     role = fw.objects.role(obj)
     if role not in (Role.LAYER, Role.OPTIMIZER):
         raise UsageError(
@@ -26,6 +32,6 @@ def roots_of(fw: Framework, obj: Any, state: Mapping[str, Any] | None) -> dict[s
         )
     found = {"" if role is Role.LAYER else paths.OPTIMIZER: obj}
     try:
-        return found if state is None else found | {paths.STATE: user_state.tree(fw, state)}
+        return found if state is None else found | {paths.STATE: user_state.tree(fw, state, stored)}
     except CannotRecord as error:
         raise UnsavableError(f"{error}. {STATE_ADVICE}") from error

@@ -3,89 +3,172 @@
 import argparse
 import collections
 import dataclasses
+import enum
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from kerchive.capture.state import accessors, callbacks, live_codec
-from kerchive.capture.state.branches import Branch, in_place
+from kerchive.capture.state.branches import Branch, in_place, refill
 from kerchive.errors import UsageError
 from kerchive.frameworks import Framework
-from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
-from kerchive.snapshot import paths
+from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor, state_dict_accessor
+from kerchive.snapshot import codec, paths, structs
 from kerchive.snapshot.codec import CannotRecord, describe
+from kerchive.snapshot.manifest import State
+from kerchive.snapshot.values import Compound, Fields, Items, Pairs, Value
 
 Put = Callable[[Any], None]
 
 
-def tree(fw: Framework, state: Mapping[str, Any]) -> Branch:
-    """The entries of `state=`, as a branch for a walk."""
+def tree(fw: Framework, state: Mapping[str, Any], stored: State | None = None) -> Branch:
+    """The entries of `state=`, as a branch for a walk.
+
+    For a restore, `stored` is the file's state. Its values are split where the live objects are
+    filled part by part.
+    """
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise UsageError('state= takes a dict with text keys, such as state={"rng": rng}.')
-    return _members(fw, state, functools.partial(_set_item, state), paths.STATE, frozenset())
+    put = functools.partial(_set_item, state)
+    return _Entries(fw, stored).members(state, put, paths.STATE, frozenset())
 
 
 def _set_item(container: Any, key: Any, value: Any) -> None:
     container[key] = value
 
 
-def _members(
-    fw: Framework,
-    members: Mapping[Any, Any],
-    put: Callable[[Any, Any], None],
-    where: str,
-    ancestors: frozenset[int],
-) -> Branch:
-    """A branch of named values. `put` replaces one, and `ancestors` finds cycles."""
-    children: dict[str, Any] = {}
+def _names(keys: Iterable[Any]) -> list[str]:
+    """The part of a path for each key."""
     taken: set[str] = set()
-    for key, value in members.items():
-        name = paths.unique(paths.escape(str(key)), taken)
-        path = paths.join(where, name)
-        if id(value) in ancestors:
-            raise CannotRecord(path, "contains itself")
-        children[name] = _entry(fw, value, functools.partial(put, key), path, ancestors)
-    return Branch(children)
+    return [paths.unique(paths.escape(str(key)), taken) for key in keys]
 
 
-def _entry(fw: Framework, value: Any, put: Put, where: str, ancestors: frozenset[int]) -> Any:
-    """What a walk is given for one value: an accessor, a branch or a Keras object."""
-    role = fw.objects.role(value)
-    if isinstance(value, Branch | StateAccessor):
+class _Entries:
+    """Turns the values of `state=` into accessors, branches and Keras objects."""
+
+    def __init__(self, fw: Framework, stored: State | None) -> None:
+        self._fw = fw
+        self._stored = stored
+
+    def members(
+        self,
+        members: Mapping[Any, Any],
+        put: Callable[[Any, Any], None],
+        where: str,
+        ancestors: frozenset[int],
+    ) -> Branch:
+        """A branch of named values. `put` replaces one, and `ancestors` finds cycles."""
+        children: dict[str, Any] = {}
+        for name, (key, value) in zip(_names(members), members.items(), strict=True):
+            path = paths.join(where, name)
+            if id(value) in ancestors:
+                raise CannotRecord(path, "contains itself")
+            children[name] = self._entry(value, functools.partial(put, key), path, ancestors)
+        return Branch(children)
+
+    def _entry(self, value: Any, put: Put, where: str, ancestors: frozenset[int]) -> Any:
+        """What a walk is given for one value."""
+        fw, role = self._fw, self._fw.objects.role(value)
+        if isinstance(value, Branch | StateAccessor) or role in STATEFUL:
+            return value
+        if role is not Role.ATOM and (own := accessors.protocol(value)):
+            return Branch(own)
+        content = _without_class(value)
+        if live_codec.is_data(fw, content, structs.KINDS) and self._is_one_value(value, where):
+            return _data_accessor(value, content, put)
+        inside = ancestors | {id(value)}
+        if isinstance(value, tuple):
+            items = list(value)
+
+            def put_item(index: int, item: Any) -> None:
+                items[index] = item
+                put(getattr(type(value), "_make", tuple)(items))
+
+            return self.members(dict(enumerate(items)), put_item, where, inside)
+        if isinstance(value, dict | list | collections.deque):
+            members = value if isinstance(value, dict) else dict(enumerate(value))
+            return self.members(members, functools.partial(_set_item, value), where, inside)
+        if role is Role.CALLBACK:
+            return callbacks.branch(fw, value, where)
+        if _has_fields(value):
+            fields = fw.objects.every_attribute(value)
+            return self.members(fields, functools.partial(object.__setattr__, value), where, inside)
+        if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+            return Branch(state_dict_accessor(value))
+        raise CannotRecord(where, f"is {describe(value)}, which has no get_state() and set_state()")
+
+    def _is_one_value(self, value: Any, where: str) -> bool:
+        """Whether data is read and put back whole, and not part by part.
+
+        A save stores it whole, with its classes, so that it can fill an empty container. A restore
+        fills the dataclasses and namespaces that it is given in place, as others may share them.
+        """
+        stored = self._stored
+        if stored is None or isinstance(value, enum.Enum):
+            return True
+        if type(value) in codec.CONTAINERS and live_codec.is_data(self._fw, value):
+            return True
+        if not isinstance(value, dict | list | tuple | collections.deque) and not _has_fields(
+            value
+        ):
+            return True
+        if where not in stored.values:
+            return False
+        parts = _stored_parts(stored.values[where])
+        if parts is None or not self._is_filled_in_place(value, parts):
+            return True
+        del stored.values[where]
+        stored.values.update({paths.join(where, name): part for name, part in parts.items()})
+        return False
+
+    def _is_filled_in_place(self, value: Any, parts: dict[str, Value]) -> bool:
+        """Whether a value has fields, or else holds such objects where the stored `parts` are."""
+        if _has_fields(value):
+            return True
+        if isinstance(value, tuple):
+            return len(value) == len(parts)
+        keys = value if isinstance(value, dict) else range(len(value))
+        is_fixed = isinstance(value, dict | list) and set(_names(keys)) == set(parts)
+        return is_fixed and not live_codec.is_data(
+            self._fw, _without_class(value), structs.IMMUTABLE
+        )
+
+
+def _has_fields(value: Any) -> bool:
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_dataclass or isinstance(value, types.SimpleNamespace | argparse.Namespace)
+
+
+def _stored_parts(value: Value) -> dict[str, Value] | None:
+    """The parts of a stored container or struct, by the names that a branch gives them."""
+    items: Any = None
+    if isinstance(value, Compound) and value.kind in structs.KINDS and value.parts:
+        items = getattr(value.parts[-1], "items", None)
+        if value.kind == "namedtuple" and isinstance(items, dict):
+            items = list(items.values())
+    elif isinstance(value, Fields | Items):
+        items = value.items
+    elif isinstance(value, Pairs) and all(isinstance(key, int | str) for key, _ in value.items):
+        items = dict(value.items)
+    if isinstance(items, list):
+        items = dict(enumerate(items))
+    return None if items is None else dict(zip(_names(items), items.values(), strict=True))
+
+
+def _without_class(value: Any) -> Any:
+    """A dict or a list as a plain one, if its class or its factory cannot be stored."""
+    if type(value) in codec.CONTAINERS and codec.has_storable_factory(value):
         return value
-    if live_codec.is_data(fw, value):
-        return _data_accessor(value, put)
-    if role in STATEFUL:
-        return value
-    if own := accessors.protocol(value):
-        return Branch(own)
-    inside = ancestors | {id(value)}
-    if isinstance(value, tuple):
-        items = list(value)
-
-        def put_item(index: int, item: Any) -> None:
-            items[index] = item
-            put(getattr(type(value), "_make", tuple)(items))
-
-        return _members(fw, dict(enumerate(items)), put_item, where, inside)
-    if isinstance(value, dict | list | collections.deque):
-        members = value if isinstance(value, dict) else dict(enumerate(value))
-        return _members(fw, members, functools.partial(_set_item, value), where, inside)
-    if role is Role.CALLBACK:
-        return callbacks.branch(fw, value, where)
-    if isinstance(value, types.SimpleNamespace | argparse.Namespace) or (
-        dataclasses.is_dataclass(value) and not isinstance(value, type)
-    ):
-        fields = fw.objects.every_attribute(value)
-        return _members(fw, fields, functools.partial(object.__setattr__, value), where, inside)
-    raise CannotRecord(where, f"is {describe(value)}, which has no get_state() and set_state()")
+    if isinstance(value, dict | list):
+        return dict(value) if isinstance(value, dict) else list(value)
+    return value
 
 
-def _data_accessor(value: Any, put: Put) -> StateAccessor:
-    """The accessor of plain data, which refills it in place where it can."""
+def _data_accessor(value: Any, content: Any, put: Put) -> StateAccessor:
+    """The accessor of data, which refills it in place where it can. `content` is what is stored."""
 
     def check(stored: Any) -> str | None:
         both_arrays = isinstance(value, np.ndarray) and isinstance(stored, np.ndarray)
@@ -93,4 +176,10 @@ def _data_accessor(value: Any, put: Put) -> StateAccessor:
             return f"stored {stored.shape}, given {value.shape}; give None to take any shape"
         return None
 
-    return StateAccessor(lambda: value, lambda stored: put(in_place(value, stored)), check)
+    def put_back(stored: Any) -> None:
+        if content is value or type(content) is not type(stored):
+            put(in_place(value, stored))
+        else:
+            put(refill(value, stored))
+
+    return StateAccessor(lambda: content, put_back, check)

@@ -79,6 +79,8 @@ def _of_scalar(value: Any) -> str:
 
 
 def _of_array(fw: Framework, value: Any, *, thorough: bool) -> str:
+    if fw.objects.role(value) is Role.TENSOR and (parts := fw.variables.parts(value)):
+        return _of_container(fw, parts, thorough=thorough, depth=1)
     shape, array = tuple(value.shape), _on_host(fw, value, thorough=thorough)
     if array is None:
         return UNREADABLE
@@ -107,7 +109,7 @@ def _on_host(fw: Framework, value: Any, *, thorough: bool) -> NDArray[Any] | Non
         step = 1 if thorough else 4 * math.prod(value.shape) // _WHOLE_ARRAY_BYTES + 1
         found = fw.variables.from_tensor(value[::step] if step > 1 else value)
     except Exception:
-        return None  # Such as a sparse tensor.
+        return None  # Such as a quantised tensor.
     return None if found is None else found.array
 
 

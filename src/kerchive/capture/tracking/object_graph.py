@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kerchive.capture.state import accessors, live_codec
+from kerchive.capture.state import accessors, libraries, live_codec
 from kerchive.capture.tracking import digests
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.fit import settings
@@ -25,6 +25,7 @@ from kerchive.frameworks.fit.schema import Path
 from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of, code_objects
+from kerchive.snapshot import structs
 
 Assign = Callable[[Any, Any], object]
 
@@ -186,12 +187,15 @@ class ObjectGraph:
     def _is_data(self, value: Any, role: Role) -> bool:
         """Whether a value is compared whole, and not member by member."""
         if role is not Role.CONTAINER:
-            return role in (Role.ARRAY, Role.TENSOR) or digests.is_table(value)
+            is_array = role in (Role.ARRAY, Role.TENSOR)
+            return is_array or isinstance(value, enum.Enum) or digests.is_table(value)
         if isinstance(value, _View):
             return False
         if len(value) > digests.MANY_ITEMS:
             return self._fw.objects.role(next(iter(value))) not in STATEFUL
-        return isinstance(value, set | frozenset) or live_codec.is_data(self._fw, value)
+        is_buffer = isinstance(value, list | collections.deque)
+        opening = structs.IMMUTABLE if is_buffer else frozenset()
+        return isinstance(value, set | frozenset) or live_codec.is_data(self._fw, value, opening)
 
     def _accessor_of(
         self, value: Any, role: Role, access: AccessRules, *, is_root: bool
@@ -304,6 +308,9 @@ class ObjectGraph:
             yield from self._of_library_object(obj, access, assign)
             return
         found = fw.objects.user_attributes(obj) if is_of_keras else fw.objects.attributes(obj)
+        if fw.objects.role(obj) is Role.LAYER:
+            found = libraries.without_working_data(fw, obj, found)
+            found = {n: v for n, v in found.items() if not settings.is_initializer(fw, v)}
         if fw.objects.role(obj) is Role.CALLBACK:
             found = {n: v for n, v in found.items() if n not in settings.GIVEN_TO_CALLBACKS}
         if access.is_walked:

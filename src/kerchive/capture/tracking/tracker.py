@@ -108,7 +108,7 @@ class Tracker:
         if member.kind is not MemberKind.DATA or fw.objects.role(member.value) is Role.ATOM:
             return member.kind is not MemberKind.ACCESSOR
         is_stored = not fw.objects.facts(type(member.owner)).is_keras and COMPILE not in path
-        return not (is_stored and live_codec.arrays_in(fw, member.value))
+        return not (is_stored and live_codec.has_arrays(fw, member.value))
 
     def _is_hyperparameter(self, path: Path, member: Member) -> bool:
         """Whether a script sets the variable's first value, as it does a learning rate's."""

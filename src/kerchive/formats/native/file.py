@@ -21,7 +21,7 @@ from kerchive.errors import (
 from kerchive.formats.base import NATIVE, ModelFile
 from kerchive.formats.native import layout, stock_view
 from kerchive.snapshot import limits
-from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, StockSupport
+from kerchive.snapshot.manifest import NEWEST_FORMAT_VERSION, Manifest, StockSupport
 
 ADVICE = "Use another copy of the file, or an earlier save."
 
@@ -117,10 +117,10 @@ class NativeFile(ModelFile):
         return int(value)
 
     def _check_version(self, version: int) -> None:
-        if version > FORMAT_VERSION:
+        if version > NEWEST_FORMAT_VERSION:
             raise VersionError(
                 f"{self.name} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade kerchive to open it."
+                f"{NEWEST_FORMAT_VERSION}. Upgrade kerchive to open it."
             )
 
     def _read_manifest(self) -> Manifest:

@@ -102,7 +102,8 @@ _latest: tuple[object, Skeleton | None] = None, None
 def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     """The skeleton for a snapshot. It is the last one again, if that fits."""
     global _latest
-    key = len(manifest), list(snapshot.manifest.tensors.items()), snapshot.stock_view
+    tensors = list(snapshot.manifest.tensors.items())
+    key = len(manifest), snapshot.manifest.format_version, tensors, snapshot.stock_view
     latest_key, skeleton = _latest
     if skeleton is None or latest_key != key:
         skeleton = _afresh(snapshot, manifest)

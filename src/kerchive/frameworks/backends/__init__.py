@@ -3,7 +3,7 @@
 import functools
 import importlib
 
-from kerchive.errors import UsageError
+from kerchive.errors import RebuildError, UsageError
 from kerchive.frameworks.backends.base import Backend
 
 NAMES = ("jax", "tensorflow", "torch")
@@ -16,5 +16,10 @@ def named(name: str) -> Backend:
         raise UsageError(
             f"Keras is using the {name} back end. Set KERAS_BACKEND to one of {', '.join(NAMES)}."
         )
-    backend: Backend = importlib.import_module(f"{__name__}.{name}_backend").BACKEND
+    try:
+        backend: Backend = importlib.import_module(f"{__name__}.{name}_backend").BACKEND
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise RebuildError(f"The file holds objects of {name}. Install it.") from error
     return backend

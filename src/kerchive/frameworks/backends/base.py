@@ -86,6 +86,25 @@ class Backend(ABC):
         """The bits of a typed random key, which is a tensor that NumPy cannot hold."""
         return None
 
+    def parts(self, tensor: Any) -> Recipe | None:
+        """For a sparse or ragged tensor, the maker and the dense parts that make it again."""
+        return None
+
+    def is_sampler(self, function: Any) -> bool:
+        """Whether a function draws random numbers from a state that cannot be read."""
+        return False
+
+    def axis_order(self, variable: Any) -> list[int] | None:
+        """A variable's axes from the slowest in memory to the fastest, unless that is row order."""
+        return None
+
+    def set_axis_order(self, variable: Any, order: list[int]) -> None:
+        """Lay a variable out as `axis_order` gave, as the order of its sums can depend on that."""
+
+    def arguments(self, value: Any) -> dict[str, Any] | None:
+        """The constructor's arguments, for a class of this library that has no `get_config`."""
+        return None
+
     def recipe(self, value: Any) -> Recipe | None:
         """How to make one of this library's objects again, if it is a kind that we know."""
         return None

@@ -1,6 +1,7 @@
 """The JAX back end."""
 
 import gc
+import sys
 from typing import Any
 
 import jax
@@ -23,6 +24,19 @@ def _assembled(tensor: Any) -> NDArray[Any]:
     return whole
 
 
+def _is_sparse(value: Any) -> bool:
+    sparse = sys.modules.get("jax.experimental.sparse")
+    return sparse is not None and type(value) is sparse.BCOO
+
+
+def _new_sparse(values: Any, indices: Any, shape: Any, is_sorted: bool, is_unique: bool) -> Any:
+    from jax.experimental import sparse
+
+    return sparse.BCOO(
+        (values, indices), shape=shape, indices_sorted=is_sorted, unique_indices=is_unique
+    )
+
+
 class _JaxBackend(Backend):
     """JAX, which has tensors and no variables."""
 
@@ -30,15 +44,23 @@ class _JaxBackend(Backend):
 
     def __init__(self) -> None:
         self.makers = {
+            "jax.sparse": _new_sparse,
             "jax.key": jax.random.wrap_key_data,
             "jax.dtype": lambda name: getattr(jax.numpy, np.dtype(name).name),
         }
 
     def role(self, value: Any) -> Role | None:
-        return Role.TENSOR if isinstance(value, jax.Array | jax.core.Tracer) else None
+        is_tensor = isinstance(value, jax.Array | jax.core.Tracer) or _is_sparse(value)
+        return Role.TENSOR if is_tensor else None
+
+    def parts(self, tensor: Any) -> Recipe | None:
+        if not _is_sparse(tensor):
+            return None
+        arrays = map(self.to_numpy, (tensor.data, tensor.indices))
+        return "jax.sparse", [*arrays, tensor.shape, tensor.indices_sorted, tensor.unique_indices]
 
     def is_symbolic(self, tensor: Any) -> bool:
-        return isinstance(tensor, jax.core.Tracer)
+        return isinstance(tensor.data if _is_sparse(tensor) else tensor, jax.core.Tracer)
 
     def is_sharded(self, tensor: Any) -> bool:
         return not (tensor.is_fully_addressable or tensor.is_fully_replicated)

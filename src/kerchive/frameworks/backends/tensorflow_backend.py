@@ -1,6 +1,7 @@
 """The TensorFlow back end."""
 
 import gc
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,6 +18,12 @@ from kerchive.snapshot import buffers
 # Below this size a copy is quicker than DLPack.
 _ADOPT_BYTES = 64 << 10
 _Function = tf.__internal__.function.Function
+# The names of TensorFlow's and Keras 2's functions that use its stateful random operations.
+_SAMPLERS = re.compile(
+    r"^(random_(?!seed|normal_init|uniform_init)|parameterized_)|^(dropout|truncated_normal"
+    r"|categorical|multinomial|sample_distorted_bounding_box|nce_loss|sampled_softmax_loss)(_v2)?$"
+    r"|_candidate_sampler$|^get_global_generator$"
+)
 _MutableTable = tf.lookup.experimental.MutableHashTable
 
 
@@ -50,6 +57,26 @@ def _new_ragged_spec(shape: Any, dtype: Any, rank: int, splits_dtype: Any) -> An
     return tf.RaggedTensorSpec(shape, dtype, rank, splits_dtype)
 
 
+def _new_ragged(values: Any, splits: Any, uniform_length: int | None) -> Any:
+    splits = tf.constant(splits)
+    if uniform_length is None:
+        return tf.RaggedTensor.from_row_splits(values, splits)
+    length = tf.constant(uniform_length, splits.dtype)
+    return tf.RaggedTensor.from_uniform_row_length(values, length, len(splits) - 1)
+
+
+def _has_parameters(value: Any) -> bool:
+    """Whether it is a linear operator, or a distribution or bijector of TensorFlow Probability."""
+    is_theirs = any(
+        cls.__name__ in ("LinearOperator", "Distribution", "Bijector", "PositiveSemidefiniteKernel")
+        and cls.__module__.startswith(("tensorflow.", "tensorflow_probability."))
+        for cls in type(value).__mro__
+    )
+    return is_theirs and type(value).__module__.startswith(
+        ("tensorflow.", "tensorflow_probability.")
+    )
+
+
 def _refill(table: Any, content: Any) -> None:
     table.remove(table.export()[0])
     table.insert(*content)
@@ -74,6 +101,7 @@ class _TensorFlowBackend(VariableBackend):
             "tf.sparse_spec": tf.SparseTensorSpec,
             "tf.ragged_spec": _new_ragged_spec,
             "tf.sparse": tf.SparseTensor,
+            "tf.ragged": _new_ragged,
             "tf.generator": _new_generator,
             "tf.static_table": _new_static_table,
             "tf.mutable_table": _MutableTable,
@@ -83,14 +111,43 @@ class _TensorFlowBackend(VariableBackend):
     def role(self, value: Any) -> Role | None:
         if isinstance(value, tf.Variable):
             return Role.VARIABLE
-        if isinstance(value, tf.Tensor):
+        if isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor):
             return Role.TENSOR
         if isinstance(value, tf.Module | tf.random.Generator | _MutableTable):
             return Role.HOLDER
         return None
 
     def is_symbolic(self, tensor: Any) -> bool:
+        while isinstance(tensor, tf.SparseTensor | tf.RaggedTensor):
+            tensor = tensor.values
         return not isinstance(tensor, tf.__internal__.EagerTensor)
+
+    def parts(self, tensor: Any) -> Recipe | None:
+        if isinstance(tensor, tf.SparseTensor):
+            dense = tensor.indices, tensor.values, tensor.dense_shape
+            return "tf.sparse", [self.to_numpy(part) for part in dense]
+        if not isinstance(tensor, tf.RaggedTensor):
+            return None
+        values, length = tensor.values, tensor.uniform_row_length
+        return "tf.ragged", [
+            values if isinstance(values, tf.RaggedTensor) else self.to_numpy(values),
+            self.to_numpy(tensor.row_splits),
+            None if length is None else int(length),
+        ]
+
+    def is_sampler(self, function: Any) -> bool:
+        module, name = (
+            getattr(function, "__module__", None) or "",
+            getattr(function, "__name__", ""),
+        )
+        if module.startswith("tensorflow.") and not isinstance(function, type):
+            return "stateless" not in module + name and bool(_SAMPLERS.search(name))
+        return module.endswith("keras.src.backend") and bool(_SAMPLERS.search(name))
+
+    def arguments(self, value: Any) -> dict[str, Any] | None:
+        if type(value).__module__.startswith("tensorflow.python.ops.init_ops"):
+            return dict(value.get_config())
+        return dict(value.parameters) if _has_parameters(value) else None
 
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype.base_dtype.name)
@@ -160,8 +217,6 @@ class _TensorFlowBackend(VariableBackend):
         if cls is tf.RaggedTensorSpec:
             shape, splits_dtype = _dimensions(value.shape), value.row_splits_dtype.name
             return "tf.ragged_spec", [shape, value.dtype.name, value.ragged_rank, splits_dtype]
-        if cls is tf.SparseTensor:
-            return "tf.sparse", [value.indices, value.values, value.dense_shape]
         if cls is tf.random.Generator:
             return "tf.generator", [int(value.algorithm), value.state.numpy()]
         if cls is tf.lookup.StaticHashTable:

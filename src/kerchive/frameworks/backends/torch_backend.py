@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kerchive.errors import RebuildError
 from kerchive.frameworks import generators
 from kerchive.frameworks.backends.base import VariableBackend, require_all_workers
-from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
+from kerchive.frameworks.kinds import Recipe, Role, StateAccessor, state_dict_accessor
 from kerchive.snapshot import dtypes
 
 # Types that NumPy lacks cross as integers of the same size.
@@ -73,6 +73,40 @@ def _set_generator_states(states: dict[str, Any]) -> None:
 GLOBAL_GENERATOR = StateAccessor(_generator_states, _set_generator_states)
 
 
+def _new_sparse(layout: str, shape: Any, is_coalesced: bool, *parts: Any) -> Any:
+    *indices, values = map(BACKEND.to_tensor, parts)
+    # Unchecked indices from a file could make an operation read outside the tensor's memory.
+    try:
+        if layout == "sparse_coo":
+            return torch.sparse_coo_tensor(
+                *indices, values, shape, is_coalesced=is_coalesced, check_invariants=True
+            )
+        return torch.sparse_compressed_tensor(
+            *indices, values, shape, layout=getattr(torch, layout), check_invariants=True
+        )
+    except RuntimeError as error:
+        raise ValueError(error) from error
+
+
+def _distribution_classes() -> tuple[type, ...]:
+    distributions = torch.distributions
+    return distributions.Distribution, distributions.Transform, distributions.constraints.Constraint
+
+
+def _new_distribution(cls: Any, attributes: dict[str, Any]) -> Any:
+    """A distribution, or a transform or a constraint of one, made without its constructor."""
+    if not issubclass(cls, _distribution_classes()):
+        raise TypeError("its class is not one of torch.distributions")
+    made = object.__new__(cls)
+    vars(made).update(attributes)
+    return made
+
+
+def _has_state_dict(value: Any) -> bool:
+    kinds = torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
+    return isinstance(value, kinds)
+
+
 def _dense(tensor: Any) -> Any:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
@@ -103,6 +137,8 @@ class _TorchBackend(VariableBackend):
         self.makers = {
             "torch.dtype": _new_dtype,
             "torch.device": torch.device,
+            "torch.sparse": _new_sparse,
+            "torch.distribution": _new_distribution,
             "torch.generator": _new_generator,
         }
 
@@ -111,12 +147,42 @@ class _TorchBackend(VariableBackend):
             return Role.VARIABLE
         if isinstance(value, torch.Tensor):
             return Role.TENSOR
-        if isinstance(value, torch.Generator | torch.nn.Module | torch.optim.Optimizer):
+        if isinstance(value, torch.Generator) or _has_state_dict(value):
             return Role.HOLDER
         return None
 
     def is_symbolic(self, tensor: Any) -> bool:
         return bool(tensor.is_meta)
+
+    def parts(self, tensor: Any) -> Recipe | None:
+        if tensor.layout is torch.strided:
+            return None
+        layout, tensor = str(tensor.layout).removeprefix("torch."), tensor.detach()
+        if layout == "sparse_coo":
+            parts = [tensor._indices(), tensor._values()]
+        elif layout in ("sparse_csr", "sparse_bsr"):
+            parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        elif layout in ("sparse_csc", "sparse_bsc"):
+            parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        else:
+            return None
+        is_coalesced = layout == "sparse_coo" and tensor.is_coalesced()
+        return "torch.sparse", [
+            layout,
+            tuple(tensor.shape),
+            is_coalesced,
+            *map(self.to_numpy, parts),
+        ]
+
+    def axis_order(self, variable: Any) -> list[int] | None:
+        if variable.is_contiguous() or _is_distributed(variable):
+            return None
+        return sorted(range(variable.ndim), key=variable.stride, reverse=True)
+
+    def set_axis_order(self, variable: Any, order: list[int]) -> None:
+        if order != self.axis_order(variable) and not _is_distributed(variable):
+            back = sorted(range(variable.ndim), key=order.__getitem__)
+            variable.data = variable.data.permute(order).contiguous().permute(back)
 
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype).removeprefix("torch.")
@@ -156,14 +222,19 @@ class _TorchBackend(VariableBackend):
             return "torch.device", [str(value)]
         if isinstance(value, torch.Generator):
             return "torch.generator", [str(value.device)]
+        if isinstance(value, _distribution_classes()):
+            # A transform leaves the weak reference to its inverse out of this.
+            state: Any = value.__getstate__()
+            attributes = dict(state or {})
+            # A tensor that was computed from a parameter would stop following it.
+            if all(getattr(item, "grad_fn", None) is None for item in attributes.values()):
+                return "torch.distribution", [type(value), attributes]
         return None
 
     def accessors(self, holder: Any) -> dict[str, StateAccessor]:
         if isinstance(holder, torch.Generator):
             return generators.accessors(holder)
-        if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
-            return {"@state_dict": StateAccessor(holder.state_dict, holder.load_state_dict)}
-        return {}
+        return state_dict_accessor(holder) if _has_state_dict(holder) else {}
 
     def variable_options(self, variable: Any) -> dict[str, Any]:
         return {"trainable": variable.requires_grad}

@@ -148,6 +148,10 @@ class Configs(ABC):
         ):
             yield
 
+    def reading_assets(self) -> Any:
+        """A context in which a layer may read its asset files, as in Keras's own load."""
+        return self._objects.private("saving.serialization_lib").SafeModeScope(False)
+
     @abstractmethod
     def default_policy(self, name: str | None) -> AbstractContextManager[None]:
         """A context in which layers that are made without a dtype get the policy `name`."""

@@ -8,7 +8,7 @@ import contextlib
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kerchive.frameworks.base.objects import Objects
@@ -41,6 +41,10 @@ class Graphs(ABC):
     @abstractmethod
     def arguments(self, model: Any) -> list[Any]:
         """Everything that the model's graph passes to its layers and operations."""
+
+    @abstractmethod
+    def replace_arguments(self, model: Any, replacements: Mapping[int, Any]) -> None:
+        """Have the model's graph pass other constants, in place of those with these ids."""
 
     def has_generated_name(self, layer: Any) -> bool:
         """Whether the name is one that Keras makes up, and so depends on what was built before."""

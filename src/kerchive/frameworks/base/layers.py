@@ -59,6 +59,12 @@ class Layers(ABC):
         is_users = not self._objects.facts(type(layer)).is_keras
         return is_users or any(True for _ in layer._flatten_layers(include_self=False))
 
+    def ids_under(self, obj: Any) -> set[int]:
+        """The `id`s of a layer, of the layers under it and of their weights."""
+        if self._objects.role(obj) is not Role.LAYER:
+            return set()
+        return set(map(id, (*obj._flatten_layers(), *obj.weights)))
+
     def is_lambda(self, obj: Any) -> bool:
         return isinstance(obj, self._keras.layers.Lambda)
 
@@ -151,6 +157,15 @@ class Layers(ABC):
     @abstractmethod
     def metrics_made_by_compile(self, model: Any) -> list[Any]:
         """The metrics that `compile` manages, with those that track the losses."""
+
+    @abstractmethod
+    def has_built_training(self, model: Any) -> bool:
+        """Whether a compiled model's losses and metrics are built, as a first step leaves them."""
+
+    def builds_itself(self, layer: Any, settings: LayerSettings) -> bool:
+        """Whether the layer's class says that only its first call can build it."""
+        says_so = self._objects.facts(type(layer)).defines("get_build_config")
+        return says_so and settings.build is None and self.has_own_build(layer)
 
     def trainable_at_compile(self, model: Any) -> list[tuple[Any, bool]]:
         """Layers that the model trains, or does not, against their present flag."""

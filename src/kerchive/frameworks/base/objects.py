@@ -14,6 +14,7 @@ import numpy as np
 from kerchive.frameworks import backends
 from kerchive.frameworks.backends.base import Backend
 from kerchive.frameworks.kinds import Recipe, Role
+from kerchive.introspection import constructors, origins
 from kerchive.introspection.assignments import Assignments
 from kerchive.snapshot import codec
 
@@ -28,9 +29,10 @@ _BOOKKEEPING = frozenset(
         *("_trainable_weights", "_non_trainable_weights", "_obj_reference_counts_dict"),
         *("_attribute_sentinel", "_use_resource_variables", "_serialized_attributes"),
         *("_is_wrapped_by_loss_scale_optimizer", "_torch_params", "_call_result"),
-        "_setattr_tracking",
+        *("_setattr_tracking", "reset_metrics", "_symbolic_build", "_maybe_symbolic_build"),
     }
 )
+_SAVE_HOOKS = ("save_assets", "save_own_variables")
 _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
 
 
@@ -48,6 +50,11 @@ class ClassFacts:
     concrete: Assignments
     user: Assignments
     user_classes: tuple[type, ...]
+    # What the user's assign again, split into those of installed libraries and the project's own.
+    library: Assignments
+    project: Assignments
+    # Whether a library gives it both a config and hooks that save the rest.
+    saves_itself: bool
 
     def defines(self, method: str) -> bool:
         """Whether the user's code defines the method."""
@@ -142,6 +149,8 @@ class Objects(ABC):
         user, concrete = Assignments(mine), Assignments(c for c in theirs if c not in core)
         claimed = user.anywhere | {name for name in concrete.anywhere if not name.startswith("_")}
         core_names = Assignments(core).anywhere | self.undeclared_names(cls)
+        installed = [c for c in mine if origins.is_library(c.__module__)]
+        methods = {name for c in installed for name in vars(c)}
         return ClassFacts(
             is_keras=not mine,
             base=next((c for c in theirs if self.is_keras(c) or c in self.cores), None),
@@ -150,11 +159,19 @@ class Objects(ABC):
             concrete=concrete,
             user=user,
             user_classes=mine,
+            library=Assignments(installed),
+            project=Assignments(c for c in mine if c not in installed),
+            saves_itself="get_config" in methods and not methods.isdisjoint(_SAVE_HOOKS),
         )
 
     def undeclared_names(self, cls: type) -> frozenset[str]:
         """Attributes that the bare bases set in ways that their bytecode does not show."""
         return frozenset()
+
+    def assigned_at_setup(self, cls: type, *, is_built: bool) -> frozenset[str]:
+        """What the user's constructor may assign to an instance, and `build` too if `is_built`."""
+        methods = ("__init__", "build") if is_built else ("__init__",)
+        return constructors.assigned(self.facts(cls).user_classes, methods)
 
     def every_attribute(self, obj: Any) -> dict[str, Any]:
         """An object's attributes, with those in `__slots__` and those that Keras keeps."""
@@ -175,6 +192,20 @@ class Objects(ABC):
             name: value
             for name, value in self.every_attribute(obj).items()
             if name not in facts.core_names and not name.startswith(_BOOKKEEPING_PREFIXES)
+        }
+
+    def attributes_named_like_keras(self, obj: Any) -> dict[str, Any]:
+        """The user's attributes that `attributes` takes for Keras's, such as `_self_attention`."""
+        assigned = self.facts(type(obj)).user.anywhere
+        return {
+            name: value
+            for name, value in self.every_attribute(obj).items()
+            if name in assigned
+            and not name.startswith("__")
+            and (
+                name.startswith(_BOOKKEEPING_PREFIXES)
+                or (name == "history" and not self.is_model(obj))
+            )
         }
 
     def user_attributes(self, obj: Any) -> dict[str, Any]:
@@ -210,6 +241,11 @@ class Objects(ABC):
             shape = tuple(value.shape) if value.shape else value.shape
             return "input_spec", [{**vars(value), "shape": shape}]
         return next(filter(None, (b.recipe(value) for b in self.imported_backends())), None)
+
+    def arguments(self, value: Any) -> dict[str, Any] | None:
+        """The arguments from which a back end's class makes the object again, if they are known."""
+        found = (backend.arguments(value) for backend in self.imported_backends())
+        return next((arguments for arguments in found if arguments is not None), None)
 
     def maker(self, name: str) -> Callable[..., Any] | None:
         """The function behind a maker's name from `recipe`. None if it is unknown."""

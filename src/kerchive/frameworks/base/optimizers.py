@@ -111,6 +111,10 @@ class Optimizers(ABC):
     def decay_exemptions(self, optimizer: Any) -> tuple[list[Any], list[str]]:
         """The keys and the name patterns given to `exclude_from_weight_decay`."""
 
+    def unsaved_state(self, optimizer: Any) -> str | None:
+        """Why a copy of the optimizer would make other updates, if it would."""
+        return None
+
     def constructor_state(self, optimizer: Any) -> dict[str, Any]:
         """What a user's `__init__` leaves in the base class, beside the base's own arguments."""
         return {}

@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.frameworks import backends
 from kerchive.frameworks.base.objects import Objects
+from kerchive.frameworks.kinds import Recipe
 from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot.values import ArrayKind
 
 # Sees the shape of each variable before it is made, and may raise.
 Admit = Callable[[tuple[int, ...]], None]
@@ -30,7 +32,7 @@ class TensorValue(NamedTuple):
     """The value of a constant tensor, and the kind of `Array` that it is stored as."""
 
     array: NDArray[Any]
-    kind: Literal["tensor", "host_tensor", "jax_key"]
+    kind: ArrayKind
 
 
 def zeros(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
@@ -145,19 +147,41 @@ class Variables(ABC):
         )
 
     def from_tensor(self, tensor: Any) -> TensorValue | None:
-        """A constant tensor's value. None for a tensor that is left over from tracing."""
+        """A dense tensor's value. None for one that has `parts`, or is left over from tracing."""
         backend = self._objects.backend_of(tensor)
-        if backend.is_symbolic(tensor):
+        if backend.is_symbolic(tensor) or backend.parts(tensor):
             return None
         if (key_data := backend.key_data(tensor)) is not None:
             return TensorValue(key_data, "jax_key")
-        return TensorValue(backend.to_numpy(tensor), "tensor")
+        array = backend.to_numpy(tensor)
+        is_foreign = backend is not self._objects.backend and array.dtype != object
+        return TensorValue(array, cast(ArrayKind, backend.name) if is_foreign else "tensor")
+
+    def parts(self, tensor: Any) -> Recipe | None:
+        """The maker and the parts of a sparse or ragged tensor that has a value."""
+        backend = self._objects.backend_of(tensor)
+        return None if backend.is_symbolic(tensor) else backend.parts(tensor)
+
+    def on_device(self, tensor: Any) -> Any:
+        """A new tensor, moved to where Keras computes if its back end does not do that itself."""
+        return tensor
+
+    def axis_order(self, variable: Any) -> list[int] | None:
+        native = self.native(variable)
+        return self._objects.backend_of(native).axis_order(native)
+
+    def set_axis_order(self, variable: Any, order: list[int]) -> None:
+        native = self.native(variable)
+        self._objects.backend_of(native).set_axis_order(native, order)
 
     def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
         if kind == "jax_key":
             return backends.named("jax").makers["jax.key"](array)
-        backend = backends.named("tensorflow") if array.dtype == object else self._objects.backend
-        return backend.to_tensor(array)
+        library = "tensorflow" if array.dtype == object else kind
+        if library in backends.NAMES:
+            return backends.named(library).to_tensor(array)
+        tensor = self._objects.backend.to_tensor(array)
+        return tensor if kind == "host_tensor" else self.on_device(tensor)
 
     @abstractmethod
     def without_initialisers(self, admit: Admit) -> AbstractContextManager[PendingInitialisers]:

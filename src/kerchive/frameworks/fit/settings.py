@@ -56,6 +56,11 @@ def _is_setting(fw: Framework, owner: Role, name: str, value: Any, running: froz
     return is_part or name not in running
 
 
+def is_initializer(fw: Framework, value: Any) -> bool:
+    """Whether it only gives first values, with a seed that may be new in each process."""
+    return isinstance(value, fw.objects.keras.initializers.Initializer)
+
+
 def is_followed_in_library(name: str, value: Any) -> bool:
     """Whether to look for generators and variables under a library object's private attribute.
 

@@ -1,6 +1,8 @@
 """What TensorFlow's graphs, of a training step or of a tf.data pipeline, say about exactness."""
 
 import itertools
+import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +10,7 @@ import tensorflow as tf
 
 from kerchive.frameworks.fit import tf_pipelines
 from kerchive.frameworks.fit.tf_pipelines import Shuffle, contents_of, kind_of
+from kerchive.introspection.assignments import closure_of
 
 _RANDOM_OPS = (
     "Random",
@@ -24,6 +27,7 @@ _RESTARTING = ("Repeat", "Cache", "Concatenate", "DirectedInterleave")
 
 # The shuffles that an earlier `fit` of this process has moved on.
 _used: set[Shuffle] = set()
+_drawing_graphs = weakref.WeakKeyDictionary[Any, bool]()
 
 
 def _operations(graph: Any) -> set[str]:
@@ -35,6 +39,23 @@ def _operations(graph: Any) -> set[str]:
 def _draws(operations: set[str]) -> bool:
     """Whether any of the operations draws from a stateful random generator."""
     return any(op.startswith(_RANDOM_OPS) and "Dataset" not in op for op in operations)
+
+
+def traced_step_draws(model: Any) -> bool | None:
+    """Whether the step that a model has traced draws from such a generator. None if it has none."""
+    pending, seen, graphs = [vars(model).get("train_function")], set[int](), list[Any]()
+    while pending:
+        if id(function := pending.pop()) in seen:
+            continue
+        seen.add(id(function))
+        if isinstance(function, types.FunctionType):
+            pending += closure_of(function).values()
+        elif isinstance(function, tf.__internal__.function.Function):
+            graphs += (trace.graph for trace in function._function_cache.values())
+    for graph in graphs:
+        if graph not in _drawing_graphs:
+            _drawing_graphs[graph] = _draws(_operations(graph))
+    return any(_drawing_graphs[graph] for graph in graphs) if graphs else None
 
 
 def trace_step(model: Any, element_spec: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """The `Graphs` adapter for Keras 2."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -30,6 +31,14 @@ class Keras2Graphs(Graphs):
     def arguments(self, model: Any) -> list[Any]:
         nodes = self._in_order(vars(model).get("_nodes_by_depth", {}))
         return [[node.call_args, node.call_kwargs] for node in nodes]
+
+    def replace_arguments(self, model: Any, replacements: Mapping[int, Any]) -> None:
+        for node in self._in_order(model._nodes_by_depth):
+            for name in ("call_args", "call_kwargs", "_flat_arguments"):
+                if name in vars(node):
+                    vars(node)[name] = tf.nest.map_structure(
+                        lambda value: replacements.get(id(value), value), vars(node)[name]
+                    )
 
     def _call(self, node: Any) -> LiveCall:
         outputs = tf.nest.flatten(node.outputs)

@@ -41,6 +41,11 @@ class Keras2Layers(Layers):
         if shapes is None and self.has_own_build(layer):
             shapes = shape_from(vars(layer).get("_input_spec"))
         config = {} if shapes is None else {"input_shape": plain_shapes(shapes)}
+        if self._objects.is_model(layer) and (spec := self._inputs_spec(layer)) is not None:
+            config["input_specs"] = [
+                (plain_shapes(part), part.dtype.name, part.name) for part in tf.nest.flatten(spec)
+            ]
+            config["input_structure"] = tf.nest.map_structure(lambda _: 0, spec)
         if vars(layer).get("_built_from_signature"):
             # MultiHeadAttention makes its parts in `call`, from three shapes.
             signature = [layer._query_shape, layer._value_shape, layer._key_shape]
@@ -80,6 +85,9 @@ class Keras2Layers(Layers):
         config = settings.build if isinstance(settings.build, dict) else {}
         if "input_shape" in config:
             vars(layer)["_build_input_shape"] = tensor_shapes(config["input_shape"])
+        if "input_specs" in config:
+            specs = [tf.TensorSpec(*spec) for spec in config["input_specs"]]
+            _set_inputs_spec(layer, tf.nest.pack_sequence_as(config["input_structure"], specs))
         if "signature" in config and vars(layer).get("_built_from_signature") is False:
             with tf.name_scope(layer.name):
                 layer._build_from_signature(*map(tf.TensorShape, config["signature"]))
@@ -103,8 +111,6 @@ class Keras2Layers(Layers):
         # A user's constructor adds its own losses again when it runs.
         if losses and (bare or self._objects.facts(type(layer)).is_keras):
             found["losses"] = losses
-        if self._objects.is_model(layer) and (bare or isinstance(layer, self._objects.functional)):
-            found["inputs_spec"] = self._inputs_spec(layer)
         return found
 
     def _inputs_spec(self, model: Any) -> Any:
@@ -127,7 +133,8 @@ class Keras2Layers(Layers):
         for loss in internals.get("losses", ()):
             layer.add_loss(loss)
         if (spec := internals.get("inputs_spec")) is not None:
-            vars(layer).update(_saved_model_inputs_spec=spec, _saved_model_arg_spec=([spec], {}))
+            # Where an earlier release kept it.
+            _set_inputs_spec(layer, spec)
 
     def complete(self, obj: Any, stored_children: set[str]) -> None:
         if isinstance(obj, self._objects.random_generator):
@@ -166,6 +173,9 @@ class Keras2Layers(Layers):
     def metrics_made_by_compile(self, model: Any) -> list[Any]:
         return [*model.compiled_loss.metrics, *model.compiled_metrics.metrics]
 
+    def has_built_training(self, model: Any) -> bool:
+        return bool(model.compiled_metrics.built)
+
     def trainable_at_compile(self, model: Any) -> list[tuple[Any, bool]]:
         state = model._compiled_trainable_state if model._is_compiled else {}
         return [(layer, bool(flag)) for layer, flag in state.items() if flag != layer.trainable]
@@ -187,3 +197,7 @@ class Keras2Layers(Layers):
         if isinstance(layer, self._keras.layers.Discretization):
             return None if layer.num_bins is None else "has a weight whose shape changes"
         return super().stock_obstacle(layer, depth)
+
+
+def _set_inputs_spec(model: Any, spec: Any) -> None:
+    vars(model).update(_saved_model_inputs_spec=spec, _saved_model_arg_spec=([spec], {}))

@@ -39,6 +39,11 @@ class Keras2Optimizers(Optimizers):
         keys = fields.get("_exclude_from_weight_decay", ())
         return list(keys), list(fields.get("_exclude_from_weight_decay_names", ()))
 
+    def unsaved_state(self, optimizer: Any) -> str | None:
+        if "_u_product_counter" not in vars(optimizer):
+            return None
+        return "counts how often it was traced. Use keras.optimizers.legacy.Nadam"
+
     def constructor_state(self, optimizer: Any) -> dict[str, Any]:
         names = ("_hyper", "_hypers_created", "_learning_rate", "_current_learning_rate")
         return {name: vars(optimizer)[name] for name in names if name in vars(optimizer)}

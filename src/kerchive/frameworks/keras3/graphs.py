@@ -1,6 +1,7 @@
 """The `Graphs` adapter for Keras 3."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from kerchive.frameworks.base.graphs import Graphs, room_for
@@ -26,6 +27,13 @@ class Keras3Graphs(Graphs):
     def arguments(self, model: Any) -> list[Any]:
         nodes = self._in_order(vars(model).get("_nodes_by_depth", {}))
         return [value for node in nodes for value in node.arguments._flat_arguments]
+
+    def replace_arguments(self, model: Any, replacements: Mapping[int, Any]) -> None:
+        for node in self._in_order(model._nodes_by_depth):
+            if (old := node.arguments) is not None:
+                args, kwargs = old.convert(lambda value: replacements.get(id(value), value))
+                # In place, as a model may have kept a reference to it.
+                old.__init__(*args, **kwargs)
 
     def breaks_stock_config(self, call: LiveCall) -> bool:
         # The classic loader decodes these twice.

@@ -94,6 +94,9 @@ class Keras3Layers(Layers):
         if not layer.built:
             vars(layer)["built"] = True
             layer._post_build()
+        if config and self._objects.is_model(layer):
+            # Keras exports a subclass by these shapes, but only one that has been called.
+            vars(layer)["_called"] = True
         layer._lock_state()
 
     def internals(self, layer: Any, *, bare: bool) -> dict[str, Any]:
@@ -129,6 +132,10 @@ class Keras3Layers(Layers):
         containers = (model._compile_metrics, model._compile_loss)
         made = [metric for part in containers if part is not None for metric in part.metrics]
         return [model._loss_tracker, *made]
+
+    def has_built_training(self, model: Any) -> bool:
+        containers = (model._compile_metrics, model._compile_loss)
+        return all(part is None or part.built for part in containers)
 
     def accessors(self, obj: Any) -> dict[str, StateAccessor]:
         if isinstance(obj, self._keras.layers.TorchModuleWrapper):

@@ -147,10 +147,8 @@ class Keras3Variables(Variables):
             return TensorValue(found.array, "host_tensor")
         return found
 
-    def to_tensor(self, array: NDArray[Any], kind: str) -> Any:
-        tensor = super().to_tensor(array, kind)
-        is_moved = self._is_torch(tensor) and kind != "host_tensor"
-        return tensor.to(self._torch_device()) if is_moved else tensor
+    def on_device(self, tensor: Any) -> Any:
+        return tensor.to(self._torch_device()) if self._is_torch(tensor) else tensor
 
     @contextlib.contextmanager
     def without_initialisers(self, admit: Admit) -> Iterator[PendingInitialisers]:
