@@ -62,7 +62,7 @@ def gemma():
 
 
 def resnet():
-    backbone = models.ResNetBackbone([4], [3], [64], [1], [1], "basic_block")
+    backbone = models.ResNetBackbone([64], [1], [64], [1], [1], "basic_block")
     converter = keras_hub.layers.ResNetImageConverter(image_size=(8, 8), scale=[0.01, 0.02, 0.03])
     preprocessor = models.ResNetImageClassifierPreprocessor(converter)
     return models.ResNetImageClassifier(backbone, 2, preprocessor, dropout=0.2)

@@ -125,7 +125,7 @@ def restore_snapshot(
         unused=tuple(plan.unused),
         mismatched=plan.mismatched,
         deferred=tuple(path for tensors in plan.deferred.values() for path in tensors),
-        other_settings=tuple(outcome.other_settings),
+        other_settings=(*outcome.other_settings, *snapshot.other_settings),
         state={key: value for key, value in (state or {}).items() if paths.of_entry(key) in filled},
         metadata={} if metadata is None else metadata,
         step=manifest.mark.step if manifest.mark else None,

@@ -26,18 +26,22 @@ def reached(
 ) -> Iterator[Reference]:
     """What these methods and callables name, and what the functions that they may call name.
 
-    Any of the classes' methods counts as called if its name is mentioned. Python's and the
-    frameworks' own functions are not looked into.
+    Any of the classes' methods counts as called if its name is mentioned. A library's functions
+    are looked into only if one of the classes is from that library.
     """
     members: dict[str, list[Any]] = {}
+    packages = set()
     for cls in classes:
+        packages.add(cls.__module__.partition(".")[0])
         for name, member in vars(cls).items():
             members.setdefault(name, []).append(member)
     pending = [*callables, *(member for name in methods for member in members.pop(name, ()))]
     seen: set[types.FunctionType] = set()
     while pending:
         for function in _functions_behind(pending.pop()):
-            if function in seen or origins.is_framework(function.__module__ or ""):
+            module = function.__globals__.get("__name__") or "__main__"
+            is_followed = module.partition(".")[0] in packages or not origins.is_library(module)
+            if function in seen or not is_followed:
                 continue
             seen.add(function)
             for name in source.mentioned_names(function.__code__) - _SETUP:

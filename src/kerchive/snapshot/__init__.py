@@ -42,6 +42,8 @@ class Snapshot:
     replicas: Mapping[str, str] = field(default_factory=dict)
     # Live paths whose state the file's format does not hold, and so may lack.
     unstored: frozenset[str] = frozenset()
+    # The paths of the live model's settings that differ from the config in one of Keras's files.
+    other_settings: tuple[str, ...] = ()
     # Whether training would go on bit for bit from it. If not, a note says why.
     is_exact: bool = True
     # Whether its tensors are copies that nothing else can change.

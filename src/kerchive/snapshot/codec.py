@@ -170,13 +170,10 @@ class Encoder(ABC):
                 value = value.copy()
             if self.packs and packing.is_worth_packing(value):
                 return self._packed(value, where)
-            return self._unpacked(value, where)
-
-    def _unpacked(self, container: Any, where: str) -> Value:
-        if type(container) not in _SEQUENCE_KINDS:
-            return self._mapping(container, where)
-        maxlen = getattr(container, "maxlen", None)
-        return Items(_SEQUENCE_KINDS[type(container)], self.each(container, where), maxlen)
+            if type(value) not in _SEQUENCE_KINDS:
+                return self._mapping(value, where)
+            maxlen = getattr(value, "maxlen", None)
+            return Items(_SEQUENCE_KINDS[type(value)], self.each(value, where), maxlen)
 
     def _packed(self, container: Any, where: str) -> Value:
         """The container without its items, the items as columns, and what those refer to."""
@@ -188,7 +185,7 @@ class Encoder(ABC):
             container = ()
         else:
             container.clear()
-        empty = self._unpacked(container, where)
+        empty = self.encode(container, where)
         others = Items("list", self.each(packer.others, f"{where}/others"))
         packs, self.packs = self.packs, False
         try:

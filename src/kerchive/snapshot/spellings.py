@@ -4,6 +4,7 @@ import datetime
 import decimal
 import fractions
 import pathlib
+import re
 import uuid
 import zoneinfo
 from collections.abc import Callable
@@ -100,11 +101,12 @@ def _named_zone(moment: datetime.datetime) -> Any:
     zone = moment.tzinfo
     if type(zone) is datetime.timezone:
         return zone if len(zone.__getinitargs__()) > 1 else None  # type: ignore[attr-defined]
-    from_file = str(getattr(zone, "_filename", "")).rpartition("zoneinfo/")[2]
+    of_dateutil = re.fullmatch(r"tzfile\('.*zoneinfo/(.+)'\)", repr(zone))
+    key = of_dateutil[1] if of_dateutil else getattr(zone, "key", getattr(zone, "zone", None))
+    if not isinstance(key, str):
+        return None
     try:
-        named = zoneinfo.ZoneInfo(
-            getattr(zone, "key", None) or getattr(zone, "zone", None) or from_file
-        )
+        named = zoneinfo.ZoneInfo(key)
     except (LookupError, ValueError, OSError):
         return None
     offsets = [moment.replace(tzinfo=named, fold=fold).utcoffset() for fold in (0, 1)]

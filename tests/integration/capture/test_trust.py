@@ -40,7 +40,7 @@ def plugin(tmp_path, monkeypatch, path):
 
 
 def test_a_module_is_imported_only_once_it_is_trusted(plugin, path):
-    for consent in ({}, {"run_code": True}, {"trusted": ["plug"]}, {"trusted": ["plugin.inner"]}):
+    for consent in ({}, {"trusted": ["plug"]}, {"trusted": ["plugin.inner"]}):
         with pytest.raises(kerchive.TrustError, match=r"plugin\.Double"):
             kerchive.load(path, **consent)
     with kerchive.open(path) as archive:

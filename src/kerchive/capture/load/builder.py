@@ -31,6 +31,9 @@ from kerchive.snapshot.records import (
 )
 from kerchive.snapshot.values import Ref, Serialized, Value, Wire
 
+# What a callable object sets so that it passes for a function, as Keras asks of a loss.
+_NAMING = frozenset({*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "__orig_class__"})
+
 
 def _release(version: str) -> list[int]:
     """The first three numbers of a version."""
@@ -279,7 +282,8 @@ class Builder(live_codec.LiveDecoder):
             return
         is_keras_own = facts.is_keras and name in facts.core_names | facts.concrete.anywhere
         # On Keras's own classes, such an attribute could undo the checks made on the config.
-        if name.startswith("__") or (is_keras_own and objects.role(value) not in STATEFUL):
+        is_pythons = name.startswith("__") and (facts.base is not None or name not in _NAMING)
+        if is_pythons or (is_keras_own and objects.role(value) not in STATEFUL):
             raise FormatError(
                 f"{self._name} sets {printable(name)}, which is Keras's own attribute."
             )
