@@ -21,7 +21,7 @@ WITH_KERAS := tests/golden tests/integration
 # Nothing is compiled as it is installed, and the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: other-checks demo lint bench faults test test-fast test-services test-cluster test-versions test-others
+.PHONY: other-checks demo lint bench faults test test-fast test-services test-cluster test-versions test-hub test-others
 .PHONY: $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS:%=on-%)
 
 demo: .venv-demo/ready
@@ -31,7 +31,7 @@ demo: .venv-demo/ready
 # All that CI runs besides `test`: in one pool, the slowest first, so that no core waits.
 other-checks: .venv/spark-ready
 	$(SIDE_BY_SIDE) cluster-torch test-services cluster-jax cluster-tf_keras cluster-tensorflow \
-		$(VERSIONS:%=on-%) faults demo lint QUICK=1
+		test-hub $(VERSIONS:%=on-%) faults demo lint QUICK=1
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -69,6 +69,14 @@ on-tf-2.15: .venv/ready
 	$(UV) pip install --python build/tf-2.15 --editable . tensorflow==2.15.1 pytest hypothesis optree ipython
 	$(UV) pip install --python build/tf-2.15 --no-deps --constraint constraints.txt gradient-accumulator
 	build/tf-2.15/bin/python $(PYTEST) --keras tf_keras $(LEG) $(CORE)
+
+# KerasHub needs an earlier Keras, so these go into a folder of their own, beside what .venv has.
+HUB := keras==3.15.1 keras-hub==0.32.0 tokenizers==0.23.3 sentencepiece==0.2.3 regex==2026.12.28 \
+	tensorflow-text==2.22.0 tqdm==4.70.2 optax==0.2.9 \
+	tensorflow-probability==0.25.0 dm-tree==0.1.10 cloudpickle==3.1.3 decorator==5.3.2
+test-hub: .venv/ready
+	$(UV) pip install --python .venv --no-deps --target build/hub $(HUB)
+	for keras in torch jax tensorflow; do PYTHONPATH=$(CURDIR)/build/hub .venv/bin/python $(PYTEST) --keras $$keras tests/integration/others || exit; done
 
 # Downloads two pretrained models from Hugging Face.
 test-others: .venv/ready

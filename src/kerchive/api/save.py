@@ -39,7 +39,8 @@ def save(
         target: A path, a URL, an open binary file, or an open h5py file or group. Missing
             folders are made.
         state: Anything else that belongs with it, by name: models, optimizers, metrics,
-            callbacks, random generators, plain data, or objects with `get_state` and `set_state`.
+            callbacks, random generators, plain data and dataclasses, or objects with `get_state`
+            and `set_state` or with a `state_dict`.
         metadata: Plain data for `open(...).metadata`.
         code: Also store the source of your classes, for `load(..., run_code=True)`.
         architecture: False stores the state alone, for `restore`.

@@ -115,19 +115,25 @@ def work_out(
         outer = function.__globals__ | closure_of(function)
         scope = {name: value for name, value in outer.items() if name not in shadowed}
         scope["__builtins__"] = {n: v for n, v in vars(builtins).items() if n not in shadowed}
-        wanted = {f".{name}" for name in names if name not in found} & _targets(tree, owner)
-        if statements := _leading_to(tree, owner, wanted):
-            recording = _Recording(obj)
-            # A NameError means that a statement needs one of the old arguments.
-            with contextlib.suppress(Exception):
-                code = source.compile_source(ast.Module(statements, []), "<kerchive constructor>")
-                exec(code, scope | defaults | {owner: recording})
-                found |= {name[1:]: vars(recording).get(name[1:], UNSET) for name in wanted}
+        for name in sorted(set(names) - found.keys()):
+            if statements := _leading_to(tree, owner, {f".{name}"}, set(names)):
+                recording = _Recording(obj)
+                # A NameError means that a statement needs one of the old arguments.
+                with contextlib.suppress(Exception):
+                    module = ast.Module(statements, [])
+                    code = source.compile_source(module, "<kerchive constructor>")
+                    exec(code, scope | defaults | {owner: recording})
+                    found[name] = vars(recording).get(name, UNSET)
     return found
 
 
-def _leading_to(tree: ast.FunctionDef, owner: str, wanted: set[str]) -> list[ast.stmt]:
-    """The statements that mention `wanted` or their inputs. None, unless all only assign."""
+def _leading_to(
+    tree: ast.FunctionDef, owner: str, wanted: set[str], missing: set[str]
+) -> list[ast.stmt]:
+    """The statements that assign `wanted`, and the variables and `missing` attributes they use.
+
+    Empty, unless all of them do nothing but assign.
+    """
     needed, statements = set(wanted), list[ast.stmt]()
     for statement in reversed(tree.body):
         names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - {owner}
@@ -138,7 +144,7 @@ def _leading_to(tree: ast.FunctionDef, owner: str, wanted: set[str]) -> list[ast
             if not _only_assigns(statement, owner):
                 return []
             statements.insert(0, statement)
-            needed |= names
+            needed |= names | {name for name in attributes if name[1:] in missing}
     return statements
 
 

@@ -154,11 +154,15 @@ class Packer:
         return [cls.__name__, indices, _lengths(texts), joined]
 
     def _of_arrays(self, items: Sequence[Any]) -> Column:
-        is_numeric = all(
-            dtype.isnative and dtype.name in dtypes.NUMERIC
+        numeric = {
+            dtype: dtype.isnative and dtype.name in dtypes.NUMERIC
             for dtype in set(map(operator.attrgetter("dtype"), items))
-        )
-        if not is_numeric or max(map(operator.attrgetter("nbytes"), items)) > _LARGEST_ARRAY_BYTES:
+        }
+        fitting = [numeric[a.dtype] and a.nbytes <= _LARGEST_ARRAY_BYTES for a in items]
+        return self._grouped(items, fitting, self._of_alike_arrays)
+
+    def _of_alike_arrays(self, items: Sequence[Any], fit: bool) -> Column:
+        if not fit:
             return self._of_others(items)
         identities = list(map(id, items))
         self._arrays.update(zip(identities, items, strict=True))

@@ -16,35 +16,37 @@ from zoo.base import CASES, FLAVOUR
 OTHER_BACKEND = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}.get(FLAVOUR)
 
 
-def sample(names, **shares):
+def sample(names, alone=True, **shares):
     """Tracing is slow, so on these flavours a run takes one in so many, unless it is thorough."""
     share = 1 if flavours.IS_THOROUGH else shares.get(FLAVOUR, 1)
     return [
         name
         for number, name in enumerate(names)
-        # JAX and TensorFlow take turns, and a case that has one flavour alone is never left out.
-        if (number + (FLAVOUR == "jax")) % share == 0 or CASES[name].flavours == (FLAVOUR,)
+        # JAX and TensorFlow take turns, and a case that has one flavour alone is kept if `alone`.
+        if (number + (FLAVOUR == "jax")) % share == 0
+        or (alone and CASES[name].flavours == (FLAVOUR,))
     ]
 
 
 NAMES = sample(CASES, jax=2, tensorflow=2)
 PORTABLE = sample([name for name in NAMES if CASES[name].portable], torch=8, tensorflow=4)
 SHARE = sample(NAMES, jax=3, tensorflow=3, tf_keras=4)
+CALLED = sample(CASES, jax=12, tensorflow=16, tf_keras=12, alone=False)
 WAYS = {"again": NAMES, "restore": SHARE, "stock": SHARE}
 
 
 class Trips:
-    def __init__(self, folder, names):
-        self.folder, self.saves = folder, {}
+    def __init__(self, folder, names, save, ways):
+        self.folder, self.saves, self.ways = folder, {}, ways
         for name in names:
             try:
-                self.saves[name] = trips.save(name, folder)
+                self.saves[name] = save(name, folder)
             except Exception:
                 self.saves[name] = traceback.format_exc()
         self.errors = functools.cache(self._errors)
 
     def _errors(self, flavour):
-        ways = WAYS if flavour == FLAVOUR else {"load": PORTABLE}
+        ways = self.ways if flavour == FLAVOUR else {"load": PORTABLE}
         saved = {name for name, outcome in self.saves.items() if isinstance(outcome, dict)}
         wanted = [f"{way}:{name}" for way in ways for name in ways[way] if name in saved]
         run = forks.run if flavour == FLAVOUR else functools.partial(flavours.run, flavour=flavour)
@@ -64,12 +66,22 @@ class Trips:
         return [dict(np.load(self.folder / file)) for file in files]
 
 
+def chosen(request):
+    """Imports are slow, so all the cases that a fixture is needed for travel in one process."""
+    items = (item for item in request.session.items if request.fixturename in item.fixturenames)
+    names = {item.callspec.params["name"] for item in items}
+    return [name for name in CASES if name in names]
+
+
 @pytest.fixture(scope="module")
 def journeys(request, tmp_path_factory):
-    """Imports are slow, so all the selected cases travel in one process."""
-    chosen = (getattr(item, "callspec", None) for item in request.session.items)
-    names = {spec.params.get("name") for spec in chosen if spec}
-    return Trips(tmp_path_factory.mktemp("zoo"), [name for name in CASES if name in names])
+    return Trips(tmp_path_factory.mktemp("zoo"), chosen(request), trips.save, WAYS)
+
+
+@pytest.fixture(scope="module")
+def called(request, tmp_path_factory):
+    ways = {"loaded": CALLED, "restored": CALLED}
+    return Trips(tmp_path_factory.mktemp("calls"), chosen(request), trips.save_and_call, ways)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -91,6 +103,20 @@ def test_it_predicts_and_trains_on_bit_for_bit(journeys, name, way):
         and not np.array_equal(original[k], original[k.replace("0", "1", 1)])
     ]
     assert moved or original["predictions/0"].tolist() != original["later predictions/0"].tolist()
+
+
+@pytest.mark.parametrize("way", ["loaded", "restored"])
+@pytest.mark.parametrize("name", CALLED)
+def test_a_copy_answers_as_its_original_whatever_is_called_first(called, name, way):
+    assert called.saved(name)["exact"], called.saved(name)["notes"]
+    original, returned = called.results(name, way)
+    if (name, way) == ("gradient_accumulator_model", "restored"):
+        # It counts the buffers that the wrapper dropped when it first trained.
+        del original["summary/0"], returned["summary/0"]
+    assert returned.keys() == original.keys()
+    assert not any(key.startswith(("predict failed", "train_on_batch failed")) for key in original)
+    for key, expected in original.items():
+        np.testing.assert_array_equal(returned[key], expected, err_msg=key, strict=True)
 
 
 @pytest.mark.parametrize("name", WAYS["stock"])

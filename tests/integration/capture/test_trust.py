@@ -1,10 +1,13 @@
 """Nothing from a file is imported, built or run without consent."""
 
 import importlib
+import shutil
 import sys
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import crafting
 import flavours
@@ -100,8 +103,8 @@ def test_custom_objects_and_registered_classes_need_no_trust(path):
     kerchive.save(functional(cls()), path)
     with pytest.raises(kerchive.TrustError, match=r'custom_objects={"Local": Local}'):
         kerchive.load(path, trusted=[__name__])
-    for given in ({"Local": cls}, [cls]):
-        assert type(kerchive.load(path, custom_objects=given).layers[1]) is cls
+    for objects in ({"Local": cls}, [cls]):
+        assert type(kerchive.load(path, custom_objects=objects).layers[1]) is cls
     with keras.saving.custom_object_scope({"Local": cls}):
         assert type(kerchive.load(path).layers[1]) is cls
 
@@ -247,3 +250,71 @@ def test_an_asset_cannot_leave_its_folder(path):
     with pytest.raises(kerchive.FormatError, match="outside its folder"):
         kerchive.load(path, trusted="zoo")
     assert not outside.exists()
+
+
+def _spelled(text, is_tagged):
+    return {"t": "text", "kind": "str", "text": text.encode().hex()} if is_tagged else text
+
+
+def _as_pairs(kind):
+    return lambda manifest, pairs: {"t": "pairs", "kind": kind, "items": pairs}
+
+
+def _listed(items):
+    return {"t": "items", "kind": "list", "items": list(items)}
+
+
+def _as_container(spell_content):
+    def spell(manifest, pairs):
+        cls = crafting.add(manifest, {"t": "made", "maker": "type", "args": ["dict"]})
+        arguments = [cls, spell_content(manifest, pairs), fields(), False]
+        return crafting.add(manifest, {"t": "made", "maker": "container", "args": arguments})
+
+    return spell
+
+
+def _as_columns(manifest, pairs):
+    parts = [fields(), _listed(part for pair in pairs for part in pair), _listed([])]
+    return {"t": "compound", "kind": "packed", "parts": parts}
+
+
+DICT_SPELLINGS = st.sampled_from(
+    [
+        *map(_as_pairs, ("dict", "ordered", "counter", "defaultdict")),
+        _as_container(_as_pairs("dict")),
+        _as_container(lambda manifest, pairs: _listed(map(_listed, pairs))),
+        _as_columns,
+    ]
+)
+
+
+@pytest.fixture(scope="module")
+def intact(tmp_path_factory):
+    kerchive.save(mlp(), file := tmp_path_factory.mktemp("spellings") / "intact.h5")
+    return file
+
+
+@pytest.mark.only("jax", "tf_keras")
+@given(
+    st.booleans(), DICT_SPELLINGS, st.lists(st.booleans(), min_size=6, max_size=6), st.booleans()
+)
+def test_no_spelling_of_a_key_or_a_value_gets_past_the_audit(intact, is_nested, spell, tags, twice):
+    path = shutil.copy(intact, intact.with_name("edited.h5"))
+    items = {"vocabulary": str(intact.with_name("words.txt"))}
+    if is_nested:
+        items = {"module": "not_a_module", "class_name": "Fly", "config": "x"}
+    tagged = iter(tags)
+    pairs = [[_spelled(text, next(tagged)) for text in pair] for pair in items.items()]
+    if twice:
+        # A harmless first value, which the last one replaces.
+        pairs.insert(0, [next(iter(items)), "keras.initializers" if is_nested else None])
+    with crafting.editing(path) as manifest:
+        dense = instance_of(manifest, "Dense")
+        if is_nested:
+            dense["config"]["items"]["kernel_initializer"] = spell(manifest, pairs)
+        else:
+            cls = symbol(manifest, "keras.layers", "StringLookup")
+            dense.update(cls=cls["id"], config=spell(manifest, pairs))
+    # What gets past the audit fails later, as a RebuildError: the file and the class do not exist.
+    with pytest.raises((kerchive.TrustError, kerchive.FormatError)):
+        kerchive.load(path)

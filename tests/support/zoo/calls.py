@@ -4,19 +4,22 @@ import json
 import random
 import re
 import tempfile
+import warnings
 
 import numpy as np
 import optree
 
+import kerchive
 from zoo.base import FLAVOUR, to_numpy, values
 
-# In a config: ids, the seeds that each new initialiser draws, and a lambda's bytecode.
-INCIDENTAL = ("shared_object_id", "seed", "code")
+# In a config: ids, the seed that each new initialiser draws, and the shapes of a build, which
+# Keras 2 does not note when a parent builds a layer by hand.
+INCIDENTAL = ("shared_object_id", "seed", "build_config")
 
 
 def _text(text):
-    """A text as an array, without the numbers that Keras puts on names to keep them apart."""
-    return [np.array(re.sub(r"_\d+\b", "", text))]
+    """A text as an array, without what Keras and kerchive put on names to keep them apart."""
+    return [np.array(re.sub(r"_\d+|_kerchive_stored\.", "", text))]
 
 
 def _arrays(results):
@@ -55,6 +58,8 @@ def summary(case, model):
 
 def get_config(case, model):
     def plain(value):
+        if isinstance(value, str) and value.startswith("4w"):
+            return "a lambda's bytecode"
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items() if key not in INCIDENTAL}
         return list(map(plain, value)) if isinstance(value, list | tuple) else value
@@ -71,9 +76,10 @@ def export(case, model):
         return _text(str([(tuple(spec.shape), spec.dtype) for spec in specs]))
     import tensorflow as tf
 
-    with tempfile.TemporaryDirectory() as folder:
-        model.export(folder, **{"verbose": False} if FLAVOUR == "tensorflow" else {})
-        return _arrays(tf.saved_model.load(folder).serve(tf.nest.map_structure(tf.constant, case.x)))
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        kerchive.save(model, f"{folder}/model", format="saved_model")
+        loaded = tf.saved_model.load(f"{folder}/model")
+        return _arrays(getattr(loaded, "serve", loaded)(tf.nest.map_structure(tf.constant, case.x)))
 
 
 CALLS = (predict, evaluate, fit, train_on_batch, summary, get_config, export)

@@ -9,7 +9,6 @@ import numpy as np
 from flavours import KERAS3
 from zoo.base import (
     FLAVOUR,
-    IS_KERAS3,
     TOKENS,
     OwnStep,
     X,
@@ -38,14 +37,17 @@ def sinusoids(x):
     return ops.concatenate([ops.sin(frequencies * x), ops.cos(frequencies * x)], axis=-1)
 
 
+def denoiser():
+    noisy, level = keras.Input((4,)), keras.Input((1,))
+    joined = layers.Concatenate()([noisy, layers.Lambda(sinusoids, output_shape=(4,))(level)])
+    return keras.Model([noisy, level], layers.Dense(4)(joined))
+
+
 class Diffusion(OwnStep, keras.Model):
     def __init__(self):
         super().__init__()
         self.normalizer = layers.Normalization()
-        noisy, level = keras.Input((4,)), keras.Input((1,))
-        joined = layers.Concatenate()([noisy, layers.Lambda(sinusoids, output_shape=(4,))(level)])
-        self.network = keras.Model([noisy, level], layers.Dense(4)(joined))
-        self.average = keras.models.clone_model(self.network)
+        self.network, self.average = denoiser(), denoiser()
         self.seeds = keras.random.SeedGenerator()
 
     def compile(self, **options):
@@ -73,7 +75,7 @@ class Diffusion(OwnStep, keras.Model):
         return {"noise_loss": self.noise_loss.result()}
 
 
-@case(y=X, on=KERAS3, trains_alike=False, stock=None)
+@case(y=X, on=KERAS3, trains_alike=False, stock="weights")
 def diffusion():
     model = Diffusion()
     model.normalizer.adapt(3 * X + 1)
@@ -275,7 +277,7 @@ def siamese():
     return compiled(keras.Model(ends, outputs), "rmsprop", margin_loss(1.0), metrics=["mae"])
 
 
-@case(x=data(8, 3, 4), stock="weights" if IS_KERAS3 else "model")
+@case(x=data(8, 3, 4))
 def positions_outside_the_graph():
     """The Embedding is called on a constant, so the graph holds its random output and no layer."""
     inputs = keras.Input((3, 4))
@@ -327,7 +329,8 @@ class Endpoint(layers.Layer):
         self.error = keras.metrics.Mean(name="error")
 
     def call(self, targets, predictions):
-        self.add_loss(loss := ops.mean(self.loss_function(targets, predictions)))
+        loss = ops.mean(self.loss_function(targets, predictions))
+        self.add_loss(loss)
         self.error.update_state(loss)
         return predictions
 

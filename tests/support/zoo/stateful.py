@@ -108,9 +108,7 @@ def stateful_rnns():
     stack = (
         layers.LSTM(3, stateful=True, return_sequences=True),
         layers.Bidirectional(layers.GRU(2, stateful=True, return_sequences=True)),
-        # On PyTorch the default gives a square kernel in column order, and a load gives one in
-        # row order. Some CPUs round a product with the two differently.
-        layers.SimpleRNN(2, stateful=True, recurrent_initializer="glorot_uniform"),
+        layers.SimpleRNN(2, stateful=True),
     )
     return compiled(functional(*stack, shape=(3, 4), batch_size=8))
 

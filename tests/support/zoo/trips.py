@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import kerchive
-from zoo import graphs, stateful, subclassed, training
+from zoo import calls, examples, graphs, stateful, subclassed, training
 from zoo.base import CASES, FLAVOUR, keras, values
 
-MODULES = (graphs, stateful, subclassed, training)
+MODULES = (examples, graphs, stateful, subclassed, training)
 # Three steps leave every cycle of four in the zoo half done, and the next step completes it.
 STEPS = 3
 
@@ -64,6 +64,29 @@ def save(name, folder):
     return {"stock": report.stock_view, "notes": report.notes, "unchanged": unchanged}
 
 
+def save_and_call(name, folder):
+    """Save a trained model, and note its answers to a random order of calls."""
+    case = CASES[name]
+    model = case.make()
+    for _ in range(STEPS):
+        case.train(model)
+    report = kerchive.save(model, folder / f"{name}.h5", durable=False)
+    write(folder / f"{name}.original.npz", calls.answers(case, model, seed=name))
+    return {"exact": report.exact, "notes": report.notes}
+
+
+def load_and_call(case, file):
+    return calls.answers(case, kerchive.load(file, **consent(case)), seed=file.stem)
+
+
+def restore_and_call(case, file):
+    model = case.make()
+    if not model.built:
+        case.predict(model)
+    assert not kerchive.restore(model, file).other_settings
+    return calls.answers(case, model, seed=file.stem)
+
+
 def load(case, file):
     return go_on(case, kerchive.load(file, **consent(case)))
 
@@ -100,6 +123,7 @@ def stock(case, file):
 
 
 WAYS = {"load": load, "again": load_and_save_again, "restore": restore, "stock": stock}
+WAYS |= {"loaded": load_and_call, "restored": restore_and_call}
 
 
 def main(folder, *trips):

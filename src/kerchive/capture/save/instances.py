@@ -210,7 +210,9 @@ class InstanceRecorder:
             inherited = fw.layers.attributes_with_state(obj)
             attributes = {n: v for n, v in inherited.items() if n in attributes or n in from_build}
         attributes |= fw.objects.attributes_named_like_keras(obj)
-        return {name: self._to_attach(obj, name, value) for name, value in attributes.items()}
+        # In the order of their assignment, which is that of the weights in Keras 2.
+        in_order = {name: None for name in fw.objects.every_attribute(obj) if name in attributes}
+        return {n: self._to_attach(obj, n, v) for n, v in (in_order | attributes).items()}
 
     def _to_attach(self, obj: Any, name: str, value: Any) -> Any:
         """An attribute's value, or what takes its place until the load has put the state back."""

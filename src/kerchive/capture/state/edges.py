@@ -178,6 +178,9 @@ class EdgeFinder:
                 return edges + self._fingerprints(libraries.members_of_helper(fw, obj))
             if tracked := [item for items in fw.objects.tracked(obj).values() for item in items]:
                 edges += self._unattributed(tracked, edges, [])
+            if others := fw.objects.attributes_named_like_keras(obj):
+                # Last, as files have those that Keras tracks by their positions.
+                edges += self._named(self._without(others, tracked), taken)
         found = fw.layers.accessors(obj)
         if not fw.objects.facts(type(obj)).is_keras:
             plain = accessors.PlainAttributes(fw, obj, loading=self._loading)
@@ -217,6 +220,15 @@ class EdgeFinder:
             if not any(metric is other for other in given):
                 metrics[paths.unique(paths.escape(metric.name), taken)] = metric
         return [*edges, Edge(paths.METRICS, Branch(metrics))]
+
+    def _without(self, members: dict[str, Any], tracked: list[Any]) -> dict[str, Any]:
+        """The members that hold nothing of `tracked`."""
+        ids = set(map(id, tracked))
+        return {
+            name: value
+            for name, value in members.items()
+            if not any(id(leaf) in ids for leaf, _ in live_codec.leaves(self._fw, value))
+        }
 
     def _unattributed(self, tracked: list[Any], edges: list[Edge], also: list[Any]) -> list[Edge]:
         """Edges to what Keras tracks and no attribute holds, such as a weight with no handle."""

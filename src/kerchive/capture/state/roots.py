@@ -12,7 +12,7 @@ from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.manifest import State
 
 STATE_ADVICE = (
-    "Use plain data and arrays, or an object whose get_state() returns them and whose "
+    "Use plain data, arrays and dataclasses, or an object whose get_state() returns them and whose "
     "set_state() takes them back."
 )
 

@@ -196,11 +196,13 @@ class Objects(ABC):
 
     def attributes_named_like_keras(self, obj: Any) -> dict[str, Any]:
         """The user's attributes that `attributes` takes for Keras's, such as `_self_attention`."""
-        assigned = self.facts(type(obj)).user.anywhere
+        facts = self.facts(type(obj))
+        if facts.is_keras or facts.core is None:
+            return {}
         return {
             name: value
             for name, value in self.every_attribute(obj).items()
-            if name in assigned
+            if name in facts.user.anywhere
             and not name.startswith("__")
             and (
                 name.startswith(_BOOKKEEPING_PREFIXES)

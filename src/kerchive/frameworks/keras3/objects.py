@@ -88,6 +88,10 @@ class Keras3Objects(Objects):
         for name, items in self._lists(obj).items():
             if name in tracked and list(map(id, items)) != list(map(id, tracked[name])):
                 items[:] = tracked[name]
+                if getattr(items, "_non_append_mutation", False):
+                    # TensorFlow refuses to export a list that was changed in any other way.
+                    items._non_append_mutation = False  # type: ignore[attr-defined]
+                    items._update_snapshot()  # type: ignore[attr-defined]
                 obj._tracker.stored_ids[_STORES[name]] = {id(item) for item in items}
         if self.role(obj) is Role.LAYER and obj.built:
             # Gives PyTorch its list of parameters, by which it zeroes their gradients.
