@@ -93,7 +93,7 @@ ifdef QUICK
 	.venv/bin/python bench/compare.py --quick
 else
 	for keras in $(FLAVOURS); do .venv/bin/python bench/compare.py --keras $$keras || exit; done
-	for script in growth background s3 spark_transform; do .venv/bin/python bench/$$script.py || exit; done
+	for script in growth background replay_buffer s3 spark_transform; do .venv/bin/python bench/$$script.py || exit; done
 endif
 
 .venv-demo/ready: pyproject.toml constraints.txt

@@ -126,6 +126,9 @@ def test_stock_keras_opens_what_the_report_promises(journeys, name):
     assert saved["stock"] == "model" or saved["notes"]
     original, returned = journeys.results(name, "stock")
     ways = {"model": ["load_weights", "load_model"], "weights": ["load_weights"], None: []}
+    if name == "positions_outside_the_graph":
+        # Its random constant is in the config, and no weight.
+        ways["model"].remove("load_weights")
     for way in ways[saved["stock"]]:
         for key in (key for key in original if key.startswith("predictions")):
             np.testing.assert_array_equal(returned[key.replace("predictions", way)], original[key])

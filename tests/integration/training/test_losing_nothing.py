@@ -1,6 +1,7 @@
 """A run keeps the user's work: through NaN, a change of mind, a second job and a failing store."""
 
 import contextlib
+import datetime
 import os
 import subprocess
 import sys
@@ -228,7 +229,7 @@ def test_an_attribute_that_turns_out_to_be_unsavable_is_named_and_training_goes_
             self.days, self.count = [], 0
 
         def on_epoch_end(self, epoch, logs=None):
-            self.days.append(np.datetime64("2026-01-01"))
+            self.days.append(np.array([datetime.date(2026, 1, 1)]))
             self.count += 1
 
     fit(network(), Dated(), Checkpoint(tmp_path), epochs=2)
