@@ -3,10 +3,14 @@ PYTHON ?= python3
 JOBS ?= 2
 # `make bench QUICK=1` and `make faults QUICK=1` take a minute or two.
 QUICK ?=
+# The environment of `make test-fast`.
+UNIT ?= .venv-unit
 
 # The slowest first.
 FLAVOURS := tf_keras jax torch tensorflow
 VERSIONS := tf-2.15 keras-3.12.0 keras-3.15.1
+# The Pythons that we claim. 3.12.1 stands for those that start no thread at exit.
+PYTHONS := 3.11 3.12.1 3.13 3.14
 SIDE_BY_SIDE = $(MAKE) --jobs $(JOBS) --keep-going --output-sync --no-print-directory
 PIP = -m pip install --quiet --no-compile --constraint constraints.txt
 UV = .venv/bin/uv --quiet
@@ -15,6 +19,7 @@ PYTEST = -m pytest -q --disable-warnings --durations 5
 # What each other release of Keras runs. `make test-versions LEG=` runs all the core and resume tests.
 LEG ?= -k '(again and (lora or tied or tile or vae or accumulating_wrapper)) or golden or (ends_the_same and arrays_and)'
 CORE := $(addprefix tests/integration/,formats/native capture runs training)
+AS_INSTALLED := tests/integration/test_pythons.py tests/golden
 # The unit tests need no flavour, so `make test` runs them once, in `test-fast`.
 WITH_KERAS := tests/golden tests/integration
 
@@ -23,6 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: other-checks demo lint bench faults test test-fast test-services test-cluster test-versions test-hub test-others
 .PHONY: $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS:%=on-%)
+.PHONY: test-pythons $(PYTHONS:%=python-%) test-lowest test-windows on-spark-3.5
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/accumulate.py
@@ -31,7 +37,7 @@ demo: .venv-demo/ready
 # All that CI runs besides `test`: in one pool, the slowest first, so that no core waits.
 other-checks: .venv/spark-ready
 	$(SIDE_BY_SIDE) cluster-torch test-services cluster-jax cluster-tf_keras cluster-tensorflow \
-		test-hub $(VERSIONS:%=on-%) faults demo lint QUICK=1
+		on-spark-3.5 test-hub $(VERSIONS:%=on-%) $(PYTHONS:%=python-%) test-lowest faults demo lint QUICK=1
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -42,8 +48,8 @@ lint: .venv/ready
 test: .venv/ready
 	$(SIDE_BY_SIDE) $(FLAVOURS:%=test-%) test-fast
 
-test-fast: .venv-unit/ready
-	.venv-unit/bin/python $(PYTEST) tests/unit
+test-fast: $(UNIT)/ready
+	$(UNIT)/bin/python $(PYTEST) tests/unit
 
 $(FLAVOURS:%=test-%): test-%: .venv/ready
 	.venv/bin/python $(PYTEST) --keras $* $(WITH_KERAS)
@@ -69,6 +75,29 @@ on-tf-2.15: .venv/ready
 	$(UV) pip install --python build/tf-2.15 --editable . tensorflow==2.15.1 pytest hypothesis optree ipython
 	$(UV) pip install --python build/tf-2.15 --no-deps --constraint constraints.txt gradient-accumulator
 	build/tf-2.15/bin/python $(PYTEST) --keras tf_keras $(LEG) $(CORE)
+
+# Spark 3.5 goes into a folder of its own, ahead of the one in .venv.
+on-spark-3.5: .venv/spark-ready
+	$(UV) pip install --python .venv --target build/spark-3.5 pyspark==3.5.7
+	PYTHONPATH=$(CURDIR)/build/spark-3.5 .venv/bin/python tests/support/confined.py .venv/bin/python $(PYTEST) \
+		--cluster --keras torch tests/integration/distributed/spark -k 'it_trains or from_a_url or nulls or subclass'
+
+test-pythons: .venv/ready
+	$(SIDE_BY_SIDE) $(PYTHONS:%=python-%)
+
+# As a user installs it: the newest releases that this Python takes.
+$(PYTHONS:%=python-%): python-%: .venv/ready
+	test -x build/$@/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/build/$@ --channel conda-forge python=$*
+	$(UV) venv --clear --python build/$@/bin/python build/$@-jax
+	$(UV) pip install --python build/$@-jax '.[jax]' pytest hypothesis
+	build/$@-jax/bin/python $(PYTEST) --keras jax $(AS_INSTALLED)
+	$(MAKE) --no-print-directory test-fast PYTHON=build/$@/bin/python UNIT=build/$@-unit
+
+# The oldest release of each requirement that pyproject.toml allows.
+test-lowest: .venv/ready
+	$(UV) venv --clear --python .venv/bin/python build/lowest
+	$(UV) pip install --python build/lowest --resolution lowest-direct '.[jax,s3,http]' 'pytest>=8' 'hypothesis>=6.100' 'moto[server]>=5.1'
+	build/lowest/bin/python $(PYTEST) --keras jax $(AS_INSTALLED) tests/unit
 
 # KerasHub needs an earlier Keras, so these go into a folder of their own, beside what .venv has.
 HUB := keras==3.15.1 keras-hub==0.32.0 tokenizers==0.23.3 sentencepiece==0.2.3 regex==2026.12.28 \
@@ -101,9 +130,9 @@ endif
 	.venv-demo/bin/python $(PIP) --editable '.[jax,demo]'
 	touch $@
 
-.venv-unit/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-unit
-	.venv-unit/bin/python $(PIP) --editable . pytest hypothesis
+$(UNIT)/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(UNIT)
+	$(UNIT)/bin/python $(PIP) --editable . pytest hypothesis
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt

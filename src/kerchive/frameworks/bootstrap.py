@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from kerchive import frameworks
+from kerchive.errors import UsageError
+
 
 @dataclass(frozen=True)
 class JoinedCluster:
@@ -41,6 +44,21 @@ class JoinedCluster:
         )
         spread = self.strategy.distribute_datasets_from_function(lambda _: dataset.prefetch(2))
         return {"data": spread, "steps": len(source)}
+
+
+def require_data_parallel(model: Any) -> None:
+    """Raise unless this Keras averages the gradients of several workers in `fit`."""
+    fw = frameworks.of(model)
+    if (fw.name, fw.backend) == ("keras3", "tensorflow"):
+        raise UsageError(
+            "Keras 3 cannot fit on several TensorFlow workers. Use its JAX or PyTorch back "
+            "end, tf_keras, or num_proc=1."
+        )
+    if fw.backend == "torch" and not hasattr(model, "ddp_model"):
+        raise UsageError(
+            "Before 3.16, Keras does not average the gradients of several PyTorch workers. "
+            "Upgrade Keras, or use its JAX back end or num_proc=1."
+        )
 
 
 def join(framework: str, backend: str, addresses: list[str], rank: int, seed: int) -> JoinedCluster:
@@ -83,8 +101,6 @@ def _join_torch(address: str, size: int, rank: int) -> None:
 
 def _join_tensorflow(addresses: list[str], rank: int, seed: int) -> JoinedCluster:
     import tensorflow as tf
-
-    from kerchive import frameworks
 
     strategy = None
     if len(addresses) > 1:

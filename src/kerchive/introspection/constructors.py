@@ -44,10 +44,11 @@ def _assigned_to_self(function: types.FunctionType) -> Iterator[str]:
 def _constructors(
     classes: tuple[type, ...],
 ) -> Iterator[tuple[types.FunctionType, ast.FunctionDef]]:
-    """Each class's own `__init__` whose source can be found, with its syntax tree."""
+    """Each class's own constructors whose source can be found, with their syntax trees."""
     for cls in classes:
-        for function in functions_in(vars(cls).get("__init__")):
-            text = function.__name__ == "__init__" and source.function_source(function)
+        own = (vars(cls).get(name) for name in ("__post_init__", "__init__"))
+        for function in itertools.chain.from_iterable(map(functions_in, own)):
+            text = function.__name__.endswith("init__") and source.function_source(function)
             if text and isinstance(tree := ast.parse(text).body[0], ast.FunctionDef):
                 yield function, tree
 
@@ -100,6 +101,7 @@ def work_out(
     worked out is left out.
     """
     found: dict[str, Any] = {}
+    settled: set[str] = set()
     for function, tree in _constructors(classes):
         owner = function.__code__.co_varnames[0]
         defaults = {}
@@ -115,37 +117,57 @@ def work_out(
         outer = function.__globals__ | closure_of(function)
         scope = {name: value for name, value in outer.items() if name not in shadowed}
         scope["__builtins__"] = {n: v for n, v in vars(builtins).items() if n not in shadowed}
-        for name in sorted(set(names) - found.keys()):
-            if statements := _leading_to(tree, owner, {f".{name}"}, set(names)):
-                recording = _Recording(obj)
-                # A NameError means that a statement needs one of the old arguments.
-                with contextlib.suppress(Exception):
-                    module = ast.Module(statements, [])
-                    code = source.compile_source(module, "<kerchive constructor>")
+        for name in sorted(set(names) - settled):
+            # Where a helper method also assigns it, the statements do not tell its value.
+            called = tuple(
+                sorted(
+                    {n.attr for n in ast.walk(tree) if isinstance(n, ast.Attribute)} - {"__init__"}
+                )
+            )
+            by_helper = name in assigned(classes, called)
+            if not by_helper and f".{name}" not in _targets(tree, owner):
+                continue
+            recording, statements = (
+                _Recording(obj),
+                _leading_to(tree, owner, f".{name}", set(names)),
+            )
+            found.pop(name, None)
+            # A NameError means that a statement needs one of the old arguments.
+            with contextlib.suppress(Exception):
+                if statements and not by_helper:
+                    code = source.compile_source(
+                        ast.Module(statements, []), "<kerchive constructor>"
+                    )
                     exec(code, scope | defaults | {owner: recording})
                     found[name] = vars(recording).get(name, UNSET)
+            # A base's value holds only if this class leaves it.
+            if found.get(name) is not UNSET:
+                settled.add(name)
     return found
 
 
 def _leading_to(
-    tree: ast.FunctionDef, owner: str, wanted: set[str], missing: set[str]
+    tree: ast.FunctionDef, owner: str, wanted: str, missing: set[str]
 ) -> list[ast.stmt]:
     """The statements that assign `wanted`, and the variables and `missing` attributes they use.
 
-    Empty, unless all of them do nothing but assign.
+    Empty if one of them may change the object in another way.
     """
-    needed, statements = set(wanted), list[ast.stmt]()
-    for statement in reversed(tree.body):
-        names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - {owner}
+    variables = {name for name in _targets(tree, owner) if not name.startswith(".")}
+    needed, statements = {wanted}, set[ast.stmt]()
+    # Again and again, as a list that was assigned to an attribute may be filled further down.
+    for statement in [*reversed(tree.body)] * 3:
+        names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
         attributes = {f".{n.attr}" for n in ast.walk(statement) if isinstance(n, ast.Attribute)}
-        # A call such as `self.blocks.append(...)` may change what was assigned before it.
-        is_changing = not _only_assigns(statement, owner) and wanted & attributes
+        is_plain = _only_assigns(statement, owner)
+        # A call such as `blocks.append(...)` may change what was assigned before it.
+        is_changing = not is_plain and (wanted in attributes or needed & names & variables)
         if needed & _targets(statement, owner) or is_changing:
-            if not _only_assigns(statement, owner):
+            if not is_plain and owner in names:
                 return []
-            statements.insert(0, statement)
+            statements.add(statement)
             needed |= names | {name for name in attributes if name[1:] in missing}
-    return statements
+    return [statement for statement in tree.body if statement in statements]
 
 
 def _only_assigns(statement: ast.stmt, owner: str) -> bool:

@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import linecache
+import re
 import sys
 import types
 import warnings
@@ -24,6 +25,8 @@ _Definition = ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef
 # These vary with what else is in the module or the notebook cell, and change no result.
 _INCIDENTAL = frozenset({"PUSH_NULL", "EXTENDED_ARG", "NOP"})
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+# The functions that Python makes for a part of a statement.
+_RUNS_AT_ONCE = re.compile(r"<(\w+comp|genexpr|generic parameters of .*)>")
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 
@@ -49,7 +52,7 @@ def names_needed_to_define(code: types.CodeType) -> set[str]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             is_function = inner.co_flags & inspect.CO_OPTIMIZED
-            if not is_function or inner.co_name.endswith(("comp>", "genexpr>")):
+            if not is_function or _RUNS_AT_ONCE.fullmatch(inner.co_name):
                 names |= names_needed_to_define(inner)
     return names
 

@@ -1,7 +1,9 @@
 """The steps of every save: take a snapshot, merge the workers', copy it if need be, and write."""
 
+import concurrent.futures
 import contextlib
 import logging
+import sys
 import time
 from pathlib import Path
 
@@ -40,7 +42,11 @@ def publish(
     if not in_background:
         return _publish(workers, request, target, writer, in_background=False)
     with writer.turn:
-        return _publish(workers, request, target, writer, in_background=True)
+        write = _publish(workers, request, target, writer, in_background=True)
+    if (3, 12) <= sys.version_info < (3, 12, 3) and "://" in target.label:
+        # Drivers need threads, and these Pythons start none once the script has ended.
+        concurrent.futures.wait([write])
+    return write
 
 
 @collector.pausing

@@ -184,8 +184,10 @@ def _member(stored: StructType, cls: Any, values: Sequence[Any], *, exact: bool)
         return members[name]
     if cls is not None and issubclass(cls, enum.Flag):
         parts = name.split("|") if name else []
-        if all(part in members for part in parts):
+        if (parts or not value) and all(part in members for part in parts):
             return functools.reduce(operator.or_, map(members.get, parts), cls(0))
+        if issubclass(cls, int) and type(value) is int:
+            return cls(value)  # It has bits without names.
     if exact:
         raise _unknown(stored, f"which has no member {printable(name)} here")
     return _substitute_member(stored.name.rpartition(".")[2], str(name), value)

@@ -40,6 +40,10 @@ def ragged_error(name: str, first: object, second: object) -> UsageError:
     )
 
 
+def nulls_error(name: str) -> UsageError:
+    return UsageError(f"The column {printable(name)!r} has nulls. Drop or fill them first.")
+
+
 def _one(sizes: NDArray[Any], name: str) -> int:
     if sizes.min() != sizes.max():
         raise ragged_error(name, sizes.min(), sizes.max())
@@ -55,7 +59,7 @@ def decode(column: Any, name: str) -> NDArray[Any] | Sparse:
     shape = [len(column)]
     while True:
         if column.null_count:
-            raise UsageError(f"The column {printable(name)!r} has nulls. Drop or fill them first.")
+            raise nulls_error(name)
         if pa.types.is_struct(column.type):
             return _vectors(column, name)
         if not (pa.types.is_list(column.type) or pa.types.is_large_list(column.type)):

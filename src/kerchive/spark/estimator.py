@@ -14,41 +14,33 @@ from typing import Any, ClassVar, Self
 
 import xxhash
 from pyspark import cloudpickle
+from pyspark.errors import AnalysisException
 from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
-from kerchive import frameworks, stores
+from kerchive import stores
 from kerchive.api.run import Run
 from kerchive.api.save import save
 from kerchive.display import printable
 from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
+from kerchive.frameworks import bootstrap
 from kerchive.runs import hidden_files
 from kerchive.runs.keep import Keep, require_count
-from kerchive.spark import launching, persistence, schema
+from kerchive.spark import compiling, horovod, launching, persistence, schema
 from kerchive.spark.column_mapping import ColumnMapping
+from kerchive.spark.horovod import Store
 from kerchive.spark.job import Job
 from kerchive.spark.model import KerasModel
 from kerchive.spark.params import DeclaredParams
 from kerchive.spark.serialized_model import SerializedModel
-from kerchive.stores import resolve
 from kerchive.stores.upload import BytesPayload, Uploader
 from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.resumed import Resumed
 
-# Horovod's, for tuning parts that do not exist here.
-_WITHOUT_EFFECT = (
-    *("compress_sparse_cols", "gradient_compression", "inmemory_cache_all", "label_shapes"),
-    *("mp_start_method", "partitions_per_process", "reader_pool_type", "shuffle_buffer_size"),
-    *("train_reader_num_workers", "val_reader_num_workers"),
-)
-_REPLACED = {
-    "backend": "num_proc= and backend_env=",
-    "checkpoint_callback": "monitor= and mode=",
-    "data_module": "transformation_fn=",
-}
+_HELD_OUT = "from the validation files"
 _COUNTS = (
     "batch_size",
     "val_batch_size",
@@ -58,14 +50,6 @@ _COUNTS = (
     "train_steps_per_epoch",
     "validation_steps_per_epoch",
 )
-
-
-class Store:
-    """Horovod's `Store`, for scripts written for it. Here a store is its URL."""
-
-    @staticmethod
-    def create(prefix_path: str) -> str:
-        return prefix_path
 
 
 class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type: ignore[misc]
@@ -108,19 +92,17 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         DeclaredParams.__init__(self, model=model, **params)
 
     def setParams(self, **values: Any) -> Self:
-        for name in _REPLACED.keys() & values.keys():
-            if values.pop(name) is not None:
-                raise UsageError(f"Horovod's {name}= has no meaning here. Use {_REPLACED[name]}.")
-        for name in filter(values.__contains__, _WITHOUT_EFFECT):
-            del values[name]
-            warnings.warn(f"Horovod's {name}= has no effect here.", stacklevel=3)
-        return super().setParams(**values)
+        return super().setParams(**horovod.translated(values))
 
     def write(self) -> Any:
-        model = self.getModel()
-        return persistence.StageWriter(
-            self, {"model": model if model is None else SerializedModel.of(model)}
-        )
+        model, store = self.getModel(), self.getStore()
+        replaced: dict[str, Any] = {"model": model if model is None else SerializedModel.of(model)}
+        if hasattr(store, "prefix_path"):
+            replaced["store"] = without_credentials = Store.of(store)
+            without_credentials.storage_options = None
+        if compiling.is_own_optimizer(model, self.getOptimizer()):
+            replaced["optimizer"] = None  # The model holds it, with its state.
+        return persistence.StageWriter(self, replaced)
 
     @classmethod
     def read(cls) -> Any:
@@ -133,43 +115,26 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         return fitted
 
     def fit_on_parquet(self, path: Any = None, params: Any = None) -> KerasModel:
-        """Fit on the Parquet files at `path`: by default, `<store>/intermediate_train_data`."""
+        """Fit on the Parquet files at `path`: by default, those that the store has prepared."""
         if isinstance(path, Mapping):
             path, params = None, path
-        if path is None and self.getStore() is None:
+        stage, read = self.copy(params), SparkSession.active().read.parquet
+        if path is None and stage.getStore() is None:
             raise UsageError("Give fit_on_parquet the path of the files.")
-        path = f"{self._store(None)}/intermediate_train_data" if path is None else os.fspath(path)
-        fitted: KerasModel = self.fit(SparkSession.active().read.parquet(path), params)
+        store = None if path is not None else Store.of(stage.getStore())
+        rows = read(os.fspath(path) if store is None else store.get_train_data_path())
+        if store is not None and (held_out := _parquet_at(store.get_val_data_path())) is not None:
+            rows = rows.withColumn(_HELD_OUT, functions.lit(False)).unionByName(
+                held_out.withColumn(_HELD_OUT, functions.lit(True)), allowMissingColumns=True
+            )
+            stage.setValidation(_HELD_OUT)
+        fitted: KerasModel = stage.fit(rows)
         return fitted
 
-    def _store(self, session: Any) -> str:
-        store = getattr(self.getStore(), "prefix_path", self.getStore())
-        if store is None and launching.is_local(session):
-            return tempfile.mkdtemp(prefix="kerchive-store-")
-        if not resolve.has_path(store):
-            raise UsageError("store= takes a path or a URL that the driver and the workers share.")
-        text = resolve.text_of(store)
-        is_url = re.match(r"[A-Za-z][\w+.-]+:/", text)
-        return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))
-
-    def _compiled_copy(self) -> Any:
-        if self.getModel() is None:
-            raise UsageError("Give the estimator a Keras model, with model=.")
-        fw = frameworks.of(self.getModel())
-        model = SerializedModel.of(self.getModel()).open(on_driver=True)
-        given = {n: self.getOrDefault(n) for n in ("optimizer", "loss", "loss_weights", "metrics")}
-        given = {name: value for name, value in given.items() if value not in (None, [])}
-        earlier = fw.layers.compile_arguments(model) or {}
-        if not earlier and "optimizer" not in given:
-            raise UsageError("Give the estimator optimizer= and loss=, or compile the model first.")
-        if hasattr(optimizer := given.get("optimizer"), "get_config"):
-            # One that has trained belongs to another model's variables.
-            given["optimizer"] = type(optimizer).from_config(optimizer.get_config())  # type: ignore[union-attr]
-        if given:
-            kept = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
-            with fw.objects.keras.utils.custom_object_scope(self.getCustomObjects() or {}):
-                model.compile(**{n: earlier[n] for n in kept if earlier.get(n) is not None} | given)
-        return model
+    def _store(self, session: Any) -> Store:
+        if self.getStore() is None and launching.is_local(session):
+            return Store(tempfile.mkdtemp(prefix="kerchive-store-"))
+        return Store.of(self.getStore())
 
     def _selected(
         self, frame: Any, mapping: ColumnMapping, seed: int
@@ -199,6 +164,7 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
 
     def _fit(self, dataset: Any) -> KerasModel:
         """Check the parameters, train on the workers, and store the result from the driver."""
+        launching.require_classic(dataset.sparkSession)
         for name in _COUNTS:
             require_count(name, self.getOrDefault(name))
         run_id, filename = self.getRunId() or _new_run_id(None), self.getCheckpointFilename()
@@ -207,7 +173,8 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
                 raise UsageError(f"{printable(name)!r} must be a name without a folder.")
         if any(isinstance(callback, Checkpoint) for callback in self.getCallbacks() or ()):
             raise UsageError("The estimator takes its own checkpoints. Leave the Checkpoint out.")
-        model = self._compiled_copy()
+        given = {n: self.getOrDefault(n) for n in ("optimizer", "loss", "loss_weights", "metrics")}
+        model = compiling.compiled_copy(self.getModel(), given, self.getCustomObjects())
         mapping = ColumnMapping(model, self.columns("feature_cols"), self.columns("label_cols"))
         if not mapping.labels and (self.getLoss() is not None or self.getSampleWeightCol()):
             raise UsageError("Name the columns that the loss compares with, with label_cols=.")
@@ -216,16 +183,19 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         frame, columns, validation = self._selected(dataset, mapping, seed)
         workers = launching.workers_for(dataset.sparkSession, self.getNumProc())
         serialized = SerializedModel.of(model)
-        if workers > 1 and (serialized.framework, serialized.backend) == ("keras3", "tensorflow"):
-            raise UsageError(
-                "Keras 3 cannot fit on several TensorFlow workers. Use its JAX or PyTorch back "
-                "end, tf_keras, or num_proc=1."
-            )
-        folder = f"{self._store(dataset.sparkSession)}/runs/{run_id}"
-        options = self.getStorageOptions()
+        if workers > 1:
+            bootstrap.require_data_parallel(model)
+        store = self._store(dataset.sparkSession)
+        folder = f"{store.get_runs_path()}/{run_id}"
+        options = {**(store.storage_options or {}), **(self.getStorageOptions() or {})} or None
+        horovod.refuse_its_run(stores.address(folder, options), filename)
         monitor = self.getMonitor()
         keep = Keep(2, 1, monitor=monitor, mode=self.getMode()) if monitor else Keep(2)
-        run = {"url": f"{folder}/checkpoints", "keep": keep, "storage_options": options}
+        run: dict[str, Any] = {
+            "url": f"{folder}/checkpoints",
+            "keep": keep,
+            "storage_options": options,
+        }
         # A store that the driver cannot write to should show before the training.
         hidden_files.write(probe := stores.address(folder, options).child(".kerchive-probe"), None)
         probe.delete()
@@ -244,6 +214,7 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
             use_gpu=bool(self.getUseGpu()),
             verbose=self.getVerbose(),
             environment=serialized.environment(self.getBackendEnv()),
+            logs=f"{folder}/logs",
             checkpoint=run | {"every_epochs": 1, "every_steps": self.getCheckpointEverySteps()},
             pickled=cloudpickle.dumps(
                 (list(self.getCallbacks() or ()), self.getTransformationFn())
@@ -255,7 +226,7 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         target = f"{folder}/{filename}"
         has_code = serialized.has_code and registry.for_target(filename).name == NATIVE
         save(model, target, code=has_code, storage_options=options, cluster=False)
-        _write_log(stores.address(f"{folder}/logs/history.csv", options), outcome.history)
+        _write_log(stores.address(f"{job.logs}/history.csv", options), outcome.history)
         return KerasModel(
             model,
             feature_cols=self.columns("feature_cols"),
@@ -279,6 +250,16 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
 
 def _new_run_id(stem: str | None) -> str:
     return f"{stem or 'keras'}_{int(time.time())}_{os.urandom(4).hex()}"
+
+
+def _parquet_at(path: str) -> Any:
+    """The rows of the Parquet files at a path. None if there is no such path."""
+    try:
+        return SparkSession.active().read.parquet(path)
+    except AnalysisException as error:
+        if "PATH_NOT_FOUND" not in str(error):
+            raise
+        return None
 
 
 def _restore_result(run: Run, model: Any) -> None:

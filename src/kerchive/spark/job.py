@@ -39,6 +39,8 @@ class Job:
     use_gpu: bool
     verbose: int
     environment: dict[str, str] = field(repr=False)
+    # The URL of the run's folder for logs.
+    logs: str = field(repr=False)
     # The arguments of Checkpoint.
     checkpoint: Mapping[str, Any] = field(repr=False)
     # The callbacks and the transformation. Only the process that trains may import Keras for them.

@@ -17,6 +17,14 @@ _TRIES = 4
 _EXECUTOR_WAIT_SECONDS = 30
 
 
+def require_classic(session: Any) -> None:
+    if type(session).__module__.startswith("pyspark.sql.connect"):
+        raise UsageError(
+            "Spark Connect can neither run barrier stages nor broadcast a model. Use a classic "
+            "session; on Databricks, that is a cluster in dedicated access mode."
+        )
+
+
 def is_local(session: Any) -> bool:
     return bool(session.sparkContext.master.startswith("local"))
 
@@ -26,6 +34,12 @@ def workers_for(session: Any, num_proc: int | None) -> int:
     context = session.sparkContext
     inner = context._jsc.sc()
     has_executors = not re.fullmatch(r"local(\[.*\])?", context.master)
+    is_dynamic = context.getConf().get("spark.dynamicAllocation.enabled", "").strip().lower()
+    if has_executors and is_dynamic == "true":
+        raise UsageError(
+            "Spark cannot run barrier stages under dynamic allocation. Start the session with "
+            "spark.dynamicAllocation.enabled=false; on Databricks, turn autoscaling off."
+        )
     deadline = time.monotonic() + (_EXECUTOR_WAIT_SECONDS if has_executors else 0)
     while True:
         slots = inner.maxNumConcurrentTasks(inner.resourceProfileManager().defaultResourceProfile())

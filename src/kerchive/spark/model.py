@@ -2,17 +2,18 @@
 
 from typing import Any, ClassVar
 
+import pyarrow as pa
 from pyspark.ml import Model
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.util import MLReadable, MLWritable
-from pyspark.sql import functions
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from kerchive.api.load import load
 from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.reports import Saved
 from kerchive.runs.keep import require_count
-from kerchive.spark import arrays, persistence, schema
+from kerchive.spark import arrays, launching, persistence, schema
 from kerchive.spark.column_mapping import ColumnMapping
 from kerchive.spark.params import DeclaredParams
 from kerchive.spark.predicting import Predictor
@@ -80,8 +81,9 @@ class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore
         """The numbers in each output. A subclassed model tells only by predicting."""
         if (specs := mapping.output_specs(labels)) is not None:
             return [spec.size for spec in specs]
-        if not len(first := features.limit(1).toArrow()):
+        if not (rows := features.take(1)):
             return [None] * max(1, len(self.getOutputCols()))
+        first = pa.Table.from_pylist([rows[0].asDict(True)], to_arrow_schema(features.schema))
         parts = zip(mapping.features, first.columns, strict=True)
         row = {n: arrays.rows(arrays.decode(c.combine_chunks(), n), 0, 1) for n, c in parts}
         predictions = self.getModel().predict_on_batch(mapping.x(row))
@@ -89,6 +91,7 @@ class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore
 
     def _transform(self, dataset: Any) -> Any:
         """Add a column for each of the model's outputs."""
+        launching.require_classic(dataset.sparkSession)
         require_count("batch_size", self.getBatchSize())
         labels, serialized = self.columns("label_cols"), self._serialized()
         mapping = ColumnMapping(self.getModel(), self.columns("feature_cols"), labels)
@@ -98,7 +101,8 @@ class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore
             ).alias(f"_{number}")
             for number, name in enumerate(mapping.features)
         ]
-        sizes = self._sizes(dataset.select(*features), mapping, labels)
+        selected = dataset.select(*features)
+        sizes = self._sizes(selected, mapping, labels)
         names = self.getOutputCols() or ["prediction"]
         if len(names) != len(sizes):
             raise UsageError(f"The model has {len(sizes)} outputs. Give as many output_cols.")
@@ -118,7 +122,7 @@ class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore
             is_scalar,
             self.getBatchSize(),
         )
-        found = dataset.withColumn(_OUTPUTS, predictor.as_function()(functions.struct(*features)))
+        found = dataset.withColumn(_OUTPUTS, predictor.column(features, selected.schema))
         for number, name in enumerate(names):
             output = schema.quoted(_OUTPUTS)[f"_{number}"]
             is_vector = not (is_scalar[number] or is_array[number])

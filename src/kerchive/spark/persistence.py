@@ -18,7 +18,7 @@ _LEFT_OUT = ("storage_options",)
 
 def _is_json(value: Any) -> bool:
     try:
-        return bool(json.loads(json.dumps(value)) == value)
+        return bool(type(copy := json.loads(json.dumps(value))) is type(value) and copy == value)
     except (TypeError, ValueError):
         return False
 

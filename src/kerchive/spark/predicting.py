@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas
 import pyarrow as pa
 from numpy.typing import NDArray
 from pyspark.sql import functions, types
+from pyspark.sql.pandas.types import to_arrow_schema
 
-from kerchive.spark import arrays
+from kerchive.spark import arrays, schema
 from kerchive.spark.column_mapping import ColumnMapping
 
 _BATCH_NUMBERS = 1 << 20
@@ -69,11 +71,28 @@ class Predictor:
             parts.append(flat if is_scalar else pa.ListArray.from_arrays(starts, flat))
         return pa.StructArray.from_arrays(parts, [f"_{n}" for n in range(len(parts))])
 
-    def as_function(self) -> Any:
-        kinds = ("double" if is_scalar else "array<double>" for is_scalar in self.is_scalar)
-        result = types.DataType.fromDDL(", ".join(f"_{n} {kind}" for n, kind in enumerate(kinds)))
+    def column(self, features: list[Any], kinds: Any) -> Any:
+        """The struct of outputs for some columns, whose types are in the StructType `kinds`."""
+        result, number = types.StructType(), types.DoubleType()
+        for n, is_scalar in enumerate(self.is_scalar):
+            result.add(f"_{n}", number if is_scalar else types.ArrayType(number))
 
         def on_arrow(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
             return map(self.predict, batches)
 
-        return functions.arrow_udf(on_arrow, result)
+        if hasattr(functions, "arrow_udf"):
+            return functions.arrow_udf(on_arrow, result)(functions.struct(*features))
+        fields = list(to_arrow_schema(kinds))
+
+        def on_pandas(batches: Iterator[pandas.DataFrame]) -> Iterator[pandas.DataFrame]:
+            for batch in batches:
+                parts = [pa.array(batch[f.name], f.type, from_pandas=False) for f in fields]
+                outputs = self.predict(pa.StructArray.from_arrays(parts, fields=fields))
+                yield pa.RecordBatch.from_struct_array(outputs).to_pandas()
+
+        # Before 4.1, Spark's functions get pandas, in which a null would pass for a NaN.
+        checked = [
+            schema.without_nulls(column, field.dataType, name).alias(field.name)
+            for column, field, name in zip(features, kinds, self.mapping.features, strict=True)
+        ]
+        return functions.pandas_udf(on_pandas, result)(functions.struct(*checked))

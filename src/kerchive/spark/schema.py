@@ -8,6 +8,7 @@ from pyspark.sql import functions, types
 
 from kerchive.display import printable
 from kerchive.errors import UsageError
+from kerchive.spark import arrays
 
 
 def quoted(name: str) -> Any:
@@ -52,6 +53,18 @@ def values(frame: Any, name: str, parameter: str, *, may_be_text: bool) -> Any:
     if not isinstance(inner, types.NumericType | types.BooleanType):
         raise _wrong_type(name, kind, parameter, "numbers, arrays of numbers, or vectors")
     return quoted(name).cast(as_doubles) if isinstance(inner, types.DecimalType) else quoted(name)
+
+
+def without_nulls(column: Any, kind: Any, name: str) -> Any:
+    """The column, which fails the job at a null in it or in its arrays."""
+
+    def has_null(part: Any, kind: Any) -> Any:
+        if not isinstance(kind, types.ArrayType):
+            return part.isNull()
+        return part.isNull() | functions.exists(part, lambda x: has_null(x, kind.elementType))
+
+    failure = functions.raise_error(functions.lit(str(arrays.nulls_error(name))))
+    return functions.when(has_null(column, kind), failure).otherwise(column)
 
 
 def is_array(frame: Any, name: str) -> bool:

@@ -5,6 +5,8 @@ Spark uses its Python workers again, and a framework can join a cluster once in 
 
 import os
 import pickle
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -78,12 +80,24 @@ def _devices(context: Any, job: Job, peers: list[Peer]) -> dict[str, str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if "CUDA_VISIBLE_DEVICES" in job.environment or visible == "":
         return {}
+    gpus = visible.split(",") if visible else _installed_gpus()
     if "gpu" in context.resources():
-        return {"CUDA_VISIBLE_DEVICES": context.resources()["gpu"].addresses[0]}
+        address = context.resources()["gpu"].addresses[0]
+        # Spark counts among the GPUs that the executor can see.
+        is_index = bool(visible) and address.isdecimal()
+        return {"CUDA_VISIBLE_DEVICES": gpus[int(address) % len(gpus)] if is_index else address}
     rank = context.partitionId()
     on_host = sum(peer.host == peers[rank].host for peer in peers[:rank])
-    devices = visible.split(",") if visible else [str(on_host)]
-    return {"CUDA_VISIBLE_DEVICES": devices[on_host % len(devices)]}
+    return {"CUDA_VISIBLE_DEVICES": gpus[on_host % len(gpus)]} if gpus else {}
+
+
+def _installed_gpus() -> list[str]:
+    """The numbers of this host's GPUs. Asking CUDA would tie up one in Spark's own process."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    command = ["nvidia-smi", "-L"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
+    return re.findall(r"(?m)^GPU (\d+):", listing.stdout)
 
 
 def _train(work: Assignment, environment: dict[str, str]) -> TrainingOutcome:

@@ -7,13 +7,17 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 from typing import Any
 
 from pyspark import cloudpickle
 
+from kerchive import stores
 from kerchive.api.run import as_number
 from kerchive.errors import ClusterError, KerchiveError, StoreError
 from kerchive.frameworks.bootstrap import join
+from kerchive.spark import agreement
+from kerchive.spark.event_files import EventFiles
 from kerchive.spark.feeding import Feed
 from kerchive.spark.job import Assignment, TrainingOutcome, encode_failure
 from kerchive.training.checkpoint import Checkpoint
@@ -26,6 +30,8 @@ _PEER_LOST = re.compile(
 )
 # Time for the worker that caused a failure to report it first.
 _DEFERENCE_SECONDS = 5
+# The workers compare their weights after this step of each epoch, and at its end.
+_COMPARED_STEP = 2
 
 
 def main() -> None:
@@ -67,6 +73,20 @@ def _train(work: Assignment) -> TrainingOutcome:
         model = serialized.open()
         callbacks, transform = cloudpickle.loads(job.pickled)
 
+    calls = joined.keras.callbacks
+    folder = stores.address(job.logs, job.checkpoint["storage_options"])
+    boards = [c for c in callbacks if rank == 0 and isinstance(c, calls.TensorBoard)]
+    event_files = [EventFiles(Path(board.log_dir), folder) for board in boards]
+
+    def after_step(step: int, logs: Any = None) -> None:
+        if len(peers) > 1 and step == _COMPARED_STEP:
+            agreement.require_equal_weights(model)
+
+    def after_epoch(epoch: int, logs: Any = None) -> None:
+        after_step(_COMPARED_STEP)
+        for files in event_files:
+            files.upload()
+
     def feed(side: int, batch_size: int, steps: int | None) -> dict[str, Any]:
         source = Feed(
             work.spills[side],
@@ -81,10 +101,10 @@ def _train(work: Assignment) -> TrainingOutcome:
         # Here, what is wrong with the data is still our own error, and not a framework's.
         source[0]
         # Keras 3 ends an epoch of its own when it first looks at the data.
-        restart = joined.keras.callbacks.LambdaCallback(
-            on_train_begin=lambda _: source.set_state(0)
-        )
-        callbacks.append(restart)
+        hooks: dict[str, Any] = {"on_train_begin": lambda _: source.set_state(0)}
+        if side == 0:
+            hooks |= {"on_train_batch_end": after_step, "on_epoch_end": after_epoch}
+        callbacks.append(calls.LambdaCallback(**hooks))
         return joined.feed(source, endless=side == 0)
 
     training = feed(0, job.batch_size, job.train_steps)
@@ -94,7 +114,6 @@ def _train(work: Assignment) -> TrainingOutcome:
     checkpoint = Checkpoint(
         **job.checkpoint, metadata=rows, code=serialized.has_code, verbose=False
     )
-    calls = joined.keras.callbacks
     # Under a strategy, the last two need every worker, and see to it that only one writes.
     writers = (calls.CSVLogger, calls.TensorBoard, calls.ModelCheckpoint)
     chiefs_alone = writers[:1] if joined.strategy else writers
@@ -111,5 +130,7 @@ def _train(work: Assignment) -> TrainingOutcome:
             checkpoint,
         ],
     )
+    for files in event_files:
+        files.upload()
     numbers = {name: list(map(as_number, found)) for name, found in history.history.items()}
     return TrainingOutcome(numbers, checkpoint.resumed)

@@ -7,20 +7,35 @@ import io
 import os
 import shutil
 import stat
+import sys
+import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Self
 
 from kerchive.display import printable
 from kerchive.errors import NotFoundError, StoreError
-from kerchive.stores import linux_io, local_temp, remote_temp
+from kerchive.stores import linux_io, local_temp, remote_temp, windows_io
 from kerchive.stores.base import ReadPolicy, changed_error, exists_error, folder_error
 
 # What file systems answer when they do not have an operation at all.
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES}
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY, errno.EPERM, errno.EACCES}
 # What a bucket's mount, or a file that is itself mounted, answers to a rename.
 _CANNOT_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EBUSY, errno.EEXIST}
+# macOS refuses a read of 2 GiB.
+_MOST_READ_BYTES = 1 << 30
+# The folders of mounts that have shown that they have no rename at all.
+_without_rename: set[Path] = set()
+
+
+def _first_bytes(buffers: Iterable[memoryview]) -> Iterator[memoryview]:
+    """The start of some buffers, as much as one read may ask for."""
+    room = _MOST_READ_BYTES
+    for buffer in buffers:
+        yield buffer[:room]
+        if (room := room - len(buffer)) <= 0:
+            return
 
 
 class _FileWriter:
@@ -76,7 +91,7 @@ class FileReader:
 
     def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), list(buffers), offset)
+            return os.preadv(self._file.fileno(), list(_first_bytes(buffers)), offset)
         with self._seek_lock:
             self._file.seek(offset)
             return self._file.readinto(buffers[0])
@@ -131,7 +146,7 @@ class LocalFile:
     def open(self) -> FileReader:
         try:
             self._require_regular(self._path.stat())
-            return FileReader(io.FileIO(self._path), self.name)
+            return FileReader(windows_io.open_for_reading(self._path), self.name)
         except StoreError:
             raise
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -147,7 +162,7 @@ class LocalFile:
             new_folders = [folder for folder in self._path.parents if not folder.exists()]
             self._path.parent.mkdir(parents=True, exist_ok=True)
             local_temp.clear_abandoned(self._path.parent)
-            with local_temp.claim(self._path) as (file, staged):
+            with local_temp.claim(self._beside()) as (file, staged):
                 if existing is not None:
                     with _if_supported():
                         staged.chmod(stat.S_IMODE(existing.st_mode))
@@ -175,6 +190,13 @@ class LocalFile:
             failure.errno = error.errno
             raise failure from error
 
+    def _beside(self) -> Path:
+        """What to write the temporary file beside. It is not on a mount that would only copy it."""
+        if self._path.parent not in _without_rename:
+            return self._path
+        local_temp.clear_abandoned(folder := Path(tempfile.gettempdir()))
+        return folder / self._path.name
+
     def _existing(self, overwrite: bool) -> os.stat_result | None:
         """The status of the file that a save would replace, or None. Raises if it may not."""
         if self._names_a_folder:
@@ -195,6 +217,9 @@ class LocalFile:
             raise StoreError(f"{self.name} is a device, pipe or socket. Give the path of a file.")
 
     def _commit(self, staged: Path, *, overwrite: bool, durable: bool) -> None:
+        if staged.parent != self._path.parent:
+            self._copy_into_place(staged, overwrite=overwrite, durable=durable)
+            return
         if not overwrite:
             try:
                 with _if_supported():
@@ -206,11 +231,14 @@ class LocalFile:
             self._existing(overwrite)
         try:
             with linux_io.freed_in_background(self._path):
-                os.replace(staged, self._path)
+                windows_io.replace(staged, self._path)
         except OSError as error:
             if error.errno not in _CANNOT_RENAME:
                 raise
+            if error.errno in (errno.ENOSYS, errno.ENOTSUP):
+                _without_rename.add(self._path.parent)
             self._copy_into_place(staged, overwrite=overwrite, durable=durable)
+            remote_temp.remove_or_warn(staged.unlink, str(staged.parent))
 
     def _copy_into_place(self, staged: Path, *, overwrite: bool, durable: bool) -> None:
         """Commit without a rename. A kill leaves part of a file, so the old one is kept too."""
@@ -234,7 +262,7 @@ class LocalFile:
                 ) from error
             raise
         for old in filter(None, (*earlier, kept)):
-            old.unlink(missing_ok=True)
+            remote_temp.remove_or_warn(old.unlink, str(folder))
 
 
 def _copy(source: Path, target: Path, mode: str, durable: bool) -> None:
@@ -253,6 +281,13 @@ def _copy(source: Path, target: Path, mode: str, durable: bool) -> None:
 
 
 def sync_if_supported(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync leaves the bytes in the drive's cache. Network mounts have only fsync.
+        with _if_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -273,6 +308,6 @@ def _sync_folder(folder: Path) -> None:
     with _if_supported():
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_if_supported(descriptor)
         finally:
             os.close(descriptor)

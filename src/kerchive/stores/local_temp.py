@@ -29,12 +29,12 @@ def _host() -> str:
     return xxhash.xxh32_hexdigest(socket.gethostname().encode())
 
 
-def _try_lock(descriptor: int) -> bool | None:
+def _try_lock(descriptor: int, *, shared: bool = False) -> bool | None:
     """True once locked, False if another holds the lock, and None where there are no locks."""
     if sys.platform == "win32":
         return None
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:
@@ -76,9 +76,14 @@ def clear_abandoned(folder: Path) -> None:
 
 
 def _clear_if_abandoned(path: Path, *, same_host: bool) -> None:
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+    flags = getattr(os, "O_NONBLOCK", 0)
     try:
-        locked = _try_lock(descriptor)
+        # On NFS, an exclusive lock needs a descriptor that is open for writing.
+        descriptor, is_shared = os.open(path, os.O_RDWR | flags), False
+    except PermissionError:
+        descriptor, is_shared = os.open(path, os.O_RDONLY | flags), True
+    try:
+        locked = _try_lock(descriptor, shared=is_shared)
         is_old = time.time() - os.fstat(descriptor).st_mtime > ABANDONED_AFTER_SECONDS
         if locked and same_host:
             path.unlink()  # While locked, so that a writer who is just starting notices.

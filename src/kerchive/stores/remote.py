@@ -105,7 +105,7 @@ class RemoteFile:
 
     def names(self) -> list[str]:
         with self.explaining("list"):
-            entries = self.driver.entries(self._path)
+            entries = self.driver.checked_entries(self._path)
         return remote_temp.visible(name for name, is_folder in entries.items() if not is_folder)
 
     def delete(self) -> None:

@@ -5,9 +5,13 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 
 import xxhash
+
+from kerchive.display import printable
+from kerchive.errors import CheckpointWarning
 
 ABANDONED_AFTER_SECONDS = 24 * 3600
 
@@ -43,6 +47,23 @@ def is_abandoned(name: str) -> bool:
         except PermissionError:
             pass
     return time.time() - int(found[3]) > ABANDONED_AFTER_SECONDS
+
+
+def remove_or_warn(remove: Callable[[], object], place: str) -> None:
+    """Remove a copy that a finished save no longer needs. If that fails, say that it stays."""
+    try:
+        remove()
+    except FileNotFoundError:
+        pass
+    except Exception as error:
+        # The type alone, as a driver's message may quote credentials.
+        warnings.warn(
+            f"The file is saved, but a copy that the save made in {printable(place, 400)} could "
+            f"not be removed ({type(error).__name__}). Such copies have .kerchive- in their "
+            "names. Allow deleting there, or remove them yourself.",
+            CheckpointWarning,
+            stacklevel=1,
+        )
 
 
 def aside_name(name: str) -> str:

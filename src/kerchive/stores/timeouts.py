@@ -44,7 +44,10 @@ class TimedCalls:
                 future.set_exception(error)
 
         # Not a pool, whose threads the interpreter would wait for at exit.
-        threading.Thread(target=work, name="kerchive-store", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="kerchive-store", daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no thread while it exits.
+            work()
         return self.result(future)
 
     def run_on(self, loop: Any, coroutine: Coroutine[Any, Any, Result]) -> Result:

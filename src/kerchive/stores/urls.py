@@ -51,6 +51,9 @@ def parse(text: str, *, from_path_object: bool = False) -> Url | None:
 
 def file_path(url: Url) -> str:
     """The local path that a file:// URL names."""
+    if sys.platform == "win32" and re.match(r"[A-Za-z]:|\\", url.authority):
+        # f"file://{path}", with a drive or a share.
+        return url.authority + url.path
     if url.authority not in ("", "localhost", ".", "..", "~"):
         raise UsageError(
             f"A file URL with the host {printable(url.authority.rpartition('@')[2])} is not on "

@@ -14,6 +14,7 @@ from kerchive.training import script
 from kerchive.training.callback_state import OtherCallbacks
 from kerchive.training.progress import Progress
 from kerchive.training.script import Script
+from kerchive.training.sharing import Sharing
 from kerchive.training.tracing import TracedSettings
 
 
@@ -43,6 +44,7 @@ class FitState:
         self.source_states = {name: OwnState(tracker) for name, tracker in self.sources.items()}
         others = [callback for callback in loop.callbacks if callback is not checkpoint]
         self.callbacks = OtherCallbacks(fw, others, self._outside)
+        self.sharing = Sharing(state)
         self.traced = TracedSettings(fw, loop.model, self.model)
         self.script = Script(fw, loop, metadata)
         self.script.add(script.MODEL, self.model)
@@ -71,7 +73,7 @@ class FitState:
         progress.is_stopped = bool(getattr(model, "stop_training", False))
         progress.id, progress.script = os.urandom(8).hex(), self.script.packed()
         progress.model, progress.renamed = self.model.state(), self._rename
-        progress.traced = self.traced.settings()
+        progress.traced, progress.shared = self.traced.settings(), self.sharing.take()
         progress.reasons += self.traced.reasons()
         return progress, entries
 

@@ -24,6 +24,14 @@ class CallbackRecord(Struct):
     lost: list[str] = []
 
 
+class Shared(Struct):
+    """One container or array in `state=`, and all the paths that lead to it."""
+
+    paths: list[Path]
+    # A path at which it has been since training began, if there is one.
+    first: Path | None
+
+
 class Progress(Struct):
     """The entry of `state=` under `KEY`: all that a resume needs beside the model."""
 
@@ -47,3 +55,5 @@ class Progress(Struct):
     traced: dict[str, dict[Path, Any]] = {}
     # The `rename=` that its names already follow.
     renamed: dict[str, str] = {}
+    # None in a checkpoint of the first release.
+    shared: list[Shared] | None = None

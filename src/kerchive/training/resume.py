@@ -269,6 +269,8 @@ class Resumption:
         )
         report = restore_snapshot(self._workers, self._snapshot, live.model.root, state, options)
         given.update({key: state[key] for key, old in given.items() if state[key] is not old})
+        if self.progress.shared is not None:
+            live.sharing.put(self.progress.shared)
         self._report = report
         if before_changing is not None:
             live.model_was_built()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import re
 import socket
 import threading
 import traceback
@@ -14,7 +15,7 @@ import pytest
 import kerchive
 from servers import buckets, processes
 from stores import kit
-from zoo.base import keras, layers
+from zoo.base import X, Y, compiled, keras, layers, mlp
 
 pytestmark = [pytest.mark.once("jax"), pytest.mark.on("moto", "seaweedfs", "azurite", "gcs")]
 on_s3 = pytest.mark.on("moto", "seaweedfs")
@@ -106,13 +107,100 @@ def test_an_answer_that_breaks_off_is_asked_for_again(store, relay, no_back_off)
 
 
 def test_lasting_failures_get_one_series_of_retries(store, relay, no_back_off):
-    relay.spoil = lambda request: 503
+    # On S3, a 503 is throttling, which lasts until the deadline.
+    relay.spoil = lambda request: 500 if store.kind in ("moto", "seaweedfs") else 503
     for action in (store.number, store.address.names, lambda: store.save(1)):
         relay.requests.clear()
         with pytest.raises(kerchive.StoreError, match=store.folder) as caught:
             action()
         assert not isinstance(caught.value, kerchive.NotFoundError)
         assert 2 <= len(relay.requests) <= 6
+
+
+def s3_error(status, code):
+    return status, [], f"<Error><Code>{code}</Code><Message>Try later</Message></Error>".encode()
+
+
+@pytest.mark.on("moto")
+def test_s3_is_tried_under_throttling_until_the_deadline(store, relay, no_back_off):
+    relay.spoil = lambda request: s3_error(503, "SlowDown") if len(relay.requests) % 20 else None
+    store.save(1)
+    assert store.number() == 1
+    relay.spoil = lambda request: s3_error(503, "SlowDown")
+    store.options["request_deadline"] = 1
+    with pytest.raises(kerchive.StoreError, match=r"Try later|503|request_deadline"):
+        store.save(2)
+
+
+def is_commit(request):
+    """Whether a request is the one that makes an object appear."""
+    if request.method not in ("PUT", "POST") or re.search(r"uploads|partNumber", request.path):
+        return False
+    if span := re.fullmatch(r"bytes \d+-(\d+)/(\d+)", request.headers.get("Content-Range", "")):
+        return int(span[1]) + 1 == int(span[2])
+    return not re.search(r"comp=block&|comp=block$|=resumable", request.path)
+
+
+def once(is_chosen, fault):
+    faults = [fault]
+    return lambda request: faults.pop() if faults and is_chosen(request) else None, faults
+
+
+@pytest.mark.on("moto")
+@pytest.mark.parametrize("size", [8, 9 * kit.MB])
+def test_s3_commits_again_after_a_conflict(store, relay, no_back_off, size):
+    relay.spoil, left = once(is_commit, s3_error(409, "ConditionalRequestConflict"))
+    store.save(1, size=size, overwrite=False)
+    assert (left, store.number()) == ([], 1)
+
+
+@pytest.mark.not_on("gcs")
+@pytest.mark.parametrize("size", [8, 9 * kit.MB])
+def test_a_commit_whose_answer_is_lost_is_no_lost_race(store, relay, no_back_off, size):
+    relay.spoil, left = once(is_commit, "lose")
+    store.save(1, size=size, overwrite=False)
+    assert (left, store.number()) == ([], 1)
+
+
+@pytest.mark.on("gcs")
+def test_a_part_of_which_gcs_has_kept_nothing_is_sent_again(store, relay):
+    relay.spoil, left = once(is_part, 308)
+    store.save(1, size=kit.LARGE)
+    assert (left, store.number()) == ([], 1)
+
+
+@pytest.mark.on("moto")
+def test_an_access_point_names_the_host(store, monkeypatch):
+    import aiobotocore.httpsession
+
+    async def send(session, request):
+        urls.append(request.url)
+        raise PermissionError
+
+    # Its host name cannot be a loopback one, so the request stops before it is sent.
+    urls = []
+    monkeypatch.setattr(aiobotocore.httpsession.AIOHTTPSession, "send", send)
+    with pytest.raises(kerchive.StoreError):
+        url = "s3://arn:aws:s3:us-east-1:123456789012:accesspoint/models/a/model.h5"
+        kit.number_in(url, storage_options=store.options)
+    assert re.fullmatch(r"http://models-123456789012\.127\.0\.0\.1:\d+/a/model.h5", urls[0])
+
+
+@pytest.mark.on("moto")
+def test_a_botocore_that_would_drop_the_condition_is_refused(store, monkeypatch):
+    monkeypatch.setattr("botocore.__version__", "1.34.162")
+    with pytest.raises(kerchive.UsageError, match=r"botocore 1\.35\.2"):
+        store.save(1, overwrite=False)
+    assert store.address.names() == []
+
+
+def test_a_run_that_keeps_all_needs_no_right_to_delete(store, relay):
+    relay.spoil = lambda request: 403 if request.method == "DELETE" else None
+    for epochs in (2, 3):
+        checkpoint = kerchive.Checkpoint(store.folder, keep=None, storage_options=store.options)
+        compiled(mlp()).fit(X, Y, epochs=epochs, callbacks=[checkpoint], verbose=0)
+    assert len(kerchive.Run(store.folder, storage_options=store.options).list()) == 3
+    assert "DELETE" not in {request.method for request in relay.requests}
 
 
 def test_a_part_that_cannot_be_sent_leaves_the_old_file(store, relay, no_back_off):
@@ -209,6 +297,25 @@ def test_azure_takes_each_spelling(store):
     for host in ("", "@test.dfs.cloud.invalid"):
         url = f"abfss://{buckets.BUCKET}{host}{key}"
         assert kit.number_in(url, storage_options=store.options) == 1
+    url = f"abfs://test.dfs.cloud.invalid/{buckets.BUCKET}{key}"
+    assert kit.number_in(url, storage_options=store.options) == 1
+
+
+@pytest.mark.on("azurite")
+@pytest.mark.parametrize(
+    "mark", [{"hdi_isfolder": "true"}, {"Hdi_isfolder": "True"}, {"is_directory": "true"}]
+)
+def test_azure_knows_a_folder_by_each_mark(store, mark):
+    from azure.storage.blob import BlobClient
+
+    key = store.url("folder").removeprefix(f"az://{buckets.BUCKET}/")
+    blob = BlobClient.from_connection_string(
+        store.options["connection_string"], buckets.BUCKET, key
+    )
+    blob.upload_blob(b"", metadata=mark)
+    assert store.address.names() == []
+    with pytest.raises(kerchive.StoreError, match="folder"):
+        store.number("folder")
 
 
 @on_s3
@@ -232,7 +339,8 @@ def test_s3_options_reach_the_requests(store, relay, server, size):
     assert {request.headers["x-amz-request-payer"] for request in relay.requests} == {"requester"}
     key = store.url().split("/", 3)[3]
     head = buckets.s3_client(server.port).head_object(Bucket=buckets.BUCKET, Key=key)
-    assert {name.lower(): value for name, value in head["Metadata"].items()} == extras["Metadata"]
+    metadata = {name.lower(): value for name, value in head["Metadata"].items()}
+    assert (metadata.keys(), metadata["team"]) == ({"team", "kerchiveupload"}, "vision")
 
 
 @pytest.mark.on("moto")

@@ -48,6 +48,18 @@ def test_a_replaced_file_keeps_its_permissions(store, server):
     assert client.get_file_info(path_of(store)).permission == 0o600
 
 
+def test_replication_block_size_and_umask_apply_to_new_files(store, server):
+    store.options = {
+        "dfs.replication": 2,
+        "dfs.blocksize": "2m",
+        "fs.permissions.umask-mode": "027",
+    }
+    store.save(1)
+    status = (client := hdfs_native.Client(server.url)).get_file_info(path_of(store))
+    assert (status.replication, status.blocksize, status.permission) == (2, 2 << 20, 0o640)
+    assert client.get_file_info(path_of(store, "").rstrip("/")).permission == 0o750
+
+
 def test_the_next_save_removes_what_a_killed_one_left(store, server, elsewhere):
     def everything():
         return list(hdfs_native.Client(server.url).list_status(path_of(store, "").rstrip("/")))

@@ -1,5 +1,6 @@
 """Reading over HTTP."""
 
+import gzip
 import logging
 import os
 import traceback
@@ -74,6 +75,57 @@ def test_a_signed_url_is_sent_as_it_was_given(site, path):
     name = "model.h5?credential=me%2F2026%2Fs3&expires=10%3A00&signature=a%2Bb%3D"
     assert kit.number_in(url_on(site, name)) == 1
     assert {request.path for request in site.requests} == {f"/{name}"}
+
+
+def test_a_signed_redirect_is_followed_as_it_was_spelt(site, path):
+    kit.save(path, 1)
+    signed = "/model.h5?credential=me%2F2026%2Fs3&expires=10%3A00&name=a%7Eb%2Cc"
+    site.spoil = lambda r: (302, [("Location", signed)]) if r.path == "/latest" else None
+    assert kit.number_in(url_on(site, "latest")) == 1
+    assert {request.path for request in site.requests} == {"/latest", signed}
+
+
+def test_a_proxy_in_the_environment_is_used(site, tmp_path, path, monkeypatch):
+    kit.save(path, 1)
+    for name in ("no_proxy", "NO_PROXY", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with web.files(tmp_path / "nothing") as empty:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{site.port}")
+        assert kit.number_in(f"http://127.0.0.1:{empty}/model.h5") == 1
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        with pytest.raises(kerchive.NotFoundError):
+            kit.number_in(f"http://127.0.0.1:{empty}/model.h5")
+
+
+def test_a_busy_server_is_asked_again_for_as_long_as_it_says(site, path):
+    kit.save(path, 1)
+    site.spoil = lambda r: (429, [("Retry-After", "0")]) if len(site.requests) <= 9 else None
+    assert kit.number_in(url_on(site)) == 1
+    site.requests.clear()
+    site.spoil = lambda request: (503, [("Retry-After", "Fri, 01 Jan 2100 00:00:00 GMT")])
+    with pytest.raises(kerchive.StoreError, match="left alone past request_deadline"):
+        kit.number_in(url_on(site))
+    assert len(site.requests) == 1
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_file_that_is_served_compressed_is_read(site, path, has_ranges):
+    kit.save(path, 1, kit.MB)
+    packed, encoding = gzip.compress(path.read_bytes()), ("Content-Encoding", "gzip")
+
+    def answer(request):
+        if has_ranges and request.headers["Range"] == "bytes=0-0":
+            return 206, [encoding, ("Content-Range", f"bytes 0-0/{len(packed)}")], packed[:1]
+        return 200, [encoding], packed
+
+    site.spoil = answer
+    assert kit.number_in(url_on(site)) == 1
+
+
+def test_ranges_that_are_shorter_than_was_asked_are_joined(tmp_path, path):
+    kit.save(path, 1, kit.MB)
+    with web.files(tmp_path, most_bytes=50_000) as port:
+        assert kit.number_in(f"http://127.0.0.1:{port}/model.h5") == 1
 
 
 def test_the_web_is_read_only(site):

@@ -30,7 +30,8 @@ def go_wrong(fault):
 
 def main(verb, *arguments):
     source, *rest = (argument.removeprefix("tool://") for argument in arguments)
-    fault = fault_for(verb)
+    if (fault := fault_for(verb)) == "CRLF":
+        fault = sys.stdout.reconfigure(newline="\r\n")
     if verb == "get" and os.path.isdir(source):
         os.mkdir(rest[0])
         go_wrong("hang")  # As a copy of a large folder would seem to.

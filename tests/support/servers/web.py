@@ -7,7 +7,7 @@ import http.server
 import re
 import threading
 from collections.abc import Callable
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 _HOP_HEADERS = ("connection", "expect", "transfer-encoding", "content-length")
 
@@ -48,21 +48,21 @@ def _serving(handler):
 
 
 @contextlib.contextmanager
-def files(folder, *, ranges=True):
+def files(folder, *, ranges=True, most_bytes=1 << 40):
     """Yields the port. Paths under /moved/ redirect to the same name without it."""
 
     class Files(_Handler):
         def do_GET(self):
             if self.path.startswith("/moved/"):
                 return self.answer(302, [("Location", self.path.removeprefix("/moved"))])
-            file = folder / unquote(self.path.partition("?")[0]).lstrip("/")
+            file = folder / unquote(urlsplit(self.path).path).lstrip("/")
             if not file.is_file():
                 return self.answer(404)
             data, headers = file.read_bytes(), [("ETag", f'"{file.stat().st_mtime_ns}"')]
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             if not (ranges and span):
                 return self.answer(200, headers, data)
-            start, stop = int(span[1]), min(int(span[2]) + 1, len(data))
+            start, stop = int(span[1]), min(int(span[2]) + 1, int(span[1]) + most_bytes, len(data))
             if start >= stop:
                 return self.answer(416)
             headers.append(("Content-Range", f"bytes {start}-{stop - 1}/{len(data)}"))
@@ -85,8 +85,9 @@ class Request:
 class Relay:
     port: int = 0
     requests: list[Request] = dataclasses.field(default_factory=list)
-    # Returns a status to answer with, "drop" to hang up, "cut" to break the answer off, or None.
-    spoil: Callable[[Request], int | str | None] = lambda request: None
+    # Returns a status or (status, headers, body) to answer with, "drop" to hang up, "cut" to break
+    # the answer off, "lose" to hang up once the server has done the work, or None.
+    spoil: Callable[[Request], int | tuple | str | None] = lambda request: None
 
 
 @contextlib.contextmanager
@@ -99,6 +100,8 @@ def relay(port):
             state.requests.append(seen := Request(self.command, self.path, self.headers, len(body)))
             if isinstance(fault := state.spoil(seen), int):
                 return self.answer(fault)
+            if isinstance(fault, tuple):
+                return self.answer(*fault)
             if fault == "drop":
                 self.close_connection = True
                 return None
@@ -107,6 +110,9 @@ def relay(port):
                 server.request(self.command, self.path, body or None, headers)
                 reply = server.getresponse()
                 data = reply.read()
+            if fault == "lose":
+                self.close_connection = True
+                return None
             seen.received = len(data)
             kept = [
                 (name, value.replace(f"127.0.0.1:{port}", f"127.0.0.1:{state.port}"))

@@ -76,6 +76,36 @@ def test_no_shell_sees_a_name_and_nothing_stays_staged(store, tmp_path, monkeypa
     assert (store.number(name), kit.everything_in(store), os.listdir()) == (1, [name], [])
 
 
+def test_a_listing_with_windows_line_ends_is_understood(store, fault):
+    store.save(1)
+    fault("list:all:CRLF")
+    assert store.address.names() == ["model.h5"]
+    with pytest.raises(kerchive.ExistsError):
+        store.save(2, overwrite=False)
+
+
+@pytest.mark.parametrize(
+    "said",
+    ["host not found", "profile prod does not exist", "libssl.so. No such file or directory"],
+)
+def test_a_listing_that_fails_does_not_pass_for_an_empty_folder(store, fault, said):
+    store.save(1)
+    fault(f"list:all:{said}")
+    kerchive.register_store("tool", kit.tool_store(attempts=1))
+    for action in (kerchive.Run(store.folder).list, lambda: store.save(2, overwrite=False)):
+        with pytest.raises(kerchive.StoreError, match=said) as caught:
+            action()
+        assert not isinstance(caught.value, kerchive.NotFoundError)
+
+
+def test_a_command_that_cannot_start_does_not_pass_for_an_empty_folder(store, tmp_path):
+    (script := tmp_path / "script").write_text("#!/no/such/interpreter\n")
+    script.chmod(0o755)
+    kerchive.register_store("tool", dataclasses.replace(kit.tool_store(), list=[script, "{url}"]))
+    with pytest.raises(kerchive.StoreError, match="cannot be started"):
+        kerchive.Run(store.folder).list()
+
+
 def test_a_command_that_is_not_installed_is_named(store):
     kerchive.register_store(
         "tool", dataclasses.replace(kit.tool_store(), list=["nonesuch", "{url}"])

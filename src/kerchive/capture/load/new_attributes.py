@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kerchive.capture.state import live_codec
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.display import printable
 from kerchive.errors import RebuildError
@@ -27,11 +29,13 @@ def add(
     """
     facts = fw.objects.facts(type(obj))
     names = _missing(fw, obj, internals, is_built=build is not None)
-    if not names:
+    arguments, parameters = internals.get("arguments"), internals.get("parameters")
+    has_new_parameter = parameters is not None and set(named_parameters(type(obj))) - {*parameters}
+    if not names and not has_new_parameter:
         return
-    values = _from_new_instance(fw, obj, names, internals.get("arguments"), build)
+    values = _from_new_instance(fw, obj, names, arguments, build)
     if values is None:
-        values = constructors.work_out(obj, facts.user_classes, names, internals.get("parameters"))
+        values = constructors.work_out(obj, facts.user_classes, names, parameters)
         values |= _from_field_defaults(obj, names)
     known = Walk(fw).visit({"": obj})
     used = facts.user.mentioned_outside_constructors
@@ -58,8 +62,10 @@ def _missing(fw: Framework, obj: Any, internals: Mapping[str, Any], *, is_built:
     facts, cls = fw.objects.facts(type(obj)), type(obj)
     names = set(fw.objects.assigned_at_setup(cls, is_built=is_built))
     names -= {*fw.objects.every_attribute(obj), *internals.get("unset", ())}
-    names = {name for name in names if not hasattr(cls, name)}
-    if not names or "parameters" in internals:
+    if "parameters" in internals:
+        # A property keeps its value elsewhere.
+        return {name for name in names if not hasattr(type(getattr(cls, name, None)), "__set__")}
+    if not (names := {name for name in names if not hasattr(cls, name)}):
         return names
     # An earlier release did not say what the original lacked.
     arguments = internals.get("arguments")
@@ -82,7 +88,23 @@ def _from_new_instance(
         other = type(obj)(**arguments)
         if build is not None and not names <= fw.objects.every_attribute(other).keys():
             build(other)
-        attributes = fw.objects.every_attribute(other)
+        attributes = {
+            name: types.MethodType(value.__func__, obj)
+            if isinstance(value, types.MethodType) and value.__self__ is other
+            else value
+            for name, value in fw.objects.every_attribute(other).items()
+        }
+        # A new argument may also be kept in a dict of settings that the object had already.
+        for name, old in fw.objects.user_attributes(obj).items():
+            new = attributes.get(name)
+            if isinstance(old, dict) and isinstance(new, dict):
+                gained = {
+                    key: new[key]
+                    for key in new.keys()
+                    & set(named_parameters(type(obj))) - old.keys() - arguments.keys()
+                }
+                if gained and live_codec.is_data(fw, gained):
+                    old.update(gained)
         return {name: attributes.get(name, constructors.UNSET) for name in names}
     return None
 

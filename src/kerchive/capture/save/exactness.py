@@ -1,5 +1,6 @@
 """Why a copy of a model may not take the step that the model itself will."""
 
+import inspect
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 
 from kerchive.capture.state.walk import Walk
 from kerchive.display import printable
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, generators
+from kerchive.frameworks.base.configs import named_parameters
 from kerchive.frameworks.kinds import Role
 from kerchive.introspection import origins, references, source
 
@@ -18,6 +20,21 @@ _STATEFUL_OPERATIONS = (
     "keras.random.SeedGenerator or a tf.random.Generator that the layer holds"
 )
 _GLOBAL_GENERATORS = {"numpy": np.random.random, "python": random.random}
+_TRACED_ONCE = {
+    "numpy": "numpy's global generator",
+    "python": "python's global generator",
+    "held": "a generator of NumPy's or Python's",
+}
+# What Keras's own layers may be given to call in a step.
+_CALLED_SETTINGS = (
+    *("function", "activation", "recurrent_activation", "activity_regularizer"),
+    *(
+        f"{w}_{kind}"
+        for w in ("kernel", "bias", "embeddings")
+        for kind in ("regularizer", "constraint")
+    ),
+)
+_MOST_FUNCTIONS = 100
 
 
 class StepRandomness:
@@ -26,23 +43,25 @@ class StepRandomness:
     def __init__(self, walk: Walk) -> None:
         self._walk, self._fw = walk, walk.fw
         self._models = [n.obj for n in walk.having(Role.LAYER) if self._fw.objects.is_model(n.obj)]
-        # For "numpy", "python" and "tensorflow": the name of some code that draws from it.
+        # For each source of randomness, the name of some code that draws from it.
         self._users: dict[str, str] = {}
         self._has_own_code = False
         self._read_code()
 
     def _read_code(self) -> None:
         fw, classes, callables = self._fw, set[type](), list[Any]()
-        has_distribution = False
+        has_distribution, held_generators = False, set[str]()
         for node in self._walk:
             if node.role in (Role.VARIABLE, Role.CONTAINER) or node.is_accessor:
                 continue
             own = fw.objects.facts(type(node.obj)).user_classes
             has_distribution |= _is_from_tfp(type(node.obj))
             classes.update(c for c in own if not origins.is_framework(c.__module__))
-            held = list(fw.objects.user_attributes(node.obj).values()) if own else []
-            held.append(getattr(node.obj, "__dict__", {}).get("function"))
-            for function in (value for value in held if _is_function(fw, value)):
+            attributes = fw.objects.user_attributes(node.obj) if own else {}
+            held_generators.update(n for n, v in attributes.items() if generators.is_generator(v))
+            settings = getattr(node.obj, "__dict__", {})
+            held = [*attributes.values(), *map(settings.get, _CALLED_SETTINGS)]
+            for function in _functions_among(fw, held):
                 callables.append(function)
                 self._note(function, printable(node.path) or "the model")
             if _is_function(fw, node.obj):
@@ -51,16 +70,37 @@ class StepRandomness:
             loss = (fw.layers.compile_arguments(model) or {}).get("loss")
             losses = loss.values() if isinstance(loss, dict) else [loss]
             callables += loss if isinstance(loss, list | tuple) else losses
+        of_callables = (cls for value in callables for cls in type(value).__mro__)
+        classes.update(
+            cls
+            for cls in of_callables
+            if not origins.is_library(cls.__module__) and not origins.is_framework(cls.__module__)
+        )
         samplers = []
         for function, target in references.reached(classes, _STEP_METHODS, callables):
             self._has_own_code = True
-            self._note(target, printable(function.__qualname__))
+            user, names = (
+                printable(function.__qualname__),
+                source.mentioned_names(function.__code__),
+            )
+            self._note(target, user)
             has_distribution |= _is_from_tfp(target)
-            if "sample" in source.mentioned_names(function.__code__):
-                samplers.append(printable(function.__qualname__))
+            if "sample" in names:
+                samplers.append(user)
+            if "rvs" in names:  # SciPy's distributions
+                self._users.setdefault("numpy", user)
+            if names & held_generators:
+                self._users.setdefault("held", user)
+            if "get_global_generator" in names or self._is_unsaved_generator(target):
+                self._users.setdefault("module", user)
         self._has_own_code |= bool(classes)
         if has_distribution and samplers:
             self._users.setdefault("tensorflow", samplers[0])
+
+    def _is_unsaved_generator(self, value: Any) -> bool:
+        is_generator = bool(generators.accessors(value)) and not inspect.ismodule(value)
+        is_generator |= type(value).__name__ in ("SeedGenerator", "Generator")
+        return is_generator and self._walk.find(value) is None
 
     def _note(self, function: Any, user: str) -> None:
         if not callable(function):
@@ -68,6 +108,13 @@ class StepRandomness:
         for name, example in _GLOBAL_GENERATORS.items():
             if getattr(function, "__self__", None) is example.__self__:  # type: ignore[attr-defined]
                 self._users.setdefault(name, user)
+        if isinstance(function, type):
+            # Without a seed, an initialiser takes one from Python's generator.
+            is_initialiser = issubclass(function, self._fw.objects.keras.initializers.Initializer)
+            if is_initialiser and "seed" in named_parameters(function):
+                self._users.setdefault("python", user)
+            if function.__module__.startswith("tensorflow_text.") and "Random" in function.__name__:
+                self._users.setdefault("text", user)
         if any(backend.is_sampler(function) for backend in self._fw.objects.imported_backends()):
             self._users.setdefault("tensorflow", user)
 
@@ -77,8 +124,9 @@ class StepRandomness:
         return self._fw.backend == "torch" or any(flags)
 
     def generators_to_save(self) -> set[str]:
-        """Those of Python's and NumPy's global generators that each step draws from."""
-        return self._users.keys() & _GLOBAL_GENERATORS.keys() if self._is_eager() else set()
+        """What `global_state.add_to` needs to know of the generators that each step draws from."""
+        found = self._users.keys() & _GLOBAL_GENERATORS.keys() if self._is_eager() else set()
+        return found | {"own code"} if self._has_own_code else found
 
     def reasons(self) -> Iterator[str]:
         """Why the next step cannot be repeated, each with the way out."""
@@ -97,13 +145,31 @@ class StepRandomness:
                 user = (user or "the training step") if any(verdicts) else None
         if user is not None:
             yield f"{user} {_STATEFUL_OPERATIONS}"
-        for name in sorted(self._users.keys() & _GLOBAL_GENERATORS.keys()):
-            if not self._is_eager():
+        if "text" in self._users:
+            yield (
+                f"{self._users['text']} draws from TensorFlow Text's random operations, whose "
+                "state cannot be read. Prepare the data before fit"
+            )
+        if "module" in self._users:
+            yield (
+                f"{self._users['module']} draws from a generator that no layer holds. Make it an "
+                "attribute, or pass it in state="
+            )
+        for name, generator in _TRACED_ONCE.items():
+            if name in self._users and not self._is_eager():
                 yield (
-                    f"{self._users[name]} draws from {name}'s global generator only as the step is "
-                    "traced, and a copy is traced anew. Draw from a keras.random.SeedGenerator or "
-                    "a tf.random.Generator that the layer holds"
+                    f"{self._users[name]} draws from {generator} only as the step is traced, and "
+                    "a copy is traced anew. Draw from a keras.random.SeedGenerator or a "
+                    "tf.random.Generator that the layer holds"
                 )
+
+
+def _functions_among(fw: Framework, values: list[Any]) -> Iterator[Any]:
+    """The functions among some values, and in those that are short lists or dicts."""
+    for value in values:
+        is_short = isinstance(value, list | tuple | dict) and len(value) <= _MOST_FUNCTIONS
+        items = (value.values() if isinstance(value, dict) else value) if is_short else [value]
+        yield from (item for item in items if _is_function(fw, item))
 
 
 def _is_function(fw: Framework, value: Any) -> bool:

@@ -49,7 +49,9 @@ def protocol(obj: Any) -> dict[str, StateAccessor]:
     # A PyTorch generator has those two methods, and a subclass may keep more in them.
     if found and "@torch_generator" not in found:
         return found
-    if callable(getattr(obj, "get_state", None)) and callable(getattr(obj, "set_state", None)):
+    # A dict whose keys are also its attributes raises a KeyError for one that it lacks.
+    owner = type(obj) if isinstance(obj, dict) else obj
+    if callable(getattr(owner, "get_state", None)) and callable(getattr(owner, "set_state", None)):
         return {"@get_state": StateAccessor(obj.get_state, obj.set_state, traced=True)}
     return {}
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kerchive.snapshot import structs
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Branch:
@@ -22,6 +24,10 @@ def in_place(old: Any, new: Any) -> Any:
         if old.shape != new.shape or old.dtype != new.dtype or not old.flags.writeable:
             return new
         old[...] = new
+        return old
+    if structs.kind_of(type(old)) in structs.MUTABLE:
+        for name, value in structs.fields_of(new).items():
+            object.__setattr__(old, name, value)
         return old
     return refill(old, new) if isinstance(old, dict | list | collections.deque | set) else new
 

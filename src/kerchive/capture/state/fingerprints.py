@@ -3,6 +3,7 @@
 They are those in a function's closure and globals, and in another library's objects.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,9 @@ def accessor(fw: Framework, members: Mapping[str, Any]) -> StateAccessor:
 def _digest(fw: Framework, value: Any) -> str:
     digest = xxhash.xxh3_64()
     for array in live_codec.arrays_in(fw, value):
-        content = live_codec.content_of(fw, array)
+        content = None
+        with contextlib.suppress(Exception):  # A table's handle is a tensor without a value.
+            content = live_codec.content_of(fw, array)
         if isinstance(content, tuple):
             digest.update(_digest(fw, content).encode())
         elif content is not None and not content.dtype.hasobject:

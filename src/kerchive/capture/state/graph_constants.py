@@ -8,13 +8,15 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from kerchive.capture.state import live_codec
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest
 from kerchive.snapshot.records import Instance, Node
-from kerchive.snapshot.values import Array, Fields, Items, Value
+from kerchive.snapshot.values import Array, Fields, Items, Scalar, Value
 
 _ARRAYS = Role.ARRAY, Role.TENSOR
 
@@ -22,7 +24,7 @@ _ARRAYS = Role.ARRAY, Role.TENSOR
 def accessor(fw: Framework, model: Any) -> StateAccessor | None:
     """The accessor of a network's constants. None if it has none."""
     leaves = live_codec.leaves(fw, fw.graphs.arguments(model))
-    if not any(role in _ARRAYS or type(leaf) is float for leaf, role in leaves):
+    if not any(role in _ARRAYS or _is_finite_float(leaf) for leaf, role in leaves):
         return None
 
     def put(stored: dict[str, Any]) -> None:
@@ -86,7 +88,7 @@ def _constants(fw: Framework, model: Any) -> dict[str, Any]:
 
 
 def _is_finite_float(value: Any) -> bool:
-    return type(value) is float and abs(value) < float("inf")
+    return isinstance(value, float | np.floating) and bool(np.isfinite(value))
 
 
 def add_from_architecture(manifest: Manifest) -> None:
@@ -97,7 +99,9 @@ def add_from_architecture(manifest: Manifest) -> None:
         if isinstance(value, Fields | Items):
             for item in value.items.values() if isinstance(value, Fields) else value.items:
                 yield from within(item)
-        elif isinstance(value, Array | float):
+        elif isinstance(value, Array | float) or (
+            isinstance(value, Scalar) and value.dtype.startswith("float")
+        ):
             yield value
 
     def class_name(node: Node) -> str:

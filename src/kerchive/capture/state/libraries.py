@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from kerchive.capture.state import live_codec
+from kerchive.capture.state import accessors, live_codec
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.fit.settings import holds_ids
 from kerchive.frameworks.kinds import STATEFUL, Role
@@ -32,16 +32,21 @@ def without_working_data(fw: Framework, obj: Any, attributes: dict[str, Any]) ->
 
 
 def is_transient(fw: Framework, obj: Any, name: str, value: Any) -> bool:
-    """Whether an attribute is a set of `id`s, or a function that a library made on first use."""
+    """Whether an attribute is a set of `id`s, or a helper that a library made on first use."""
     facts = fw.objects.facts(type(obj))
     if name not in facts.library.anywhere or name in facts.project.anywhere:
         is_ids = isinstance(value, set) and bool(value) and holds_ids(value)
         return is_ids and value <= fw.layers.ids_under(obj)
     if isinstance(value, set | dict):
         return bool(value) and holds_ids(value)
-    is_function = callable(value) and fw.objects.role(value) is Role.OTHER
+    is_tool = (callable(value) or is_helper(fw, value)) and fw.objects.role(value) is Role.OTHER
     is_setting = hasattr(value, "get_config") or name in facts.library.init_parameters
-    return is_function and not is_setting and name in facts.library.running
+    return (
+        is_tool
+        and not is_setting
+        and name in facts.library.running
+        and not accessors.protocol(value)
+    )
 
 
 def _is_surely_state(fw: Framework, value: Any, *, is_changing: bool) -> bool:

@@ -52,6 +52,8 @@ class _Entries:
     def __init__(self, fw: Framework, stored: State | None) -> None:
         self._fw = fw
         self._stored = stored
+        # The objects that a restore fills in place. Each can take only one entry's value.
+        self._filled: set[int] = set()
 
     def members(
         self,
@@ -76,9 +78,16 @@ class _Entries:
             return value
         if role is not Role.ATOM and (own := accessors.protocol(value)):
             return Branch(own)
-        content = _without_class(value)
+        content, stored = _without_class(value), self._stored.values if self._stored else {}
+        if where in stored and id(value) in self._filled and _can_be_filled(fw, value):
+            return StateAccessor(
+                lambda: content, lambda new: None if live_codec.same(fw, value, new) else put(new)
+            )
+        self._filled.add(id(value))
+        # A namespace may have gained attributes by the time of the save.
+        gained = _stored_fields(stored.get(where)) if _has_fields(value) else []
         if live_codec.is_data(fw, content, structs.KINDS) and self._is_one_value(value, where):
-            return _data_accessor(value, content, put)
+            return _data_accessor(fw, value, content, put)
         inside = ancestors | {id(value)}
         if isinstance(value, tuple):
             items = list(value)
@@ -94,7 +103,7 @@ class _Entries:
         if role is Role.CALLBACK:
             return callbacks.branch(fw, value, where)
         if _has_fields(value):
-            fields = fw.objects.every_attribute(value)
+            fields = dict.fromkeys(gained) | fw.objects.every_attribute(value)
             return self.members(fields, functools.partial(object.__setattr__, value), where, inside)
         if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
             return Branch(state_dict_accessor(value))
@@ -142,6 +151,20 @@ def _has_fields(value: Any) -> bool:
     return is_dataclass or isinstance(value, types.SimpleNamespace | argparse.Namespace)
 
 
+def _can_be_filled(fw: Framework, value: Any) -> bool:
+    """Whether a value is data that a restore changes, and does not replace."""
+    is_mutable = isinstance(value, dict | list | set | collections.deque) or _has_fields(value)
+    is_array = fw.objects.role(value) in (Role.ARRAY, Role.TENSOR)
+    return is_array or (is_mutable and live_codec.is_data(fw, value, structs.KINDS))
+
+
+def _stored_fields(value: Value | None) -> list[str]:
+    """The names of a stored dataclass's or namespace's attributes."""
+    is_struct = isinstance(value, Compound) and value.kind in structs.MUTABLE and value.parts
+    fields = value.parts[-1] if isinstance(value, Compound) and is_struct else None
+    return [n for n in fields.items if not n.startswith("__")] if isinstance(fields, Fields) else []
+
+
 def _stored_parts(value: Value) -> dict[str, Value] | None:
     """The parts of a stored container or struct, by the names that a branch gives them."""
     items: Any = None
@@ -159,15 +182,17 @@ def _stored_parts(value: Value) -> dict[str, Value] | None:
 
 
 def _without_class(value: Any) -> Any:
-    """A dict or a list as a plain one, if its class or its factory cannot be stored."""
+    """A dict, a list or a deque as a plain one, if its class or its factory cannot be stored."""
     if type(value) in codec.CONTAINERS and codec.has_storable_factory(value):
         return value
+    if isinstance(value, collections.deque):
+        return collections.deque(value, value.maxlen)
     if isinstance(value, dict | list):
         return dict(value) if isinstance(value, dict) else list(value)
     return value
 
 
-def _data_accessor(value: Any, content: Any, put: Put) -> StateAccessor:
+def _data_accessor(fw: Framework, value: Any, content: Any, put: Put) -> StateAccessor:
     """The accessor of data, which refills it in place where it can. `content` is what is stored."""
 
     def check(stored: Any) -> str | None:
@@ -177,7 +202,9 @@ def _data_accessor(value: Any, content: Any, put: Put) -> StateAccessor:
         return None
 
     def put_back(stored: Any) -> None:
-        if content is value or type(content) is not type(stored):
+        if fw.objects.role(value) is Role.TENSOR:
+            put(fw.objects.backend_of(value).refilled(value, stored))
+        elif content is value or type(content) is not type(stored):
             put(in_place(value, stored))
         else:
             put(refill(value, stored))

@@ -71,13 +71,16 @@ def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Generator[CopiedBlock, N
 
     try:
         # An interruption inside Thread.start can leave one of its locks held.
-        _thread.start_new_thread(work, ())
+        has_thread = False
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+            _thread.start_new_thread(work, ())
+            has_thread = True
         for path in paths:
             data = bytes_of(snapshot, path)
             for start in range(0, len(data), layout.BLOCK_BYTES):
                 size = min(layout.BLOCK_BYTES, len(data) - start)
-                if size < _HAND_OVER_BYTES:
-                    ahead.append(hashed(path, start, data[start:]))
+                if size < _HAND_OVER_BYTES or not has_thread:
+                    ahead.append(hashed(path, start, data[start : start + size]))
                 else:
                     ahead.append(None)
                     jobs.put((path, start, data[start : start + size]))

@@ -90,6 +90,10 @@ class Backend(ABC):
         """For a sparse or ragged tensor, the maker and the dense parts that make it again."""
         return None
 
+    def refilled(self, tensor: Any, new: Any) -> Any:
+        """`tensor` with the value of `new`, if this library's tensors can change. Else `new`."""
+        return new
+
     def is_sampler(self, function: Any) -> bool:
         """Whether a function draws random numbers from a state that cannot be read."""
         return False

@@ -1,5 +1,6 @@
 """The PyTorch back end."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -196,6 +197,15 @@ class _TorchBackend(VariableBackend):
     def resetter(self, variable: Any) -> Callable[[], object]:
         value = _local(variable).to("cpu", copy=True)
         return lambda: _local(variable).copy_(value)
+
+    def refilled(self, tensor: Any, new: Any) -> Any:
+        is_plain = type(tensor) is type(new) is torch.Tensor and tensor.is_leaf
+        form = operator.attrgetter("shape", "dtype", "layout", "device")
+        if not is_plain or form(tensor) != form(new):
+            return new
+        # Not copied into its memory, which a weight that it was detached from shares.
+        tensor.data = new
+        return tensor
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         dtype = self.dtype_of(tensor)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kerchive.display import printable
 from kerchive.errors import UnsavableError
+from kerchive.frameworks.backends.base import VariableBackend
 from kerchive.frameworks.base.variables import (
     Admit,
     PendingInitialisers,
@@ -63,15 +64,15 @@ class Keras3Variables(Variables):
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         if not self._is_keras(variable):
             super().write(variable, array, adopt=adopt)
-        elif self._backend.name != "jax":
-            self._backend.with_variables().assign(variable._value, array, adopt=adopt)
+        elif isinstance(self._backend, VariableBackend):
+            self._backend.assign(variable._value, array, adopt=adopt)
         elif variable._value is not None and self._backend.placement(variable._value):
             variable._direct_assign(self._backend.like(array, variable._value))  # type: ignore[attr-defined]
         else:
             variable._direct_assign(self._backend.to_tensor(array))
 
     def resetter(self, variable: Any) -> Callable[[], object]:
-        if self._backend.name == "jax" and self._is_keras(variable):
+        if not isinstance(self._backend, VariableBackend) and self._is_keras(variable):
             return functools.partial(variable._direct_assign, self.native(variable))
         return super().resetter(variable)
 

@@ -1,6 +1,8 @@
 """Azure Blob Storage and Data Lake Gen2, through the client that adlfs sets up."""
 
 import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import adlfs
@@ -14,6 +16,9 @@ from kerchive.stores.urls import Url
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_AzureDriver", str]:
     authority, key = bucket_and_key(url)
     container, _, host = authority.partition("@")
+    if not host and re.search(r"\.(dfs|blob)\.", authority):
+        # As in abfs://account.dfs.core.windows.net/container/name.
+        host, (container, _, key) = authority, key.partition("/")
     if host:
         options = {"account_name": host.partition(".")[0]} | options
     if "." in host:
@@ -75,7 +80,9 @@ class _AzureDriver(BucketDriver):
 
 def _is_folder(item: Any) -> bool:
     metadata = getattr(item, "metadata", None) or {}
-    return bool(item.name.endswith("/") or metadata.get("hdi_isfolder") == "true")
+    # Data Lake, blobfuse and adlfs each mark a folder in their own way.
+    marks = {name.lower() for name, value in metadata.items() if str(value).lower() == "true"}
+    return bool(item.name.endswith("/") or marks & {"hdi_isfolder", "is_directory"})
 
 
 class _BlockUpload(Upload):
@@ -86,7 +93,7 @@ class _BlockUpload(Upload):
         self._overwrite = overwrite
 
     async def whole(self, data: bytes) -> None:
-        await self._blob.upload_blob(data, overwrite=self._overwrite)
+        await self._blob.upload_blob(data, overwrite=self._overwrite, metadata=self.tag)
 
     async def send(self, number: int, offset: int, data: bytes) -> Any:
         # Writers of one blob share its blocks, so numbered ids would mix their files.
@@ -95,4 +102,7 @@ class _BlockUpload(Upload):
 
     async def commit(self, receipts: list[Any]) -> None:
         condition = {} if self._overwrite else {"if_none_match": "*"}
-        await self._blob.commit_block_list(receipts, **condition)
+        await self._blob.commit_block_list(receipts, metadata=self.tag, **condition)
+
+    async def stored_metadata(self) -> Mapping[str, str]:
+        return dict((await self._blob.get_blob_properties()).metadata)

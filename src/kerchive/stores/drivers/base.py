@@ -60,6 +60,10 @@ class Driver(ABC):
     def entries(self, folder: str) -> dict[str, bool]:
         """The names in a folder, and whether each is a folder. Empty if there is no such folder."""
 
+    def checked_entries(self, folder: str) -> dict[str, bool]:
+        """`entries`, which is empty only if the store has shown that the folder is."""
+        return self.entries(folder)
+
     @abstractmethod
     def delete(self, path: str) -> None:
         """Remove a file."""

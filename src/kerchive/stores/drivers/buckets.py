@@ -3,9 +3,11 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import io
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ from kerchive.stores.urls import Url
 Result = TypeVar("Result")
 
 _PART_BYTES = 8 << 20
+TAG = "kerchiveupload"
 _MOST_PARTS = 10_000
 # The drivers copy each part once more on its way out.
 _BYTES_IN_FLIGHT = 64 << 20
@@ -45,6 +48,15 @@ class Upload(ABC):
 
     async def abort(self) -> None:
         """Discard the parts."""
+
+    @functools.cached_property
+    def tag(self) -> dict[str, str]:
+        """Metadata for the object, which no other upload gives one."""
+        return {TAG: os.urandom(16).hex()}
+
+    @abstractmethod
+    async def stored_metadata(self) -> Mapping[str, str]:
+        """The metadata of the object that is under the key now."""
 
 
 class BucketDriver(Driver):
@@ -86,17 +98,27 @@ class BucketDriver(Driver):
             return False
         return True
 
+    def _has_stored(self, upload: Upload) -> bool:
+        found: list[Mapping[str, str]] = []
+        self.calls.tidy(lambda: found.append(self.run(upload.stored_metadata())))
+        return any(
+            name.lower() == TAG and tag == upload.tag[TAG] for m in found for name, tag in m.items()
+        )
+
     @contextlib.contextmanager
     def upload(self, path: str, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
         # Some servers make a bucket that a write names, so a write is never the first request.
         if not (overwrite and self._has_answered) and self._exists(path) and not overwrite:
             raise FileExistsError(path)
-        parts = _PartWriter(self, self.new_upload(path, size, overwrite=overwrite), size)
+        parts = _PartWriter(self, upload := self.new_upload(path, size, overwrite=overwrite), size)
         try:
             yield parts
             try:
                 parts.commit()
             except Exception as error:
+                # A client that repeats a commit whose answer was lost meets its own object.
+                if not isinstance(error, NoAnswer | PermissionError) and self._has_stored(upload):
+                    return
                 # Each store has its own way to tell the loser of a race.
                 if not overwrite and not isinstance(error, NoAnswer) and self._exists(path):
                     raise FileExistsError(path) from None

@@ -23,6 +23,11 @@ from kerchive.stores.local import FileReader
 from kerchive.stores.timeouts import ATTEMPTS, NoAnswer, TimedCalls, retried
 
 _PLACEHOLDER = re.compile(r"\{(url|target|local)\}")
+# What a tool says when it has not found something other than the file.
+_UNREACHABLE = re.compile(
+    r"(?i)\b(host|server|address|service|command|module|credentials?|profile|config\w*)( ?name)?"
+    r"( \S+)? (was |is |could )?(not (be )?found|does not exist)|unknown ?host|could not resolve"
+)
 _NEEDED = {
     "get": {"url", "local"},
     "put": {"url", "local"},
@@ -114,12 +119,9 @@ class CommandDriver(FolderDriver):
             self._retried(get)
             return FileReader(io.FileIO(local), name)
 
-    def entries(self, folder: str) -> dict[str, bool]:
-        try:
-            output = self._retried(lambda: self._once(self._store.list, folder))
-        except FileNotFoundError:
-            return {}
-        found = filter(None, (re.fullmatch(self._store.entry, x) for x in output.split("\n")))
+    def listing(self, folder: str) -> dict[str, bool]:
+        lines = re.split(r"\r*\n", self._retried(lambda: self._once(self._store.list, folder)))
+        found = filter(None, (re.fullmatch(self._store.entry, line) for line in lines))
         return {entry["name"]: bool(entry.groupdict().get("folder")) for entry in found}
 
     def delete(self, path: str) -> None:
@@ -145,7 +147,7 @@ class CommandDriver(FolderDriver):
 
     def move(self, source: str, target: str, *, replace: bool) -> None:
         folder, name = split(target)
-        if self.replaces_atomically and not replace and name in self.entries(folder):
+        if self.replaces_atomically and not replace and name in self.checked_entries(folder):
             raise FileExistsError(target)
         try:
             self._once(self._store.move, source, target=target)
@@ -182,7 +184,8 @@ class CommandDriver(FolderDriver):
             raise PermissionError(said[-300:])
         if "Is a directory" in cause:
             raise IsADirectoryError(url)
-        if re.search(store.missing, cause) and status not in (126, 127):
+        has_run = status not in (126, 127) and not _UNREACHABLE.search(cause)
+        if has_run and re.search(store.missing, cause):
             raise FileNotFoundError(said[-300:])
         raise _Failed(f"{Path(arguments[0]).name} ended with status {status}: {said[-300:]}")
 
@@ -206,14 +209,20 @@ def _execute(
         raise OSError(f"the command {arguments[0]} is not on the PATH")
     # Files, as a child of the tool could hold a pipe open for ever.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        process = subprocess.Popen(
-            arguments,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
-            env=os.environ | dict(env),
-            start_new_session=True,
-        )
+        try:
+            process = subprocess.Popen(
+                arguments,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                env=os.environ | dict(env),
+                start_new_session=True,
+            )
+        except OSError as error:
+            # Not as it is: a missing interpreter would pass for a missing file on the store.
+            raise OSError(
+                f"the command {arguments[0]} cannot be started: {error.strerror}"
+            ) from None
         try:
             staged, since = 0, time.monotonic()
             while process.poll() is None:

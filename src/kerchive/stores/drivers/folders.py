@@ -1,6 +1,7 @@
 """Stores that show unfinished files: write under another name, and then move."""
 
 import contextlib
+import functools
 import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -17,8 +18,46 @@ CHUNK_BYTES = 8 << 20
 class FolderDriver(Driver):
     """The base of drivers for stores with folders and a rename."""
 
+    # Whether a failed listing can look like a folder that is empty or missing.
+    may_hide_failures = True
+
     def __init__(self, calls: TimedCalls) -> None:
         self.calls = calls
+
+    @abstractmethod
+    def listing(self, folder: str) -> dict[str, bool]:
+        """The names in a folder, and whether each is a folder, or else a `FileNotFoundError`."""
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        try:
+            return self.listing(folder)
+        except FileNotFoundError:
+            return {}
+
+    def checked_entries(self, folder: str) -> dict[str, bool]:
+        if not self.may_hide_failures:
+            return self.entries(folder)
+        try:
+            return self.listing(folder) or self.confirm_empty(folder)
+        except FileNotFoundError as missing:
+            self._confirm_missing(folder, missing)
+            return {}
+
+    def confirm_empty(self, folder: str) -> dict[str, bool]:
+        """The entries of a folder whose listing was empty, for a store that may fail that way."""
+        return {}
+
+    def _confirm_missing(self, folder: str, error: FileNotFoundError) -> None:
+        """Raise unless a folder above can be listed, and lacks the way down to this one."""
+        is_root = folder.endswith(("://", ":///")) or not folder.strip("/")
+        above, name = split(folder.rstrip("/"))
+        try:
+            if not is_root and name not in self.checked_entries(above):
+                return
+        except PermissionError:
+            return  # The store is there, and the right to list may start lower down.
+        where = "it cannot list even its top folder" if is_root else f"{name} exists"
+        raise OSError(f"the store answered that there is no such folder, but {where} ({error})")
 
     @abstractmethod
     def make_folder(self, folder: str) -> None:
@@ -52,7 +91,7 @@ class FolderDriver(Driver):
     def check_target(self, path: str, *, overwrite: bool) -> dict[str, bool]:
         """Raise if `path` may not be written, and return its folder's entries."""
         folder, name = split(path)
-        entries = self.entries(folder)
+        entries = self.entries(folder) if overwrite else self.checked_entries(folder)
         if entries.get(name):
             raise IsADirectoryError(path)
         if not overwrite and name in remote_temp.visible(entries):
@@ -81,7 +120,7 @@ class FolderDriver(Driver):
                 self.calls.tidy(lambda: self.move(earlier[-1], path, replace=False))
             raise
         for old in earlier:
-            self._discard(old)
+            remote_temp.remove_or_warn(functools.partial(self.delete, old), "the store")
 
 
 class ChunkedWriter:

@@ -1,16 +1,17 @@
 """Google Cloud Storage, through gcsfs."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from gcsfs import core
 
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
-from kerchive.stores.timeouts import TimedCalls
+from kerchive.stores.timeouts import ATTEMPTS, TimedCalls
 from kerchive.stores.urls import Url
 
-_CONTENT_TYPE = "application/octet-stream"
+_CONTENT_TYPE = {"Content-Type": "application/octet-stream"}
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_GcsDriver", str]:
@@ -82,15 +83,34 @@ class _ResumableUpload(Upload):
         self._mode = "overwrite" if overwrite else "create"
 
     async def whole(self, data: bytes) -> None:
-        await core.simple_upload(self._fs, *self._where, data, mode=self._mode)
+        await core.simple_upload(self._fs, *self._where, data, self.tag, mode=self._mode)
 
     async def begin(self) -> None:
-        self._session = await core.initiate_upload(self._fs, *self._where, mode=self._mode)
+        self._session = await core.initiate_upload(
+            self._fs, *self._where, metadata=self.tag, mode=self._mode
+        )
 
     async def send(self, number: int, offset: int, data: bytes) -> Any:
-        return await core.upload_chunk(
-            self._fs, self._session, data, offset, self._size, _CONTENT_TYPE
-        )
+        """Send a part until the store has it all. gcsfs takes "nothing stored" for a success."""
+        stored, stop, fruitless = offset, offset + len(data), 0
+        while fruitless < ATTEMPTS:
+            span = {"Content-Range": f"bytes {stored}-{stop - 1}/{self._size}"}
+            headers, text = await self._fs._call(
+                "POST", self._session, headers=span | _CONTENT_TYPE, data=data[stored - offset :]
+            )
+            if text and "Range" not in headers:
+                return json.loads(text)
+            before, stored = stored, int(headers.get("Range", "").rpartition("-")[2] or -1) + 1
+            if stored >= stop:
+                return None
+            if stored < offset:
+                break
+            fruitless += stored <= before
+        raise OSError(f"the store kept {stored:,} of the first {stop:,} bytes of the upload")
+
+    async def stored_metadata(self) -> Mapping[str, str]:
+        _, text = await self._fs._call("GET", "b/{}/o/{}", *self._where)
+        return dict(json.loads(text).get("metadata") or {})
 
     async def commit(self, receipts: list[Any]) -> None:
         # The last part commits. gcsfs takes the answer "cancelled" for a success, so look.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,14 +12,16 @@ from fsspec.implementations.cached import CachingFileSystem
 
 from kerchive.display import printable
 from kerchive.errors import StoreError
+from kerchive.stores import remote_temp
 from kerchive.stores.base import Writer
-from kerchive.stores.drivers.base import Stat
+from kerchive.stores.drivers.base import Stat, join
 from kerchive.stores.drivers.folders import CHUNK_BYTES, ChunkedWriter, FolderDriver
 from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
 _REPLACING_MOVES = ("sftp", "ssh")
-_VERSION_FIELDS = ("ETag", "etag", "mtime", "modificationTime", "modified", "created", "ino")
+# The fields of `info()` that change when a file is only read, or with each request.
+_VOLATILE = re.compile(r"(?i)access|atime|expir|url$|request|^date$")
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["FsspecDriver", str]:
@@ -35,6 +38,15 @@ def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["Fssp
 
 def _is_transient(error: BaseException) -> bool:
     return isinstance(error, ConnectionError | TimeoutError)
+
+
+def _version(info: dict[str, Any]) -> dict[str, str]:
+    """All that a driver says of a file, as each shows a replacement in a field of its own."""
+    # Beside "mtime", SFTP's "time" is that of the last access.
+    kept = (
+        n for n in info if not _VOLATILE.search(str(n)) and (n != "time" or "mtime" not in info)
+    )
+    return {name: re.sub(r" at 0x\w+", "", repr(info[name])) for name in kept}
 
 
 class FsspecDriver(FolderDriver):
@@ -58,7 +70,7 @@ class FsspecDriver(FolderDriver):
         found = self._repeatable(self.fs.info, path)
         if found["type"] == "directory":
             raise IsADirectoryError(path)
-        return Stat(found["size"], [found.get(field) for field in _VERSION_FIELDS])
+        return Stat(found["size"], _version(found))
 
     def _exists(self, path: str) -> bool:
         """Whether a file exists. fsspec's own `exists` takes any failure for a no."""
@@ -71,18 +83,36 @@ class FsspecDriver(FolderDriver):
     def read(self, path: str, start: int, stop: int) -> bytes:
         return bytes(self._repeatable(self.fs.cat_file, path, start=start, end=stop))
 
-    def entries(self, folder: str) -> dict[str, bool]:
+    def listing(self, folder: str) -> dict[str, bool]:
         folder = folder.rstrip("/") or folder
-        try:
-            found = self._repeatable(self.fs.ls, folder, detail=True)
-        except FileNotFoundError:
-            return {}
+        found = self._repeatable(self.fs.ls, folder, detail=True)
         if [(item["name"], item["type"]) for item in found] == [(folder, "file")]:
             raise NotADirectoryError(f"{folder} is a file")
         return {i["name"].rstrip("/").rpartition("/")[2]: i["type"] == "directory" for i in found}
 
+    def confirm_empty(self, folder: str) -> dict[str, bool]:
+        """FTP's driver, for one, answers an error with an empty list. So list a file of our own."""
+        probe = join(folder, name := remote_temp.unfinished_name())
+        try:
+            with self.create(probe, 1, durable=False) as sink:
+                sink.write(b" ")
+            entries = self.listing(folder)
+        except (PermissionError, NotImplementedError):
+            return self.entries(folder)  # A store that is read-only can only be asked again.
+        except FileNotFoundError:
+            entries = {}
+        finally:
+            self._discard(probe)
+        if entries.pop(name, None) is None and not entries:
+            raise OSError("its listing is empty even with a file in it, so listing has failed")
+        return entries
+
     def delete(self, path: str) -> None:
-        self._repeatable(self.fs.rm_file, path)
+        try:
+            self._repeatable(self.fs.rm_file, path)
+        except NotImplementedError:
+            # Databricks's driver has only this.
+            self._repeatable(self.fs.rm, path)
         self._uncache(path)
 
     def _uncache(self, path: str) -> None:

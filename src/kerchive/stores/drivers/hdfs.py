@@ -12,6 +12,7 @@ import hdfs_native
 from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.stores.base import Writer
+from kerchive.stores.drivers import hadoop_settings
 from kerchive.stores.drivers.base import Stat
 from kerchive.stores.drivers.folders import ChunkedWriter, FolderDriver
 from kerchive.stores.timeouts import TimedCalls
@@ -57,14 +58,17 @@ def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_Hdf
     settings = tuple(sorted((name, str(value)) for name, value in options.items()))
     variables = frozenset(item for item in os.environ.items() if item[0].startswith("HADOOP_"))
     client = _client(f"{url.scheme}://{url.authority or given}", settings, (os.getpid(), variables))
-    return _HdfsDriver(client, calls), url.path or "/"
+    return _HdfsDriver(client, hadoop_settings.read(dict(settings)), calls), url.path or "/"
 
 
 class _HdfsDriver(FolderDriver):
     """One HDFS cluster."""
 
-    def __init__(self, client: Any, calls: TimedCalls) -> None:
+    may_hide_failures = False
+
+    def __init__(self, client: Any, new_files: hadoop_settings.NewFiles, calls: TimedCalls) -> None:
         super().__init__(calls)
+        self._new_files = new_files
         self._client = client
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -93,12 +97,9 @@ class _HdfsDriver(FolderDriver):
         with _own_connections():
             return bytes(self._run(read))
 
-    def entries(self, folder: str) -> dict[str, bool]:
+    def listing(self, folder: str) -> dict[str, bool]:
         folder = folder.rstrip("/") or "/"
-        try:
-            found = self._run(lambda: list(self._client.list_status(folder, False)))
-        except FileNotFoundError:
-            return {}
+        found = self._run(lambda: list(self._client.list_status(folder, False)))
         if [item.path for item in found] == [folder]:
             raise NotADirectoryError(f"{folder} is a file")
         return {item.path.rpartition("/")[2]: item.isdir for item in found}
@@ -107,11 +108,15 @@ class _HdfsDriver(FolderDriver):
         self._run(self._client.delete, path, False)
 
     def make_folder(self, folder: str) -> None:
-        self._run(self._client.mkdirs, folder.rstrip("/") or "/", 0o755, True)
+        self._run(
+            self._client.mkdirs, folder.rstrip("/") or "/", 0o777 & ~self._new_files.umask, True
+        )
 
     @contextlib.contextmanager
     def create(self, path: str, size: int, *, durable: bool) -> Iterator[Writer]:
-        file = self._run(self._client.create, path)
+        replication, block_bytes, umask = self._new_files
+        options = hdfs_native.WriteOptions(block_bytes, replication, 0o666 & ~umask)
+        file = self._run(self._client.create, path, options)
         try:
             yield (chunks := ChunkedWriter(lambda data: self._run(file.write, data)))
             chunks.flush()

@@ -1,9 +1,13 @@
 """Reading from a web server, in ranges where it allows."""
 
+import asyncio
 import contextlib
+import email.utils
+import functools
 import io
 import re
 import tempfile
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
@@ -13,11 +17,11 @@ import aiohttp
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
-from kerchive.stores import progress_bar
+from kerchive.stores import progress_bar, timeouts
 from kerchive.stores.base import Reader, Writer
 from kerchive.stores.drivers.base import Driver, Stat, join
 from kerchive.stores.local import FileReader
-from kerchive.stores.timeouts import TimedCalls, retried
+from kerchive.stores.timeouts import DEADLINE_OPTION, TimedCalls, retried
 from kerchive.stores.urls import Url
 
 Result = TypeVar("Result")
@@ -28,7 +32,9 @@ _ESCAPED = re.compile(r"(?:[\w/.~:@!$&'()*+,;=?-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_HttpDriver", str]:
-    return _HttpDriver(HTTPFileSystem(**options), calls), url.text
+    # A redirect's signature may cover its spelling, and proxies are named in the environment.
+    client = {"requote_redirect_url": False, "trust_env": True, **options.pop("client_kwargs", {})}
+    return _HttpDriver(HTTPFileSystem(client_kwargs=client, **options), calls), url.text
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -36,6 +42,26 @@ def _is_transient(error: BaseException) -> bool:
         return False
     kinds = ConnectionError | aiohttp.ClientConnectionError | aiohttp.ClientPayloadError
     return isinstance(error, kinds)
+
+
+def _asked_pause(answer: Any) -> float | None:
+    """The seconds after which a busy server wants the request again, if it says."""
+    text = answer.headers.get("Retry-After", "").strip()
+    if answer.status not in _TRANSIENT_STATUSES or not text:
+        return None
+    if text.isdecimal():
+        return max(int(text), timeouts.FIRST_PAUSE_SECONDS)
+    moment = email.utils.parsedate_tz(text)
+    if moment is None:
+        return None
+    return max(email.utils.mktime_tz(moment) - time.time(), timeouts.FIRST_PAUSE_SECONDS)
+
+
+def _first_byte(answer: Any) -> int | None:
+    """Where in the file an answer starts. None if it is no range, or one of an encoded form."""
+    found = re.match(r"bytes (\d+)-", answer.headers.get("Content-Range", ""))
+    is_plain = answer.headers.get("Content-Encoding", "identity") == "identity"
+    return int(found[1]) if found and answer.status == 206 and is_plain else None
 
 
 class _HttpDriver(Driver):
@@ -60,10 +86,19 @@ class _HttpDriver(Driver):
         session = await self._fs.set_session()
         # A URL that needs no escaping goes as it is, since a signature may cover its spelling.
         spelt = yarl.URL(url, encoded=self._fs.encoded or bool(_ESCAPED.fullmatch(url)))
+        end = time.monotonic() + self._calls.deadline
         answer = await session.get(spelt, headers=headers, **options)
+        while (pause := _asked_pause(answer)) is not None and time.monotonic() + pause < end:
+            answer.close()
+            await asyncio.sleep(pause)
+            answer = await session.get(spelt, headers=headers, **options)
         if answer.status < 400 or answer.status == 416:
             return answer
         answer.close()
+        if pause is not None:
+            raise OSError(
+                f"HTTP {answer.status}, and it asks to be left alone past {DEADLINE_OPTION}"
+            )
         kinds: dict[int, type[OSError]] = {
             **dict.fromkeys(_TRANSIENT_STATUSES, ConnectionError),
             **dict.fromkeys((401, 403), PermissionError),
@@ -77,7 +112,7 @@ class _HttpDriver(Driver):
         async def probe() -> Stat | None:
             async with await self._get(url, "0-0") as answer:
                 size = answer.headers.get("Content-Range", "").rpartition("/")[2]
-                if answer.status != 206 or not size.isdigit():
+                if _first_byte(answer) is None or not size.isdigit():
                     return None
                 await answer.read()
                 return Stat(int(size), [answer.headers.get(h) for h in ("ETag", "Last-Modified")])
@@ -103,11 +138,16 @@ class _HttpDriver(Driver):
             return FileReader.of_temporary(spool, name)
 
     def read(self, path: str, start: int, stop: int) -> bytes:
-        async def read() -> bytes:
-            async with await self._get(path, f"{start}-{stop - 1}") as answer:
-                return bytes(await answer.read()) if answer.status == 206 else b""
+        async def read(first: int) -> bytes:
+            async with await self._get(path, f"{first}-{stop - 1}") as answer:
+                return bytes(await answer.read()) if _first_byte(answer) == first else b""
 
-        return self._retried(read)
+        # A server may send less than was asked for.
+        parts = []
+        while start < stop and (part := self._retried(functools.partial(read, start))):
+            parts.append(part)
+            start += len(part)
+        return b"".join(parts)
 
     def may_mean_changed(self, error: Exception) -> bool:
         return super().may_mean_changed(error) and not _is_transient(error)

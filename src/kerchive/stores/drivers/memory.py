@@ -24,6 +24,8 @@ def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_Mem
 class _MemoryDriver(FsspecDriver):
     """A driver that commits a file in one step, under a lock."""
 
+    may_hide_failures = False
+
     @contextlib.contextmanager
     def upload(self, path: str, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
         self.check_target(path, overwrite=overwrite)

@@ -1,16 +1,29 @@
 """Amazon S3 and its like, through s3fs."""
 
+import asyncio
+import re
+import time
+from collections.abc import Mapping
 from typing import Any
 
+import botocore
 import s3fs
 
 from kerchive.errors import UsageError
+from kerchive.stores import timeouts
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
 from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
 _VERSION = "?versionId="
+_ACCESS_POINT = re.compile(r"(arn:[^/]*(?:outpost/[^/]+/)?accesspoint[/:][^/]+)/*(.*)", re.DOTALL)
+# The store asks for patience, which botocore has for a few seconds, or has met another's write.
+_TRY_LATER = re.compile(
+    r"SlowDown|Throttl|TooManyRequests|RequestLimitExceeded|ServiceUnavailable|^(429|503)$"
+    r"|ConditionalRequestConflict|OperationAborted"
+)
+_LONGEST_PAUSE_SECONDS = 20
 
 
 class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
@@ -25,7 +38,8 @@ class _BrokenOff(ConnectionError):
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_S3Driver", str]:
-    bucket, key = bucket_and_key(url)
+    arn = _ACCESS_POINT.fullmatch(url.authority + url.path)
+    bucket, key = arn.groups() if arn else bucket_and_key(url)
     return _S3Driver(_FileSystem(**options), bucket, calls), key
 
 
@@ -43,7 +57,20 @@ class _S3Driver(BucketDriver):
     """One bucket."""
 
     async def call(self, method: str, **arguments: Any) -> Any:
-        return await self.fs._call_s3(method, self.fs.req_kw, Bucket=self.bucket, **arguments)
+        """Make a request, and again while the store is busy, until the deadline is near."""
+        pause, end = timeouts.FIRST_PAUSE_SECONDS, time.monotonic() + self.calls.deadline
+        while True:
+            started = time.monotonic()
+            try:
+                return await self.fs._call_s3(
+                    method, self.fs.req_kw, Bucket=self.bucket, **arguments
+                )
+            except OSError as error:
+                now = time.monotonic()
+                if not _TRY_LATER.search(_code(error)) or now + pause + (now - started) > end:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def translate(self, error: Exception) -> Exception:
         code = _code(error)
@@ -100,6 +127,9 @@ class _S3Driver(BucketDriver):
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
         if _VERSION in key:
             raise UsageError("A version cannot be written to. Leave ?versionId= out of the URL.")
+        if not overwrite and tuple(map(int, botocore.__version__.split(".")[:3])) < (1, 35, 2):
+            # s3fs would drop the condition without a word.
+            raise UsageError("overwrite=False on S3 needs botocore 1.35.2 or later. Upgrade s3fs.")
         return _MultipartUpload(self, key, overwrite)
 
 
@@ -110,13 +140,16 @@ class _MultipartUpload(Upload):
         self._call = s3.call
         self._where = {"Key": key}
         self._checksum = f"Checksum{s3.fs.s3_additional_kwargs.get('ChecksumAlgorithm')}"
+        self._metadata = s3.fs.s3_additional_kwargs.get("Metadata", {}) | self.tag
         self._condition = {} if overwrite else {"IfNoneMatch": "*"}
 
     async def whole(self, data: bytes) -> None:
-        await self._call("put_object", Body=data, **self._where, **self._condition)
+        await self._call(
+            "put_object", Body=data, Metadata=self._metadata, **self._where, **self._condition
+        )
 
     async def begin(self) -> None:
-        answer = await self._call("create_multipart_upload", **self._where)
+        answer = await self._call("create_multipart_upload", Metadata=self._metadata, **self._where)
         self._where["UploadId"] = answer["UploadId"]
 
     async def send(self, number: int, offset: int, data: bytes) -> Any:
@@ -130,3 +163,6 @@ class _MultipartUpload(Upload):
 
     async def abort(self) -> None:
         await self._call("abort_multipart_upload", **self._where)
+
+    async def stored_metadata(self) -> Mapping[str, str]:
+        return dict((await self._call("head_object", Key=self._where["Key"]))["Metadata"])

@@ -3,13 +3,15 @@
 import csv
 import os
 import signal
+import types
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import kerchive
 from servers import hadoop
-from zoo.base import assert_same, data, keras, layers, ops, values
+from zoo.base import X, Y, assert_same, compiled, data, keras, layers, mlp, ops, values
 
 pytestmark = [pytest.mark.cluster, pytest.mark.only("jax", "torch", "tf_keras")]
 pytestmark.append(pytest.mark.thorough("tf_keras"))
@@ -217,6 +219,161 @@ def test_short_epochs_reach_every_training_row_and_no_other(frame, tmp_path):
 
 
 @ONE
+def test_a_script_for_horovod_keeps_its_optimizer_validation_files_and_logs(frame, tmp_path):
+    from pyspark.sql import functions
+
+    from kerchive.spark import KerasEstimator, SparkBackend, Store
+
+    def greet(logs):
+        (tmp_path / "greeting").write_text(os.environ["GREETING"])
+
+    callbacks = [keras.callbacks.TensorBoard(str(tmp_path / "board"))]
+    callbacks.append(keras.callbacks.LambdaCallback(on_train_end=greet))
+    store = Store.create(tmp_path, runs_path=tmp_path / "elsewhere")
+    rows = frame.select("image", "sum")
+    rows.write.parquet(store.get_train_data_path())
+    rows.withColumn("sum", functions.lit(1000.0)).write.parquet(store.get_val_data_path())
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(1)])
+    model.compile(optimizer := keras.optimizers.Adam(), "mse")
+    model.fit(IMAGES.reshape(-1, 6), SUMS, batch_size=ROWS, epochs=5, verbose=0)
+    with pytest.warns(UserWarning, match="has no effect"):
+        stage = KerasEstimator(
+            backend=SparkBackend(
+                num_proc=1, env={"GREETING": "hello"}, prefix_output_with_timestamp=True
+            ),
+            store=store,
+            model=model,
+            optimizer=optimizer,
+            loss="mse",
+            feature_cols=["image"],
+            continuous_cols=["image"],
+            categorical_cols=[],
+            label_cols=["sum"],
+            batch_size=ROWS,
+            callbacks=callbacks,
+            run_id="first",
+            verbose=0,
+        )
+    fitted = stage.fit_on_parquet()
+    assert int(fitted.getModel().optimizer.iterations) == 6
+    assert fitted.getHistory()["loss"][0] < 100 and fitted.getHistory()["val_loss"][0] > 900**2
+    assert (tmp_path / "greeting").read_text() == "hello"
+    written, stored = (
+        {file.relative_to(folder): file.read_bytes() for file in folder.rglob("events.*")}
+        for folder in (tmp_path / "board", tmp_path / "elsewhere/first/logs")
+    )
+    assert len(written) == 2 and stored == written
+
+
+@pytest.mark.only("torch", "tf_keras")
+def test_the_optimizer_of_a_model_like_it_keeps_its_state():
+    from kerchive.spark import compiling
+
+    trained = compiled(mlp())
+    trained.train_on_batch(X, Y)
+    given = {"optimizer": trained.optimizer, "loss": "mse"}
+    copy = compiling.compiled_copy(mlp(), given, None)
+    assert_same(values(copy.optimizer.variables), values(trained.optimizer.variables))
+    with pytest.warns(kerchive.CheckpointWarning, match="other shapes"):
+        assert not compiling.compiled_copy(two_of_each(), given, None).optimizer.iterations.numpy()
+
+
+@ONE
+def test_a_stores_options_are_used_and_not_saved(frame, tmp_path):
+    from kerchive.spark import KerasEstimator, Store
+
+    store = Store.create(
+        "memory://a", runs_path="memory://b", storage_options={"request_deadline": 0}
+    )
+    with pytest.raises(kerchive.UsageError, match="request_deadline"):
+        (stage := estimator(two_of_each(), store)).fit(frame)
+    stage.save(str(tmp_path / "stage"))
+    loaded = KerasEstimator.load(str(tmp_path / "stage")).getStore()
+    assert (loaded, loaded.get_runs_path(), loaded.storage_options) == (store, "memory://b", None)
+
+
+@ONE
+@pytest.mark.parametrize("name", ["checkpoint.h5", "checkpoint.tf/saved_model.pb"])
+def test_a_run_of_horovods_is_refused_and_left_alone(frame, tmp_path, name):
+    (theirs := tmp_path / "runs/first" / name).parent.mkdir(parents=True)
+    theirs.write_bytes(b"trained for a week")
+    with pytest.raises(kerchive.ExistsError, match="new run_id"):
+        estimator(two_of_each(), tmp_path).fit(frame)
+    assert [file for file in tmp_path.rglob("*") if file.is_file()] == [theirs]
+
+
+@ONE
+def test_workers_whose_gradients_are_not_averaged_are_stopped(frame, tmp_path):
+    class OwnStep(keras.Sequential):
+        def train_step(self, data):
+            self.zero_grad()
+            (loss := self.compute_loss(y=data[1], y_pred=self(data[0]))).backward()
+            self.optimizer.apply(
+                [v.value.grad for v in self.trainable_weights], self.trainable_weights
+            )
+            return {"loss": loss}
+
+    model = OwnStep([keras.Input((11,)), layers.Dense(1)])
+    with pytest.raises(kerchive.UsageError, match="gradients are not averaged"):
+        estimator(model, tmp_path, loss="mse", label_cols=["sum"]).fit(frame)
+    assert kerchive.Run(tmp_path / "runs/first/checkpoints").list() == []
+
+
+@ONE
+def test_a_keras_that_does_not_average_is_refused(frame, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        keras.Model,
+        "ddp_model",
+        property(lambda _: _.absent, lambda *_: None),
+        raising=False,
+    )
+    with pytest.raises(kerchive.UsageError, match=r"Before 3\.16"):
+        estimator(two_of_each(), tmp_path).fit(frame)
+
+
+@pytest.mark.only("jax")
+def test_dynamic_allocation_is_refused(frame, spark, tmp_path):
+    settings = spark.sparkContext._conf.set("spark.dynamicAllocation.enabled", "true")
+    try:
+        with pytest.raises(kerchive.UsageError, match="dynamic allocation"):
+            estimator(two_of_each(), tmp_path).fit(frame)
+    finally:
+        settings.set("spark.dynamicAllocation.enabled", "false")
+
+
+@ONE
+def test_spark_connect_is_refused(tmp_path):
+    from kerchive.spark import KerasModel
+
+    session = type("SparkSession", (), {"__module__": "pyspark.sql.connect.session"})()
+    stages = estimator(two_of_each(), tmp_path).fit, KerasModel(two_of_each()).transform
+    for call in stages:
+        with pytest.raises(kerchive.UsageError, match="Spark Connect"):
+            call(types.SimpleNamespace(sparkSession=session))
+
+
+@ONE
+@pytest.mark.parametrize(
+    ("visible", "assigned", "expected"),
+    [(None, None, "010"), ("5,7", None, "575"), ("5,7", "1", "777"), (None, "1", "111")],
+)
+def test_tasks_get_only_gpus_that_exist(tmp_path, monkeypatch, visible, assigned, expected):
+    from kerchive.spark import task
+
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A'; echo 'GPU 1: B'")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    a = types.SimpleNamespace
+    resources = {"gpu": a(addresses=[assigned])} if assigned else {}
+    contexts = [a(resources=resources.copy, partitionId=rank.__int__) for rank in range(3)]
+    found = [task._devices(c, a(use_gpu=True, environment={}), [a(host="a")] * 3) for c in contexts]
+    assert "".join(each["CUDA_VISIBLE_DEVICES"] for each in found) == expected
+
+
+@ONE
 @pytest.mark.thorough("torch")
 def test_cross_validation_trains_each_fold_afresh(frame, tmp_path):
     from pyspark.ml.evaluation import RegressionEvaluator
@@ -263,3 +420,12 @@ def test_nulls_name_their_column(fitted, frame, tmp_path):
         estimator(two_of_each(), tmp_path).fit(holed)
     with pytest.raises(Exception, match="'image' has nulls"):
         fitted[0].transform(holed).collect()
+    for inner, outcome in (
+        (None, pytest.raises(Exception, match="has nulls")),
+        (np.nan, nullcontext()),
+    ):
+        odd = frame.withColumn(
+            "image", functions.array_repeat(functions.lit(inner).cast("double"), 6)
+        )
+        with outcome:
+            assert np.isnan(np.float64(fitted[0].transform(odd).first()["sum__output"]))
