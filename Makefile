@@ -5,6 +5,7 @@ JOBS ?= 2
 QUICK ?=
 # The environment of `make test-fast`.
 UNIT ?= .venv-unit
+WINE ?= wine
 
 # The slowest first.
 FLAVOURS := tf_keras jax torch tensorflow
@@ -99,6 +100,15 @@ test-lowest: .venv/ready
 	$(UV) pip install --python build/lowest --resolution lowest-direct '.[jax,s3,http]' 'pytest>=8' 'hypothesis>=6.100' 'moto[server]>=5.1'
 	build/lowest/bin/python $(PYTEST) --keras jax $(AS_INSTALLED) tests/unit
 
+# Windows's own CPython, under Wine.
+test-windows: .venv/ready
+	test -e build/windows/python.exe || micromamba create --quiet --yes --prefix $(CURDIR)/build/windows --platform win-64 --channel conda-forge python=3.11
+	$(UV) pip install --python .venv --python-platform windows --only-binary :all: --target build/windows/Lib/site-packages \
+		--requirements pyproject.toml pytest keras==3.15.1 jax==0.6.2 numpy==1.26.4 scipy==1.13.1 h5py==3.14.0 ml_dtypes==0.5.4
+	WINEDEBUG=-all WINEPREFIX=$(CURDIR)/build/wine WINEPATH='Z:$(CURDIR)/build/windows/Library/bin' \
+		WINEDLLOVERRIDES='mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b' \
+		KERAS_BACKEND=jax PYTHONPATH=src $(WINE) build/windows/python.exe $(PYTEST) --noconftest tests/windows </dev/null
+
 # KerasHub needs an earlier Keras, so these go into a folder of their own, beside what .venv has.
 HUB := keras==3.15.1 keras-hub==0.32.0 tokenizers==0.23.3 sentencepiece==0.2.3 regex==2026.12.28 \
 	tensorflow-text==2.22.0 tqdm==4.70.2 optax==0.2.9 \
@@ -136,6 +146,7 @@ $(UNIT)/ready: pyproject.toml constraints.txt
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info[:2] == (3, 11) else "The pinned frameworks need Python 3.11: run make with PYTHON=python3.11. make test-fast and make demo take any from 3.11.")'
 	$(PYTHON) -m venv .venv
 	@# With pip, which can be pointed at a CPU build of PyTorch. uv is much faster for the rest.
 	.venv/bin/python $(PIP) torch==2.13.0 uv

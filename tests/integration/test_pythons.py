@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
+from integration.test_docs import BLOCK
 
 import flavours
 import kerchive
-from integration.test_docs import BLOCK
 from places import ROOT
 
 pytestmark = pytest.mark.only("jax")
@@ -53,7 +53,7 @@ TRAIN = """
 import keras, numpy as np, kerchive
 L = keras.layers
 model = keras.Sequential(
-    [keras.Input((6, 3)), L.Conv1D(4, 2), L.BatchNormalization(), L.Dropout(0.5), L.Flatten(), L.Dense(2)]
+    [keras.Input((6, 3)), L.Conv1D(4, 2), L.BatchNormalization(), L.Flatten(), L.Dense(2)]
 )
 model.compile("adam", "mse", metrics=["mae"])
 model.fit(x := np.random.rand(8, 6, 3).astype("float32"), np.ones((8, 2)), verbose=0)

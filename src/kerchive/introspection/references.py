@@ -15,7 +15,7 @@ _SETUP = frozenset({"__init__", "build", "compile", "from_config", "get_config"}
 
 
 class Reference(NamedTuple):
-    """An object that a function names, such as `tf.random.normal`."""
+    """An object that a function names, such as `tf.random.normal`. Each also names None."""
 
     function: types.FunctionType
     target: Any
@@ -46,6 +46,7 @@ def reached(
             seen.add(function)
             for name in source.mentioned_names(function.__code__) - _SETUP:
                 pending += members.pop(name, ())
+            yield Reference(function, None)
             for target in _targets(function):
                 yield Reference(function, target)
                 pending.append(target)

@@ -100,6 +100,34 @@ def test_a_new_layer_with_weights_is_named_and_not_left_random(write, path, argu
         kerchive.load(path, trusted="heads")
 
 
+@pytest.mark.parametrize(
+    ("more", "factor"),
+    [
+        (
+            "steps = []\n        if gain: steps.append(3)\n        self.steps = steps",
+            "sum(self.steps)",
+        ),
+        ("o = {'k': 1}\n        o['k'] = 3 * gain\n        self.o = o", "self.o['k']"),
+        ("self.k = 3 * gain\n    k = 1", "self.k"),
+        ("self.fn = self.three\n    def three(self): return 3", "self.fn()"),
+    ],
+    ids=["local list", "local dict", "class default", "bound method"],
+)
+@pytest.mark.parametrize("arguments", [(), (np.ones(2),)], ids=["known", "unknown"])
+def test_a_new_attribute_has_the_value_that_init_leaves(write, path, arguments, more, factor):
+    expected = saved(write, path, *arguments)
+    write("heads", AFTER.format(more=more, factor=factor))
+    assert_same([kerchive.load(path, trusted="heads").predict_on_batch(X)], [expected * 3])
+
+
+def test_a_new_attribute_that_a_helper_changes_is_not_guessed(write, path):
+    saved(write, path, np.ones(2))
+    more = "self.k = 1\n        self.set_k(units)\n    def set_k(self, k): self.k = k"
+    write("heads", AFTER.format(more=more, factor="self.k"))
+    with pytest.raises(kerchive.RebuildError, match="lacks the attribute k"):
+        kerchive.load(path, trusted="heads")
+
+
 def test_a_file_of_the_first_release_gains_attributes_too(write, path):
     expected = saved(write, path)
     with crafting.editing(path) as manifest:

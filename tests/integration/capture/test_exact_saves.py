@@ -87,6 +87,63 @@ class Scaled(layers.Layer):
         return x * random.uniform(1, 2)
 
 
+def unseeded(x):
+    return x + keras.random.normal((1,))
+
+
+class NoisyLoss(keras.losses.Loss):
+    def call(self, y_true, y_pred):
+        return unseeded(y_true - y_pred) ** 2
+
+
+@pytest.mark.only("torch", "tensorflow")
+@pytest.mark.parametrize("where", ["loss", "activation"])
+def test_randomness_outside_any_layer_of_the_users_is_saved(path, where):
+    dense = layers.Dense(2, unseeded if where == "activation" else None)
+    model = compiled(functional(dense), loss=NoisyLoss() if where == "loss" else "mse")
+    model.train_on_batch(X, Y)
+    assert kerchive.save(model, path).exact
+    model.train_on_batch(X, Y)
+    (copy := kerchive.load(path, custom_objects=[NoisyLoss, unseeded])).train_on_batch(X, Y)
+    assert_same(values(copy.weights), values(model.weights))
+
+
+OF_THE_MODULE = np.random.default_rng(0)
+
+
+class Borrows(layers.Layer):
+    def call(self, x):
+        return x * OF_THE_MODULE.random()
+
+
+class Holds(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def call(self, x):
+        return x * self.rng.random()
+
+
+def test_a_generator_that_is_not_saved_or_is_drawn_from_only_when_traced_is_reported(path):
+    assert "a generator that no layer holds" in kerchive.save(after(Borrows()), path).notes[-1]
+    assert kerchive.save(after(Holds()), path).exact == (FLAVOUR == "torch")
+
+
+@on_tensorflow
+def test_a_layer_with_a_static_table_is_saved(path):
+    import tensorflow as tf
+
+    class Looks(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
+
+    model, holder = mlp(), keras.Model()
+    holder.parts = [model, Looks()]
+    assert kerchive.save(holder, path, architecture=False).tensors >= len(model.weights)
+
+
 def test_a_global_generator_is_saved_where_each_step_draws_from_it_and_else_reported(path):
     model = after(Scaled())
     report = kerchive.save(model, path)

@@ -21,7 +21,7 @@ from kerchive.snapshot.codec import CannotRecord, describe
 from kerchive.snapshot.manifest import State
 from kerchive.snapshot.values import Compound, Fields, Items, Pairs, Value
 
-Put = Callable[[Any], None]
+Put = Callable[[Any], object]
 
 
 def tree(fw: Framework, state: Mapping[str, Any], stored: State | None = None) -> Branch:
@@ -38,6 +38,13 @@ def tree(fw: Framework, state: Mapping[str, Any], stored: State | None = None) -
 
 def _set_item(container: Any, key: Any, value: Any) -> None:
     container[key] = value
+
+
+def _setter_of(container: Any) -> Callable[[str, Any], object]:
+    """The function that sets a container's "items", or an attribute whose name follows a dot."""
+    return lambda key, value: (
+        refill(container, value) if key == "items" else vars(container).update({key[1:]: value})
+    )
 
 
 def _names(keys: Iterable[Any]) -> list[str]:
@@ -58,7 +65,7 @@ class _Entries:
     def members(
         self,
         members: Mapping[Any, Any],
-        put: Callable[[Any, Any], None],
+        put: Callable[[Any, Any], object],
         where: str,
         ancestors: frozenset[int],
     ) -> Branch:
@@ -79,13 +86,20 @@ class _Entries:
         if role is not Role.ATOM and (own := accessors.protocol(value)):
             return Branch(own)
         content, stored = _without_class(value), self._stored.values if self._stored else {}
+        # The first release stored a subclass's items alone.
+        if (
+            content is not value
+            and where not in stored
+            and (own := self._attributes(value, content))
+        ):
+            return self.members({"items": content} | own, _setter_of(value), where, ancestors)
         if where in stored and id(value) in self._filled and _can_be_filled(fw, value):
             return StateAccessor(
                 lambda: content, lambda new: None if live_codec.same(fw, value, new) else put(new)
             )
         self._filled.add(id(value))
         # A namespace may have gained attributes by the time of the save.
-        gained = _stored_fields(stored.get(where)) if _has_fields(value) else []
+        gained = _stored_fields(value, stored.get(where)) if _has_fields(value) else []
         if live_codec.is_data(fw, content, structs.KINDS) and self._is_one_value(value, where):
             return _data_accessor(fw, value, content, put)
         inside = ancestors | {id(value)}
@@ -108,6 +122,15 @@ class _Entries:
         if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
             return Branch(state_dict_accessor(value))
         raise CannotRecord(where, f"is {describe(value)}, which has no get_state() and set_state()")
+
+    def _attributes(self, container: Any, content: Any) -> dict[str, Any]:
+        """The data that a subclass of a container keeps beside its items, such as a position."""
+        fw, attributes = self._fw, getattr(container, "__dict__", {})
+        if attributes is container or not live_codec.is_data(fw, content, structs.KINDS):
+            return {}
+        return {
+            f".{n}": v for n, v in attributes.items() if live_codec.is_data(fw, v, structs.KINDS)
+        }
 
     def _is_one_value(self, value: Any, where: str) -> bool:
         """Whether data is read and put back whole, and not part by part.
@@ -158,11 +181,12 @@ def _can_be_filled(fw: Framework, value: Any) -> bool:
     return is_array or (is_mutable and live_codec.is_data(fw, value, structs.KINDS))
 
 
-def _stored_fields(value: Value | None) -> list[str]:
-    """The names of a stored dataclass's or namespace's attributes."""
-    is_struct = isinstance(value, Compound) and value.kind in structs.MUTABLE and value.parts
-    fields = value.parts[-1] if isinstance(value, Compound) and is_struct else None
-    return [n for n in fields.items if not n.startswith("__")] if isinstance(fields, Fields) else []
+def _stored_fields(live: Any, stored: Value | None) -> list[str]:
+    """The names of a stored dataclass's or namespace's attributes, if it has the live class."""
+    match stored:
+        case Compound(parts=[_, name, Fields(items=fields)]) if name == type(live).__qualname__:
+            return [field for field in fields if not field.startswith("__")]
+    return []
 
 
 def _stored_parts(value: Value) -> dict[str, Value] | None:
