@@ -20,7 +20,7 @@ PYTEST = -m pytest -q --disable-warnings --durations 5
 # What each other release of Keras runs. `make test-versions LEG=` runs all the core and resume tests.
 LEG ?= -k '(again and (lora or tied or tile or vae or accumulating_wrapper)) or golden or (ends_the_same and arrays_and)'
 CORE := $(addprefix tests/integration/,formats/native capture runs training)
-AS_INSTALLED := tests/integration/test_pythons.py tests/golden
+AS_INSTALLED := tests/integration/test_pythons.py
 # The unit tests need no flavour, so `make test` runs them once, in `test-fast`.
 WITH_KERAS := tests/golden tests/integration
 
@@ -97,8 +97,9 @@ $(PYTHONS:%=python-%): python-%: .venv/ready
 # The oldest release of each requirement that pyproject.toml allows.
 test-lowest: .venv/ready
 	$(UV) venv --clear --python .venv/bin/python build/lowest
-	$(UV) pip install --python build/lowest --resolution lowest-direct '.[jax,s3,http]' 'pytest>=8' 'hypothesis>=6.100' 'moto[server]>=5.1'
+	$(UV) pip install --python build/lowest --resolution lowest-direct '.[jax,s3,http]' 'pytest>=8' 'hypothesis>=6.100' 'moto[server]>=5.1' 'aiobotocore>=2.14'
 	build/lowest/bin/python $(PYTEST) --keras jax $(AS_INSTALLED) tests/unit
+	build/lowest/bin/python $(PYTEST) --keras jax tests/integration/stores/test_contract.py -k moto
 
 # Windows's own CPython, under Wine.
 test-windows: .venv/ready
