@@ -95,3 +95,12 @@ class CheckpointWarning(UserWarning):
 
 class FormatWarning(UserWarning):
     """The file cannot hold all of the model, as its format lacks room or a class has changed."""
+
+
+def missing_loss_error(name: str) -> RebuildError:
+    """The error for training a model that was loaded without the loss `name`."""
+    return RebuildError(
+        f"The model was loaded without its loss, {printable(name)}, which is not one of Keras's. "
+        f"Load it with custom_objects={{{printable(ascii(name))}: ...}}, or call "
+        "model.compile(model.optimizer, loss), which keeps the optimizer's state."
+    )

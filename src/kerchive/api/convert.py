@@ -1,6 +1,7 @@
 """Write a file in another format, and publish it only once it has proved to be the same model."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 import warnings
@@ -22,7 +23,7 @@ from kerchive.errors import FormatWarning, KerchiveError, StoreError, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE, Format, ModelFile
 from kerchive.formats.saved_model import SavedModelFolder
-from kerchive.interop import comparison
+from kerchive.interop import comparison, importing
 from kerchive.interop.comparison import UnfaithfulError
 from kerchive.runs import sources
 from kerchive.saving.target import publish_local
@@ -43,6 +44,8 @@ class ConvertOptions:
     # The file with the architecture, for a source that has none.
     model: str | None
     storage_options: Mapping[str, Any] | None
+    # The file with the weights, for a source that has none.
+    weights: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,10 @@ class _RawPayload:
 
 def convert(source: str, target: str, options: ConvertOptions, *, overwrite: bool) -> ConvertReport:
     """Write `source` to a local file in the target's format, check that, and publish it."""
+    if options.weights is not None:
+        if options.model is not None:
+            raise UsageError("Give --weights with an architecture, or --model with weights.")
+        source, options = options.weights, dataclasses.replace(options, model=source)
     format = registry.for_target(locations.label(target), options.format)
     for_source, for_target, for_model = sources.options_for_each(
         options.storage_options, source, target, options.model or source
@@ -144,12 +151,15 @@ class _Conversion:
             return self._through_keras()
         if file.is_native and is_native and not (self.options.deploy or self.options.into):
             return self._as_it_is(file)
+        if importing.is_architecture_alone(file):
+            raise UsageError(f"{file.name} has no weights. Name their file with --weights.")
         if file.has_architecture:
             return self._through_keras()
         takers = [f for f in registry.FORMATS if f.name != NATIVE and not f.is_written_by_keras]
         if self.format not in takers:
             raise UsageError(
-                f"{file.name} has no architecture. Name a file that has it with --model, or "
+                f"{file.name} has no architecture. Name a file that has it, such as its JSON, "
+                "with --model, or "
                 f"convert to {' or '.join(f.extension or f.name for f in takers)}."
             )
         return self._tensors_alone(file)
@@ -186,9 +196,10 @@ class _Conversion:
             self.notes.append(f"{left} tensors are not weights, or are text, and are left out.")
         return "Every tensor is the same. There is no model to run."
 
-    def _load(self, source: _Input, into: str | None = None) -> Any:
+    def _load(self, source: _Input, into: str | None = None, weights: str | None = None) -> Any:
         return load(
             source.url,
+            weights=weights,
             trusted=self.options.trusted,
             run_code=self.options.run_code,
             compile=not self.options.deploy,
@@ -200,9 +211,8 @@ class _Conversion:
         """A new copy of the source's model."""
         if self.model is None:
             return self._load(self.source)
-        model = self._load(self.model)
-        restore(model, self.source.url, storage_options=self.source.options)
-        return model
+        options = self.model.options or self.source.options
+        return self._load(_Input(self.model.url, options), weights=self.source.url)
 
     def _beside_the_model(self) -> dict[str, Any]:
         """The arguments of `save` that carry the source's metadata and plain state over."""

@@ -1,6 +1,7 @@
 """`load`."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -9,11 +10,13 @@ from numpy.typing import NDArray
 
 from kerchive import frameworks
 from kerchive.api import checks
+from kerchive.api.restore import restorer
 from kerchive.capture.load import model as loader
 from kerchive.capture.load.trust import Consent
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, calls, worker_group
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile
+from kerchive.formats.keras.file import KerasFile
 from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.interop import importing
 from kerchive.locations import PathOrFile, label
@@ -68,6 +71,7 @@ def _by_name(custom_objects: Mapping[str, Any] | Iterable[Any] | None) -> dict[s
 def load(
     source: PathOrFile,
     *,
+    weights: "PathOrFile | None" = None,
     custom_objects: Mapping[str, Any] | Iterable[Any] | None = None,
     trusted: str | Iterable[str] = (),
     run_code: bool = False,
@@ -84,12 +88,14 @@ def load(
     Args:
         source: A path, a URL, an open binary file, or an open h5py file or group. A run's
             folder stands for its latest checkpoint.
+        weights: A file of weights, which take the place of any in `source`. It goes with an
+            architecture in JSON.
         custom_objects: Classes and functions that the model uses, by name.
         trusted: Modules and packages from which the file may import classes and functions.
         run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
         compile: False leaves out the optimizer, the loss and the metrics.
         into: "keras3" or "tf_keras". By default, a kerchive file loads into the Keras that wrote
-            it, and a file of Keras's own into Keras 3.
+            it, a SavedModel into tf_keras, and any other file of Keras's into Keras 3.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
         timeout: Seconds to wait for another worker.
@@ -100,19 +106,43 @@ def load(
     workers = worker_group(cluster, timeout)
     generation = importing.generation(into)
 
+    for_source, for_weights = sources.options_for_each(storage_options, source, weights or source)
+
     @collector.pausing
-    def build(file: ModelFile) -> Any:
+    def build(file: ModelFile, beside: KerasFile | None = None) -> Any:
         with checks.explaining_failures(file):
             if file.is_native:
                 return _load_native(workers, file, generation, consent, compile=compile)
             with contextlib.closing(file):
-                return importing.load_foreign(file, generation, consent, compile=compile)
+                return importing.load_foreign(
+                    file, generation, consent, compile=compile, weights=beside
+                )
 
-    with calls.on_all_workers(workers, f"load {label(source)}"):
-        found = sources.find(workers, source, storage_options)
-        if isinstance(found, SavedModelFolder) and generation != "keras3":
-            return importing.load_saved_model(found, consent, compile=compile)
-        return sources.use(workers, found, build)
+    with calls.on_all_workers(workers, f"load {label(source)}"), contextlib.ExitStack() as files:
+        found = sources.find(workers, source, for_source)
+        if isinstance(found, ModelFile) and weights is not None:
+            files.callback(found.close)
+        filling = None if weights is None else sources.find(workers, weights, for_weights)
+        if isinstance(filling, ModelFile):
+            files.callback(filling.close)
+        is_bare = importing.is_architecture_alone(found)
+        if is_bare and isinstance(filling, KerasFile) and filling.stored.has_weights:
+            # Built together, since the config says in which order such a file lists the weights.
+            return sources.use(workers, found, lambda file: build(file, filling))
+        if isinstance(found, SavedModelFolder):
+            model = importing.load_saved_model(found, generation, consent, compile=compile)
+        else:
+            model = sources.use(workers, found, build)
+        if filling is not None:
+            fill = restorer(workers, model, state=None, only=None, rename=None, strict=True)
+            sources.use(workers, filling, fill)
+        elif is_bare:
+            warnings.warn(
+                f"{label(source)} holds an architecture alone, so the model's weights are random. "
+                "Give their file as weights=, or pass the model to restore().",
+                stacklevel=2,
+            )
+        return model
 
 
 def _load_native(

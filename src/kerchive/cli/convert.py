@@ -43,6 +43,7 @@ def _prepare_for_keras(*, trusts_modules: bool) -> None:
 @click.option("--run-code", is_flag=True, help="Let the file run the code that it stores.")
 @click.option("--into", type=click.Choice(["keras3", "tf_keras"]), help="The Keras to build with.")
 @click.option("--model", metavar="FILE", help="The architecture, for a source of weights alone.")
+@click.option("--weights", metavar="FILE", help="The weights, for a source that is a model's JSON.")
 @click.option("--overwrite", "--force", "-f", is_flag=True, help="Replace a target that exists.")
 @options.common
 def convert(
@@ -54,6 +55,7 @@ def convert(
     run_code: bool,
     into: str | None,
     model: str | None,
+    weights: str | None,
     overwrite: bool,
     as_json: bool,
     storage: options.Storage,
@@ -66,6 +68,7 @@ def convert(
     \b
     Examples:
       kerchive convert old.h5 model.keras
+      kerchive convert model.json model.h5 --weights weights.h5
       kerchive convert --deploy runs/a s3://bucket/model.h5
       kerchive convert --trust my_package model.h5 model.safetensors
       kerchive convert --format saved_model model.h5 serving/1
@@ -74,7 +77,9 @@ def convert(
     from kerchive.interop.comparison import UnfaithfulError
 
     _prepare_for_keras(trusts_modules=bool(trusted))
-    wanted = conversion.ConvertOptions(format, deploy, trusted, run_code, into, model, storage)
+    wanted = conversion.ConvertOptions(
+        format, deploy, trusted, run_code, into, model, storage, weights
+    )
     try:
         # What the frameworks print must not mix with the result.
         with contextlib.redirect_stdout(sys.stderr):

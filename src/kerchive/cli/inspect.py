@@ -1,6 +1,7 @@
 """`kerchive inspect`."""
 
 import collections
+import contextlib
 import math
 import reprlib
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from kerchive.cli import options, output
 from kerchive.cli.output import Cell, Exit
 from kerchive.display import counted, printable, size
 from kerchive.errors import FormatError
+from kerchive.formats.keras.stored import ARCHITECTURE_JSON
 from kerchive.formats.statistics import TensorStats
 from kerchive.snapshot import paths
 from kerchive.snapshot.summary import LayerSummary
@@ -25,9 +27,15 @@ _STOCK = {"model": "opens the whole model", "weights": "opens the weights alone"
 @click.argument("source")
 @click.option("--stats", is_flag=True, help="Read every tensor: ranges, NaN and infinity.")
 @click.option("--all", "everything", is_flag=True, help="List the training state's tensors too.")
+@click.option("--weights", metavar="FILE", help="The weights, for a source that is a model's JSON.")
 @options.common
 def inspect(
-    source: str, stats: bool, everything: bool, as_json: bool, storage: options.Storage
+    source: str,
+    stats: bool,
+    everything: bool,
+    weights: str | None,
+    as_json: bool,
+    storage: options.Storage,
 ) -> None:
     """Show what a file, or a run's latest checkpoint, holds.
 
@@ -37,9 +45,10 @@ def inspect(
     Examples:
       kerchive inspect model.h5
       kerchive inspect --stats s3://bucket/run
+      kerchive inspect model.json --weights weights.h5
       kerchive inspect --json model.keras
     """
-    with kerchive.open(source, storage_options=storage) as archive:
+    with _open(source, weights, storage) as archive:
         facts, found = _facts(archive), _stats(archive) if stats else {}
         if as_json:
             output.as_json(facts | {"tensors": _tensors(archive, found)})
@@ -56,6 +65,23 @@ def inspect(
         else:
             output.line("No value is NaN or infinite.")
     raise click.exceptions.Exit(Exit.CHECK_FAILED if faulty else Exit.DONE)
+
+
+def _open(source: str, weights: str | None, storage: options.Storage) -> kerchive.Archive:
+    if weights is None:
+        return kerchive.open(source, storage_options=storage)
+    from kerchive.distributed import ALONE
+    from kerchive.formats.keras.file import joined
+    from kerchive.runs import sources
+
+    with contextlib.ExitStack() as opened:
+        files = []
+        for url, own in zip(
+            (source, weights), sources.options_for_each(storage, source, weights), strict=True
+        ):
+            files.append(sources.use(ALONE, sources.find(ALONE, url, own), lambda file: file))
+            opened.callback(files[-1].close)
+        return kerchive.Archive(joined(*files))
 
 
 def _stats(archive: kerchive.Archive) -> dict[str, TensorStats]:
@@ -154,12 +180,18 @@ def _summary(facts: dict[str, Any]) -> Iterator[tuple[Cell, Cell]]:
             for name, why in facts["needs_trust"]["reasons"].items()
         ]
         or ["nothing"],
-        "Loading": [] if facts["has_architecture"] else ["no architecture: use restore()"],
+        "Loading": _loading(facts),
         "Stock Keras": [_stock(facts)],
     }
     for title, cells in rows.items():
         for number, cell in enumerate(cells):
             yield (title if number == 0 else "", "bold"), cell
+
+
+def _loading(facts: dict[str, Any]) -> list[Cell]:
+    if facts["format"] == ARCHITECTURE_JSON:
+        return ["no weights: give their file as weights=, or with --weights"]
+    return [] if facts["has_architecture"] else ["no architecture: use restore()"]
 
 
 def _metadata(metadata: Any) -> list[Cell]:

@@ -21,8 +21,8 @@ from kerchive.formats.saved_model import GRAPH_FILE, SavedModelFolder
 from kerchive.stores import Address, Reader, resolve
 
 _TF_CHECKPOINT = (
-    "a TensorFlow checkpoint, which has no architecture. Build the model with tf_keras, call its "
-    "load_weights, and save it with kerchive"
+    "a TensorFlow checkpoint, which has no architecture. Build the model with tf_keras, fill it "
+    "with tf.train.Checkpoint(model).read(prefix), and save it with kerchive"
 )
 # Files that people mistake for a model, by their first bytes.
 _NOT_MODELS = {
@@ -107,7 +107,7 @@ def _detect_folder(
 
 
 def _is_checkpoint_prefix(url: str, options: Mapping[str, Any] | None) -> bool:
-    if re.search(r"\?|\.(h5|hdf5|keras)$", url):
+    if "?" in url:
         return False
     try:
         stores.address(f"{url}.index", options).open().close()

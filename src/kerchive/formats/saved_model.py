@@ -41,7 +41,8 @@ class SavedModelFolder:
         return FormatError(
             f"{self.address.name} is a TensorFlow SavedModel, whose graph can run anything. If "
             "Keras 2 wrote it and you trust it, install kerchive[tf-keras] and pass run_code=True "
-            "to load."
+            'to load, on one worker. Add into="keras3" for a Keras 3 model. On the command line, '
+            "use `kerchive convert --run-code`."
         )
 
     @contextlib.contextmanager

@@ -37,6 +37,11 @@ class Export:
         self.notes = []
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
             self.notes.append(f'The format "{format.name}" does not hold: {", ".join(lost)}.')
+        if format.name == "keras" and (names := lost_state.stand_ins(self._walk, model)):
+            self.notes.append(
+                f"Stock Keras cannot open the file, and kerchive.load can: {', '.join(names)} "
+                "give the model the behaviour of the Keras that it came from."
+            )
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def write_with_keras(self) -> Path:
@@ -59,7 +64,7 @@ class Export:
         """Warn of what is lost, at the line that called `save`."""
         if self.notes:
             advice = "A kerchive file, such as model.h5, holds it all."
-            warnings.warn(f"{self.notes[0]} {advice}", FormatWarning, stacklevel=7)
+            warnings.warn(f"{' '.join(self.notes)} {advice}", FormatWarning, stacklevel=7)
 
     def close(self) -> None:
         if self._folder is not None:

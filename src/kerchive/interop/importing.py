@@ -1,7 +1,14 @@
 """`load` and `restore` for files that another tool, or another Keras, wrote."""
 
+import contextlib
+import dataclasses
+import functools
 import importlib.util
-from collections.abc import Mapping
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks
@@ -9,19 +16,24 @@ from kerchive.capture.load import model as loader
 from kerchive.capture.load.trust import Consent
 from kerchive.capture.state.roots import roots_of
 from kerchive.display import printable
-from kerchive.errors import RebuildError, TrustError, UsageError
+from kerchive.errors import KerchiveError, RebuildError, TrustError, UsageError, missing_loss_error
+from kerchive.formats import detect
 from kerchive.formats.base import ModelFile
 from kerchive.formats.keras.config import converting
 from kerchive.formats.keras.config.ir import TargetKeras
 from kerchive.formats.keras.file import KerasFile
 from kerchive.formats.keras.stored import KerasContent
-from kerchive.formats.saved_model import SavedModelFolder
+from kerchive.formats.saved_model import GRAPH_FILE, SavedModelFolder
 from kerchive.frameworks import Framework
-from kerchive.interop import binding
+from kerchive.interop import binding, completing
+from kerchive.interop.settings import SettingsComparison
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
+from kerchive.stores.local import LocalFile
 
 _GENERATIONS = {"keras3": "keras3", "keras2": "keras2", "tf_keras": "keras2"}
+# A JSON alone may build a model as large as weights of this size could fill: 2 billion values.
+_BYTES_OF_JSON = 1 << 28
 
 
 def generation(into: str | None) -> str | None:
@@ -38,7 +50,20 @@ def _target(fw: Framework, consent: Consent) -> TargetKeras:
         has=lambda module, name: fw.symbols.harmless(module, name) is not None,
         is_given=lambda name: name in consent.custom_objects or bool(fw.symbols.registered(name)),
         operations=fw.symbols.operations_with_stand_ins(),
+        is_trusted=functools.partial(_is_trusted, consent),
+        runs_code=consent.run_code,
     )
+
+
+def _is_trusted(consent: Consent, module: str, name: str) -> bool:
+    """Whether the caller trusts a name's module, or any that has the name if none is known."""
+    if module:
+        return consent.trusts(module)
+    for trusted in consent.trusted:
+        with contextlib.suppress(Exception):
+            if hasattr(importlib.import_module(trusted), name):
+                return True
+    return False
 
 
 def _default_framework() -> Framework:
@@ -51,30 +76,81 @@ def _default_framework() -> Framework:
             raise error from None
 
 
-def load_foreign(file: ModelFile, into: str | None, consent: Consent, *, compile: bool) -> Any:
-    """Build the model in a file that kerchive did not write."""
+def is_architecture_alone(file: object) -> bool:
+    """Whether a file is a model's JSON, whose weights are in another."""
+    return isinstance(file, KerasFile) and file.has_architecture and not file.stored.has_weights
+
+
+def load_foreign(
+    file: ModelFile,
+    into: str | None,
+    consent: Consent,
+    *,
+    compile: bool,
+    weights: KerasFile | None = None,
+) -> Any:
+    """Build the model in a file that kerchive did not write, with its weights or with `weights`."""
     fw = frameworks.named(into) if into else _default_framework()
     if not (isinstance(file, KerasFile) and file.has_architecture):
-        holds = "weights"
         if isinstance(file, KerasFile) and not (file.stored.groups or file.stored.tree):
-            holds = "an optimizer's state"
+            raise UsageError(
+                f"{file.name} holds an optimizer's state alone, with no architecture. Make the "
+                "model in code, and pass it to restore()."
+            )
         raise UsageError(
-            f"{file.name} holds {holds} alone, with no architecture. Make the model in code, and "
-            "pass it to restore()."
+            f"{file.name} holds weights alone, with no architecture. If that is in a JSON file, "
+            'give both: load("model.json", weights=...), or on the command line `kerchive convert '
+            "model.json TARGET --weights ...`. Otherwise make the model in code, and pass it to "
+            "restore()."
         )
-    stored = file.stored
-    converted = converting.from_keras(stored, _target(fw, consent), compiled=compile)
+    return _load_keras(fw, file.stored, (weights or file).stored, consent, compile=compile)
+
+
+def _load_keras(
+    fw: Framework, stored: KerasContent, weights: KerasContent, consent: Consent, *, compile: bool
+) -> Any:
+    converted = converting.from_keras(stored, weights, _target(fw, consent), compiled=compile)
 
     def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:
-        if not model.built and isinstance(converted.build, dict):
-            model.build_from_config(converted.build)
+        completing.complete(fw, model, built, converted)
         known = {name: built[index] for name, index in converted.layers.items() if index in built}
-        return binding.bind(fw, stored, {"": model}, known=known)
+        return binding.bind(fw, weights, {"": model}, known=known)
 
-    size = sum(array.nbytes for array in stored.arrays().values())
-    return loader.load(
-        fw, converted.snapshot, consent, compile=compile, stored_bytes=size, bind=bind
+    size = sum(array.nbytes for array in weights.arrays().values())
+    return _build(fw, converted, consent, size if weights.has_weights else _BYTES_OF_JSON, bind)
+
+
+def _build(
+    fw: Framework,
+    converted: converting.ConvertedArchitecture,
+    consent: Consent,
+    stored_bytes: int,
+    bind: Callable[[Any, Mapping[int, Any]], Snapshot],
+) -> Any:
+    snapshot, missing = converted.snapshot, converted.missing_losses
+    if fw.name == "keras2":
+        given = {name: _failing_loss(name) for name in missing} | dict(consent.custom_objects)
+        consent = dataclasses.replace(consent, custom_objects=given)
+    model = loader.load(
+        fw, snapshot, consent, compile=converted.is_compiled, stored_bytes=stored_bytes, bind=bind
     )
+    for name in missing:
+        warnings.warn(
+            f"The loss {printable(name)} in {snapshot.name} is not one of Keras's, so the model "
+            "can only predict. Pass it in custom_objects= to train or evaluate.",
+            stacklevel=2,
+        )
+    return model
+
+
+def _failing_loss(name: str) -> Callable[[Any, Any], Any]:
+    """What holds the place of a missing loss in Keras 2, which has no stand-ins."""
+
+    def missing_loss(y_true: Any, y_pred: Any) -> Any:
+        raise missing_loss_error(name)
+
+    missing_loss.__name__ = name
+    return missing_loss
 
 
 def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -> Any:
@@ -83,33 +159,79 @@ def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -
     converted = converting.from_tf_keras(snapshot, _target(fw, consent), compiled=compile)
 
     def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:
+        completing.complete(fw, model, built, converted)
         layers = {path: built[index] for path, index in converted.layers.items()}
         return binding.from_tf_keras.bind(fw, snapshot, model, layers)
 
-    size = snapshot.manifest.tensor_bytes()
-    return loader.load(
-        fw, converted.snapshot, consent, compile=compile, stored_bytes=size, bind=bind
-    )
+    return _build(fw, converted, consent, snapshot.manifest.tensor_bytes(), bind)
 
 
-def load_saved_model(found: SavedModelFolder, consent: Consent, *, compile: bool) -> Any:
-    """Have tf_keras load a SavedModel, which needs consent to run code."""
+def load_saved_model(
+    found: SavedModelFolder, into: str | None, consent: Consent, *, compile: bool
+) -> Any:
+    """Have tf_keras load a SavedModel, which needs consent to run code, and move it `into`."""
     if not any(map(importlib.util.find_spec, ("tf_keras", "tensorflow"))):
         raise found.refusal()
     if not consent.run_code:
         raise TrustError(str(found.refusal()), run_code=True)
     keras = frameworks.named("keras2").objects.keras
-    if "keras_metadata.pb" not in found.address.names():
-        raise UsageError(
-            f"{found.address.name} is a SavedModel for serving, with no Keras model in it. Use "
-            "tf.saved_model.load, or keras.layers.TFSMLayer."
-        )
     with found.local_copy() as copy:
+        # Before TensorFlow 2.5, the layers' configs were in the graph's own file.
+        files = (Path(copy, name) for name in ("keras_metadata.pb", GRAPH_FILE))
+        metadata = next(file for file in files if file.exists()).read_bytes()
+        if b'"class_name"' not in metadata:
+            raise UsageError(
+                f"{found.address.name} is a SavedModel for serving, with no Keras model in it. Use "
+                "tf.saved_model.load, or keras.layers.TFSMLayer."
+            )
+        # For Keras 3, the caller's classes are of Keras 3. tf_keras does without them.
+        given = {} if into == "keras3" else dict(consent.custom_objects)
         try:
-            return keras.models.load_model(copy, dict(consent.custom_objects), compile=compile)
+            model = keras.models.load_model(copy, given, compile=compile)
         except Exception as error:
             cause = f"{type(error).__name__}: {printable(error, 600)}"
-            raise RebuildError(f"tf_keras could not load {found.address.name}: {cause}") from error
+            advice = "\nIf that is about a loss or a metric, pass compile=False." if compile else ""
+            raise RebuildError(
+                f"tf_keras could not load {found.address.name}: {cause}{advice}"
+            ) from error
+        # Only now, as it imports TensorFlow.
+        from kerchive.frameworks.keras2 import saved_optimizer
+
+        if into != "keras3":
+            return model
+        if not saved_optimizer.restore(frameworks.of(model), model, copy):
+            raise RebuildError(
+                f"The optimizer's state in {found.address.name} belongs to other variables than "
+                "the model trains. Pass compile=False to load the model without it."
+            )
+        stored = _as_keras_file(model, copy, found.address.name)
+    # What a mask does depends on the release that wrote the SavedModel.
+    if version := re.search(rb'"keras_version": "(2\.[\w.-]{1,20})"', metadata):
+        stored.keras = version[1].decode()
+    return _load_keras(frameworks.named("keras3"), stored, stored, consent, compile=compile)
+
+
+def _as_keras_file(model: Any, folder: str, name: str) -> KerasContent:
+    """A tf_keras model as a file of Keras's holds it. `folder` is a copy of its SavedModel."""
+    fw = frameworks.of(model)
+    advice = 'Load it with into="tf_keras".'
+    if not fw.graphs.is_network(model):
+        raise RebuildError(
+            f"{name} holds a subclassed model, whose code it has only as a TensorFlow graph, so "
+            f"it cannot move to Keras 3. {advice}"
+        )
+    # Only an archive holds vocabularies, and only HDF5 the state of an optimizer of the old kind.
+    is_legacy = model.optimizer is not None and fw.optimizers.is_legacy(model.optimizer)
+    path = os.path.join(folder, "model.h5" if is_legacy else "model.keras")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model.save(path)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {printable(error, 600)}"
+        raise RebuildError(f"{name} cannot move to Keras 3: {cause}\n{advice}") from error
+    with contextlib.closing(detect.open_file(name, LocalFile(path).open())) as file:
+        assert isinstance(file, KerasFile)
+    return file.stored
 
 
 def snapshot_for(
@@ -125,8 +247,17 @@ def snapshot_for(
         raise UsageError(
             f"The model is not built, and {file.name} does not say how. Call it on a batch first."
         )
+    if is_architecture_alone(file):
+        raise UsageError(
+            f"{file.name} holds an architecture alone. Restore from the file of its weights, or "
+            "give both to load(), the second as weights=."
+        )
     if isinstance(file, KerasFile):
-        return binding.bind(fw, file.stored, roots, rename=rename)
+        found = binding.bind(fw, file.stored, roots, rename=rename)
+        if not file.has_architecture:
+            return found
+        settings = _other_settings(fw, file.stored, roots, rename or {})
+        return dataclasses.replace(found, other_settings=settings)
     binder = binding.Binder(fw, KerasContent(file.name), roots, is_loading=False)
     links = file.manifest.state.links or _positions(binder, file)
     infos, writer = file.manifest.tensors, WriterInfo("", fw.name, "", "", "")
@@ -134,6 +265,32 @@ def snapshot_for(
         FORMAT_VERSION, writer, "model", infos, State(dict.fromkeys(infos, True), links=links)
     )
     return Snapshot(manifest, file, file.name, unstored=binder.snapshot().unstored)
+
+
+def _other_settings(
+    fw: Framework, stored: KerasContent, roots: dict[str, Any], rename: Mapping[str, str]
+) -> tuple[str, ...]:
+    """The paths of the settings in which live objects differ from a file's config. It warns."""
+    try:
+        model, optimizer = converting.specs_alone(stored, _target(fw, Consent({}, (), False)))
+    except KerchiveError:
+        warnings.warn(
+            f"The config in {stored.name} cannot be read, so the model's settings were not "
+            "compared with it.",
+            stacklevel=2,
+        )
+        return ()
+    binder = binding.Binder(fw, stored, roots, is_loading=False)
+    comparison = SettingsComparison(fw, binder.path_of, rename)
+    found = dict.fromkeys(comparison.of(model, roots[""]) if "" in roots else ())
+    if found:
+        warnings.warn(
+            f"The model has other settings than {stored.name}, and so may give other numbers: "
+            f"{printable(', '.join(found), 600)}. load() builds it with those of the file.",
+            stacklevel=2,
+        )
+    live = roots.get(paths.OPTIMIZER) or getattr(roots.get(""), "optimizer", None)
+    return (*found, *(comparison.of(optimizer, live) if optimizer and live else ()))
 
 
 def _positions(binder: binding.Binder, file: ModelFile) -> dict[str, str]:

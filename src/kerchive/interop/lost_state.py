@@ -1,5 +1,6 @@
 """What another format cannot hold."""
 
+import re
 from typing import Any
 
 from kerchive.capture.state import live_codec
@@ -8,6 +9,7 @@ from kerchive.display import printable
 from kerchive.formats.base import Format
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import paths
+from kerchive.snapshot.records import STAND_INS
 
 _SHOWN = 6
 # The endings of the paths of state other than weights that a format holds. Most hold none.
@@ -57,3 +59,15 @@ def lost(walk: Walk, model: Any, format: Format) -> list[str]:
     if len(found) > _SHOWN:
         return [*found[:_SHOWN], f"{len(found) - _SHOWN} more"]
     return found
+
+
+def stand_ins(walk: Walk, model: Any) -> list[str]:
+    """The names of the stand-ins in a model, whose code is kerchive's and not Keras's."""
+    layers = [node.obj for node in walk.having(Role.LAYER)]
+    keys = ("activation", "recurrent_activation")
+    used = [*map(type, layers), *(getattr(layer, key, None) for layer in layers for key in keys)]
+    found = filter(None, (walk.fw.symbols.name_of(x) for x in used if hasattr(x, "__name__")))
+    names = {name for module, name in found if module == STAND_INS}
+    if walk.fw.name == "keras3":
+        names.update(re.findall(r"'kerchive>(\w+)'", str(model.get_compile_config())))
+    return sorted(names)

@@ -1,9 +1,12 @@
 """An open file of one of Keras's own formats."""
 
+import dataclasses
 from typing import Any
 
 import xxhash
 
+from kerchive.errors import UsageError
+from kerchive.formats.base import ModelFile
 from kerchive.formats.in_memory import InMemoryFile
 from kerchive.formats.keras import summary
 from kerchive.formats.keras.stored import KerasContent
@@ -56,3 +59,22 @@ class KerasFile(InMemoryFile):
 
     def stock_view(self) -> StockSupport:
         return "model" if self.has_architecture else "weights"
+
+
+def joined(architecture: ModelFile, weights: ModelFile) -> KerasFile:
+    """One file's architecture and another's weights, to be shown as one file."""
+    is_pair = architecture.has_architecture
+    if not (is_pair and isinstance(architecture, KerasFile) and isinstance(weights, KerasFile)):
+        raise UsageError(
+            f"{architecture.name} and {weights.name} are not an architecture and weights that "
+            "Keras wrote. Inspect each by itself."
+        )
+    ours, name = architecture.stored, f"{architecture.name} with {weights.name}"
+    keras = ours.keras or weights.stored.keras
+    stored = dataclasses.replace(
+        weights.stored, name=name, keras=keras, config=ours.config, training=ours.training
+    )
+    found = KerasFile(stored, None)
+    found.size = architecture.size + weights.size
+    found.format = f"{architecture.format} and {weights.format}"
+    return found

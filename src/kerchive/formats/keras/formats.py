@@ -19,6 +19,8 @@ from kerchive.stores import Address, download
 from kerchive.stores.streams import HDF5_SIGNATURE
 
 _ARCHIVE_MEMBERS = {"config.json", "model.weights.h5"}
+# Many an architecture was written as `json.dump(model.to_json())`, and so is a JSON string.
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*"?\{')
 _OpenMember = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -37,7 +39,7 @@ class KerasArchive(Format):
 
 
 class KerasWeights(Format):
-    """Writes `.weights.h5`. Reads that, the JSON index of its shards, and classic `.h5` files."""
+    """Writes `.weights.h5`. Reads that, its shards, classic `.h5` files and architecture JSON."""
 
     name = "weights"
     extension = ".weights.h5"
@@ -49,9 +51,9 @@ class KerasWeights(Format):
             with file.stream() as stream:
                 return KerasFile(hdf5.read(stream, file.name), file.reader)
         # safetensors begins with a length of 8 bytes, whose first may be a brace by chance.
-        if re.match(rb"\s*\{", file.head) and file.head[4:8] != bytes(4):
+        if _JSON.match(file.head) and file.head[4:8] != bytes(4):
             with file.stream() as stream:
-                return KerasFile(_read_shards(stream, file), file.reader)
+                return KerasFile(_read_json(stream, file), file.reader)
         return None
 
 
@@ -108,13 +110,23 @@ def _read_members(open_member: _OpenMember, members: Collection[str], name: str)
     return stored
 
 
-def _read_shards(stream: IO[bytes], file: RawFile) -> KerasContent:
+def _read_json(stream: IO[bytes], file: RawFile) -> KerasContent:
+    """A model's architecture, or the weights in the shards that an index lists."""
+    found = _json(stream, file.name, "the JSON")
+    if isinstance(found, str):
+        found = limits.parse_json(found.encode(errors="replace"), file.name, "the JSON")
+    if "weight_map" in found:
+        return _read_shards(found, file)
+    if "class_name" not in found:
+        raise FormatError(f"{file.name} is JSON, and not a model.")
+    if "config" not in found:
+        raise FormatError(f"{file.name} names a model's class, without weights or a config.")
+    keras, backend = (str(found.get(key) or "") for key in ("keras_version", "backend"))
+    return KerasContent(file.name, keras, backend, found, found.get("compile_config"))
+
+
+def _read_shards(index: dict[str, Any], file: RawFile) -> KerasContent:
     name = file.name
-    index = _json(stream, name, "the JSON")
-    if "weight_map" not in index:
-        is_config = "class_name" in index
-        what = "a model's config, without weights" if is_config else "JSON, and not a model"
-        raise FormatError(f"{name} is {what}.")
     listed = ([v] if isinstance(v, str) else v for v in index["weight_map"].values())
     tree = WeightTree()
     for shard in sorted({shard for shards in listed for shard in shards}):

@@ -1,5 +1,6 @@
 """What one of Keras's files holds, as plain data."""
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,11 +10,20 @@ from numpy.typing import NDArray
 
 from kerchive.snapshot import paths
 
+ARCHITECTURE_JSON = "Keras architecture JSON"
+
 
 class NamedArray(NamedTuple):
     """A stored weight, with Keras's name for it."""
 
     name: str
+    array: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """An array within a value that is to become a tensor of the back end."""
+
     array: NDArray[Any]
 
 
@@ -38,6 +48,13 @@ class WeightTree:
         found = self
         for name in filter(None, re.split(r"[/\\]", path)):
             found = found.children.setdefault(name, WeightTree())
+        return found
+
+    def find(self, path: str) -> "WeightTree":
+        """The subtree at a path. An empty one if there is none."""
+        found = self
+        for name in path.split("/"):
+            found = found.children.get(name) or WeightTree()
         return found
 
     def in_order(self) -> list[NDArray[Any]]:
@@ -74,10 +91,31 @@ class KerasContent:
         numbers = tuple(map(int, re.findall(r"\d{1,6}", self.keras)[:3]))
         if numbers or self.groups is not None:
             return numbers or (1,)
+        if self.config is not None and self.tree is None:
+            return self._version_by_config
         return (2, 15) if self.tree is None else (3,)
+
+    @functools.cached_property
+    def _version_by_config(self) -> tuple[int, ...]:
+        """The Keras of a JSON that does not say, by the arguments that each generation has."""
+        text = repr(self.config)
+        if "'batch_shape':" in text or "'DTypePolicy'" in text:
+            return (3,)
+        return (2, 15) if re.search(r"'(registered_name|\w+_initializer)':", text) else (1,)
+
+    @property
+    def is_standalone(self) -> bool:
+        """Whether Keras wrote it before it became a part of TensorFlow."""
+        return self.version < (2, 4) and "tf" not in self.keras
+
+    @property
+    def has_weights(self) -> bool:
+        return self.groups is not None or self.tree is not None
 
     @property
     def format(self) -> str:
+        if self.config is not None and not self.has_weights:
+            return ARCHITECTURE_JSON
         if self.tree is not None:
             return "Keras weights" if self.config is None else "Keras archive"
         return "classic Keras HDF5"

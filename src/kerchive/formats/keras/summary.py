@@ -24,6 +24,16 @@ def _snake(name: str) -> str:
     return re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", name)).lower()
 
 
+def members(entry: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The entries of a model's layers, each with the path of its weights in a `.keras` file."""
+    config = entry["config"]
+    counts: collections.Counter[str] = collections.Counter()
+    for inner in config if isinstance(config, list) else config.get("layers") or ():
+        kind = _snake(inner["class_name"])
+        yield inner, f"layers/{kind}_{counts[kind]}" if counts[kind] else f"layers/{kind}"
+        counts[kind] += 1
+
+
 def _layers(entry: dict[str, Any], path: str, in_tree: str) -> Iterator[tuple[LayerSummary, str]]:
     """Each layer, and where a `.keras` file has its weights."""
     config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
@@ -36,15 +46,12 @@ def _layers(entry: dict[str, Any], path: str, in_tree: str) -> Iterator[tuple[La
             settings[key] = _spelled(found)
     name, cls = str(config.get("name") or ""), str(entry["class_name"])
     yield LayerSummary(path, name, cls, bool(config.get("trainable", True)), settings), in_tree
-    counts: collections.Counter[str] = collections.Counter()
     taken: set[str] = set()
-    for inner in config.get("layers") or ():
-        kind = _snake(inner["class_name"])
-        member = f"{kind}_{counts[kind]}" if counts[kind] else kind
-        counts[kind] += 1
+    for inner, at in members(entry):
+        member = at.rpartition("/")[2]
         own = inner["config"].get("name") if isinstance(inner["config"], dict) else None
         part = paths.unique(paths.escape(inner.get("name") or own or member), taken)
-        yield from _layers(inner, paths.join(path, part), paths.join(in_tree, f"layers/{member}"))
+        yield from _layers(inner, paths.join(path, part), paths.join(in_tree, at))
 
 
 def of(stored: KerasContent, tensors: list[str]) -> list[LayerSummary]:

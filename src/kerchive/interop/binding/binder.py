@@ -7,12 +7,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerchive.capture.state.walk import Walk, synchronising
-from kerchive.formats.keras.stored import KerasContent, NamedArray
+from kerchive.formats.keras.stored import KerasContent, NamedArray, StoredTensor
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
+from kerchive.interop.binding import orders
 from kerchive.snapshot import Snapshot, paths, tensors
 from kerchive.snapshot.codec import Encoder
 from kerchive.snapshot.manifest import State, WriterInfo
+from kerchive.snapshot.values import Array, Value
 
 
 class Binder(Encoder):
@@ -29,14 +31,24 @@ class Binder(Encoder):
         # Live paths that the file need not have.
         self.unstored: set[str] = set()
         self.expects_weights = True
+        self.may_follow_keras2 = orders.may_follow_keras2(stored)
 
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
         self.arrays[path := f"{paths.CONSTANTS}/#{len(self.arrays)}"] = array
         return path
 
+    def other(self, value: Any, where: str) -> Value:
+        if isinstance(value, StoredTensor):
+            return Array(self.store(value.array, where, value), "tensor")
+        return super().other(value, where)
+
     def path_of(self, obj: Any) -> str:
         node = self.walk.find(obj)
         return "" if node is None else node.path
+
+    def layers_of(self, model: Any) -> list[Any]:
+        """A model's layers in the file's order, which rewriting its graph may have changed."""
+        return list((self.may_follow_keras2 and orders.of(model)) or model.layers)
 
     def variables_of(self, objects: Iterable[Any]) -> list[Any]:
         """The variables among `objects`. Keras 2 lists other things as weights too."""
@@ -57,7 +69,20 @@ class Binder(Encoder):
         for name, array in weights:
             self.put_at(paths.join(where, f"{paths.escape(name)}~{len(self.arrays)}"), array, True)
 
+    def _sort_slots(self, model: Any) -> None:
+        """Put the optimizers' variables into the model's order, as JAX and `.keras` need them."""
+        places = {self.path_of(v): n for n, v in enumerate(model.trainable_variables)}
+        for info in self.state.optimizers.values():
+            if (listed := info.variables) and all(path in places for path in listed):
+                order = sorted(
+                    range(len(listed)), key=[places[p or ""] for p in listed].__getitem__
+                )
+                info.variables = [listed[n] for n in order]
+                info.slots = {name: [slot[n] for n in order] for name, slot in info.slots.items()}
+
     def snapshot(self) -> Snapshot:
+        if "" in self.roots:
+            self._sort_slots(self.roots[""])
         model = self.roots.get("") if self.expects_weights else None
         weights = set(map(self.path_of, model.weights if model is not None else ()))
         self.unstored.update(

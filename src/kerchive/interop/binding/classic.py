@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.formats.keras import layouts
+from kerchive.formats.keras.config import masks
 from kerchive.formats.keras.layouts import TargetVariable, WeightSource
 from kerchive.formats.keras.stored import NamedArray
 from kerchive.frameworks.kinds import Role
@@ -36,6 +37,12 @@ def _stem(name: str) -> str:
     return letters.replace("convolution", "conv").removeprefix("cudnn")
 
 
+def _has_generated_name(binder: Binder, layer: Any) -> bool:
+    """Also true of a stand-in that has kept the name which Keras made up for the old layer."""
+    replaced = masks.replaced_class(type(layer).__name__)
+    return binder.fw.graphs.has_generated_name(layer) or _stem(layer.name) == _stem(replaced)
+
+
 def _pair_up(
     binder: Binder, names: list[str], layers: list[Any], rename: Mapping[str, str]
 ) -> dict[str, Any]:
@@ -51,10 +58,13 @@ def _pair_up(
             )
         if stored in names:
             found[stored] = by_name[live]
-    for name in names:
-        layer = by_name.get(name, by_name.get(re.sub(r"[/.]", "_", name)))
+    namesakes = {n: by_name.get(n, by_name.get(re.sub(r"[/.]", "_", n))) for n in names}
+    # Generated names say little, unless the model has just those of the file.
+    is_named_alike = len(names) == len(layers) and None not in namesakes.values()
+    for name, layer in namesakes.items():
         is_free = layer is not None and not any(layer is taken for taken in found.values())
-        if name not in found and is_free and not binder.fw.graphs.has_generated_name(layer):
+        is_meant = is_free and (is_named_alike or not _has_generated_name(binder, layer))
+        if is_meant and name not in found:
             found[name] = layer
     rest = [name for name in names if name not in found]
     taken = set(map(id, found.values()))
@@ -62,11 +72,7 @@ def _pair_up(
     if len(rest) == len(free):
         return found | dict(zip(rest, free, strict=True))
     for name in rest:
-        like = [
-            x
-            for x in free
-            if binder.fw.graphs.has_generated_name(x) and _stem(x.name) == _stem(name)
-        ]
+        like = [x for x in free if _has_generated_name(binder, x) and _stem(x.name) == _stem(name)]
         if like:
             found[name] = like[0]
             free = [layer for layer in free if layer is not like[0]]
@@ -118,8 +124,8 @@ def bind(
     stored = binder.stored
     groups = {name: weights for name, weights in (stored.groups or {}).items() if weights}
     if known is None or not groups.keys() <= known.keys():
-        layers = [layer for layer in getattr(model, "layers", [model]) if layer.weights]
-        known = _pair_up(binder, list(groups), layers, rename)
+        layers = binder.layers_of(model) if hasattr(model, "layers") else [model]
+        known = _pair_up(binder, list(groups), [x for x in layers if x.weights], rename)
     placed = []
     for name, weights in groups.items():
         if name in known:

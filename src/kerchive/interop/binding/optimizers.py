@@ -1,5 +1,6 @@
 """An old optimizer's state, which files list by position alone."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -71,10 +72,19 @@ def _by_twin(binder: Binder, optimizer: Any, arrays: Arrays) -> bool:
     return True
 
 
+def _listed(binder: Binder, layer: Any) -> list[Any]:
+    """A layer's variables, with each model's layers in the file's order. Some come twice."""
+    inner = binder.layers_of(layer) if binder.fw.graphs.is_network(layer) else ()
+    return [v for part in inner for v in _listed(binder, part)] + list(layer.trainable_variables)
+
+
 def _live_order(binder: Binder, optimizer: Any) -> Order:
     if (model := _model_of(binder, optimizer)) is None:
         return Order()
     variables = binder.variables_of(model.trainable_variables)
+    if binder.may_follow_keras2:
+        trained = set(map(id, variables))
+        variables = binder.variables_of(v for v in _listed(binder, model) if id(v) in trained)
     return Order(list(map(binder.path_of, variables)), [tuple(v.shape) for v in variables])
 
 
@@ -98,6 +108,35 @@ def _stored_order(placed: list[BoundGroup], *, frozen_too: bool, by_name: bool) 
 
     shapes = [weight.array.shape for _, _, weight in members]
     return Order([s.target.path for _, s in sources], shapes, convert)
+
+
+def _with_unused_slots(
+    weights: list[NamedArray], placed: list[BoundGroup], config: Mapping[str, Any]
+) -> list[NamedArray]:
+    """An optimizer's weights by their names, with new slots for variables that had no gradient.
+
+    An optimizer of the old kind made none for those. Where names do not say, nothing changes.
+    """
+    trained = {
+        source.target.path: group.weights[source.indices[0]]
+        for group in placed
+        for source in sorted(group.sources, key=lambda source: source.indices)
+        if source.target.is_trainable
+    }
+    variables = {name.removesuffix(":0"): array for name, array in trained.values()}
+    # Such as "Adam/dense/kernel/m:0", with "training/" before it in TensorFlow 2.0 and 2.1.
+    named = [re.fullmatch(r"(?:training\w*/)?[^/]+/(.+)/(\w+):0", w.name) for w in weights]
+    slots = {(n[2], n[1]): w for n, w in zip(named, weights, strict=True) if n}
+    numbers = [w for n, w in zip(named, weights, strict=True) if not n]
+    is_clear = len(variables) == len(trained) and len(slots) + len(numbers) == len(weights)
+    if not (is_clear and slots and all(name in variables for _, name in slots)):
+        return weights
+    found = numbers
+    for slot in dict.fromkeys(slot for slot, _ in slots):
+        start = config.get("initial_accumulator_value", 0) if slot == "accumulator" else 0
+        for name, array in variables.items():
+            found.append(slots.get((slot, name)) or NamedArray(slot, np.full_like(array, start)))
+    return found
 
 
 def _by_table(
@@ -205,6 +244,7 @@ def bind_classic(binder: Binder, placed: list[BoundGroup], rename: Mapping[str, 
                 for frozen_too in (False, True)
                 for by_name in (is_sorted, not is_sorted)
             ]
+            weights = _with_unused_slots(weights, placed, _stored_class(binder)[1] or {})
         cls = _stored_class(binder)[0] or tables.class_in(weights)
         if not _is_other(binder, live[path], cls, weights):
             _bind(binder, live[path], weights, orders, is_new=tables.is_of_new_kind(weights))

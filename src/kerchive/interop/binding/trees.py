@@ -2,11 +2,13 @@
 
 import collections
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from kerchive.formats.keras.stored import NamedArray, WeightTree
+from kerchive.formats.keras.config import masks
+from kerchive.formats.keras.stored import NamedArray, StoredTensor, WeightTree
 from kerchive.frameworks import preprocessing
 from kerchive.frameworks.kinds import Role
 from kerchive.interop.binding import optimizers
@@ -25,36 +27,60 @@ def _letters(name: str) -> str:
     return _OTHER_NAMES.get(letters, letters)
 
 
-def _members(container: Any) -> dict[tuple[str, int], Any]:
-    """A container's members by their class and count, which is how Keras names them."""
+def _members(container: Any, names: Iterable[str]) -> dict[tuple[str, int], Any]:
+    """A container's members by their class and count, which is how Keras names them.
+
+    A stand-in counts as the layer that it replaces, unless the stored `names` have stand-ins.
+    """
+    has_stand_ins = any(name.startswith((masks.PREFIX.lower(), "time_major")) for name in names)
     counts: collections.Counter[str] = collections.Counter()
     found = {}
     for member in container.values() if isinstance(container, dict) else container:
-        is_time_major = type(member).__name__ == "TimeMajor"
-        member = member.layer if is_time_major else member
-        kind = _letters(type(member).__name__)
+        if type(member).__name__ == "TimeMajor" and not has_stand_ins:
+            member = member.layer
+        cls = type(member).__name__
+        kind = _letters(cls if has_stand_ins else masks.replaced_class(cls))
         found[kind, counts[kind]] = member
         counts[kind] += 1
     return found
 
 
-def _child(binder: Binder, obj: Any, name: str) -> Any:
-    """The live object that a group's name stands for, or None."""
+def _child(binder: Binder, obj: Any, name: str, tree: WeightTree) -> Any:
+    """The live object that the name of one of a tree's groups stands for, or None."""
     objects, public = binder.fw.objects, name.lstrip("_")
     if objects.role(obj) is Role.CONTAINER:
         if isinstance(obj, dict) and name in obj:
             return obj[name]
         stem, _, number = name.rpartition("_")
-        members = _members(obj)
+        members = _members(obj, tree.children)
         counted = _letters(stem), int(number) if number.isdecimal() else -1
         return members.get((_letters(name), 0), members.get(counted))
     if objects.is_model(obj) and public in (*_LAYER_LISTS, _DEPENDENCIES):
         is_doubled = public == _DEPENDENCIES
-        return [x for y in obj.layers for x in ([y, y] if is_doubled and y.weights else [y])]
+        return [
+            x for y in binder.layers_of(obj) for x in ([y, y] if is_doubled and y.weights else [y])
+        ]
     attributes = objects.every_attribute(obj)
     return next(
         (attributes[key] for key in (name, public, f"_{public}") if key in attributes), None
     )
+
+
+def _named_variables(binder: Binder, obj: Any, tree: WeightTree, own: list[Any]) -> None:
+    """Bind weights that are stored by name, such as a PyTorch module's."""
+    where, left = binder.path_of(obj), dict(tree.variables)
+    named = {variable.name: variable for variable in own}
+    if "@state_dict" in binder.fw.layers.accessors(obj):
+        # It has the buffers too. Its parameters are the layer's variables.
+        state = obj.module.state_dict(keep_vars=True)
+        by_tensor = {id(binder.fw.variables.native(variable)): variable for variable in own}
+        named = {name: by_tensor[id(t)] for name, t in state.items() if id(t) in by_tensor}
+        values = {name: StoredTensor(left.pop(name)) for name in state if name in left}
+        binder.put_value(paths.join(where, "@state_dict"), values)
+    for name in named.keys() & tree.variables.keys():
+        binder.put(named[name], tree.variables[name])
+        left.pop(name, None)
+    binder.add_unmatched(where, (NamedArray(name, array) for name, array in left.items()))
 
 
 def _own_variables(binder: Binder, obj: Any, tree: WeightTree) -> None:
@@ -67,6 +93,9 @@ def _own_variables(binder: Binder, obj: Any, tree: WeightTree) -> None:
     if facts.defines("load_own_variables"):
         binder.put_value(paths.join(where, "@own_variables"), tree.variables)
         binder.unstored.update(map(binder.path_of, own))
+        return
+    if not all(map(str.isdecimal, tree.variables)):
+        _named_variables(binder, obj, tree, own)
         return
     if getattr(obj, "lora_enabled", False):
         # Stock Keras has merged the adapters into the kernel.
@@ -104,7 +133,7 @@ def _visit(binder: Binder, obj: Any, tree: WeightTree, where: str) -> None:
         if tree.assets:
             binder.put_value(paths.join(binder.path_of(obj), "@assets"), tree.assets)
     for name, inner in tree.children.items():
-        child, path = _child(binder, obj, name), paths.join(where, paths.escape(name))
+        child, path = _child(binder, obj, name, tree), paths.join(where, paths.escape(name))
         if child is not None and fw.objects.role(child) is not Role.ATOM:
             if not (fw.objects.is_model(obj) and _OF_METRICS.fullmatch(name)):
                 _visit(binder, child, inner, path)

@@ -14,7 +14,6 @@ from kerchive.formats.keras.config.ir import (
     Operation,
     Output,
     mapped,
-    outputs_in,
 )
 from kerchive.formats.keras.config.parser import Parser
 from kerchive.snapshot import Snapshot
@@ -127,8 +126,4 @@ class ArchitectureReader(Decoder):
         found = {key: given.get(key) for key in ("optimizer", "loss_weights")}
         for key, area in compiling.LOSSES_AND_METRICS.items():
             found[key] = compiling.loss_or_metric(self._parser, given.get(key), area) or None
-        ends = self.decode(record.graph.outputs) if record.graph else []
-        is_flat = not isinstance(ends, dict)
-        names = [output.call.layer.stored_name for output in outputs_in(ends)] if is_flat else None
-        compiling.for_keras3(found, model, names)
         return model, found if found["optimizer"] else None

@@ -120,7 +120,9 @@ def network(
     _refuse_circles([call for _, call, _ in pairs])
     name = config.get("name") or "model"
     losses = added_losses(call for _, call, _ in pairs)
-    return Network(name, mapped(output, ends[0]), mapped(output, ends[1]), name, losses)
+    return Network(
+        name, mapped(output, ends[0]), mapped(output, ends[1]), name, losses, list(layers.values())
+    )
 
 
 def added_losses(calls: Iterable[CallSpec]) -> list[Output]:

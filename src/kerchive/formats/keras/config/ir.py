@@ -4,6 +4,9 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+# The names under which a Lambda's function may know `keras.backend`.
+BACKEND_NAMES = ("K", "backend", "KB", "kb", "keras_backend")
+
 
 @dataclass(frozen=True)
 class TargetKeras:
@@ -15,6 +18,9 @@ class TargetKeras:
     has: Callable[[str, str], bool]
     is_given: Callable[[str], bool]
     operations: Container[str]
+    # Whether a module that the caller trusts has a name. An empty module stands for any.
+    is_trusted: Callable[[str, str], bool] = lambda module, name: False
+    runs_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Bytecode:
     code: bytes
     defaults: Any
     closure: list[Any]
+    # Whether it was written for Keras 2 or before.
+    is_old: bool = False
 
 
 @dataclass(eq=False)
@@ -85,6 +93,8 @@ class Network:
     stored_name: str = ""
     # Losses that hang on the graph, and that no output depends on.
     losses: list[Output] = field(default_factory=list)
+    # The layers in the file's order, by which it may list their weights.
+    layers: list[Any] = field(default_factory=list)
 
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -96,6 +106,15 @@ def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     if isinstance(nest, slice):
         return slice(*(mapped(function, part) for part in (nest.start, nest.stop, nest.step)))
     return function(nest)
+
+
+def flattened(nest: Any) -> list[Any]:
+    """The leaves of a nest in Keras's order, which takes a dict's keys sorted."""
+    if isinstance(nest, dict):
+        nest = [nest[key] for key in sorted(nest)]
+    if isinstance(nest, list | tuple):
+        return [leaf for item in nest for leaf in flattened(item)]
+    return [nest]
 
 
 def outputs_in(nest: Any) -> list[Output]:
@@ -116,3 +135,17 @@ def calls_behind(nest: Any) -> list[CallSpec]:
             pending.append((call, True))
             pending += ((o.call, False) for o in reversed(outputs_in([call.args, call.kwargs])))
     return list(done)
+
+
+def specs_in(spec: Any) -> list[ObjectSpec]:
+    """A spec, and all that are nested in it."""
+    seen: dict[Any, None] = {}
+    pending = [spec]
+    while pending:
+        if isinstance(found := pending.pop(), ObjectSpec | Network) and found not in seen:
+            seen[found] = None
+            if isinstance(found, Network):
+                pending += (call.layer for call in calls_behind(found.outputs))
+            else:
+                mapped(pending.append, found.config)
+    return [found for found in seen if isinstance(found, ObjectSpec)]

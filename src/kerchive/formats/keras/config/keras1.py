@@ -89,7 +89,9 @@ def layer(cls: str, old: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     config.pop("input_dim", None)
     if "output_dim" in config:
         config["units"] = config.pop("output_dim")
-    if cls == "BatchNormalization" and config.get("mode", 0) == 0:
+    if cls == "BatchNormalization" and config.get("mode"):
+        cls = "Keras1BatchNormalization"
+    elif cls == "BatchNormalization":
         config.pop("mode", None)
     elif cls == "ZeroPadding2D" and len(sides := config.get("padding", ())) == 4:
         config["padding"] = [sides[:2], sides[2:]]

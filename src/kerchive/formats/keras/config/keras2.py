@@ -3,17 +3,20 @@
 An argument is dropped only where it changes nothing. Any other that Keras 3 lacks is an error.
 """
 
-import json
 import re
 from typing import Any
 
-from kerchive.formats.keras.config.ir import Name, ObjectSpec
+import numpy as np
+
+from kerchive.formats.keras.config import operations
+from kerchive.formats.keras.config.ir import Name, ObjectSpec, flattened, mapped
 from kerchive.snapshot.records import STAND_INS
 
-# Keras 3 has no such layers. The first two are also gone from Keras 2.
+# Keras 3 has no such layers. The first three are also gone from Keras 2.
 STOOD_IN = (
     "Highway",
     "MaxoutDense",
+    "Keras1BatchNormalization",
     "LocallyConnected1D",
     "LocallyConnected2D",
     "RandomHeight",
@@ -28,17 +31,34 @@ _WITHOUT_EFFECT = {
     r"SpatialDropout\dD": ("noise_shape", "trainable"),
     r"Embedding": ("input_length", "sparse"),
     r"(LSTM|GRU|SimpleRNN)(Cell)?": ("implementation", "enable_caching_device"),
-    r"MultiHeadAttention": ("query_shape", "key_shape", "value_shape", "softmax_robust_masking"),
-    r"Softmax": ("robust_masking",),
+    r"MultiHeadAttention": ("query_shape", "key_shape", "value_shape"),
     r"Discretization": ("trainable",),
     r"BatchNormalization": ("fused",),
     r"(String|Integer)Lookup": ("has_input_vocabulary",),
 }
-_OFF_UNLESS_SET = ("dynamic", "num_constants", "virtual_batch_size", "adjustment")
+_OFF_UNLESS_SET = (
+    "dynamic",
+    "num_constants",
+    "virtual_batch_size",
+    "adjustment",
+    "robust_masking",
+    "softmax_robust_masking",
+)
+# Names under which some releases wrote their own classes.
+_ALIASES = {
+    **dict.fromkeys(("BatchNormalizationV1", "BatchNormalizationV2"), "BatchNormalization"),
+    **dict.fromkeys(("UnifiedLSTM", "LSTMV1"), "LSTM"),
+    **dict.fromkeys(("UnifiedGRU", "GRUV1"), "GRU"),
+}
 
 
 def modern(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The class and config of a layer of any Keras 2, as its last release takes them."""
+    cls = _ALIASES.get(cls) or re.sub(
+        r"^((?:Separable|Depthwise)?Conv)olution(?=\dD)|^((?:Global)?MaxPool)(?=\dD)",
+        lambda found: found[1] or f"{found[2]}ing",
+        cls,
+    )
     if cls.startswith("CuDNN"):
         cls = cls.removeprefix("CuDNN")
         config |= {"activation": "tanh", "recurrent_activation": "sigmoid"}
@@ -96,6 +116,8 @@ def for_keras3(spec: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
         for key in config.keys() & {"layer", "backward_layer"}:
             config[key] = config[key].config["layer"]
         config["time_major"] = True
+    if cls == "Bidirectional" and not config.get("backward_layer"):
+        _add_backward_layer(config)
     if config.pop("time_major", False):
         name, config["name"] = config["name"], f"{config['name']}_batch_major"
         wrapper = {"layer": spec, "name": name, "trainable": config.get("trainable", True)}
@@ -103,12 +125,26 @@ def for_keras3(spec: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
     return spec
 
 
+def _add_backward_layer(config: dict[str, Any]) -> None:
+    """Keras 2 gave the second layer the opposite direction, where Keras 3 always goes backwards."""
+    first = config["layer"]
+    if first.config.get("go_backwards"):
+        changes = {"go_backwards": False, "name": f"backward_{first.config.get('name', 'layer')}"}
+        config["backward_layer"] = _copy(ObjectSpec(first.cls, first.config | changes))
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, ObjectSpec):
+        return ObjectSpec(value.cls, mapped(_copy, value.config))
+    return value
+
+
 def _old_upsampling(spec: ObjectSpec) -> ObjectSpec:
     config = spec.config
     options = {"factors": list(config["size"]), "data_format": config.get("data_format")}
-    call = {"call": "upsample_from_corner", "args": [{"input": 0}], "kwargs": options}
-    arguments = {"expression": json.dumps(call), "name": config["name"]}
-    return ObjectSpec(Name(STAND_INS, "TensorOperation"), arguments, spec.stored_name)
+    found = operations.layer_that_calls("upsample_from_corner", options, config["name"])
+    found.stored_name = spec.stored_name
+    return found
 
 
 def initialiser(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -119,12 +155,38 @@ def initialiser(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return cls.removesuffix("V2"), config
 
 
+def _array(value: Any) -> Any:
+    """A constant, which Keras 2 stored as nested lists, as an array. All else stays as it is."""
+    leaves = flattened(value)
+    if not (isinstance(value, list) and leaves and all(isinstance(x, int | float) for x in leaves)):
+        return value
+    array = np.array(value)
+    return array.astype({"f": "float32", "i": "int32"}.get(array.dtype.kind, array.dtype))
+
+
+def restore_constants(layer: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Turn the constant tensors among a call's arguments back into arrays."""
+    if isinstance(args[0], list):
+        args[0] = list(map(_array, args[0]))
+    is_keras = isinstance(layer, ObjectSpec) and (
+        layer.cls.is_keras or layer.cls.module == STAND_INS
+    )
+    for key, value in kwargs.items():
+        # These are lists of tensors.
+        if key in ("initial_state", "constants") or (
+            key == "mask" and is_keras and layer.cls.name.endswith("Attention")
+        ):
+            kwargs[key] = list(map(_array, value)) if isinstance(value, list) else value
+        elif is_keras or key.endswith("mask"):
+            kwargs[key] = _array(value)
+
+
 def arguments_for_keras3(layer: ObjectSpec, args: list[Any], kwargs: dict[str, Any]) -> None:
     """Rewrite a call's arguments. Keras 2 lists an RNN's first state among its inputs."""
     is_recurrent = re.fullmatch(r".*(RNN|LSTM|GRU)(\dD)?|Bidirectional|TimeMajor", layer.cls.name)
     if is_recurrent and isinstance(args[0], list):
         args[0], *kwargs["initial_state"] = args[0]
-    for key in ("training", "mask", "initial_state", "constants"):
+    for key in ("training", "mask", "attention_mask", "initial_state", "constants"):
         if kwargs.get(key, ...) is None:
             del kwargs[key]
     if layer.cls.name.endswith("Attention") and layer.config.get("causal"):

@@ -27,11 +27,23 @@ _LONGEST_EXPRESSION = 100_000
 
 def short_name(function: str) -> str:
     """A function's name without its module, as TensorFlow exports most under several."""
+    function = function.replace("compat.v1.keras.", "keras.")
     if function.startswith(("raw_ops.", "strings.", "sparse.", "ragged.", "random.", "keras.")):
         return function
     if function in ("compat.v1.image.resize", "compat.v1.where", "compat.v1.nn.dropout"):
         return function  # These differ from the functions of today.
     return function.rpartition(".")[2]
+
+
+def layer_that_calls(function: str, kwargs: dict[str, Any], name: str) -> ObjectSpec:
+    """The stand-in that calls a function on its input, with constants as further arguments."""
+    expression = json.dumps({"call": function, "args": [{"input": 0}], "kwargs": kwargs})
+    return ObjectSpec(Name(STAND_INS, "TensorOperation"), {"expression": expression, "name": name})
+
+
+def may_keep_mask(layer: ObjectSpec) -> bool:
+    """Whether TensorFlow may have returned the input of this stand-in itself, with its mask."""
+    return json.loads(layer.config["expression"])["call"] in ("cast", "convert_to_tensor")
 
 
 class ExpressionBuilder:

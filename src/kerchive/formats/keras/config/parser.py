@@ -9,8 +9,9 @@ import numpy as np
 
 from kerchive.display import printable, table
 from kerchive.errors import RebuildError, TrustError
-from kerchive.formats.keras.config import graphs, keras1, keras2, operations
+from kerchive.formats.keras.config import bytecode, graphs, keras1, keras2, operations
 from kerchive.formats.keras.config.ir import (
+    BACKEND_NAMES,
     Bytecode,
     CallSpec,
     Name,
@@ -61,6 +62,8 @@ class Parser:
         self.converts = self.is_old and target.framework == "keras3"
         # Every layer, by its name in the file. The model's own win over nested ones.
         self.layers: dict[str, Any] = {}
+        # The author's losses that the caller has not given.
+        self.missing_losses: list[str] = []
         self._shared: dict[Any, Any] = {}
         self._names: dict[str, str] = {}
         self._unknown: dict[str, str] = {}
@@ -79,6 +82,8 @@ class Parser:
         registered = registered if isinstance(registered, str) and ">" in registered else None
         if ">" in name:
             name, registered = name.rpartition(">")[2], name
+        if registered == f"kerchive>{name}" and self.target.has(STAND_INS, name):
+            return Name(STAND_INS, name)
         is_users = isinstance(module, str) and not _KERAS.match(module)
         if not is_users and (registered or "Custom>").startswith("Custom>"):
             is_given = self.target.is_given(name) or self.target.is_given(registered or name)
@@ -197,6 +202,11 @@ class Parser:
             name = Name("keras.layers", cls)
         elif is_keras and self.converts and cls in keras2.STOOD_IN:
             name = Name(STAND_INS, cls)
+        elif is_keras and self.is_old and cls in keras2.STOOD_IN[:3]:
+            raise RebuildError(
+                f"{self.stored.name} has Keras 1's {cls.removeprefix('Keras1')} in a form that "
+                'tf_keras lacks. Load it with into="keras3".'
+            )
         else:
             # A user's layer must not pass for a metric or an operation of its name.
             areas = ("src.applications",) if "trainable" in config else _ANY_AREA
@@ -236,29 +246,39 @@ class Parser:
             if not config.get("ragged"):
                 config.pop("ragged", None)
         elif self.converts and spec.cls.is_keras:
-            is_standalone = self.stored.version < (2, 4) and "tf" not in self.stored.keras
-            spec = keras2.for_keras3(spec, resizes_from_corner=is_standalone)
+            spec = keras2.for_keras3(spec, resizes_from_corner=self.stored.is_standalone)
         self.layers.setdefault(spec.stored_name, spec)
         return spec
 
-    def _lambda(self, config: dict[str, Any]) -> dict[str, Any]:
-        name, function = config["name"], config["function"]
-        kept = ("name", "trainable", "dtype", "arguments", "batch_input_shape", "input_dtype")
-        found = {key: config[key] for key in kept if key in config}
+    def _function(self, config: dict[str, Any], key: str, given_as: str) -> Any:
+        """A Lambda's "function" or its "mask". The caller's comes under the name `given_as`."""
+        function = config[key]
         if isinstance(function, dict) and function.get("class_name") == "__lambda__":
             function = [function["config"].get(key) for key in ("code", "defaults", "closure")]
         function = self.value(function)
-        if self.target.is_given(name):
-            function = Name("", name)
-        elif isinstance(function, str) and config.get("function_type") != "lambda":
-            function = self.name(function, "activations", config.get("module"))
-        elif not isinstance(function, Name):
-            code, defaults, closure = (
-                (function, None, None) if isinstance(function, str) else function
-            )
-            function = Bytecode(name, lambdas.decoded(code), defaults, list(closure or ()))
-            if not lambdas.is_of_this_python(function.code):
-                self._foreign_lambdas.append(name)
+        if self.target.is_given(given_as):
+            return Name("", given_as)
+        if isinstance(function, str) and config.get(f"{key}_type") != "lambda":
+            module = config.get("module" if key == "function" else f"{key}_module")
+            function = self.name(function, "activations", module)
+        if isinstance(function, Name):
+            return function
+        code, defaults, closure = (function, None, None) if isinstance(function, str) else function
+        raw = lambdas.decoded(code)
+        if not lambdas.is_of_this_python(raw):
+            self._foreign_lambdas.append(given_as)
+        elif self.converts and self.target.runs_code:
+            for name in bytecode.attributes_read(raw, BACKEND_NAMES):
+                if f"keras.backend.{name}" not in self.target.operations:
+                    self._unsupported[f"K.{name}"] = f"has no stand-in; {given_as} uses it"
+        return Bytecode(given_as, raw, defaults, list(closure or ()), is_old=self.is_old)
+
+    def _lambda(self, config: dict[str, Any]) -> dict[str, Any]:
+        kept = ("name", "trainable", "dtype", "arguments", "batch_input_shape", "input_dtype")
+        found = {key: config[key] for key in kept if key in config}
+        function = self._function(config, "function", config["name"])
+        if config.get("mask") is not None:
+            found["mask"] = self._function(config, "mask", f"{config['name']}_mask")
         shape = config.get("output_shape")
         is_code = config.get("output_shape_type", "raw") != "raw" or "__lambda__" in str(shape)
         if not is_code and not isinstance(shape := self.value(shape), Name) and shape is not None:
@@ -338,6 +358,9 @@ class Parser:
         """A network with its op layers, calls and losses rewritten for the target."""
         network.name = self.layer_name(network.name)
         calls = calls_behind([network.inputs, network.outputs, network.losses])
+        for call in calls:
+            if self.is_old and call.args and not isinstance(call.layer, Operation):
+                keras2.restore_constants(call.layer, call.args, call.kwargs)
         if not self.converts:
             return network
         builder = operations.ExpressionBuilder()
@@ -364,13 +387,18 @@ class Parser:
             _attach_losses(network, losses)
         return network
 
+    def forget(self, name: str) -> None:
+        """Take a name off the list of what is unknown, as the model does without it."""
+        self._unknown.pop(name, None)
+
     def check(self) -> None:
         """Raise one error for all that cannot be built."""
         if self._unsupported:
             raise RebuildError(
                 f"{self.stored.name} uses what Keras 3 does not have.\n"
                 f"{table(self._unsupported | self._unknown)}\n"
-                'Load it with into="tf_keras", or build the model yourself and use restore().'
+                'Load it with into="tf_keras", or build the model yourself and use restore(). A '
+                "Lambda's function can be given in custom_objects=, under its layer's name."
             )
         if self._foreign_lambdas:
             reasons = dict.fromkeys(self._foreign_lambdas, "is bytecode of another Python version")
@@ -386,5 +414,6 @@ def _attach_losses(network: Network, losses: list[Output]) -> None:
     """Keras 3 runs only what an output depends on, so the first output takes the losses along."""
     first = outputs_in(network.outputs)[0]
     layer = ObjectSpec(Name(STAND_INS, "WithLosses"), {"name": f"{network.name}_losses"})
+    layer.stored_name = first.call.layer.stored_name
     carrier = Output(CallSpec(layer, [[first, *losses]]))
     network.outputs = mapped(lambda output: carrier if output == first else output, network.outputs)

@@ -67,6 +67,11 @@ _FUNCTIONS: dict[str, tuple[str, str, dict[str, str]]] = {
         )
         for op in ("ResizeBilinear", "ResizeNearestNeighbor")
     },
+    **{op: (f"math.{op.lower()}", "", {}) for op in ("Real", "Imag", "Angle", "Conj")},
+    **{op: (f"signal.{op.lower()}", "", {}) for op in ("FFT", "IFFT", "FFT2D", "IFFT2D")},
+    **{op: (f"signal.{op.lower()}", "fft_length", {}) for op in ("RFFT", "IRFFT")},
+    "Complex": ("dtypes.complex", "imag", {}),
+    "ComplexAbs": ("math.abs", "", {}),
     "Atan2": ("math.atan2", "x", {}),
     "Neg": ("math.negative", "", {}),
     "LeakyRelu": ("nn.leaky_relu", "", {"alpha": "alpha"}),

@@ -4,10 +4,12 @@ import base64
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.formats.keras.config import graphs
 from kerchive.formats.keras.config.ir import (
+    BACKEND_NAMES,
     Bytecode,
     CallSpec,
     Name,
@@ -19,6 +21,7 @@ from kerchive.formats.keras.config.ir import (
     calls_behind,
     mapped,
 )
+from kerchive.formats.keras.stored import StoredTensor
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import Encoder
 from kerchive.snapshot.records import (
@@ -31,14 +34,15 @@ from kerchive.snapshot.records import (
     Record,
     Symbol,
 )
-from kerchive.snapshot.values import Ref, Serialized, Value, Wire
+from kerchive.snapshot.values import Array, Ref, Serialized, Value, Wire
 
 # The names under which a Lambda's function may know its libraries.
 _LIBRARIES = {"np": "numpy", "tf": "tensorflow", "math": "math"}
 _KERAS = {
-    "keras2": {"K": "tf_keras.backend", "backend": "tf_keras.backend", "keras": "tf_keras"},
-    "keras3": {"K": "keras.ops", "backend": "keras.ops", "keras": "keras", "ops": "keras.ops"},
+    "keras2": {**dict.fromkeys(BACKEND_NAMES, "tf_keras.backend"), "keras": "tf_keras"},
+    "keras3": {**dict.fromkeys((*BACKEND_NAMES, "ops"), "keras.ops"), "keras": "keras"},
 }
+_OLD_BACKEND = "kerchive.frameworks.keras3.stand_ins.backend"
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ class SpecRecorder(Encoder):
     def other(self, value: Any, where: str) -> Value:
         if isinstance(value, _Nested):
             return Serialized(self._value(value.value))
+        if isinstance(value, StoredTensor):
+            return Array(self.store(value.array, where, value), "tensor")
         if isinstance(value, Output):
             return Wire(self.index(value.call), value.index)
         if isinstance(value, Bytecode):
@@ -105,6 +111,9 @@ class SpecRecorder(Encoder):
             return Node(self.index(layer))
         if isinstance(layer, Operation):
             call.layer = layer = _op_layer(layer, len(self.records))
+        elif self._target.framework == "keras2":
+            # Its recurrent layers take no array as a state.
+            call.kwargs = mapped(_as_tensor, call.kwargs)
         arguments = self._value(tuple(call.args)), self._value(call.kwargs)
         return Node(self.index(layer), *arguments, is_called=True)
 
@@ -124,6 +133,8 @@ class SpecRecorder(Encoder):
 
     def _code(self, function: Bytecode) -> Code:
         libraries = _LIBRARIES | _KERAS[self._target.framework]
+        if function.is_old and self._target.framework == "keras3":
+            libraries |= dict.fromkeys(BACKEND_NAMES, _OLD_BACKEND)
         # A name in marshalled code follows its length.
         used = {n: m for n, m in libraries.items() if bytes([len(n)]) + n.encode() in function.code}
         return Code(
@@ -143,6 +154,10 @@ class SpecRecorder(Encoder):
             extra = {"renamed": False} if self._target.framework == "keras2" else {}
             record.attached = Attached(compile=self._value(compile | extra))
         return index
+
+
+def _as_tensor(value: Any) -> Any:
+    return StoredTensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _op_layer(operation: Operation, number: int) -> ObjectSpec:

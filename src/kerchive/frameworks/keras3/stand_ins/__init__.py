@@ -4,7 +4,14 @@ from typing import Any
 
 import keras
 
-from kerchive.frameworks.keras3.stand_ins import dense, expressions, layers, locally_connected
+from kerchive.frameworks.keras3.stand_ins import (
+    dense,
+    expressions,
+    layers,
+    locally_connected,
+    masks,
+    scoring,
+)
 
 BY_NAME: dict[str, Any] = {
     found.__name__: keras.saving.register_keras_serializable("kerchive")(found)
@@ -12,6 +19,8 @@ BY_NAME: dict[str, Any] = {
         *(layers.hard_sigmoid, layers.TimeMajor, layers.WithLosses),
         *(layers.RandomHeight, layers.RandomWidth, dense.Highway, dense.MaxoutDense),
         *(locally_connected.LocallyConnected1D, locally_connected.LocallyConnected2D),
-        expressions.TensorOperation,
+        *(expressions.TensorOperation, layers.Keras1BatchNormalization, *masks.LAYERS),
+        *(scoring.crossentropy, scoring.MissingLoss, scoring.MeanOverAllSteps),
+        scoring.MaskedMetric,
     )
 }

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerchive.frameworks.keras3.stand_ins import sizes
-from kerchive.frameworks.keras3.stand_ins.functions import FUNCTIONS
+from kerchive.frameworks.keras3.stand_ins import backend, functions, sizes
 
+FUNCTIONS = functions.FUNCTIONS | {f"keras.backend.{n}": f for n, f in backend.FUNCTIONS.items()}
 _OF_SHAPES = {
     "shape": lambda shape: sizes.boxed(list(shape)),
     "size": lambda shape: sizes.boxed(functools.reduce(operator.mul, shape, 1)),
@@ -61,10 +61,16 @@ class TensorOperation(keras.layers.Layer):  # type: ignore[misc]
 
     def call(self, inputs: Any) -> Any:
         tensors = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-        found = _evaluate(json.loads(self.expression), tensors)
-        return (
-            list(map(sizes.as_tensor, found)) if isinstance(found, list) else sizes.as_tensor(found)
-        )
+        term = json.loads(self.expression)
+        found = _evaluate(term, tensors)
+
+        def result(value: Any) -> Any:
+            value = sizes.as_tensor(value)
+            # A back end may return its input where TensorFlow made a new tensor, without a mask.
+            is_new = term["call"] not in ("cast", "convert_to_tensor")
+            return ops.copy(value) if is_new and any(value is x for x in tensors) else value
+
+        return list(map(result, found)) if isinstance(found, list) else result(found)
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "expression": self.expression}

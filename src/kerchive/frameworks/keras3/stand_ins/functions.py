@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerchive.frameworks.keras3.stand_ins import images
+from kerchive.frameworks.keras3.stand_ins import images, signals
 from kerchive.frameworks.keras3.stand_ins.sizes import as_tensor, index_of, is_plain, unboxed
 
 Function = Callable[..., Any]
@@ -176,6 +176,12 @@ def _shape(shape: Any) -> Any:
     return tuple(shape) if isinstance(shape, list | tuple) else (shape,)
 
 
+def _cast(x: Any, dtype: Any) -> Any:
+    """As in TensorFlow, a tensor of that dtype comes back itself, and so keeps its mask."""
+    x, standard = as_tensor(x), keras.backend.standardize_dtype
+    return x if standard(x.dtype) == standard(dtype) else ops.cast(x, dtype)
+
+
 def _top_k(x: Any, k: int = 1, sorted: bool = True, **_: Any) -> Any:
     return list(ops.top_k(x, unboxed(k)))
 
@@ -223,6 +229,7 @@ FUNCTIONS: dict[str, Function] = {
     "zeros": _filled(0),
     "ones": _filled(1),
     **images.FUNCTIONS,
+    **signals.FUNCTIONS,
     "atan2": lambda y, x: ops.arctan2(*_alike(y, x)),
     "squared_difference": _binary(lambda x, y: _squared_size(x - y)),
     "scalar_mul": lambda scalar, x: ops.multiply(*_alike(scalar, x)),
@@ -238,7 +245,7 @@ FUNCTIONS: dict[str, Function] = {
         *_alike(ops.maximum(*_alike(x, clip_value_min)), clip_value_max)
     ),
     "where": lambda condition, x, y: ops.where(condition, *_alike(x, y)),
-    "cast": lambda x, dtype: ops.cast(as_tensor(x), dtype),
+    "cast": _cast,
     "convert_to_tensor": lambda x, dtype=None, **_: as_tensor(x, dtype),
     "zeros_like": lambda x, dtype=None, **_: ops.zeros_like(x, dtype),
     "ones_like": lambda x, dtype=None, **_: ops.ones_like(x, dtype),

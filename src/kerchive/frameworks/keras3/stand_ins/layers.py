@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from kerchive.errors import UsageError
+from kerchive.frameworks.keras3.stand_ins.masks import mask_of, sequence_masks
 
 
 def hard_sigmoid(x: Any) -> Any:
@@ -19,9 +20,13 @@ class TimeMajor(keras.layers.Wrapper):  # type: ignore[misc]
     def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
         self.layer.build((sequences_shape[1], sequences_shape[0], *sequences_shape[2:]))
 
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return sequence_masks(self.layer, mask)
+
     def call(
         self, sequences: Any, initial_state: Any = None, mask: Any = None, training: bool = False
     ) -> Any:
+        mask = mask_of(sequences) if mask is None else mask
         mask = None if mask is None else ops.swapaxes(mask, 0, 1)
         found = self.layer(
             ops.swapaxes(sequences, 0, 1), initial_state=initial_state, mask=mask, training=training
@@ -50,6 +55,29 @@ class WithLosses(keras.layers.Layer):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name}
+
+
+class Keras1BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
+    """Keras 1's other modes: 1 normalises each sample, and 2 always by the batch at hand."""
+
+    def __init__(self, mode: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.mode = mode
+
+    def call(self, x: Any) -> Any:
+        if self.mode == 1:
+            mean, variance = ops.moments(x, [-1], keepdims=True)
+            deviation = ops.sqrt(variance + self.epsilon) + self.epsilon
+            return (x - mean) / deviation * self.gamma + self.beta
+        others = [axis for axis in range(len(x.shape)) if axis != self.axis % len(x.shape)]
+        mean, variance = ops.moments(x, others)
+        weights = {"offset": self.beta, "scale": self.gamma}
+        return ops.batch_normalization(
+            x, mean, variance, self.axis, **weights, epsilon=self.epsilon
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "mode": self.mode}
 
 
 class _RandomSize(keras.layers.Layer):  # type: ignore[misc]

@@ -1,0 +1,46 @@
+"""Find the layers that the sub-models in a `.keras` file from Keras 2 share.
+
+Its config describes such a layer once for each use, and does not mark the first. The weights are
+stored for that one alone.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kerchive.formats.keras import summary
+from kerchive.formats.keras.stored import KerasContent, WeightTree
+
+_ID = "shared_object_id"
+
+
+def _entries(entry: dict[str, Any], tree: WeightTree) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Each layer in a config, at any depth, and whether the tree has weights for it."""
+    yield entry, next(tree.arrays(), None) is not None
+    for inner, path in summary.members(entry):
+        yield from _entries(inner, tree.find(path))
+    for key in ("layer", "cell"):
+        if isinstance(inner := entry["config"].get(key), dict) and "config" in inner:
+            yield from _entries(inner, tree.find(key))
+
+
+def _text(entry: dict[str, Any]) -> str:
+    """A text that is the same for each use of a layer."""
+    return re.sub(rf', "{_ID}": \d+', "", json.dumps([entry["class_name"], entry["config"]]))
+
+
+def with_shared_layers(stored: KerasContent) -> Any:
+    """The file's config, with a `shared_object_id` on each use of a shared layer."""
+    if stored.tree is None or stored.version >= (3,):
+        return stored.config
+    config = copy.deepcopy(stored.config)
+    entries = [(entry, _text(entry), found) for entry, found in _entries(config, stored.tree)]
+    owners: dict[str, dict[str, Any]] = {}
+    for entry, text, has_weights in entries:
+        if has_weights:
+            owners[text] = entry
+        elif text in owners:
+            entry[_ID] = owners[text].setdefault(_ID, entry.get(_ID, id(entry)))
+    return config
