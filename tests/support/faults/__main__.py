@@ -14,7 +14,7 @@ import flavours
 # PyTorch alone can go on computing after a fork.
 os.environ.update(flavours.environment("torch"))
 
-from faults import damage, fuzzing, graphs, resumes, uploading, writing
+from faults import damage, fuzzing, graphs, old_models, resumes, uploading, writing
 from faults.harness import REFUSED, RIGHT, SAVERS
 
 # The trials for kerchive, for each stock format, and in the quick run.
@@ -30,6 +30,8 @@ FAULTS = {
     damage.flips: (9000, 400, 200),
     damage.truncations: (1000, 100, 30),
     graphs.generated: (100, 0, 8),
+    # Its quick part is among the tests.
+    old_models.keras2_graphs: (2000, 0, 0),
     resumes.generated_runs: (150, 0, 3),
     fuzzing.manifests: (1000, 0, 60),
     fuzzing.archives: (500, 0, 40),

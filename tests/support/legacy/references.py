@@ -43,7 +43,10 @@ def with_references(folder):
 
 
 if __name__ == "__main__":
-    sys.modules["tensorflow"] = sys.modules["tf_keras"] = None
+    if "--with-tensorflow" in sys.argv:
+        sys.argv.remove("--with-tensorflow")
+    else:
+        sys.modules["tensorflow"] = sys.modules["tf_keras"] = None
     for file in map(Path, sys.argv[1:]):
         assert_predicts(kerchive.load(file), dict(np.load(file.with_suffix(".npz"))))
         print(file.name)

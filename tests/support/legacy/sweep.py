@@ -272,6 +272,7 @@ def others(folder):
     model = side_by_side((4,), L.Dense(2))
     model.save(folder / "saved_model")
     model.save_weights(folder / "prefix")
+    tf.train.Checkpoint(model).write(str(folder / "prefix.h5"))
 
 
 if __name__ == "__main__":

@@ -118,3 +118,21 @@ def test_a_garbled_optimizer_config_fails_a_load_but_not_a_restore(path, found):
     model = functional(layers.Dense(5, "tanh"), layers.Dense(2))
     kerchive.restore(compiled(model, keras.optimizers.Adam(0.01)), path)
     assert_trains_on(model, recorded_for(original))
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("file", [f for f in FILES if f.suffix != ".keras"], ids=lambda f: f.name)
+def test_its_json_and_its_weights_predict_alike(file, tmp_path):
+    architecture, weights = tmp_path / "model.json", tmp_path / "weights.h5"
+    with h5py.File(file) as whole, h5py.File(weights, "w") as alone:
+        config, version = json.loads(whole.attrs["model_config"]), whole.attrs["keras_version"]
+        version = version.decode() if isinstance(version, bytes) else version
+        architecture.write_text(json.dumps(config | {"keras_version": version}))
+        alone.attrs.update(whole["model_weights"].attrs)
+        for name in whole["model_weights"]:
+            whole.copy(f"model_weights/{name}", alone)
+    assert_predicts(kerchive.load(architecture, weights=weights), recorded_for(file))
+    with pytest.warns(UserWarning, match="weights are random"):
+        model = kerchive.load(architecture)
+    kerchive.restore(model, weights)
+    assert_predicts(model, recorded_for(file))

@@ -1,5 +1,8 @@
 """Layouts of Keras 1, Theano and cuDNN, written from their definitions and checked by NumPy."""
 
+import json
+
+import h5py
 import numpy as np
 import pytest
 
@@ -104,3 +107,43 @@ def test_a_keras_1_sequential_that_merges_others(path):
 def test_an_old_file_passes_the_same_trust_check(path, risky):
     with pytest.raises(kerchive.TrustError):
         kerchive.load(write(path, [risky], {"a": {}}, keras_version="2.15.0"))
+
+
+@pytest.mark.parametrize("mode", [1, 2])
+def test_keras_1_batch_normalization_without_running_statistics(path, mode):
+    x, names = data(5, 4), ("gamma", "beta", "running_mean", "running_std")
+    w = {f"a_{name}:0": data(4, seed=seed) for seed, name in enumerate(names, 1)}
+    config = [layer("BatchNormalization", "a", mode=mode, epsilon=0.1, batch_input_shape=[None, 4])]
+    model = kerchive.load(write(path, config, {"a": w}))
+    axis = 1 if mode == 1 else 0
+    deviation = np.sqrt(x.var(axis, keepdims=True) + 0.1) + (0.1 if mode == 1 else 0)
+    expected = (x - x.mean(axis, keepdims=True)) / deviation * w["a_gamma:0"] + w["a_beta:0"]
+    assert_close(model.predict_on_batch(x), expected)
+
+
+def test_keras_1_json_without_a_version_and_its_weights(tmp_path):
+    w, config = gates("icfo"), [layer("LSTM", "lstm_1", **RECURRENT)]
+    (tmp_path / "a.json").write_text(json.dumps({"class_name": "Sequential", "config": config}))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.attrs["layer_names"] = [b"lstm_7"]
+        file.create_group("lstm_7").update(w)
+        file["lstm_7"].attrs["weight_names"] = np.array(list(w), "S")
+    model = kerchive.load(tmp_path / "a.json", weights=tmp_path / "a.h5")
+    assert_close(model.predict_on_batch(SEQUENCES), lstm(SEQUENCES, w, hard_sigmoid))
+
+
+def test_the_fourier_transforms_of_tensorflow_2_0(tmp_path):
+    def operation(op, source, **constants):
+        entry = layer("TensorFlowOpLayer", op, node_def={"op": op}, constants=constants)
+        return entry | {"name": op, "inbound_nodes": [[[source, 0, 0, {}]]]}
+
+    entries = [layer("InputLayer", "x", batch_input_shape=[None, 6]) | {"name": "x"}]
+    entries += [operation("RFFT", "x", **{"1": [8]}), operation("ComplexAbs", "RFFT")]
+    entries += [operation("IRFFT", "RFFT", **{"1": [8]})]
+    ends = {"input_layers": [["x", 0, 0]], "output_layers": [["ComplexAbs", 0, 0], ["IRFFT", 0, 0]]}
+    config = {"class_name": "Model", "config": {"layers": entries, **ends}}
+    (tmp_path / "a.json").write_text(json.dumps(config | {"keras_version": "2.2.4-tf"}))
+    with pytest.warns(UserWarning, match="architecture alone"):
+        sizes, again = kerchive.load(tmp_path / "a.json").predict_on_batch(x := data(2, 6))
+    assert_close(sizes, np.abs(np.fft.rfft(x, 8)))
+    assert_close(again, np.pad(x, [(0, 0), (0, 2)]))

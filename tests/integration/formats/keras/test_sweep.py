@@ -65,7 +65,8 @@ def test_what_is_lacking_is_listed_at_once(folder):
 
 
 def test_tensorflows_own_formats_are_named(folder):
-    with pytest.raises(kerchive.FormatError, match="TensorFlow checkpoint"):
-        kerchive.load(folder / "prefix")
+    for prefix in "prefix", "prefix.h5":
+        with pytest.raises(kerchive.FormatError, match="TensorFlow checkpoint"):
+            kerchive.load(folder / prefix)
     with pytest.raises(kerchive.TrustError, match=r"SavedModel.*run_code=True"):
         kerchive.load(folder / "saved_model")

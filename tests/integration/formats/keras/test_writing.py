@@ -162,3 +162,60 @@ def test_a_saved_model_serves_and_replaces_only_its_like(model, tmp_path):
         assert_same(values(kerchive.load(url, run_code=True).weights), values(model.weights))
         with pytest.raises(kerchive.StoreError, match="other folders"):
             kerchive.save(model, tmp_path, format="saved_model")
+
+
+@pytest.mark.only("torch")
+def test_a_torch_module_in_a_stock_archive_gets_its_tensors_by_name(tmp_path):
+    import torch
+
+    module = torch.nn.Sequential()
+    for name in ("hidden", "norm", "head"):
+        module.add_module(
+            name, torch.nn.BatchNorm1d(4) if name == "norm" else torch.nn.Linear(4, 4)
+        )
+    module(torch.from_numpy(X))
+    functional(layers.TorchModuleWrapper(module, output_shape=(None, 4))).save(tmp_path / "a.keras")
+    stored = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    model = kerchive.load(tmp_path / "a.keras", run_code=True)
+    torch.testing.assert_close(model.layers[1].module.state_dict(), stored, rtol=0, atol=0)
+    for tensor in model.layers[1].module.state_dict().values():
+        tensor.zero_()
+    kerchive.restore(model, tmp_path / "a.keras")
+    torch.testing.assert_close(model.layers[1].module.state_dict(), stored, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("weights", ["a.weights.h5", "a.safetensors", "a.h5"])
+@pytest.mark.filterwarnings("ignore::kerchive.FormatWarning")
+@pytest.mark.only("torch", "tf_keras")
+def test_json_of_this_keras_loads_with_weights_of_any_format(model, tmp_path, weights):
+    (tmp_path / "a.json").write_text(model.to_json())
+    kerchive.save(model, tmp_path / weights)
+    loaded = kerchive.load(tmp_path / "a.json", weights=tmp_path / weights, into=INTO)
+    assert_same(values(loaded.weights), values(model.weights))
+
+
+@pytest.mark.only("torch", "tf_keras")
+def test_a_file_of_this_keras_loads_without_its_authors_loss(tmp_path):
+    def authors_loss(wanted, found):
+        return (wanted - found) ** 2
+
+    (model := compiled(functional(layers.Dense(2)), loss=authors_loss)).train_on_batch(X, Y)
+    model.save(tmp_path / "a.keras")
+    with pytest.warns(UserWarning, match="The loss authors_loss"):
+        loaded = kerchive.load(tmp_path / "a.keras", into=INTO)
+    assert_same(everything(loaded), everything(model))
+    with pytest.raises(Exception, match=r"custom_objects=\{'authors_loss'"):
+        loaded.train_on_batch(X, Y)
+
+
+@pytest.mark.only("tf_keras")
+def test_the_advice_for_a_tensorflow_checkpoint_works(model, tmp_path):
+    import tensorflow as tf
+
+    model.save_weights(prefix := str(tmp_path / "a"))
+    for file in tmp_path.glob("a.*"):
+        file.rename(tmp_path / file.name.replace("a.", "a.h5.", 1))
+    with pytest.raises(kerchive.FormatError, match=r"tf.train.Checkpoint\(model\).read"):
+        kerchive.load(f"{prefix}.h5")
+    tf.train.Checkpoint(fresh := network()).read(f"{prefix}.h5").expect_partial()
+    assert_same(values(fresh.weights), values(model.weights))
