@@ -138,7 +138,7 @@ class Generator:
             *[lambda: self.pick(*MERGES)()([x, other])] * 3,
             lambda: self.dense()(L.Concatenate()([x, other])),
             lambda: self.pick(L.Add, L.Multiply)()([x, L.RepeatVector(STEPS)(self.pooled(other))]),
-            lambda: L.Add()([x, tf.constant(self.floats(1, STEPS, WIDTH))]),
+            lambda: L.Add()([x, tf.tile(self.floats(1, STEPS, WIDTH), (x.shape[0] or 1, 1, 1))]),
             lambda: L.Dot((2, 1))([L.Activation("softmax")(L.Dot(2)([x, other])), other]),
         )
 

@@ -181,7 +181,10 @@ class MaskFlow:
         inner = layer.config.get("layer", layer)
         is_sequence = bool(inner.config.get("return_sequences"))
         parts = [spec for spec in specs_in(layer) if _is_one_way(spec)]
-        has_cells = any(replaced_class(spec.cls.name) == "RNN" for spec in parts)
+        # JAX's loop masks right only where the first state is the output, and a vector.
+        is_unusual = any(
+            replaced_class(spec.cls.name).startswith(("RNN", "Conv")) for spec in parts
+        )
         stored = self._stored
         is_early = stored.is_standalone and stored.version < (2, 2, 5) and not stored.is_theano
         for spec in parts:
@@ -190,7 +193,7 @@ class MaskFlow:
                 spec.config |= {"was_unrolled": True} if is_sequence else {}
             elif is_early and has_state and not spec.config.get("was_unrolled"):
                 spec.config["starts_from_state"] = True
-            if is_sequence or has_state or has_cells:
+            if is_sequence or has_state or is_unusual:
                 _replace(spec)
         if is_sequence or has_state:
             _replace(layer)

@@ -107,6 +107,9 @@ class _OneWay(_Recurrent):
     def inner_loop(
         self, sequences: Any, initial_state: Any, mask: Any, training: bool = False
     ) -> Any:
+        if mask is not None and len(mask.shape) == 2 and keras.backend.backend() == "jax":
+            # JAX's loop would line it up with the last axes of an image's state.
+            mask = _like(mask, sequences)
         as_given = is_zeroed, _ = self.zero_output_for_mask, self.return_sequences
         if mask is None or (is_zeroed and not (self.was_unrolled and self.go_backwards)):
             return super().inner_loop(sequences, initial_state, mask, training)
