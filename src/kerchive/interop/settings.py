@@ -63,8 +63,10 @@ def _differing(spec: ObjectSpec, config: Mapping[str, Any], rank: int | None) ->
                 continue
             stored, live = ([axis % rank for axis in flattened(x)] for x in (stored, live))
         for inner, other in _paired(stored, live):
+            if isinstance(inner, ObjectSpec | Network) and _class_of(inner) == "Model":
+                continue  # A model inside a wrapper is not compared.
             if not isinstance(inner, ObjectSpec):
-                if not (isinstance(inner, Network) or _is_same(inner, other)):
+                if not _is_same(inner, other):
                     yield key
             elif not isinstance(other, dict) or "config" not in other:
                 yield key

@@ -289,6 +289,20 @@ def spellings():
     write("activations_zip.keras", model, sequence)
 
 
+def sub_models():
+    x, target = floats(2, 4, 3), floats(2, 4, 3)
+    penalised = keras.Sequential([L.Dense(3, activity_regularizer="l2")])
+    model = graph(x, L.TimeDistributed(penalised))
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    write("penalty_per_step.h5", model, x, t0=target)
+
+    for name in "shared.h5", "shared_zip.keras":
+        shared = L.Dense(3, "tanh")
+        model = graph(x, lambda inputs, shared=shared: shared(graph(x, shared)(inputs)))
+        model.compile(keras.optimizers.legacy.SGD(0.1), "mse")
+        write(name, model, x, t0=target)
+
+
 class OwnLoss(keras.losses.Loss):
     def __init__(self, factor, **options):
         super().__init__(**options)
@@ -361,6 +375,7 @@ if __name__ == "__main__":
         signals,
         without_shapes,
         spellings,
+        sub_models,
         own_losses,
         pairs,
     ):

@@ -18,6 +18,7 @@ pytestmark = [
     pytest.mark.also_needs(flavour="tf_keras"),
 ]
 FILES = [
+    *("penalty_per_step.h5", "shared.h5", "shared_zip.keras"),
     *("masks.h5", "letters.h5", "attention_of_2_8.h5", "softmax_of_2_3.h5", "training_of_2_9.h5"),
     *("bidirectional_of_2_2.h5", "signals.h5", "aliases.h5", "no_width.h5"),
     *("no_shape_image.h5", "no_shape_text.h5", "no_shape_steps.h5", "branches.keras"),

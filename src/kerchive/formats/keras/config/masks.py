@@ -206,10 +206,16 @@ class MaskFlow:
     def _time_distributed(self, layer: ObjectSpec, given: Masked) -> Masked:
         inner = layer.config["layer"]
         is_masked = self.through(inner, given)[0] or given[0]
+        parts = specs_in(inner)
+        has_penalty = any(spec.config.get("activity_regularizer") for spec in parts)
         # Keras 3 calls the layer for each step, which changes what is computed over a batch.
-        if is_masked or any(
-            spec.cls.name.endswith("BatchNormalization") or spec.config.get("activity_regularizer")
-            for spec in specs_in(inner)
+        if (
+            is_masked
+            or has_penalty
+            or any(x.cls.name.endswith("BatchNormalization") for x in parts)
         ):
             _replace(layer)
+        is_model = isinstance(inner, Network) or inner.cls.name == "Sequential"
+        if has_penalty and is_model and not self._stored.is_standalone:
+            _replace(layer, calls_twice=True)
         return (is_masked,)

@@ -1,7 +1,7 @@
-"""Find the layers that the sub-models in a `.keras` file from Keras 2 share.
+"""Find the layers that the sub-models in a file from Keras 2 share.
 
-Its config describes such a layer once for each use, and does not mark the first. The weights are
-stored for that one alone.
+Its config describes such a layer once for each use, and may not mark the first. A `.keras` file
+stores the weights for that one alone.
 """
 
 import copy
@@ -22,7 +22,8 @@ def _entries(entry: dict[str, Any], tree: WeightTree) -> Iterator[tuple[dict[str
     for inner, path in summary.members(entry):
         yield from _entries(inner, tree.find(path))
     for key in ("layer", "cell"):
-        if isinstance(inner := entry["config"].get(key), dict) and "config" in inner:
+        inner = entry["config"].get(key) if isinstance(entry["config"], dict) else None
+        if isinstance(inner, dict) and "config" in inner:
             yield from _entries(inner, tree.find(key))
 
 
@@ -33,10 +34,18 @@ def _text(entry: dict[str, Any]) -> str:
 
 def with_shared_layers(stored: KerasContent) -> Any:
     """The file's config, with a `shared_object_id` on each use of a shared layer."""
-    if stored.tree is None or stored.version >= (3,):
+    if stored.version >= (3,) or (stored.tree is None and _ID not in repr(stored.config)):
         return stored.config
     config = copy.deepcopy(stored.config)
-    entries = [(entry, _text(entry), found) for entry, found in _entries(config, stored.tree)]
+    found = _entries(config, stored.tree or WeightTree())
+    entries = [(entry, _text(entry), has_weights) for entry, has_weights in found]
+    if stored.tree is None:
+        # HDF5 has the weights for each use, so only a mark tells a shared layer from a clone.
+        marks = {text: entry[_ID] for entry, text, _ in entries if _ID in entry}
+        for entry, text, _ in entries:
+            if text in marks:
+                entry.setdefault(_ID, marks[text])
+        return config
     owners: dict[str, dict[str, Any]] = {}
     for entry, text, has_weights in entries:
         if has_weights:

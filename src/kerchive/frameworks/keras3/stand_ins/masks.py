@@ -164,6 +164,9 @@ class _Bidirectional(_Recurrent):
 class _TimeDistributed(_Keras2):
     """Calls its layer once, on all steps as one batch, and passes on the mask that it gives."""
 
+    # Keras 2 ran a model a second time to find its mask, and so counted its penalties twice.
+    settings = (("calls_twice", False),)
+
     def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         batch, steps = ops.shape(inputs)[:2]
 
@@ -176,6 +179,8 @@ class _TimeDistributed(_Keras2):
         inner = joined(inputs)
         if mask is not None:
             set_mask(inner, joined(mask))
+        if self.calls_twice:
+            self.layer(inner, training=training)
         outputs = parted(found := self.layer(inner, training=training))
         if mask_of(found) is not None:
             set_mask(outputs, parted(mask_of(found)))
