@@ -219,3 +219,23 @@ def test_the_advice_for_a_tensorflow_checkpoint_works(model, tmp_path):
         kerchive.load(f"{prefix}.h5")
     tf.train.Checkpoint(fresh := network()).read(f"{prefix}.h5").expect_partial()
     assert_same(values(fresh.weights), values(model.weights))
+
+
+@keras.saving.register_keras_serializable("tests")
+class Deep(layers.Dense):
+    def __init__(self, units, layers=3, **options):
+        super().__init__(units, **options)
+        self.depth = layers
+
+    def get_config(self):
+        return super().get_config() | {"layers": self.depth}
+
+
+@pytest.mark.only("torch", "tf_keras")
+def test_a_layer_that_a_sub_model_shares_comes_back_as_one(tmp_path):
+    shared = Deep(4)
+    model = functional(keras.Sequential([keras.Input((4,)), shared]), functional(shared), shared)
+    model.save(tmp_path / "a.keras")
+    assert_same(
+        values(kerchive.load(tmp_path / "a.keras", into=INTO).weights), values(model.weights)
+    )

@@ -1,4 +1,4 @@
-"""Find the layers that the sub-models in a file from Keras 2 share.
+"""Find the layers that the sub-models in one of Keras's files share.
 
 Its config describes such a layer once for each use, and may not mark the first. A `.keras` file
 stores the weights for that one alone.
@@ -16,15 +16,21 @@ from kerchive.formats.keras.stored import KerasContent, WeightTree
 _ID = "shared_object_id"
 
 
+def _is_entry(value: Any) -> bool:
+    return isinstance(value, dict) and {"class_name", "config"} <= value.keys()
+
+
 def _entries(entry: dict[str, Any], tree: WeightTree) -> Iterator[tuple[dict[str, Any], bool]]:
     """Each layer in a config, at any depth, and whether the tree has weights for it."""
     yield entry, next(tree.arrays(), None) is not None
-    for inner, path in summary.members(entry):
-        yield from _entries(inner, tree.find(path))
+    config = entry["config"] if isinstance(entry["config"], dict) else {"layers": entry["config"]}
+    # A class of the user's may mean anything by these keys.
+    if isinstance(config.get("layers"), list) and all(map(_is_entry, config["layers"])):
+        for inner, path in summary.members(entry):
+            yield from _entries(inner, tree.find(path))
     for key in ("layer", "cell"):
-        inner = entry["config"].get(key) if isinstance(entry["config"], dict) else None
-        if isinstance(inner, dict) and "config" in inner:
-            yield from _entries(inner, tree.find(key))
+        if _is_entry(config.get(key)):
+            yield from _entries(config[key], tree.find(key))
 
 
 def _text(entry: dict[str, Any]) -> str:
@@ -34,7 +40,7 @@ def _text(entry: dict[str, Any]) -> str:
 
 def with_shared_layers(stored: KerasContent) -> Any:
     """The file's config, with a `shared_object_id` on each use of a shared layer."""
-    if stored.version >= (3,) or (stored.tree is None and _ID not in repr(stored.config)):
+    if stored.tree is None and _ID not in repr(stored.config):
         return stored.config
     config = copy.deepcopy(stored.config)
     found = _entries(config, stored.tree or WeightTree())
