@@ -270,9 +270,9 @@ class Generator:
         model.compile(optimizer, **arguments)
 
 
-def write(seed, folder):
+def write(seed, folder, attempt=0):
     keras.backend.clear_session()
-    generator = Generator(seed)
+    generator = Generator(seed + attempt * 10**6)
     model, x = generator.sequential() if generator.chance(0.15) else generator.graph()
     for weight in model.weights:
         found = 0.6 * generator.floats(*weight.shape)
@@ -292,6 +292,10 @@ def write(seed, folder):
     if len(flat) == 1 and generator.chance(0.3):
         weights = generator.numbers.uniform(0.5, 2, labels[0].shape).astype("float32")
     model.train_on_batch(x, y, weights)
+    if not all(np.isfinite(weight).all() for weight in model.get_weights()):
+        # Every step was masked, as after `x - x`, and tf_keras divided by their count.
+        write(seed, folder, attempt + 1)
+        return
     model.save(folder / f"{seed}.old.{ending}")
     recorded = {"x": x, "t": flat, "w": [] if weights is None else [weights]}
     recorded["y"] = tf.nest.flatten(model(x))
