@@ -81,7 +81,7 @@ on-tf-2.15: .venv/ready
 on-spark-3.5: .venv/spark-ready
 	$(UV) pip install --python .venv --target build/spark-3.5 pyspark==3.5.7
 	PYTHONPATH=$(CURDIR)/build/spark-3.5 .venv/bin/python tests/support/confined.py .venv/bin/python $(PYTEST) \
-		--cluster --keras torch tests/integration/distributed/spark -k 'it_trains or from_a_url or nulls or subclass'
+		--cluster --keras torch tests/integration/distributed/spark -k 'it_trains or from_a_url or nulls or short_epochs'
 
 test-pythons: .venv/ready
 	$(SIDE_BY_SIDE) $(PYTHONS:%=python-%)
@@ -90,7 +90,7 @@ test-pythons: .venv/ready
 $(PYTHONS:%=python-%): python-%: .venv/ready
 	test -x build/$@/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/build/$@ --channel conda-forge python=$*
 	$(UV) venv --clear --python build/$@/bin/python build/$@-jax
-	$(UV) pip install --python build/$@-jax '.[jax]' pytest hypothesis
+	$(UV) pip install --python build/$@-jax --reinstall-package kerchive '.[jax]' pytest hypothesis
 	build/$@-jax/bin/python $(PYTEST) --keras jax $(AS_INSTALLED)
 	$(MAKE) --no-print-directory test-fast PYTHON=build/$@/bin/python UNIT=build/$@-unit
 

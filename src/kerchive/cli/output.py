@@ -104,6 +104,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], aligned: str = 
 
 def _plain(value: Any) -> Any:
     """A value as JSON can hold it: with no NaN, and only text for keys."""
+    if getattr(value, "size", None) == 0 and hasattr(value, "tolist"):
+        return []  # It may still have millions of rows.
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):

@@ -62,7 +62,9 @@ def detect(
         return open_file(location.name, location.open())
     url = resolve.text_of(source)
     options = storage_options or getattr(source, "storage_options", None)
-    folder = url.rpartition("/" if "://" in url else os.sep)[0] or "."
+    # On Windows, a file:// URL may have backslashes too.
+    is_remote = "://" in url and not url.startswith("file:")
+    folder = url.rpartition("/")[0] if is_remote else os.path.dirname(url) or "."
     try:
         return open_file(
             location.name, location.open(), lambda name: stores.address(f"{folder}/{name}", options)

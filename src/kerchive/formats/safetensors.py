@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from kerchive.display import printable
-from kerchive.errors import UnsavableError
+from kerchive.errors import FormatError, UnsavableError
 from kerchive.formats.base import Format, RawFile
 from kerchive.formats.in_memory import InMemoryFile
 from kerchive.formats.native.writer import bytes_of
@@ -24,6 +24,9 @@ _DTYPES = {
     "BOOL": "bool",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
 }
 _LINKS_KEY = "kerchive.links"
@@ -48,9 +51,14 @@ class Safetensors(Format):
         start = 8 + int.from_bytes(stream.read(8), "little")
         limits.refuse(file.name, "the header", limits.excess_of_size(start - 8))
         header = limits.parse_json(stream.read(start - 8), file.name, "the header")
-        links = json.loads(header.pop("__metadata__", {}).get(_LINKS_KEY, "{}"))
+        links = json.loads((header.pop("__metadata__", None) or {}).get(_LINKS_KEY, "{}"))
         arrays, taken = {}, 0
         for path, info in header.items():
+            if info["dtype"] not in _DTYPES:
+                raise FormatError(
+                    f"{file.name} has the type {printable(info['dtype'])}, which kerchive cannot "
+                    "read. Use the safetensors library."
+                )
             dtype = dtypes.NUMERIC[_DTYPES[info["dtype"]]]
             first, end = info["data_offsets"]
             taken += end - first

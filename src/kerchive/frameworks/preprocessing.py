@@ -1,6 +1,7 @@
 """The state of adapted layers, which Keras keeps outside their variables."""
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +102,9 @@ def _vocabulary(layer: Any) -> dict[str, Any]:
     state = {"tokens": tokens[np.argsort(indices)], "size": layer._frozen_vocab_size}
     if state["size"] is not None:
         state["size"] = int(state["size"])
+    if (given := layer.input_vocabulary) is not None:
+        # How many of the last tokens its config lists. A file's name stands for all.
+        state["given"] = len(tokens) if isinstance(given, str | os.PathLike) else len(given)
     if hasattr(layer, "idf_weights_const"):
         state["idf_weights"] = to_numpy(layer.idf_weights_const)
     return state
@@ -140,8 +144,9 @@ def _set_vocabulary(layer: Any, state: dict[str, Any]) -> None:
         else:
             vars(layer)["idf_weights"] = tf.Variable(weights, trainable=False)
         layer.idf_weights_const = weights
-    if layer.input_vocabulary is not None:
-        # Otherwise stock Keras would go on saving the vocabulary that the layer was made with.
-        layer.input_vocabulary = layer.get_vocabulary()
+    if layer.input_vocabulary is not None or "given" in state:
+        # Keras saves and clones the layer with the vocabulary that is in its config.
+        last = slice(-state.get("given", 0), None)
+        layer.input_vocabulary = layer.get_vocabulary()[last]
         if "idf_weights" in state:
-            layer.input_idf_weights = state["idf_weights"][: state["size"]].tolist()
+            layer.input_idf_weights = state["idf_weights"][: state["size"]].tolist()[last]

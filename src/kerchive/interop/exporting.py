@@ -7,7 +7,7 @@ from typing import Any
 
 from kerchive import frameworks
 from kerchive.capture.state.walk import Walk, synchronising
-from kerchive.display import printable
+from kerchive.display import on_one_line, printable
 from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageError
 from kerchive.formats.base import Format
 from kerchive.frameworks import exporting
@@ -56,7 +56,8 @@ class Export:
         except Exception as error:
             raise UnsavableError(
                 f'Keras could not write the model as "{self._format.name}": '
-                f"{type(error).__name__}: {printable(error, 600)}\nSave it to a .h5 instead."
+                f"{type(error).__name__}: {printable(on_one_line(error), 600)}\n"
+                "Save it to a .h5 instead."
             ) from error
         return path
 

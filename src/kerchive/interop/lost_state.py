@@ -42,6 +42,8 @@ def _is_lost(walk: Walk, node: StateNode, weights: set[str], format: Format) -> 
         assert node.parent is not None
         changing = fw.objects.facts(type(node.parent.obj)).user.running
         return any(n in changing or live_codec.arrays_in(fw, v) for n, v in node.obj.get().items())
+    if node.path.endswith((paths.FINGERPRINTS, paths.GRAPH_CONSTANTS)):
+        return False  # They describe the architecture.
     return node.is_accessor and not node.path.endswith(_ALSO_HELD.get(format.name, ()))
 
 

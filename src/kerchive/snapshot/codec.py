@@ -67,6 +67,12 @@ def describe(value: object) -> str:
     return f"a {cls.__module__}.{cls.__qualname__}".replace("builtins.", "", 1)
 
 
+def _has_room(texts: NDArray[Any]) -> bool:
+    """Whether an array is wider than its longest text, which the texts alone would not tell."""
+    width = texts.itemsize // (4 if texts.dtype.kind == "U" else 1)
+    return bool(width > np.char.str_len(texts).max(initial=1))
+
+
 def has_storable_factory(mapping: Any) -> bool:
     """False for a defaultdict that makes its values with anything but a built-in type."""
     return getattr(mapping, "default_factory", None) in (None, *_FACTORIES.values())
@@ -213,7 +219,8 @@ class Encoder(ABC):
         if array.dtype.name in dtypes.NUMERIC:
             native = array.astype(dtypes.NUMERIC[array.dtype.name], copy=False)
             return Array(self.store(native, where, array))
-        if array.dtype.kind not in "OSU" and (compound := self._from_parts(array, where)):
+        is_texts = array.dtype.kind == "O" or (array.dtype.kind in "SU" and not _has_room(array))
+        if not is_texts and (compound := self._from_parts(array, where)):
             return compound
         items = array.reshape(-1).tolist()
         kind: Any

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kerchive.errors import FormatError
+
 STRING = "string"
 
 _NUMPY = (
@@ -15,7 +17,7 @@ _NUMPY = (
 )
 _EXTENDED = (
     *("bfloat16", "int4", "uint4", "float8_e4m3fn", "float8_e5m2"),
-    *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3b11fnuz"),
+    *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3b11fnuz", "float8_e8m0fnu"),
 )
 
 ITEM_BYTES = {name: np.dtype(name).itemsize for name in _NUMPY}
@@ -31,6 +33,8 @@ def _dtype(name: str) -> np.dtype[Any]:
     # Importing it takes a second, which most commands need not wait.
     import ml_dtypes
 
+    if not hasattr(ml_dtypes, name):
+        raise FormatError(f"The type {name} needs a later release of ml_dtypes. Upgrade that.")
     found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return found
 

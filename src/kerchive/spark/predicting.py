@@ -95,4 +95,18 @@ class Predictor:
             schema.without_nulls(column, field.dataType, name).alias(field.name)
             for column, field, name in zip(features, kinds, self.mapping.features, strict=True)
         ]
-        return functions.pandas_udf(on_pandas, result)(functions.struct(*checked))
+        found = functions.pandas_udf(on_pandas, result)(functions.struct(*checked))
+        # On the way back, it is a NaN that becomes a null.
+        outputs = (
+            (
+                _nan_for_null(found[name])
+                if is_scalar
+                else functions.transform(found[name], _nan_for_null)
+            ).alias(name)
+            for name, is_scalar in zip(result.names, self.is_scalar, strict=True)
+        )
+        return functions.struct(*outputs)
+
+
+def _nan_for_null(column: Any) -> Any:
+    return functions.coalesce(column, functions.lit(float("nan")))

@@ -6,6 +6,7 @@ import json
 import shutil
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 
@@ -45,6 +46,47 @@ def test_safetensors_may_begin_like_something_else(length):
     archive = kerchive.open(io.BytesIO(safetensors_with_header_of(length)))
     assert archive.format == "safetensors"
     np.testing.assert_array_equal(archive.tensors["w"], [1, 2])
+
+
+def safetensors_of(kind, content, **others):
+    entry = {"w": {"dtype": kind, "shape": [len(content)], "data_offsets": [0, len(content)]}}
+    header = json.dumps(entry | others).encode()
+    return io.BytesIO(len(header).to_bytes(8, "little") + header + content)
+
+
+@pytest.mark.parametrize(
+    ("kind", "two"), [("U8", 2), ("F8_E4M3FNUZ", 0x48), ("F8_E5M2FNUZ", 0x44), ("F8_E8M0", 128)]
+)
+def test_safetensors_may_have_null_metadata_and_newer_types(kind, two):
+    if kind == "F8_E8M0":
+        pytest.importorskip("ml_dtypes", "0.5")
+    archive = kerchive.open(safetensors_of(kind, bytes([two]), __metadata__=None))
+    assert archive.tensors["w"].astype("float32").tolist() == [2]
+
+
+def test_a_type_of_safetensors_that_we_lack_is_not_called_damage():
+    with pytest.raises(kerchive.FormatError, match="has the type F4") as caught:
+        kerchive.open(safetensors_of("F4", b"1"))
+    assert "damaged" not in str(caught.value)
+
+
+@pytest.mark.parametrize("block", [512, 1024, 2048, 1 << 20])
+def test_hdf5_may_follow_a_users_block(tmp_path, block):
+    original = OLD_FILES / "tf28_adam.h5"
+    with h5py.File(original) as old, h5py.File(tmp_path / "a", "w", userblock_size=block) as new:
+        new.attrs.update(old.attrs)
+        for name in old:
+            old.copy(name, new)
+    assert not kerchive.diff(tmp_path / "a", original)
+
+
+def test_a_small_archive_with_millions_of_values_is_refused_unparsed(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.keras", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("config.json", f"[{'[],' * 1_000_000}[]]")
+        for name in ("metadata.json", "model.weights.h5"):
+            archive.writestr(name, "{}")
+    with pytest.raises(kerchive.LimitError, match="values"):
+        kerchive.open(path)
 
 
 def test_an_unzipped_archive_is_one_file(tmp_path):

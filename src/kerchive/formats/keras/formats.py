@@ -20,6 +20,8 @@ from kerchive.stores.streams import HDF5_SIGNATURE
 
 _ARCHIVE_MEMBERS = {"config.json", "model.weights.h5"}
 # Many an architecture was written as `json.dump(model.to_json())`, and so is a JSON string.
+# safetensors, which is asked after this format.
+_OTHER_FORMATS = re.compile(rb"(?s).{4}\0{4}\{")
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*"?\{')
 _OpenMember = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -46,8 +48,7 @@ class KerasWeights(Format):
     is_written_by_keras = True
 
     def open(self, file: RawFile) -> KerasFile | None:
-        # HDF5 may begin after a block of the user's.
-        if HDF5_SIGNATURE in (file.head[:8], file.head[512:520]):
+        if _is_hdf5(file):
             with file.stream() as stream:
                 return KerasFile(hdf5.read(stream, file.name), file.reader)
         # safetensors begins with a length of 8 bytes, whose first may be a brace by chance.
@@ -55,6 +56,15 @@ class KerasWeights(Format):
             with file.stream() as stream:
                 return KerasFile(_read_json(stream, file), file.reader)
         return None
+
+
+def _is_hdf5(file: RawFile) -> bool:
+    """Whether HDF5 begins at the start, or after a user's block of 512, 1,024, 2,048... bytes."""
+    # A remote file of another format should not pay a request for each place.
+    end = file.reader.size if not _OTHER_FORMATS.match(file.head) else len(file.head)
+    found = memoryview(bytearray(len(HDF5_SIGNATURE)))
+    places = (0, *(1 << power for power in range(9, end.bit_length())))
+    return any(file.pages.read_at(at, found) == 8 and found == HDF5_SIGNATURE for at in places)
 
 
 def open_folder(folder: Address, names: Collection[str]) -> KerasFile | None:
@@ -85,6 +95,10 @@ def _read_zip(stream: IO[bytes], name: str) -> KerasContent:
         if sum(i.file_size for i in members.values()) > limits.unpacked_bytes(stream.seek(0, 2)):
             limits.refuse(name, "the members", limits.UNPACKS_TOO_FAR)
         limits.refuse(name, "the config", limits.excess_of_size(members["config.json"].file_size))
+        for part in ("config.json", "metadata.json"):
+            if part in members and members[part].file_size <= limits.JSON_BYTES:
+                text = archive.read(members[part])
+                limits.refuse(name, part, limits.excess_of_values(text, stream.seek(0, 2)))
         stored = _read_members(lambda member: archive.open(members[member]), members, name)
     stored.is_checked = True
     return stored
