@@ -103,7 +103,32 @@ def load_foreign(
             "model.json TARGET --weights ...`. Otherwise make the model in code, and pass it to "
             "restore()."
         )
-    return _load_keras(fw, file.stored, (weights or file).stored, consent, compile=compile)
+    model = _load_keras(fw, file.stored, (weights or file).stored, consent, compile=compile)
+    if weights is not None and weights.has_architecture:
+        _other_settings(fw, weights.stored, {"": model}, {})
+    if weights is not None:
+        _warn_of_other_order(file.stored, weights.stored)
+    return model
+
+
+def _layer_name(entry: dict[str, Any]) -> Any:
+    """A layer's name in a config. That of an early nested Sequential is a list, and has none."""
+    return entry.get("name") or (isinstance(entry["config"], dict) and entry["config"].get("name"))
+
+
+def _warn_of_other_order(architecture: KerasContent, weights: KerasContent) -> None:
+    """Warn if matching layers by name, as we do, and by order, as Keras does, would differ."""
+    config = architecture.config["config"]
+    layers = config.get("layers", []) if isinstance(config, dict) else config
+    stored = [name for name, group in (weights.groups or {}).items() if group]
+    listed = [name for layer in layers if (name := _layer_name(layer)) in stored]
+    if listed != stored and sorted(listed) == sorted(stored):
+        warnings.warn(
+            f"{weights.name} has its layers in another order than {architecture.name}, and they "
+            "were matched by name. If the names were generated, check that the files belong "
+            "together, or use restore() with rename=.",
+            stacklevel=2,
+        )
 
 
 def _load_keras(

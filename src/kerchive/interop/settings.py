@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from kerchive.formats.keras.config import masks
-from kerchive.formats.keras.config.ir import Name, Network, ObjectSpec, flattened
+from kerchive.formats.keras.config.ir import (
+    Name,
+    Network,
+    ObjectSpec,
+    calls_behind,
+    flattened,
+    outputs_in,
+)
 from kerchive.frameworks import Framework
 from kerchive.snapshot import paths
 from kerchive.snapshot.records import STAND_INS
@@ -64,7 +71,7 @@ def _differing(spec: ObjectSpec, config: Mapping[str, Any], rank: int | None) ->
             stored, live = ([axis % rank for axis in flattened(x)] for x in (stored, live))
         for inner, other in _paired(stored, live):
             if isinstance(inner, ObjectSpec | Network) and _class_of(inner) == "Model":
-                continue  # A model inside a wrapper is not compared.
+                continue  # `SettingsComparison` takes it layer by layer.
             if not isinstance(inner, ObjectSpec):
                 if not _is_same(inner, other):
                     yield key
@@ -91,6 +98,14 @@ def _class_of(spec: ObjectSpec | Network) -> str:
     return "Model" if is_model else masks.replaced_class(spec.cls.name)  # type: ignore[union-attr]
 
 
+def _turns_mask_off(spec: Any, live_layers: list[Any]) -> bool:
+    """Whether a stored graph ends a mask with `mask=None`, and the live one does not."""
+    calls = calls_behind(spec.outputs) if isinstance(spec, Network) else []
+    given = [x for call in calls if call.ignores_masks for x in outputs_in(call.args)]
+    names = {getattr(x.call.layer, "config", {}).get("name", "") for x in given}
+    return any(n.startswith(masks.REMOVER) for n in names - {layer.name for layer in live_layers})
+
+
 class SettingsComparison:
     """Pairs a file's layers with a live model's, and lists the paths of differing settings."""
 
@@ -103,6 +118,8 @@ class SettingsComparison:
             stored = spec.layers if isinstance(spec, Network) else spec.config["layers"]
             for pair in self._pairs(stored, getattr(obj, "layers", [])):
                 yield from self.of(*pair)
+            if self._fw.name == "keras3" and _turns_mask_off(spec, getattr(obj, "layers", [])):
+                yield paths.join(self._path_of(obj), "mask=None")
             return
         path, cls = self._path_of(obj), type(obj).__name__
         if _class_of(spec) != masks.replaced_class(cls):
@@ -113,6 +130,9 @@ class SettingsComparison:
             and spec.cls.name != cls
         ):
             yield paths.join(path, "compute_mask")
+        inner = spec.config.get("layer")
+        if isinstance(inner, ObjectSpec | Network) and _class_of(inner) == "Model":
+            yield from self.of(inner, obj.layer)
         try:
             config = obj.get_config()
         except NotImplementedError:

@@ -1,20 +1,25 @@
 """Copy the files of a `TensorBoard` callback from the chief's disk to the store."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from kerchive import stores
 from kerchive.stores.upload import BytesPayload, Uploader
 
 
 class EventFiles:
-    """The files that appear or grow in a local folder from now on."""
+    """The event files that appear or grow in a local folder from now on."""
 
-    def __init__(self, folder: Path, target: stores.Address) -> None:
-        self._folder, self._target = folder, target
+    def __init__(self, folder: str, url: str, options: Mapping[str, Any] | None) -> None:
+        self._folder, self._target = Path(folder).resolve(), stores.address(url, options)
+        # What TensorBoard writes straight to a store on disk is there already.
+        self._on_disk = Path(url.removeprefix("file://")).resolve()
         self._sent = self._sizes()
 
     def _sizes(self) -> dict[Path, int]:
-        return {file: file.stat().st_size for file in self._folder.rglob("*") if file.is_file()}
+        files = self._folder.rglob("events.out.tfevents.*")
+        return {f: f.stat().st_size for f in files if not f.is_relative_to(self._on_disk)}
 
     def upload(self) -> None:
         sizes = self._sizes()

@@ -7,12 +7,10 @@ import sys
 import threading
 import time
 import traceback
-from pathlib import Path
 from typing import Any
 
 from pyspark import cloudpickle
 
-from kerchive import stores
 from kerchive.api.run import as_number
 from kerchive.errors import ClusterError, KerchiveError, StoreError
 from kerchive.frameworks.bootstrap import join
@@ -74,9 +72,9 @@ def _train(work: Assignment) -> TrainingOutcome:
         callbacks, transform = cloudpickle.loads(job.pickled)
 
     calls = joined.keras.callbacks
-    folder = stores.address(job.logs, job.checkpoint["storage_options"])
+    options = job.checkpoint["storage_options"]
     boards = [c for c in callbacks if rank == 0 and isinstance(c, calls.TensorBoard)]
-    event_files = [EventFiles(Path(board.log_dir), folder) for board in boards]
+    event_files = [EventFiles(board.log_dir, job.logs, options) for board in boards]
 
     def after_step(step: int, logs: Any = None) -> None:
         if len(peers) > 1 and step == _COMPARED_STEP:

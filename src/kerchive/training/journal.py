@@ -4,6 +4,7 @@ Only the chief reads and writes them.
 """
 
 import contextlib
+import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -52,7 +53,18 @@ class Journal:
 
     def claim(self) -> None:
         """Take the run over from any earlier `fit`. This also shows the store to be writable."""
-        hidden_files.write(self._directory.hidden("owner"), self._token)
+        owner = self._directory.hidden("owner")
+        try:
+            hidden_files.write(owner, self._token)
+        except StoreError as error:
+            is_denied = error.errno in (errno.EPERM, errno.EACCES) or "denied" in str(error)
+            if not is_denied or (earlier := hidden_files.read(owner, str)) is None:
+                raise
+            # A store may make files and replace none. A later fit then goes unnoticed.
+            hidden_files.write(probe := self._directory.file(f".kerchive-{self._token}"), None)
+            with contextlib.suppress(StoreError):
+                probe.delete()
+            self._token = earlier
 
     def check_owner(self) -> None:
         """Raise `TakenOverError` if a later `fit` has claimed the run."""

@@ -11,6 +11,7 @@ from pyftpdlib.servers import ThreadedFTPServer
 
 import kerchive
 from stores import kit
+from zoo.base import mlp
 
 pytestmark = pytest.mark.once("jax")
 
@@ -51,12 +52,20 @@ def test_a_replacement_shows_in_whichever_field_a_driver_has(tmp_path):
     class OwnVersionField(kit.PlainFileSystem):
         def ls(self, path, detail=True, **options):
             return [
-                {n: item[n] for n in ("name", "size", "type")} | {"blob_id": item["ino"]}
+                {n: item[n] for n in ("name", "size", "type")}
+                | {
+                    "blob": {
+                        "id": item["ino"],
+                        "get": f"https://store.invalid/{os.urandom(8).hex()}",
+                    }
+                }
                 for item in super().ls(path)
             ]
 
     store = registered(OwnVersionField, tmp_path)
     store.save(1, size=kit.MB)
+    kerchive.save(mlp(), store.url("stock.keras"))
+    assert kerchive.verify(store.url("stock.keras")).tensors
     with kerchive.open(store.url()) as archive:
         kit.save(tmp_path / "model.h5", 2, kit.MB)
         with pytest.raises(kerchive.ChangedError):

@@ -85,6 +85,16 @@ def test_a_signed_redirect_is_followed_as_it_was_spelt(site, path):
     assert {request.path for request in site.requests} == {"/latest", signed}
 
 
+def test_credentials_stay_with_their_server_and_a_raw_redirect_is_escaped(site, tmp_path):
+    kit.save(tmp_path / "a b.h5", 1)
+    with web.relay(site.port) as first:
+        first.spoil = lambda request: (302, [("Location", url_on(site, "a b.h5"))])
+        options = {"headers": {"Authorization": "Bearer mine"}}
+        assert kit.number_in(url_on(first), storage_options=options) == 1
+    sent = [{r.headers["Authorization"] for r in server.requests} for server in (first, site)]
+    assert sent == [{"Bearer mine"}, {None}]
+
+
 def test_a_proxy_in_the_environment_is_used(site, tmp_path, path, monkeypatch):
     kit.save(path, 1)
     for name in ("no_proxy", "NO_PROXY", "HTTP_PROXY"):

@@ -203,6 +203,38 @@ def backend():
     write("lambda_with_mask.h5", graph(TOKENS, masked), TOKENS)
 
 
+def dice(y_true, y_pred):
+    return K.mean(K.abs(y_true - y_pred), -1)
+
+
+def hard_swish(x):
+    return 2 * x
+
+
+def habits():
+    def changes_in_place(x):
+        x -= keras.activations.hard_sigmoid(x)
+        return x
+
+    def branches(x):
+        return L.Add()([L.Lambda(changes_in_place)(h := L.Dense(3)(x)), h])
+
+    def embedded(x):
+        return L.Embedding(6, 4, mask_zero=True)(x)
+
+    def reshaped(x):
+        return L.LSTM(2)(L.Lambda(lambda y: K.reshape(y, (-1, 5, 4)))(embedded(x)))
+
+    x = floats(4, 3)
+    write("in_place.h5", graph(x, branches), x)
+    write("old_k.h5", graph(x, L.Lambda(lambda y: K.hard_sigmoid(K.sqrt(y)))), x)
+    write("reshaped.h5", graph(TOKENS, reshaped), TOKENS)
+    write("mask_none.h5", graph(TOKENS, lambda t: L.LSTM(2)(embedded(t), mask=None)), TOKENS)
+    for name in ("namesakes.h5", "namesakes_zip.keras"):
+        (model := graph(x, L.Dense(2, hard_swish))).compile("sgd", dice)
+        write(name, model, x, t0=floats(4, 2))
+
+
 def signals():
     def of_sound(x):
         spectra, z = tf.signal.stft(x, 7, 3, pad_end=True), tf.complex(x, x[:, ::-1])
@@ -378,6 +410,7 @@ if __name__ == "__main__":
         sub_models,
         own_losses,
         pairs,
+        habits,
     ):
         part()
     tf.config.run_functions_eagerly(False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import tempfile
 
 import pytest
@@ -96,6 +97,28 @@ def test_a_listing_that_fails_does_not_pass_for_an_empty_folder(store, fault, sa
         with pytest.raises(kerchive.StoreError, match=said) as caught:
             action()
         assert not isinstance(caught.value, kerchive.NotFoundError)
+
+
+def listing_with(*command):
+    kerchive.register_store("tool", dataclasses.replace(kit.tool_store(), list=[*command, "{url}"]))
+
+
+@pytest.mark.parametrize("output", ["", "store/"], ids=["nothing", "by prefix"])
+def test_a_listing_that_fails_with_status_0_is_noticed(store, output):
+    store.save(1)
+    listing_with(sys.executable, "-ISc", f"print({output!r})")
+    with pytest.raises(kerchive.StoreError, match="does not show a file"):
+        kerchive.Run(store.folder).list()
+    assert kit.everything_in(store) == ["model.h5"]
+
+
+def test_a_tool_that_finds_no_empty_folder_can_begin_a_run(store):
+    os.mkdir(store.folder.removeprefix("tool://"))
+    code = "import os, sys; print(*os.listdir(sys.argv[1][7:]) or sys.exit('not found'), sep='\\n')"
+    listing_with(sys.executable, "-ISc", code)
+    assert (kerchive.Run(store.folder).list(), kit.everything_in(store)) == ([], [])
+    store.save(1, overwrite=False)
+    assert store.number() == 1
 
 
 def test_a_command_that_cannot_start_does_not_pass_for_an_empty_folder(store, tmp_path):

@@ -25,8 +25,7 @@ from kerchive.stores.timeouts import ATTEMPTS, NoAnswer, TimedCalls, retried
 _PLACEHOLDER = re.compile(r"\{(url|target|local)\}")
 # What a tool says when it has not found something other than the file.
 _UNREACHABLE = re.compile(
-    r"(?i)\b(host|server|address|service|command|module|credentials?|profile|config\w*)( ?name)?"
-    r"( \S+)? (was |is |could )?(not (be )?found|does not exist)|unknown ?host|could not resolve"
+    r"(?i)\b(host ?(name)?|command) (was |could )?not (be )?found|unknown ?host|could not resolve"
 )
 _NEEDED = {
     "get": {"url", "local"},

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ from kerchive.stores.drivers.base import Driver, join, split
 from kerchive.stores.timeouts import TimedCalls
 
 CHUNK_BYTES = 8 << 20
+_READ_ONLY = re.compile(r"(?i)denied|read.?only|privilege|permission|open for .*writing")
 
 
 class FolderDriver(Driver):
@@ -35,29 +37,53 @@ class FolderDriver(Driver):
             return {}
 
     def checked_entries(self, folder: str) -> dict[str, bool]:
-        if not self.may_hide_failures:
-            return self.entries(folder)
-        try:
-            return self.listing(folder) or self.confirm_empty(folder)
-        except FileNotFoundError as missing:
-            self._confirm_missing(folder, missing)
-            return {}
+        found, own = self.entries(folder), split(folder.rstrip("/"))[1]
+        # A tool that lists by prefix shows the folder itself, and not what is in it.
+        has_content = any(
+            not (is_folder and own and n.startswith(own)) for n, is_folder in found.items()
+        )
+        return found if has_content or not self.may_hide_failures else self._confirmed(folder)
 
-    def confirm_empty(self, folder: str) -> dict[str, bool]:
-        """The entries of a folder whose listing was empty, for a store that may fail that way."""
-        return {}
-
-    def _confirm_missing(self, folder: str, error: FileNotFoundError) -> None:
-        """Raise unless a folder above can be listed, and lacks the way down to this one."""
-        is_root = folder.endswith(("://", ":///")) or not folder.strip("/")
+    def _confirmed(self, folder: str) -> dict[str, bool]:
+        """The entries of a folder that seems to be missing or empty."""
         above, name = split(folder.rstrip("/"))
+        is_reachable = False
+        if above.endswith("://"):
+            # Not checked, as a probe there would be in no bucket.
+            with contextlib.suppress(Exception):
+                if (buckets := self.listing(above)) and name not in buckets:
+                    return {}
+        elif name and not folder.endswith(":///"):
+            try:
+                if name not in self.checked_entries(above):
+                    return {}
+            except Exception as error:
+                # The right to list may start lower down.
+                is_reachable = isinstance(error, PermissionError)
+        return self._entries_beside_probe(folder, may_be_missing=is_reachable)
+
+    def _entries_beside_probe(
+        self, folder: str, *, may_be_missing: bool = False
+    ) -> dict[str, bool]:
+        """A folder's entries, from a listing that shows a file which was just written there."""
+        probe = join(folder, name := remote_temp.unfinished_name())
         try:
-            if not is_root and name not in self.checked_entries(above):
-                return
-        except PermissionError:
-            return  # The store is there, and the right to list may start lower down.
-        where = "it cannot list even its top folder" if is_root else f"{name} exists"
-        raise OSError(f"the store answered that there is no such folder, but {where} ({error})")
+            try:
+                with self.create(probe, 1, durable=False) as sink:
+                    sink.write(b" ")
+            except Exception as error:
+                is_refusal = isinstance(error, PermissionError | NotImplementedError)
+                is_refusal |= may_be_missing and isinstance(error, FileNotFoundError)
+                if not is_refusal and not _READ_ONLY.search(str(error)):
+                    raise
+                return self.entries(folder)  # A store that is read-only can only be asked again.
+            if (entries := self.listing(folder)).pop(name, None) is None:
+                raise OSError("its listing does not show a file that was just written there")
+        except FileNotFoundError as error:
+            raise OSError(f"it finds neither this folder nor one above it ({error})") from None
+        finally:
+            self._discard(probe)
+        return entries
 
     @abstractmethod
     def make_folder(self, folder: str) -> None:

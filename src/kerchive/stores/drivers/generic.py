@@ -14,14 +14,14 @@ from kerchive.display import printable
 from kerchive.errors import StoreError
 from kerchive.stores import remote_temp
 from kerchive.stores.base import Writer
-from kerchive.stores.drivers.base import Stat, join
+from kerchive.stores.drivers.base import Stat
 from kerchive.stores.drivers.folders import CHUNK_BYTES, ChunkedWriter, FolderDriver
 from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
 _REPLACING_MOVES = ("sftp", "ssh")
 # The fields of `info()` that change when a file is only read, or with each request.
-_VOLATILE = re.compile(r"(?i)access|atime|expir|url$|request|^date$")
+_VOLATILE = re.compile(r"(?i)access|atime|expir|url$|link$|request|^date$")
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["FsspecDriver", str]:
@@ -40,13 +40,16 @@ def _is_transient(error: BaseException) -> bool:
     return isinstance(error, ConnectionError | TimeoutError)
 
 
-def _version(info: dict[str, Any]) -> dict[str, str]:
+def _version(info: Any) -> Any:
     """All that a driver says of a file, as each shows a replacement in a field of its own."""
+    if not isinstance(info, dict):
+        # An object's address, and a signed link, differ with each request.
+        return re.sub(r" at 0x\w+|https?://\S+", "", repr(info))
     # Beside "mtime", SFTP's "time" is that of the last access.
     kept = (
         n for n in info if not _VOLATILE.search(str(n)) and (n != "time" or "mtime" not in info)
     )
-    return {name: re.sub(r" at 0x\w+", "", repr(info[name])) for name in kept}
+    return {name: _version(info[name]) for name in kept}
 
 
 class FsspecDriver(FolderDriver):
@@ -89,23 +92,6 @@ class FsspecDriver(FolderDriver):
         if [(item["name"], item["type"]) for item in found] == [(folder, "file")]:
             raise NotADirectoryError(f"{folder} is a file")
         return {i["name"].rstrip("/").rpartition("/")[2]: i["type"] == "directory" for i in found}
-
-    def confirm_empty(self, folder: str) -> dict[str, bool]:
-        """FTP's driver, for one, answers an error with an empty list. So list a file of our own."""
-        probe = join(folder, name := remote_temp.unfinished_name())
-        try:
-            with self.create(probe, 1, durable=False) as sink:
-                sink.write(b" ")
-            entries = self.listing(folder)
-        except (PermissionError, NotImplementedError):
-            return self.entries(folder)  # A store that is read-only can only be asked again.
-        except FileNotFoundError:
-            entries = {}
-        finally:
-            self._discard(probe)
-        if entries.pop(name, None) is None and not entries:
-            raise OSError("its listing is empty even with a file in it, so listing has failed")
-        return entries
 
     def delete(self, path: str) -> None:
         try:
@@ -158,7 +144,10 @@ class FsspecDriver(FolderDriver):
         if type(self.fs).mv is fsspec.AbstractFileSystem.mv:
             # That one reads names as patterns.
             self._copy(source, target)
-            self.delete(source)
+            if source.endswith(".kerchive-part"):
+                remote_temp.remove_or_warn(lambda: self.delete(source), "the store")
+            else:
+                self.delete(source)
             return
         self._once(self.fs.mv, source, target)
         # WebHDFS says nothing when it does not move.

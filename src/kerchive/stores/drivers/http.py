@@ -8,6 +8,7 @@ import io
 import re
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
@@ -28,13 +29,21 @@ Result = TypeVar("Result")
 
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _CHUNK_BYTES = 4 << 20
+_MOST_REDIRECTS = 10
+# The headers that do not follow a redirect to another server.
+_CREDENTIALS = ("authorization", "cookie", "proxy-authorization")
 _ESCAPED = re.compile(r"(?:[\w/.~:@!$&'()*+,;=?-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_HttpDriver", str]:
-    # A redirect's signature may cover its spelling, and proxies are named in the environment.
-    client = {"requote_redirect_url": False, "trust_env": True, **options.pop("client_kwargs", {})}
-    return _HttpDriver(HTTPFileSystem(client_kwargs=client, **options), calls), url.text
+    return _HttpDriver(HTTPFileSystem(**options), calls), url.text
+
+
+def _proxy_for(url: yarl.URL) -> str | None:
+    """The proxy that the environment names. aiohttp's own look also sends .netrc's passwords."""
+    is_direct = urllib.request.proxy_bypass(url.host or "")
+    proxy = None if is_direct else urllib.request.getproxies().get(url.scheme)
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -77,21 +86,41 @@ class _HttpDriver(Driver):
     def _retried(self, request: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         return retried(lambda: self._run(request()), _is_transient)
 
+    async def _follow(self, text: str, headers: dict[str, str], options: dict[str, Any]) -> Any:
+        """The answer at the end of a URL's redirects. aiohttp would respell each of them."""
+        session, options = await self._fs.set_session(), dict(options)
+        follows = options.pop("allow_redirects", True)
+        # A URL that needs no escaping goes as it is, since a signature may cover its spelling.
+        url = yarl.URL(text, encoded=self._fs.encoded or bool(_ESCAPED.fullmatch(text)))
+        for _ in range(_MOST_REDIRECTS):
+            given = {"proxy": proxy} | options if (proxy := _proxy_for(url)) else options
+            answer = await session.get(url, headers=headers, allow_redirects=False, **given)
+            if not (
+                follows and 300 < answer.status < 400 and (to := answer.headers.get("Location"))
+            ):
+                return answer
+            answer.close()
+            before, url = url, url.join(yarl.URL(to, encoded=bool(_ESCAPED.fullmatch(to))))
+            if url.origin() != before.origin():
+                headers = {n: v for n, v in headers.items() if n.lower() not in _CREDENTIALS}
+                options = {n: v for n, v in options.items() if n not in ("auth", "cookies")}
+            elif before.user and not url.user:
+                url = url.with_user(before.user).with_password(before.password)
+            options.pop("params", None)
+        raise OSError("it redirects without end")
+
     async def _get(self, url: str, span: str | None) -> Any:
         # Our deadline is for each request; aiohttp's would cut a long download short.
         options = {"timeout": aiohttp.ClientTimeout(), **self._fs.kwargs}
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span is not None:
             headers["Range"] = f"bytes={span}"
-        session = await self._fs.set_session()
-        # A URL that needs no escaping goes as it is, since a signature may cover its spelling.
-        spelt = yarl.URL(url, encoded=self._fs.encoded or bool(_ESCAPED.fullmatch(url)))
         end = time.monotonic() + self._calls.deadline
-        answer = await session.get(spelt, headers=headers, **options)
+        answer = await self._follow(url, headers, options)
         while (pause := _asked_pause(answer)) is not None and time.monotonic() + pause < end:
             answer.close()
             await asyncio.sleep(pause)
-            answer = await session.get(spelt, headers=headers, **options)
+            answer = await self._follow(url, headers, options)
         if answer.status < 400 or answer.status == 416:
             return answer
         answer.close()

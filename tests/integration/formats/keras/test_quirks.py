@@ -23,6 +23,7 @@ FILES = [
     *("bidirectional_of_2_2.h5", "signals.h5", "aliases.h5", "no_width.h5"),
     *("no_shape_image.h5", "no_shape_text.h5", "no_shape_steps.h5", "branches.keras"),
     *("decoder_of_2_2.h5", "relu_of_2_3.h5", "activations.h5", "activations_zip.keras"),
+    "mask_none.h5",
 ]
 
 
@@ -71,11 +72,41 @@ def test_a_stock_archive_says_that_it_needs_the_stand_ins(folder, tmp_path):
     assert kerchive.save(kerchive.load(folder / "aliases.h5"), tmp_path / "a.keras").notes == ()
 
 
-@pytest.mark.parametrize("name", ["backend.h5", "lambda_with_mask.h5", "lambda_of_2_2.h5"])
+@pytest.mark.parametrize(
+    "name", ["backend.h5", "lambda_with_mask.h5", "lambda_of_2_2.h5", "in_place.h5", "reshaped.h5"]
+)
 def test_a_lambda_has_its_old_backend_and_masks(folder, name, path):
     assert_as_recorded(model := kerchive.load(folder / name, run_code=True), folder / name)
     kerchive.save(model, path, code=True)
     assert_as_recorded(kerchive.load(path, run_code=True), folder / name)
+
+
+def test_a_lambda_keeps_its_old_backend_in_a_stock_archive(folder, tmp_path):
+    kerchive.save(kerchive.load(folder / "old_k.h5", run_code=True), copy := tmp_path / "a.keras")
+    assert_as_recorded(kerchive.load(copy, run_code=True), folder / "old_k.h5")
+
+
+@pytest.mark.parametrize("name", ["namesakes.h5", "namesakes_zip.keras"])
+def test_the_authors_function_is_not_taken_for_keras_3s_of_that_name(folder, name):
+    own = {
+        "dice": lambda t, y: keras.ops.mean(keras.ops.abs(t - y), -1),
+        "hard_swish": lambda x: 2 * x,
+    }
+    assert_as_recorded(kerchive.load(folder / name, custom_objects=own), folder / name)
+    with pytest.warns(UserWarning, match="which its Keras did not have") as caught:
+        kerchive.load(folder / name)
+    assert all(any(f"a {word}," in str(w.message) for w in caught) for word in own)
+
+
+def test_weights_from_a_model_with_other_settings_warn(tmp_path):
+    def model(activation):
+        inner = keras.Sequential([layers.Dense(2, activation)])
+        return keras.Sequential([keras.Input((3, 4)), layers.TimeDistributed(inner)])
+
+    (tmp_path / "a.json").write_text(model("relu").to_json())
+    model("tanh").save(tmp_path / "b.keras")
+    with pytest.warns(UserWarning, match="other settings.*activation"):
+        kerchive.load(tmp_path / "a.json", weights=tmp_path / "b.keras")
 
 
 def test_a_lambda_draws_anew_each_time(folder):

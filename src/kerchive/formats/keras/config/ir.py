@@ -46,6 +46,8 @@ class Bytecode:
     closure: list[Any]
     # Whether it was written for Keras 2 or before.
     is_old: bool = False
+    # Whether it gave a new tensor then, and so ended a mask, and may not now.
+    ended_masks: bool = False
 
 
 @dataclass(eq=False)
@@ -73,6 +75,8 @@ class CallSpec:
     layer: "ObjectSpec | Network | Operation"
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
+    # Whether it was given `mask=None`, which in Keras 2 turned the inputs' masks off.
+    ignores_masks: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,24 @@ STOOD_IN = (
     "RandomWidth",
 )
 ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
+# In an old file, these names are the author's. Those of `tf.nn`, such as relu6, are left out.
+_LATER_NAMES = """
+    AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D
+    AdaptiveMaxPooling1D AdaptiveMaxPooling2D AdaptiveMaxPooling3D AugMix AutoContrast CTC
+    CategoricalGeneralizedCrossEntropy Circle ConcordanceCorrelation
+    ContrastLimitedAdaptiveHistogramEqualization CutMix Dice Equalization GroupQueryAttention
+    GroupedQueryAttention Lamb MaxNumBoundingBoxes MelSpectrogram MixUp Mosaic MultiOptimizer
+    Muon PearsonCorrelation Pipeline RMSNormalization RandAugment RandomColorDegeneration
+    RandomColorJitter RandomElasticTransform RandomErasing RandomGaussianBlur RandomGrayscale
+    RandomHue RandomInvert RandomPerspective RandomPosterization RandomSaturation
+    RandomSharpness RandomShear ReversibleEmbedding STFT STFTSpectrogram ScheduleFreeAdamW
+    Solarization SparseCategoricalFocalCrossentropy TernaryDense Tversky
+    categorical_generalized_cross_entropy celu circle concordance_correlation ctc dice glu
+    hard_shrink hard_silu hard_swish hard_tanh log_sigmoid pearson_correlation soft_shrink
+    sparse_categorical_focal_crossentropy sparse_plus sparse_sigmoid sparsemax squareplus stft
+    tanh_shrink threshold tversky
+"""
+ONLY_IN_KERAS3 = frozenset(_LATER_NAMES.split())
 
 _KERNELS = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _WITHOUT_EFFECT = {
@@ -186,7 +204,7 @@ def arguments_for_keras3(layer: ObjectSpec, args: list[Any], kwargs: dict[str, A
     is_recurrent = re.fullmatch(r".*(RNN|LSTM|GRU)(\dD)?|Bidirectional|TimeMajor", layer.cls.name)
     if is_recurrent and isinstance(args[0], list):
         args[0], *kwargs["initial_state"] = args[0]
-    for key in ("training", "mask", "attention_mask", "initial_state", "constants"):
+    for key in ("training", "attention_mask", "initial_state", "constants"):
         if kwargs.get(key, ...) is None:
             del kwargs[key]
     if layer.cls.name.endswith("Attention") and layer.config.get("causal"):

@@ -23,6 +23,8 @@ from kerchive.snapshot.records import STAND_INS
 
 # What the names of the replacements begin with.
 PREFIX = "Keras2"
+# And those of the layers that only take a mask off.
+REMOVER = "without_mask_"
 
 _RECURRENT = re.compile(r"(Simple)?RNN|GRU|LSTM|ConvLSTM\dD|Bidirectional")
 _ALWAYS_REPLACED = re.compile(
@@ -107,7 +109,7 @@ class MaskFlow:
 
         for call in calls_behind(network.outputs):
             if call not in found:
-                if self._must_not_see_masks(call.layer):
+                if call.ignores_masks or self._must_not_see_masks(call.layer):
                     call.args, call.kwargs = mapped(unmasked, [call.args, call.kwargs])
                 given_tensors = flattened([call.args, call.kwargs])
                 masks = tuple(isinstance(x, Output) and has_mask(x) for x in given_tensors)
@@ -131,7 +133,7 @@ class MaskFlow:
     def _remover(self) -> ObjectSpec:
         """A new layer that passes its input on without the mask."""
         self._removers += 1
-        return operations.layer_that_calls("identity", {}, f"without_mask_{self._removers}")
+        return operations.layer_that_calls("identity", {}, f"{REMOVER}{self._removers}")
 
     def _must_not_see_masks(self, layer: Any) -> bool:
         """Whether Keras 2 ended a mask at this layer, and Keras 3 would use it or pass it on."""
@@ -145,7 +147,8 @@ class MaskFlow:
             return self._stored.keras.endswith("-tf") and "max_value" in config
         if cls == "Lambda":
             # Masks did not hang on the tensors then, so `lambda x: x` was the way to end one.
-            return self._stored.is_standalone and "mask" not in config
+            ended_masks = getattr(config["function"], "ended_masks", False)
+            return (self._stored.is_standalone or ended_masks) and "mask" not in config
         return cls in ("Identity", "Normalization", "Rescaling") or _changes_nothing(cls, config)
 
     def _layer(self, layer: ObjectSpec, given: Masked, kwargs: dict[str, Any]) -> Masked:

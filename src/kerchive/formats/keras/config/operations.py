@@ -64,7 +64,7 @@ class ExpressionBuilder:
                 self._made[call] = self._stand_in(call, name)
         else:
             self._made[call] = CallSpec(
-                call.layer, self.tensors(call.args), self.tensors(call.kwargs)
+                call.layer, self.tensors(call.args), self.tensors(call.kwargs), call.ignores_masks
             )
 
     def tensors(self, nest: Any) -> Any:

@@ -88,15 +88,24 @@ class Parser:
         if not is_users and (registered or "Custom>").startswith("Custom>"):
             is_given = self.target.is_given(name) or self.target.is_given(registered or name)
             # A user's class may have a name that Keras took later.
-            if module or not is_given:
+            if module not in (None, "", "builtins") or not is_given:
                 for found in (area, *areas):
                     if self.target.has(f"keras.{found}", name):
+                        self._warn_of_namesake(name)
                         return Name(f"keras.{found}", name)
             if module and self.target.has(module, name):
                 return Name(module, name)
         if not (self.target.is_given(name) or self.target.is_given(registered or name)):
             self._unknown[name] = "is not one of Keras's"
         return Name(module if is_users else "", name, registered)
+
+    def _warn_of_namesake(self, name: str) -> None:
+        if self.is_old and name in keras2.ONLY_IN_KERAS3:
+            warnings.warn(
+                f"{self.stored.name} uses a {name}, which its Keras did not have. Keras 3's takes "
+                "its place, and may compute something else. Pass the author's in custom_objects=.",
+                stacklevel=2,
+            )
 
     def layer_name(self, name: str) -> str:
         """A name that the target takes. Keras 3 refuses slashes, and PyTorch dots."""
@@ -224,7 +233,10 @@ class Parser:
             value = value.name
         if not isinstance(value, str):
             return value
+        if self.target.is_given(value):
+            return self.name(value, "")
         value = keras2.ACTIVATIONS.get(value, value)
+        self._warn_of_namesake(value)
         if value == "hard_sigmoid" and self.converts:
             return Name(STAND_INS, value)
         return value if self.target.has("keras.activations", value) else self.name(value, "")
@@ -264,14 +276,16 @@ class Parser:
         if isinstance(function, Name):
             return function
         code, defaults, closure = (function, None, None) if isinstance(function, str) else function
-        raw = lambdas.decoded(code)
+        raw, ended_masks = lambdas.decoded(code), False
         if not lambdas.is_of_this_python(raw):
             self._foreign_lambdas.append(given_as)
         elif self.converts and self.target.runs_code:
             for name in bytecode.attributes_read(raw, BACKEND_NAMES):
                 if f"keras.backend.{name}" not in self.target.operations:
                     self._unsupported[f"K.{name}"] = f"has no stand-in; {given_as} uses it"
-        return Bytecode(given_as, raw, defaults, list(closure or ()), is_old=self.is_old)
+            raw, ended_masks = bytecode.for_keras3(raw), bytecode.may_return_its_input(raw)
+        is_old = self.is_old or bytecode.OLD_MARK.encode() in raw
+        return Bytecode(given_as, raw, defaults, list(closure or ()), is_old, ended_masks)
 
     def _lambda(self, config: dict[str, Any]) -> dict[str, Any]:
         kept = ("name", "trainable", "dtype", "arguments", "batch_input_shape", "input_dtype")
@@ -365,6 +379,9 @@ class Parser:
             return network
         builder = operations.ExpressionBuilder()
         for call in calls:
+            if not isinstance(call.layer, Operation) and call.kwargs.get("mask", ...) is None:
+                call.ignores_masks = True
+                del call.kwargs["mask"]
             if isinstance(call.layer, Operation):
                 if operations.short_name(call.layer.function) not in self.target.operations:
                     self._unsupported[f"tf.{call.layer.function}"] = "has no stand-in"

@@ -43,6 +43,7 @@ _KERAS = {
     "keras3": {**dict.fromkeys((*BACKEND_NAMES, "ops"), "keras.ops"), "keras": "keras"},
 }
 _OLD_BACKEND = "kerchive.frameworks.keras3.stand_ins.backend"
+_OLD_KERAS = "kerchive.frameworks.keras3.stand_ins.old_keras"
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class SpecRecorder(Encoder):
     def _code(self, function: Bytecode) -> Code:
         libraries = _LIBRARIES | _KERAS[self._target.framework]
         if function.is_old and self._target.framework == "keras3":
-            libraries |= dict.fromkeys(BACKEND_NAMES, _OLD_BACKEND)
+            libraries |= dict.fromkeys(BACKEND_NAMES, _OLD_BACKEND) | {"keras": _OLD_KERAS}
         # A name in marshalled code follows its length.
         used = {n: m for n, m in libraries.items() if bytes([len(n)]) + n.encode() in function.code}
         return Code(
