@@ -103,7 +103,7 @@ def test_a_save_that_is_pending_at_exit_is_finished(run, tmp_path, prefix):
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("numpy", 1e-5), ("openvino", 3e-2)])
 def test_a_back_end_that_only_predicts_loads_a_trained_model(run, backend, tolerance):
-    if importlib.util.find_spec(backend) is None:
-        pytest.skip(f"{backend} is not installed.")
+    if backend == "openvino" and importlib.util.find_spec("keras_openvino") is None:
+        pytest.skip("keras-openvino is not installed.")
     run(TRAIN)
     assert run(SERVE.replace("TOLERANCE", str(tolerance)), KERAS_BACKEND=backend) == "same\n"
