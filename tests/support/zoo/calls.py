@@ -39,6 +39,8 @@ def evaluate(case, model):
 
 
 def fit(case, model):
+    if case.step is not None and FLAVOUR == "jax":
+        return []  # Keras's loop cannot run such a model, and its failure empties the variables.
     # TensorFlow's own shuffle has state that cannot be read.
     shuffle = FLAVOUR in ("jax", "torch")
     return _logs(model.fit(case.x, case.y, batch_size=8, shuffle=shuffle, verbose=0).history)
