@@ -65,8 +65,11 @@ class CodeRecorder:
         # A decorated function, such as a tf.function: its source comes through its recipe.
         return not (has_recipe and self._is_wanted(obj.__module__))
 
-    def symbol(self, obj: Any, where: str) -> Ref:
-        """Record a class or a function by name, and with its code if that is wanted or needed."""
+    def symbol(self, obj: Any, where: str, *, is_of_backend: bool = False) -> Ref:
+        """Record a class or a function by name, and with its code if that is wanted or needed.
+
+        `is_of_backend` is for a library that extends a back end, and never counts as the user's.
+        """
         if (known := self._table.find(id(obj))) is not None:
             return known
         fw = self._recorder.fw
@@ -76,7 +79,7 @@ class CodeRecorder:
         module, importable = origins.module_of(obj), origins.importable_name(obj)
         name = importable or obj.__qualname__
         is_class = isinstance(obj, type)
-        is_users_class = is_class and not origins.is_framework(module)
+        is_users_class = is_class and not is_of_backend and not origins.is_framework(module)
         if is_users_class and self._everything and fw.objects.facts(obj).base is not None:
             self._model_packages.add(module.partition(".")[0])
         if name.endswith("<lambda>"):

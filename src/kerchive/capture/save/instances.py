@@ -84,7 +84,8 @@ class InstanceRecorder:
         """Record an object of a back end's class as a call of that class."""
         index = self._table.reserve(self._recorder.key(obj), obj)
         with self.constructing(index):
-            record = Instance(self._recorder.code.symbol(type(obj), where).id, "config")
+            cls = self._recorder.code.symbol(type(obj), where, is_of_backend=True)
+            record = Instance(cls.id, "config")
             record.config = self._recorder.encode(arguments, where)
         if self._recorder.walk.find(obj) is not None:
             self._claim_parts(obj, record, index, set())
