@@ -296,26 +296,28 @@ def _other_settings(
     fw: Framework, stored: KerasContent, roots: dict[str, Any], rename: Mapping[str, str]
 ) -> tuple[str, ...]:
     """The paths of the settings in which live objects differ from a file's config. It warns."""
+    binder = binding.Binder(fw, stored, roots, is_loading=False)
+    comparison = SettingsComparison(fw, binder.path_of, rename)
+    live = roots.get(paths.OPTIMIZER) or getattr(roots.get(""), "optimizer", None)
     try:
         model, optimizer = converting.specs_alone(stored, _target(fw, Consent({}, (), False)))
-    except KerchiveError:
+        found = dict.fromkeys(comparison.of(model, roots[""]) if "" in roots else ())
+        of_optimizer = list(comparison.of(optimizer, live) if optimizer and live else ())
+    # A damaged config may have a value of any type in any place.
+    except (KerchiveError, TypeError, ValueError, LookupError, AttributeError):
         warnings.warn(
             f"The config in {stored.name} cannot be read, so the model's settings were not "
             "compared with it.",
             stacklevel=2,
         )
         return ()
-    binder = binding.Binder(fw, stored, roots, is_loading=False)
-    comparison = SettingsComparison(fw, binder.path_of, rename)
-    found = dict.fromkeys(comparison.of(model, roots[""]) if "" in roots else ())
     if found:
         warnings.warn(
             f"The model has other settings than {stored.name}, and so may give other numbers: "
             f"{printable(', '.join(found), 600)}. load() builds it with those of the file.",
             stacklevel=2,
         )
-    live = roots.get(paths.OPTIMIZER) or getattr(roots.get(""), "optimizer", None)
-    return (*found, *(comparison.of(optimizer, live) if optimizer and live else ()))
+    return (*found, *of_optimizer)
 
 
 def _positions(binder: binding.Binder, file: ModelFile) -> dict[str, str]:
