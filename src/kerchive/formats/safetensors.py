@@ -29,6 +29,8 @@ _DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
 }
+# The header's length in 8 bytes, and then its opening brace.
+SIGNATURE = re.compile(rb"(?s).{4}\0{4}\{")
 _LINKS_KEY = "kerchive.links"
 
 
@@ -39,7 +41,7 @@ class Safetensors(Format):
     extension = ".safetensors"
 
     def open(self, file: RawFile) -> InMemoryFile | None:
-        if not re.match(rb"(?s).{4}\0{4}\{", file.head):
+        if not SIGNATURE.match(file.head):
             return None
         with file.stream() as stream:
             return self._read(stream, file)

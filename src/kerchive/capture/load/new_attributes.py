@@ -34,6 +34,8 @@ def add(
     if not names and not has_new_parameter:
         return
     values = _from_new_instance(fw, obj, names, arguments, build)
+    if not names:
+        return  # Its dicts of settings have what they gained.
     if values is None:
         values = constructors.work_out(obj, facts.user_classes, names, parameters)
         values |= _from_field_defaults(obj, names)
@@ -95,14 +97,11 @@ def _from_new_instance(
             for name, value in fw.objects.every_attribute(other).items()
         }
         # A new argument may also be kept in a dict of settings that the object had already.
+        not_given = set(named_parameters(type(obj))) - arguments.keys()
         for name, old in fw.objects.user_attributes(obj).items():
             new = attributes.get(name)
             if isinstance(old, dict) and isinstance(new, dict):
-                gained = {
-                    key: new[key]
-                    for key in new.keys()
-                    & set(named_parameters(type(obj))) - old.keys() - arguments.keys()
-                }
+                gained = {key: new[key] for key in not_given if key in new and key not in old}
                 if gained and live_codec.is_data(fw, gained):
                     old.update(gained)
         return {name: attributes.get(name, constructors.UNSET) for name in names}

@@ -45,7 +45,7 @@ class StepRandomness:
         self._models = [n.obj for n in walk.having(Role.LAYER) if self._fw.objects.is_model(n.obj)]
         # For each source of randomness, the name of some code that draws from it.
         self._users: dict[str, str] = {}
-        self._has_own_code = False
+        self.has_own_code = False
         self._read_code()
 
     def _read_code(self) -> None:
@@ -78,7 +78,7 @@ class StepRandomness:
         )
         samplers = []
         for function, target in references.reached(classes, _STEP_METHODS, callables):
-            self._has_own_code = True
+            self.has_own_code = True
             user, names = (
                 printable(function.__qualname__),
                 source.mentioned_names(function.__code__),
@@ -93,7 +93,7 @@ class StepRandomness:
                 self._users.setdefault("held", user)
             if "get_global_generator" in names or self._is_unsaved_generator(target):
                 self._users.setdefault("module", user)
-        self._has_own_code |= bool(classes)
+        self.has_own_code |= bool(classes)
         if has_distribution and samplers:
             self._users.setdefault("tensorflow", samplers[0])
 
@@ -124,9 +124,8 @@ class StepRandomness:
         return self._fw.backend == "torch" or any(flags)
 
     def generators_to_save(self) -> set[str]:
-        """What `global_state.add_to` needs to know of the generators that each step draws from."""
-        found = self._users.keys() & _GLOBAL_GENERATORS.keys() if self._is_eager() else set()
-        return found | {"own code"} if self._has_own_code else found
+        """Those of Python's and NumPy's global generators that each step draws from."""
+        return self._users.keys() & _GLOBAL_GENERATORS.keys() if self._is_eager() else set()
 
     def reasons(self) -> Iterator[str]:
         """Why the next step cannot be repeated, each with the way out."""
@@ -136,7 +135,7 @@ class StepRandomness:
                 yield f"{printable(node.path)} {reason}"
                 return
         user = self._users.get("tensorflow")
-        if fw.backend == "tensorflow" and self._has_own_code:
+        if fw.backend == "tensorflow" and self.has_own_code:
             from kerchive.frameworks.fit import tf_graphs
 
             # A trace shows what is really run, also inside libraries.

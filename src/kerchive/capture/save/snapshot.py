@@ -61,7 +61,12 @@ def take(
             raise UnsavableError(f"{error}. {_ARCHITECTURE_ADVICE}") from error
 
     randomness = exactness.StepRandomness(walk)
-    global_state.add_to(walk, saving=True, drawn_from=randomness.generators_to_save())
+    global_state.add_to(
+        walk,
+        saving=True,
+        drawn_from=randomness.generators_to_save(),
+        has_own_code=randomness.has_own_code,
+    )
     encoder = LiveEncoder(fw, tensors, lambda v: getattr(walk.find(v), "path", None))
     try:
         stored = _state(walk, tensors, encoder)

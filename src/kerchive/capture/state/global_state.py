@@ -12,16 +12,18 @@ from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import paths
 
 
-def add_to(walk: Walk, *, saving: bool, drawn_from: Collection[str] = ()) -> None:
+def add_to(
+    walk: Walk, *, saving: bool, drawn_from: Collection[str] = (), has_own_code: bool = False
+) -> None:
     """Extend a finished walk. A save takes only the generators that its layers may draw from.
 
-    Of "numpy" and "python", those are the ones in `drawn_from`. With "own code" in it, as for
+    Of "numpy" and "python", those are the ones in `drawn_from`. With `has_own_code`, as for
     a loss of the user's, it also takes the framework's.
     """
     fw = walk.fw
     layers = [node.obj for node in walk.having(Role.LAYER)]
     found = fw.layers.global_generators(layers if saving else None)
-    if "own code" in drawn_from:
+    if has_own_code:
         found |= fw.layers.generators_in_use()
     for name, module in (("numpy", np.random), ("python", random)):
         if not saving or name in drawn_from:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from kerchive.display import printable
 from kerchive.errors import FormatError
+from kerchive.formats import safetensors
 from kerchive.formats.base import Format, RawFile, reporting_damage
 from kerchive.formats.keras import hdf5
 from kerchive.formats.keras.file import KerasFile
@@ -20,8 +21,6 @@ from kerchive.stores.streams import HDF5_SIGNATURE
 
 _ARCHIVE_MEMBERS = {"config.json", "model.weights.h5"}
 # Many an architecture was written as `json.dump(model.to_json())`, and so is a JSON string.
-# safetensors, which is asked after this format.
-_OTHER_FORMATS = re.compile(rb"(?s).{4}\0{4}\{")
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*"?\{')
 _OpenMember = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -60,8 +59,8 @@ class KerasWeights(Format):
 
 def _is_hdf5(file: RawFile) -> bool:
     """Whether HDF5 begins at the start, or after a user's block of 512, 1,024, 2,048... bytes."""
-    # A remote file of another format should not pay a request for each place.
-    end = file.reader.size if not _OTHER_FORMATS.match(file.head) else len(file.head)
+    # A remote safetensors file should not pay a request for each place.
+    end = file.reader.size if not safetensors.SIGNATURE.match(file.head) else len(file.head)
     found = memoryview(bytearray(len(HDF5_SIGNATURE)))
     places = (0, *(1 << power for power in range(9, end.bit_length())))
     return any(file.pages.read_at(at, found) == 8 and found == HDF5_SIGNATURE for at in places)
