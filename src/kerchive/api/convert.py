@@ -26,6 +26,8 @@ from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.interop import comparison, importing
 from kerchive.interop.comparison import UnfaithfulError
 from kerchive.runs import sources
+from kerchive.runs.catalogue import DEFAULT_KEEP, Catalogue
+from kerchive.runs.directory import RunDirectory
 from kerchive.saving.target import publish_local
 from kerchive.snapshot import paths, tensors
 from kerchive.stores.base import exists_error
@@ -46,6 +48,8 @@ class ConvertOptions:
     storage_options: Mapping[str, Any] | None
     # The file with the weights, for a source that has none.
     weights: str | None = None
+    # Whether to take a run's best checkpoint, and not its latest.
+    best: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
         options.storage_options, source, target, options.model or source
     )
     destination = stores.address(target, for_target)
+    if options.best:
+        source = _best_of(source, for_source)
     with contextlib.ExitStack() as resources:
         found = sources.find(ALONE, source, for_source)
         file = None
@@ -112,6 +118,24 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
         checked = job.stage()
         nbytes = publish_local(staged, destination, Uploader(overwrite=overwrite))
     return ConvertReport(name, destination.name, format.name, nbytes, checked, tuple(job.notes))
+
+
+def _best_of(source: str, options: locations.StorageOptions) -> str:
+    """The URL of a run's best checkpoint, by the metric that the run kept its best by."""
+    found = sources.find(ALONE, source, options)
+    if not isinstance(found, RunDirectory):
+        if isinstance(found, ModelFile):
+            found.close()
+        raise UsageError(f"--best takes a run's folder, and {locations.label(source)} is none.")
+    run = Catalogue(source, filename=found.template.text, storage_options=options, cluster=False)
+    rules = [saved.best_by for saved in run.list() if saved.best_by]
+    monitor, mode = rules[-1] if rules else (DEFAULT_KEEP.monitor, DEFAULT_KEEP.mode)
+    if (best := run.best(monitor, mode)) is None:
+        raise UsageError(
+            f"No checkpoint in {found.folder.name} has a value for {printable(monitor)}. Find the "
+            "best by another metric with `kerchive ls`, and name its file."
+        )
+    return best.url
 
 
 def _check_target(

@@ -34,6 +34,7 @@ class Run(Catalogue):
         url: The folder's path or URL. It is made by the first save.
         keep: Which checkpoints stay after each save. None keeps all.
         filename: A template with `{step}`, `{epoch}` and any metric, or one fixed name.
+        incremental: Store a tensor that does not change once, in a file that checkpoints share.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`. On several workers, all call each method.
         timeout: Seconds to wait for another worker.

@@ -23,6 +23,7 @@ def save(
     metadata: Any = None,
     code: bool = False,
     architecture: bool = True,
+    include_optimizer: bool = True,
     format: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
@@ -44,6 +45,7 @@ def save(
         metadata: Plain data for `open(...).metadata`.
         code: Also store the source of your classes, for `load(..., run_code=True)`.
         architecture: False stores the state alone, for `restore`.
+        include_optimizer: False leaves out the optimizer, the loss and the metrics.
         format: "kerchive", "keras", "weights", "safetensors" or "saved_model". By default, names
             that end in .keras, .weights.h5 or .safetensors get that format, and all others ours.
         overwrite: False refuses a target that exists.
@@ -54,7 +56,9 @@ def save(
             `Cluster` names an engine that is not detected.
         timeout: Seconds to wait for another worker.
     """
-    request = SaveRequest(obj, state, metadata, code, architecture)
+    request = SaveRequest(
+        obj, state, metadata, code, architecture, include_optimizer=include_optimizer
+    )
     where = _target(target, storage_options, format, overwrite=overwrite, durable=durable)
     workers = worker_group(cluster, timeout)
     return publish(
@@ -70,6 +74,7 @@ def save_async(
     metadata: Any = None,
     code: bool = False,
     architecture: bool = True,
+    include_optimizer: bool = True,
     format: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
@@ -82,7 +87,9 @@ def save_async(
     One such write is in flight at a time, beside those of runs, and the interpreter waits for it
     at exit. A failure that nobody has taken from the future is raised by the next save.
     """
-    request = SaveRequest(obj, state, metadata, code, architecture)
+    request = SaveRequest(
+        obj, state, metadata, code, architecture, include_optimizer=include_optimizer
+    )
     where = _target(target, storage_options, format, overwrite=overwrite, durable=durable)
     workers = worker_group(cluster, timeout)
     return publish(workers, request, where, background.default_writer(), in_background=True)

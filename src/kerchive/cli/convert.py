@@ -31,6 +31,7 @@ def _prepare_for_keras(*, trusts_modules: bool) -> None:
     metavar="NAME",
     help=f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}. By default, by the target's name.",
 )
+@click.option("--best", is_flag=True, help="Take a run's best checkpoint, and not its latest.")
 @click.option("--deploy", is_flag=True, help="Drop the optimizer and all other training state.")
 @click.option(
     "--trust",
@@ -50,6 +51,7 @@ def convert(
     source: str,
     target: str,
     format: str | None,
+    best: bool,
     deploy: bool,
     trusted: tuple[str, ...],
     run_code: bool,
@@ -69,7 +71,7 @@ def convert(
     Examples:
       kerchive convert old.h5 model.keras
       kerchive convert model.json model.h5 --weights weights.h5
-      kerchive convert --deploy runs/a s3://bucket/model.h5
+      kerchive convert --best --deploy runs/a s3://bucket/model.h5
       kerchive convert --trust my_package model.h5 model.safetensors
       kerchive convert --format saved_model model.h5 serving/1
     """
@@ -78,7 +80,7 @@ def convert(
 
     _prepare_for_keras(trusts_modules=bool(trusted))
     wanted = conversion.ConvertOptions(
-        format, deploy, trusted, run_code, into, model, storage, weights
+        format, deploy, trusted, run_code, into, model, storage, weights, best
     )
     try:
         # What the frameworks print must not mix with the result.

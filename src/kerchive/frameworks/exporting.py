@@ -27,6 +27,20 @@ def _on_this_process(fw: Framework, variables: list[Any]) -> Iterator[None]:
             variable._value = value
 
 
+@contextlib.contextmanager
+def uncompiled(models: list[Any]) -> Iterator[None]:
+    """Within the block, Keras takes the models for ones that were never compiled."""
+    hidden = {"optimizer": None, "compiled": False, "_is_compiled": False}
+    kept = [(vars(m), {n: vars(m)[n] for n in hidden if n in vars(m)}) for m in models]
+    try:
+        for attributes, values in kept:
+            attributes.update((name, hidden[name]) for name in values)
+        yield
+    finally:
+        for attributes, values in kept:
+            attributes.update(values)
+
+
 def write(fw: Framework, model: Any, variables: list[Any], format: str, path: str) -> None:
     """Write a model in one of Keras's formats. Every worker must call this, as Keras gathers."""
     with _on_this_process(fw, variables), warnings.catch_warnings():

@@ -21,7 +21,9 @@ _STOCK_VIEWS: dict[str, StockSupport] = {"keras": "model", "weights": "weights"}
 class Export:
     """What a format takes of a model, and what it loses."""
 
-    def __init__(self, obj: Any, format: Format, *, left_out: list[str]) -> None:
+    def __init__(
+        self, obj: Any, format: Format, *, left_out: list[str], include_optimizer: bool = True
+    ) -> None:
         """`left_out` names what was given beside the model, and so is lost too."""
         self._model = model = frameworks.unwrapped(obj)
         self._fw = fw = frameworks.of(model)
@@ -32,7 +34,9 @@ class Export:
             )
         self._format = format
         self.stock_view = _STOCK_VIEWS.get(format.name)
-        self._walk = Walk(fw, enter=synchronising(fw)).visit({"": model})
+        self._walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw)).visit(
+            {"": model}
+        )
         self.weights = lost_state.weights_of(self._walk, model)
         self.notes = []
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
@@ -50,7 +54,8 @@ class Export:
         path = Path(self._folder.name, f"model{self._format.extension}")
         variables = [node.obj for node in self._walk.having(Role.VARIABLE)]
         try:
-            exporting.write(self._fw, self._model, variables, self._format.name, str(path))
+            with exporting.uncompiled([] if self._walk.edges.compiled else self._models()):
+                exporting.write(self._fw, self._model, variables, self._format.name, str(path))
         except OSError as error:
             raise StoreError(f"Could not stage the file in TMPDIR: {printable(error)}.") from error
         except Exception as error:
@@ -60,6 +65,9 @@ class Export:
                 "Save it to a .h5 instead."
             ) from error
         return path
+
+    def _models(self) -> list[Any]:
+        return [node.obj for node in self._walk if self._fw.objects.is_model(node.obj)]
 
     def warn(self) -> None:
         """Warn of what is lost, at the line that called `save`."""

@@ -36,6 +36,7 @@ class Catalogue:
         *,
         keep: Keep | None = DEFAULT_KEEP,
         filename: str = naming.DEFAULT,
+        incremental: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         cluster: ClusterChoice = None,
         timeout: float = TIMEOUT_SECONDS,
@@ -43,6 +44,7 @@ class Catalogue:
         if keep is not None and not isinstance(keep, Keep):
             raise UsageError(f"keep= takes a Keep, such as Keep(last=3), but got {keep!r}.")
         self.keep = keep
+        self.incremental = incremental
         self.folder = locations.Folder(url, storage_options)
         self.template = naming.FilenameTemplate(filename)
         if registry.for_target(filename).name != NATIVE:

@@ -106,7 +106,12 @@ class _Save:
         request, format = self._request, self._target.format
         if format.name != NATIVE:
             with explaining_walk_failures():
-                self._export = Export(request.obj, format, left_out=request.extras())
+                self._export = Export(
+                    request.obj,
+                    format,
+                    left_out=request.extras(),
+                    include_optimizer=request.include_optimizer,
+                )
             if workers.is_chief:
                 self._export.warn()
             if format.is_written_by_keras:

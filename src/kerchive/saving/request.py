@@ -14,7 +14,7 @@ from kerchive.version import __version__
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """The live objects to save. `kerchive.save` explains the first five fields."""
+    """The live objects to save. `kerchive.save` explains the fields that it has as arguments."""
 
     obj: Any
     state: Mapping[str, Any] | None = None
@@ -25,6 +25,7 @@ class SaveRequest:
     mark: CheckpointInfo | None = None
     # If given, it is told why the architecture cannot be recorded, and the state goes alone.
     without_architecture: Callable[[UnsavableError], None] | None = None
+    include_optimizer: bool = True
 
     def snapshot(self) -> LiveSnapshot:
         """Describe the objects as they are now. No variable is read yet."""
@@ -53,6 +54,7 @@ class SaveRequest:
                 code=self.code,
                 architecture=architecture,
                 version=__version__,
+                include_optimizer=self.include_optimizer,
             )
         snapshot.manifest.mark = self.mark
         return snapshot

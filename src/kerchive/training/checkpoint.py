@@ -36,6 +36,7 @@ class Checkpoint(LazyKerasBase):
         every_seconds: Save when this long has passed since the last save.
         keep: Which checkpoints stay. None keeps all.
         filename: A template with `{step}`, `{epoch}` and any metric, or one fixed name.
+        incremental: Store a tensor that does not change once, in a file that checkpoints share.
         state: Anything else to save and restore, as for `save`. Plain data is put into this dict.
         metadata: Plain data for each file, such as hyperparameters.
         code: Also store the source of your classes.
@@ -69,6 +70,7 @@ class Checkpoint(LazyKerasBase):
         every_seconds: float | None = None,
         keep: Keep | None = DEFAULT_KEEP,
         filename: str = naming.DEFAULT,
+        incremental: bool = False,
         state: MutableMapping[str, Any] | None = None,
         metadata: Any = None,
         code: bool = False,
@@ -106,6 +108,7 @@ class Checkpoint(LazyKerasBase):
             url,
             keep=keep,
             filename=filename,
+            incremental=incremental,
             storage_options=storage_options,
             cluster=cluster,
             timeout=timeout,

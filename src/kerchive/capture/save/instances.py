@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kerchive.capture.state import factories, libraries, live_codec
 from kerchive.capture.state.accessors import PlainAttributes
-from kerchive.capture.state.edges import Edge
+from kerchive.capture.state.edges import Edge, set_by_compile
 from kerchive.capture.state.walk import StateNode
 from kerchive.errors import KerchiveError
 from kerchive.frameworks.base.configs import named_parameters
@@ -261,11 +261,13 @@ class InstanceRecorder:
         from_compile, arguments = set(), None
         attached = Attached()
         if fw.objects.is_model(obj):
-            user = fw.objects.facts(type(obj)).user
-            from_compile = set(user.compiled - user.constructed) | {"optimizer"}
-            required = required | user.compiled
+            from_compile = set_by_compile(fw, obj)
+            required = required | fw.objects.facts(type(obj)).user.compiled
             arguments = fw.layers.compile_arguments(obj)
-            if arguments is None and vars(obj).get("optimizer") is not None:
+            if not recorder.walk.edges.compiled:
+                attributes = {n: v for n, v in attributes.items() if n not in from_compile}
+                arguments = None
+            elif arguments is None and vars(obj).get("optimizer") is not None:
                 attributes = attributes | {"optimizer": obj.optimizer}
         for name, value in attributes.items():
             target = attached.compiled_attributes if name in from_compile else attached.attributes

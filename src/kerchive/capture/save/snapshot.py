@@ -44,12 +44,14 @@ def take(
     code: bool,
     architecture: bool,
     version: str,
+    include_optimizer: bool = True,
 ) -> LiveSnapshot:
     """A snapshot of a model or an optimizer, and of `state`. `version` is kerchive's."""
     if isinstance(state, Mapping):
         # So that the list of entries matches what is stored, whatever other threads add.
         state = dict(state)
-    walk = Walk(fw, enter=synchronising(fw)).visit(roots_of(fw, obj, state))
+    walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw))
+    walk.visit(roots_of(fw, obj, state))
     is_model = fw.objects.role(obj) is Role.LAYER
     tensors = LiveTensors(fw)
     recorded: Architecture | None = None
@@ -86,6 +88,8 @@ def take(
     for redefined in recorder.code.redefined.values():
         warnings.warn(redefined, FormatWarning, stacklevel=1)
     reasons = [*randomness.reasons(), *exactness.optimizer_reasons(walk)]
+    if not include_optimizer:
+        reasons = ["include_optimizer=False leaves out all that `compile` was given"]
     inexact = [f"Training will not go on bit for bit: {reason}." for reason in reasons]
     inexact += recorder.code.redefined.values()
     notes += (*inexact, *recorder.code.large_arrays.values())
@@ -146,7 +150,7 @@ def _layer_info(walk: Walk, node: StateNode, encoder: LiveEncoder) -> LayerInfo:
         quantization=encoder.encode(settings.quantization, paths.join(node.path, "@quantization")),
         lora=settings.lora,
     )
-    if fw.objects.is_model(layer):
+    if fw.objects.is_model(layer) and walk.edges.compiled:
         if fw.layers.compile_arguments(layer) is not None:
             info.has_run = first_call.has_run(fw, layer)
         for inner, flag in fw.layers.trainable_at_compile(layer):

@@ -26,11 +26,19 @@ class Edge(NamedTuple):
     attribute: str | None = None
 
 
+def set_by_compile(fw: Framework, model: Any) -> set[str]:
+    """The names of the attributes that a model gets from `compile`, Keras's or its own."""
+    user = fw.objects.facts(type(model)).user
+    return {"optimizer", *(user.compiled - user.constructed)}
+
+
 class EdgeFinder:
     """Lists the children of an object that may hold state."""
 
-    def __init__(self, fw: Framework, *, loading: bool = False) -> None:
+    def __init__(self, fw: Framework, *, loading: bool = False, compiled: bool = True) -> None:
+        """Without `compiled`, it passes over all that `compile` has given a model."""
         self._fw = fw
+        self.compiled = compiled
         self._loading = loading
         # The helpers that are being looked into, which may refer to each other.
         self._asking: set[int] = set()
@@ -56,7 +64,11 @@ class EdgeFinder:
             return [Edge(name, accessor) for name, accessor in accessors.protocol(obj).items()]
         if role is Role.OTHER and not self._is_users(obj):
             return self._of_helper(obj)
-        return self._of_object(obj, role)
+        edges = self._of_object(obj, role)
+        if self.compiled or not self._fw.objects.is_model(obj):
+            return edges
+        left_out = set_by_compile(self._fw, obj) | {paths.LOSS, paths.METRICS}
+        return [edge for edge in edges if (edge.attribute or edge.name) not in left_out]
 
     def may_hold_state(self, value: Any) -> bool:
         """Whether a walk should go into the value."""

@@ -29,7 +29,7 @@ def add_to(
         if not saving or name in drawn_from:
             (found[name],) = generators.accessors(module).values()
     walk.visit({paths.RANDOM: Branch(found)})
-    models = filter(fw.objects.is_model, layers)
+    models = filter(fw.objects.is_model, layers if walk.edges.compiled else ())
     kept = {
         walk.find(v): accessor
         for model in models

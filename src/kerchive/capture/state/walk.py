@@ -53,11 +53,12 @@ class Walk:
         fw: Framework,
         *,
         loading: bool = False,
+        compiled: bool = True,
         locate: Locate | None = None,
         enter: Callable[[StateNode], bool | None] | None = None,
     ) -> None:
         self.fw = fw
-        self.edges = EdgeFinder(fw, loading=loading)
+        self.edges = EdgeFinder(fw, loading=loading, compiled=compiled)
         self._locate = locate
         self._enter = enter
         self._nodes: dict[Any, StateNode] = {}
