@@ -26,6 +26,10 @@ class SaveReport:
     notes: tuple[str, ...] = ()
     # Whether a copy takes the same next step, as far as is known. Never so for another format.
     exact: bool = True
+    # How many workers wrote a part of the file.
+    writers: int = 1
+    # With `dtype=`, the most by which a number was rounded.
+    largest_change: float | None = None
 
     def __str__(self) -> str:
         saved = f"Saved {self.tensors} tensors ({size(self.nbytes)}) to {self.target}"

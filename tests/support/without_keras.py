@@ -4,29 +4,73 @@ Only the look at the model is replaced. Laying the file out and delivering it ar
 This is the one module of the tests that knows how a save is put together.
 """
 
+import dataclasses
+import types
+
+import numpy as np
+
 from kerchive import frameworks
+from kerchive.capture.save.snapshot import LiveSnapshot
+from kerchive.capture.state.live_codec import LiveTensors
+from kerchive.frameworks.base.variables import VariableSpec
 from kerchive.saving.request import SaveRequest
-from kerchive.snapshot import tensors
-from kerchive.snapshot.manifest import State, WriterInfo
+from kerchive.snapshot import regions
+from kerchive.snapshot.manifest import Manifest, State, WriterInfo
 from kerchive.snapshot.values import Array
 
 WRITER = WriterInfo("0", "keras3", "3", "none", "3")
 
 
+@dataclasses.dataclass
+class Variable:
+    """Stands for a variable. With `boxes`, it is sharded, and this worker holds those."""
+
+    array: np.ndarray
+    boxes: list | None = None
+    is_trainable: bool = True
+    gathers: int = 0
+
+
+class Variables:
+    """Stands for the adapter that reads a framework's variables."""
+
+    def spec(self, variable):
+        return VariableSpec(variable.array.dtype.name, variable.array.shape)
+
+    def read(self, variable):
+        variable.gathers += self.is_sharded(variable)
+        return variable.array
+
+    def is_sharded(self, variable):
+        return variable.boxes is not None
+
+    def replicas(self, variable):
+        return None
+
+    def local_boxes(self, variable):
+        return variable.boxes
+
+    def shard(self, variable, box):
+        assert box in variable.boxes
+        return variable.array[regions.index(box)]
+
+
 def snapshot_of_state(request):
-    """A snapshot of `state=`, whose entries are integers and arrays, and of a plain `metadata=`."""
-    state, arrays = State(entries=list(request.state or ())), {}
+    """A snapshot of `state=`, with integers, arrays and `Variable`s, and of a plain `metadata=`."""
+    state = State(entries=list(request.state or ()))
+    live = LiveTensors(types.SimpleNamespace(variables=Variables()))
     for name, value in (request.state or {}).items():
         path = f"@state/{name}"
         if isinstance(value, int):
             state.values[path] = value
+        elif isinstance(value, Variable):
+            live.add_variable(path, value)
+            state.variables[path] = value.is_trainable
         else:
-            arrays[path], state.values[path] = value, Array(path)
-    snapshot = tensors.snapshot("the snapshot", WRITER, arrays, state)
-    snapshot.manifest.mark, snapshot.manifest.metadata = request.mark, request.metadata
-    # As in a live model on one device.
-    snapshot.tensors.sharded, snapshot.tensors.replicas = [], {}
-    return snapshot
+            live.add_array(path, value)
+            state.values[path] = Array(path)
+    manifest = Manifest(1, WRITER, "model", live.infos, state, None, request.metadata, request.mark)
+    return LiveSnapshot(manifest, live)
 
 
 def let_save_take_any_object(monkeypatch):

@@ -18,44 +18,46 @@ from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile
 from kerchive.formats.keras.file import KerasFile
 from kerchive.formats.saved_model import SavedModelFolder
+from kerchive.frameworks import Framework
 from kerchive.interop import importing
 from kerchive.locations import PathOrFile, label
 from kerchive.runs import sources
 from kerchive.saving import collector
-from kerchive.snapshot import paths, rank_view
+from kerchive.snapshot import Tensors, paths, rank_view
+from kerchive.snapshot.regions import Region
 
 
-class _ReadAhead:
-    """Reads a model's variables on other threads while its layers are being built."""
+class _ReadAhead(Tensors):
+    """Reads a model's tensors on other threads while its layers are being built."""
 
     def __init__(self, file: ModelFile, pool: ThreadPoolExecutor, *, compile: bool) -> None:
         self._file = file
         self._pool = pool
-        state = file.manifest.state
         unwanted = {paths.STATE, paths.METADATA, paths.RANKS}
         if not compile:
-            unwanted.update(state.optimizers)
-        wanted = [p for p in file.manifest.tensors if unwanted.isdisjoint(paths.lineage(p))]
+            unwanted.update(file.manifest.state.optimizers)
+        self._wanted = [p for p in file.manifest.tensors if unwanted.isdisjoint(paths.lineage(p))]
+        self._coming: dict[Region, tuple[Future[list[NDArray[Any]]], int]] = {}
+
+    def start(self, fw: Framework) -> None:
+        """Read the constants, and the variables too if they will keep that very memory."""
+        state = self._file.manifest.state
         # Constants go first, as the layers are built from them.
-        self._batches = [
-            [path for path in wanted if (path in state.variables) is are_variables]
-            for are_variables in (False, True)
-        ]
-        self._coming: dict[str, tuple[Future[list[NDArray[Any]]], int]] = {}
-
-    def start(self) -> None:
-        for batch in self._batches:
+        batches = [[path for path in self._wanted if path not in state.variables]]
+        if fw.variables.adopts_arrays() and not state.cast_from:
+            batches.append([path for path in self._wanted if path in state.variables])
+        for batch in batches:
             future = self._pool.submit(self._file.read, batch)
-            self._coming |= {path: (future, index) for index, path in enumerate(batch)}
+            self._coming |= {Region(path): (future, index) for index, path in enumerate(batch)}
 
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        rest = [path for path in paths if path not in self._coming]
-        ready = dict(zip(rest, self._file.read(rest), strict=True))
-        for path in self._coming.keys() & paths:
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        rest = [region for region in wanted if region not in self._coming]
+        ready = dict(zip(rest, self._file.read_regions(rest), strict=True))
+        for region in self._coming.keys() & wanted:
             # Handed out once, since whoever takes an array may change it.
-            future, index = self._coming.pop(path)
-            ready[path] = future.result()[index]
-        return [ready[path] for path in paths]
+            future, index = self._coming.pop(region)
+            ready[region] = future.result()[index]
+        return [ready[region] for region in wanted]
 
 
 def _by_name(custom_objects: Mapping[str, Any] | Iterable[Any] | None) -> dict[str, Any]:
@@ -72,6 +74,7 @@ def load(
     source: PathOrFile,
     *,
     weights: "PathOrFile | None" = None,
+    base: "PathOrFile | None" = None,
     custom_objects: Mapping[str, Any] | Iterable[Any] | None = None,
     trusted: str | Iterable[str] = (),
     run_code: bool = False,
@@ -90,6 +93,7 @@ def load(
             folder stands for its latest checkpoint.
         weights: A file of weights, which take the place of any in `source`. It goes with an
             architecture in JSON.
+        base: The file that was `save`'s `base=`, if it is not in the same folder.
         custom_objects: Classes and functions that the model uses, by name.
         trusted: Modules and packages from which the file may import classes and functions.
         run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
@@ -106,7 +110,9 @@ def load(
     workers = worker_group(cluster, timeout)
     generation = importing.generation(into)
 
-    for_source, for_weights = sources.options_for_each(storage_options, source, weights or source)
+    for_source, for_weights, for_base = sources.options_for_each(
+        storage_options, source, weights or source, base or source
+    )
 
     @collector.pausing
     def build(file: ModelFile, beside: KerasFile | None = None) -> Any:
@@ -119,16 +125,23 @@ def load(
                 )
 
     with calls.on_all_workers(workers, f"load {label(source)}"), contextlib.ExitStack() as files:
-        found = sources.find(workers, source, for_source)
+        found = sources.find_to_read(workers, source, for_source, base, for_base)
         if isinstance(found, ModelFile) and weights is not None:
             files.callback(found.close)
-        filling = None if weights is None else sources.find(workers, weights, for_weights)
+        filling = None
+        if weights is not None:
+            filling = sources.find_to_read(workers, weights, for_weights, base, for_base)
         if isinstance(filling, ModelFile):
             files.callback(filling.close)
         is_bare = importing.is_architecture_alone(found)
         if is_bare and isinstance(filling, KerasFile) and filling.stored.has_weights:
             # Built together, since the config says in which order such a file lists the weights.
             return sources.use(workers, found, lambda file: build(file, filling))
+        if is_bare and isinstance(filling, ModelFile) and filling.manifest.state.left_out:
+            raise UsageError(
+                f"{filling.name} holds only a part of a model, and the rest would be random. Load "
+                "the model with whole weights, and then pass it to restore()."
+            )
         if isinstance(found, SavedModelFolder):
             model = importing.load_saved_model(found, generation, consent, compile=compile)
         else:
@@ -166,11 +179,12 @@ def _load_native(
             return importing.load_from_tf_keras(snapshot, consent, compile=compile)
         if generation not in (None, written_by):
             raise UsageError(f"Keras 3 wrote {file.name}, so it does not load into tf_keras.")
+        fw = frameworks.named(written_by)
         return loader.load(
-            frameworks.named(written_by),
+            fw,
             snapshot,
             consent,
             compile=compile,
             stored_bytes=file.manifest.tensor_bytes(),
-            on_cleared=tensors.start,
+            on_cleared=lambda: tensors.start(fw),
         )

@@ -19,11 +19,10 @@ from kerchive.runs import sources
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import Decoder
 from kerchive.snapshot.manifest import StockSupport, TensorInfo, WriterInfo
+from kerchive.snapshot.regions import Region
 from kerchive.snapshot.summary import LayerSummary
 from kerchive.snapshot.trust_requirements import TrustRequirements
 from kerchive.snapshot.values import Value
-
-_BATCH_BYTES = 128 << 20
 
 
 class _NoSuchTensor(UsageError, KeyError):
@@ -64,16 +63,8 @@ class _Tensors(Mapping[str, NDArray[Any]]):
 
     def read_ahead(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """Yield all items, read several at a time, which takes fewer requests and more threads."""
-        batches: list[list[str]] = [[]]
-        used = 0
-        for path, info in self._file.manifest.tensors.items():
-            if used > _BATCH_BYTES:
-                batches.append([])
-                used = 0
-            batches[-1].append(path)
-            used += info.nbytes
-        for batch in batches:
-            yield from zip(batch, self._file.read(batch), strict=True)
+        for region, array in self._file.snapshot().stream(map(Region, self)):
+            yield region.path, array
 
     def __contains__(self, path: object) -> bool:
         return path in self._file.manifest.tensors
@@ -117,6 +108,12 @@ class Archive:
         stored = self._manifest.state
         found = {key: paths.of_entry(key) for key in stored.entries}
         return {k: self._decode(stored.values[p]) for k, p in found.items() if p in stored.values}
+
+    @property
+    def references(self) -> dict[str, str]:
+        """For each tensor whose bytes are in another file, that file's name."""
+        names = self._manifest.bases
+        return {path: names[found.base] for path, found in self._manifest.references.items()}
 
     @property
     def needs_trust(self) -> TrustRequirements:
@@ -206,6 +203,14 @@ class Archive:
         return display.html_table(caption, ("Tensor", "Shape", "dtype", "Size"), rows)
 
 
-def open(source: PathOrFile, *, storage_options: Mapping[str, Any] | None = None) -> Archive:
-    """Open a file to look at its tensors, its metadata and what it needs trust for."""
-    return sources.use(ALONE, sources.find(ALONE, source, storage_options), Archive)
+def open(
+    source: PathOrFile,
+    *,
+    base: "PathOrFile | None" = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Archive:
+    """Open a file to look at its tensors, its metadata and what it needs trust for.
+
+    `base` is as for `load`. It is needed only to read the tensors that are in it.
+    """
+    return sources.use(ALONE, sources.find_with_base(source, base, storage_options), Archive)

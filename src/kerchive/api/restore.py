@@ -30,6 +30,8 @@ def restore(
     only: str | Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     strict: bool = True,
+    cast: bool = False,
+    base: "PathOrFile | None" = None,
     storage_options: Mapping[str, Any] | None = None,
     cluster: ClusterChoice = None,
     timeout: float = TIMEOUT_SECONDS,
@@ -48,14 +50,20 @@ def restore(
         rename: Maps a path in the file to the path in the model that it should fill, or the old
             name of a class or an attribute to its new one.
         strict: False restores what fits, and lists the rest in the report.
+        cast: Round stored floats to fit variables of a narrower type. An overflow is refused.
+        base: The file that was `save`'s `base=`, if it is not in the same folder.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
         timeout: Seconds to wait for another worker.
     """
     workers = worker_group(cluster, timeout)
     with calls.on_all_workers(workers, f"restore from {label(source)}"):
-        action = restorer(workers, obj, state=state, only=only, rename=rename, strict=strict)
-        return sources.use(workers, sources.find(workers, source, storage_options), action)
+        action = restorer(
+            workers, obj, state=state, only=only, rename=rename, strict=strict, cast=cast
+        )
+        for_source, for_base = sources.options_for_each(storage_options, source, base or source)
+        found = sources.find_to_read(workers, source, for_source, base, for_base)
+        return sources.use(workers, found, action)
 
 
 def check_rename(rename: Any) -> None:
@@ -73,6 +81,7 @@ def restorer(
     only: str | Iterable[str] | None,
     rename: Mapping[str, str] | None,
     strict: bool,
+    cast: bool = False,
 ) -> Callable[[ModelFile], RestoreReport]:
     """Check the arguments of `restore`, and return what restores from a file and closes it."""
     frameworks.of(frameworks.unwrapped(obj))
@@ -88,7 +97,7 @@ def restorer(
             else:
                 snapshot = importing.snapshot_for(frameworks.unwrapped(obj), file, state, rename)
             left_to_rename = None if isinstance(file, KerasFile) else rename
-            options = apply.RestoreOptions(selected, left_to_rename, strict)
+            options = apply.RestoreOptions(selected, left_to_rename, strict, cast)
             report = restore_snapshot(workers, snapshot, obj, state, options)
         _log.info("Restored %d tensors from %s.", len(report.restored), report.source)
         return report
@@ -115,7 +124,17 @@ def restore_snapshot(
         notes.append(f"the number of workers was {saved_by}, and is now {workers.size}")
     elif outcome.sharding != manifest.sharding:
         notes.append("the variables are spread over the devices in another way")
-    plan = outcome.plan
+    plan, spec = outcome.plan, frameworks.of(obj).variables.spec
+    was_rounded = manifest.state.cast_from or (
+        options.cast
+        and any(
+            "float" in (stored := manifest.tensors[node.stored or ""].dtype)
+            and stored != spec(node.obj).dtype
+            for node in plan.variables
+        )
+    )
+    if was_rounded:
+        notes.append("values have been cast to another float type")
     restored = [node.path for node in (*plan.variables, *plan.accessors)]
     filled = set(restored)
     return RestoreReport(

@@ -108,6 +108,12 @@ class Run(Catalogue):
             # Only now, once the write before this one has ended.
             commit.prepare(snapshot, self._went_back)
 
+        def check() -> None:
+            if check_owner is not None:
+                check_owner()
+            if self._bases is not None:
+                self._bases.require(mark.bases)
+
         def finish() -> None:
             self._went_back = None
             self._damaged.discard(name)
@@ -119,9 +125,10 @@ class Run(Catalogue):
             lambda: self.directory.file(name),
             durable=durable,
             before=prepare,
-            before_commit=check_owner or (lambda: None),
+            before_commit=check,
             after=finish,
             on_failure=on_failure,
+            bases=self._bases,
         )
         return publish(self.team(), cargo, target, self.writer, in_background=in_background)
 
@@ -138,6 +145,7 @@ class Run(Catalogue):
         only: str | Iterable[str] | None = None,
         rename: Mapping[str, str] | None = None,
         strict: bool = True,
+        cast: bool = False,
     ) -> RestoreReport | None:
         """Restore the latest checkpoint, or that of `step`. None if the run has not begun.
 
@@ -148,7 +156,9 @@ class Run(Catalogue):
         """
         workers = self.team()
         with calls.on_all_workers(workers, f"restore from {self.folder.name}"):
-            action = restorer(workers, obj, state=state, only=only, rename=rename, strict=strict)
+            action = restorer(
+                workers, obj, state=state, only=only, rename=rename, strict=strict, cast=cast
+            )
             if step is None:
                 found = self.resume(workers, action)
             else:

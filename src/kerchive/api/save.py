@@ -1,17 +1,24 @@
 """`save` and `save_async`."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from kerchive.api import checks
+from kerchive.api.given_base import GivenBase
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
+from kerchive.errors import UsageError
 from kerchive.formats import registry
+from kerchive.formats.base import NATIVE, Format
 from kerchive.locations import PathOrFile, StorageOptions, label
 from kerchive.reports import SaveReport
+from kerchive.runs import sources
 from kerchive.saving import background
 from kerchive.saving.pipeline import publish
 from kerchive.saving.request import SaveRequest
 from kerchive.saving.target import Destination, SaveTarget, destination_of
+from kerchive.snapshot import rounding
 from kerchive.stores import resolve
 
 
@@ -24,6 +31,9 @@ def save(
     code: bool = False,
     architecture: bool = True,
     include_optimizer: bool = True,
+    only: str | Iterable[str] | None = None,
+    base: "PathOrFile | None" = None,
+    dtype: Any = None,
     format: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
@@ -46,6 +56,11 @@ def save(
         code: Also store the source of your classes, for `load(..., run_code=True)`.
         architecture: False stores the state alone, for `restore`.
         include_optimizer: False leaves out the optimizer, the loss and the metrics.
+        only: Paths or glob patterns, as for `restore`. The file holds that state and no
+            architecture.
+        base: A model file of any format. Tensors that it holds already are not stored again, and
+            reading the new file then needs it.
+        dtype: "bfloat16" or "float16", to which wider variables are rounded, for serving.
         format: "kerchive", "keras", "weights", "safetensors" or "saved_model". By default, names
             that end in .keras, .weights.h5 or .safetensors get that format, and all others ours.
         overwrite: False refuses a target that exists.
@@ -56,10 +71,11 @@ def save(
             `Cluster` names an engine that is not detected.
         timeout: Seconds to wait for another worker.
     """
+    where = _target(target, base, storage_options, format, overwrite=overwrite, durable=durable)
     request = SaveRequest(
         obj, state, metadata, code, architecture, include_optimizer=include_optimizer
     )
-    where = _target(target, storage_options, format, overwrite=overwrite, durable=durable)
+    request = _narrowed(request, where.format, only, dtype)
     workers = worker_group(cluster, timeout)
     return publish(
         workers, request, where, background.default_writer(), in_background=False
@@ -75,6 +91,9 @@ def save_async(
     code: bool = False,
     architecture: bool = True,
     include_optimizer: bool = True,
+    only: str | Iterable[str] | None = None,
+    base: "PathOrFile | None" = None,
+    dtype: Any = None,
     format: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
@@ -87,26 +106,49 @@ def save_async(
     One such write is in flight at a time, beside those of runs, and the interpreter waits for it
     at exit. A failure that nobody has taken from the future is raised by the next save.
     """
+    where = _target(target, base, storage_options, format, overwrite=overwrite, durable=durable)
     request = SaveRequest(
         obj, state, metadata, code, architecture, include_optimizer=include_optimizer
     )
-    where = _target(target, storage_options, format, overwrite=overwrite, durable=durable)
+    request = _narrowed(request, where.format, only, dtype)
     workers = worker_group(cluster, timeout)
     return publish(workers, request, where, background.default_writer(), in_background=True)
 
 
+def _narrowed(
+    request: SaveRequest, format: Format, only: str | Iterable[str] | None, dtype: Any
+) -> SaveRequest:
+    if format.is_written_by_keras and (only is not None or dtype is not None):
+        raise UsageError(
+            f'The format "{format.name}" takes neither only= nor dtype=. Save to a .h5 or a '
+            ".safetensors."
+        )
+    return dataclasses.replace(
+        request,
+        only=None if only is None else checks.names_in(only, "only"),
+        dtype=None if dtype is None else rounding.dtype_name(dtype),
+    )
+
+
 def _target(
     target: PathOrFile,
+    base: "PathOrFile | None",
     options: StorageOptions,
-    format: str | None,
+    format_name: str | None,
     *,
     overwrite: bool,
     durable: bool,
 ) -> SaveTarget:
+    name = label(target) if resolve.has_path(target) else str(getattr(target, "name", ""))
+    format = registry.for_target(name, format_name)
+    if base is not None and format.name != NATIVE:
+        raise UsageError(f'The format "{format.name}" cannot refer to a base. Save to a .h5.')
+    for_target, for_base = sources.options_for_each(options, target, base or target)
+
     def find() -> Destination:
         # The target may be a file that a run is writing.
-        background.settle_before_using(target, options)
-        return destination_of(target, options)
+        background.settle_before_using(target, for_target)
+        return destination_of(target, for_target)
 
-    name = label(target) if resolve.has_path(target) else str(getattr(target, "name", ""))
-    return SaveTarget(label(target), find, overwrite, durable, registry.for_target(name, format))
+    bases = None if base is None else GivenBase(base, for_base, target, for_target)
+    return SaveTarget(label(target), find, overwrite, durable, format, bases=bases)

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive.distributed import ALONE
 from kerchive.formats.base import ModelFile
 from kerchive.locations import PathOrFile
 from kerchive.reports import VerifyReport
@@ -12,8 +11,16 @@ from kerchive.runs import sources
 from kerchive.runs.directory import RunDirectory
 
 
-def verify(source: PathOrFile, *, storage_options: Mapping[str, Any] | None = None) -> VerifyReport:
-    """Check every checksum in a file or a run. `CorruptError` names all that is damaged."""
+def verify(
+    source: PathOrFile,
+    *,
+    base: "PathOrFile | None" = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> VerifyReport:
+    """Check every checksum in a file or a run. `CorruptError` names all that is damaged.
+
+    That takes in the tensors that it has in a base. `base` is as for `load`.
+    """
     reports: list[VerifyReport] = []
 
     def check(file: ModelFile) -> None:
@@ -22,7 +29,7 @@ def verify(source: PathOrFile, *, storage_options: Mapping[str, Any] | None = No
             count = len(file.manifest.tensors)
             reports.append(VerifyReport(file.name, count, file.size, unchecked=file.unchecked))
 
-    found = sources.find(ALONE, source, storage_options)
+    found = sources.find_with_base(source, base, storage_options)
     sources.use_each(found, check)
     if not isinstance(found, RunDirectory):
         return reports[0]

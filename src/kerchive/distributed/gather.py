@@ -11,9 +11,10 @@ from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.display import printable
 from kerchive.distributed import merge
 from kerchive.distributed.group import WorkerGroup
-from kerchive.distributed.merge import WorkerSummary, WorkerTensors
+from kerchive.distributed.merge import Answer, WorkerSummary, WorkerTensors
 from kerchive.errors import UsageError
-from kerchive.snapshot import Snapshot
+from kerchive.snapshot import Tensors, part_of
+from kerchive.snapshot.regions import Region
 
 Result = TypeVar("Result")
 
@@ -34,8 +35,11 @@ class _Done(msgspec.Struct, tag=True):
     result: Any
 
 
-def merge_workers(workers: WorkerGroup, snapshot: LiveSnapshot) -> None:
-    """Add to the chief's snapshot what differs on the other workers and devices."""
+def merge_workers(workers: WorkerGroup, snapshot: LiveSnapshot) -> dict[str, str]:
+    """Add to the chief's snapshot what differs on the other workers and devices.
+
+    Returns the chief's path for each of this worker's variables that it calls otherwise.
+    """
     tensors = snapshot.tensors
     merger = merge.Merger(snapshot.manifest, tensors)
     if workers.size == 1:
@@ -45,13 +49,15 @@ def merge_workers(workers: WorkerGroup, snapshot: LiveSnapshot) -> None:
                 "them cannot save it. Make the call on every worker, without cluster=False."
             )
         merger.add([merge.tensors_to_send(tensors, [])])
-        return
+        return {}
     summary = merge.summarise(snapshot.manifest, tensors)
-    wanted = workers.exchange(summary, merger.compare, sends=WorkerSummary)[workers.rank]
-    workers.exchange(merge.tensors_to_send(tensors, wanted), merger.add, sends=WorkerTensors)
+    answers = workers.exchange(summary, merger.compare, sends=WorkerSummary, returns=list[Answer])
+    own: Answer = answers[workers.rank]
+    workers.exchange(merge.tensors_to_send(tensors, own.wanted), merger.add, sends=WorkerTensors)
+    return own.renamed
 
 
-class GatherCoordinator:
+class GatherCoordinator(Tensors):
     """The chief's source of tensors, which has all workers gather a sharded one before it reads."""
 
     def __init__(self, workers: WorkerGroup, live: LiveSnapshot | None) -> None:
@@ -60,23 +66,18 @@ class GatherCoordinator:
         self._sharded = {path: index for index, path in enumerate(sharded)}
         self._last_order = time.monotonic()
 
-    def snapshot(self) -> Snapshot:
-        """The live snapshot, with its tensors read through this coordinator."""
-        assert self._live is not None
-        return self._live.with_tensors(self)
-
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
         assert self._live is not None
         arrays = []
-        for path in paths:
+        for path, box in wanted:
             if path in self._sharded:
                 self.send(_Gather(self._sharded[path]))
-            arrays.append(self._live.tensor(path))
+            arrays.append(part_of(self._live.tensor(path), box))
         return arrays
 
     def still_working(self) -> None:
         """Keep the other workers from timing out on a long write."""
-        if time.monotonic() - self._last_order > min(self._workers.timeout / 10, 5):
+        if time.monotonic() - self._last_order > self._workers.heartbeat_seconds:
             self.send(_Working())
 
     def send(self, order: _Gather | _Working | _Done) -> None:

@@ -55,6 +55,8 @@ class WorkerGroup:
     def __init__(self, transport: Transport | None, timeout: float = TIMEOUT_SECONDS) -> None:
         self._transport = transport
         self.timeout = timeout
+        # How often a worker that is busy for long must be heard from.
+        self.heartbeat_seconds = min(timeout / 10, 5)
         self.rank, self.size = (0, 1) if transport is None else (transport.rank, transport.size)
         self.is_chief = self.rank == 0
         self._task = ""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kerchive.capture.state.live_codec import LiveTensors
 from kerchive.display import printable
 from kerchive.errors import MismatchError
+from kerchive.formats.native import layout
 from kerchive.snapshot import dtypes, paths
 from kerchive.snapshot.manifest import Manifest, Rank
 from kerchive.snapshot.values import Value, array_paths
@@ -32,6 +33,15 @@ class WorkerSummary(msgspec.Struct):
     # Of the tensors that training does not keep equal on all workers.
     digests: dict[str, int]
     format_version: int
+
+
+class Answer(msgspec.Struct):
+    """The chief's answer to one worker's summary."""
+
+    # The tensors that the worker has to send.
+    wanted: list[str] = []
+    # The chief's path for each of the worker's that differs.
+    renamed: dict[str, str] = {}
 
 
 class PackedArray(msgspec.Struct, array_like=True):
@@ -77,7 +87,8 @@ def summarise(manifest: Manifest, tensors: LiveTensors) -> WorkerSummary:
     own += (p for v in state.values.values() for p in array_paths(v) if p not in state.variables)
     digests = {
         path: xxhash.xxh3_64_intdigest(
-            msgspec.msgpack.encode(PackedArray.of(tensors.read([path])[0]))
+            layout.to_bytes(tensors.read([path])[0]),
+            layout.checksum(repr(tensors.infos[path]).encode()),
         )
         for path in own
         if path not in tensors.sharded and path not in tensors.replicas
@@ -123,10 +134,10 @@ class Merger:
         self._names: list[dict[str, str]] = [{}]
         self._ranks = [Rank()]
 
-    def compare(self, summaries: list[WorkerSummary]) -> list[list[str]]:
-        """The tensors that each worker has to send."""
+    def compare(self, summaries: list[WorkerSummary]) -> list[Answer]:
+        """Note what differs on each worker, and ask for its tensors that do."""
         chief = summaries[0]
-        wanted: list[list[str]] = [[]]
+        answers = [Answer()]
         for rank, other in enumerate(summaries[1:], 1):
             self._names.append(names := _chiefs_names(chief, other, rank))
             values = {names.get(path, path): value for path, value in other.values.items()}
@@ -135,10 +146,11 @@ class Merger:
             absent = [path for path in chief.values if path not in values]
             entries = None if other.entries == chief.entries else other.entries
             self._ranks.append(Rank(values=differing, absent=absent, entries=entries))
-            wanted.append(
-                [p for p, n in other.digests.items() if chief.digests.get(names.get(p, p)) != n]
-            )
-        return wanted
+            wanted = [
+                p for p, n in other.digests.items() if chief.digests.get(names.get(p, p)) != n
+            ]
+            answers.append(Answer(wanted, {p: to for p, to in names.items() if p != to}))
+        return answers
 
     def add(self, sent: list[WorkerTensors]) -> None:
         """Take each worker's own tensors, and its variables' values on each of its devices."""

@@ -11,6 +11,7 @@ from kerchive.distributed.group import WorkerGroup
 from kerchive.errors import KerchiveError
 from kerchive.formats import detect
 from kerchive.formats.base import ModelFile
+from kerchive.formats.native.file import NativeFile
 from kerchive.stores.local import FileReader
 
 _PIECE_BYTES = 16 << 20
@@ -69,3 +70,9 @@ def _relay(workers: WorkerGroup, file: ModelFile | None) -> ModelFile | None:
             return None
         reader = FileReader.of_temporary(copy, transfer.name)
         return detect.open_file(transfer.name, reader)
+
+
+def open_bases_everywhere(workers: WorkerGroup, file: NativeFile) -> None:
+    """Open a file's bases. A worker that cannot, as the chief has, gets their bytes."""
+    for number in range(len(file.manifest.bases)):
+        file.bases.use(number, open_everywhere(workers, functools.partial(file.bases.open, number)))

@@ -2,14 +2,14 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from numpy.typing import NDArray
 
 from kerchive.display import printable
 from kerchive.errors import CorruptError, KerchiveError, UsageError
-from kerchive.snapshot import Snapshot, summary
+from kerchive.snapshot import Snapshot, Tensors, summary
 from kerchive.snapshot.manifest import Manifest, StockSupport
 from kerchive.snapshot.trust_requirements import TrustRequirements, survey
 from kerchive.stores import Address, Reader, download
@@ -22,8 +22,8 @@ PIECE_ELEMENTS = 4 << 20
 _HEAD_BYTES = 1024
 
 
-class ModelFile(ABC):
-    """An open file of any format: a manifest, and the tensors that it lists."""
+class ModelFile(Tensors):
+    """An open file of any format: a manifest, and its tensors, checked as far as can be."""
 
     # What errors call the file.
     name: str
@@ -33,10 +33,6 @@ class ModelFile(ABC):
     format: str
     # What `verify` cannot check in this format.
     unchecked: tuple[str, ...] = ()
-
-    @abstractmethod
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        """The tensors at `paths`, checked as far as the format allows."""
 
     @abstractmethod
     def verify(self) -> None:
@@ -65,6 +61,10 @@ class ModelFile(ABC):
         """A tensor, flattened, in runs of `PIECE_ELEMENTS`."""
         flat = self.read([path])[0].reshape(-1)
         return (flat[n : n + PIECE_ELEMENTS] for n in range(0, flat.size, PIECE_ELEMENTS))
+
+    def checksums(self, path: str) -> tuple[tuple[int, ...] | None, tuple[int, ...]] | None:
+        """A tensor's chunk shape and block checksums, if the file has them as ours do."""
+        return None
 
     def layers(self) -> list[summary.LayerSummary]:
         """The model and each layer in it. Empty if the file has no architecture."""

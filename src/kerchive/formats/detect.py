@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -15,10 +16,11 @@ from kerchive.errors import FormatError, NotFoundError, StoreError
 from kerchive.formats import registry
 from kerchive.formats.base import ModelFile, RawFile
 from kerchive.formats.keras import formats as keras_formats
-from kerchive.formats.native import embedded
+from kerchive.formats.native import ArchiveFile, embedded
 from kerchive.formats.native.reader import no_signature_error
 from kerchive.formats.saved_model import GRAPH_FILE, SavedModelFolder
 from kerchive.stores import Address, Reader, resolve
+from kerchive.stores.local import LocalFile
 
 _TF_CHECKPOINT = (
     "a TensorFlow checkpoint, which has no architecture. Build the model with tf_keras, fill it "
@@ -65,10 +67,19 @@ def detect(
     # On Windows, a file:// URL may have backslashes too.
     is_remote = "://" in url and not url.startswith("file:")
     folder = url.rpartition("/")[0] if is_remote else os.path.dirname(url) or "."
+    if isinstance(location, LocalFile):
+        # Now, as the working folder may change before a sibling is needed.
+        folder = os.path.dirname(location.given)
+
+    def sibling(name: str) -> Address:
+        found = stores.address(f"{folder}/{name}", options)
+        if isinstance(location, LocalFile) and not os.path.lexists(f"{folder}/{name}"):
+            # What a link leads to may have it beside itself.
+            return LocalFile(str(location.path.parent)).child(name)
+        return found
+
     try:
-        return open_file(
-            location.name, location.open(), lambda name: stores.address(f"{folder}/{name}", options)
-        )
+        return open_file(location.name, location.open(), sibling)
     except StoreError as error:
         if not (isinstance(error, NotFoundError) or error.errno == errno.EISDIR):
             raise
@@ -86,12 +97,28 @@ def open_file(
         raw = RawFile(name, reader, sibling)
         for format in registry.FORMATS:
             if (file := format.open(raw)) is not None:
+                if isinstance(file, ArchiveFile) and sibling is not None:
+                    file.bases.opener = functools.partial(open_base, sibling)
                 on_failure.pop_all()
                 return file
     for pattern, what in _NOT_MODELS.items():
         if re.match(pattern, raw.head):
             raise FormatError(f"{raw.name} is {what}.")
     raise no_signature_error(raw.name)
+
+
+def open_base(sibling: Callable[[str], Address], name: str) -> ModelFile:
+    """Open the base that a file names, in the folder where `sibling` looks."""
+    if not name:
+        raise NotFoundError("That was an open file, with no name.")
+    address = sibling(name)
+    try:
+        return open_file(address.name, address.open(), sibling)
+    except StoreError as error:
+        is_no_file = isinstance(error, NotFoundError) or error.errno == errno.EISDIR
+        if not is_no_file or (found := keras_formats.open_folder(address, address.names())) is None:
+            raise
+        return found
 
 
 def _detect_folder(

@@ -1,5 +1,6 @@
-"""The `ModelFile` of a format that is read whole when it is opened."""
+"""The `ModelFile` of another tool's format: arrays by name, which may not have been read yet."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ from numpy.typing import NDArray
 from kerchive.display import printable
 from kerchive.errors import FormatError
 from kerchive.formats.base import ModelFile
+from kerchive.formats.native import layout
 from kerchive.snapshot import dtypes, paths, tensors
 from kerchive.snapshot.manifest import State, WriterInfo
+from kerchive.snapshot.regions import Region
+from kerchive.snapshot.tensors import AnyArray, LazyArray
 from kerchive.stores import Reader
 
 _UNKNOWN_WRITER = WriterInfo("", "keras3", "3", "", "")
@@ -24,7 +28,7 @@ class InMemoryFile(ModelFile):
         name: str,
         reader: Reader | None,
         format: str,
-        arrays: dict[str, NDArray[Any]],
+        arrays: Mapping[str, AnyArray],
         *,
         links: Mapping[str, str] | None = None,
         has_checksums: bool = False,
@@ -42,19 +46,27 @@ class InMemoryFile(ModelFile):
         self.manifest.format_version = 0
         self.size = reader.size if reader else self.manifest.tensor_bytes()
 
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        return self._snapshot.tensors.read(paths)
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        return self._snapshot.tensors.read_regions(wanted)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._snapshot.tensors.is_remote
 
     def verify(self) -> None:
-        """Do nothing, as opening the file has checked all that its format allows."""
+        for _ in self.snapshot().stream(map(Region, self._arrays)):
+            pass
+
+    @functools.cached_property
+    def _digest(self) -> int:
+        digest = xxhash.xxh3_64(repr(self.manifest.tensors).encode())
+        for _, array in self.snapshot().stream(map(Region, self._arrays)):
+            digest.update(layout.to_bytes(array))
+        return digest.intdigest()
 
     @property
     def identity(self) -> int:
-        digest = xxhash.xxh3_64(repr(self.manifest.tensors).encode())
-        for array in self._arrays.values():
-            is_text = array.dtype == object
-            digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
-        return digest.intdigest()
+        return self._digest
 
     def optimizers(self) -> dict[str, str]:
         if any(path.partition("/")[0] == paths.OPTIMIZER for path in self._arrays):
@@ -73,8 +85,10 @@ class InMemoryFile(ModelFile):
             self._reader.close()
 
 
-def _checked(array: NDArray[Any], path: str, name: str) -> NDArray[Any]:
+def _checked(array: AnyArray, path: str, name: str) -> AnyArray:
     """An array in this machine's byte order, if a tensor can have its type."""
+    if isinstance(array, LazyArray):
+        return array
     if array.dtype != object and array.dtype.name not in dtypes.NUMERIC:
         raise FormatError(
             f"In {name}, {printable(path)} is of type {array.dtype}, as no weight is."

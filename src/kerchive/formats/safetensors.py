@@ -1,17 +1,18 @@
 """The safetensors format: a JSON header, and then the bytes of each tensor."""
 
 import json
-import math
+import operator
 import re
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 from kerchive.display import printable
 from kerchive.errors import FormatError, UnsavableError
-from kerchive.formats.base import Format, RawFile
+from kerchive.formats.base import Format, RawFile, reporting_damage
+from kerchive.formats.blocks import Extents
 from kerchive.formats.in_memory import InMemoryFile
 from kerchive.formats.native.writer import bytes_of
-from kerchive.snapshot import Snapshot, buffers, dtypes, limits
+from kerchive.snapshot import Snapshot, dtypes, limits
 from kerchive.stores import Writer, upload
 
 # Our name for each of the format's types.
@@ -43,16 +44,20 @@ class Safetensors(Format):
     def open(self, file: RawFile) -> InMemoryFile | None:
         if not SIGNATURE.match(file.head):
             return None
-        with file.stream() as stream:
-            return self._read(stream, file)
+        with reporting_damage(file.name):
+            return self._read(file)
 
     def payload(self, snapshot: Snapshot) -> upload.Payload:
         return _SafetensorsPayload(snapshot)
 
-    def _read(self, stream: IO[bytes], file: RawFile) -> InMemoryFile:
-        start = 8 + int.from_bytes(stream.read(8), "little")
+    def _read(self, file: RawFile) -> InMemoryFile:
+        """Read the header. The tensors are read by range, when they are asked for."""
+        start = 8 + int.from_bytes(file.head[:8], "little")
         limits.refuse(file.name, "the header", limits.excess_of_size(start - 8))
-        header = limits.parse_json(stream.read(start - 8), file.name, "the header")
+        text = memoryview(bytearray(min(start, file.reader.size) - 8))
+        file.pages.read_at(8, text)
+        header = limits.parse_json(text.tobytes(), file.name, "the header")
+        extents = Extents(file.reader, file.name)
         links = json.loads((header.pop("__metadata__", None) or {}).get(_LINKS_KEY, "{}"))
         arrays, taken = {}, 0
         for path, info in header.items():
@@ -61,16 +66,12 @@ class Safetensors(Format):
                     f"{file.name} has the type {printable(info['dtype'])}, which kerchive cannot "
                     "read. Use the safetensors library."
                 )
-            dtype = dtypes.NUMERIC[_DTYPES[info["dtype"]]]
             first, end = info["data_offsets"]
             taken += end - first
-            fits_shape = end - first == math.prod(info["shape"]) * dtype.itemsize
-            if not fits_shape or start + max(end, taken) > file.reader.size:
+            shape = tuple(map(operator.index, info["shape"]))
+            arrays[path] = extents.add(start + operator.index(first), _DTYPES[info["dtype"]], shape)
+            if first < 0 or end - first != arrays[path].nbytes or start + taken > file.reader.size:
                 raise ValueError(f"{path} does not have the bytes that it declares")
-            raw = buffers.aligned(end - first)
-            stream.seek(start + first)
-            stream.readinto(raw)  # type: ignore[attr-defined]
-            arrays[path] = raw.view(dtype).reshape(info["shape"])
         links = {str(path): str(target) for path, target in links.items()}
         return InMemoryFile(file.name, file.reader, self.name, arrays, links=links)
 

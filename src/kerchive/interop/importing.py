@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import io
 import os
 import re
 import warnings
@@ -11,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kerchive import frameworks
+from kerchive import frameworks, stores
 from kerchive.capture.load import model as loader
 from kerchive.capture.load.trust import Consent
 from kerchive.capture.state.roots import roots_of
@@ -29,7 +30,6 @@ from kerchive.interop import binding, completing
 from kerchive.interop.settings import SettingsComparison
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
-from kerchive.stores.local import LocalFile
 
 _GENERATIONS = {"keras3": "keras3", "keras2": "keras2", "tf_keras": "keras2"}
 # A JSON alone may build a model as large as weights of this size could fill: 2 billion values.
@@ -254,8 +254,9 @@ def _as_keras_file(model: Any, folder: str, name: str) -> KerasContent:
     except Exception as error:
         cause = f"{type(error).__name__}: {printable(error, 600)}"
         raise RebuildError(f"{name} cannot move to Keras 3: {cause}\n{advice}") from error
-    with contextlib.closing(detect.open_file(name, LocalFile(path).open())) as file:
-        assert isinstance(file, KerasFile)
+    # In memory, as its weights are read after the folder has gone.
+    file = detect.open_file(name, stores.locate(io.BytesIO(Path(path).read_bytes())).open())
+    assert isinstance(file, KerasFile)
     return file.stored
 
 

@@ -19,6 +19,7 @@ from kerchive.reports import Saved, metric_names
 from kerchive.runs import naming, newest, retention
 from kerchive.runs.commit import WentBack
 from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
+from kerchive.runs.incremental import RunBases
 from kerchive.runs.keep import Keep, Mode, ranked
 from kerchive.saving import background
 
@@ -43,8 +44,7 @@ class Catalogue:
     ) -> None:
         if keep is not None and not isinstance(keep, Keep):
             raise UsageError(f"keep= takes a Keep, such as Keep(last=3), but got {keep!r}.")
-        self.keep = keep
-        self.incremental = incremental
+        self.keep, self.incremental = keep, incremental
         self.folder = locations.Folder(url, storage_options)
         self.template = naming.FilenameTemplate(filename)
         if registry.for_target(filename).name != NATIVE:
@@ -59,6 +59,8 @@ class Catalogue:
             )
         self._cluster, self._timeout = cluster, timeout
         self.directory = RunDirectory(self.folder, self.template)
+        # With a view of its own, since it looks at the folder before the write does.
+        self._bases = RunBases(self._reader()) if incremental else None
         # Files whose headers are whole, but which a restore has had to pass over.
         self._damaged: set[str] = set()
         self._went_back: WentBack | None = None
@@ -103,10 +105,19 @@ class Catalogue:
             raise UsageError(f"No checkpoint has a value for {printable(rule.monitor)}.")
 
         def remove() -> builtins.list[str]:
-            return retention.prune(self.directory, rule, entries, verify=True, dry_run=dry_run)
+            names = retention.prune(self.directory, rule, entries, verify=True, dry_run=dry_run)
+            if not dry_run:
+                self._remove_unused_bases(entries)
+            return names
 
         removed = self._ask_chief("prune", remove, list[str])
         return [saved for saved in listed if saved.name in removed]
+
+    def _remove_unused_bases(self, entries_before: builtins.list[Entry]) -> None:
+        reader = self._reader()
+        if reader.bases():
+            times = (entry.mark.time for entry in entries_before if entry.mark)
+            retention.remove_unused_bases(reader, max(times, default=0))
 
     def describe(self, entry: Entry) -> Saved:
         return self.directory.describe(entry)
@@ -198,10 +209,12 @@ class Catalogue:
         number = whole_number("step", getattr(step, "step", step))
 
         def remove() -> None:
-            if not (doomed := self._names_at(number)):
+            entries = self._oldest_first(use_index=True)
+            if not (doomed := [entry.name for entry in entries if self._step_of(entry) == number]):
                 raise NotFoundError(f"{self.folder.name} has no step {number}.")
             for name in doomed:
                 self.directory.delete(name)
+            self._remove_unused_bases(entries)
 
         self._ask_chief(f"delete step {number} of", remove, None)
 
@@ -223,6 +236,8 @@ class Catalogue:
             # The latest goes last, so that a clear that is cut short leaves the run where it was.
             for entry in self._oldest_first(use_index=False):
                 self.directory.delete(entry.name)
+            for name in self._reader().bases():
+                self.directory.file(name).delete()
             for kind in typing.get_args(HiddenFile):
                 self.directory.hidden(kind).delete()
 

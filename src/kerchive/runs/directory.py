@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
@@ -19,6 +21,7 @@ from kerchive.errors import (
     UsageError,
     VersionError,
 )
+from kerchive.formats import detect
 from kerchive.formats.native import ArchiveFile
 from kerchive.locations import Folder
 from kerchive.reports import Saved
@@ -36,6 +39,8 @@ INDEXED_FROM = 8
 ATTEMPTS = 50
 # The time of a checkpoint of which only the name has been read.
 UNKNOWN_TIME = 0
+
+BASE_EXTENSION = ".kerchive-base"
 
 HiddenFile = Literal["index", "owner", "journal"]
 
@@ -68,18 +73,43 @@ class RunDirectory:
         self.folder = folder
         self.template = template
         self.marks: dict[str, CheckpointInfo] = {}
+        # Tells the hidden files and the bases of runs with other templates apart.
+        digest = xxhash.xxh32_hexdigest(template.text.encode(errors="replace"))
+        self._suffix = "" if template.text == naming.DEFAULT else f"-{digest}"
+        # The bases in the latest listing, each with the time of the save that wrote it.
+        self.listed_bases: dict[str, float] = {}
 
     def file(self, name: str) -> Address:
         return self.folder.at.child(name)
 
+    def open(self, name: str) -> ArchiveFile:
+        """One of the folder's files, which finds its bases in the folder too."""
+        file = ArchiveFile(self.file(name))
+        file.bases.opener = lambda base: detect.open_base(self.file, base)
+        return file
+
     def hidden(self, kind: HiddenFile) -> Address:
-        """One of the run's hidden files. Runs with other templates have their own."""
-        text = self.template.text
-        digest = xxhash.xxh32_hexdigest(text.encode(errors="replace"))
-        return self.file(f".kerchive-{kind}" + ("" if text == naming.DEFAULT else f"-{digest}"))
+        """One of the run's hidden files."""
+        return self.file(f".kerchive-{kind}{self._suffix}")
+
+    def name_for_base(self, time: float) -> str:
+        # Not hidden, as copying the folder must not miss it, and not .h5, as it is no checkpoint.
+        return f"{int(time * 1000)}-{os.urandom(4).hex()}{self._suffix}{BASE_EXTENSION}"
 
     def names(self) -> list[str]:
-        return [name for name in self.folder.at.names() if self.template.matches(name)]
+        """The names of the checkpoints, by a new listing."""
+        names = self.folder.at.names()
+        pattern = re.compile(
+            rf"(\d{{1,16}})-[0-9a-f]{{8}}{self._suffix}{re.escape(BASE_EXTENSION)}"
+        )
+        bases = filter(None, map(pattern.fullmatch, names))
+        self.listed_bases = {found[0]: int(found[1]) / 1000 for found in bases}
+        return [name for name in names if self.template.matches(name)]
+
+    def bases(self) -> dict[str, float]:
+        """`listed_bases`, by a new listing."""
+        self.names()
+        return self.listed_bases
 
     def entry(self, name: str) -> Entry | None:
         """What the file's header says. None if the file has gone since it was listed."""
@@ -148,7 +178,7 @@ class RunDirectory:
             if mark is not None and mark.non_finite is None:
                 with (
                     contextlib.suppress(FormatError, NotFoundError, ChangedError),
-                    contextlib.closing(ArchiveFile(self.file(name))) as file,
+                    contextlib.closing(self.open(name)) as file,
                 ):
                     mark.non_finite = finite.first_non_finite(file.snapshot())
             if mark is not None and mark.non_finite == "":
@@ -157,7 +187,7 @@ class RunDirectory:
     def damage_in(self, name: str) -> str | None:
         """What is wrong with a file, read whole: empty if nothing is, and None if it has gone."""
         try:
-            with contextlib.closing(ArchiveFile(self.file(name))) as file:
+            with contextlib.closing(self.open(name)) as file:
                 file.verify()
         except CorruptError as error:
             return on_one_line(error)

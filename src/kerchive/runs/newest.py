@@ -17,7 +17,7 @@ from kerchive.errors import (
     VersionError,
 )
 from kerchive.formats.base import ModelFile
-from kerchive.formats.native import ArchiveFile
+from kerchive.formats.native.file import NativeFile
 from kerchive.runs.directory import ATTEMPTS, Entry, RunDirectory
 
 Result = TypeVar("Result")
@@ -121,8 +121,10 @@ def use_checkpoint(
 ) -> Result:
     """Run `action` on the checkpoint of that name."""
     with workers.together(f"open {name}"):
-        file = relay.open_everywhere(workers, lambda: ArchiveFile(directory.file(name)))
+        file = relay.open_everywhere(workers, lambda: directory.open(name))
         with closed_on_failure(file):
             if file.manifest.mark is None:
                 raise FormatError(f"{file.name} was not saved by a run.")
+            if workers.size > 1 and isinstance(file, NativeFile):
+                relay.open_bases_everywhere(workers, file)
             return action(file)

@@ -2,11 +2,13 @@
 
 import logging
 import warnings
+from collections.abc import Iterable
 
 from kerchive.display import printable, table
 from kerchive.errors import CheckpointWarning
 from kerchive.runs.directory import UNKNOWN_TIME, Entry, RunDirectory, without_abandoned
 from kerchive.runs.keep import Keep
+from kerchive.snapshot.manifest import CheckpointInfo
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +55,28 @@ def prune(
             removed.append(name)
             _log.info("Pruned %s from %s.", printable(name), directory.folder.name)
     return removed
+
+
+def remove_unused_bases(directory: RunDirectory, until: float) -> None:
+    """Remove the bases of the latest listing that no checkpoint needs. It follows their removal.
+
+    A base that was begun after the time `until` may be that of a save which is under way.
+    """
+
+    def unused(marks: Iterable[CheckpointInfo]) -> set[str]:
+        needed = {name for mark in marks for name in mark.bases}
+        return {
+            n for n, time in directory.listed_bases.items() if time <= until and n not in needed
+        }
+
+    if not unused(directory.marks.values()):
+        return
+    # The files themselves decide. One that cannot be read may need any base.
+    entries = directory.entries()
+    if all(entry.mark for entry in entries):
+        for name in sorted(unused(entry.mark for entry in entries if entry.mark)):
+            directory.file(name).delete()
+            _log.info("Pruned %s from %s.", name, directory.folder.name)
 
 
 def _kept(directory: RunDirectory, keep: Keep, entries: list[Entry]) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
 from kerchive import locations
-from kerchive.display import on_one_line, table
+from kerchive.display import on_one_line, printable, table
 from kerchive.distributed import ALONE, WorkerGroup, relay
 from kerchive.errors import (
     ChangedError,
@@ -19,7 +19,7 @@ from kerchive.errors import (
 from kerchive.formats import detect
 from kerchive.formats.base import ModelFile
 from kerchive.formats.detect import NotAFile
-from kerchive.formats.native import ArchiveFile
+from kerchive.formats.native.file import NativeFile
 from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.locations import Folder, PathOrFile, StorageOptions
 from kerchive.reports import Saved
@@ -57,6 +57,58 @@ def find(workers: WorkerGroup, source: PathOrFile, options: StorageOptions) -> S
             file = relay.open_everywhere(workers, own_view)
         on_failure.pop_all()
     return file
+
+
+def find_to_read(
+    workers: WorkerGroup,
+    source: PathOrFile,
+    options: StorageOptions,
+    base: "PathOrFile | None" = None,
+    for_base: StorageOptions = None,
+) -> Source:
+    """`find`, with a file's bases open on every worker. `base` names the first of them."""
+    found = find(workers, source, options)
+    if isinstance(found, NativeFile):
+        with newest.closed_on_failure(found), workers.together(f"open {locations.label(source)}"):
+            _set_base(found, base, for_base)
+            relay.open_bases_everywhere(workers, found)
+    return found
+
+
+def find_with_base(
+    source: PathOrFile, base: "PathOrFile | None", options: StorageOptions
+) -> Source:
+    """`find` on this worker alone. A file's bases are opened only when they are read from."""
+    for_source, for_base = options_for_each(options, source, base or source)
+    found = find(ALONE, source, for_source)
+    if isinstance(found, NativeFile):
+        _set_base(found, base, for_base)
+    return found
+
+
+def open_file(source: PathOrFile, options: StorageOptions) -> ModelFile:
+    """A file, or a run's latest checkpoint, on this worker alone."""
+    return use(ALONE, find(ALONE, source, options), lambda file: file)
+
+
+def _set_base(file: NativeFile, base: "PathOrFile | None", options: StorageOptions) -> None:
+    """Have `base` stand for the file that the save was given. Its own bases lie beside it."""
+    if base is None:
+        return
+    names, beside_file = file.manifest.bases, file.bases.opener
+
+    def open_base(name: str) -> ModelFile:
+        given = open_file(base, options)
+        if name == names[0] and name not in given.manifest.bases:
+            return given
+        given.close()
+        for opener in given.bases.opener if isinstance(given, NativeFile) else None, beside_file:
+            with contextlib.suppress(NotFoundError):
+                if opener is not None:
+                    return opener(name)
+        raise NotFoundError(f"There is no {printable(name)} beside {given.name} either.")
+
+    file.bases.opener = open_base
 
 
 def _detect(source: PathOrFile, options: StorageOptions) -> ModelFile | SavedModelFolder | NotAFile:
@@ -99,7 +151,7 @@ def use_each(source: Source, action: Callable[[ModelFile], None]) -> None:
         damaged: dict[str, str] = {}
         for name in source.names():
             try:
-                action(ArchiveFile(source.file(name)))
+                action(source.open(name))
             except (NotFoundError, ChangedError):
                 continue  # A trainer has pruned or replaced it.
             except VersionError:

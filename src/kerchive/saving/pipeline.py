@@ -5,13 +5,14 @@ import contextlib
 import logging
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from kerchive import frameworks, stores
+from kerchive.capture.save import narrowing
 from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.display import size
 from kerchive.distributed import WorkerGroup, calls, gather
-from kerchive.distributed.gather import GatherCoordinator
 from kerchive.errors import UsageError
 from kerchive.formats.base import NATIVE
 from kerchive.formats.native import embedded
@@ -20,12 +21,12 @@ from kerchive.interop.exporting import Export
 from kerchive.reports import SaveReport
 from kerchive.saving import background, collector
 from kerchive.saving.background import BackgroundWriter, Write
+from kerchive.saving.native import NativeSave
 from kerchive.saving.request import SaveRequest, explaining_walk_failures
-from kerchive.saving.staging import StagedCopy
 from kerchive.saving.target import Destination, SaveTarget, publish_local
-from kerchive.snapshot import Snapshot, tensors
+from kerchive.saving.writes import ChiefWrite, FileWrite, Written
+from kerchive.snapshot import Snapshot, rounding, tensors
 from kerchive.snapshot.manifest import StockSupport
-from kerchive.stores.upload import Uploader
 
 _log = logging.getLogger(__name__)
 
@@ -64,45 +65,57 @@ def _publish(
         interruptions.require_whole_state()
         writer.finish()
         frameworks.of(frameworks.unwrapped(request.obj))
-        save = _Save(request, target, is_chief=workers.is_chief)
-        cleanup.callback(save.close)
+        save = _Save(
+            request,
+            target,
+            cleanup.enter_context(contextlib.ExitStack()),
+            is_chief=workers.is_chief,
+        )
         # Before the snapshot, which may gather tensors and would wait for ever for the absent.
         workers.exchange()
-        live = save.prepare(workers)
+        save.take_snapshot(workers)
         later = workers.branch() if in_background else None
+        if later is not None:
+            # A hook of the user's may have started a write while the snapshot was taken.
+            writer.finish()
+        writes = save.plan(workers)
         if later is None:
-            return background.finished(gather.on_chief(workers, live, save.write, SaveReport))
-        # A hook of the user's may have started a write while the snapshot was taken.
-        writer.finish()
-        save.is_in_background = True
-        if live is not None:
-            gather.on_chief(workers, live, save.copy, None)
+            return background.finished(save.write(workers, quiet=False))
+        for write in writes:
+            write.copy(workers)
         workers.exchange()
         later_cleanup = cleanup.pop_all()
 
     def write_later() -> SaveReport:
         with later_cleanup, later.together(what):
-            return gather.on_chief(later, None, save.write, SaveReport)
+            return save.write(later, quiet=True)
 
     return writer.start(write_later, target.on_failure)
 
 
 class _Save:
-    """One save. Every worker calls `prepare`, and only the chief `copy` and `write`."""
+    """One save. Every worker calls `take_snapshot`, `plan` and `write`, in that order."""
 
-    def __init__(self, request: SaveRequest, target: SaveTarget, *, is_chief: bool) -> None:
-        self._request, self._target = request, target
+    def __init__(
+        self,
+        request: SaveRequest,
+        target: SaveTarget,
+        cleanup: contextlib.ExitStack,
+        *,
+        is_chief: bool,
+    ) -> None:
+        self._request, self._target, self._cleanup = request, target, cleanup
         self._destination = _find(target) if is_chief else None
         self._started = time.perf_counter()
         self._notes = interruptions.notes()
         self._export: Export | None = None
         # Where Keras has written the model, if the format is one of its own.
         self._exported: Path | None = None
-        self._copy: StagedCopy | None = None
-        self.is_in_background = False
+        self._live: LiveSnapshot | None = None
+        self._change: rounding.Change | None = None
 
-    def prepare(self, workers: WorkerGroup) -> LiveSnapshot | None:
-        """The snapshot to write. None if Keras has written a local file instead."""
+    def take_snapshot(self, workers: WorkerGroup) -> None:
+        """Take and merge the snapshots, unless it is Keras that writes a local file."""
         request, format = self._request, self._target.format
         if format.name != NATIVE:
             with explaining_walk_failures():
@@ -112,81 +125,86 @@ class _Save:
                     left_out=request.extras(),
                     include_optimizer=request.include_optimizer,
                 )
+            self._cleanup.callback(self._export.close)
             if workers.is_chief:
                 self._export.warn()
             if format.is_written_by_keras:
                 self._exported = self._export.write_with_keras()
-                return None
-            request = SaveRequest(request.obj, architecture=False)
-        live = request.snapshot()
-        gather.merge_workers(workers, live)
-        return live
-
-    def copy(self, coordinator: GatherCoordinator) -> None:
-        """Copy the tensors, so that training can go on while they are written."""
-        self._copy = StagedCopy(coordinator.snapshot())
-
-    def write(self, coordinator: GatherCoordinator) -> SaveReport:
-        """Write the file and commit it."""
-        destination, export = self._destination, self._export
-        assert destination is not None
-        uploader = Uploader(
-            overwrite=self._target.overwrite,
-            durable=self._target.durable,
-            quiet=self.is_in_background,
-            on_progress=coordinator.still_working,
-            before_commit=self._target.before_commit,
-        )
-        if export is None:
-            snapshot = self._snapshot(coordinator)
-            nbytes, stock_view = self._write_native(snapshot, destination, uploader)
-            count, notes = len(snapshot.manifest.tensors), snapshot.notes
-            exact = snapshot.is_exact and not self._notes
-        else:
-            nbytes = self._write_export(export, coordinator, uploader)
-            count, notes, stock_view = len(export.weights), export.notes, export.stock_view
-            exact = False
-        seconds = time.perf_counter() - self._started
-        _log.info("Saved %s (%s) in %.2f s.", destination.name, size(nbytes), seconds)
-        self._target.after()
-        notes = [*notes, *self._notes]
-        return SaveReport(destination.name, count, nbytes, seconds, stock_view, tuple(notes), exact)
-
-    def close(self) -> None:
-        if self._copy is not None:
-            self._copy.release()
-            self._copy = None
-        if self._export is not None:
-            self._export.close()
-
-    def _snapshot(self, coordinator: GatherCoordinator) -> Snapshot:
-        return coordinator.snapshot() if self._copy is None else self._copy.snapshot
-
-    def _write_native(
-        self, snapshot: Snapshot, destination: Destination, uploader: Uploader
-    ) -> tuple[int, StockSupport]:
-        """Returns the size, and how much of the file stock Keras can open."""
-        target = self._target
-        target.before(snapshot)
-        if isinstance(destination, embedded.Group):
-            nbytes = embedded.write(
-                snapshot, destination, overwrite=target.overwrite, durable=target.durable
+                return
+            request = SaveRequest(
+                request.obj,
+                architecture=False,
+                include_optimizer=False,
+                only=request.only,
+                dtype=request.dtype,
             )
-            return nbytes, None
-        nbytes = uploader.send(target.format.payload(snapshot), destination)
-        if snapshot.stock_view is None:
-            return nbytes, None
-        return nbytes, "weights" if snapshot.stock_view.model_config is None else "model"
+        self._live = request.snapshot()
+        if request.dtype is not None:
+            change = narrowing.round_variables(self._live, request.dtype)
+            self._change = workers.exchange(
+                change, max, sends=rounding.Change, returns=rounding.Change
+            )
+        self._renamed = gather.merge_workers(workers, self._live)
 
-    def _write_export(
-        self, export: Export, coordinator: GatherCoordinator, uploader: Uploader
-    ) -> int:
-        location = self._destination
+    def plan(self, workers: WorkerGroup) -> list[FileWrite]:
+        """Decide what goes into which file, and who writes it."""
+        self._plan: NativeSave | FileWrite
+        if self._export is None:
+            assert self._live is not None
+            self._plan = NativeSave(
+                workers, self._live, self._renamed, self._target, self._destination, self._cleanup
+            )
+            return self._plan.writes
+        weights = self._live and tensors.numeric_subset(self._live, self._export.weights)
+        self._count = len(weights.manifest.tensors if weights else self._export.weights)
+        self._plan = ChiefWrite(self._live, weights, self._send_export)
+        self._cleanup.callback(self._plan.close)
+        return [self._plan]
+
+    def write(self, workers: WorkerGroup, *, quiet: bool) -> SaveReport:
+        """Write the file and commit it."""
+        written = self._plan.write(workers, quiet=quiet)
+        return workers.from_chief(lambda: self._finish(written), SaveReport)
+
+    def _finish(self, written: Written | None) -> SaveReport:
+        destination, export = self._destination, self._export
+        assert destination is not None and written is not None
+        stock_view: StockSupport = None
+        if isinstance(self._plan, NativeSave):
+            snapshot = self._plan.snapshot
+            count, notes = len(snapshot.manifest.tensors), [*snapshot.notes, *self._plan.notes]
+            exact = snapshot.is_exact and not self._notes and self._change is None
+            if snapshot.stock_view is not None and not isinstance(destination, embedded.Group):
+                stock_view = "weights" if snapshot.stock_view.model_config is None else "model"
+        else:
+            assert export is not None
+            count, notes, stock_view, exact = self._count, [*export.notes], export.stock_view, False
+        if self._change is not None:
+            notes.append(self._change.note(self._request.dtype or ""))
+        seconds = time.perf_counter() - self._started
+        _log.info("Saved %s (%s) in %.2f s.", destination.name, size(written.nbytes), seconds)
+        self._target.after()
+        return SaveReport(
+            destination.name,
+            count,
+            written.nbytes,
+            seconds,
+            stock_view,
+            (*notes, *self._notes),
+            exact,
+            written.writers,
+            self._change and self._change.size,
+        )
+
+    def _send_export(
+        self, weights: Snapshot | None, on_progress: Callable[[], None], quiet: bool
+    ) -> Written:
+        location, uploader = self._destination, self._target.uploader(on_progress, quiet=quiet)
         assert location is not None and not isinstance(location, embedded.Group)
         if self._exported is not None:
-            return publish_local(self._exported, location, uploader)
-        weights = tensors.numeric_subset(self._snapshot(coordinator), export.weights)
-        return uploader.send(self._target.format.payload(weights), location)
+            return Written(publish_local(self._exported, location, uploader))
+        assert weights is not None
+        return Written(uploader.send(self._target.format.payload(weights), location))
 
 
 def _find(target: SaveTarget) -> Destination:
@@ -194,6 +212,8 @@ def _find(target: SaveTarget) -> Destination:
     destination, format = target.find(), target.format
     if isinstance(destination, embedded.Group):
         fits = format.name == NATIVE
+        if target.bases is not None:
+            raise UsageError(f"base= needs a file of its own, and not {destination.name}.")
     else:
         fits = not format.is_folder or isinstance(destination, stores.Address)
     if not fits:

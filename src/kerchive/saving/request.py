@@ -26,6 +26,8 @@ class SaveRequest:
     # If given, it is told why the architecture cannot be recorded, and the state goes alone.
     without_architecture: Callable[[UnsavableError], None] | None = None
     include_optimizer: bool = True
+    only: tuple[str, ...] | None = None
+    dtype: str | None = None
 
     def snapshot(self) -> LiveSnapshot:
         """Describe the objects as they are now. No variable is read yet."""
@@ -55,6 +57,7 @@ class SaveRequest:
                 architecture=architecture,
                 version=__version__,
                 include_optimizer=self.include_optimizer,
+                only=self.only,
             )
         snapshot.manifest.mark = self.mark
         return snapshot

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.snapshot import Snapshot, buffers, dtypes
-from kerchive.snapshot.tensors import InMemoryTensors
+from kerchive.snapshot.tensors import ArrayTensors
 
 _HELPERS = min(4, os.cpu_count() or 1) - 1
 # Below this size, a copy takes less time than handing it over.
@@ -25,10 +25,10 @@ class StagedCopy:
     """A snapshot whose tensors are copies, which nothing changes until `release`."""
 
     def __init__(self, live: Snapshot) -> None:
-        infos = live.manifest.tensors
+        infos = live.manifest.stored()
         self._memory = _take_memory(sum(_padded(info.nbytes) for info in infos.values()))
         arrays = _copy_into(self._memory, live)
-        self.snapshot = live.with_tensors(InMemoryTensors(arrays), is_private=True)
+        self.snapshot = live.with_tensors(ArrayTensors(arrays), is_private=True)
 
     def release(self) -> None:
         """Let the next copy use this one's memory."""
@@ -52,7 +52,7 @@ def _take_memory(nbytes: int) -> NDArray[np.uint8]:
 
 def _copy_into(memory: NDArray[np.uint8], snapshot: Snapshot) -> dict[str, NDArray[Any]]:
     """Copy all tensors into `memory`, on several threads, and return the copies by path."""
-    infos = snapshot.manifest.tensors
+    infos = snapshot.manifest.stored()
     # Unlike Queue and Thread.start, these hold no lock that an interruption could leave held.
     pieces: queue.SimpleQueue[tuple[Any, Any] | None] = queue.SimpleQueue()
     ended: queue.SimpleQueue[None] = queue.SimpleQueue()

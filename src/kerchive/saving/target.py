@@ -12,6 +12,7 @@ from kerchive.formats import saved_model
 from kerchive.formats.base import Format
 from kerchive.formats.native import Native, embedded
 from kerchive.locations import PathOrFile, StorageOptions
+from kerchive.saving.delta import Bases
 from kerchive.snapshot import Snapshot
 from kerchive.stores.upload import FilePayload, Uploader
 
@@ -27,7 +28,7 @@ def destination_of(target: PathOrFile, storage_options: StorageOptions) -> Desti
 
 @dataclass(frozen=True)
 class SaveTarget:
-    """Where a save goes. Only the chief calls its functions, as others need not see the store."""
+    """Where a save goes. Other workers than the chief call only `find`, and may fail to."""
 
     # The same on every worker, so that they can tell that they make the same call.
     label: str
@@ -43,6 +44,11 @@ class SaveTarget:
     # If given, it is told on every worker when a write in the background fails, and no later
     # call raises that failure.
     on_failure: Callable[[BaseException], None] | None = None
+    # If given, the tensors that are found there are stored as references.
+    bases: Bases | None = None
+
+    def uploader(self, on_progress: Callable[[], None], *, quiet: bool) -> Uploader:
+        return Uploader(self.overwrite, self.durable, quiet, on_progress, self.before_commit)
 
 
 def publish_local(source: Path, location: stores.Location, uploader: Uploader) -> int:

@@ -1,31 +1,40 @@
 """The `Snapshot`, which is all that passes between live objects and file formats."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.snapshot.manifest import Manifest
+from kerchive.snapshot import regions
+from kerchive.snapshot.manifest import Manifest, StockView
+from kerchive.snapshot.regions import Region
+
+__all__ = ["Snapshot", "StockView", "Tensors"]
 
 
-class Tensors(Protocol):
+class Tensors(ABC):
     """Where a snapshot's arrays come from: live variables, or a file."""
 
+    @abstractmethod
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        """Return the arrays in these regions. String tensors are object arrays of bytes."""
+
     def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        """Return the arrays at `paths`. String tensors are object arrays of bytes."""
+        """Return the whole arrays at `paths`."""
+        return self.read_regions([Region(path) for path in paths])
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether reading goes over a network, and so may fail where it has just worked."""
+        return False
 
 
-@dataclass(frozen=True)
-class StockView:
-    """What stock Keras needs in order to open the file."""
-
-    keras_version: str
-    backend: str
-    # Each layer's name, with the name and tensor path of each weight, in Keras's order.
-    layers: list[tuple[str, list[tuple[str, str]]]]
-    top_level: list[tuple[str, str]]
-    model_config: str | None = None
+def part_of(array: NDArray[Any], box: regions.Box | None) -> NDArray[Any]:
+    """A copy of what is in a box, which does not keep the rest alive. With no box, the array."""
+    return array if box is None else np.array(array[regions.index(box)], order="C")
 
 
 @dataclass(frozen=True)
@@ -48,9 +57,23 @@ class Snapshot:
     is_exact: bool = True
     # Whether its tensors are copies that nothing else can change.
     is_private: bool = False
+    # Whether all its tensors have been read once, and found whole.
+    is_verified: bool = False
+    # The checksums of the tensors that are references into other files.
+    referenced: dict[str, Sequence[int]] = field(default_factory=dict)
+    # The variables that show training to have diverged, if they have been looked for already.
+    non_finite: frozenset[str] | None = None
 
     def tensor(self, path: str) -> NDArray[Any]:
         return self.tensors.read([path])[0]
+
+    def stream(self, wanted: Iterable[Region]) -> Iterator[tuple[Region, NDArray[Any]]]:
+        """Yield the arrays in these regions. They are read in batches, and none is kept."""
+        infos = self.manifest.tensors
+        for batch in regions.batches(wanted, lambda region: regions.info_of(region, infos).nbytes):
+            arrays = self.tensors.read_regions(batch)[::-1]
+            for region in batch:
+                yield region, arrays.pop()
 
     def with_tensors(self, tensors: Tensors, *, is_private: bool = False) -> "Snapshot":
         """The same snapshot, with its arrays from another source."""

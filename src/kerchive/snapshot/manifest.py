@@ -1,6 +1,8 @@
 """The manifest: all that a file says, apart from its tensors' bytes."""
 
 import math
+import ntpath
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -85,6 +87,10 @@ class State(_Section):
     entries: list[str] = []
     # For a variable whose memory was not in row order, its axes from the slowest to the fastest.
     axis_orders: dict[str, list[int]] = {}
+    # The variables and values that `only=` has left out.
+    left_out: list[str] = []
+    # The dtype that each variable had, if `dtype=` has rounded it.
+    cast_from: dict[str, str] = {}
 
 
 class Rank(_Section):
@@ -126,9 +132,32 @@ class CheckpointInfo(_Section):
     rollbacks: list[Rollback] = []
     # The `resume_from=` of the Checkpoint that saved it, so that a restart does not go back again.
     origin: str = ""
+    # The files in the run's folder that it has references into.
+    bases: list[str] = []
 
     def numbers(self) -> dict[str, float]:
         return {name: float(value) for name, value in self.metrics.items()}
+
+
+class StockView(msgspec.Struct, frozen=True):
+    """What stock Keras needs in order to open the file."""
+
+    keras_version: str
+    backend: str
+    # Each layer's name, with the name and tensor path of each weight, in Keras's order.
+    layers: list[tuple[str, list[tuple[str, str]]]]
+    top_level: list[tuple[str, str]]
+    model_config: str | None = None
+
+    def paths(self) -> list[str]:
+        return [path for _, members in (*self.layers, ("", self.top_level)) for _, path in members]
+
+
+class Reference(msgspec.Struct, array_like=True, frozen=True):
+    """Where a tensor's bytes are: in which of the manifest's `bases`, and at which path there."""
+
+    base: Count
+    path: str
 
 
 class Manifest(_Section):
@@ -145,9 +174,29 @@ class Manifest(_Section):
     ranks: list[Rank] = []
     # A digest of how the variables were spread over devices; empty if they were not.
     sharding: str = ""
+    # The shape of the chunks, for each tensor that is not stored in one piece.
+    chunks: dict[str, tuple[Annotated[int, msgspec.Meta(ge=1)], ...]] = {}
+    # The names of the files that `references` lead into. Empty for one that had no name.
+    bases: list[str] = []
+    references: dict[str, Reference] = {}
+    # The format version that it would have without chunks and references.
+    plain_version: int = FORMAT_VERSION
+    # The stock view that references keep the file from having, for a copy that stands alone.
+    unwritten_view: StockView | None = None
 
     def tensor_bytes(self) -> int:
         return sum(info.nbytes for info in self.tensors.values())
+
+    def allow_chunks_and_references(self) -> None:
+        if not (self.chunks or self.references):
+            self.plain_version = self.format_version
+        self.format_version = max(self.format_version, 2)
+
+    def stored(self) -> dict[str, TensorInfo]:
+        """The tensors whose bytes are in the file itself."""
+        if not self.references:
+            return self.tensors
+        return {path: info for path, info in self.tensors.items() if path not in self.references}
 
     def contradictions(self) -> Iterator[str]:
         """Yield each way in which the manifest disagrees with itself."""
@@ -162,7 +211,19 @@ class Manifest(_Section):
             if not fits or math.prod(filter(None, info.shape)) >= 2**58:
                 yield f"the dtype, shape and size of {path} disagree"
 
-        needed = list(self.state.variables)
+        for path, chunk in self.chunks.items():
+            chunked = self.tensors.get(path)
+            if chunked is None or chunked.dtype == dtypes.STRING or not _fits(chunk, chunked.shape):
+                yield f"the chunks of {path} do not fit it"
+        for name in self.bases:
+            if re.search(r"[/\\\0]|^\.\.?$", name) or ntpath.splitdrive(name)[0]:
+                yield f"its base {name} lies outside its folder"
+        if any(reference.base >= len(self.bases) for reference in self.references.values()):
+            yield "a reference has no base"
+
+        needed = [*self.state.variables, *self.references]
+        if self.unwritten_view is not None:
+            needed += self.unwritten_view.paths()
         values = [self.metadata, *self.state.values.values()]
         for layer in self.state.layers.values():
             values += (layer.build, layer.quantization)
@@ -189,3 +250,7 @@ class Manifest(_Section):
                     yield f"the slots of {path} do not match its variables"
         yield from (f"there is no tensor {path}" for path in needed if path not in self.tensors)
         yield from (f"there is no record {n}" for n in indices if not 0 <= n < len(records))
+
+
+def _fits(chunk: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return 0 < len(chunk) == len(shape) and all(map(int.__le__, chunk, shape))

@@ -8,17 +8,23 @@ import msgspec
 from numpy.typing import NDArray
 
 from kerchive.snapshot import Snapshot, Tensors
+from kerchive.snapshot.regions import Region
 
 
-class _Redirected:
+class _Redirected(Tensors):
     """Tensors of which some are read from other paths."""
 
     def __init__(self, tensors: Tensors, moved: Mapping[str, str]) -> None:
         self._tensors = tensors
         self._moved = moved
 
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        return self._tensors.read([self._moved.get(path, path) for path in paths])
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        moved = [Region(self._moved.get(path, path), box) for path, box in wanted]
+        return self._tensors.read_regions(moved)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._tensors.is_remote
 
 
 def view(snapshot: Snapshot, rank: int, size: int) -> Snapshot:

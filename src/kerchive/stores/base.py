@@ -1,10 +1,11 @@
 """What every store offers."""
 
 import errno
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from kerchive.errors import ChangedError, ExistsError, StoreError
 
@@ -17,6 +18,7 @@ class ReadPolicy:
     gap_bytes: int
     request_bytes: int
     requests_at_once: int
+    is_remote: bool = False
 
 
 class Writer(Protocol):
@@ -70,6 +72,45 @@ class Address(Location, Protocol):
         """Remove this file, if it is there."""
 
 
+class SharedUpload(ABC):
+    """One file that several processes write, each its own ranges, and that the first commits."""
+
+    # Ranges start at a multiple of one size of part, which is at least this.
+    smallest_part = 64 << 10
+
+    @abstractmethod
+    def begin(self) -> str:
+        """On the first process: prepare, and return the ticket with which the others `join`."""
+
+    @abstractmethod
+    def join(self, ticket: str, rank: int) -> None:
+        """On each other process: write a mark, which proves that it reaches the same upload."""
+
+    @abstractmethod
+    def has_marks(self, ranks: range) -> bool:
+        """On the first process: whether it sees the marks of all these."""
+
+    @abstractmethod
+    def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
+        """Store what `fill` writes as a range of the `size` bytes. Returns its receipts."""
+
+    @abstractmethod
+    def commit(self, receipts: list[Any]) -> None:
+        """Make the ranges the file. `receipts` are those of all ranges, in order."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """On the first process: discard whatever is not the committed file."""
+
+
+@runtime_checkable
+class Shareable(Protocol):
+    """A location that several processes may be able to write together."""
+
+    def shared(self, *, overwrite: bool, durable: bool) -> SharedUpload | None:
+        """A new upload, or None if the store has no such thing."""
+
+
 def scatter(data: memoryview | bytes, buffers: Sequence[memoryview]) -> int:
     """Copy `data` into the buffers in turn, and return how many bytes were copied."""
     source, filled = memoryview(data), 0
@@ -78,6 +119,17 @@ def scatter(data: memoryview | bytes, buffers: Sequence[memoryview]) -> int:
         buffer[: len(piece)] = piece
         filled += len(piece)
     return filled
+
+
+def clipped(buffers: Iterable[memoryview], nbytes: int) -> list[memoryview]:
+    """The first `nbytes` of some buffers."""
+    found = []
+    for buffer in buffers:
+        if nbytes <= 0:
+            break
+        found.append(buffer[:nbytes])
+        nbytes -= len(buffer)
+    return found
 
 
 def exists_error(name: str) -> ExistsError:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from kerchive.stores import progress_bar
-from kerchive.stores.base import Location, Reader
+from kerchive.stores.base import Reader
 from kerchive.stores.local import FileReader
 
 _CHUNK_BYTES = 16 << 20
@@ -52,7 +52,7 @@ def copy(reader: Reader, name: str, into: IO[bytes]) -> None:
 def as_local(reader: Reader, name: str) -> Iterator[IO[bytes]]:
     """The file itself if it is on a disk, or else a temporary copy, where small reads are cheap."""
     if isinstance(reader, FileReader):
-        yield _Stream(reader)  # type: ignore[misc]
+        yield as_stream(reader)
         reader.check_unchanged()
         return
     with tempfile.TemporaryFile() as file:
@@ -61,8 +61,6 @@ def as_local(reader: Reader, name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-@contextlib.contextmanager
-def open_as_local(location: Location) -> Iterator[IO[bytes]]:
-    """Open a location, as `as_local` gives it."""
-    with contextlib.closing(location.open()) as reader, as_local(reader, location.name) as stream:
-        yield stream
+def as_stream(reader: Reader) -> IO[bytes]:
+    """A reader as a seekable file object, which makes a request for each read."""
+    return _Stream(reader)  # type: ignore[return-value]

@@ -36,11 +36,11 @@ def start_write_back(descriptor: int, offset: int, count: int) -> None:
         _sync_file_range(descriptor, offset, count, _SYNC_FILE_RANGE_WRITE)
 
 
-def reserve(descriptor: int, size: int) -> None:
+def reserve(descriptor: int, size: int, offset: int = 0) -> None:
     """Allocate a file's blocks now, or ext4 does so inside the rename that replaces another."""
     if _fallocate is None or size < LARGE_BYTES:
         return
-    failed = _fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, 0, size)
+    failed = _fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, offset, size)
     if failed and ctypes.get_errno() in (errno.ENOSPC, errno.EDQUOT):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 

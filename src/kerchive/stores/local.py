@@ -10,14 +10,22 @@ import stat
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from kerchive.display import printable
-from kerchive.errors import NotFoundError, StoreError
+from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import linux_io, local_temp, remote_temp, windows_io
-from kerchive.stores.base import ReadPolicy, changed_error, exists_error, folder_error
+from kerchive.stores.base import (
+    ReadPolicy,
+    SharedUpload,
+    Writer,
+    changed_error,
+    clipped,
+    exists_error,
+    folder_error,
+)
 
 # What file systems answer when they do not have an operation at all.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY, errno.EPERM, errno.EACCES}
@@ -29,22 +37,14 @@ _MOST_READ_BYTES = 1 << 30
 _without_rename: set[Path] = set()
 
 
-def _first_bytes(buffers: Iterable[memoryview]) -> Iterator[memoryview]:
-    """The start of some buffers, as much as one read may ask for."""
-    room = _MOST_READ_BYTES
-    for buffer in buffers:
-        yield buffer[:room]
-        if (room := room - len(buffer)) <= 0:
-            return
-
-
 class _FileWriter:
     """Writes to a file, and has the disk keep up if the file must be durable."""
 
     def __init__(self, file: io.BufferedWriter, durable: bool) -> None:
         self._file = file
         self._durable = durable
-        self._written = self._handed_over = 0
+        self.path = Path(file.name)
+        self._written = self._handed_over = file.tell()
 
     def write(self, data: memoryview | bytes) -> None:
         self._written += self._file.write(data)
@@ -91,7 +91,7 @@ class FileReader:
 
     def _read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), list(_first_bytes(buffers)), offset)
+            return os.preadv(self._file.fileno(), clipped(buffers, _MOST_READ_BYTES), offset)
         with self._seek_lock:
             self._file.seek(offset)
             return self._file.readinto(buffers[0])
@@ -113,7 +113,7 @@ class LocalFile:
         self.name = printable(path, 400)
         self._names_a_folder = path.endswith((os.sep, "/"))
         # Resolving links makes a save write through them, and not replace them.
-        self._given = os.path.abspath(os.path.expanduser(path))
+        self.given = os.path.abspath(os.path.expanduser(path))
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
 
     @property
@@ -139,7 +139,7 @@ class LocalFile:
     def delete(self) -> None:
         try:
             # The link, if it is one, and not what it points to.
-            Path(self._given).unlink(missing_ok=True)
+            Path(self.given).unlink(missing_ok=True)
         except OSError as error:
             raise StoreError(f"Could not delete {self.name}: {error.strerror}.") from error
 
@@ -181,14 +181,12 @@ class LocalFile:
         except StoreError:
             raise
         except OSError as error:
-            outcome = (
-                "The new file is in place, but may not survive a power cut."
-                if committed
-                else "Whatever was there before is unchanged."
-            )
-            failure = StoreError(f"Could not write {self.name}: {error.strerror}. {outcome}")
-            failure.errno = error.errno
-            raise failure from error
+            raise _write_error(self.name, error, is_committed=committed) from error
+
+    def shared(self, *, overwrite: bool, durable: bool) -> SharedUpload | None:
+        if self._path.parent in _without_rename:
+            return None
+        return _SharedFile(self, overwrite=overwrite, durable=durable)
 
     def _beside(self) -> Path:
         """What to write the temporary file beside. It is not on a mount that would only copy it."""
@@ -263,6 +261,65 @@ class LocalFile:
             raise
         for old in filter(None, (*earlier, kept)):
             remote_temp.remove_or_warn(old.unlink, str(folder))
+
+
+class _SharedFile(SharedUpload):
+    """One temporary file on a disk that all see, which each process writes at its own offsets."""
+
+    def __init__(self, target: LocalFile, *, overwrite: bool, durable: bool) -> None:
+        self._target, self._overwrite, self._durable = target, overwrite, durable
+        self._publishing = contextlib.ExitStack()
+
+    def begin(self) -> str:
+        publishing = self._target.publish(0, overwrite=self._overwrite, durable=self._durable)
+        self._staged = self._publishing.enter_context(publishing).path
+        return self._staged.name
+
+    def join(self, ticket: str, rank: int) -> None:
+        self._staged = self._target.path.with_name(ticket)
+        with self._staged.open("r+b") as file:
+            file.seek(rank * self.smallest_part)
+            file.write(b"\1")
+
+    def has_marks(self, ranks: range) -> bool:
+        # A bucket's mount may give each host a copy of its own, and keep the last that is closed.
+        with self._staged.open("r+b", buffering=0) as file:
+            marks = [file.seek(rank * self.smallest_part) and file.read(1) for rank in ranks]
+            file.truncate(0)
+        return all(mark == b"\1" for mark in marks)
+
+    def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
+        try:
+            file: io.BufferedWriter = io.BufferedWriter(io.FileIO(self._staged, "r+"), 1 << 20)
+            with file:
+                linux_io.reserve(file.fileno(), len(span), file.seek(span.start))
+                fill(_FileWriter(file, self._durable))
+                file.flush()
+                if self._durable:
+                    sync_if_supported(file.fileno())
+        except KerchiveError:
+            raise
+        except OSError as error:
+            raise _write_error(self._target.name, error, is_committed=False) from error
+        return []
+
+    def commit(self, receipts: list[Any]) -> None:
+        self._publishing.close()
+
+    def close(self) -> None:
+        # With an error, as `publish` would otherwise commit.
+        self._publishing.__exit__(GeneratorExit, GeneratorExit(), None)
+
+
+def _write_error(name: str, error: OSError, *, is_committed: bool) -> StoreError:
+    outcome = (
+        "The new file is in place, but may not survive a power cut."
+        if is_committed
+        else "Whatever was there before is unchanged."
+    )
+    failure = StoreError(f"Could not write {name}: {error.strerror}. {outcome}")
+    failure.errno = error.errno
+    return failure
 
 
 def _copy(source: Path, target: Path, mode: str, durable: bool) -> None:

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kerchive.errors import StoreError
-from kerchive.stores.base import Reader
+from kerchive.stores.base import Reader, clipped
 from kerchive.stores.local import FileReader
 
 Result = TypeVar("Result")
@@ -19,6 +19,28 @@ _BUFFERS_PER_REQUEST = 1000
 
 # An offset, and the buffers that take the bytes from there on.
 Request = tuple[int, list[memoryview]]
+
+
+def is_on_disk(reader: Reader) -> bool:
+    """Whether a reader is of a file on a disk, or of a part of one, where small reads are cheap."""
+    return reader.read_policy is FileReader.read_policy
+
+
+class Slice:
+    """The `Reader` of a part of a file. Closing it leaves the file open."""
+
+    def __init__(self, reader: Reader, start: int, size: int) -> None:
+        self.reader, self.start, self.size = reader, start, size
+        self.read_policy = reader.read_policy
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        return self.reader.read_into(self.start + offset, clipped(buffers, self.size - offset))
+
+    def check_unchanged(self) -> None:
+        self.reader.check_unchanged()
+
+    def close(self) -> None:
+        pass
 
 
 def merged(reader: Reader, pieces: Iterable[tuple[int, memoryview]]) -> Iterator[Request]:
@@ -83,8 +105,11 @@ class PagedStream(io.RawIOBase):
                 result = action()
                 self.raise_failure()
                 return result
-            except _NotFetched as wanted:
-                span = wanted.args
+            except Exception:
+                if not isinstance(self._failure, _NotFetched):
+                    self.raise_failure()
+                    raise
+                span = self._failure.args
             finally:
                 self._failure = None
             self._fetch(*span)
@@ -107,7 +132,7 @@ class PagedStream(io.RawIOBase):
         target = memoryview(buffer).cast("B")
         span = self._position, min(self._position + len(target), self._reader.size)
         try:
-            if not isinstance(self._reader, FileReader) and self._absent(*span):
+            if not is_on_disk(self._reader) and self._absent(*span):
                 raise _NotFetched(*span)
             count = self.read_at(self._position, target)
         except (StoreError, _NotFetched) as error:

@@ -3,12 +3,14 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import remote_temp
 from kerchive.stores.base import (
     Reader,
     ReadPolicy,
+    SharedUpload,
     Writer,
     changed_error,
     exists_error,
@@ -103,6 +105,12 @@ class RemoteFile:
             with self.explaining("write", _OLD_OR_NEW):
                 upload.close()
 
+    def shared(self, *, overwrite: bool, durable: bool) -> SharedUpload | None:
+        if self._path.endswith("/") or not self._path:
+            return None
+        upload = self.driver.shared_upload(self._path, overwrite=overwrite)
+        return upload and _ExplainingUpload(self, upload)
+
     def names(self) -> list[str]:
         with self.explaining("list"):
             entries = self.driver.checked_entries(self._path)
@@ -151,10 +159,42 @@ class _ExplainingWriter:
             self._sink.write(data)
 
 
+class _ExplainingUpload(SharedUpload):
+    """A driver's shared upload, with its errors turned into ours."""
+
+    def __init__(self, file: RemoteFile, upload: SharedUpload) -> None:
+        self._file, self._upload, self.smallest_part = file, upload, upload.smallest_part
+
+    def begin(self) -> str:
+        with self._file.explaining("write", _UNCHANGED):
+            return self._upload.begin()
+
+    def join(self, ticket: str, rank: int) -> None:
+        with self._file.explaining("write", _UNCHANGED):
+            self._upload.join(ticket, rank)
+
+    def has_marks(self, ranks: range) -> bool:
+        with self._file.explaining("write", _UNCHANGED):
+            return self._upload.has_marks(ranks)
+
+    def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
+        with self._file.explaining("write", _UNCHANGED):
+            return self._upload.write(span, size, part, fill)
+
+    def commit(self, receipts: list[Any]) -> None:
+        with self._file.explaining("write", _OLD_OR_NEW):
+            self._upload.commit(receipts)
+
+    def close(self) -> None:
+        self._upload.close()
+
+
 class _RangeReader:
     """The `Reader` of a remote file, with one request for each range."""
 
-    read_policy = ReadPolicy(gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6)
+    read_policy = ReadPolicy(
+        gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6, is_remote=True
+    )
 
     def __init__(self, file: RemoteFile, path: str, stat: Stat) -> None:
         self._file = file

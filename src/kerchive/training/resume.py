@@ -1,19 +1,19 @@
 """Bring a new `fit` to where one of a run's checkpoints was taken."""
 
-import contextlib
+import collections
+import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from kerchive.api.restore import restore_snapshot
 from kerchive.capture.restore import apply
-from kerchive.capture.restore.locate import Locator
 from kerchive.capture.state import live_codec
+from kerchive.capture.state.locate import Locator
 from kerchive.capture.state.walk import Walk
 from kerchive.capture.tracking.object_graph import MemberKind
 from kerchive.capture.tracking.tracker import Tracker
@@ -26,7 +26,8 @@ from kerchive.frameworks.fit import Loop, randomness, schema
 from kerchive.frameworks.fit.loop import pipeline_of
 from kerchive.frameworks.fit.schema import ObjectState
 from kerchive.frameworks.kinds import Role
-from kerchive.snapshot import Snapshot, paths, rank_view
+from kerchive.snapshot import Snapshot, paths, rank_view, regions, rereading
+from kerchive.snapshot.regions import Region
 from kerchive.training import progress, script
 from kerchive.training.fit_state import FitState
 from kerchive.training.next_step import WeightSample
@@ -35,6 +36,7 @@ from kerchive.training.renaming import Renaming
 from kerchive.training.settings import CheckpointSettings
 
 _MOST_CHANGES_SHOWN = 20
+_SHARED_BYTES = 4 << 20
 
 # For each model that this process has trained: the run, and a digest of the weights that it left.
 weights_left: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
@@ -47,18 +49,29 @@ class _SentChange(msgspec.Struct):
     is_of_callback: bool
 
 
-class _InMemory:
-    """A checkpoint's tensors, kept for a second restore. Those that may change are copied."""
+def _verified(snapshot: Snapshot, workers: WorkerGroup) -> Snapshot:
+    """The snapshot, once it has been read through. The workers share a large one's variables."""
+    infos, variables = snapshot.manifest.tensors, snapshot.manifest.state.variables
+    own = [path for path in infos if not path.startswith(paths.RANKS)]
+    wanted = [Region(path) for path in (*own, *snapshot.replicas.values())]
+    snapshot = rereading.for_two_passes(snapshot, wanted)
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        manifest = snapshot.manifest
-        wanted = [path for path in manifest.tensors if not path.startswith(paths.RANKS)]
-        wanted += snapshot.replicas.values()
-        self._arrays = dict(zip(wanted, snapshot.tensors.read(wanted), strict=True))
-        self._variables = manifest.state.variables
+    def share_of(path: str) -> Region:
+        if (
+            workers.size == 1
+            or path not in variables
+            or infos[path].nbytes <= _SHARED_BYTES
+            or infos[path].dtype == "string"
+        ):
+            return Region(path)
+        rows, *others = regions.whole(infos[path].shape)
+        start, stop = (rows[1] * n // workers.size for n in (workers.rank, workers.rank + 1))
+        return Region(path, ((start, stop), *others))
 
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        return [self._arrays[p] if p in self._variables else self._arrays[p].copy() for p in paths]
+    collections.deque(snapshot.stream(share_of(path) for path, _ in wanted), maxlen=0)
+    # Before any worker goes on, as another may have met damage.
+    workers.exchange()
+    return dataclasses.replace(snapshot, is_verified=True)
 
 
 class Resumption:
@@ -75,9 +88,10 @@ class Resumption:
     ) -> None:
         self._fw, self._workers, self._loop = fw, workers, loop
         self._live, self._settings = live, settings
-        with contextlib.closing(file):
-            snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
-            self._snapshot = snapshot.with_tensors(_InMemory(snapshot))
+        # It stays open until `complete`, as the tensors are not held in memory.
+        self._close = weakref.finalize(self, file.close)
+        snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
+        self._snapshot = _verified(snapshot, workers)
         self.name, self.mark, stored = snapshot.name, file.manifest.mark, snapshot.manifest.state
         if progress.KEY not in stored.entries:
             raise MismatchError(
@@ -319,6 +333,7 @@ class Resumption:
                     "this epoch's metrics start again, as the training step cannot be traced; "
                     "save by epochs"
                 )
+        self._close()
         if not self.is_finished:
             traced = self.progress.traced
             self._live.traced.put({name: found | self._edited for name, found in traced.items()})

@@ -1,11 +1,10 @@
 """Several workers, here as threads that share a user's `Cluster`."""
 
 import io
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threads import SIZE, on_workers
 
 import kerchive
 from kerchive.distributed import ALONE, worker_group
@@ -13,28 +12,6 @@ from kerchive.runs import sources
 from kerchive.runs.directory import RunDirectory
 from kerchive.snapshot import rank_view
 from places import OLD_FILES
-
-SIZE = 3
-
-
-class Threads:
-    def __init__(self, rank, barrier, messages):
-        self.rank, self.size, self._barrier, self._messages = rank, SIZE, barrier, messages
-
-    def all_gather(self, message):
-        self._messages[self.rank] = message
-        self._barrier.wait(60)
-        gathered = list(self._messages)
-        self._barrier.wait(60)
-        return gathered
-
-
-def on_workers(work):
-    """What `work(cluster)` returns or raises on each worker."""
-    barrier, messages = threading.Barrier(SIZE), [b""] * SIZE
-    with ThreadPoolExecutor(SIZE) as pool:
-        futures = [pool.submit(work, Threads(rank, barrier, messages)) for rank in range(SIZE)]
-    return [future.exception() or future.result() for future in futures]
 
 
 def test_a_failure_on_one_worker_is_raised_on_all_as_its_kind():

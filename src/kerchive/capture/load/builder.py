@@ -8,9 +8,9 @@ from typing import Any
 from kerchive.capture.load import new_attributes
 from kerchive.capture.load.code import CodeRunner
 from kerchive.capture.restore.layer_setup import LayerSetup
-from kerchive.capture.restore.locate import Locator
 from kerchive.capture.state import factories, live_codec
 from kerchive.capture.state.edges import EdgeFinder
+from kerchive.capture.state.locate import Locator
 from kerchive.display import printable
 from kerchive.errors import FormatError, KerchiveError, RebuildError
 from kerchive.frameworks import Framework
@@ -134,7 +134,8 @@ class Builder(live_codec.LiveDecoder):
                 built[index] = fw.graphs.connect(operation, args, kwargs, outputs)
         elif isinstance(record, Variable):
             info = self._manifest.tensors[record.path]
-            built[index] = fw.variables.create(info.shape, info.dtype, self.decode(record.options))
+            dtype = self._manifest.state.cast_from.get(record.path, info.dtype)
+            built[index] = fw.variables.create(info.shape, dtype, self.decode(record.options))
         elif isinstance(record, Part):
             built[index] = self._part(record)
         elif isinstance(record, Made):

@@ -8,9 +8,9 @@ from typing import Any
 from kerchive.capture.load.builder import Builder
 from kerchive.capture.load.trust import Audit, Consent
 from kerchive.capture.restore.apply import StateApplier, mismatch
-from kerchive.capture.restore.locate import Locator, Selection
 from kerchive.capture.restore.match import Matcher, RestorePlan
 from kerchive.capture.state import global_state
+from kerchive.capture.state.locate import Locator, Selection
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.errors import FormatError, UsageError
 from kerchive.frameworks import Framework

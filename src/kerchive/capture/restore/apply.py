@@ -12,17 +12,18 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from kerchive.capture.restore import compatibility, nested_configs
+from kerchive.capture.restore import nested_configs
 from kerchive.capture.restore.layer_setup import LayerSetup
-from kerchive.capture.restore.locate import Locator, Selection
 from kerchive.capture.restore.match import Matcher, RestorePlan
 from kerchive.capture.restore.optimizer_state import DeferredRestore
 from kerchive.capture.restore.undo import AttributeBackup
+from kerchive.capture.restore.variables import VariableFiller
 from kerchive.capture.state import accessors, global_state, graph_constants, live_codec, slots
+from kerchive.capture.state.locate import Locator, Selection
 from kerchive.capture.state.roots import roots_of
 from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
 from kerchive.display import printable, table
-from kerchive.errors import KerchiveError, MismatchError, UsageError
+from kerchive.errors import KerchiveError, MismatchError, RebuildError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import first_call
 from kerchive.frameworks.kinds import Role
@@ -42,6 +43,8 @@ class RestoreOptions:
     only: Iterable[str] | None = None
     rename: Mapping[str, str] | None = None
     strict: bool = True
+    # Whether a variable may take a stored float that it must round.
+    cast: bool = False
     # For going on with a run: the optimizers must train the variables that they did.
     same_training: bool = False
     # Says which paths need not fit, as the caller sees to them. The report still lists them.
@@ -80,7 +83,7 @@ def restore(
     roots = roots_of(fw, obj, state, stored)
     locator = Locator(manifest.state, rename)
     wanted = Selection(options.only, locator)
-    matcher = Matcher(fw, snapshot, locator, wanted)
+    matcher = Matcher(fw, snapshot, locator, wanted, cast=options.cast)
     backup = AttributeBackup(fw, Walk(fw, enter=synchronising(fw)).visit(roots))
     layer_setup = LayerSetup(fw, manifest.state, decoder(fw, snapshot).decode)
     is_model = "" in roots
@@ -172,7 +175,7 @@ def mismatch(snapshot: Snapshot, plan: RestorePlan, advice: str) -> MismatchErro
 
 
 class StateApplier:
-    """Carries a plan out: `read` gets and checks every value, and `apply` then assigns them."""
+    """Carries a plan out: `read` checks every value, and `apply` then assigns them."""
 
     def __init__(
         self, fw: Framework, snapshot: Snapshot, walk: Walk, plan: RestorePlan, *, loading: bool
@@ -182,6 +185,7 @@ class StateApplier:
         self._walk = walk
         self._plan = plan
         self._loading = loading
+        self._variables = VariableFiller(fw, snapshot, plan, loading=loading)
         self._arrays: dict[str, NDArray[Any]] = {}
         self._values: dict[StateNode, Any] = {}
 
@@ -191,8 +195,7 @@ class StateApplier:
         stored: dict[StateNode, Value] = {
             node: state.values[node.stored or ""] for node in plan.accessors
         }
-        needed = [node.stored or "" for node in plan.variables]
-        needed += (path for value in stored.values() for path in array_paths(value))
+        needed = [path for value in stored.values() for path in array_paths(value)]
         needed += (path for tensors in plan.deferred.values() for path in tensors)
         needed += self._replicas().values()
         needed = list(dict.fromkeys(needed))
@@ -203,12 +206,7 @@ class StateApplier:
             return np.array(self._arrays[path]) if path in state.variables else self._arrays[path]
 
         decoders = functools.cache(functools.partial(live_codec.LiveDecoder, self._fw, read))
-        for node in plan.variables:
-            array = compatibility.converted(self._fw, node.obj, self._arrays[node.stored or ""])
-            if array is None:
-                plan.refuse(node.path, "holds a number that the model's dtype cannot")
-            else:
-                self._values[node] = array
+        self._variables.check()
         for node, value in stored.items():
             try:
                 content = decoders(node.obj.library).decode(value)
@@ -219,7 +217,6 @@ class StateApplier:
                 plan.refuse(node.path, reason)
             else:
                 self._values[node] = content
-        plan.variables = [node for node in plan.variables if node in self._values]
         plan.accessors = [node for node in plan.accessors if node in self._values]
 
     def _replicas(self) -> dict[StateNode, str]:
@@ -232,7 +229,7 @@ class StateApplier:
         }
 
     def apply(self) -> RestoreResult:
-        """Assign what `read` got."""
+        """Assign what `read` has checked."""
         fw, plan = self._fw, self._plan
         result = RestoreResult(plan)
         derived = [
@@ -240,13 +237,11 @@ class StateApplier:
         ]
         constants_changed = not self._loading and self._changes_constants(derived, result)
         with self._taken_back_on_failure():
-            pairs = [(node.obj, self._values[node]) for node in plan.variables]
-            fw.variables.write_all(pairs, adopt=self._loading)
+            self._variables.assign()
             self._set_axis_orders()
             for node, path in self._replicas().items():
                 fw.variables.write_replicas(node.obj, self._arrays[path])
-            for node in plan.accessors:
-                self._run(node, node.obj.set, self._values[node])
+            self._set_accessors()
             for node in derived:
                 self._run(node, node.obj.finalize_state)
         for node, tensors in plan.deferred.items():
@@ -255,6 +250,10 @@ class StateApplier:
         if not self._loading:
             fw.layers.forget_traces(constants_changed=constants_changed)
         return result
+
+    def _set_accessors(self) -> None:
+        for node in self._plan.accessors:
+            self._run(node, node.obj.set, self._values[node])
 
     def _prepare_first_calls(self) -> None:
         """Have each compiled model that was filled go on as its original would."""
@@ -274,10 +273,12 @@ class StateApplier:
 
     def _set_axis_orders(self) -> None:
         """Lay out in memory as they were the variables that were not in row order."""
-        orders = self._snapshot.manifest.state.axis_orders
+        orders, infos = self._snapshot.manifest.state.axis_orders, self._snapshot.manifest.tensors
         for node in self._plan.variables:
             order = orders.get(node.stored or "")
-            if order is not None and sorted(order) == list(range(self._values[node].ndim)):
+            if order is not None and sorted(order) == list(
+                range(len(infos[node.stored or ""].shape))
+            ):
                 self._fw.variables.set_axis_order(node.obj, order)
 
     def _run(self, node: StateNode, action: Callable[..., object], *args: Any) -> None:
@@ -301,10 +302,10 @@ class StateApplier:
         """
         fw = self._fw
         changed = any(
-            not live_codec.same(fw, fw.variables.read(child.obj), self._values[child])
+            not live_codec.same(fw, fw.variables.read(child.obj), value)
             for node in derived
             for _, child in self._walk.children(node)
-            if child.role is Role.VARIABLE and child in self._values
+            if (value := self._variables.value(child)) is not None
         )
         for node in self._plan.accessors:
             content, owner = self._values[node], node.parent
@@ -325,28 +326,40 @@ class StateApplier:
     def _taken_back_on_failure(self) -> Iterator[None]:
         """Put the old values back if the block raises.
 
-        Only users' own methods can fail by now, so the values are copied only if one will run.
+        Users' own methods are what may still fail, so old values are kept only if one will run.
+        Variables of more than one batch are not copied: those methods are tried first instead.
         """
         fw, plan = self._fw, self._plan
+        if self._loading:
+            yield
+            return
         can_fail = any(
             not node.path.endswith((paths.ATTRIBUTES, paths.GRAPH_CONSTANTS, paths.FINGERPRINTS))
             and not node.path.startswith((paths.RANDOM, paths.GRADIENTS))
             for node in plan.accessors
         )
-        if self._loading or not can_fail:
-            yield
-            return
-        contents = [(node, _current(fw, node)) for node in plan.accessors]
-        resets = [fw.variables.resetter(node.obj) for node in plan.variables]
+        is_small = self._variables.is_one_batch()
+        contents = [(node, _current(fw, node)) for node in plan.accessors if can_fail]
+        resets = [fw.variables.resetter(n.obj) for n in plan.variables if can_fail and is_small]
+        is_partly_filled = False
         try:
+            if can_fail and not is_small:
+                self._set_accessors()
+            is_partly_filled = not is_small
             yield
-        except BaseException:
+        except BaseException as error:
             for node, content in contents:
                 if content is not _UNKNOWN:
                     with contextlib.suppress(Exception):
                         node.obj.set(content)
             for reset in resets:
                 reset()
+            if is_partly_filled and isinstance(error, KerchiveError):
+                cause = str(error).removesuffix(" Nothing was changed.")
+                raise RebuildError(
+                    f"{self._snapshot.name} passed its checks, and then failed while the model was "
+                    f"being filled, which is now partly changed. Restore it again. {cause}"
+                ) from error
             raise
 
     def _defer(self, node: StateNode, tensors: list[str]) -> None:
@@ -364,7 +377,7 @@ class StateApplier:
 
         info = self._snapshot.manifest.state.optimizers[stored]
         state = slots.DeferredState(stored, info, {path: self._arrays[path] for path in tensors})
-        DeferredRestore(fw, node.obj, state, identify).install()
+        DeferredRestore(fw, node.obj, state, identify, self._plan.cast).install()
 
 
 _UNKNOWN = object()

@@ -1,4 +1,4 @@
-"""Whether a stored tensor fits a variable, and the conversions that lose nothing."""
+"""Whether a stored tensor fits a variable, and the conversion to its dtype."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.frameworks import Framework
-from kerchive.snapshot import dtypes
+from kerchive.snapshot import dtypes, rounding
 from kerchive.snapshot.manifest import TensorInfo
 
 
-def conflict(fw: Framework, variable: Any, stored: TensorInfo) -> str | None:
+def conflict(fw: Framework, variable: Any, stored: TensorInfo, *, cast: bool) -> str | None:
     """Why the stored tensor's shape or dtype does not fit the variable. None if they fit."""
     spec = fw.variables.spec(variable)
     if spec.shape is not None and not (
@@ -27,18 +27,23 @@ def conflict(fw: Framework, variable: Any, stored: TensorInfo) -> str | None:
     if spec.dtype in wide and stored.dtype in wide:
         return None
     are_floats = "float" in spec.dtype and "float" in stored.dtype
-    if are_floats and np.can_cast(dtypes.NUMERIC[stored.dtype], dtypes.NUMERIC[spec.dtype]):
+    if are_floats and (
+        cast or np.can_cast(dtypes.NUMERIC[stored.dtype], dtypes.NUMERIC[spec.dtype])
+    ):
         return None
     needs_x64 = fw.backend == "jax" and stored.dtype in ("float64", "complex128")
     hint = " (JAX needs JAX_ENABLE_X64=1 to hold it)" if needs_x64 else ""
+    if are_floats:
+        hint += "; restore(cast=True) rounds it"
     return f"stored {stored.dtype}, model has {spec.dtype}{hint}"
 
 
 def converted(fw: Framework, variable: Any, array: NDArray[Any]) -> NDArray[Any] | None:
-    """The array in the variable's dtype, or None if that would change a value."""
+    """The array in the variable's dtype. None if an integer would change, or a float overflow."""
     dtype = fw.variables.spec(variable).dtype
     if dtype == dtypes.STRING or array.dtype == dtypes.NUMERIC[dtype]:
         return array
+    if "float" in dtype:
+        return rounding.rounded(array, dtype)
     result = array.astype(dtypes.NUMERIC[dtype])
-    is_exact = "float" in dtype or fw.variables.is_seed(variable) or (result == array).all()
-    return result if is_exact else None
+    return result if fw.variables.is_seed(variable) or (result == array).all() else None

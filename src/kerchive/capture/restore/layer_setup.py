@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kerchive.capture.restore.locate import Locator
+from kerchive.capture.state.locate import Locator
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.display import printable
 from kerchive.errors import KerchiveError, RebuildError

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kerchive.capture.restore import compatibility
-from kerchive.capture.restore.locate import Locator, Selection
 from kerchive.capture.restore.optimizer_state import cancel_deferred, pair_up, stored_slot
 from kerchive.capture.state import libraries, slots
+from kerchive.capture.state.locate import Locator, Selection
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -32,6 +32,8 @@ class RestorePlan:
     mismatched: dict[str, str] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    # Whether floats may be rounded to fit.
+    cast: bool = False
 
     def refuse(self, path: str, reason: str) -> None:
         """Note that what is stored for `path` does not fit."""
@@ -50,7 +52,13 @@ class Matcher:
     """
 
     def __init__(
-        self, fw: Framework, snapshot: Snapshot, locator: Locator, wanted: Selection
+        self,
+        fw: Framework,
+        snapshot: Snapshot,
+        locator: Locator,
+        wanted: Selection,
+        *,
+        cast: bool = False,
     ) -> None:
         self._fw, manifest = fw, snapshot.manifest
         self._unstored = snapshot.unstored
@@ -58,8 +66,10 @@ class Matcher:
         self._state = manifest.state
         self._locator = locator
         self._wanted = wanted
-        self.plan = RestorePlan()
+        self.plan = RestorePlan(cast=cast)
         self._accounted: set[str] = set()
+        left_out = self._state.left_out
+        self._incomplete = {step for path in left_out for step in ("", *paths.lineage(path))}
         # Slots of variables that only one side trains: the other has them frozen.
         self._spare_live: set[StateNode] = set()
         self._spare_stored: set[str] = set()
@@ -204,7 +214,7 @@ class Matcher:
             if node.is_accessor:
                 self.plan.accessors.append(node)
             elif reason := compatibility.conflict(
-                self._fw, node.obj, self._manifest.tensors[node.stored]
+                self._fw, node.obj, self._manifest.tensors[node.stored], cast=self.plan.cast
             ):
                 self.plan.refuse(node.path, reason)
             else:
@@ -215,6 +225,10 @@ class Matcher:
         if _is_optional(node.path) or node in self._spare_live:
             return True
         if self._unstored and not self._unstored.isdisjoint(paths.lineage(node.path)):
+            return True
+        # In a file of a part of a model, the nearest object that it knows may lack anything.
+        nearest = next((above.stored for above in node.lineage() if above.stored is not None), None)
+        if nearest in self._incomplete:
             return True
         for above in node.lineage():
             if above.path in self.plan.problems:

@@ -47,6 +47,7 @@ class DeferredRestore:
     state: DeferredState
     # The stored path of a variable, where it has one.
     identify: Callable[[Any], str | None]
+    cast: bool = False
 
     def install(self) -> None:
         vars(self.optimizer)[DEFERRED_ATTRIBUTE] = self.state
@@ -91,7 +92,7 @@ class DeferredRestore:
         for path, variable in targets.items():
             array = state.arrays[path]
             reason = compatibility.conflict(
-                fw, variable, TensorInfo(array.dtype.name, array.shape, 0)
+                fw, variable, TensorInfo(array.dtype.name, array.shape, 0), cast=self.cast
             )
             converted = None if reason else compatibility.converted(fw, variable, array)
             if converted is None:

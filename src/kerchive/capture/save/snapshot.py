@@ -2,18 +2,18 @@
 
 import platform
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kerchive.capture.save import exactness, keras_view
+from kerchive.capture.save import exactness, keras_view, selection
 from kerchive.capture.save.recorder import Recorder
 from kerchive.capture.state import global_state, slots
 from kerchive.capture.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.capture.state.roots import STATE_ADVICE, roots_of
 from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
 from kerchive.display import printable
-from kerchive.errors import FormatWarning, KerchiveError, UnsavableError
+from kerchive.errors import FormatWarning, KerchiveError, UnsavableError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import first_call
 from kerchive.frameworks.kinds import Role
@@ -45,6 +45,7 @@ def take(
     architecture: bool,
     version: str,
     include_optimizer: bool = True,
+    only: Sequence[str] | None = None,
 ) -> LiveSnapshot:
     """A snapshot of a model or an optimizer, and of `state`. `version` is kerchive's."""
     if isinstance(state, Mapping):
@@ -53,10 +54,12 @@ def take(
     walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw))
     walk.visit(roots_of(fw, obj, state))
     is_model = fw.objects.role(obj) is Role.LAYER
+    if not (include_optimizer or is_model):
+        raise UsageError("include_optimizer=False leaves nothing of an optimizer. Leave it out.")
     tensors = LiveTensors(fw)
     recorded: Architecture | None = None
     recorder = Recorder(walk, tensors, code=code)
-    if architecture and is_model:
+    if architecture and is_model and only is None:
         try:
             recorded = recorder.architecture(obj)
         except CannotRecord as error:
@@ -84,12 +87,17 @@ def take(
         format_version, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
     manifest.sharding = sharding_digest(walk)
-    view, notes = keras_view.view(walk, manifest) if fw.objects.is_model(obj) else (None, [])
+    if only is not None:
+        selection.keep_only(walk, manifest, tensors, only)
+    has_view = fw.objects.is_model(obj) and not stored.left_out
+    view, notes = keras_view.view(walk, manifest) if has_view else (None, [])
     for redefined in recorder.code.redefined.values():
         warnings.warn(redefined, FormatWarning, stacklevel=1)
     reasons = [*randomness.reasons(), *exactness.optimizer_reasons(walk)]
     if not include_optimizer:
         reasons = ["include_optimizer=False leaves out all that `compile` was given"]
+    if stored.left_out:
+        reasons = ["only= leaves a part of the state out"]
     inexact = [f"Training will not go on bit for bit: {reason}." for reason in reasons]
     inexact += recorder.code.redefined.values()
     notes += (*inexact, *recorder.code.large_arrays.values())

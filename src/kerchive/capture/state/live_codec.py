@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from kerchive.display import printable
 from kerchive.errors import KerchiveError
 from kerchive.frameworks import Framework, backends
 from kerchive.frameworks.kinds import Recipe, Role
-from kerchive.snapshot import codec, dtypes, paths, structs
+from kerchive.snapshot import Tensors, codec, dtypes, paths, regions, rounding, structs
 from kerchive.snapshot.manifest import TensorInfo
+from kerchive.snapshot.regions import Box, Region
 from kerchive.snapshot.values import TENSOR_COMPOUNDS, Array, ArrayKind, Value
 
 _DATA_ROLES = (Role.ATOM, Role.ARRAY, Role.TENSOR)
@@ -145,7 +146,7 @@ def detached(fw: Framework, value: Any) -> Any:
     return value
 
 
-class LiveTensors:
+class LiveTensors(Tensors):
     """The tensors of a snapshot being taken. Variables are read only when they are written."""
 
     def __init__(self, fw: Framework) -> None:
@@ -156,21 +157,57 @@ class LiveTensors:
         # Variables that every worker must read at once, and those that differ between devices.
         self.sharded: list[str] = []
         self.replicas: dict[str, NDArray[Any]] = {}
-        self._replicated: dict[str, Any] = {}
+        self._variables: dict[str, Any] = {}
+        # The dtype that a variable is rounded to as it is read.
+        self._rounded: dict[str, str] = {}
         # Holding each origin keeps its id from being used again.
         self._by_origin: dict[int, tuple[object, str]] = {}
 
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        return [self._readers[path]() for path in paths]
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        """A box must be one of those that `local_regions` gives."""
+        return [self._read(path, box) for path, box in wanted]
+
+    def _read(self, path: str, box: Box | None) -> NDArray[Any]:
+        if box is None:
+            array = self._readers[path]()
+        else:
+            array = self._fw.variables.shard(self._variables[path], box)
+        if path not in self._rounded:
+            return array
+        if (found := rounding.rounded(array, self._rounded[path])) is None:
+            raise rounding.overflow_error(path, self._rounded[path])
+        return found
+
+    def local_regions(self, path: str) -> list[Region]:
+        """The parts of a tensor that this process has. Any other is read whole, by a gather."""
+        boxes = (
+            self._fw.variables.local_boxes(self._variables[path]) if path in self.sharded else None
+        )
+        if boxes is None:
+            return [Region(path)]
+        return [Region(path, box) for box in boxes if math.prod(regions.shape_of(box))]
+
+    def round(self, path: str, dtype: str) -> None:
+        """Give a tensor as another type of float from now on."""
+        self._rounded[path] = dtype
+        self.infos[path] = rounding.info_as(self.infos[path], dtype)
+
+    def keep(self, kept: Container[str]) -> None:
+        """Forget all other tensors."""
+        for path in [path for path in self.infos if path not in kept]:
+            del self.infos[path]
+            self.replicas.pop(path, None)
+        self.sharded = [path for path in self.sharded if path in kept]
 
     def add_variable(self, path: str, variable: Any) -> None:
         """Add a variable. It is read now only if its size cannot be told otherwise."""
         spec = self._fw.variables.spec(variable)
         read = functools.partial(self._fw.variables.read, variable)
+        self._variables[path] = variable
         if self._fw.variables.is_sharded(variable):
             self.sharded.append(path)
         elif (replicas := self._fw.variables.replicas(variable)) is not None:
-            self.replicas[path], self._replicated[path] = replicas, variable
+            self.replicas[path] = replicas
         if spec.dtype == dtypes.STRING or spec.shape is None or None in spec.shape:
             self.add_array(path, read())
         elif spec.dtype in dtypes.NUMERIC:
@@ -182,8 +219,8 @@ class LiveTensors:
 
     def combine(self, path: str, replicas: NDArray[Any]) -> None:
         """Let a variable's tensor stand for its values on the devices of all workers."""
-        if path in self._replicated:
-            self.add_array(path, self._fw.variables.combined(self._replicated[path], replicas))
+        if path in self.replicas:
+            self.add_array(path, self._fw.variables.combined(self._variables[path], replicas))
 
     def add_array(self, path: str, array: NDArray[Any]) -> None:
         if array.dtype == object:

@@ -1,9 +1,12 @@
 """An open file of one of Keras's own formats."""
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import xxhash
+from numpy.typing import NDArray
 
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile
@@ -12,6 +15,7 @@ from kerchive.formats.keras import summary
 from kerchive.formats.keras.stored import KerasContent
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import StockSupport, WriterInfo
+from kerchive.snapshot.regions import Region
 from kerchive.snapshot.summary import LayerSummary
 from kerchive.snapshot.trust_requirements import TrustRequirements, survey
 from kerchive.stores import Reader
@@ -27,10 +31,21 @@ class KerasFile(InMemoryFile):
             reader,
             stored.format,
             stored.arrays(),
-            has_checksums=stored.is_checked,
+            has_checksums=stored.check is not None,
             writer=WriterInfo("", framework, stored.keras, stored.backend, ""),
         )
         self.stored = stored
+        # The other open files that its weights are read from.
+        self.parts = contextlib.ExitStack()
+
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        if self.stored.check is not None:
+            self.stored.check()
+        return super().read_regions(wanted)
+
+    def close(self) -> None:
+        self.parts.close()
+        super().close()
 
     @property
     def identity(self) -> int:

@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Callable, Collection
 from typing import IO, Any
@@ -15,11 +13,13 @@ from kerchive.formats.base import Format, RawFile, reporting_damage
 from kerchive.formats.keras import hdf5
 from kerchive.formats.keras.file import KerasFile
 from kerchive.formats.keras.stored import KerasContent, WeightTree
+from kerchive.formats.keras.zip_member import ZipMember
 from kerchive.snapshot import limits
-from kerchive.stores import Address, download
+from kerchive.stores import Address, Reader, download
 from kerchive.stores.streams import HDF5_SIGNATURE
 
-_ARCHIVE_MEMBERS = {"config.json", "model.weights.h5"}
+_WEIGHTS = "model.weights.h5"
+_ARCHIVE_MEMBERS = {"config.json", _WEIGHTS}
 # Many an architecture was written as `json.dump(model.to_json())`, and so is a JSON string.
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*"?\{')
 _OpenMember = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
@@ -35,8 +35,7 @@ class KerasArchive(Format):
     def open(self, file: RawFile) -> KerasFile | None:
         if not file.head.startswith(b"PK\x03\x04"):
             return None
-        with file.stream() as stream:
-            return KerasFile(_read_zip(stream, file.name), file.reader)
+        return _opened(file.name, file.reader, lambda opened: _read_zip(file, opened))
 
 
 class KerasWeights(Format):
@@ -48,13 +47,26 @@ class KerasWeights(Format):
 
     def open(self, file: RawFile) -> KerasFile | None:
         if _is_hdf5(file):
-            with file.stream() as stream:
-                return KerasFile(hdf5.read(stream, file.name), file.reader)
+            return _opened(file.name, file.reader, lambda _: hdf5.read(file.reader, file.name))
         # safetensors begins with a length of 8 bytes, whose first may be a brace by chance.
         if _JSON.match(file.head) and file.head[4:8] != bytes(4):
-            with file.stream() as stream:
-                return KerasFile(_read_json(stream, file), file.reader)
+            return _opened(file.name, file.reader, lambda opened: _read_json(file, opened))
         return None
+
+
+def _opened(
+    name: str, reader: Reader | None, read: Callable[[contextlib.ExitStack], KerasContent]
+) -> KerasFile:
+    """The file that `read` parses. It closes what `read` has put on the stack, with `reader`."""
+    with contextlib.ExitStack() as opened, reporting_damage(name):
+        try:
+            stored = read(opened)
+        finally:
+            if reader is not None:
+                reader.check_unchanged()
+        file = KerasFile(stored, reader)
+        file.parts = opened.pop_all()
+    return file
 
 
 def _is_hdf5(file: RawFile) -> bool:
@@ -70,18 +82,23 @@ def open_folder(folder: Address, names: Collection[str]) -> KerasFile | None:
     """A `.keras` archive that is not zipped. None if a folder with these files is not one."""
     if not _ARCHIVE_MEMBERS.issubset(names):
         return None
-    with reporting_damage(folder.name):
-        stored = _read_members(
-            lambda member: download.open_as_local(folder.child(member)), names, folder.name
-        )
-    return KerasFile(stored, None)
+
+    def read(opened: contextlib.ExitStack) -> KerasContent:
+        def member(name: str) -> Reader:
+            return opened.enter_context(contextlib.closing(folder.child(name).open()))
+
+        weights = member(_WEIGHTS)
+        return _read_members(lambda n: download.as_stream(member(n)), weights, names, folder.name)
+
+    return _opened(folder.name, None, read)
 
 
 def _json(stream: IO[bytes], name: str, part: str) -> Any:
     return limits.parse_json(stream.read(limits.JSON_BYTES + 1), name, part)
 
 
-def _read_zip(stream: IO[bytes], name: str) -> KerasContent:
+def _read_zip(file: RawFile, opened: contextlib.ExitStack) -> KerasContent:
+    name, stream = file.name, download.as_stream(file.reader)
     with zipfile.ZipFile(stream) as archive:
         members = {info.filename.replace("\\", "/"): info for info in archive.infolist()}
         if not _ARCHIVE_MEMBERS.issubset(members):
@@ -98,12 +115,15 @@ def _read_zip(stream: IO[bytes], name: str) -> KerasContent:
             if part in members and members[part].file_size <= limits.JSON_BYTES:
                 text = archive.read(members[part])
                 limits.refuse(name, part, limits.excess_of_values(text, stream.seek(0, 2)))
-        stored = _read_members(lambda member: archive.open(members[member]), members, name)
-    stored.is_checked = True
+        weights = opened.enter_context(contextlib.closing(ZipMember(file, members[_WEIGHTS])))
+        stored = _read_members(lambda n: archive.open(members[n]), weights, members, name)
+    stored.check = weights.check
     return stored
 
 
-def _read_members(open_member: _OpenMember, members: Collection[str], name: str) -> KerasContent:
+def _read_members(
+    open_member: _OpenMember, weights: Reader, members: Collection[str], name: str
+) -> KerasContent:
     tree = WeightTree()
     stored = KerasContent(name, tree=tree)
     if "metadata.json" in members:
@@ -112,10 +132,7 @@ def _read_members(open_member: _OpenMember, members: Collection[str], name: str)
     with open_member("config.json") as file:
         stored.config = _json(file, name, "the config")
     stored.training = stored.config.get("compile_config")
-    # Reading it to the end checks its checksum.
-    with open_member("model.weights.h5") as file, tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy, 4 << 20)
-        hdf5.read_tree(copy, name, tree)
+    hdf5.read_tree(weights, name, tree)
     for member in members:
         if found := re.fullmatch(r"assets/(?:(.*)/)?([^/]+)", member):
             with open_member(member) as file:
@@ -123,13 +140,13 @@ def _read_members(open_member: _OpenMember, members: Collection[str], name: str)
     return stored
 
 
-def _read_json(stream: IO[bytes], file: RawFile) -> KerasContent:
+def _read_json(file: RawFile, opened: contextlib.ExitStack) -> KerasContent:
     """A model's architecture, or the weights in the shards that an index lists."""
-    found = _json(stream, file.name, "the JSON")
+    found = _json(download.as_stream(file.reader), file.name, "the JSON")
     if isinstance(found, str):
         found = limits.parse_json(found.encode(errors="replace"), file.name, "the JSON")
     if "weight_map" in found:
-        return _read_shards(found, file)
+        return _read_shards(found, file, opened)
     if "class_name" not in found:
         raise FormatError(f"{file.name} is JSON, and not a model.")
     if "config" not in found:
@@ -138,7 +155,9 @@ def _read_json(stream: IO[bytes], file: RawFile) -> KerasContent:
     return KerasContent(file.name, keras, backend, found, found.get("compile_config"))
 
 
-def _read_shards(index: dict[str, Any], file: RawFile) -> KerasContent:
+def _read_shards(
+    index: dict[str, Any], file: RawFile, opened: contextlib.ExitStack
+) -> KerasContent:
     name = file.name
     listed = ([v] if isinstance(v, str) else v for v in index["weight_map"].values())
     tree = WeightTree()
@@ -147,6 +166,6 @@ def _read_shards(index: dict[str, Any], file: RawFile) -> KerasContent:
             raise FormatError(f"{name} names the shard {printable(shard)}, outside its folder.")
         if file.sibling is None:
             raise FormatError(f"{name} lists shards. Give its path, so that they can be found.")
-        with download.open_as_local(file.sibling(shard)) as content:
-            hdf5.read_tree(content, f"{printable(shard)} of {name}", tree)
+        content = opened.enter_context(contextlib.closing(file.sibling(shard).open()))
+        hdf5.read_tree(content, f"{printable(shard)} of {name}", tree)
     return KerasContent(name, tree=tree)

@@ -1,22 +1,33 @@
 """Read Keras's HDF5 layouts, taking nothing from outside the file."""
 
+import functools
 import itertools
 import re
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
+from h5py import h5t
 from numpy.typing import NDArray
 
 from kerchive.display import printable
 from kerchive.errors import FormatError
+from kerchive.formats.blocks import Extents
 from kerchive.formats.keras.stored import KerasContent, NamedArray, WeightTree
 from kerchive.snapshot import buffers, dtypes, limits
+from kerchive.snapshot.tensors import AnyArray
+from kerchive.stores import Reader
+from kerchive.stores.ranges import PagedStream, is_on_disk
+
+Result = TypeVar("Result")
 
 _FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32)
 # The most that deflate can make of one byte.
 _EXPANSION = 1032
 _DEEPEST = 200
+# A weight of up to this size is read along with the list of weights.
+_SMALL_BYTES = 256
 
 
 def _text(value: Any) -> str:
@@ -38,9 +49,23 @@ def _attribute(group: Any, name: str) -> list[str] | None:
 class _CheckedReader:
     """Reads groups and datasets, and refuses those that Keras never writes."""
 
-    def __init__(self, name: str, file: Any) -> None:
-        self._name = name
-        self._tensors, self._room = 0, limits.unpacked_bytes(file.id.get_filesize())
+    def __init__(self, name: str, reader: Reader) -> None:
+        self._name, self._reader = name, reader
+        self._tensors, self._room = 0, limits.unpacked_bytes(reader.size)
+        self._pages, self._extents = PagedStream(reader), Extents(reader, name)
+
+    def open(self) -> Any:
+        return self.step(lambda: h5py.File(self._pages, "r"))
+
+    def step(self, action: Callable[[], Result]) -> Result:
+        """Run a use of h5py, which starts again whenever it needs more of a remote file."""
+        before = self._tensors, self._room
+
+        def attempt() -> Result:
+            self._tensors, self._room = before
+            return action()
+
+        return self._pages.fetching(attempt)
 
     def json(self, group: Any, name: str) -> Any:
         found = _attribute(group, name)
@@ -70,7 +95,10 @@ class _CheckedReader:
             found = found[name]
         return found
 
-    def array(self, dataset: Any) -> NDArray[Any]:
+    def array(self, group: Any, name: str) -> AnyArray:
+        return self.step(lambda: self._array(self.member(group, name)))
+
+    def _array(self, dataset: Any) -> AnyArray:
         options = dataset.id.get_create_plist()
         filters = {options.get_filter(n)[0] for n in range(options.get_nfilters())}
         if options.get_external_count() or dataset.is_virtual:
@@ -86,77 +114,102 @@ class _CheckedReader:
         if dataset.dtype.kind in "OS":
             return dtypes.strings([bytes(item) for item in np.ravel(dataset[()])], dataset.shape)
         dtype = dataset.dtype.newbyteorder("=")
+        # Keras stores bfloat16 as pairs of bytes.
+        is_opaque = dtype.kind == "V" and dtype.itemsize == 2
+        name = "bfloat16" if is_opaque else dtype.name
+        if name not in dtypes.NUMERIC:
+            raise self._refusal(dataset.name, f"of type {dtype}")
+        if dataset.nbytes > _SMALL_BYTES:
+            is_as_in_memory = is_opaque or dataset.id.get_type() == h5t.py_create(
+                dtype, logical=True
+            )
+            offset = dataset.id.get_offset()
+            if is_as_in_memory and offset is not None and stored == dataset.nbytes:
+                return self._extents.add(offset, name, dataset.shape)
+            if dataset.chunks and not is_on_disk(self._reader):
+                # h5py would start again for each chunk.
+                self._pages.fetch_all_but([])
         array: NDArray[Any] = buffers.aligned(dataset.nbytes).view(dtype).reshape(dataset.shape)
         if array.size:
             dataset.read_direct(array)
-        if array.dtype.kind == "V" and array.itemsize == 2:
-            return array.view(dtypes.NUMERIC["bfloat16"])
-        if array.dtype.name not in dtypes.NUMERIC:
-            raise self._refusal(dataset.name, f"of type {array.dtype}")
-        return array
+        return array.view(dtypes.NUMERIC[name])
 
-    def listed(self, group: Any) -> list[NamedArray]:
-        names = _attribute(group, "weight_names")
-        if names is None:
+    def listed(self, parent: Any, path: str) -> list[NamedArray]:
+        """The weights that a group lists."""
+
+        def names_in(group: Any) -> list[str]:
+            if (names := _attribute(group, "weight_names")) is not None:
+                return names
             # The first releases only counted.
-            names = [f"param_{n}" for n in range(min(group.attrs.get("nb_params", 0), len(group)))]
-        self.expect(len(names))
-        return [NamedArray(name, self.array(self.member(group, name))) for name in names]
+            return [f"param_{n}" for n in range(min(group.attrs.get("nb_params", 0), len(group)))]
+
+        group = self.step(lambda: self.member(parent, path))
+        self.expect(len(names := self.step(lambda: names_in(group))))
+        return [NamedArray(name, self.array(group, name)) for name in names]
+
+    def _members(self, group: Any) -> dict[str, Any]:
+        names = self.step(lambda: list(group))
+        return {name: self.step(functools.partial(self.member, group, name)) for name in names}
 
     def tree(self, group: Any, into: WeightTree, seen: set[Any], depth: int = 0) -> None:
         if group.id in seen or depth > _DEEPEST:
             raise self._refusal(group.name, "a group that is reached twice, or nested too deeply")
         seen.add(group.id)
-        for name in group:
-            member = self.member(group, name)
+        for name, member in self._members(group).items():
             if isinstance(member, h5py.Dataset):
                 raise self._refusal(member.name, "a dataset outside a group named vars")
             if name == "vars":
-                self.expect(len(member))
-                into.variables |= {key: self.array(self.member(member, key)) for key in member}
+                keys: list[str] = self.step(functools.partial(list, member))
+                self.expect(len(keys))
+                into.variables |= {key: self.array(member, key) for key in keys}
             else:
                 self.tree(member, into.at(name), seen, depth + 1)
 
 
-def read_tree(stream: IO[bytes], name: str, into: WeightTree) -> None:
-    """Add the weights in a `.weights.h5` file to a tree."""
-    with h5py.File(stream, "r") as file:
-        _CheckedReader(name, file).tree(file, into, set())
+def read_tree(source: Reader, name: str, into: WeightTree) -> None:
+    """Add the weights in a `.weights.h5` file to a tree. Large ones are read when needed."""
+    reader = _CheckedReader(name, source)
+    with reader.open() as file:
+        reader.step(lambda: reader.tree(file, into, set()))
 
 
-def read(stream: IO[bytes], name: str) -> KerasContent:
-    """The content of any HDF5 file that Keras writes."""
-    with h5py.File(stream, "r") as file:
-        reader, stored = _CheckedReader(name, file), KerasContent(name)
-        weights = reader.member(file, "model_weights") if "model_weights" in file else file
-        for group in (weights, file):
-            stored.keras = "".join(_attribute(group, "keras_version") or stored.keras)
-            stored.backend = "".join(_attribute(group, "backend") or stored.backend)
-        stored.config = reader.json(file, "model_config")
-        stored.training = reader.json(file, "training_config")
-        layers = _attribute(weights, "layer_names")
-        if layers is None and "nb_layers" in weights.attrs:
-            layers = [f"layer_{n}" for n in range(min(weights.attrs["nb_layers"], len(weights)))]
-        if layers is not None:
-            stored.groups = {n: reader.listed(reader.member(weights, n)) for n in layers}
-            if "top_level_model_weights" in weights:
-                stored.own = reader.listed(reader.member(weights, "top_level_model_weights"))
-        keys = sorted((k for k in file if re.fullmatch(r"optimizer[-_]\d{1,6}", k)), key=_number)
-        if "optimizer_weights" in file:
-            keys.insert(0, "optimizer")
-        for key in keys:
-            group = file if key == "optimizer" else reader.member(file, key)
-            if "optimizer_weights" in group:
-                group = reader.member(group, "optimizer_weights")
-            stored.optimizers[key] = reader.listed(group)
-        if layers is None and not stored.optimizers:
-            if not any(key in file for key in ("vars", "layers", "_layer_checkpoint_dependencies")):
-                holds = printable(", ".join(itertools.islice(file, 8)) or "nothing")
-                raise FormatError(
-                    f"{name} is HDF5, but neither Keras nor kerchive wrote it. It holds: {holds}."
-                )
-            reader.tree(file, tree := WeightTree(), set())
-            stored.tree = tree
+def read(source: Reader, name: str) -> KerasContent:
+    """The content of any HDF5 file that Keras writes. Large weights are read when needed."""
+    reader = _CheckedReader(name, source)
+    with reader.open() as file:
+        return reader.step(lambda: _content(reader, file, name))
+
+
+def _content(reader: _CheckedReader, file: Any, name: str) -> KerasContent:
+    stored = KerasContent(name)
+    weights = reader.member(file, "model_weights") if "model_weights" in file else file
+    for group in (weights, file):
+        stored.keras = "".join(_attribute(group, "keras_version") or stored.keras)
+        stored.backend = "".join(_attribute(group, "backend") or stored.backend)
+    stored.config = reader.json(file, "model_config")
+    stored.training = reader.json(file, "training_config")
+    layers = _attribute(weights, "layer_names")
+    if layers is None and "nb_layers" in weights.attrs:
+        layers = [f"layer_{n}" for n in range(min(weights.attrs["nb_layers"], len(weights)))]
+    if layers is not None:
+        stored.groups = {n: reader.listed(weights, n) for n in layers}
+        if "top_level_model_weights" in weights:
+            stored.own = reader.listed(weights, "top_level_model_weights")
+    keys = sorted((k for k in file if re.fullmatch(r"optimizer[-_]\d{1,6}", k)), key=_number)
+    if "optimizer_weights" in file:
+        keys.insert(0, "optimizer")
+    for key in keys:
+        group = file if key == "optimizer" else reader.member(file, key)
+        inner = "optimizer_weights" if "optimizer_weights" in group else ""
+        stored.optimizers[key] = reader.listed(group, inner)
+    if layers is None and not stored.optimizers:
+        if not any(key in file for key in ("vars", "layers", "_layer_checkpoint_dependencies")):
+            holds = printable(", ".join(itertools.islice(file, 8)) or "nothing")
+            raise FormatError(
+                f"{name} is HDF5, but neither Keras nor kerchive wrote it. It holds: {holds}."
+            )
+        reader.tree(file, tree := WeightTree(), set())
+        stored.tree = tree
     return stored
 
 

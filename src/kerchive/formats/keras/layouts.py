@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.formats.keras.stored import KerasContent, NamedArray
+from kerchive.snapshot.tensors import AnyArray
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -55,7 +56,12 @@ class WeightSource:
 
     target: TargetVariable
     indices: tuple[int, ...]
-    convert: Callable[[Arrays], NDArray[Any]] = lambda arrays: arrays[0]
+    # None takes the first as it is.
+    convert: Callable[[Arrays], NDArray[Any]] | None = None
+
+    def made_of(self, arrays: Sequence[AnyArray]) -> AnyArray:
+        """The value, from the arrays at `indices`. They are read only if they must be converted."""
+        return arrays[0] if self.convert is None else self.convert([*map(np.asarray, arrays)])
 
 
 def role_of(name: str) -> str:
@@ -107,11 +113,9 @@ def _recurrent(
     ]
 
 
-def _convolution(
-    target: TargetVariable, stored: KerasContent, convert: Any, arrays: Arrays
-) -> NDArray[Any]:
+def _convolution(source: WeightSource, stored: KerasContent, arrays: Arrays) -> NDArray[Any]:
     """A kernel of Keras 1's or Theano's, in today's layout."""
-    kernel: NDArray[Any] = convert(arrays)
+    target, kernel = source.target, np.asarray(source.made_of(arrays))
     if stored.version < (2,):
         if target.owner == "Conv1D" and kernel.ndim == 4:
             is_by_filter = kernel.shape[:2] != (target.shape[0], 1)
@@ -180,9 +184,9 @@ def _candidates(
     yield _in_turn(targets, weights)
 
 
-def made(source: WeightSource, arrays: Arrays) -> NDArray[Any]:
+def made(source: WeightSource, arrays: Sequence[AnyArray]) -> AnyArray:
     """A variable's value, from the stored arrays."""
-    return source.convert([arrays[index] for index in source.indices])
+    return source.made_of([arrays[index] for index in source.indices])
 
 
 def sources(
@@ -202,9 +206,7 @@ def sources(
             is_rewritten and target.owner.startswith("Conv") and target.role.endswith("kernel")
         ):
             return source
-        return WeightSource(
-            target, source.indices, functools.partial(_convolution, target, stored, source.convert)
-        )
+        return WeightSource(target, source.indices, functools.partial(_convolution, source, stored))
 
     def fits(source: WeightSource) -> bool:
         try:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.formats.keras.stored import NamedArray
+from kerchive.snapshot.tensors import AnyArray
 
 _MOMENTS = {"momentums": "m", "velocities": "v"}
 # For each class: today's name of each slot, and its name before Keras 2.11. "slot:setting" is there
@@ -38,9 +39,9 @@ class OptimizerArrays:
 
     iterations: NDArray[Any] | None
     # Other single numbers, such as Nadam's running product.
-    numbers: list[NDArray[Any]]
+    numbers: list[AnyArray]
     # Each slot's arrays, in the order of the variables.
-    slots: dict[str, list[NDArray[Any]]]
+    slots: dict[str, list[AnyArray]]
 
 
 def is_known(cls: str) -> bool:
@@ -67,7 +68,7 @@ def is_of_new_kind(weights: Sequence[NamedArray]) -> bool:
 def split(
     cls: str,
     config: Mapping[str, Any],
-    arrays: list[NDArray[Any]],
+    arrays: list[AnyArray],
     count: int | None,
     *,
     is_new: bool,

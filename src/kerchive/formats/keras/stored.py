@@ -2,13 +2,15 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.snapshot import paths
+from kerchive.snapshot.tensors import AnyArray
 
 ARCHITECTURE_JSON = "Keras architecture JSON"
 
@@ -17,7 +19,7 @@ class NamedArray(NamedTuple):
     """A stored weight, with Keras's name for it."""
 
     name: str
-    array: NDArray[Any]
+    array: AnyArray
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class OptimizerConfig(NamedTuple):
 class WeightTree:
     """The weights of a `.keras` or `.weights.h5` file, which follow the objects' attributes."""
 
-    variables: dict[str, NDArray[Any]] = field(default_factory=dict)
+    variables: dict[str, AnyArray] = field(default_factory=dict)
     assets: dict[str, bytes] = field(default_factory=dict)
     children: dict[str, "WeightTree"] = field(default_factory=dict)
 
@@ -57,7 +59,11 @@ class WeightTree:
             found = found.children.get(name) or WeightTree()
         return found
 
-    def in_order(self) -> list[NDArray[Any]]:
+    def read(self) -> dict[str, NDArray[Any]]:
+        """The variables, in memory."""
+        return {key: np.asarray(array) for key, array in self.variables.items()}
+
+    def in_order(self) -> list[AnyArray]:
         return [self.variables[key] for key in sorted(self.variables, key=lambda k: (len(k), k))]
 
     def arrays(self, path: str = "") -> Iterator[NamedArray]:
@@ -72,8 +78,8 @@ class KerasContent:
 
     # What errors call the file.
     name: str
-    # Whether the format's own checksums were there, and matched.
-    is_checked: bool = field(default=False, kw_only=True)
+    # Checks the format's own checksums, if it has any. It comes before any use of a weight.
+    check: Callable[[], None] | None = field(default=None, kw_only=True)
     # Empty if the file does not say.
     keras: str = ""
     backend: str = ""
@@ -137,7 +143,7 @@ class KerasContent:
         names = [weight.name for group in (self.groups or {}).values() for weight in group]
         return not any(name.endswith(":0") or name.startswith("param_") for name in names)
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
+    def arrays(self) -> dict[str, AnyArray]:
         """All arrays, under paths like those that kerchive would give them."""
         found = dict(self.tree.arrays() if self.tree else ())
         groups = (self.groups or {}) | {"top_level_model_weights": self.own} | self.optimizers

@@ -1,7 +1,6 @@
 """An archive inside an HDF5 file that the user has open, read and written through h5py."""
 
 import contextlib
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +15,8 @@ from kerchive.formats.native import layout, stock_view
 from kerchive.formats.native.datasets import DatasetFactory
 from kerchive.formats.native.file import NativeFile
 from kerchive.formats.native.writer import CopiedBlock, blocks, encoded
-from kerchive.snapshot import Snapshot, buffers
+from kerchive.snapshot import Snapshot, buffers, part_of, regions
+from kerchive.snapshot.regions import Region, Shape
 from kerchive.stores.base import exists_error
 from kerchive.stores.local import sync_if_supported
 
@@ -48,41 +48,41 @@ class EmbeddedArchive(NativeFile):
     def _read_dataset(self, dataset: Any, name: str) -> memoryview:
         return self._raw(dataset, name).data
 
-    def _raw(self, dataset: Any, name: str) -> NDArray[np.uint8]:
-        self._require_plain(dataset, name)
-        kind, nbytes = dataset.get_type(), dataset.get_storage_size()
+    def _raw(self, dataset: Any, name: str, chunk: Shape | None = None) -> NDArray[np.uint8]:
+        self._require_plain(dataset, name, chunk)
+        kind, stored = dataset.get_type(), dataset.get_storage_size()
         # HDF5 fills as many bytes as the type and the shape say, whatever the buffer holds.
-        needed = kind.get_size() * dataset.get_space().get_simple_extent_npoints()
-        if nbytes != needed or dataset.dtype.hasobject:
+        nbytes = kind.get_size() * dataset.get_space().get_simple_extent_npoints()
+        if (stored < nbytes if chunk else stored != nbytes) or dataset.dtype.hasobject:
             raise ValueError("its size is not what its shape and type say")
         raw = buffers.aligned(nbytes)
         if nbytes:
             dataset.read(h5s.ALL, h5s.ALL, raw, kind)
         return raw
 
-    def _checked(self, path: str) -> NDArray[np.uint8]:
+    def _checked(self, path: str) -> NDArray[Any]:
+        info, expected = self.manifest.tensors[path], self.checksums(path)
         with self._part(path):
-            dataset = self._dataset(path)
-            self._require_plain(dataset, path)
-            if dataset.get_storage_size() != self.manifest.tensors[path].nbytes:
+            raw = self._raw(self._dataset(path), path, expected.chunk)
+            if len(raw) != info.nbytes:
                 raise ValueError("its size is not what the manifest says")
-            raw = self._raw(dataset, path)
-        for block in self._blocks(path):
-            self._raise_for(block.damage(raw.data[block.start : block.start + block.size]))
-        return raw
+        stored = layout.from_bytes(raw, info) if expected.chunk else raw
+        if layout.checksums(stored, expected.chunk) != expected:
+            self._raise_for({path: "a checksum does not match"})
+        return layout.from_bytes(raw, info)
 
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        self._require_open()
-        return [layout.from_bytes(self._checked(p), self.manifest.tensors[p]) for p in paths]
+    def _read_stored(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        return [part_of(self._checked(path), box) for path, box in wanted]
 
     def verify(self) -> None:
         damage = {}
-        for path in self.manifest.tensors:
+        for path in self.manifest.stored():
             try:
                 self._checked(path)
             except CorruptError:
                 damage[path] = "its record or its checksum does not match"
         self._raise_for(damage)
+        self._verify_references()
 
 
 def write(snapshot: Snapshot, target: Group, *, overwrite: bool, durable: bool) -> int:
@@ -131,7 +131,7 @@ def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
     root = datasets.root(group.id, _UNFINISHED, snapshot.manifest.format_version, manifest)
     _fill(datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)), manifest)
     top = datasets.group(root, layout.TENSORS)
-    filled = [path for path, _ in datasets.tensors(top, tensors) if tensors[path].nbytes]
+    filled = [path for path, _ in datasets.tensors(top, tensors, {}) if tensors[path].nbytes]
     checksums = []
     with contextlib.closing(blocks(snapshot, filled)) as coming:
         for block in coming:
@@ -152,14 +152,8 @@ def _fill_block(dataset: Any, block: CopiedBlock) -> None:
     kind, space = dataset.get_type(), dataset.get_space()
     start, count = block.start // kind.get_size(), len(block.data) // kind.get_size()
     if count < space.get_simple_extent_npoints():
-        shape, stop = space.shape, start + count
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         space.select_none()
-        while start < stop:
-            corner = tuple(start // n % size for n, size in zip(strides, shape, strict=True))
-            axis = next(a for a, n in enumerate(strides) if start % n == 0 and start + n <= stop)
-            length = min((stop - start) // strides[axis], shape[axis] - corner[axis])
-            extent = (1,) * axis + (length,) + shape[axis + 1 :]
-            space.select_hyperslab(corner, extent, op=h5s.SELECT_OR)
-            start += length * strides[axis]
+        for _, box in regions.boxes_of_run(regions.whole(space.shape), start, start + count):
+            corner = tuple(first for first, _ in box)
+            space.select_hyperslab(corner, regions.shape_of(box), op=h5s.SELECT_OR)
     dataset.write(h5s.create_simple((count,)), space, np.frombuffer(block.data, np.uint8), kind)

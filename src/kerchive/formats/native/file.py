@@ -2,12 +2,13 @@
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 from h5py import h5a, h5d, h5l, h5o
+from numpy.typing import NDArray
 
 from kerchive.display import printable, table
 from kerchive.errors import (
@@ -20,25 +21,13 @@ from kerchive.errors import (
 )
 from kerchive.formats.base import NATIVE, ModelFile
 from kerchive.formats.native import layout, stock_view
-from kerchive.snapshot import limits
-from kerchive.snapshot.manifest import NEWEST_FORMAT_VERSION, Manifest, StockSupport
+from kerchive.formats.native.bases import Bases
+from kerchive.formats.native.layout import Checksums
+from kerchive.snapshot import Snapshot, StockView, limits
+from kerchive.snapshot.manifest import FORMAT_VERSION, NEWEST_FORMAT_VERSION, Manifest, StockSupport
+from kerchive.snapshot.regions import Region, Shape
 
 ADVICE = "Use another copy of the file, or an earlier save."
-
-
-class StoredBlock(NamedTuple):
-    """A part of a tensor in a file, and the checksum that it should have."""
-
-    path: str
-    # Where it starts in its tensor.
-    start: int
-    size: int
-    checksum: int
-
-    def damage(self, memory: memoryview) -> dict[str, str]:
-        if layout.checksum(memory) == self.checksum:
-            return {}
-        return {self.path: f"the checksum of its block at byte {self.start:,} does not match"}
 
 
 class NativeFile(ModelFile):
@@ -76,22 +65,72 @@ class NativeFile(ModelFile):
                 raise ForeignError(f"{self.name} is HDF5 that kerchive did not write.")
             self._root = self._child(top, layout.GROUP)
         self.manifest = self._read_manifest()
-        self._first_blocks, blocks = layout.first_blocks(self.manifest.tensors)
+        self._block_spans, blocks = layout.block_spans(self.manifest)
         self._checksums = self._read_checksums(blocks)
+        self.bases = Bases(self, self.checksums)
 
     def close(self) -> None:
         self._is_closed = True
+        self.bases.close()
+
+    def checksums(self, path: str) -> Checksums:
+        blocks = tuple(self._checksums[self._block_spans[path]])
+        return Checksums(self.manifest.chunks.get(path), blocks)
+
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        self._require_open()
+        if not (references := self.manifest.references):
+            return self._read_stored(wanted)
+        own = iter(self._read_stored([r for r in wanted if r.path not in references]))
+        others = iter(self.bases.read_regions([r for r in wanted if r.path in references]))
+        return [next(others if region.path in references else own) for region in wanted]
+
+    @abstractmethod
+    def _read_stored(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        """Regions of the tensors whose bytes are in this file."""
+
+    def _verify_references(self) -> None:
+        for _ in self.snapshot().stream(map(Region, self.manifest.references)):
+            pass
+
+    def standalone(self) -> Snapshot:
+        """The snapshot of a copy that has all its tensors, each in one piece."""
+        manifest = self.manifest
+        if manifest.chunks or manifest.references:
+            manifest = msgspec.structs.replace(
+                manifest,
+                format_version=manifest.plain_version,
+                plain_version=FORMAT_VERSION,
+                mark=manifest.mark and msgspec.structs.replace(manifest.mark, bases=[]),
+                chunks={},
+                bases=[],
+                references={},
+                unwritten_view=None,
+            )
+        return Snapshot(manifest, self, self.name, self.view(), is_private=True)
+
+    def view(self) -> StockView | None:
+        """The stock view that a whole copy of the file should have."""
+        if not self._has_stock_view():
+            return self.manifest.unwritten_view
+        with self._part("the stock view"):
+            datasets = {self._dataset(path): path for path in self.manifest.stored()}
+            return stock_view.read(self._top, self._child, datasets)
 
     def _require_open(self) -> None:
         if self._is_closed or not self._root.valid:
             raise UsageError(f"{self.name} is closed. Read tensors inside the `with` block.")
 
     def stock_view(self) -> StockSupport:
+        if not self._has_stock_view():
+            return None
+        with self._part("the stock view"):
+            return "model" if h5a.exists(self._top, stock_view.MODEL_CONFIG.encode()) else "weights"
+
+    def _has_stock_view(self) -> bool:
         self._require_open()
         with self._part("the stock view"):
-            if not h5a.exists(self._root, layout.VIEW_CHECKSUM_ATTRIBUTE.encode()):
-                return None
-            return "model" if h5a.exists(self._top, stock_view.MODEL_CONFIG.encode()) else "weights"
+            return bool(h5a.exists(self._root, layout.VIEW_CHECKSUM_ATTRIBUTE.encode()))
 
     @contextlib.contextmanager
     def _part(self, part: str) -> Iterator[None]:
@@ -136,7 +175,7 @@ class NativeFile(ModelFile):
             for contradiction in manifest.contradictions():
                 raise ValueError(contradiction)
             # Also stops links from making many tensors of one dataset.
-            if (declared := manifest.tensor_bytes()) > self.size:
+            if (declared := sum(i.nbytes for i in manifest.stored().values())) > self.size:
                 raise ValueError(f"it declares {declared:,} bytes, in a file of {self.size:,}")
             return manifest
 
@@ -160,11 +199,16 @@ class NativeFile(ModelFile):
             raise self._refusal(name, "a soft or external link")
         return h5o.open(group, encoded)
 
-    def _require_plain(self, dataset: Any, name: str) -> None:
+    def _require_plain(self, dataset: Any, name: str, chunk: Shape | None = None) -> None:
+        """Refuse a dataset that is not in one piece, or in the chunks that the manifest gives."""
         options = dataset.get_create_plist()
         if options.get_external_count():
             raise self._refusal(name, "stored in an external file")
-        if options.get_layout() != h5d.CONTIGUOUS:
+        if options.get_layout() == h5d.CHUNKED:
+            is_plain = options.get_chunk() == chunk and not options.get_nfilters()
+        else:
+            is_plain = options.get_layout() == h5d.CONTIGUOUS and chunk is None
+        if not is_plain:
             raise self._refusal(name, "a virtual, chunked or filtered dataset")
 
     def _group(self, path: str) -> Any:
@@ -176,12 +220,6 @@ class NativeFile(ModelFile):
     def _dataset(self, path: str) -> Any:
         parent, _, name = f"{layout.TENSORS}/{path}".rpartition("/")
         return self._child(self._group(parent), name)
-
-    def _blocks(self, path: str) -> Iterator[StoredBlock]:
-        nbytes = self.manifest.tensors[path].nbytes
-        for number, start in enumerate(range(0, nbytes, layout.BLOCK_BYTES)):
-            expected = self._checksums[self._first_blocks[path] + number]
-            yield StoredBlock(path, start, min(layout.BLOCK_BYTES, nbytes - start), expected)
 
     def _raise_for(self, damage: dict[str, str]) -> None:
         if damage:

@@ -1,27 +1,41 @@
-"""A list of the tensors' offsets, which spares a reader asking HDF5 for each of them.
+"""A list of the offsets of tensors and chunks, which spares a reader asking HDF5 for each.
 
 It holds only while HDF5's records are as they were written, so it carries their checksum. A file
 that another tool has repacked or edited is read through HDF5 alone.
 """
 
+import itertools
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from kerchive.formats.native import layout
+from kerchive.snapshot.manifest import Manifest
 
 
-def length(tensors: int) -> int:
-    """The number of entries: an offset for each tensor, and two checksums."""
-    return tensors + 2
+def _counts(manifest: Manifest) -> dict[str, int]:
+    stored, chunks = manifest.stored(), manifest.chunks
+    return {path: layout.pieces(info, chunks.get(path))[0] for path, info in stored.items()}
 
 
-def encode(offsets: list[int], records: bytes) -> bytes:
-    body = np.array([*offsets, layout.checksum(records)], "<u8").tobytes()
+def length(manifest: Manifest) -> int:
+    """The number of entries: the offsets, and two checksums."""
+    return sum(_counts(manifest).values()) + 2
+
+
+def encode(manifest: Manifest, offsets: Mapping[str, Sequence[int]], records: bytes) -> bytes:
+    listed = itertools.chain.from_iterable(offsets.get(path, (0,)) for path in manifest.stored())
+    body = np.array([*listed, layout.checksum(records)], "<u8").tobytes()
     return body + layout.checksum(body).to_bytes(8, "little")
 
 
-def decode(raw: memoryview, tensors: int, records: memoryview) -> list[int] | None:
-    """The offsets, or None if the records have changed since."""
+def decode(raw: memoryview, manifest: Manifest, records: memoryview) -> dict[str, list[int]]:
+    """The offsets by path. Empty if the records have changed since."""
     numbers: list[int] = np.frombuffer(raw, "<u8").tolist()
-    if len(numbers) != length(tensors) or numbers[-1] != layout.checksum(raw[:-8]):
+    counts = _counts(manifest)
+    if len(numbers) != sum(counts.values()) + 2 or numbers[-1] != layout.checksum(raw[:-8]):
         raise ValueError("its own checksum does not match")
-    return numbers[:-2] if numbers[-2] == layout.checksum(records) else None
+    if numbers[-2] != layout.checksum(records):
+        return {}
+    rest = iter(numbers)
+    return {path: list(itertools.islice(rest, count)) for path, count in counts.items()}

@@ -2,15 +2,18 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kerchive.snapshot import dtypes
-from kerchive.snapshot.manifest import TensorInfo
+from kerchive.formats.blocks import BLOCK_BYTES as BLOCK_BYTES
+from kerchive.formats.blocks import checksum as checksum
+from kerchive.snapshot import dtypes, regions
+from kerchive.snapshot.manifest import Manifest, TensorInfo
+from kerchive.snapshot.regions import Shape
 
 GROUP = "kerchive"
 MANIFEST = "manifest"
@@ -23,11 +26,12 @@ MANIFEST_CHECKSUM_ATTRIBUTE = "manifest_xxh3"
 VIEW_CHECKSUM_ATTRIBUTE = "stock_view_xxh3"
 DTYPE_ATTRIBUTE = "dtype"
 
-BLOCK_BYTES = 4 << 20
 
+class Checksums(NamedTuple):
+    """A tensor's checksums, and the shape of the chunks that they are of, if it has any."""
 
-def checksum(data: memoryview | bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data)
+    chunk: Shape | None
+    blocks: tuple[int, ...]
 
 
 def seal(table: memoryview | bytes, manifest_checksum: int) -> int:
@@ -39,13 +43,36 @@ def block_count(nbytes: int) -> int:
     return -(-nbytes // BLOCK_BYTES)
 
 
-def first_blocks(tensors: dict[str, TensorInfo]) -> tuple[dict[str, int], int]:
-    """Where each tensor's checksums start in the table, and how many blocks there are."""
-    starts, total = {}, 0
-    for path, info in tensors.items():
-        starts[path] = total
-        total += block_count(info.nbytes)
-    return starts, total
+def pieces(info: TensorInfo, chunk: Shape | None) -> tuple[int, int]:
+    """How many runs of bytes a tensor is stored as, and the size of each."""
+    if chunk is None:
+        return 1, info.nbytes
+    count = math.prod(regions.grid(info.shape, chunk))
+    return count, math.prod(chunk) * dtypes.ITEM_BYTES[info.dtype]
+
+
+def block_spans(manifest: Manifest) -> tuple[dict[str, slice], int]:
+    """Where each tensor's checksums are in the table, and how many blocks there are."""
+    spans, total = {}, 0
+    for path, info in manifest.tensors.items():
+        count, nbytes = pieces(info, manifest.chunks.get(path))
+        spans[path] = slice(total, total := total + count * block_count(nbytes))
+    return spans, total
+
+
+def block_checksums(array: NDArray[Any]) -> list[int]:
+    """The checksums of an array that is stored in one piece."""
+    data = to_bytes(array)
+    return [checksum(data[n : n + BLOCK_BYTES]) for n in range(0, len(data), BLOCK_BYTES)]
+
+
+def checksums(array: NDArray[Any], chunk: Shape | None) -> Checksums:
+    """The checksums that a whole tensor would be stored with."""
+    if chunk is None:
+        return Checksums(None, tuple(block_checksums(array)))
+    boxes = regions.chunks_in(regions.whole(array.shape), array.shape, chunk)
+    parts = (regions.padded(array[regions.index(box)], chunk) for _, box in boxes)
+    return Checksums(chunk, tuple(number for part in parts for number in block_checksums(part)))
 
 
 def is_tagged(dtype: str) -> bool:

@@ -1,11 +1,9 @@
 """Read a file: h5py finds the datasets, and their bytes are read and checked without it."""
 
 import contextlib
-import functools
 import itertools
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import h5py
@@ -14,24 +12,21 @@ from numpy.typing import NDArray
 
 from kerchive.errors import CorruptError, FormatError
 from kerchive.formats.base import PIECE_ELEMENTS, RawFile
+from kerchive.formats.blocks import Block, BlockReader
 from kerchive.formats.native import index, layout, stock_view
-from kerchive.formats.native.file import ADVICE, NativeFile, StoredBlock
-from kerchive.snapshot import buffers, dtypes
-from kerchive.snapshot.manifest import StockSupport
-from kerchive.stores import Location, progress_bar, ranges
+from kerchive.formats.native.file import ADVICE, NativeFile
+from kerchive.snapshot import StockView, dtypes, regions
+from kerchive.snapshot.manifest import StockSupport, TensorInfo
+from kerchive.snapshot.regions import Box, Region, Shape
+from kerchive.stores import Location
 from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
 
 Result = TypeVar("Result")
 
-_HASHING_THREADS = min(8, os.cpu_count() or 1)
-_VERIFY_BYTES = 96 << 20
 # From this many tensors on, it pays to fetch the index and all of HDF5's records.
 _MANY_TENSORS = 4
 # In a repacked file, the manifest may lie behind any number of tensors.
 _INDEXED_RECORDS_LIMIT = 128 << 20
-
-# A block, its offset in the file, and the memory that it goes to.
-_Transfer = tuple[StoredBlock, int, memoryview]
 
 
 def no_signature_error(name: str) -> FormatError:
@@ -48,7 +43,7 @@ class ArchiveFile(NativeFile):
         """If this fails, a `RawFile` stays open, for another format to try."""
         self.name = source.name
         self._lock = threading.Lock()
-        self._indexed: dict[str, int] | None = None
+        self._indexed: dict[str, list[int]] | None = None
         self._starts: dict[str, int] = {}
         with contextlib.ExitStack() as resources:
             if not isinstance(source, RawFile):
@@ -80,90 +75,126 @@ class ArchiveFile(NativeFile):
         self._reader.close()
         self._resources.close()
 
-    def read(self, paths: Sequence[str]) -> list[NDArray[Any]]:
-        self._require_open()
-        tensors = self.manifest.tensors
-        indexed = self._index() if len(paths) >= _MANY_TENSORS else self._indexed or {}
+    def view(self) -> StockView | None:
+        self._fetch_records()
+        return self._with_h5py("the stock view", super().view)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._reader.read_policy.is_remote or self.bases.is_remote
+
+    def _read_stored(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        infos = self.manifest.tensors
+        is_many = len(wanted) >= _MANY_TENSORS or self.manifest.chunks
+        indexed = self._index() if is_many else self._indexed or {}
         # Located first: that proves the file holds the bytes before memory is taken for them.
-        offsets = [indexed[path] if path in indexed else self._locate(path) for path in paths]
-        raw = [buffers.aligned(tensors[path].nbytes) for path in paths]
-        transfers = [
-            (block, offset + block.start, buffer.data[block.start : block.start + block.size])
-            for path, offset, buffer in zip(paths, offsets, raw, strict=True)
-            for block in self._blocks(path)
+        offsets = [indexed.get(path) or self._locate(path) for path, _ in wanted]
+        reading = BlockReader(self._reader, self.name)
+        raw = [
+            reading.want(infos[path], box, self._blocks(path, found, box))
+            for (path, box), found in zip(wanted, offsets, strict=True)
         ]
-        with progress_bar.bar(f"Reading {self.name}", sum(map(len, raw))) as advance:
-            self._raise_for(self._damage_in(transfers, advance))
-        return [layout.from_bytes(data, tensors[p]) for p, data in zip(paths, raw, strict=True)]
+        reading.run()
+        self._raise_for(reading.damage)
+        return [
+            layout.from_bytes(data, regions.info_of(region, infos))
+            for region, data in zip(wanted, raw, strict=True)
+        ]
+
+    def _blocks(self, path: str, offsets: list[int], box: Box | None = None) -> Iterator[Block]:
+        """A tensor's blocks. With `box`, those of its chunks that lie outside are left out."""
+        info, shape = self.manifest.tensors[path], self.manifest.chunks.get(path)
+        nbytes = layout.pieces(info, shape)[1]
+        chunks: Iterable[tuple[int, Box | None]] = [(0, None)]
+        if shape is not None:
+            chunks = regions.chunks_in(box or regions.whole(info.shape), info.shape, shape)
+        for number, chunk in chunks:
+            first = self._block_spans[path].start + number * layout.block_count(nbytes)
+            for n, start in enumerate(range(0, nbytes, layout.BLOCK_BYTES), first):
+                size = min(layout.BLOCK_BYTES, nbytes - start)
+                yield Block(path, chunk, start, offsets[number] + start, size, self._checksums[n])
 
     def pieces(self, path: str) -> Iterator[NDArray[Any]]:
-        info = self.manifest.tensors[path]
-        if info.dtype == dtypes.STRING:
+        manifest, info = self.manifest, self.manifest.tensors[path]
+        if info.dtype == dtypes.STRING or path in manifest.chunks or path in manifest.references:
             yield from super().pieces(path)
             return
         self._require_open()
-        offset = self._index().get(path) or self._locate(path)
-        dtype, blocks = dtypes.NUMERIC[info.dtype], self._blocks(path)
-        count = PIECE_ELEMENTS * dtype.itemsize // layout.BLOCK_BYTES
+        blocks = self._blocks(path, self._index().get(path) or self._locate(path))
+        count = PIECE_ELEMENTS * dtypes.ITEM_BYTES[info.dtype] // layout.BLOCK_BYTES
+        as_bytes = TensorInfo("uint8", (info.nbytes,), info.nbytes)
         while batch := list(itertools.islice(blocks, count)):
-            raw, first = buffers.aligned(sum(block.size for block in batch)), batch[0].start
-            transfers = [
-                (b, offset + b.start, raw.data[b.start - first :][: b.size]) for b in batch
-            ]
-            self._raise_for(self._damage_in(transfers, lambda _: None))
-            yield raw.view(dtype)
+            reading = BlockReader(self._reader, self.name)
+            span = batch[0].start, batch[-1].start + batch[-1].size
+            raw = reading.want(as_bytes, (span,), batch)
+            reading.run()
+            self._raise_for(reading.damage)
+            yield raw.view(dtypes.NUMERIC[info.dtype])
 
     def raw(self, offset: int, count: int) -> bytearray:
         self._reader.read_into(offset, [memoryview(content := bytearray(count))])
         return content
 
     def verify(self) -> None:
-        damage: dict[str, str] = {}
-        blocks: list[tuple[StoredBlock, int]] = []
+        reading = BlockReader(self._reader, self.name)
+        damage = reading.damage
         try:
             indexed = self._index()
+            self._fetch_records()
         except CorruptError:
             indexed, damage["the index"] = {}, "its checksum does not match"
-        tensors = self.manifest.tensors
-        spans = [(at, at + tensors[p].nbytes) for p, at in indexed.items() if tensors[p].nbytes]
-        if spans and self.size - sum(stop - at for at, stop in spans) <= _INDEXED_RECORDS_LIMIT:
-            self._stream.fetch_all_but(spans)
-        for path in tensors:
+        for path in self.manifest.stored():
             try:
-                offset = self._locate(path)
+                offsets = self._locate(path)
             except CorruptError:
                 damage[path] = "its HDF5 record is damaged"
                 continue
-            blocks += ((block, offset + block.start) for block in self._blocks(path))
-            if indexed.get(path, offset) != offset:
+            reading.check(self._blocks(path, offsets))
+            if indexed.get(path, offsets) != offsets:
                 damage[path] = "its HDF5 record and the index disagree"
-        with progress_bar.bar(f"Checking {self.name}", self.size) as advance:
-            for batch in _in_batches(blocks):
-                damage |= self._damage_in(batch, advance)
+        reading.run("Checking")
         try:
             self._verify_stock_view()
         except CorruptError:
             damage["the stock view"] = "its names or its config are damaged"
         self._raise_for(damage)
         self._with_h5py("the HDF5 structure", self._verify_structure)
+        self._verify_references()
 
-    def _index(self) -> dict[str, int]:
+    def _fetch_records(self) -> None:
+        """Fetch all that is not a tensor, in few requests."""
+        spans = [
+            span for path, offsets in self._index().items() for span in self._spans(path, offsets)
+        ]
+        if spans and self.size - sum(stop - at for at, stop in spans) <= _INDEXED_RECORDS_LIMIT:
+            self._stream.fetch_all_but(spans)
+
+    def _spans(self, path: str, offsets: list[int]) -> list[tuple[int, int]]:
+        nbytes = layout.pieces(self.manifest.tensors[path], self.manifest.chunks.get(path))[1]
+        return [(offset, offset + nbytes) for offset in offsets] if nbytes else []
+
+    def _index(self) -> dict[str, list[int]]:
         if self._indexed is None:
             self._indexed = self._with_h5py("the index", self._read_index)
         return self._indexed
 
-    def _read_index(self) -> dict[str, int]:
-        tensors, offsets = self.manifest.tensors, None
+    def _read_index(self) -> dict[str, list[int]]:
         # The writer puts HDF5's records in front of the manifest.
         records_end = self._starts[layout.MANIFEST]
-        has_index = self._root.links.exists(layout.INDEX.encode())
-        if has_index and records_end <= _INDEXED_RECORDS_LIMIT:
-            self._stream.read_at(0, records := memoryview(bytearray(records_end)))
-            offsets = index.decode(self._read_whole(layout.INDEX), len(tensors), records)
-        indexed = dict(zip(tensors, offsets or (), strict=False))
-        if any(start + tensors[p].nbytes > self.size for p, start in indexed.items()):
-            raise ValueError("it points past the end of the file")
+        if (
+            not self._root.links.exists(layout.INDEX.encode())
+            or records_end > _INDEXED_RECORDS_LIMIT
+        ):
+            return {}
+        self._stream.read_at(0, records := memoryview(bytearray(records_end)))
+        indexed = index.decode(self._read_whole(layout.INDEX), self.manifest, records)
+        for path, offsets in indexed.items():
+            self._require_inside(path, offsets)
         return indexed
+
+    def _require_inside(self, path: str, offsets: list[int]) -> None:
+        if any(stop > self.size for _, stop in self._spans(path, [max(offsets)])):
+            raise ValueError("it points past the end of the file")
 
     def _verify_stock_view(self) -> None:
         def check() -> None:
@@ -218,51 +249,23 @@ class ArchiveFile(NativeFile):
             raise ValueError("it lies past the end of the file")
         return offset, nbytes
 
-    def _locate(self, path: str) -> int:
-        def locate() -> int:
-            offset, nbytes = self._extent(self._dataset(path), path)
-            if nbytes != self.manifest.tensors[path].nbytes:
-                raise ValueError("its size is not what the manifest says")
-            return offset
+    def _locate(self, path: str) -> list[int]:
+        """The offset of a tensor, or of each of its chunks, as HDF5's records give them."""
+        info, chunk = self.manifest.tensors[path], self.manifest.chunks.get(path)
+
+        def locate() -> list[int]:
+            dataset = self._dataset(path)
+            if chunk is None:
+                offset, nbytes = self._extent(dataset, path)
+                if nbytes != info.nbytes:
+                    raise ValueError("its size is not what the manifest says")
+                return [offset]
+            self._require_plain(dataset, path, chunk)
+            found: dict[Shape, int] = {}
+            dataset.chunk_iter(lambda c: found.update({c.chunk_offset: c.byte_offset}))
+            boxes = regions.chunks_in(regions.whole(info.shape), info.shape, chunk)
+            offsets = [found[tuple(start for start, _ in box)] for _, box in boxes]
+            self._require_inside(path, offsets)
+            return offsets
 
         return self._with_h5py(path, locate)
-
-    def _damage_in(
-        self, transfers: list[_Transfer], advance: Callable[[int], None]
-    ) -> dict[str, str]:
-        """Read each block into its memory, and check it."""
-        reader, pending = self._reader, iter(transfers)
-        damage: dict[str, str] = {}
-
-        def fetch(request: ranges.Request) -> None:
-            advance(reader.read_into(*request))
-
-        def check() -> None:
-            for block, _, memory in pending:
-                damage.update(block.damage(memory))
-
-        requests = list(ranges.merged(reader, (transfer[1:] for transfer in transfers)))
-        if len(requests) <= 1:
-            for request in requests:
-                fetch(request)
-            check()
-            return damage
-        # Hashing comes last: each block would wait for the interpreter while layers are built.
-        with ranges.side_by_side(reader) as run:
-            run(functools.partial(fetch, request) for request in requests)
-            run([check] * _HASHING_THREADS)
-        return damage
-
-
-def _in_batches(blocks: list[tuple[StoredBlock, int]]) -> Iterator[list[_Transfer]]:
-    """Give each block a part of one buffer, which every batch uses again."""
-    memory = buffers.aligned(min(_VERIFY_BYTES, sum(block.size for block, _ in blocks))).data
-    batch: list[_Transfer] = []
-    used = 0
-    for block, offset in blocks:
-        if used + block.size > len(memory):
-            yield batch
-            batch, used = [], 0
-        batch.append((block, offset, memory[used : used + block.size]))
-        used += block.size
-    yield batch

@@ -5,120 +5,60 @@ every other HDF5 reader in the process for as long as the write takes.
 """
 
 import dataclasses
-import io
-import struct
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5p, h5s
+from h5py import h5d, h5f, h5o, h5p, h5s
 
-from kerchive.formats.native import index, layout, stock_view
+from kerchive.formats.native import hdf5_records, index, layout, stock_view
 from kerchive.formats.native.datasets import DatasetFactory
+from kerchive.formats.native.partition import Partition, Sharing
+from kerchive.formats.native.sparse_file import ELEMENT_BYTES, SparseFile
 from kerchive.snapshot import Snapshot, buffers
-
-_PAGE_BYTES = 16 << 10
-_ELEMENT_BYTES = 16
-# From HDF5's file format specification: the superblock, and the flags of an object header.
-_EXTENSION_ADDRESS_OFFSET = 20
-_HAS_TIMES, _HAS_ATTRIBUTE_LIMITS, _SIZE_WIDTH = 0x20, 0x10, 0x03
-
-
-class _SparseFile(io.RawIOBase):
-    """A file that takes memory only for the pages written to."""
-
-    def __init__(self) -> None:
-        self._pages: dict[int, bytearray] = {}
-        self._position = 0
-        self.size = 0
-
-    def copy(self) -> "_SparseFile":
-        other = _SparseFile()
-        other._pages = {number: page.copy() for number, page in self._pages.items()}
-        other.size = self.size
-        return other
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def truncate(self, size: int | None = None) -> int:
-        self.size = self._position if size is None else size
-        return self.size
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data).cast("B")
-        total = len(rest)
-        if total <= _ELEMENT_BYTES and not any(rest):
-            # The element that made HDF5 place a dataset. Each of its records has a signature.
-            self._position, rest = self._position + total, rest[:0]
-        while rest:
-            number, start = divmod(self._position, _PAGE_BYTES)
-            piece, rest = rest[: _PAGE_BYTES - start], rest[_PAGE_BYTES - start :]
-            if number not in self._pages:
-                self._pages[number] = bytearray(_PAGE_BYTES)
-            self._pages[number][start : start + len(piece)] = piece
-            self._position += len(piece)
-        self.size = max(self.size, self._position)
-        return total
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        target[:] = self.between(self._position, self._position + len(target))
-        self._position += len(target)
-        return len(target)
-
-    def between(self, start: int, stop: int) -> bytes:
-        pieces = []
-        while start < stop:
-            number, within = divmod(start, _PAGE_BYTES)
-            length = min(stop - start, _PAGE_BYTES - within)
-            page = self._pages.get(number)
-            pieces.append(bytes(length) if page is None else page[within : within + length])
-            start += length
-        return b"".join(pieces)
 
 
 @dataclass(frozen=True)
 class Skeleton:
     """A file without its datasets' bytes, and where those belong."""
 
-    image: _SparseFile
+    image: SparseFile
     manifest_offset: int
     index_offset: int
-    # Empty tensors have no bytes, and so no offset.
-    tensor_offsets: dict[str, int]
+    # One for each chunk of a tensor that has chunks. Empty tensors have no bytes, and so none.
+    tensor_offsets: dict[str, list[int]]
     checksums_offset: int
+    # Who writes what, if several workers do.
+    partition: Partition | None
 
 
 # All that the latest layout depends on, and that layout. A run saves the same one again and again.
 _latest: tuple[object, Skeleton | None] = None, None
 
 
-def lay_out(snapshot: Snapshot, manifest: bytes) -> Skeleton:
+def lay_out(snapshot: Snapshot, manifest: bytes, sharing: Sharing | None = None) -> Skeleton:
     """The skeleton for a snapshot. It is the last one again, if that fits."""
     global _latest
-    tensors = list(snapshot.manifest.tensors.items())
-    key = len(manifest), snapshot.manifest.format_version, tensors, snapshot.stock_view
+    described = snapshot.manifest
+    tensors = list(described.stored().items()), layout.block_spans(described)[1]
+    key = len(manifest), described.format_version, tensors, snapshot.stock_view, sharing
     latest_key, skeleton = _latest
     if skeleton is None or latest_key != key:
-        skeleton = _afresh(snapshot, manifest)
+        skeleton = _afresh(snapshot, manifest, sharing)
         _latest = key, skeleton
         return skeleton
     image = skeleton.image.copy()
     with h5py.File(image, "r+") as file:
         checksum = np.uint64(layout.checksum(manifest))
         file[layout.GROUP].attrs.modify(layout.MANIFEST_CHECKSUM_ATTRIBUTE, checksum)
-    _clear_times(image)
+    hdf5_records.clear_times(image)
     return dataclasses.replace(skeleton, image=image)
 
 
-def _afresh(snapshot: Snapshot, manifest: bytes) -> Skeleton:
-    image = _SparseFile()
+def _afresh(snapshot: Snapshot, manifest: bytes, sharing: Sharing | None) -> Skeleton:
+    image = SparseFile()
     access = h5p.create(h5p.FILE_ACCESS)
     access.set_fileobj_driver(h5py.h5fd.fileobj_driver, image)
     # From this version on, HDF5 checksums its own records.
@@ -132,75 +72,42 @@ def _afresh(snapshot: Snapshot, manifest: bytes) -> Skeleton:
     creation.set_obj_track_times(False)
     name = f"kerchive-skeleton-{id(image)}".encode()
     with h5py.File(h5f.create(name, h5f.ACC_TRUNC, fcpl=creation, fapl=access)) as file:
-        skeleton = _populate(file, image, snapshot, manifest)
-    _clear_times(image)
+        skeleton, chunk_lists = _populate(file, image, snapshot, manifest, sharing)
+    for path, (header, at) in chunk_lists.items():
+        hdf5_records.list_chunks(image, header, at, np.array(skeleton.tensor_offsets[path]))
+    hdf5_records.clear_times(image)
     return skeleton
 
 
-def _clear_times(image: _SparseFile) -> None:
-    """Zero the file's only timestamps, so that the same state gives the same bytes.
+def _populate(
+    file: Any, image: SparseFile, snapshot: Snapshot, manifest: bytes, sharing: Sharing | None
+) -> tuple[Skeleton, dict[str, tuple[int, int]]]:
+    """Create every group and dataset, and have HDF5 place them.
 
-    They are in the object header of the superblock's extension, which holds the file space
-    strategy. HDF5 has no setting that leaves them out.
+    It also returns, for each dataset with chunks, its header's address and the room for their list.
     """
-
-    def number(start: int, size: int) -> int:
-        return int.from_bytes(image.between(start, start + size), "little")
-
-    # The header: signature, version, flags, four times, the messages' size, messages, checksum.
-    start = number(_EXTENSION_ADDRESS_OFFSET, 8)
-    flags = number(start + 5, 1)
-    if image.between(start, start + 5) != b"OHDR\x02" or not flags & _HAS_TIMES:
-        return
-    size_at = start + (26 if flags & _HAS_ATTRIBUTE_LIMITS else 22)
-    width = 1 << (flags & _SIZE_WIDTH)
-    end = size_at + width + number(size_at, width)
-    header = image.between(start, start + 6) + bytes(16) + image.between(start + 22, end)
-    image.seek(start)
-    image.write(header + _lookup3(header).to_bytes(4, "little"))
-
-
-def _lookup3(data: bytes) -> int:
-    """Bob Jenkins's lookup3 hash, which is the checksum of HDF5's records."""
-    mask = 0xFFFFFFFF
-
-    def rotated(word: int, bits: int) -> int:
-        return (word << bits | word >> (32 - bits)) & mask
-
-    a = b = c = (0xDEADBEEF + len(data)) & mask
-    blocks = list(struct.iter_unpack("<3I", data + bytes(-len(data) % 12)))
-    for done, (x, y, z) in enumerate(blocks, 1):
-        a, b, c = (a + x) & mask, (b + y) & mask, (c + z) & mask
-        if done == len(blocks):
-            break
-        # In each round, the three words also move up one place.
-        for bits in 4, 6, 8, 16, 19, 4:
-            a, b, c = b, (c + b) & mask, ((a - c) & mask) ^ rotated(c, bits)
-    for bits in 14, 11, 25, 16, 4, 14, 24:
-        a, b, c = b, ((c ^ b) - rotated(b, bits)) & mask, a
-    return b
-
-
-def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes) -> Skeleton:
-    """Create every group and dataset, and have HDF5 place them."""
-    datasets = DatasetFactory()
-    root = datasets.root(file.id, layout.GROUP, snapshot.manifest.format_version, manifest)
-    tensors = snapshot.manifest.tensors
+    datasets, described = DatasetFactory(), snapshot.manifest
+    root = datasets.root(file.id, layout.GROUP, described.format_version, manifest)
+    tensors, chunks = described.stored(), described.chunks
     text = datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),))
-    offsets = datasets.create(root, layout.INDEX, "uint64", (index.length(len(tensors)),))
+    offsets = datasets.create(root, layout.INDEX, "uint64", (index.length(described),))
     table = datasets.create(
-        root, layout.CHECKSUMS, "uint64", (layout.first_blocks(tensors)[1] + 1,)
+        root, layout.CHECKSUMS, "uint64", (layout.block_spans(described)[1] + 1,)
     )
     top = datasets.group(root, layout.TENSORS)
     # An open dataset takes 14 kB, so each is closed here and opened again to be placed.
-    filled = [path for path, _ in datasets.tensors(top, tensors) if tensors[path].nbytes]
+    filled = [path for path, _ in datasets.tensors(top, tensors, chunks) if tensors[path].nbytes]
     if snapshot.stock_view is not None:
         view_checksum = stock_view.add(file.id, snapshot.stock_view, top, datasets.group)
         h5py.Group(root).attrs[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
+    chunked = [path for path in filled if path in chunks]
+    whole = [path for path in filled if path not in chunks]
 
     # Only now, so that HDF5's records sit together at the start. It makes room on a first write.
-    one, element = h5s.create(h5s.SCALAR), np.zeros(_ELEMENT_BYTES, np.uint8)
+    one, element = h5s.create(h5s.SCALAR), np.zeros(ELEMENT_BYTES, np.uint8)
     corners: dict[tuple[int, ...], Any] = {}
+    # Datasets with no name, whose room HDF5 does not use again while they are open.
+    fillers: list[Any] = []
 
     def place(dataset: Any, dtype: str, shape: tuple[int, ...]) -> int:
         if shape not in corners:
@@ -214,11 +121,38 @@ def _populate(file: Any, image: _SparseFile, snapshot: Snapshot, manifest: bytes
         info = tensors[path]
         return place(h5d.open(top, path.encode()), info.dtype, layout.dataset_shape(info))
 
+    def reserve(filler: Any, nbytes: int) -> int:
+        return place(filler, "uint8", (nbytes,))
+
+    chunk_lists = {}
+    if chunked:
+        counts = (layout.pieces(tensors[path], chunks[path])[0] for path in chunked)
+        starts = [0, *itertools.accumulate(map(hdf5_records.chunk_list_bytes, counts))]
+        fillers = [datasets.create(root, None, "uint8", (n,)) for n in (1, starts[-1])]
+        first = reserve(fillers[-1], starts[-1])
+        headers = (h5o.get_info(h5d.open(top, path.encode())).addr for path in chunked)
+        chunk_lists = {p: (h, first + n) for p, h, n in zip(chunked, headers, starts, strict=False)}
+    head = place(text, "uint8", text.shape), place(offsets, "uint64", offsets.shape)
+    if sharing is not None:
+        # What the chief alone has goes first, to be in the range that it writes.
+        whole.sort(key=sharing.common.__contains__)
+    placed = {path: [place_tensor(path)] for path in whole}
+
+    partition = None
+    if sharing is not None:
+        own = (placed[p][0] + tensors[p].nbytes for p in whole if p not in sharing.common)
+        chiefs_end = max([head[1] + 8 * offsets.shape[0], *own])
+        end = max([chiefs_end, *(placed[path][0] + tensors[path].nbytes for path in whole)])
+        partition = sharing.partition(tensors, chiefs_end, end + -end % buffers.ALIGNMENT)
+        placed |= partition.chunk_offsets(sharing.tilings, tensors)
+        if chunked:
+            # The header of this filler takes the room of one that was made with the other records.
+            fillers.pop(0).close()
+            span = partition.chunk_span
+            fillers.append(datasets.create(root, None, "uint8", (len(span),)))
+            if reserve(fillers[-1], len(span)) != span.start:
+                raise AssertionError("HDF5 has left no room for the chunks")
+    # Last, so that a stream reaches it once every block has been hashed.
     return Skeleton(
-        image,
-        place(text, "uint8", text.shape),
-        place(offsets, "uint64", offsets.shape),
-        {path: place_tensor(path) for path in filled},
-        # Last, so that a stream reaches it once every block has been hashed.
-        place(table, "uint64", table.shape),
-    )
+        image, *head, placed, place(table, "uint64", table.shape), partition
+    ), chunk_lists

@@ -1,6 +1,6 @@
 """Keras's classic HDF5 layout, as hard links to the tensors that are already in the file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import h5py
@@ -49,6 +49,23 @@ def checksum(file: Any, child: Callable[[Any, str], Any]) -> int:
     for value in _attributes(file, child):
         digest.update(value.tobytes())
     return digest.intdigest()
+
+
+def read(file: Any, child: Callable[[Any, str], Any], paths: Mapping[Any, str]) -> StockView:
+    """The view that `add` wrote. `paths` gives the path of each tensor's dataset."""
+    weights = child(file, GROUP)
+
+    def text(name: str) -> str:
+        return str(_read(file, name).item().decode())
+
+    def members(layer: str) -> list[tuple[str, str]]:
+        group = child(weights, layer)
+        names = [name.decode() for name in _read(group, "weight_names")]
+        return [(name, paths[child(group, name)]) for name in names]
+
+    layers = [(name.decode(), members(name.decode())) for name in _read(weights, "layer_names")]
+    config = text(MODEL_CONFIG) if h5a.exists(file, MODEL_CONFIG.encode()) else None
+    return StockView(text("keras_version"), text("backend"), layers, members(TOP_LEVEL), config)
 
 
 def _attributes(file: Any, child: Callable[[Any, str], Any]) -> Iterator[Any]:

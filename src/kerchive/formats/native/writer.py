@@ -13,6 +13,7 @@ import numpy as np
 from kerchive.display import printable
 from kerchive.errors import UnsavableError
 from kerchive.formats.native import index, layout
+from kerchive.formats.native.partition import Sharing
 from kerchive.formats.native.skeleton import lay_out
 from kerchive.snapshot import Snapshot, limits
 from kerchive.snapshot.manifest import Manifest
@@ -98,46 +99,72 @@ def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Generator[CopiedBlock, N
 class ArchiveWriter:
     """A file that is laid out, and so has a size, but whose tensors have yet to be read."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        tensors = snapshot.manifest.tensors
-        manifest = encoded(snapshot.manifest)
+    def __init__(self, snapshot: Snapshot, sharing: Sharing | None = None) -> None:
+        """With `sharing`, workers write its ranges, and `write` is not used."""
+        self._snapshot, described = snapshot, snapshot.manifest
+        manifest = encoded(described)
         self._manifest_checksum = layout.checksum(manifest)
-        self._skeleton = skeleton = lay_out(snapshot, manifest)
-        self._first_blocks, self._blocks = layout.first_blocks(tensors)
-        offsets = [skeleton.tensor_offsets.get(path, 0) for path in tensors]
+        self.skeleton = skeleton = lay_out(snapshot, manifest, sharing)
+        self.block_spans, count = layout.block_spans(described)
+        self.table = np.zeros(count + 1, "<u8")
         records = skeleton.image.between(0, skeleton.manifest_offset)
         self._head = [
             (skeleton.manifest_offset, manifest),
-            (skeleton.index_offset, index.encode(offsets, records)),
+            (skeleton.index_offset, index.encode(described, skeleton.tensor_offsets, records)),
         ]
-        self.size = max(skeleton.image.size, skeleton.checksums_offset + 8 * (self._blocks + 1))
+        self.size = max(skeleton.image.size, skeleton.checksums_offset + self.table.nbytes)
+
+    def start(self, sink: Writer, advance: Callable[[int], None]) -> "Cursor":
+        """Write all that comes before the tensors."""
+        cursor = Cursor(sink, advance, 0, self.skeleton.image.between)
+        for offset, content in sorted(self._head):
+            cursor.write(offset, content)
+        return cursor
+
+    def checksums(self) -> dict[str, list[int]]:
+        """Each tensor's checksums, once the file has been written."""
+        return {path: self.table[span].tolist() for path, span in self.block_spans.items()}
+
+    def sealed_table(self) -> bytes:
+        """The checksums, once `table` has those of all the blocks that were written."""
+        for path in self._snapshot.manifest.references:
+            self.table[self.block_spans[path]] = self._snapshot.referenced[path]
+        self.table[-1] = layout.seal(self.table[:-1].tobytes(), self._manifest_checksum)
+        return self.table.tobytes()
 
     def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
         """Write the whole file without seeking."""
-        position = 0
-
-        def emit(offset: int, data: memoryview | bytes) -> None:
-            nonlocal position
-            if offset < position:
-                raise AssertionError("HDF5 placed two datasets out of order")
-            if offset > position:
-                sink.write(self._skeleton.image.between(position, offset))
-            sink.write(data)
-            advance(offset + len(data) - position)
-            position = offset + len(data)
-
-        for offset, content in sorted(self._head):
-            emit(offset, content)
-        offsets, table = self._skeleton.tensor_offsets, np.zeros(self._blocks + 1, "<u8")
+        cursor, offsets = self.start(sink, advance), self.skeleton.tensor_offsets
         in_order = sorted(offsets, key=offsets.__getitem__)
         with contextlib.closing(blocks(self._snapshot, in_order)) as coming:
             for path, start, data, checksum in coming:
-                table[self._first_blocks[path] + start // layout.BLOCK_BYTES] = checksum
-                emit(offsets[path] + start, data)
-        table[-1] = layout.seal(table[:-1].tobytes(), self._manifest_checksum)
-        emit(self._skeleton.checksums_offset, table.tobytes())
-        emit(self.size, b"")
+                self.table[self.block_spans[path].start + start // layout.BLOCK_BYTES] = checksum
+                cursor.write(offsets[path][0] + start, data)
+        cursor.write(self.skeleton.checksums_offset, self.sealed_table())
+        cursor.write(self.size, b"")
+
+
+class Cursor:
+    """Writes pieces of a file in order. `between` gives the bytes of each gap, by its two ends."""
+
+    def __init__(
+        self,
+        sink: Writer,
+        advance: Callable[[int], None],
+        position: int,
+        between: Callable[[int, int], bytes] = lambda start, stop: bytes(stop - start),
+    ) -> None:
+        self._sink, self._advance, self._between = sink, advance, between
+        self._position = position
+
+    def write(self, offset: int, data: memoryview | bytes) -> None:
+        if offset < self._position:
+            raise AssertionError("HDF5 placed two datasets out of order")
+        for start in range(self._position, offset, layout.BLOCK_BYTES):
+            self._sink.write(self._between(start, min(offset, start + layout.BLOCK_BYTES)))
+        self._sink.write(data)
+        done, self._position = offset + len(data) - self._position, offset + len(data)
+        self._advance(done)
 
 
 def encoded(manifest: Manifest) -> bytes:

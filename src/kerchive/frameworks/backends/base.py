@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kerchive.errors import UsageError
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
+from kerchive.snapshot.regions import Box
 
 _may_gather = contextvars.ContextVar("may_gather", default=False)
 
@@ -66,6 +67,25 @@ class Backend(ABC):
     def is_sharded(self, tensor: Any) -> bool:
         """Whether `to_numpy` needs every process to call it."""
         return False
+
+    def local_boxes(self, tensor: Any) -> list[Box] | None:
+        """The distinct shards of a tensor on this process's devices.
+
+        None if it is not split, or not into boxes.
+        """
+        return None
+
+    def shard(self, tensor: Any, box: Box) -> NDArray[Any]:
+        """The value in one of a tensor's `local_boxes`. It asks no other process."""
+        raise NotImplementedError
+
+    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]]) -> Any:
+        """The tensor, or one that is spread as it is, with a value for each of `local_boxes`."""
+        raise NotImplementedError
+
+    def adopts_arrays(self) -> bool:
+        """Whether new variables are on one CPU, where they take over the memory of an array."""
+        return True
 
     def placement(self, tensor: Any) -> str:
         """How a tensor is spread over devices; empty if it is on one."""

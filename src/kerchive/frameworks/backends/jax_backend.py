@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from kerchive.errors import UnsavableError
 from kerchive.frameworks.backends.base import Backend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role
+from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot.regions import Box
 
 _Jitted = type(jax.jit(lambda: None))
 
@@ -22,6 +25,10 @@ def _assembled(tensor: Any) -> NDArray[Any]:
         if shard.replica_id == 0:
             whole[shard.index] = BACKEND.to_numpy(shard.data)
     return whole
+
+
+def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
 
 
 def _is_sparse(value: Any) -> bool:
@@ -68,6 +75,30 @@ class _JaxBackend(Backend):
     def placement(self, tensor: Any) -> str:
         devices = tensor.sharding.num_devices
         return f"{devices} {tensor.sharding.shard_shape(tensor.shape)}" if devices > 1 else ""
+
+    def local_boxes(self, tensor: Any) -> list[Box] | None:
+        if tensor.is_fully_replicated or not tensor.size:
+            return None
+        indices = tensor.sharding.addressable_devices_indices_map(tensor.shape).values()
+        return list(dict.fromkeys(_box(index, tensor.shape) for index in indices))
+
+    def shard(self, tensor: Any, box: Box) -> NDArray[Any]:
+        shards = (s for s in tensor.addressable_shards if _box(s.index, tensor.shape) == box)
+        return self.to_numpy(next(shards).data)
+
+    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]]) -> Any:
+        shape = tensor.shape
+        return jax.make_array_from_callback(
+            shape, tensor.sharding, lambda index: shards[_box(index or (), shape)]
+        )
+
+    def adopts_arrays(self) -> bool:
+        return bool(jax.default_backend() == "cpu")
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, sharding: Any) -> Any:
+        """Zeros that are spread over devices, and were never in one piece."""
+        part = buffers.untouched_zeros(sharding.shard_shape(shape), dtypes.NUMERIC[dtype])
+        return jax.make_array_from_callback(shape, sharding, lambda _: part)
 
     def like(self, array: NDArray[Any], tensor: Any) -> Any:
         """The array, spread as `tensor` is. Unlike `device_put`, this asks no other process."""

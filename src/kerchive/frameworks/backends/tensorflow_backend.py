@@ -268,6 +268,9 @@ class _TensorFlowBackend(VariableBackend):
         for copy in copies or [variable]:
             copy.assign(self.to_tensor(array), read_value=False)
 
+    def adopts_arrays(self) -> bool:
+        return not (tf.config.get_visible_devices("GPU") or tf.distribute.has_strategy())
+
     def scope_of(self, obj: Any) -> AbstractContextManager[Any]:
         strategy = vars(obj).get("_distribution_strategy") or vars(obj).get("_distribute_strategy")
         if (

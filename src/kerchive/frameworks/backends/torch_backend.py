@@ -1,7 +1,7 @@
 """The PyTorch back end."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from kerchive.errors import RebuildError
 from kerchive.frameworks import generators
 from kerchive.frameworks.backends.base import VariableBackend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor, state_dict_accessor
-from kerchive.snapshot import dtypes
+from kerchive.snapshot import dtypes, regions
+from kerchive.snapshot.regions import Box
 
 # Types that NumPy lacks cross as integers of the same size.
 _CARRIERS = {1: "uint8", 2: "int16"}
@@ -193,6 +194,45 @@ class _TorchBackend(VariableBackend):
 
     def placement(self, tensor: Any) -> str:
         return f"{tensor.device_mesh.shape} {tensor.placements}" if _is_distributed(tensor) else ""
+
+    def local_boxes(self, tensor: Any) -> list[Box] | None:
+        if not self.is_sharded(tensor) or (position := tensor.device_mesh.get_coordinate()) is None:
+            return None
+        from torch.distributed.tensor import Shard
+
+        box = list(regions.whole(tuple(tensor.shape)))
+        for placement, at, count in zip(
+            tensor.placements, position, tensor.device_mesh.shape, strict=True
+        ):
+            if type(placement) is Shard:
+                # As `torch.chunk` splits: the last parts may be short, or empty.
+                start, stop = box[placement.dim]
+                step = -(-(stop - start) // count)
+                box[placement.dim] = (
+                    min(start + at * step, stop),
+                    min(start + (at + 1) * step, stop),
+                )
+            elif not placement.is_replicate():
+                return None
+        return [tuple(box)] if regions.shape_of(tuple(box)) == _local(tensor).shape else None
+
+    def shard(self, tensor: Any, box: Box) -> NDArray[Any]:
+        return self.to_numpy(_local(tensor))
+
+    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]]) -> Any:
+        (array,) = shards.values()
+        _local(tensor).copy_(self.to_tensor(array))
+        return tensor
+
+    def adopts_arrays(self) -> bool:
+        return not (torch.cuda.is_available() or torch.backends.mps.is_available())
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, layout: Any) -> Any:
+        """Zeros that are spread over devices, and were never in one piece."""
+        from torch.distributed import tensor
+
+        place = {"device_mesh": layout.device_mesh, "placements": layout.placements}
+        return tensor.zeros(*shape, dtype=_new_dtype(dtype), **place)
 
     def resetter(self, variable: Any) -> Callable[[], object]:
         value = _local(variable).to("cpu", copy=True)

@@ -13,6 +13,7 @@ from kerchive.frameworks import backends
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.kinds import Recipe
 from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot.regions import Box
 from kerchive.snapshot.values import ArrayKind
 
 # Sees the shape of each variable before it is made, and may raise.
@@ -95,6 +96,23 @@ class Variables(ABC):
     def is_sharded(self, variable: Any) -> bool:
         native = self.native(variable)
         return self._objects.backend_of(native).is_sharded(native)
+
+    def local_boxes(self, variable: Any) -> list[Box] | None:
+        native = self.native(variable)
+        return self._objects.backend_of(native).local_boxes(native)
+
+    def shard(self, variable: Any, box: Box) -> NDArray[Any]:
+        native = self.native(variable)
+        return self._objects.backend_of(native).shard(native, box)
+
+    def write_shards(self, variable: Any, shards: Mapping[Box, NDArray[Any]]) -> None:
+        """Set a variable from a value for each of its `local_boxes`."""
+        native = self.native(variable)
+        self._objects.backend_of(native).with_shards(native, shards)
+
+    def adopts_arrays(self) -> bool:
+        """Whether arrays that are read for a new model take no memory beside the model's own."""
+        return self._objects.backend.adopts_arrays()
 
     def placement(self, variable: Any) -> str:
         native = self.native(variable)

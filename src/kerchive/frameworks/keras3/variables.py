@@ -21,6 +21,7 @@ from kerchive.frameworks.base.variables import (
 from kerchive.frameworks.hooks import Hook
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.snapshot import dtypes
+from kerchive.snapshot.regions import Box
 
 
 class Keras3Variables(Variables):
@@ -70,6 +71,25 @@ class Keras3Variables(Variables):
             variable._direct_assign(self._backend.like(array, variable._value))  # type: ignore[attr-defined]
         else:
             variable._direct_assign(self._backend.to_tensor(array))
+
+    def write_shards(self, variable: Any, shards: Mapping[Box, NDArray[Any]]) -> None:
+        if isinstance(self._backend, VariableBackend) or not self._is_keras(variable):
+            super().write_shards(variable, shards)
+        else:
+            variable._direct_assign(self._backend.with_shards(variable._value, shards))
+
+    def adopts_arrays(self) -> bool:
+        return super().adopts_arrays() and self._objects.keras.distribution.distribution() is None
+
+    def _layout(self, variable: Any) -> Any:
+        """How the back end is to spread a new variable over devices. None if it is not to."""
+        layout = getattr(variable, "_layout", None)
+        if layout is None and (spread := self._objects.keras.distribution.distribution()):
+            layout = spread.get_variable_layout(variable)
+        if self._backend.name == "torch" and not any(getattr(layout, "axes", [True])):
+            return None
+        layout = getattr(layout, "backend_layout", layout)
+        return layout if hasattr(layout, "shard_shape") or hasattr(layout, "placements") else None
 
     def resetter(self, variable: Any) -> Callable[[], object]:
         if not isinstance(self._backend, VariableBackend) and self._is_keras(variable):
@@ -168,7 +188,10 @@ class Keras3Variables(Variables):
                 original(variable, initializer)
                 return
             with self._backend.eagerly():
-                variable._initialize(make(shape, dtype))
+                if (layout := self._layout(variable)) is None:
+                    variable._initialize(make(shape, dtype))
+                else:
+                    variable._initialize(self._backend.zeros(shape, dtype, layout))  # type: ignore[attr-defined]
             pending.add(variable, lambda: variable.assign(initializer(shape, dtype=dtype)))
 
         with self._initialisers.handled_by(skip):

@@ -24,6 +24,8 @@ def bind(
 
     `known` has the layers by their stored names, if the model was built from this very file.
     """
+    if stored.check is not None:
+        stored.check()
     binder = Binder(fw, stored, roots, is_loading=known is not None)
     placed = []
     if stored.tree is not None:

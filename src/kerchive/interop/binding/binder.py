@@ -14,6 +14,7 @@ from kerchive.interop.binding import orders
 from kerchive.snapshot import Snapshot, paths, tensors
 from kerchive.snapshot.codec import Encoder
 from kerchive.snapshot.manifest import State, WriterInfo
+from kerchive.snapshot.tensors import AnyArray
 from kerchive.snapshot.values import Array, Value
 
 
@@ -27,7 +28,7 @@ class Binder(Encoder):
         self.fw, self.stored, self.roots, self.is_loading = fw, stored, roots, is_loading
         self.walk = Walk(fw, enter=synchronising(fw)).visit(roots)
         self.state = State(links={path: node.path for path, node in self.walk.links.items()})
-        self.arrays: dict[str, NDArray[Any]] = {}
+        self.arrays: dict[str, AnyArray] = {}
         # Live paths that the file need not have.
         self.unstored: set[str] = set()
         self.expects_weights = True
@@ -55,10 +56,10 @@ class Binder(Encoder):
         found = {self.path_of(v): v for v in objects if self.fw.objects.role(v) is Role.VARIABLE}
         return [variable for path, variable in found.items() if path]
 
-    def put(self, variable: Any, array: NDArray[Any]) -> None:
+    def put(self, variable: Any, array: AnyArray) -> None:
         self.put_at(self.path_of(variable), array, self.fw.variables.is_trainable(variable))
 
-    def put_at(self, path: str, array: NDArray[Any], is_trainable: bool = False) -> None:
+    def put_at(self, path: str, array: AnyArray, is_trainable: bool = False) -> None:
         self.arrays[path], self.state.variables[path] = array, is_trainable
 
     def put_value(self, path: str, value: Any) -> None:

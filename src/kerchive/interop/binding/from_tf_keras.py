@@ -10,6 +10,7 @@ from kerchive.interop.binding.binder import Binder
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.codec import Decoder
 from kerchive.snapshot.manifest import OptimizerInfo
+from kerchive.snapshot.tensors import LazyArray
 
 # Random streams differ between the two, and metrics start again with each epoch.
 _LEFT_BEHIND = {"random_generator", "loss_scale", paths.METRICS, paths.STATE, "hyper", "m_cache"}
@@ -40,8 +41,8 @@ def bind(fw: Framework, snapshot: Snapshot, model: Any, layers: Mapping[str, Any
     def is_wanted(path: str) -> bool:
         return _LEFT_BEHIND.isdisjoint(path.split("/")) and absent.isdisjoint(paths.lineage(path))
 
-    wanted = list(filter(is_wanted, state.variables))
-    for path, array in zip(wanted, snapshot.tensors.read(wanted), strict=True):
+    for path in filter(is_wanted, state.variables):
+        array = LazyArray(snapshot.tensors, path, snapshot.manifest.tensors[path])
         node = live.get(moved(path))
         binder.put_at(moved(path), array, bool(node and fw.variables.is_trainable(node.obj)))
     decoder = Decoder(snapshot.tensor)

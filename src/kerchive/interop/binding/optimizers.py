@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kerchive.capture.state import slots
 from kerchive.capture.state.walk import Walk
@@ -17,8 +16,9 @@ from kerchive.interop.binding.binder import Binder
 from kerchive.interop.binding.classic import BoundGroup
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import OptimizerInfo
+from kerchive.snapshot.tensors import AnyArray
 
-Arrays = list[NDArray[Any]]
+Arrays = list[AnyArray]
 
 _TWIN = "@twin"
 # What the optimizer has from its config, or starts anew.
@@ -104,7 +104,7 @@ def _stored_order(placed: list[BoundGroup], *, frozen_too: bool, by_name: bool) 
 
     def convert(arrays: Arrays) -> Arrays:
         at = {member[:2]: array for member, array in zip(members, arrays, strict=True)}
-        return [s.convert([at[number, index] for index in s.indices]) for number, s in sources]
+        return [s.made_of([at[number, index] for index in s.indices]) for number, s in sources]
 
     shapes = [weight.array.shape for _, _, weight in members]
     return Order([s.target.path for _, s in sources], shapes, convert)
@@ -135,7 +135,10 @@ def _with_unused_slots(
     for slot in dict.fromkeys(slot for slot, _ in slots):
         start = config.get("initial_accumulator_value", 0) if slot == "accumulator" else 0
         for name, array in variables.items():
-            found.append(slots.get((slot, name)) or NamedArray(slot, np.full_like(array, start)))
+            found.append(
+                slots.get((slot, name))
+                or NamedArray(slot, np.full(array.shape, start, array.dtype))
+            )
     return found
 
 

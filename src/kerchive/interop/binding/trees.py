@@ -75,7 +75,7 @@ def _named_variables(binder: Binder, obj: Any, tree: WeightTree, own: list[Any])
         state = obj.module.state_dict(keep_vars=True)
         by_tensor = {id(binder.fw.variables.native(variable)): variable for variable in own}
         named = {name: by_tensor[id(t)] for name, t in state.items() if id(t) in by_tensor}
-        values = {name: StoredTensor(left.pop(name)) for name in state if name in left}
+        values = {name: StoredTensor(np.asarray(left.pop(name))) for name in state if name in left}
         binder.put_value(paths.join(where, "@state_dict"), values)
     for name in named.keys() & tree.variables.keys():
         binder.put(named[name], tree.variables[name])
@@ -91,7 +91,7 @@ def _own_variables(binder: Binder, obj: Any, tree: WeightTree) -> None:
     )
     facts = fw.objects.facts(type(obj))
     if facts.defines("load_own_variables"):
-        binder.put_value(paths.join(where, "@own_variables"), tree.variables)
+        binder.put_value(paths.join(where, "@own_variables"), tree.read())
         binder.unstored.update(map(binder.path_of, own))
         return
     if not all(map(str.isdecimal, tree.variables)):
@@ -121,7 +121,7 @@ def _visit(binder: Binder, obj: Any, tree: WeightTree, where: str) -> None:
         optimizers.bind_tree(binder, obj, tree)
         return
     if role is Role.LAYER and preprocessing.takes_vocabulary(fw.objects, type(obj)):
-        if found := preprocessing.stock_vocabulary(fw.objects, obj, tree.assets, tree.variables):
+        if found := preprocessing.stock_vocabulary(fw.objects, obj, tree.assets, tree.read()):
             binder.put_value(paths.join(binder.path_of(found[0]), "vocabulary"), found[1])
         # What `adapt` counts with.
         binder.unstored.update(map(binder.path_of, obj.weights))

@@ -7,8 +7,15 @@ from typing import Any
 
 import adlfs
 
+from kerchive.stores.base import SharedUpload
 from kerchive.stores.drivers.base import NoBucket, Stat
-from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.drivers.buckets import (
+    BucketDriver,
+    SharedParts,
+    Upload,
+    bucket_and_key,
+    prefix_of,
+)
 from kerchive.stores.timeouts import TimedCalls
 from kerchive.stores.urls import Url
 
@@ -76,6 +83,28 @@ class _AzureDriver(BucketDriver):
 
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
         return _BlockUpload(self.blob(key), overwrite)
+
+    def shared_upload(self, path: str, *, overwrite: bool) -> SharedUpload:
+        return _SharedBlocks(self, path, overwrite=overwrite)
+
+
+class _SharedBlocks(SharedParts):
+    """Blocks of one blob, which any process may stage."""
+
+    driver: _AzureDriver
+
+    def begin(self) -> str:
+        self.start()
+        self._ticket = os.urandom(12).hex()
+        return self._ticket
+
+    def join(self, ticket: str, rank: int) -> None:
+        # All of a blob's ids must be of one length.
+        self.driver.run(self.driver.blob(self.key).stage_block(f"{ticket}{rank:08}", b"\0"))
+
+    def has_marks(self, ranks: range) -> bool:
+        _, staged = self.driver.run(self.driver.blob(self.key).get_block_list("uncommitted"))
+        return {f"{self._ticket}{rank:08}" for rank in ranks} <= {block.id for block in staged}
 
 
 def _is_folder(item: Any) -> bool:

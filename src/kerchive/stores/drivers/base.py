@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from kerchive.display import printable
-from kerchive.stores.base import Reader, Writer
+from kerchive.stores.base import Reader, SharedUpload, Writer
 from kerchive.stores.timeouts import NoAnswer
 
 
@@ -73,6 +73,10 @@ class Driver(ABC):
         self, path: str, size: int, *, overwrite: bool, durable: bool
     ) -> AbstractContextManager[Writer]:
         """Collect `size` bytes, which become the file only if the block ends without an error."""
+
+    def shared_upload(self, path: str, *, overwrite: bool) -> SharedUpload | None:
+        """An upload that several processes make together, if the store has such a thing."""
+        return None
 
 
 def join(folder: str, name: str) -> str:

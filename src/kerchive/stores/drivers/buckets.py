@@ -7,12 +7,12 @@ import functools
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kerchive.errors import UsageError
-from kerchive.stores.base import Writer
+from kerchive.stores.base import SharedUpload, Writer
 from kerchive.stores.drivers.base import Driver
 from kerchive.stores.timeouts import NoAnswer, TimedCalls
 from kerchive.stores.urls import Url
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 _PART_BYTES = 8 << 20
 TAG = "kerchiveupload"
-_MOST_PARTS = 10_000
+MOST_PARTS = 10_000
 # The drivers copy each part once more on its way out.
 _BYTES_IN_FLIGHT = 64 << 20
 
@@ -105,43 +105,99 @@ class BucketDriver(Driver):
             name.lower() == TAG and tag == upload.tag[TAG] for m in found for name, tag in m.items()
         )
 
-    @contextlib.contextmanager
-    def upload(self, path: str, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
+    def check_target(self, path: str, *, overwrite: bool) -> None:
         # Some servers make a bucket that a write names, so a write is never the first request.
         if not (overwrite and self._has_answered) and self._exists(path) and not overwrite:
             raise FileExistsError(path)
-        parts = _PartWriter(self, upload := self.new_upload(path, size, overwrite=overwrite), size)
+
+    def commit(
+        self, path: str, upload: Upload, send: Callable[[], object], *, overwrite: bool
+    ) -> None:
+        """Have `send` make the last request of an upload, and find out what its failure means."""
+        try:
+            send()
+        except Exception as error:
+            # A client that repeats a commit whose answer was lost meets its own object.
+            if not isinstance(error, NoAnswer | PermissionError) and self._has_stored(upload):
+                return
+            # Each store has its own way to tell the loser of a race.
+            if not overwrite and not isinstance(error, NoAnswer) and self._exists(path):
+                raise FileExistsError(path) from None
+            raise
+
+    @contextlib.contextmanager
+    def upload(self, path: str, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
+        self.check_target(path, overwrite=overwrite)
+        upload = self.new_upload(path, size, overwrite=overwrite)
+        parts = _PartWriter(self, upload, _part_bytes(upload, size))
         try:
             yield parts
-            try:
-                parts.commit()
-            except Exception as error:
-                # A client that repeats a commit whose answer was lost meets its own object.
-                if not isinstance(error, NoAnswer | PermissionError) and self._has_stored(upload):
-                    return
-                # Each store has its own way to tell the loser of a race.
-                if not overwrite and not isinstance(error, NoAnswer) and self._exists(path):
-                    raise FileExistsError(path) from None
-                raise
+            self.commit(path, upload, parts.commit, overwrite=overwrite)
         except BaseException:
             parts.abort()
             raise
 
 
+def _part_bytes(upload: Upload, size: int) -> int:
+    # Parts that go one at a time are larger, to spend less time between them.
+    fewest = 2 if upload.in_order else 1
+    return _PART_BYTES * max(fewest, -(-size // (_PART_BYTES * MOST_PARTS)))
+
+
+class SharedParts(SharedUpload):
+    """The base of uploads whose parts may come from any process."""
+
+    # Otherwise a part may have any size, and start anywhere.
+    has_numbered_parts = False
+
+    def __init__(self, driver: BucketDriver, key: str, *, overwrite: bool) -> None:
+        self.driver, self.key, self._overwrite = driver, key, overwrite
+        self.upload = driver.new_upload(key, 0, overwrite=overwrite)
+        self._is_open = False
+
+    def start(self) -> None:
+        """The part of `begin` that all such stores share."""
+        self.driver.check_target(self.key, overwrite=self._overwrite)
+        self.driver.run(self.upload.begin())
+        self._is_open = True
+
+    def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
+        if not self.has_numbered_parts:
+            part = _part_bytes(self.upload, size)
+        parts = _PartWriter(self.driver, self.upload, part, first=span.start // part)
+        try:
+            fill(parts)
+            return parts.flush()
+        finally:
+            parts.cancel()
+
+    def commit(self, receipts: list[Any]) -> None:
+        def send() -> None:
+            self.driver.run(self.upload.commit(receipts))
+
+        self.driver.commit(self.key, self.upload, send, overwrite=self._overwrite)
+        self._is_open = False
+
+    def close(self) -> None:
+        if self._is_open:
+            self.driver.calls.tidy(lambda: self.driver.run(self.upload.abort()))
+
+
 class _PartWriter:
     """Cuts what is written into parts, and keeps a few of them in flight."""
 
-    def __init__(self, driver: BucketDriver, upload: Upload, size: int) -> None:
+    def __init__(
+        self, driver: BucketDriver, upload: Upload, part_bytes: int, first: int | None = None
+    ) -> None:
+        """`first` is the number of its first part, in an upload that has begun already."""
         self._driver = driver
         self._upload = upload
-        # Parts that go one at a time are larger, to spend less time between them.
-        fewest = 2 if upload.in_order else 1
-        self._part_bytes = _PART_BYTES * max(fewest, -(-size // (_PART_BYTES * _MOST_PARTS)))
+        self._part_bytes = part_bytes
         self._at_once = 1 if upload.in_order else max(1, _BYTES_IN_FLIGHT // self._part_bytes)
         self._buffer = io.BytesIO()
         self._in_flight: collections.deque[Future[Any]] = collections.deque()
         self._receipts: list[Any] = []
-        self._started = 0
+        self._has_begun, self._number = first is not None, first or 0
 
     def write(self, data: memoryview | bytes) -> None:
         rest = memoryview(data)
@@ -152,11 +208,12 @@ class _PartWriter:
             rest = rest[self._buffer.write(rest[: self._part_bytes - self._buffer.tell()]) :]
 
     def _send(self) -> None:
-        if not self._started:
+        if not self._has_begun:
             self._driver.run(self._upload.begin())
+            self._has_begun = True
         self._settle(self._at_once - 1)
-        number, data = self._started, self._buffer.getvalue()
-        self._started, self._buffer = number + 1, io.BytesIO()
+        number, data = self._number, self._buffer.getvalue()
+        self._number, self._buffer = number + 1, io.BytesIO()
         sending = self._upload.send(number, number * self._part_bytes, data)
         self._in_flight.append(self._driver.start(sending))
 
@@ -164,18 +221,25 @@ class _PartWriter:
         while len(self._in_flight) > allowed:
             self._receipts.append(self._driver.calls.result(self._in_flight.popleft()))
 
-    def commit(self) -> None:
-        if not self._started:
-            self._driver.run(self._upload.whole(self._buffer.getvalue()))
-            return
+    def flush(self) -> list[Any]:
+        """Send the last part, and return the receipts of all."""
         self._send()
         self._settle(0)
-        self._driver.run(self._upload.commit(self._receipts))
+        return self._receipts
 
-    def abort(self) -> None:
+    def commit(self) -> None:
+        if self._has_begun:
+            self._driver.run(self._upload.commit(self.flush()))
+        else:
+            self._driver.run(self._upload.whole(self._buffer.getvalue()))
+
+    def cancel(self) -> None:
         for future in self._in_flight:
             future.cancel()
-        if self._started:
+
+    def abort(self) -> None:
+        self.cancel()
+        if self._has_begun:
             self._driver.calls.tidy(lambda: self._driver.run(self._upload.abort()))
 
 

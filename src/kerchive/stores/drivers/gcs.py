@@ -1,17 +1,22 @@
 """Google Cloud Storage, through gcsfs."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gcsfs import core
 
-from kerchive.stores.drivers.base import NoBucket, Stat
+from kerchive.stores import remote_temp
+from kerchive.stores.base import SharedUpload, Writer
+from kerchive.stores.drivers.base import NoBucket, Stat, split
 from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
 from kerchive.stores.timeouts import ATTEMPTS, TimedCalls
 from kerchive.stores.urls import Url
 
 _CONTENT_TYPE = {"Content-Type": "application/octet-stream"}
+_MOST_COMPOSED = 32
 
 
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_GcsDriver", str]:
@@ -69,6 +74,75 @@ class _GcsDriver(BucketDriver):
 
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
         return _ResumableUpload(self, key, size, overwrite)
+
+    def shared_upload(self, path: str, *, overwrite: bool) -> SharedUpload:
+        return _ComposedUpload(self, path, overwrite=overwrite)
+
+
+class _ComposedUpload(SharedUpload):
+    """A hidden object for each range, beside the file, which the store then composes."""
+
+    def __init__(self, gcs: _GcsDriver, key: str, *, overwrite: bool) -> None:
+        self._gcs, self._key, self._overwrite = gcs, key, overwrite
+        self._folder, self._ticket = split(key)[0], ""
+
+    def begin(self) -> str:
+        self._gcs.check_target(self._key, overwrite=self._overwrite)
+        self._ticket = remote_temp.unfinished_name()
+        return self._ticket
+
+    def _hidden(self, name: str) -> str:
+        return f"{self._folder}{self._ticket}.{name}"
+
+    def _store(self, name: str, size: int, fill: Callable[[Writer], object]) -> str:
+        with self._gcs.upload(
+            key := self._hidden(name), size, overwrite=True, durable=True
+        ) as sink:
+            fill(sink)
+        return key
+
+    def join(self, ticket: str, rank: int) -> None:
+        self._ticket = ticket
+        self._store(f"mark-{rank}", 1, lambda sink: sink.write(b"\0"))
+
+    def has_marks(self, ranks: range) -> bool:
+        """Deleting them also proves that the ranges' objects can be removed afterwards."""
+        for rank in ranks:
+            self._gcs.delete(self._hidden(f"mark-{rank}"))
+        return True
+
+    def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
+        return [self._store(f"range-{span.start}", len(span), fill)]
+
+    def _compose(self, key: str, sources: list[str], metadata: Any, **condition: str) -> str:
+        body = {
+            "sourceObjects": [{"name": source} for source in sources],
+            "destination": {"contentType": _CONTENT_TYPE["Content-Type"], "metadata": metadata},
+        }
+        gcs = self._gcs
+        gcs.run(gcs.fs._call("POST", "b/{}/o/{}/compose", gcs.bucket, key, json=body, **condition))
+        return key
+
+    def commit(self, receipts: list[Any]) -> None:
+        while (count := len(receipts)) > _MOST_COMPOSED:
+            receipts = [
+                self._compose(self._hidden(f"{n}-of-{count}"), receipts[n : n + _MOST_COMPOSED], {})
+                for n in range(0, count, _MOST_COMPOSED)
+            ]
+        upload = self._gcs.new_upload(self._key, 0, overwrite=self._overwrite)
+        condition = {} if self._overwrite else {"ifGenerationMatch": "0"}
+        send = functools.partial(self._compose, self._key, receipts, upload.tag, **condition)
+        self._gcs.commit(self._key, upload, send, overwrite=self._overwrite)
+
+    def close(self) -> None:
+        def remove() -> None:
+            for name in self._gcs.entries(self._folder):
+                if name.startswith(self._ticket) or remote_temp.is_abandoned(name):
+                    with contextlib.suppress(FileNotFoundError):
+                        self._gcs.delete(self._folder + name)
+
+        if self._ticket:
+            remote_temp.remove_or_warn(remove, "the bucket")
 
 
 class _ResumableUpload(Upload):

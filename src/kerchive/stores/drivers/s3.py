@@ -11,8 +11,16 @@ import s3fs
 
 from kerchive.errors import UsageError
 from kerchive.stores import timeouts
+from kerchive.stores.base import SharedUpload
 from kerchive.stores.drivers.base import NoBucket, Stat
-from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.drivers.buckets import (
+    MOST_PARTS,
+    BucketDriver,
+    SharedParts,
+    Upload,
+    bucket_and_key,
+    prefix_of,
+)
 from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
@@ -132,37 +140,61 @@ class _S3Driver(BucketDriver):
             raise UsageError("overwrite=False on S3 needs botocore 1.35.2 or later. Upgrade s3fs.")
         return _MultipartUpload(self, key, overwrite)
 
+    def shared_upload(self, path: str, *, overwrite: bool) -> SharedUpload:
+        return _SharedMultipart(self, path, overwrite=overwrite)
+
+
+class _SharedMultipart(SharedParts):
+    """One multipart upload, whose id all processes know."""
+
+    smallest_part = 5 << 20
+    has_numbered_parts = True
+    upload: "_MultipartUpload"
+
+    def begin(self) -> str:
+        self.start()
+        return self.upload.where["UploadId"]
+
+    def join(self, ticket: str, rank: int) -> None:
+        self.upload.where["UploadId"] = ticket
+        # No file has this last part, so the commit drops it.
+        self.driver.run(self.upload.send(MOST_PARTS - 1, 0, b"\0"))
+
+    def has_marks(self, ranks: range) -> bool:
+        """True, as only the store that began an upload takes a part of it."""
+        return True
+
 
 class _MultipartUpload(Upload):
     """S3's multipart upload. Unless it may overwrite, the commit is conditional."""
 
     def __init__(self, s3: _S3Driver, key: str, overwrite: bool) -> None:
         self._call = s3.call
-        self._where = {"Key": key}
+        self.where = {"Key": key}
         self._checksum = f"Checksum{s3.fs.s3_additional_kwargs.get('ChecksumAlgorithm')}"
         self._metadata = s3.fs.s3_additional_kwargs.get("Metadata", {}) | self.tag
         self._condition = {} if overwrite else {"IfNoneMatch": "*"}
 
     async def whole(self, data: bytes) -> None:
         await self._call(
-            "put_object", Body=data, Metadata=self._metadata, **self._where, **self._condition
+            "put_object", Body=data, Metadata=self._metadata, **self.where, **self._condition
         )
 
     async def begin(self) -> None:
-        answer = await self._call("create_multipart_upload", Metadata=self._metadata, **self._where)
-        self._where["UploadId"] = answer["UploadId"]
+        answer = await self._call("create_multipart_upload", Metadata=self._metadata, **self.where)
+        self.where["UploadId"] = answer["UploadId"]
 
     async def send(self, number: int, offset: int, data: bytes) -> Any:
-        answer = await self._call("upload_part", PartNumber=number + 1, Body=data, **self._where)
+        answer = await self._call("upload_part", PartNumber=number + 1, Body=data, **self.where)
         proofs = {name: answer[name] for name in ("ETag", self._checksum) if name in answer}
         return {"PartNumber": number + 1, **proofs}
 
     async def commit(self, receipts: list[Any]) -> None:
-        arguments = {"MultipartUpload": {"Parts": receipts}, **self._where, **self._condition}
+        arguments = {"MultipartUpload": {"Parts": receipts}, **self.where, **self._condition}
         await self._call("complete_multipart_upload", **arguments)
 
     async def abort(self) -> None:
-        await self._call("abort_multipart_upload", **self._where)
+        await self._call("abort_multipart_upload", **self.where)
 
     async def stored_metadata(self) -> Mapping[str, str]:
-        return dict((await self._call("head_object", Key=self._where["Key"]))["Metadata"])
+        return dict((await self._call("head_object", Key=self.where["Key"]))["Metadata"])

@@ -21,7 +21,14 @@ class Locator:
         self.links = state.links
         # The names under each stored path.
         self.children: dict[str, set[str]] = {"": set()}
-        held = (state.variables, state.values, state.layers, state.optimizers, state.metrics)
+        held = (
+            state.variables,
+            state.values,
+            state.layers,
+            state.optimizers,
+            state.metrics,
+            state.left_out,
+        )
         for path in (path for group in (*held, state.links) for path in group):
             self.children.setdefault(path, set())
             for step in paths.lineage(path):

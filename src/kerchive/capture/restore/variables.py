@@ -1,0 +1,98 @@
+"""Fill variables from a snapshot in batches, each with only what this process's devices hold."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from kerchive.capture.restore import compatibility
+from kerchive.capture.restore.match import RestorePlan
+from kerchive.capture.state.walk import StateNode
+from kerchive.frameworks import Framework
+from kerchive.snapshot import Snapshot, regions, rereading
+from kerchive.snapshot.regions import Box, Region
+
+# A variable's value, under None, or the value of each of its shards.
+_Parts = dict[Box | None, NDArray[Any]]
+
+
+class VariableFiller:
+    """Checks and then assigns the variables of a plan. With `loading`, they are a new model's."""
+
+    def __init__(
+        self, fw: Framework, snapshot: Snapshot, plan: RestorePlan, *, loading: bool
+    ) -> None:
+        self._fw, self._plan, self._loading = fw, plan, loading
+        self._regions = {
+            node: [Region(node.stored or "", box) for box in self._boxes(node)]
+            for node in plan.variables
+        }
+        wanted = [region for parts in self._regions.values() for region in parts]
+        # Nobody sees a new model whose load has failed, so one pass will do for that.
+        self._needs_verifying = not (loading or snapshot.is_verified)
+        self._snapshot = (
+            rereading.for_two_passes(snapshot, wanted) if self._needs_verifying else snapshot
+        )
+
+    def is_one_batch(self) -> bool:
+        return len(list(self._in_batches(self._plan.variables))) <= 1
+
+    def _boxes(self, node: StateNode) -> list[Box | None]:
+        boxes = self._fw.variables.local_boxes(node.obj)
+        return [None] if boxes is None else [*boxes]
+
+    def check(self) -> None:
+        """Verify what is needed, and refuse each variable that cannot hold its value."""
+        infos, spec = self._snapshot.manifest.tensors, self._fw.variables.spec
+        nodes = [
+            node
+            for node in self._plan.variables
+            if self._needs_verifying or spec(node.obj).dtype != infos[node.stored or ""].dtype
+        ]
+        for batch in self._batches(nodes):
+            for node, parts in batch.items():
+                if any(self._converted(node, array) is None for array in parts.values()):
+                    self._plan.refuse(node.path, "holds a number that the model's dtype cannot")
+            batch.clear()
+        self._plan.variables = [
+            n for n in self._plan.variables if n.path not in self._plan.mismatched
+        ]
+
+    def value(self, node: StateNode) -> NDArray[Any] | None:
+        """The whole value that a variable will get. None if it gets none."""
+        if node not in self._regions:
+            return None
+        return self._converted(node, self._snapshot.tensor(node.stored or ""))
+
+    def assign(self) -> None:
+        variables = self._fw.variables
+        for batch in self._batches(self._plan.variables):
+            whole = []
+            for node in list(batch):
+                parts: Any = {box: self._converted(node, a) for box, a in batch.pop(node).items()}
+                if None in parts:
+                    whole.append((node.obj, parts.pop(None)))
+                else:
+                    variables.write_shards(node.obj, parts)
+                del parts
+            variables.write_all(whole, adopt=self._loading)
+            del whole
+
+    def _converted(self, node: StateNode, array: NDArray[Any]) -> NDArray[Any] | None:
+        return compatibility.converted(self._fw, node.obj, array)
+
+    def _batches(self, nodes: list[StateNode]) -> Iterator[dict[StateNode, _Parts]]:
+        """Read the variables' values. Whoever takes a batch empties it, to free its memory."""
+        return map(self._read, self._in_batches(nodes))
+
+    def _in_batches(self, nodes: list[StateNode]) -> Iterator[list[StateNode]]:
+        infos = self._snapshot.manifest.tensors
+        return regions.batches(
+            nodes, lambda node: sum(regions.info_of(r, infos).nbytes for r in self._regions[node])
+        )
+
+    def _read(self, nodes: list[StateNode]) -> dict[StateNode, _Parts]:
+        wanted = itertools.chain.from_iterable(map(self._regions.__getitem__, nodes))
+        arrays = iter(self._snapshot.tensors.read_regions(list(wanted)))
+        return {node: {box: next(arrays) for _, box in self._regions[node]} for node in nodes}

@@ -1,0 +1,107 @@
+"""The bases of an incremental run: files in its folder with the tensors that do not change.
+
+A base is written once, under a name of its own, before the first checkpoint that needs it. No
+checkpoint refers to another, so any of them can be replaced or removed.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+
+from kerchive import stores
+from kerchive.display import on_one_line, printable
+from kerchive.errors import CheckpointWarning, FormatError, NotFoundError, StoreError, VersionError
+from kerchive.formats.native.layout import Checksums
+from kerchive.runs.directory import RunDirectory
+from kerchive.saving import delta
+from kerchive.snapshot import paths
+from kerchive.snapshot.manifest import Manifest
+
+# A base of which less is still in use is let go, as keeping it would take more room than it saves.
+_WORTHWHILE_SHARE = 0.25
+# Tensors that have lasted get a base once they are this much of what a checkpoint would store.
+_NEW_BASE_SHARE = 0.05
+_NEW_BASE_BYTES = 16 << 10
+
+
+class RunBases(delta.Bases):
+    """Finds a checkpoint's tensors in the run's bases, and says when a new one is due."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory = directory
+        # The checksums at the last save of this process, of the tensors that were in no base.
+        self._previous: Mapping[str, Checksums] | None = None
+        self._has_matched = False
+        self._damaged: set[str] = set()
+
+    def matches(
+        self, manifest: Manifest, checksums: Mapping[str, Checksums], tick: Callable[[], None]
+    ) -> dict[str, delta.Match]:
+        matches: dict[str, delta.Match] = {}
+        for name in sorted(self._directory.bases().keys() - self._damaged):
+            rest = {path: found for path, found in checksums.items() if path not in matches}
+            try:
+                with contextlib.closing(self._directory.open(name)) as base:
+                    found = delta.find(base, name, manifest, rest, tick)
+            except NotFoundError:
+                continue
+            except VersionError:
+                raise
+            except FormatError as error:
+                self._damaged.add(name)
+                message = f"Its tensors are stored again. {on_one_line(error)}"
+                warnings.warn(
+                    f"The checkpoints that need {name} are lost. {message}",
+                    CheckpointWarning,
+                    stacklevel=1,
+                )
+                continue
+            if _nbytes(manifest, found) >= _WORTHWHILE_SHARE * base.manifest.tensor_bytes():
+                matches |= found
+        self._has_matched = bool(matches)
+        return matches
+
+    def split_off(self, manifest: Manifest, rest: Mapping[str, Checksums]) -> tuple[str, list[str]]:
+        previous, self._previous = self._previous, rest
+        is_first = previous is None and not self._has_matched
+        # At first nothing has been seen to last. A wrong guess costs room, and never a value.
+        lasting = (
+            _frozen(manifest, rest)
+            if is_first
+            else [path for path, found in rest.items() if (previous or {}).get(path) == found]
+        )
+        if _nbytes(manifest, lasting) < _NEW_BASE_SHARE * _nbytes(manifest, rest):
+            lasting = list(rest) if is_first else []
+        elif not is_first and _nbytes(manifest, lasting) < _NEW_BASE_BYTES:
+            lasting = []
+        assert manifest.mark is not None
+        return self._directory.name_for_base(manifest.mark.time), lasting
+
+    def locate(self, name: str) -> stores.Location:
+        return self._directory.file(name)
+
+    def has_written(self, name: str) -> None:
+        with contextlib.closing(self._directory.open(name)) as base:
+            delta.trust(base)
+
+    def require(self, names: list[str]) -> None:
+        """Refuse to commit a checkpoint whose base has been removed while it was written."""
+        if names and (gone := set(names) - self._directory.bases().keys()):
+            raise StoreError(
+                f"{printable(min(gone))} was removed from {self._directory.folder.name} during the "
+                "save, which needs it. The next save stores its tensors again."
+            )
+
+
+def _nbytes(manifest: Manifest, tensors: Iterable[str]) -> int:
+    return sum(manifest.tensors[path].nbytes for path in tensors)
+
+
+def _frozen(manifest: Manifest, tensors: Iterable[str]) -> list[str]:
+    """The tensors that are neither trained nor an optimizer's."""
+    state = manifest.state
+    return [
+        path
+        for path in tensors
+        if not state.variables.get(path) and state.optimizers.keys().isdisjoint(paths.lineage(path))
+    ]
