@@ -66,6 +66,9 @@ class Address(Location, Protocol):
     def names(self) -> list[str]:
         """The files in this folder: none if there is no such folder, an error if unknown."""
 
+    def folders(self) -> list[str]:
+        """The folders in this folder."""
+
     def delete(self) -> None:
         """Remove this file, if it is there."""
 

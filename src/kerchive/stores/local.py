@@ -136,6 +136,9 @@ class LocalFile:
         except OSError as error:
             raise StoreError(f"Could not list {self.name}: {error.strerror}.") from error
 
+    def folders(self) -> list[str]:
+        return next(os.walk(self._path), ("", [], []))[1]
+
     def delete(self) -> None:
         try:
             # The link, if it is one, and not what it points to.

@@ -108,6 +108,11 @@ class RemoteFile:
             entries = self.driver.checked_entries(self._path)
         return remote_temp.visible(name for name, is_folder in entries.items() if not is_folder)
 
+    def folders(self) -> list[str]:
+        with self.explaining("list"):
+            entries = self.driver.checked_entries(self._path)
+        return [name for name, is_folder in entries.items() if is_folder]
+
     def delete(self) -> None:
         with self.explaining("delete"):
             earlier = [] if self.driver.replaces_atomically else self._set_aside()
