@@ -2,6 +2,8 @@
 
 import html
 import itertools
+import math
+import re
 from collections.abc import Iterable, Sequence
 
 _MOST_HTML_ROWS = 200
@@ -32,6 +34,18 @@ def size(nbytes: int) -> str:
 def counted(count: int, noun: str) -> str:
     """A count with its noun, such as "1 layer" or "2 layers"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def natural(text: str) -> list[str]:
+    """A key that sorts "layer_2" before "layer_10"."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", text)]
+
+
+def percent(ratio: float) -> str:
+    """A relative change in words. It is infinite from zero, and NaN if a value is not finite."""
+    if not math.isfinite(ratio):
+        return "not finite" if math.isnan(ratio) else "from zero"
+    return f"{100 * ratio:,.0f}%" if 1 <= ratio < 1e4 else f"{100 * ratio:.3g}%"
 
 
 def table(rows: dict[str, str]) -> str:

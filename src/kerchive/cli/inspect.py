@@ -1,6 +1,5 @@
 """`kerchive inspect`."""
 
-import collections
 import contextlib
 import math
 import reprlib
@@ -11,69 +10,91 @@ import click
 
 import kerchive
 from kerchive.cli import options, output
+from kerchive.cli.model_tree import ModelTree
 from kerchive.cli.output import Cell, Exit
-from kerchive.display import counted, printable, size
+from kerchive.display import printable, size
+from kerchive.distributed import ALONE
 from kerchive.errors import FormatError
+from kerchive.formats import signature
+from kerchive.formats.base import ModelFile
+from kerchive.formats.keras.file import joined
 from kerchive.formats.keras.stored import ARCHITECTURE_JSON
+from kerchive.formats.outline import Outline, is_statistic, require_matches
 from kerchive.formats.statistics import TensorStats
+from kerchive.runs import sources
 from kerchive.snapshot import paths
-from kerchive.snapshot.summary import LayerSummary
 from kerchive.stores import progress_bar
 
+_MOST_PORTS = 8
 _STOCK = {"model": "opens the whole model", "weights": "opens the weights alone"}
 
 
 @click.command()
 @click.argument("source")
 @click.option("--stats", is_flag=True, help="Read every tensor: ranges, NaN and infinity.")
-@click.option("--all", "everything", is_flag=True, help="List the training state's tensors too.")
+@click.option("--all", "everything", is_flag=True, help="List every tensor, and fold nothing.")
+@options.opening_up
 @click.option("--weights", metavar="FILE", help="The weights, for a source that is a model's JSON.")
 @options.common
 def inspect(
     source: str,
     stats: bool,
     everything: bool,
+    only: tuple[str, ...],
+    depth: int | None,
     weights: str | None,
     as_json: bool,
     storage: options.Storage,
 ) -> None:
     """Show what a file, or a run's latest checkpoint, holds.
 
+    A large model is folded to suit a screen.
     With --stats, the exit code is 1 if a value is NaN or infinite.
 
     \b
     Examples:
       kerchive inspect model.h5
+      kerchive inspect model.h5 --depth 2
+      kerchive inspect model.h5 --only 'conv5_*'
       kerchive inspect --stats s3://bucket/run
       kerchive inspect model.json --weights weights.h5
       kerchive inspect --json model.keras
     """
-    with _open(source, weights, storage) as archive:
-        facts, found = _facts(archive), _stats(archive) if stats else {}
+    file = _open(source, weights, storage)
+    with kerchive.Archive(file) as archive:
+        outline = Outline(file)
+        require_matches(only, outline)
+        chosen = outline.matching(only, [*outline.layers, *outline.tensors]) if only else None
+        tensors = [path for path in outline.tensors if chosen is None or path in chosen]
+        facts, found = _facts(archive), _stats(archive, tensors) if stats else {}
         if as_json:
-            output.as_json(facts | {"tensors": _tensors(archive, found)})
+            layers = [x for x in outline.layers.values() if chosen is None or x.path in chosen]
+            output.as_json(facts | {"layers": layers, "tensors": _tensors(outline, tensors, found)})
         else:
-            output.table(("", ""), _summary(facts), "| ")
+            output.table(("", ""), _summary(facts, _model(file, outline)), "| ")
             output.line()
-            _LayerTree(archive, found).show(facts["layers"], everything=everything)
+            ModelTree(outline, found, chosen).show(
+                depth,
+                whole=everything or stats or bool(only),
+                with_state=everything or outline.names_state(only),
+            )
     faulty = {path: s for path, s in found.items() if s.nan or s.infinite}
     if stats and not as_json:
         output.line()
-        rows = [((path, "red"), f"{s.nan:,}", f"{s.infinite:,}") for path, s in faulty.items()]
+        rows = [
+            ((outline.name_of(path), "red"), f"{s.nan:,}", f"{s.infinite:,}")
+            for path, s in faulty.items()
+        ]
         if rows:
             output.table(("Not finite", "NaN", "Infinite"), rows, " >>")
         else:
-            output.line("No value is NaN or infinite.")
+            output.line(f"No value is NaN or infinite{' in what --only matches' * bool(only)}.")
     raise click.exceptions.Exit(Exit.CHECK_FAILED if faulty else Exit.DONE)
 
 
-def _open(source: str, weights: str | None, storage: options.Storage) -> kerchive.Archive:
+def _open(source: str, weights: str | None, storage: options.Storage) -> ModelFile:
     if weights is None:
-        return kerchive.open(source, storage_options=storage)
-    from kerchive.distributed import ALONE
-    from kerchive.formats.keras.file import joined
-    from kerchive.runs import sources
-
+        return sources.use(ALONE, sources.find(ALONE, source, storage), lambda file: file)
     with contextlib.ExitStack() as opened:
         files = []
         for url, own in zip(
@@ -81,24 +102,25 @@ def _open(source: str, weights: str | None, storage: options.Storage) -> kerchiv
         ):
             files.append(sources.use(ALONE, sources.find(ALONE, url, own), lambda file: file))
             opened.callback(files[-1].close)
-        return kerchive.Archive(joined(*files))
+        return joined(*files)
 
 
-def _stats(archive: kerchive.Archive) -> dict[str, TensorStats]:
+def _stats(archive: kerchive.Archive, tensors: list[str]) -> dict[str, TensorStats]:
     found, infos = {}, archive.tensor_info
-    total = sum(info.nbytes for info in infos.values())
+    total = sum(infos[path].nbytes for path in tensors)
     with progress_bar.bar(f"Reading {archive.name}", total) as advance:
-        for path, info in infos.items():
+        for path in tensors:
             found[path] = archive.stats(path)
-            advance(info.nbytes)
+            advance(infos[path].nbytes)
     return found
 
 
-def _tensors(archive: kerchive.Archive, stats: dict[str, TensorStats]) -> dict[str, Any]:
+def _tensors(outline: Outline, tensors: list[str], stats: dict[str, TensorStats]) -> dict[str, Any]:
+    infos = {path: outline.tensors[path] for path in tensors}
     return {
         path: {"dtype": info.dtype, "shape": info.shape, "nbytes": info.nbytes}
         | (vars(stats[path]) if stats else {})
-        for path, info in archive.tensor_info.items()
+        for path, info in infos.items()
     }
 
 
@@ -114,7 +136,7 @@ def _iterations(archive: kerchive.Archive, optimizer: str) -> int | None:
 
 
 def _facts(archive: kerchive.Archive) -> dict[str, Any]:
-    """All that is shown of a file but its tensors, as `--json` gives it."""
+    """All that is shown of a file but its layers and tensors, as `--json` gives it."""
     try:
         needs: Any = vars(archive.needs_trust)
     except FormatError as error:
@@ -135,7 +157,6 @@ def _facts(archive: kerchive.Archive) -> dict[str, Any]:
         "metadata": archive.metadata,
         "needs_trust": needs,
         "stock_view": archive.stock_view,
-        "layers": archive.layers,
     }
 
 
@@ -157,7 +178,33 @@ def _stock(facts: dict[str, Any]) -> str:
     return opens
 
 
-def _summary(facts: dict[str, Any]) -> Iterator[tuple[Cell, Cell]]:
+def _ports(ports: list[signature.Port]) -> list[Cell]:
+    rows: list[Cell] = [
+        " ".join(filter(None, (f"{port.name}:" if port.name else "", port.dtype)))
+        + (" shape not recorded" if port.shape is None else f" {port.shape}")
+        for port in ports
+    ]
+    if len(rows) > _MOST_PORTS:
+        rows[_MOST_PORTS - 1 :] = [f"and {len(rows) - _MOST_PORTS + 1:,} more"]
+    return rows or ["not recorded"]
+
+
+def _model(file: ModelFile, outline: Outline) -> dict[str, list[Cell]]:
+    """The rows that say what the model takes and gives, and how much of it trains."""
+    total, trainable = outline.count(outline.weights), outline.count(outline.trainable)
+    if not outline.layers:
+        unknown = f"{total:,}; the file does not say which are trainable"
+        return {"Parameters": [unknown] if total else []}
+    counts: list[Cell] = [f"{total:,}: {trainable:,} trainable, {total - trainable:,} frozen"]
+    if any(is_statistic(layer, path) for path, layer in outline.owners.items()):
+        counts.append("(normalisation statistics count as frozen)")
+    if not file.is_native:
+        counts.append("(by the layers' flags, as this format has none for single weights)")
+    inputs, outputs = map(_ports, signature.of(file))
+    return {"Inputs": inputs, "Outputs": outputs, "Parameters": counts if total else []}
+
+
+def _summary(facts: dict[str, Any], model: dict[str, list[Cell]]) -> Iterator[tuple[Cell, Cell]]:
     """The rows of the table at the top."""
     version = f" (version {facts['format_version']})" if facts["format_version"] else ""
     names_its_writer = facts["format_version"] or facts["stock_view"]
@@ -165,6 +212,7 @@ def _summary(facts: dict[str, Any]) -> Iterator[tuple[Cell, Cell]]:
         "File": [facts["source"]],
         "Format": [f"{facts['format']}{version}, {size(facts['nbytes'])}"],
         "Written by": [_written_by(facts) if names_its_writer else "not recorded"],
+        **model,
         "Optimizer": [
             found["class"]
             + ("" if path == paths.OPTIMIZER else f" at {path}")
@@ -201,61 +249,3 @@ def _metadata(metadata: Any) -> list[Cell]:
     if not isinstance(metadata, dict):
         return [spelled(metadata)]
     return [f"{spelled(key)}: {spelled(value)}" for key, value in metadata.items()]
-
-
-class _LayerTree:
-    """Prints the layers, indented, each with its tensors."""
-
-    def __init__(self, archive: kerchive.Archive, stats: dict[str, TensorStats]) -> None:
-        self._infos, self._stats = archive.tensor_info, stats
-
-    def _tensor(self, label: str, path: str) -> list[Cell]:
-        info, found = self._infos[path], self._stats.get(path)
-        row: list[Cell] = [label, f"{info.dtype} {info.shape}", size(info.nbytes)]
-        if found is not None and found.minimum is not None:
-            row.append(f"{found.minimum:.3g} to {found.maximum:.3g}")
-        return row
-
-    def _total(self, tensors: list[str]) -> str:
-        return size(sum(self._infos[path].nbytes for path in tensors)) if tensors else ""
-
-    def _layers(self, layers: list[LayerSummary]) -> Iterator[list[Cell]]:
-        known, children = {layer.path for layer in layers}, collections.defaultdict(list)
-        within: dict[str, list[str]] = collections.defaultdict(list)
-        for layer in layers:
-            above = [*(step for step in paths.lineage(layer.path) if step in known), ""]
-            children[above[1] if layer.path else None].append(layer)
-            for step in above:
-                within[step] += layer.tensors
-        pending = [(layer, "", "") for layer in reversed(children[None] or children[""])]
-        while pending:
-            layer, parent, indent = pending.pop()
-            name = layer.path.removeprefix(parent).lstrip("/")
-            name = printable(layer.name or "model" if paths.is_unnamed(name) or not name else name)
-            is_frozen = not layer.trainable and within[layer.path]
-            kind = f"{layer.cls}, frozen" if is_frozen else layer.cls
-            yield [(indent + name, "bold"), (kind, "cyan"), self._total(within[layer.path])]
-            for path in layer.tensors:
-                is_below = paths.is_within(path, layer.path)
-                short = path[len(layer.path) :] if is_below else "/".join(path.split("/")[-2:])
-                yield self._tensor(f"{indent}  {short.lstrip('/')}", path)
-            pending += ((x, layer.path, f"{indent}  ") for x in reversed(children[layer.path]))
-
-    def show(self, layers: list[LayerSummary], *, everything: bool) -> None:
-        rows, weights = list(self._layers(layers)), [p for x in layers for p in x.tensors]
-        shown, groups = set(weights), collections.defaultdict(list)
-        for path in self._infos:
-            if path not in shown:
-                groups[path.partition("/")[0]].append(path)
-        for group, tensors in groups.items():
-            if everything or not layers:
-                rows += (self._tensor(path, path) for path in tensors)
-            else:
-                rows.append(
-                    [(group, "bold"), counted(len(tensors), "tensor"), self._total(tensors)]
-                )
-        header = ["Name", "Type", "Size", "Range"] if self._stats else ["Name", "Type", "Size"]
-        output.table(header, rows, "  >>"[: len(header)])
-        values = sum(math.prod(self._infos[path].shape) for path in weights)
-        in_layers = f", with {values:,} values in the layers" if layers else ""
-        output.line(f"{counted(len(self._infos), 'tensor')}{in_layers}.")

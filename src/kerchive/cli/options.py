@@ -31,6 +31,20 @@ def _storage(_context: object, _option: object, pairs: tuple[str, ...]) -> Stora
     return found or None
 
 
+def opening_up(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command that prints a tree `--only` and `--depth`."""
+    with_only = click.option(
+        "--only",
+        multiple=True,
+        metavar="GLOB",
+        help="Only the layers and tensors whose names match, in full. Repeat it for more.",
+    )
+    with_depth = click.option(
+        "--depth", type=click.IntRange(0), metavar="N", help="Show every row of N levels."
+    )
+    return with_only(with_depth(command))
+
+
 def common(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command `--json` and `--storage-option`."""
     with_storage = click.option(

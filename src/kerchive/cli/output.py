@@ -72,34 +72,37 @@ def _write(text: str) -> None:
         raise ReaderGone from None
 
 
-def _text(cell: Cell) -> Any:
-    from rich.text import Text
+def width() -> int:
+    """The number of columns that a line may take."""
+    return _console().width
 
+
+def _span(cell: Cell) -> tuple[str, str]:
     text, style = (cell, "") if isinstance(cell, str) else cell
-    return Text(printable(text, _LONGEST), style)
-
-
-def _show(renderable: Any) -> None:
-    with _console().capture() as captured:
-        _console().print(renderable)
-    _write(re.sub(r"(?m) +$", "", captured.get()))
+    return printable(text, _LONGEST), style
 
 
 def line(text: Cell = "") -> None:
-    _show(_text(text))
+    table(("",), [[text]])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], aligned: str = "") -> None:
-    """Print a table. In `aligned`, ">" marks a column of numbers, and "|" one not to fold."""
-    from rich.table import Table
+    """Print a table. In `aligned`, ">" marks a column of numbers, and "|" one not to narrow."""
+    from rich.segment import Segment, Segments
 
-    shown = Table(box=None, pad_edge=False, show_header=any(header), header_style="bold")
-    for title, how in zip(header, aligned.ljust(len(header)), strict=True):
-        side: Any = "right" if how == ">" else "left"
-        shown.add_column(_text(title), justify=side, overflow="fold", no_wrap=how != " ")
-    for row in rows:
-        shown.add_row(*map(_text, row))
-    _show(shown)
+    from kerchive.cli import layout
+
+    titles: list[Sequence[Cell]] = [[(title, "bold") for title in header]] if any(header) else []
+    cells = [list(map(_span, row)) for row in (*titles, *rows)]
+    console = _console()
+    segments = (
+        Segment(text, console.get_style(style) if style else None)
+        for spans in layout.table(cells, aligned.ljust(len(header)), console.width)
+        for text, style in (*spans, ("\n", ""))
+    )
+    with console.capture() as captured:
+        console.print(Segments(segments), crop=False)
+    _write(captured.get())
 
 
 def _plain(value: Any) -> Any:

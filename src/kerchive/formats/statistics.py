@@ -1,6 +1,8 @@
 """Sum up and compare tensors piece by piece, so that memory does not grow with the file."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +36,23 @@ class TensorChange:
     # How many elements differ, and the largest absolute difference. None where that has no meaning.
     elements: int | None = None
     largest: float | None = None
+    # The Euclidean norms of the difference, and of the finite elements before.
+    distance: float | None = None
+    norm: float | None = None
+
+
+def relative(changes: Iterable[TensorChange]) -> float | None:
+    """The norm of some tensors' differences, over their norm before. None if they have none.
+
+    It is NaN if a difference is not finite, and infinite if they were all zero.
+    """
+    measured = [(c.distance, c.norm or 0) for c in changes if c.distance is not None]
+    if not measured:
+        return None
+    distance, norm = (math.hypot(*side) for side in zip(*measured, strict=True))
+    if not math.isfinite(distance):
+        return math.nan
+    return distance / norm if norm else math.inf if distance else 0
 
 
 def _widened(piece: NDArray[Any]) -> NDArray[Any]:
@@ -57,6 +76,11 @@ def stats(file: ModelFile, path: str) -> TensorStats:
     return TensorStats(low, high, total / count, nan, infinite)
 
 
+def _norm(piece: NDArray[Any]) -> float:
+    sizes = np.abs(_widened(piece))
+    return math.sqrt(np.square(sizes, out=sizes).sum())
+
+
 def _differing(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
     if first.dtype == object:
         return np.asarray(first != second)
@@ -75,16 +99,26 @@ def change(a: ModelFile, b: ModelFile, path: str) -> TensorChange | None:
     is_text = before.dtype == dtypes.STRING
     if before.shape != after.shape or is_text != (after.dtype == dtypes.STRING):
         return TensorChange(before, after)
-    elements, largest = 0, 0.0
+    elements, largest, distance, norm, skipped = 0, 0.0, 0.0, 0.0, 0
     for first, second in zip(a.pieces(path), b.pieces(path), strict=True):
         differing = _differing(first, second)
         elements += (count := int(np.count_nonzero(differing)))
         if count and not is_text:
             gaps = np.abs(_widened(first[differing]) - _widened(second[differing]))
             largest = float(np.maximum(largest, gaps.max()))
+            distance = math.hypot(distance, _norm(gaps))
+        if not elements:
+            skipped += 1
+        elif not is_text:
+            norm = math.hypot(norm, _norm(first[np.isfinite(first)]))
     if not elements and before.dtype == after.dtype:
         return None
-    return TensorChange(before, after, elements, None if is_text else largest)
+    if is_text:
+        return TensorChange(before, after, elements)
+    # Only now, so that tensors that are the same cost no norm.
+    for first in itertools.islice(a.pieces(path), skipped):
+        norm = math.hypot(norm, _norm(first[np.isfinite(first)]))
+    return TensorChange(before, after, elements, largest, distance, norm)
 
 
 def fingerprint(file: ModelFile, path: str) -> tuple[str, tuple[int, ...], int]:

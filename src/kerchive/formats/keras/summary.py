@@ -13,6 +13,11 @@ _SHOWN_ELSEWHERE = ("name", "trainable", "layers", "input_layers", "output_layer
 
 
 def _spelled(value: Any) -> str:
+    match value:
+        # Other objects' names say nothing, but a policy's is its dtype.
+        case {"class_name": str(cls), "config": {"name": name}} if cls.endswith("Policy"):
+            if name != "float32":
+                return shortened(f"{cls}({name})")
     if isinstance(value, dict) and {"class_name", "config"} <= value.keys():
         return shortened(f"{value['class_name']}{_spelled(value['config'])}")
     if isinstance(value, dict):
