@@ -1,7 +1,7 @@
 """What the public calls return."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -168,28 +168,38 @@ class DiffReport:
     # The paths of plain data that differs, such as "@metadata".
     values: tuple[str, ...]
     unchanged: int
+    # Those of the paths above that are no weights: an optimizer's slots, seeds, plain data.
+    training_state: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.architecture or self.rows())
 
     def rows(self) -> list[tuple[str, str, str]]:
-        """What happened, to which path, and the details."""
-        return [
+        """What happened, to which path, and the details. Weights come first."""
+        state = set(self.training_state)
+        rows = [
             *(("removed", path, _described(info)) for path, info in self.removed.items()),
             *(("added", path, _described(info)) for path, info in self.added.items()),
             *(("renamed", path, f"is now {other}") for path, other in self.renamed.items()),
             *(("changed", path, _explained(change)) for path, change in self.changed.items()),
             *(("changed", path, "plain data") for path in self.values),
         ]
+        return sorted(rows, key=lambda row: row[1] in state)
 
-    def summary(self) -> str:
+    def summary(self, name_of: Callable[[str], str] = str) -> str:
+        """The counts, and the largest change of a weight, which is called by `name_of`."""
         if not self:
             return f"No differences in {self.unchanged:,} tensors."
         kinds = "changed", "added", "removed", "renamed"
         counts = [f"{len(getattr(self, k)):,} {k}" for k in kinds if getattr(self, k)]
-        gaps = [change.largest for change in self.changed.values() if change.largest is not None]
-        gaps = [gap for gap in gaps if not math.isnan(gap)]
-        largest = f" The largest difference is {max(gaps):.3g}." if gaps else ""
+        state, largest = set(self.training_state), ""
+        gaps = {p: c.largest for p, c in self.changed.items() if c.largest and p not in state}
+        if gaps:
+            path = max(gaps, key=lambda p: math.inf if math.isnan(gaps[p]) else gaps[p])
+            name = printable(name_of(path))
+            largest = f" The largest difference in a weight is {gaps[path]:.3g}, in {name}."
+        elif state and all(path in state for _, path, _ in self.rows()):
+            largest = " No weight differs."
         return f"Tensors: {', '.join([*counts, f'{self.unchanged:,} unchanged'])}.{largest}"
 
     def __str__(self) -> str:
