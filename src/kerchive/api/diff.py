@@ -2,22 +2,39 @@
 
 import collections
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kerchive.distributed import ALONE
 from kerchive.formats import statistics
 from kerchive.formats.base import ModelFile
+from kerchive.formats.outline import Outline, require_matches
 from kerchive.locations import PathOrFile
 from kerchive.reports import DiffReport
 from kerchive.runs import sources
 from kerchive.snapshot import paths, summary
 
 
+class Comparison(NamedTuple):
+    """How two files differ, and what each calls its layers and tensors."""
+
+    report: DiffReport
+    a: Outline
+    b: Outline
+
+
 def diff(
     a: PathOrFile, b: PathOrFile, *, storage_options: Mapping[str, Any] | None = None
 ) -> DiffReport:
     """What changed from `a` to `b`. The report is false if nothing did."""
+    return compare(a, b, (), storage_options).report
+
+
+def compare(
+    a: PathOrFile, b: PathOrFile, only: Sequence[str], storage_options: Mapping[str, Any] | None
+) -> Comparison:
+    """Compare two files, or `only` what some globs match in them."""
     with contextlib.ExitStack() as files:
 
         def hold(file: ModelFile) -> ModelFile:
@@ -29,34 +46,44 @@ def diff(
                 (a, b), sources.options_for_each(storage_options, a, b), strict=True
             )
         )
-        return _compare(first, second)
+        return _compare(first, second, only)
 
 
-def _compare(a: ModelFile, b: ModelFile) -> DiffReport:
-    old, new = a.manifest.tensors, b.manifest.tensors
+def _compare(a: ModelFile, b: ModelFile, only: Sequence[str]) -> Comparison:
+    outlines = Outline(a), Outline(b)
+    values = [paths.METADATA, *a.manifest.state.values, *b.manifest.state.values]
+    require_matches(only, *outlines, values=values)
+    chosen = {p for o in outlines for p in o.matching(only, [*o.layers, *o.tensors, *values])}
+    old, new = ({p: x for p, x in o.tensors.items() if p in chosen} for o in outlines)
     shared = {path: statistics.change(a, b, path) for path in old if path in new}
     removed, added = [p for p in old if p not in new], [p for p in new if p not in old]
     renamed = _renamed(a, removed, b, added) if removed and added else {}
     targets = set(renamed.values())
-    return DiffReport(
+    report = DiffReport(
         a=a.name,
         b=b.name,
-        architecture=tuple(_architecture_changes(a, b)),
+        architecture=tuple(_architecture_changes(a, b, outlines, chosen)),
         added={path: new[path] for path in added if path not in targets},
         removed={path: old[path] for path in removed if path not in renamed},
         renamed=renamed,
         changed={path: change for path, change in shared.items() if change},
-        values=tuple(_other_values(a, b)) if a.is_native and b.is_native else (),
+        values=tuple(filter(chosen.__contains__, _other_values(a, b))),
         unchanged=sum(change is None for change in shared.values()),
     )
+    weights = outlines[0].weights | outlines[1].weights
+    state = tuple(path for _, path, _ in report.rows() if path not in weights)
+    return Comparison(dataclasses.replace(report, training_state=state), *outlines)
 
 
-def _architecture_changes(a: ModelFile, b: ModelFile) -> list[str]:
-    old, new = a.layers(), b.layers()
+def _architecture_changes(
+    a: ModelFile, b: ModelFile, outlines: Sequence[Outline], chosen: set[str]
+) -> list[str]:
+    old, new = (list(outline.layers.values()) for outline in outlines)
     if not old and not new:
         return []
     if not old or not new:
-        return [f"only {a.name if old else b.name} describes layers"]
+        return [f"only {a.name if old else b.name} describes layers"] if "" in chosen else []
+    old, new = ([layer for layer in side if layer.path in chosen] for side in (old, new))
     if a.is_native != b.is_native:
         # The formats spell the same settings in other words.
         old, new = (
@@ -77,6 +104,8 @@ def _renamed(a: ModelFile, removed: list[str], b: ModelFile, added: list[str]) -
 
 def _other_values(a: ModelFile, b: ModelFile) -> list[str]:
     """The paths of the plain data that differs."""
+    if not (a.is_native and b.is_native):
+        return []
     old, new = (
         {**file.manifest.state.values, paths.METADATA: file.manifest.metadata} for file in (a, b)
     )

@@ -2,36 +2,47 @@
 
 import click
 
-import kerchive
+from kerchive.api.diff import compare
 from kerchive.cli import options, output
+from kerchive.cli.change_tree import ChangeTree
 from kerchive.cli.output import Exit
-
-_STYLES = {"added": "green", "removed": "red", "changed": "yellow", "renamed": "cyan"}
 
 
 @click.command()
 @click.argument("a")
 @click.argument("b")
+@click.option("--all", "everything", is_flag=True, help="List every difference.")
+@options.opening_up
 @options.common
-def diff(a: str, b: str, as_json: bool, storage: options.Storage) -> None:
-    """Show how two files differ, in their layers and their tensors.
+def diff(
+    a: str,
+    b: str,
+    everything: bool,
+    only: tuple[str, ...],
+    depth: int | None,
+    as_json: bool,
+    storage: options.Storage,
+) -> None:
+    """Show how two files differ, by layer: the weights first, and then the training state.
 
     The exit code is 1 if they differ.
 
     \b
     Examples:
       kerchive diff before.h5 after.h5
+      kerchive diff before.h5 after.h5 --only '*lora*'
       kerchive diff run/step-000000500.h5 run
     """
-    report = kerchive.diff(a, b, storage_options=storage)
+    comparison = compare(a, b, only, storage)
+    report = comparison.report
     if as_json:
         output.as_json({"same": not report, **vars(report)})
     else:
-        if report.architecture:
-            output.table(("Architecture",), ([change] for change in report.architecture))
-            output.line()
-        if rows := [((kind, _STYLES[kind]), path, what) for kind, path, what in report.rows()]:
-            output.table(("", "Tensor", "Details"), rows, "|")
-            output.line()
-        output.line(report.summary())
+        ChangeTree(comparison).show(
+            depth,
+            whole=everything or bool(only),
+            with_state=everything or comparison.b.names_state(only),
+        )
+        if only:
+            output.line("Nothing but what --only matches was compared.")
     raise click.exceptions.Exit(Exit.CHECK_FAILED if report else Exit.DONE)
