@@ -1,20 +1,104 @@
 """`kerchive ls`."""
 
+import collections
 import math
-from collections.abc import Iterator
+import string
 from datetime import UTC, datetime
+from typing import Any
 
 import click
 
-from kerchive.cli import options, output, runs
+from kerchive import stores
+from kerchive.cli import options, output, runs, text_plot
+from kerchive.cli.output import Cell
 from kerchive.display import printable, size
 from kerchive.errors import UsageError
 from kerchive.reports import Saved, metric_names
-from kerchive.runs.keep import Mode, ranked
+from kerchive.runs import history, picture
+from kerchive.runs.history import Course, Point
+from kerchive.runs.keep import Mode, sign
 
-_PLOT_COLUMNS, _PLOT_ROWS = 60, 6
 _MOST_METRICS = 3
 _AGES = (("d", 86_400), ("h", 3600), ("min", 60))
+
+
+@click.command()
+@click.option("--plot", metavar="FILE", help="Draw the curves into a .png, .svg, .pdf or .jpg.")
+@runs.arguments
+def ls(
+    url: str,
+    plot: str | None,
+    monitor: str | None,
+    mode: Mode | None,
+    filename: str | None,
+    as_json: bool,
+    storage: options.Storage,
+) -> None:
+    """List a run's checkpoints and plot its metric, or compare the runs in a folder.
+
+    It reads their headers, and the history in the newest; verify reads all.
+
+    \b
+    Examples:
+      kerchive ls runs/a
+      kerchive ls runs --plot runs.png
+      kerchive ls s3://bucket/run --monitor val_accuracy
+    """
+    format = (plot or "").rpartition(".")[2].lower()
+    if plot is not None and format not in picture.FORMATS:
+        raise UsageError(f"--plot takes a file that ends in .{', .'.join(picture.FORMATS)}.")
+    found = runs.find_all(url, filename, storage)
+    courses = history.on_one_axis(
+        [
+            Course(name or run.folder.name, saved, history.read(run.directory, saved[-1]))
+            for name, (run, saved) in found.items()
+        ]
+    )
+    metric = _metric(courses, monitor)
+    # One run's best is the one that `prune --best` keeps.
+    is_one = "" in found
+    by = runs.criterion(courses[0].checkpoints, None, mode)[0] if is_one and not monitor else metric
+    mode = mode or next((m for c in courses if (m := c.mode(by or "")) != "auto"), "auto")
+    if monitor:
+        sign(monitor, mode)
+    best = {c.name: saved for c in courses if (saved := c.best(by, mode))}
+    if plot is not None:
+        if metric is None:
+            raise UsageError("No checkpoint has a metric to plot. Give metrics= to Run.save.")
+        _write(picture.draw(courses, metric, picture.Best(by, best), format), plot)
+    if as_json:
+        listed = [
+            _as_data(run.folder.name, c.checkpoints, by, best.get(c.name))
+            for (run, _), c in zip(found.values(), courses, strict=True)
+        ]
+        output.as_json(listed[0] if is_one else {"monitor": metric, "runs": listed})
+    elif is_one:
+        _show_run(courses[0], metric, by, best.get(courses[0].name))
+    else:
+        _show_runs(courses, metric, mode)
+    for note in dict.fromkeys(note for course in courses for note in course.history.notes):
+        output.complain("warning", note)
+
+
+def _metric(courses: list[Course], monitor: str | None) -> str | None:
+    """The metric to plot: the one that was asked for, or the one that most runs monitor."""
+    names = list(dict.fromkeys(name for course in courses for name in course.curves))
+    runs.require_metric(monitor, names)
+    votes = collections.Counter(filter(None, (course.monitored() for course in courses)))
+    return monitor or max(votes, key=votes.__getitem__, default=None)
+
+
+def _write(content: bytes, url: str) -> None:
+    with stores.address(url, None).publish(len(content), overwrite=True, durable=False) as sink:
+        sink.write(memoryview(content))
+
+
+def _as_data(name: str, checkpoints: list[Saved], metric: str | None, best: Saved | None) -> Any:
+    listed = [
+        runs.as_data(saved) | {"latest": saved is checkpoints[-1], "best": saved is best}
+        for saved in checkpoints
+    ]
+    return {"run": name, "monitor": metric, "checkpoints": listed}
 
 
 def _age(saved: Saved) -> str:
@@ -23,61 +107,11 @@ def _age(saved: Saved) -> str:
     return f"{seconds // length:.0f} {unit}"
 
 
-def _plot(points: list[tuple[int, float]]) -> Iterator[str]:
-    """The lines of a text plot of a metric against the step."""
-    steps, values = zip(*points, strict=True)
-    first, last, low, high = steps[0], steps[-1], min(values), max(values)
-    grid = [[" "] * _PLOT_COLUMNS for _ in range(_PLOT_ROWS)]
-    for step, value in points:
-        # Halved, as the span of two large numbers can overflow.
-        row = round((high / 2 - value / 2) / (high / 2 - low / 2 or 1) * (_PLOT_ROWS - 1))
-        grid[row][round((step - first) / (last - first or 1) * (_PLOT_COLUMNS - 1))] = "*"
-    labels = {0: f"{high:.4g}", _PLOT_ROWS - 1: f"{low:.4g}"}
-    width = max(map(len, labels.values()))
-    yield from (f"{labels.get(n, ''):>{width}} |{''.join(row)}" for n, row in enumerate(grid))
-    yield f"{'':{width}} +{'-' * _PLOT_COLUMNS}"
-    start = f"step {first:,}"
-    yield f"{'':{width}}  {start}{last:>{_PLOT_COLUMNS - len(start)},}"
-
-
-@click.command()
-@runs.arguments
-def ls(
-    url: str,
-    monitor: str | None,
-    mode: Mode | None,
-    filename: str | None,
-    as_json: bool,
-    storage: options.Storage,
-) -> None:
-    """List a run's checkpoints, and plot its metric.
-
-    It reads their headers alone; verify reads all.
-
-    \b
-    Examples:
-      kerchive ls runs/a
-      kerchive ls s3://bucket/run --monitor val_accuracy
-    """
-    run, checkpoints = runs.find(url, filename, storage)
-    metric, direction = runs.criterion(checkpoints, monitor, mode)
-    marks = {"latest": checkpoints[-1]}
-    try:
-        if metric and (best := ranked(checkpoints, metric, direction)):
-            marks["best"] = best[0]
-    except UsageError:
-        # A metric that nobody asked for need not say which way is better.
-        if monitor:
-            raise
-    if as_json:
-        listed = [
-            runs.as_data(s) | {m: marks.get(m) is s for m in ("latest", "best")}
-            for s in checkpoints
-        ]
-        output.as_json({"run": run.folder.name, "monitor": metric, "checkpoints": listed})
-        return
+def _show_run(course: Course, metric: str | None, best_by: str | None, best: Saved | None) -> None:
+    checkpoints = course.checkpoints
+    marks = {"latest": checkpoints[-1], "best": best}
     names = metric_names(checkpoints)
-    shown = sorted(names, key=lambda name: name != metric)[:_MOST_METRICS]
+    shown = sorted(names, key=lambda name: (name != metric, name != best_by))[:_MOST_METRICS]
     rows = (
         [f"{saved.step:,}", _age(saved), size(saved.nbytes)]
         + [f"{saved.metrics[name]:.4g}" if name in saved.metrics else "" for name in shown]
@@ -85,12 +119,60 @@ def ls(
         for saved in checkpoints
     )
     header = ["Step", "Age", "Size", *(printable(name, 40) for name in shown), ""]
-    output.table(header, rows, ">" * (len(header) - 1))
+    output.table(header, rows, ">" * (len(header) - 1) + "|")
     if others := [name for name in names if name not in shown]:
         output.line(f"Also in --json: {', '.join(others)}")
-    points = [(saved.step, saved.metrics.get(metric or "", math.nan)) for saved in checkpoints]
-    if len(points := [point for point in points if math.isfinite(point[1])]) > 1:
+    on_axis = [(course.x(saved), "^") for saved in checkpoints]
+    key = "^ a kept checkpoint"
+    if best is not None:
+        on_axis.append((course.x(best), "B"))
+        key += f", B the best of them by {best_by}"
+    _show_plot(metric, {"*": course}, on_axis, key)
+
+
+def _show_runs(courses: list[Course], metric: str | None, mode: Mode) -> None:
+    """A row for each run, the best first, and one plot of them all."""
+    try:
+        direction = sign(metric or "", mode)
+    except UsageError:
+        direction = 0
+
+    def peak(course: Course) -> Point | None:
+        points = (p for p in course.curves.get(metric or "", ()) if not math.isnan(p.value))
+        return min(points, key=lambda p: direction * p.value, default=None) if direction else None
+
+    courses = sorted(courses, key=lambda c: direction * p.value if (p := peak(c)) else math.inf)
+    symbols = dict(zip(courses, string.ascii_lowercase, strict=False))
+    rows: list[list[Cell]] = []
+    for course in courses:
+        latest, points = course.checkpoints[-1], course.curves.get(metric or "")
+        row: list[Cell] = [symbols.get(course, ""), course.name, f"{latest.step:,}", _age(latest)]
+        row += str(len(course.checkpoints)), f"{points[-1].value:.4g}" if points else ""
+        if found := peak(course):
+            is_kept = any(course.x(saved) == found.x for saved in course.checkpoints)
+            row += f"{found.value:.4g}", text_plot.position(found.x), "" if is_kept else "not kept"
+        rows.append(row)
+    header = ["", "Run", "Step", "Age", "Kept", printable(metric or "", 40)]
+    header += ("Best", courses[0].unit.title(), "") if direction else ()
+    output.table(header, rows, "| >>>>>>|"[: len(header)])
+    if metric and not direction:
+        output.line(f"To rank them by {metric}, give --mode min or --mode max.")
+    plotted = {symbol: course for course, symbol in symbols.items()}
+    _show_plot(metric, plotted, [], "Each letter is a run, and # is where they meet.")
+
+
+def _show_plot(
+    metric: str | None, courses: dict[str, Course], marks: list[tuple[float, str]], key: str
+) -> None:
+    curves = {symbol: course.curves.get(metric or "", []) for symbol, course in courses.items()}
+    unit = next(iter(courses.values())).unit
+    if lines := list(text_plot.lines(curves, marks, unit, output.width())):
         output.line()
         output.line((metric or "", "bold"))
-        for text in _plot(points):
+        for text in *lines, key:
             output.line(text)
+    for symbol, points in curves.items():
+        if faulty := [x for x, value in points if not math.isfinite(value)]:
+            where = f" in {courses[symbol].name}" if len(courses) > 1 else ""
+            first = text_plot.position(faulty[0])
+            output.line((f"{metric}{where} is not finite, first at {unit} {first}.", "red"))

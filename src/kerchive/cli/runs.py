@@ -6,13 +6,16 @@ from typing import Any
 import click
 
 from kerchive import locations
-from kerchive.cli import options
-from kerchive.display import printable
-from kerchive.errors import NotFoundError, UsageError
+from kerchive.cli import options, output
+from kerchive.display import natural, printable
+from kerchive.errors import KerchiveError, NotFoundError, UsageError
 from kerchive.reports import Saved, metric_names
 from kerchive.runs import directory
 from kerchive.runs.catalogue import Catalogue
 from kerchive.runs.keep import Mode
+
+# How deep runs are looked for, as in `runs/a/checkpoints`.
+_LEVELS = 2
 
 
 def arguments(command: Callable[..., None]) -> Callable[..., None]:
@@ -44,15 +47,45 @@ def find(
     raise NotFoundError(f"There is no checkpoint in {folder.name}. Give the folder of a run.")
 
 
+def find_all(
+    url: str, filename: str | None, storage: options.Storage, levels: int = _LEVELS
+) -> dict[str, tuple[Catalogue, list[Saved]]]:
+    """The run in a folder, under the name "", or else those below it, by their relative paths."""
+    try:
+        return {"": find(url, filename, storage)}
+    except NotFoundError:
+        found: dict[str, tuple[Catalogue, list[Saved]]] = {}
+        for name in sorted(
+            locations.Folder(url, storage).at.folders() if levels else (), key=natural
+        ):
+            if name.startswith("."):
+                continue
+            try:
+                below = find_all(f"{url.rstrip('/')}/{name}", filename, storage, levels - 1)
+            except NotFoundError:
+                continue
+            except KerchiveError as error:
+                output.complain("warning", f"Left out {name}: {error}")
+                continue
+            found |= {f"{name}/{inner}".rstrip("/"): run for inner, run in below.items()}
+        if not found:
+            raise
+        return found
+
+
+def require_metric(monitor: str | None, names: list[str]) -> None:
+    if monitor is not None and monitor not in names:
+        has = printable(", ".join(names), 400) or "none"
+        raise UsageError(f"No checkpoint has the metric {printable(monitor)}. They have: {has}.")
+
+
 def criterion(
     checkpoints: list[Saved], monitor: str | None, mode: Mode | None
 ) -> tuple[str | None, Mode]:
     """The metric by which to rank checkpoints, and which way is better."""
     names = metric_names(checkpoints)
     own, own_mode = checkpoints[-1].best_by or (None, "auto")
-    if monitor is not None and monitor not in names:
-        has = printable(", ".join(names), 400) or "none"
-        raise UsageError(f"No checkpoint has the metric {printable(monitor)}. They have: {has}.")
+    require_metric(monitor, names)
     monitor = monitor or next((n for n in (own, "val_loss", "loss", *names) if n in names), None)
     return monitor, mode or (own_mode if monitor == own else "auto")
 
