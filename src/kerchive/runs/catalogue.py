@@ -16,7 +16,7 @@ from kerchive.errors import CheckpointWarning, CorruptError, NotFoundError, Usag
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE, ModelFile
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import naming, newest, retention
+from kerchive.runs import naming, newest, picture, retention
 from kerchive.runs.commit import WentBack
 from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
 from kerchive.runs.keep import Keep, Mode, ranked
@@ -73,7 +73,8 @@ class Catalogue:
             for s in sorted(found, key=lambda saved: -saved.step)
         )
         caption = f"{self.folder.name}: {len(found)} checkpoints"
-        return display.html_table(caption, ("Step", "Saved", "Size", *names), rows)
+        shown = display.html_table(caption, ("Step", "Saved", "Size", *names), rows)
+        return shown + picture.as_html(self._reader(), found)
 
     def team(self) -> WorkerGroup:
         """The workers that share this run."""
