@@ -58,6 +58,9 @@ class LayerInfo(_Section):
     trainable_at_compile: dict[str, bool] = {}
     # For a compiled model: whether Keras had built its losses and metrics. None if not known.
     has_run: bool | None = None
+    # Only to be shown, for a saved model of a subclass, whose config may leave its graph out: the
+    # name, dtype and shape of each input, and of each output.
+    signature: list[list[tuple[str, str, tuple[int | None, ...] | None]]] = []
 
 
 class OptimizerInfo(_Section):

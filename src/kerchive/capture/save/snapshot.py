@@ -146,6 +146,8 @@ def _layer_info(walk: Walk, node: StateNode, encoder: LiveEncoder) -> LayerInfo:
         quantization=encoder.encode(settings.quantization, paths.join(node.path, "@quantization")),
         lora=settings.lora,
     )
+    if not node.path:
+        info.signature = fw.graphs.signature(layer)
     if fw.objects.is_model(layer):
         if fw.layers.compile_arguments(layer) is not None:
             info.has_run = first_call.has_run(fw, layer)

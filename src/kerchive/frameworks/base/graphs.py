@@ -38,6 +38,21 @@ class Graphs(ABC):
         is_sequential = isinstance(model, self._keras.Sequential)
         return self._keras.Sequential if is_sequential else self.functional  # type: ignore[no-any-return]
 
+    def signature(self, model: Any) -> list[list[tuple[str, str, Any]]]:
+        """The name, dtype and shape of the inputs and outputs of a subclass of Functional."""
+        if not isinstance(model, self.functional) or type(model) is self.base_of(model):
+            return []
+
+        def port(tensor: Any) -> tuple[str, str, Any]:
+            history = getattr(tensor, "_keras_history", None)
+            has_rank = getattr(tensor.shape, "rank", 0) is not None
+            sizes = (n if isinstance(n, int) else None for n in (tensor.shape if has_rank else ()))
+            dtype = str(getattr(tensor.dtype, "name", tensor.dtype))
+            return history[0].name if history else "", dtype, tuple(sizes) if has_rank else None
+
+        sides = (getattr(model, side, None) or () for side in ("inputs", "outputs"))
+        return [list(map(port, side)) for side in sides]
+
     @abstractmethod
     def arguments(self, model: Any) -> list[Any]:
         """Everything that the model's graph passes to its layers and operations."""
