@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kerchive.distributed import ALONE
@@ -90,7 +90,15 @@ def _architecture_changes(
             [summary.LayerSummary(x.path, x.name, x.cls, x.trainable) for x in side]
             for side in (old, new)
         )
-    return summary.changes(old, new)
+    return summary.changes(old, new) + list(_policy_changes(a, b, chosen))
+
+
+def _policy_changes(a: ModelFile, b: ModelFile, chosen: set[str]) -> Iterator[str]:
+    """The changes of dtype policy, which our files keep apart from a layer's settings."""
+    for path, was in a.manifest.state.layers.items():
+        now = b.manifest.state.layers.get(path)
+        if path in chosen and now and was.policy and now.policy and was.policy != now.policy:
+            yield f"{path or 'the model'}: dtype policy was {was.policy}, is {now.policy}"
 
 
 def _renamed(a: ModelFile, removed: list[str], b: ModelFile, added: list[str]) -> dict[str, str]:

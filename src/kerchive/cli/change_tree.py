@@ -11,6 +11,7 @@ from kerchive.cli.output import Cell
 from kerchive.cli.tree import Node
 from kerchive.display import counted, natural, percent
 from kerchive.formats import statistics
+from kerchive.snapshot.paths import lineage
 
 _WEIGHT_ROWS, _STATE_ROWS, _ARCHITECTURE_ROWS = 40, 12, 10
 _MOST_SIBLINGS = 32
@@ -95,11 +96,12 @@ class ChangeTree:
         a, b = self._a, self._b
         order = {path: n for n, path in enumerate({**b.layers, **a.layers})}
 
-        def position(path: str) -> tuple[int, list[str]]:
+        def position(path: str) -> tuple[list[int], list[str]]:
             if is_state:
-                return path.startswith("@"), []
-            owner = b.owners.get(path) or a.owners.get(path)
-            return (order[owner.path], []) if owner else (len(order), natural(path))
+                return [path.startswith("@")], []
+            if (owner := b.owners.get(path) or a.owners.get(path)) is None:
+                return [len(order)], natural(path)
+            return [order[p] for p in reversed([*lineage(owner.path)]) if p in order], []
 
         names = (
             (b.names.get(p) or a.names.get(p) or b.place(p), p) for p in sorted(paths, key=position)

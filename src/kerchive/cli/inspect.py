@@ -192,15 +192,14 @@ def _ports(ports: list[signature.Port]) -> list[Cell]:
 def _model(file: ModelFile, outline: Outline) -> dict[str, list[Cell]]:
     """The rows that say what the model takes and gives, and how much of it trains."""
     total, trainable = outline.count(outline.weights), outline.count(outline.trainable)
-    if not outline.layers:
-        unknown = f"{total:,}; the file does not say which are trainable"
-        return {"Parameters": [unknown] if total else []}
     counts: list[Cell] = [f"{total:,}: {trainable:,} trainable, {total - trainable:,} frozen"]
     if any(is_statistic(layer, path) for path, layer in outline.owners.items()):
         counts.append("(normalisation statistics count as frozen)")
     if not file.is_native:
         counts.append("(by the layers' flags, as this format has none for single weights)")
-    inputs, outputs = map(_ports, signature.of(file))
+    if not outline.weights <= outline.owners.keys():
+        counts = [f"{total:,}; the file does not say which are trainable"]
+    inputs, outputs = map(_ports, signature.of(file)) if outline.layers else ([], [])
     return {"Inputs": inputs, "Outputs": outputs, "Parameters": counts if total else []}
 
 

@@ -12,12 +12,15 @@ _GAP = 2
 _NARROWEST = 12
 
 
-def wrapped(text: str, width: int) -> list[str]:
-    """Lines that keep the text's indent. A name wider than a line is cut after a separator."""
+def wrapped(text: str, width: int, hang: str = "") -> list[str]:
+    """Lines that keep the text's indent, and add `hang` to it after the first.
+
+    A name that is wider than a line is cut after a separator.
+    """
     if cell_len(text) <= width:
         return [text]
     indent = text[: len(text) - len(text.lstrip(" "))]
-    lines = [indent]
+    lines, indent = [indent], indent + hang
     for word in re.findall(r"\S+ *", text):
         pieces = [word]
         # Each pattern cuts only what the one before has left too wide.
@@ -28,7 +31,7 @@ def wrapped(text: str, width: int) -> list[str]:
                 for part in (re.split(cut, piece) if _is_wider(indent + piece, width) else [piece])
             ]
         for piece in pieces:
-            if lines[-1] != indent and _is_wider(lines[-1] + piece, width):
+            if lines[-1].strip() and _is_wider(lines[-1] + piece, width):
                 lines.append(indent)
             lines[-1] += piece
     return [line.rstrip() for line in lines]
@@ -71,7 +74,8 @@ def table(rows: Sequence[Sequence[Span]], aligned: str, width: int) -> Iterator[
                 yield line
                 line, used = [], 0
                 start = max(0, min(start, width - rest[0])) if aligned[n] == ">" else start
-            for number, part in enumerate(wrapped(text, max(width - start, _NARROWEST))):
+            hang = "  " if rest[1:] else ""
+            for number, part in enumerate(wrapped(text, max(width - start, _NARROWEST), hang)):
                 if number:
                     yield line
                     line, used = [], 0

@@ -20,7 +20,7 @@ def _shortened(nodes: list[Node]) -> list[Node]:
     if len(nodes) <= _FIRST + _LAST + 2:
         return nodes
     rest = nodes[_FIRST:-_LAST]
-    return [*nodes[:_FIRST], Node("... not shown", members=rest), *nodes[-_LAST:]]
+    return [*nodes[:_FIRST], Node("(not shown)", members=rest), *nodes[-_LAST:]]
 
 
 class ModelTree:
@@ -44,8 +44,9 @@ class ModelTree:
         for path in list(wanted):
             while path:
                 wanted.add(path := outline.parent(path))
+        layers = sorted(outline.layers.values(), key=lambda layer: layer.cls != "InputLayer")
         self._root = tree.grow(
-            ((outline.layer_names[p], x) for p, x in outline.layers.items() if p in wanted),
+            ((outline.layer_names[x.path], x) for x in layers if x.path in wanted),
             ((outline.names[p], p) for p in owned + sorted(loose, key=natural)),
         )
         self._root.name = (self._root.layer.name or "model") if self._root.layer else ""
@@ -74,9 +75,14 @@ class ModelTree:
         output.table(header, rows, "  >>"[: len(header)])
         outline = self._outline
         values = f", with {outline.count(outline.weights):,} values in the weights"
-        output.line(f"{counted(len(outline.tensors), 'tensor')}{values * bool(outline.weights)}.")
+        total = counted(len(outline.tensors), "tensor")
+        if self._chosen is None:
+            output.line(f"{total}{values * bool(outline.weights)}.")
+        else:
+            matched = len(self._chosen.intersection(outline.tensors))
+            output.line(f"{matched:,} of {total} match, and the sizes count those alone.")
         if any(node.repeats > 1 for node, _ in shown):
-            output.line('"N x" folds N blocks that differ only in values. Below it is the first.')
+            output.line('"N x" folds N blocks that the file describes alike, and shows the first.')
         if is_cut:
             output.line("To open rows up, use --depth N, --only GLOB or --all.")
 
@@ -151,7 +157,8 @@ class ModelTree:
     def _row(self, node: Node, indent: str) -> list[Cell]:
         kind, state = self._kind(node), self._state(node)
         if node.path is None:
-            kind += f", {state}" if state else ""
+            # A layer above what was chosen has other weights too.
+            kind += f", {state}" if state and self._is_chosen(node) else ""
             return [(indent + node.label, "bold"), (kind, "cyan"), self._size(node.paths)]
         if state and self._outline.trainable.intersection(self._outline.owners[node.path].tensors):
             kind += f", {state}"

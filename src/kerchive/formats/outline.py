@@ -111,7 +111,7 @@ class Outline:
 
     def _is_trainable(self, path: str) -> bool:
         if (owner := self.owners.get(path)) is None:
-            return "" not in self.layers or self.layers[""].trainable
+            return False
         # In Keras 3, a layer inside a frozen one can train, unless the whole model is frozen.
         deciding = [*paths.lineage(owner.path)] if self._is_keras2 else []
         deciding += [""] if self._is_native else ["", owner.path]

@@ -1,13 +1,13 @@
 """What a stored model takes and gives, as far as its file records that."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from kerchive.formats.base import ModelFile
 from kerchive.formats.keras.file import KerasFile
 from kerchive.snapshot.manifest import Manifest
 from kerchive.snapshot.records import Instance, Node, Record
-from kerchive.snapshot.values import Fields, Items, Value, Wire
+from kerchive.snapshot.values import Fields, Items, Ref, Value, Wire
 
 
 class Port(NamedTuple):
@@ -41,12 +41,12 @@ def _plain(value: Value) -> Any:
     return tuple(map(_plain, value.items)) if isinstance(value, Items) else value
 
 
-def _leaves(nest: Any, is_leaf: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested dicts and sequences, each with the nearest key."""
+def _leaves(nest: Any, is_leaf: Callable[[Any], Any], key: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts and sequences, in Keras's order, each with the nearest key."""
     if is_leaf(nest):
         yield key, nest
     elif isinstance(nest, dict):
-        for name, item in nest.items():
+        for name, item in sorted(nest.items()):
             yield from _leaves(item, is_leaf, name)
     elif isinstance(nest, list | tuple):
         for item in nest:
@@ -82,7 +82,11 @@ def _of_manifest(manifest: Manifest) -> Signature:
         name = key or (layers[place].name if place in layers else "")
         if node.outputs is None:
             return _input(name, _plain(getattr(called, "config", None)) or {})
-        shape, dtype = _plain(node.outputs)[wire.index][:2]
+        specs = _plain(node.outputs)
+        # Keras 2 has a record for each output's TensorSpec.
+        if made := [records[ref.id] for _, ref in _leaves(specs, lambda v: isinstance(v, Ref))]:
+            specs = [list(map(_plain, getattr(spec, "args", ()))) for spec in made]
+        shape, dtype = specs[wire.index][:2]
         return Port(name, str(dtype), shape)
 
     if isinstance(root, Instance) and root.graph is not None:
@@ -91,6 +95,8 @@ def _of_manifest(manifest: Manifest) -> Signature:
             for side in (root.graph.inputs, root.graph.outputs)
         )
         return Signature(inputs, outputs)
+    if layers[""].signature:
+        return Signature(*([Port(*found) for found in side] for side in layers[""].signature))
     own = [x.name for path, x in layers.items() if x.cls == "InputLayer" and "/" not in path]
     return Signature(_built_on(_plain(layers[""].build)) or [Port(name) for name in own], [])
 
