@@ -1,12 +1,17 @@
 """ls and prune."""
 
+import os
+import sys
+
 import numpy as np
 import pytest
 
 import crafting
 import kerchive
 from cli.terminal import as_json, kerchive_
+from places import TESTS
 
+GOLDEN_RUN = TESTS / "golden/v1/runs/jax-sequence/run"
 SCORES = {10: 0.2, 20: 0.9, 30: float("nan"), 40: 0.7, 50: 0.5, 60: 0.6}
 
 
@@ -60,3 +65,36 @@ def test_prune_refuses_a_rule_that_makes_no_sense(run, tmp_path):
     kerchive_("prune", tmp_path, code=2)
     assert "fit" in kerchive_("prune", tmp_path, "--best", 1, "--monitor", "fti", code=2).stderr
     assert run.steps() == list(SCORES)
+
+
+def test_ls_plots_the_history_of_a_released_run():
+    shown = kerchive_("ls", GOLDEN_RUN).stdout
+    # Its one checkpoint is from the middle of an epoch, and has no val_loss of its own.
+    assert "\nval_loss\n" in shown and shown.count("*") == 2 and "epoch 1" in shown
+
+
+def test_ls_compares_the_runs_in_a_folder(model, tmp_path):
+    for name, losses in {"a": (3, 2), "b/checkpoints": (1, 4), "c": (5, float("nan"))}.items():
+        for step, loss in enumerate(losses, 1):
+            kerchive.Run(tmp_path / name).save(step, model, metrics={"loss": loss}, durable=False)
+    (tmp_path / "logs").mkdir()
+    shown = kerchive_("ls", tmp_path).stdout
+    ranks = [(row[1], *row[-3:]) for row in map(str.split, shown.splitlines()[1:4])]
+    assert ranks == [("b/checkpoints", "4", "1", "1"), ("a", "2", "2", "2"), ("c", "nan", "5", "1")]
+    assert "loss in c is not finite, first at step 2" in shown
+    assert len(as_json("ls", tmp_path)["runs"]) == 3
+
+
+def test_a_plot_needs_a_known_format(run, tmp_path):
+    assert ".png" in kerchive_("ls", tmp_path, "--plot", tmp_path / "a.doc", code=2).stderr
+
+
+def test_without_matplotlib_a_plot_names_the_extra_and_a_notebook_has_the_table(
+    run, tmp_path, monkeypatch
+):
+    (tmp_path / "matplotlib.py").write_text("raise ImportError")
+    hidden = os.pathsep.join([str(tmp_path), *sys.path])
+    done = kerchive_("ls", tmp_path, "--plot", tmp_path / "a.png", code=3, PYTHONPATH=hidden)
+    assert "kerchive[plot]" in done.stderr and not (tmp_path / "a.png").exists()
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "<table>" in run._repr_html_() and "<img" not in run._repr_html_()
