@@ -76,6 +76,8 @@ class ChangeTree:
             what = what if whole else _brief(what)
             outline = self._b if path in self._b.layers else self._a
             name = outline.name_of(path) if path in outline.layers else path
+            # Two formats can have one layer at two paths, which its name would not tell apart.
+            name = path if name in self._a.layers or name in self._b.layers else name
             alike.setdefault(f"{number} {what}" if whole else f"- {what}", []).append(name + colon)
         lines = []
         for key, (first, *others) in alike.items():

@@ -57,6 +57,8 @@ def _widths(rows: Sequence[Sequence[Span]], aligned: str, width: int) -> list[in
 def table(rows: Sequence[Sequence[Span]], aligned: str, width: int) -> Iterator[list[Span]]:
     """The lines of a table. A cell that is too wide shifts the others, or takes more lines."""
     widths = _widths(rows, aligned, width)
+    # Where the columns cannot fit at all, a long line is clearer than numbers out of place.
+    width = max(width, sum(widths) + _GAP * (len(widths) - 1))
     for row in rows:
         line: list[Span] = []
         used = 0
@@ -70,10 +72,9 @@ def table(rows: Sequence[Sequence[Span]], aligned: str, width: int) -> Iterator[
             latest = width - sum(rest) - _GAP * (len(rest) - 1)
             if earliest <= latest and (rest[1:] or start < earliest):
                 start = max(earliest, min(start, latest))
-            elif start < earliest or (aligned[n] == ">" and start + rest[0] > width):
+            elif start < earliest:
                 yield line
                 line, used = [], 0
-                start = max(0, min(start, width - rest[0])) if aligned[n] == ">" else start
             hang = "  " if rest[1:] else ""
             for number, part in enumerate(wrapped(text, max(width - start, _NARROWEST), hang)):
                 if number:

@@ -19,6 +19,8 @@ from kerchive.runs.history import Course, Point
 from kerchive.runs.keep import Mode, sign
 
 _MOST_METRICS = 3
+# The width of the step, the age, the size and the marks.
+_OTHER_COLUMNS = 38
 _AGES = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
@@ -112,6 +114,8 @@ def _show_run(course: Course, metric: str | None, best_by: str | None, best: Sav
     marks = {"latest": checkpoints[-1], "best": best}
     names = metric_names(checkpoints)
     shown = sorted(names, key=lambda name: (name != metric, name != best_by))[:_MOST_METRICS]
+    while shown[1:] and _OTHER_COLUMNS + sum(max(len(n), 9) + 2 for n in shown) > output.width():
+        shown.pop()
     rows = (
         [f"{saved.step:,}", _age(saved), size(saved.nbytes)]
         + [f"{saved.metrics[name]:.4g}" if name in saved.metrics else "" for name in shown]
