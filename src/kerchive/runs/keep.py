@@ -22,7 +22,7 @@ def require_count(name: str, value: Any) -> None:
         raise UsageError(f"{name}= takes a whole number from 1 up, but got {value!r}.")
 
 
-def _sign(monitor: str, mode: str) -> int:
+def sign_of(monitor: str, mode: str) -> int:
     """1 if the metric is better when low, and -1 if when high."""
     if mode not in ("auto", "min", "max"):
         raise UsageError(f'mode= takes "min", "max" or "auto", but got {mode!r}.')
@@ -37,7 +37,7 @@ def _sign(monitor: str, mode: str) -> int:
 
 def ranked(checkpoints: Iterable[Saved], monitor: str, mode: Mode) -> list[Saved]:
     """The checkpoints that have a number for a metric, best first, and the earlier of equals."""
-    sign = _sign(monitor, mode)
+    sign = sign_of(monitor, mode)
     rated = [c for c in checkpoints if not math.isnan(c.metrics.get(monitor, math.nan))]
     return sorted(rated, key=lambda c: (sign * c.metrics[monitor], c.step))
 
@@ -66,7 +66,7 @@ class Keep:
         require_count("every", self.every)
         if not (self.last or self.best or self.every):
             raise UsageError("Keep needs last=, best= or every=. To keep all, pass keep=None.")
-        _sign(self.monitor, self.mode if self.best or self.mode != "auto" else "min")
+        sign_of(self.monitor, self.mode if self.best or self.mode != "auto" else "min")
 
     def select(self, checkpoints: Iterable[Saved]) -> list[Saved]:
         """The checkpoints that stay, oldest first."""
