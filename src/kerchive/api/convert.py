@@ -262,7 +262,7 @@ class _Conversion:
         copy = None
         if format.name in (NATIVE, "keras"):
             copy = self._load(_Input(str(self.staged), None), into=frameworks.of(model).name)
-        elif not format.is_folder:
+        elif not format.is_for_serving:
             copy = self._original()
             restore(copy, self.staged)
         return comparison.compare(model, copy, str(self.staged))

@@ -118,6 +118,8 @@ class Format(ABC):
     # If so, `frameworks/exporting.py` has Keras write it, and `payload` is not used.
     is_written_by_keras: bool = False
     is_folder: bool = False
+    # If so, it holds a graph that only predicts, and that only its own runtime reads.
+    is_for_serving: bool = False
 
     @abstractmethod
     def open(self, file: RawFile) -> ModelFile | None:

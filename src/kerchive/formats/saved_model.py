@@ -25,6 +25,7 @@ class SavedModel(Format):
     name = "saved_model"
     is_written_by_keras = True
     is_folder = True
+    is_for_serving = True
 
     def open(self, file: RawFile) -> None:
         """No single file is a SavedModel."""
