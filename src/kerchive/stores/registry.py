@@ -33,6 +33,18 @@ _STOCK_FILE_SYSTEMS = {
     "memory": r"fsspec\.implementations\.memory\.",
 }
 _GENERIC = "generic", "fsspec"
+# Schemes that name no file on a store, each with the way out.
+_NOT_STORES = {
+    **dict.fromkeys(
+        ("runs", "models", "mlflow-artifacts"),
+        "Use log_model and load_model of kerchive.mlflow, or mlflow.artifacts.download_artifacts.",
+    ),
+    **dict.fromkeys(
+        ("wandb", "wandb-artifact", "kaggle"), "Copy the file with that service's own client."
+    ),
+}
+# Hadoop's and the clouds' schemes that fsspec knows only with a further driver, if at all.
+_OTHER_STORES = ("s3n", "wasb", "wasbs", "azureml", "maprfs", "o3fs", "ofs", "obs", "cos", "r2")
 _registered: dict[str, CommandStore] = {}
 
 
@@ -47,6 +59,21 @@ def register_store(scheme: str, store: CommandStore) -> None:
 
 def is_registered(scheme: str) -> bool:
     return scheme in _registered
+
+
+def refuse_as_path(scheme: str) -> None:
+    """Refuse a text that starts with `scheme:/` if that is known, as it is meant for no folder."""
+    import fsspec
+
+    local = f'For a local folder named "{scheme}:", give its absolute path.'
+    if scheme in _NOT_STORES:
+        raise UsageError(f"kerchive cannot reach a {scheme}:/ URI. {_NOT_STORES[scheme]} {local}")
+    known = (*_DRIVERS, *_OTHER_STORES, *_registered, *fsspec.available_protocols())
+    if scheme.removeprefix("hadoop+") in (*known, *fsspec.registry):
+        raise UsageError(
+            f'A {scheme} URL has two slashes, as in "{scheme}://...". pathlib drops one of them, '
+            f"so pass the URL as a str. {local}"
+        )
 
 
 def main_scheme(scheme: str) -> str:
@@ -116,6 +143,8 @@ def _command_store(url: urls.Url) -> CommandStore | None:
         return hadoop.hadoop_store()
     extra, package = _driver_for(url)
     is_unknown = url.scheme not in (*_DRIVERS, *fsspec.available_protocols(), *fsspec.registry)
+    if is_unknown and url.scheme in _NOT_STORES:
+        refuse_as_path(url.scheme)
     lacks_driver = is_unknown or (extra == "hdfs" and importlib.util.find_spec(package) is None)
     if lacks_driver and hadoop.installed():
         return hadoop.hadoop_store()

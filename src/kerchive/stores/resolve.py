@@ -95,6 +95,10 @@ def _parse(
             path = urls.dbfs_path(url)
         else:
             return url, options
+    elif scheme := re.match(r"([A-Za-z][\w+.-]+):/", path):
+        from kerchive.stores import registry
+
+        registry.refuse_as_path(scheme[1].lower())
     if options:
         raise UsageError("A local path takes no storage_options. Leave them out.")
     if not path or "\0" in path:

@@ -120,3 +120,30 @@ def test_credentials_that_a_driver_quotes_are_left_out(store, monkeypatch, metho
     with pytest.raises(kerchive.StoreError, match=r"plain://host/m\.h5.*cannot use") as caught:
         kit.save(url, 1, storage_options=options)
     assert "hidden" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("uri", "advice"),
+    [
+        ("runs:/0123abcd/model.h5", "kerchive.mlflow"),
+        ("Models:/net/1", "kerchive.mlflow"),
+        ("mlflow-artifacts://localhost/0/model.h5", "kerchive.mlflow"),
+        ("wandb-artifact:/team/net:v1", "own client"),
+        ("hf:/org/net/model.h5", "two slashes"),
+        ("S3:/bucket/model.h5", "two slashes"),
+        ("wasbs:/container/model.h5", "two slashes"),
+    ],
+)
+def test_a_uri_of_a_known_scheme_is_never_a_local_folder(tmp_path, monkeypatch, uri, advice):
+    monkeypatch.chdir(tmp_path)
+    for call in (lambda: kit.save(uri, 1), lambda: kerchive.open(uri), kerchive.Run(uri).list):
+        with pytest.raises(kerchive.UsageError, match=advice):
+            call()
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("name", ["trial:/model.h5", "./runs:/model.h5", "runs:1/model.h5"])
+def test_other_names_with_a_colon_are_local(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    kit.save(name, 1)
+    assert os.path.isfile(name)
