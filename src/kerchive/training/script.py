@@ -6,7 +6,7 @@ import math
 import re
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.errors import FormatError
 from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import Loop, callbacks, settings
+from kerchive.frameworks.fit import Loop, callbacks, grain_data, settings
 from kerchive.frameworks.fit.loop import pipeline_of
 from kerchive.frameworks.fit.schema import ObjectState, Path
 from kerchive.frameworks.kinds import Role
@@ -63,6 +63,8 @@ class Script:
         self._fw = fw
         self._places: dict[str, tuple[Tracker, Path]] = {}
         self._data_sections = set(loop.data)
+        # Why no resume of this script is exact, as its data has shown.
+        self.reasons: list[str] = []
         self.texts = dict(self._of_metadata(METADATA, metadata))
         options = dict(loop.options)
         if options:
@@ -87,6 +89,8 @@ class Script:
                 f"{name}/{key}": self._data_text(value, is_public=key == "stages")
                 for key, value in parts
             }
+        if grain_data.is_dataset(source):
+            return self._of_grain(name, source)
         if inspect.isgenerator(source) and source.gi_frame is not None:
             # It has begun, and so may have shuffled what it was given.
             given = inspect.getargvalues(source.gi_frame)
@@ -95,6 +99,18 @@ class Script:
         if isinstance(source, dict):
             return {f"{name}/{key}": digests.of(fw, part) for key, part in source.items()}
         return {name: digests.of(fw, source)}
+
+    def _of_grain(self, name: str, dataset: Any) -> dict[str, str]:
+        """A Grain dataset's length and first batch, which it reads twice to see that it repeats."""
+        texts = {name: digests.of(self._fw, dataset)}
+        if isinstance(dataset, Sized):
+            texts[f"{name}/length"] = str(len(dataset))
+        reads = [grain_data.first_batch(dataset) for _ in range(2)]
+        first, second = (digests.hashed(digests.of(self._fw, batch)) for batch, _ in reads)
+        if first != second or any(draws for _, draws in reads):
+            self.reasons.append(grain_data.UNREPEATABLE)
+            return texts
+        return texts | {f"{name}/first batch": first}
 
     def _data_text(self, value: Any, *, is_public: bool) -> str:
         text = digests.of(self._fw, value)

@@ -59,7 +59,7 @@ class Keras3Loop(HookedLoop):
         if not self._source.passes:
             self._source.passes.append(0)
             self.reasons.append(unheeded("EpochIterator._get_iterator"))
-        self._source.passes[-1] += self._stride
+        self._source.took(self._stride)
         self._listener.step_ended(last_batch + 1, logs)
 
     def _steps_per_execution(self) -> int:

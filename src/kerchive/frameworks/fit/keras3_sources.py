@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from kerchive.frameworks.fit import randomness
+from kerchive.frameworks.fit import grain_data, randomness
 from kerchive.frameworks.fit.loop import GENERATOR, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
 from kerchive.frameworks.fit.private_names import PrivateNames, unheeded
@@ -66,6 +66,10 @@ class DataSource:
         self.passes.append(0)
         self._opened, self._begun = self._shuffle_state(), None
         return self._open()
+
+    def took(self, batches: int) -> None:
+        """Count the batches of a step."""
+        self.passes[-1] += batches
 
     def epoch_began(self) -> None:
         """Note the shuffle state again if a pass that the last epoch opened is begun only now."""
@@ -196,6 +200,39 @@ class _TfDataSource(DataSource):
             for taken in self.passes if is_over else self.passes[:-1]:
                 self.drop(iter(self._open()), self._pipeline.batches_to_replay(taken))
         self._pipeline.mark_used()
+
+
+class _GrainSource(DataSource):
+    """A Grain dataset, which every pass reads alike, and whose iterator takes a stored state."""
+
+    def _prepare(self) -> None:
+        self._passes = grain_data.Passes(self._adapter._dataset)
+        self._stored_state: str | None = None
+        self._adapter._dataset = self._passes.followed
+        if self._fw.backend == "tensorflow":
+            # The feed has made its pipeline already, from the dataset as it was.
+            spread = self._feed._distribute_strategy.experimental_distribute_dataset
+            self._feed._distributed_dataset = spread(self._adapter.get_tf_dataset())
+
+    def took(self, batches: int) -> None:
+        super().took(batches)
+        if self._passes.current is not None:
+            self._passes.current.forget_before(self.passes[-1])
+
+    def state(self) -> Passes:
+        current = self._passes.prepared or self._passes.current
+        taken = self.passes[-1] if self.passes else 0
+        return replace(super().state(), iterator=current.state_after(taken) if current else None)
+
+    def _replay(self, stored: Passes, *, is_over: bool) -> None:
+        self._stored_state = stored.iterator
+
+    def _resumed(self, taken: int) -> Any:
+        passes = self._passes
+        passes.prepared = grain_data.Pass.resumed(passes.dataset, taken, self._stored_state)
+        iterator = iter(self._open())
+        self._return_to(self._begun)
+        return iterator
 
 
 class _IndexDataset:
@@ -384,6 +421,7 @@ class _DataLoaderSource(DataSource):
 _SOURCES: dict[str, type[DataSource]] = {
     "ArrayDataAdapter": _ArraySource,
     "GeneratorDataAdapter": _GeneratorSource,
+    "GrainDatasetAdapter": _GrainSource,
     "PyDatasetAdapter": _PyDatasetSource,
     "TFDatasetAdapter": _TfDataSource,
     "TorchDataLoaderAdapter": _DataLoaderSource,

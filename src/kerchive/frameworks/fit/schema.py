@@ -65,6 +65,8 @@ class Passes(Struct):
     seeds: list[int] = []
     calls: bytes = b""
     own: SourceState | None = None
+    # The state of Grain's iterator over the last pass, in JSON.
+    iterator: str | None = None
 
 
 class DataPosition(Struct):
