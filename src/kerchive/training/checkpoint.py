@@ -1,5 +1,7 @@
 """`Checkpoint`: its arguments, and the hooks that Keras calls. `Session` does the work."""
 
+import functools
+import os
 import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Literal
@@ -14,9 +16,10 @@ from kerchive.frameworks.fit.public_loop import PublicLoop
 from kerchive.reports import Saved
 from kerchive.runs import naming
 from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
-from kerchive.runs.keep import Keep, require_count
+from kerchive.runs.keep import Keep, Mode, require_count, sign_of
 from kerchive.stores import resolve
 from kerchive.training import signals as signal_handling
+from kerchive.training import tuning
 from kerchive.training.keras_base import LazyKerasBase
 from kerchive.training.resumed import Resumed
 from kerchive.training.schedule import Schedule
@@ -35,6 +38,9 @@ class Checkpoint(LazyKerasBase):
         every_epochs: Save after every so many epochs.
         every_seconds: Save when this long has passed since the last save.
         keep: Which checkpoints stay. None keeps all.
+        best: A path or a URL for the model of the best epoch. Its name picks the format.
+        monitor: The metric for `best`. By default it is that of `keep`, and so "val_loss".
+        mode: Whether that is better when low ("min") or high ("max"). By default, its name says.
         filename: A template with `{step}`, `{epoch}` and any metric, or one fixed name.
         incremental: Store a tensor that does not change once, in a file that checkpoints share.
         state: Anything else to save and restore, as for `save`. Plain data is put into this dict.
@@ -69,6 +75,9 @@ class Checkpoint(LazyKerasBase):
         every_epochs: int | None = None,
         every_seconds: float | None = None,
         keep: Keep | None = DEFAULT_KEEP,
+        best: "str | os.PathLike[str] | None" = None,
+        monitor: str | None = None,
+        mode: Mode | None = None,
         filename: str = naming.DEFAULT,
         incremental: bool = False,
         state: MutableMapping[str, Any] | None = None,
@@ -104,8 +113,14 @@ class Checkpoint(LazyKerasBase):
             resume_from = whole_number("step in resume_from=", resume_from)
         require_count("max_failures", max_failures or 0)
         check_rename(rename)
-        self.run = Run(
-            url,
+        if best is not None and not resolve.has_path(best):
+            raise UsageError(f'best= takes a path or a URL, such as "best.h5", but got {best!r}.')
+        if best is None and (monitor is not None or mode is not None):
+            raise UsageError(
+                "monitor= and mode= go with best=. For checkpoints, give them to Keep."
+            )
+        make_run = functools.partial(
+            Run,
             keep=keep,
             filename=filename,
             incremental=incremental,
@@ -113,7 +128,11 @@ class Checkpoint(LazyKerasBase):
             cluster=cluster,
             timeout=timeout,
         )
+        self.run = make_run(url)
         self.resumed: Resumed | None = None
+        rule = keep or DEFAULT_KEEP
+        mode = mode or (rule.mode if monitor in (None, rule.monitor) else "auto")
+        monitor = rule.monitor if monitor is None else monitor
         self._settings = CheckpointSettings(
             run=self.run,
             schedule=Schedule(every_steps, every_epochs, every_seconds),
@@ -129,9 +148,16 @@ class Checkpoint(LazyKerasBase):
             on_change=on_change,
             max_failures=max_failures,
             signals=signal_handling.checked(signals),
+            cluster=cluster,
+            make_run=make_run,
+            best=best,
+            monitor=monitor,
+            sign=1 if best is None else sign_of(monitor, mode),
         )
         self._model: Any = None
         self._public: PublicLoop | None = None
+        # The dict that all callbacks were given as the last epoch ended, and may have added to.
+        self.epoch_logs: dict[str, Any] = {}
         callbacks.accept_device_logs(self)
 
     @property
@@ -146,7 +172,12 @@ class Checkpoint(LazyKerasBase):
         self._model = model
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None, "_public": None}
+        return vars(self) | {"_model": None, "_public": None, "epoch_logs": {}}
+
+    def settings_for_fit(self) -> CheckpointSettings:
+        """The settings of the `fit` that is starting. In a search, each has a run of its own."""
+        subfolder = tuning.subfolder(self._settings.run.team())
+        return self._settings if subfolder is None else self._settings.for_trial(subfolder)
 
     def on_train_begin(self, logs: Any = None) -> None:
         fw, self.resumed, self._public = frameworks.of(self.model), None, None
@@ -161,9 +192,12 @@ class Checkpoint(LazyKerasBase):
             loop = self._public = PublicLoop(fw, self.model, getattr(self, "params", None) or {})
         elif sum(isinstance(callback, Checkpoint) for callback in loop.callbacks) > 1:
             raise UsageError("A fit can resume from one run only. Pass it one Checkpoint.")
-        loop.attach(Session(fw, loop, self, self._settings, lambda r: setattr(self, "resumed", r)))
+        settings = self.settings_for_fit()
+        self.run = settings.run
+        loop.attach(Session(fw, loop, self, settings, lambda r: setattr(self, "resumed", r)))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.epoch_logs = {} if logs is None else logs
         if self._public is not None:
             self._public.end_epoch(logs or {})
 

@@ -16,6 +16,7 @@ from kerchive.errors import StoreError, TakenOverError
 from kerchive.frameworks.fit.csv_log import Row
 from kerchive.runs import hidden_files
 from kerchive.runs.directory import RunDirectory
+from kerchive.training.progress import BestScore
 
 # So many of the newest digests stay whatever the folder holds, as their saves may be under way.
 _RECENT = 8
@@ -35,10 +36,11 @@ class _Content(msgspec.Struct):
     next_steps: dict[str, _NextStep] = {}
     # By file name, the rows that this run has appended to each CSV log.
     rows: dict[str, list[Row]] = {}
+    best: BestScore | None = None
 
 
 class Journal:
-    """The owner, next steps and CSV rows of a run.
+    """The owner, next steps, CSV rows and best score of a run.
 
     Once the run is claimed, a failure to write costs only a confirmation, and so is passed over.
     """
@@ -97,6 +99,15 @@ class Journal:
         """Record a row, and wait for the write, so that no kill leaves the row without a record."""
         self._content.rows[filename].append(row)
         self.flush()
+
+    @property
+    def best(self) -> BestScore | None:
+        return self._content.best
+
+    def set_best(self, score: BestScore | None) -> None:
+        if score != self._content.best:
+            self._content.best = score
+            self.flush()
 
     def flush(self) -> None:
         self._is_written = False

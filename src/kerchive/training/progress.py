@@ -32,6 +32,15 @@ class Shared(Struct):
     first: Path | None
 
 
+class BestScore(Struct):
+    """The score of the model in the file of `best=`."""
+
+    monitor: str
+    # 1 if the metric is better when low, and -1 if when high.
+    sign: int
+    value: float
+
+
 class Progress(Struct):
     """The entry of `state=` under `KEY`: all that a resume needs beside the model."""
 
@@ -57,3 +66,4 @@ class Progress(Struct):
     renamed: dict[str, str] = {}
     # None in a checkpoint of the first release.
     shared: list[Shared] | None = None
+    best: BestScore | None = None

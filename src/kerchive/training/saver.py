@@ -50,7 +50,7 @@ class Saver:
         self._settings, self._run, self._model = settings, settings.run, model
         self._told = [callback for callback in callbacks if hasattr(callback, "on_checkpoint")]
         self._check_owner = check_owner
-        self._architecture = settings.architecture
+        self.has_architecture = settings.architecture
         self._writing: list[_Pending] = []
         self._failures = 0
         # The failure of the latest save that has ended, if it failed.
@@ -64,13 +64,13 @@ class Saver:
             dict(settings.state) | entries,
             metadata=settings.metadata,
             code=settings.code,
-            architecture=self._architecture,
+            architecture=self.has_architecture,
             mark=mark,
             without_architecture=self._leave_architecture_out,
         )
 
     def _leave_architecture_out(self, error: UnsavableError) -> None:
-        self._architecture = False
+        self.has_architecture = False
         warnings.warn(
             "Checkpoints will hold the state without the architecture: they resume and restore, "
             f"but do not load. {error}",

@@ -25,6 +25,7 @@ from kerchive.saving import background
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import finite
 from kerchive.training import resume, signals, starting, tracing
+from kerchive.training.best import BestModel
 from kerchive.training.final_weights import FinalWeights
 from kerchive.training.fit_state import FitState
 from kerchive.training.journal import Journal
@@ -85,6 +86,7 @@ class Session:
         # The id and the name of a checkpoint whose next step is still to come.
         self._awaiting_step: tuple[str, str] | None = None
         self._journal: Journal | None = None
+        self._best: BestModel | None = None
         self._final: FinalWeights | None = None
         self._signals: Signals | None = None
 
@@ -107,6 +109,11 @@ class Session:
             )
             if workers.is_chief:
                 self._journal = Journal(self._run.directory)
+            if settings.best is not None:
+                score = found.result.progress.best if found else None
+                self._best = BestModel(
+                    settings, workers, self._journal, score, is_resumed=found is not None
+                )
             if found is not None:
                 found.result.start()
             # What cannot be saved should show now, and not hours in.
@@ -127,6 +134,9 @@ class Session:
                 loop.skip_to_end(self._position, is_stopped=found.result.progress.is_stopped)
             else:
                 loop.go_to(self._position)
+        elif settings.saves_at_start and loop.epochs > loop.initial_epoch:
+            loop.build()
+            self._save({})
 
     def _is_finite(self) -> bool:
         """Whether the model is, as the script made it. Some hold an infinity on purpose."""
@@ -266,40 +276,45 @@ class Session:
         self._live.traced.steps_ended()
 
     def epoch_ended(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        position, logs, keep = self._position, logs or {}, self._run.keep
+        position, keep = self._position, self._run.keep
+        # Keras gives the callbacks a copy, so only that has the metrics which they work out.
+        logs, self._owner.epoch_logs = {**(logs or {}), **self._owner.epoch_logs}, {}
         is_stopped = bool(self._loop.model.stop_training)
         is_cut_short = is_stopped and position.batch < (self._loop.steps_in_epoch or 0)
         position.epoch, position.batch = epoch + 1, 0
         is_due, signal = self._look(now=True)
         is_last = is_stopped or position.epoch >= self._loop.epochs
         is_rated = bool(keep and keep.best and keep.monitor in logs)
-        lacks_metric = bool(keep and keep.best) and not is_rated and self._would_have(logs)
+        monitors = {"Keep": keep.monitor} if keep and keep.best else {}
+        if self._best is not None:
+            monitors["best="] = self._settings.monitor
+            self._best.consider(self._loop.model, logs, architecture=self._saver.has_architecture)
+        lacking = [(who, name) for who, name in monitors.items() if self._lacks(logs, name)]
         is_due = is_due or self._is_overdue or self._settings.schedule.is_due_after(position.epoch)
         # Saves by steps or seconds would seldom meet a validation.
         is_due |= is_rated and self._settings.schedule.epochs is None
-        if is_due or is_last or signal or lacks_metric:
+        if is_due or is_last or signal or lacking:
             skipped = "a callback stopped the last epoch early, and its rest is skipped"
             self._save(
                 logs,
                 signal=signal,
                 is_last=is_last,
-                prunes=not lacks_metric,
+                prunes=not lacking,
                 inexact=skipped if is_cut_short else "",
             )
-        if lacks_metric and keep is not None:
+        if lacking:
             self._saver.finish()
+            who, name = lacking[0]
             raise UsageError(
-                f"Keep monitors {keep.monitor!r}, but there are only {printable([*logs], 400)}. "
+                f"{who} monitors {name!r}, but there are only {printable([*logs], 400)}. "
                 "Correct it and run again: the epoch is saved."
             )
 
-    def _would_have(self, logs: dict[str, Any]) -> bool:
-        """Whether the monitored metric would be among these logs, if it existed."""
-        assert self._run.keep is not None
+    def _lacks(self, logs: dict[str, Any], monitor: str) -> bool:
+        """Whether a metric is not among these logs, and would be if it existed."""
         is_validated = any(name.startswith("val_") for name in logs)
-        return is_validated or not (
-            self._loop.validates and self._run.keep.monitor.startswith("val_")
-        )
+        is_still_to_come = not is_validated and self._loop.validates and monitor.startswith("val_")
+        return monitor not in logs and not is_still_to_come
 
     def _save(
         self,
@@ -319,9 +334,10 @@ class Session:
         position = msgspec.structs.replace(self._position, logs={}, data=DataPosition())
         if position.batch:
             position.logs = _plain(logs)
-        if position.batch or not inexact:
+        if position.batch or (position.step and not inexact):
             position.data = self._loop.data_position()
         stored, entries = self._live.take(position, copied=is_last)
+        stored.best = self._best.score if self._best else None
         if inexact:
             stored.reasons.append(inexact)
         numbers = {name: as_number(value) for name, value in logs.items()}

@@ -1,14 +1,17 @@
 """The arguments of a Checkpoint, once they have been checked."""
 
-from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass
-from typing import Any, Literal
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, Literal, Self
 
+from kerchive import locations
 from kerchive.api.run import Run
+from kerchive.distributed import ClusterChoice
 from kerchive.training.schedule import Schedule
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckpointSettings:
     """The arguments of `Checkpoint`, which explains each."""
 
@@ -26,3 +29,30 @@ class CheckpointSettings:
     on_change: Literal["warn", "error"]
     max_failures: int
     signals: tuple[int, ...]
+    cluster: ClusterChoice
+    # Makes a run like `run`, at another URL.
+    make_run: Callable[[Any], Run]
+    best: Any
+    monitor: str
+    # 1 if `monitor` is better when low, and -1 if when high.
+    sign: int
+    # Whether a new run begins with a checkpoint, before its first step.
+    saves_at_start: bool = False
+
+    def in_folder(self, url: Any) -> Self:
+        return dataclasses.replace(self, run=self.make_run(url))
+
+    def for_trial(self, subfolder: str) -> Self:
+        """The settings of one `fit` of a search, whose run and best file lie in a subfolder."""
+        folder = _child(self.run.folder.url, subfolder)
+        best = self.best and _child(folder, os.path.basename(locations.label(self.best)))
+        # A trial starts from the random state that the trials before it have left.
+        return dataclasses.replace(self.in_folder(folder), best=best, saves_at_start=True)
+
+
+def _child(url: Any, name: str) -> Any:
+    if hasattr(url, "joinpath"):
+        return url.joinpath(name)
+    text = os.fsdecode(url)
+    path, mark, query = text.partition("?") if "://" in text else (text, "", "")
+    return f"{path.rstrip('/')}/{name}{mark}{query}"

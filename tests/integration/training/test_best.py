@@ -1,0 +1,103 @@
+"""`Checkpoint(best=...)`."""
+
+import os
+
+import pytest
+
+import kerchive
+from training.kit import ONE, ONE_OF_EACH, Crash, CrashAt, calls, fit, network, said
+from zoo.base import assert_same, values
+
+NAN = float("nan")
+
+
+class Scores(calls.Callback):
+    """Gives each epoch a made-up score. The weights after each go into `weights`."""
+
+    def __init__(self, *scores):
+        super().__init__()
+        self.scores = scores
+
+    def on_epoch_end(self, epoch, logs=None):
+        logs["val_loss"] = logs["score"] = self.scores[epoch]
+        WEIGHTS[epoch] = values(self.model.weights)
+
+
+WEIGHTS = {}
+
+
+def assert_holds(file, epoch):
+    kerchive.restore(model := network(), file)
+    assert_same(values(model.weights), WEIGHTS[epoch])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "best.h5",
+        pytest.param("best.keras", marks=ONE_OF_EACH),
+        pytest.param("best.safetensors", marks=ONE),
+    ],
+)
+def test_the_best_epoch_stays_in_the_file_across_restarts(tmp_path, name):
+    best, scores = f"memory://{tmp_path.name}/{name}", (NAN, 3, 1, 2, 1)
+    for epochs in (3, 5):
+        fit(network(), Scores(*scores), kerchive.Checkpoint(tmp_path, best=best), epochs=epochs)
+        assert_holds(best, 2)
+        # The checkpoints are enough.
+        for hidden in tmp_path.glob(".*"):
+            hidden.unlink()
+
+
+@ONE
+def test_a_best_epoch_after_the_last_checkpoint_is_remembered(tmp_path, path):
+    def attempt(*callbacks):
+        checkpoint = kerchive.Checkpoint(tmp_path / "run", every_epochs=3, best=path)
+        fit(network(), Scores(5, 4, 3, 2, 1, 9), checkpoint, *callbacks, epochs=6)
+
+    for epoch in (5, 4):
+        with pytest.raises(Crash):
+            attempt(CrashAt(epoch))
+        assert_holds(path, 4)
+
+
+@ONE
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"monitor": "score"},
+        {"monitor": "val_loss", "mode": "max"},
+        {"keep": kerchive.Keep(best=1, monitor="score")},
+    ],
+)
+def test_the_metric_is_given_or_is_that_of_keep(tmp_path, path, options):
+    fit(network(), Scores(1, 3, 2), kerchive.Checkpoint(tmp_path / "run", best=path, **options))
+    assert_holds(path, 1)
+
+
+@ONE
+def test_a_file_that_has_gone_is_reported_and_made_again(tmp_path, path):
+    fit(network(), Scores(1, 3, 2), kerchive.Checkpoint(tmp_path / "run", best=path), epochs=1)
+    os.remove(path)
+    with said() as warned:
+        fit(network(), Scores(1, 3, 2), kerchive.Checkpoint(tmp_path / "run", best=path))
+    assert "is not there" in warned[0]
+    assert_holds(path, 2)
+
+
+@ONE
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (lambda run: {"best": run / "b.h5"}, "best= monitors 'val_loss'"),
+        (lambda run: {"best": run / "b.h5", "filename": "b.h5"}, "would replace a checkpoint"),
+        (lambda run: {"best": run / "b.h5", "monitor": "odd"}, "better when low"),
+        (lambda run: {"best": "runs:/1/b.h5"}, "cannot reach"),
+        (lambda run: {"best": 1}, "takes a path"),
+        (lambda run: {"monitor": "loss"}, "go with best="),
+    ],
+)
+def test_what_cannot_work_is_refused(tmp_path, options, words):
+    with pytest.raises(kerchive.UsageError, match=words):
+        fit(network(), kerchive.Checkpoint(tmp_path, **options(tmp_path)))
+    assert not (tmp_path / "b.h5").exists()
