@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from kerchive.api.save import save, save_async
     from kerchive.api.verify import verify
     from kerchive.distributed import Cluster
+    from kerchive.integrations.patch import patch_keras
     from kerchive.reports import DiffReport, RestoreReport, Saved, SaveReport, VerifyReport
     from kerchive.runs.keep import Keep
     from kerchive.stores.drivers.command import CommandStore
@@ -82,6 +83,7 @@ __all__ = [
     "hadoop_store",
     "load",
     "open",
+    "patch_keras",
     "register_store",
     "restore",
     "save",
@@ -99,6 +101,7 @@ _HOMES = {
     "api.save": ("save", "save_async"),
     "api.verify": ("verify",),
     "distributed": ("Cluster",),
+    "integrations.patch": ("patch_keras",),
     "reports": ("DiffReport", "RestoreReport", "Saved", "SaveReport", "VerifyReport"),
     "runs.keep": ("Keep",),
     "stores.drivers.command": ("CommandStore",),
@@ -112,8 +115,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "spark":
-            return importlib.import_module("kerchive.spark")
+        if name in ("mlflow", "ray", "spark"):
+            return importlib.import_module(f"kerchive.{name}")
         for module, names in _HOMES.items():
             if name in names:
                 found = globals()[name] = getattr(

@@ -7,6 +7,7 @@ from kerchive.formats.keras.formats import KerasArchive, KerasWeights
 from kerchive.formats.native import Native
 from kerchive.formats.safetensors import Safetensors
 from kerchive.formats.saved_model import SavedModel
+from kerchive.formats.serving import LiteRt, Onnx
 
 # A file is offered to each in turn. Keras's take any zip, HDF5 or JSON file, so another format
 # that is one of those goes before them.
@@ -16,8 +17,15 @@ FORMATS: list[Format] = [
     KerasWeights(),
     Safetensors(),
     SavedModel(),
+    Onnx(),
+    LiteRt(),
 ]
-_OTHER_SPELLINGS = {"weights.h5": "weights", "weights_h5": "weights", "tf": "saved_model"}
+_OTHER_SPELLINGS = {
+    "weights.h5": "weights",
+    "weights_h5": "weights",
+    "tf": "saved_model",
+    "litert": "tflite",
+}
 
 
 def named(name: str) -> Format:

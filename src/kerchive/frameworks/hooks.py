@@ -14,6 +14,26 @@ def _trampoline(*args: Any, _kerchive_dispatch: Any, **kwargs: Any) -> Any:
     return _kerchive_dispatch(*args, **kwargs)
 
 
+def replace_body(
+    function: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Callable[[], None]:
+    """Have a function run `wrap(original)` under all its names. Returns what undoes that."""
+    code, keyword_defaults = function.__code__, function.__kwdefaults__
+    original = types.FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__
+    )
+    original.__kwdefaults__ = keyword_defaults
+    function.__wrapped__ = original
+    function.__kwdefaults__ = {**(keyword_defaults or {}), "_kerchive_dispatch": wrap(original)}
+    function.__code__ = _trampoline.__code__
+
+    def undo() -> None:
+        function.__code__, function.__kwdefaults__ = code, keyword_defaults
+        del function.__wrapped__
+
+    return undo
+
+
 class Hook(threading.local):
     """A replacement for some functions that holds for one thread, while it has a handler.
 
@@ -46,14 +66,4 @@ class Hook(threading.local):
 
     def attach_to_function(self, function: Any) -> None:
         """Replace a function's body, since Keras and its users import it under many names."""
-        original = types.FunctionType(
-            function.__code__, function.__globals__, function.__name__, function.__defaults__
-        )
-        original.__kwdefaults__ = function.__kwdefaults__
-        function.__wrapped__ = original
-        keyword_defaults = original.__kwdefaults__ or {}
-        function.__kwdefaults__ = {
-            **keyword_defaults,
-            "_kerchive_dispatch": self._dispatcher(original),
-        }
-        function.__code__ = _trampoline.__code__
+        replace_body(function, self._dispatcher)

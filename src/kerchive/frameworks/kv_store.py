@@ -28,6 +28,16 @@ class KeyValueStore(ABC):
     def delete(self, key: str) -> None:
         """Remove a key."""
 
+    def put_if_absent(self, key: str, value: bytes) -> bytes:
+        """Set a key unless another worker was first, and return the value that it then has."""
+        try:
+            self.put(key, value)
+        except Exception:
+            if (first := self.get(key)) is None:
+                raise
+            return first
+        return value
+
 
 class _JaxStore(KeyValueStore):
     """The store of JAX's coordination service."""
@@ -71,6 +81,9 @@ class _TorchStore(KeyValueStore):
 
     def delete(self, key: str) -> None:
         self.client.delete_key(key)
+
+    def put_if_absent(self, key: str, value: bytes) -> bytes:
+        return bytes(self.client.compare_set(key, b"", value))
 
 
 class _TensorFlowStore(KeyValueStore):

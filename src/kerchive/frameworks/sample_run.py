@@ -1,6 +1,5 @@
 """Run a model on made-up inputs, to compare it with a copy."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,28 +36,41 @@ def _tree(fw: Framework) -> Any:
     return fw.objects.keras.tree if fw.name == "keras3" else fw.objects.private("backend").tf.nest
 
 
-def _candidates(fw: Framework, model: Any) -> Iterator[Callable[[], Any]]:
-    """Functions that each make up inputs which the model may take."""
+def declared_inputs(fw: Framework, model: Any) -> Any:
+    """The structure of a graph's symbolic inputs. None for a model that has no graph."""
+    if not getattr(model, "inputs", None):
+        return None
+    given = getattr(model, "_functional", None) or model
+    return given._inputs_struct if fw.name == "keras3" else getattr(given, "_nested_inputs", None)
 
-    def inputs(open_size: int, dtype: str) -> Any:
-        rng = np.random.default_rng(0)
-        if getattr(model, "inputs", None):
-            given = getattr(model, "_functional", None) or model
-            ends = given._inputs_struct if fw.name == "keras3" else given._nested_inputs
-            return _tree(fw).map_structure(
-                lambda x: _made_up(x.shape, x.dtype, open_size, rng), ends
-            )
-        (shapes,) = model.get_build_config().values()
-        if isinstance(shapes, dict) and len(shapes) == 1 and next(iter(shapes)).endswith("_shape"):
-            (shapes,) = shapes.values()
-        return _over_shapes(lambda shape: _made_up(shape, dtype, open_size, rng), shapes)
 
-    for open_size, dtype in itertools.product(_OPEN_SIZES, ("float32", "int32")):
-        yield functools.partial(inputs, open_size, dtype)
+def _inputs(fw: Framework, model: Any, open_size: int, dtype: str) -> Any:
+    """Made-up inputs, which the model may take."""
+    rng = np.random.default_rng(0)
+    ends = declared_inputs(fw, model)
+    if ends is None and fw.name == "keras2" and (specs := model.save_spec()):
+        ends = specs[0][0]
+    if ends is not None:
+        return _tree(fw).map_structure(lambda x: _made_up(x.shape, x.dtype, open_size, rng), ends)
+    (shapes,) = model.get_build_config().values()
+    if isinstance(shapes, dict) and len(shapes) == 1 and next(iter(shapes)).endswith("_shape"):
+        (shapes,) = shapes.values()
+    return _over_shapes(lambda shape: _made_up(shape, dtype, open_size, rng), shapes)
 
 
 def _as_arrays(fw: Framework, results: Any) -> list[NDArray[Any]]:
     return [np.asarray(as_numpy(result)) for result in _tree(fw).flatten(results)]
+
+
+def by_name(fw: Framework, model: Any, inputs: Any) -> dict[str, Any]:
+    """A structure of inputs as a flat dict, under the names that the model has for them."""
+    flat = _tree(fw).flatten(inputs)
+    if isinstance(inputs, dict) and len(inputs) == len(flat):
+        return {name: inputs[name] for name in sorted(inputs)}
+    names = [end.name for end in getattr(model, "inputs", None) or ()]
+    if len(set(names)) != len(flat):
+        names = [f"input_{position}" for position in range(len(flat))]
+    return dict(zip(names, flat, strict=True))
 
 
 def outputs(fw: Framework, model: Any, inputs: Any) -> list[NDArray[Any]]:
@@ -70,14 +82,27 @@ def outputs(fw: Framework, model: Any, inputs: Any) -> list[NDArray[Any]]:
     return _as_arrays(fw, model(_tree(fw).map_structure(tensor, inputs), training=False))
 
 
+def _runs(fw: Framework, model: Any) -> Iterator[tuple[Any, list[NDArray[Any]]]]:
+    """For each open size that the model takes: made-up inputs, and its outputs."""
+    for open_size in _OPEN_SIZES:
+        for dtype in ("float32", "int32"):
+            try:
+                run = (inputs := _inputs(fw, model, open_size, dtype)), outputs(fw, model, inputs)
+            except Exception:
+                continue
+            yield run
+            break
+
+
 def first_run(fw: Framework, model: Any) -> tuple[Any, list[NDArray[Any]]] | None:
     """Inputs that the model takes, and its outputs. None if it does not tell what it takes."""
-    for make in _candidates(fw, model):
-        try:
-            return (inputs := make()), outputs(fw, model, inputs)
-        except Exception:
-            continue
-    return None
+    return next(_runs(fw, model), None)
+
+
+def two_batches(fw: Framework, model: Any) -> list[Any]:
+    """Two inputs that differ in the sizes which the model leaves open. Empty if none is known."""
+    found = [inputs for inputs, _ in itertools.islice(_runs(fw, model), 2)]
+    return (found * 2)[:2]
 
 
 def served(fw: Framework, folder: str, inputs: Any) -> list[NDArray[Any]]:

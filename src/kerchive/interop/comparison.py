@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 from kerchive import frameworks
 from kerchive.errors import KerchiveError
 from kerchive.frameworks import sample_run
+from kerchive.interop import runtimes
 
 # Of the largest output. Another runtime, or merged LoRA adapters, round in another order.
 _TOLERANCE = 1e-3
 _TOLERANCE_OF_16_BITS = 3e-2
+NOT_COMPARED = "Outputs were not compared"
 
 
 class UnfaithfulError(KerchiveError):
@@ -21,7 +23,7 @@ class UnfaithfulError(KerchiveError):
 def compare(model: Any, copy: Any | None, path: str) -> str:
     """Say what was found to be the same, or raise `UnfaithfulError`.
 
-    `copy` is the model as it was read back from `path`. Without one, `path` is a SavedModel.
+    `copy` is the model as it was read back from `path`. Without one, `path` is a graph for serving.
     """
     fw = frameworks.of(model)
     checked = ""
@@ -30,16 +32,27 @@ def compare(model: Any, copy: Any | None, path: str) -> str:
         _require_close(ours, theirs, "weights")
         checked = "Its weights are the same. "
     if (found := sample_run.first_run(fw, model)) is None:
-        return f"{checked}Outputs were not compared: the model does not say what it takes."
+        return f"{checked}{NOT_COMPARED}: the model does not say what it takes."
     inputs, expected = found
     if _gap(expected, sample_run.outputs(fw, model, inputs)) != 0:
-        return f"{checked}Outputs were not compared: they change from call to call."
-    if copy is None:
+        return f"{checked}{NOT_COMPARED}: they change from call to call."
+    if copy is None and (run := runtimes.RUNNERS.get(path.rpartition(".")[2])):
+        actual = _in_order_of(expected, run(path, sample_run.by_name(fw, model, inputs)))
+    elif copy is None:
         actual = sample_run.served(fw, path, inputs)
     else:
         actual = sample_run.outputs(fw, copy, inputs)
     gap = _require_close(expected, actual, "outputs")
     return f"Its outputs differ by at most {gap:.1g}." if gap else "Its outputs are the same."
+
+
+def _in_order_of(expected: list[Any], actual: list[Any]) -> list[Any]:
+    """A runtime's outputs, each where the model has the nearest, as converters reorder them."""
+    left, ordered = list(actual), []
+    for wanted in expected[: len(actual)]:
+        gaps = [_gap([wanted], [found]) for found in left]
+        ordered.append(left.pop(gaps.index(min(gaps))))
+    return ordered + left
 
 
 @np.errstate(all="ignore")

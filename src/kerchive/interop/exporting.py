@@ -12,7 +12,7 @@ from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageErro
 from kerchive.formats.base import Format
 from kerchive.frameworks import exporting
 from kerchive.frameworks.kinds import Role
-from kerchive.interop import lost_state
+from kerchive.interop import comparison, lost_state, runtimes
 from kerchive.snapshot.manifest import StockSupport
 
 _STOCK_VIEWS: dict[str, StockSupport] = {"keras": "model", "weights": "weights"}
@@ -27,11 +27,13 @@ class Export:
         """`left_out` names what was given beside the model, and so is lost too."""
         self._model = model = frameworks.unwrapped(obj)
         self._fw = fw = frameworks.of(model)
-        if not (fw.objects.is_model(model) and model.built):
+        # Where a user has called Keras's own function, that decides what it takes.
+        if not (exporting.has_writer() or (fw.objects.is_model(model) and model.built)):
             raise UsageError(
                 f'The format "{format.name}" takes a model that is built. '
                 "Save anything else to a .h5."
             )
+        runtimes.require(format.name)
         self._format = format
         self.stock_view = _STOCK_VIEWS.get(format.name)
         self._walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw)).visit(
@@ -58,16 +60,46 @@ class Export:
                 exporting.write(self._fw, self._model, variables, self._format.name, str(path))
         except OSError as error:
             raise StoreError(f"Could not stage the file in TMPDIR: {printable(error)}.") from error
+        except ImportError as error:
+            extra = self._format.name if self._format.name in runtimes.RUNNERS else "tensorflow"
+            raise UsageError(
+                f'Keras needs another package to write "{self._format.name}" on '
+                f"{self._fw.backend}: {printable(on_one_line(error), 400)}\n"
+                f"Install that, and kerchive[{extra}]."
+            ) from error
         except Exception as error:
             raise UnsavableError(
                 f'Keras could not write the model as "{self._format.name}": '
                 f"{type(error).__name__}: {printable(on_one_line(error), 600)}\n"
                 "Save it to a .h5 instead."
             ) from error
+        if self._format.name in runtimes.RUNNERS:
+            self._check_in_runtime(path)
         return path
 
     def _models(self) -> list[Any]:
         return [node.obj for node in self._walk if self._fw.objects.is_model(node.obj)]
+
+    def _check_in_runtime(self, path: Path) -> None:
+        """Refuse a graph that its own runtime cannot run, or that answers unlike the model."""
+        name = self._format.name
+        if len(list(path.parent.iterdir())) > 1:
+            raise UnsavableError(
+                f'The model is too large for one "{name}" file. Use model.export, with a folder.'
+            )
+        try:
+            checked = comparison.compare(self._model, None, str(path))
+        except Exception as error:
+            raise UnsavableError(
+                f'The "{name}" file that Keras wrote fails in its own runtime, and was not '
+                f"published. {type(error).__name__}: {printable(on_one_line(error), 600)}\n"
+                "To write it unchecked, or with options for the converter, use model.export."
+            ) from error
+        if checked.startswith(comparison.NOT_COMPARED):
+            self.notes.append(checked)
+            warnings.warn(
+                f'The "{name}" file is not checked. {checked}', FormatWarning, stacklevel=1
+            )
 
     def warn(self) -> None:
         """Warn of what is lost, at the line that called `save`."""

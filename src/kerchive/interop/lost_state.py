@@ -16,7 +16,7 @@ _SHOWN = 6
 _ALSO_HELD = {
     "keras": ("@own_variables", "@assets", "vocabulary", "bin_boundaries", "@state_dict"),
     "weights": ("@own_variables", "@state_dict"),
-    "saved_model": ("vocabulary", "bin_boundaries", "@table"),
+    **dict.fromkeys(("saved_model", "onnx", "tflite"), ("vocabulary", "bin_boundaries", "@table")),
 }
 
 

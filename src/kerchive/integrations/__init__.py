@@ -1,0 +1,1 @@
+"""Thin adapters that put kerchive behind other libraries' calls."""

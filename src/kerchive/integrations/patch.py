@@ -1,0 +1,92 @@
+"""`patch_keras`: put kerchive behind Keras's own calls, and take it out again."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from kerchive.api import checks
+from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
+from kerchive.errors import UsageError
+from kerchive.frameworks import patching
+from kerchive.integrations import pickling
+from kerchive.integrations.keras_calls import KerasCalls, PatchOptions
+
+_MODEL_METHODS: dict[str, Any] = {
+    "__reduce__": pickling.reduce,
+    "__copy__": pickling.deepcopy,
+    "__deepcopy__": pickling.deepcopy,
+}
+
+_lock = threading.RLock()
+# The patches that are in force. The last one's options hold.
+_active: list["KerasPatch"] = []
+_installed = contextlib.ExitStack()
+
+
+def _install(package: patching.KerasPackage) -> None:
+    calls = KerasCalls(package, lambda: _active[-1].options)
+    names = ("save_model", "save_weights", "load_model", "load_weights")
+    functions = {name: getattr(calls, name) for name in names}
+    _installed.callback(package.patch(functions, _MODEL_METHODS, calls.save_checkpoint))
+
+
+class KerasPatch:
+    """One call of `patch_keras`. `undo`, or the end of a `with` block, ends it."""
+
+    def __init__(self, options: PatchOptions) -> None:
+        self.options = options
+        with _lock:
+            _active.append(self)
+            try:
+                if len(_active) == 1:
+                    _installed.callback(patching.for_each_keras(_install))
+            except BaseException:
+                self.undo()
+                raise
+
+    def undo(self) -> None:
+        """Give Keras its own functions back, unless another patch is still in force."""
+        with _lock:
+            if _active == [self]:
+                _installed.close()
+            if self in _active:
+                _active.remove(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+def patch_keras(
+    *,
+    trusted: str | Iterable[str] = (),
+    run_code: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    cluster: ClusterChoice = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> KerasPatch:
+    """Have Keras's own calls save and load through kerchive, in this process, from now on.
+
+    That covers `model.save`, `save_weights`, `load_model`, `load_weights`, `ModelCheckpoint`,
+    `pickle` and `copy`, in Keras 3 and tf_keras, whether they are imported before or after.
+
+    Args:
+        trusted: Modules from which `load_model` may import classes and functions.
+        run_code: Let `load_model` run a file's code, as `safe_mode=False` does for one call.
+        storage_options: Options for the driver of each URL's store. Local paths ignore them.
+        cluster: As for `save`. By default, workers that make the same call make it together.
+        timeout: Seconds to wait for another worker.
+
+    Returns:
+        The patch, which is a context manager and has an `undo` method.
+    """
+    if not isinstance(run_code, bool):
+        raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")
+    if not isinstance(storage_options, Mapping | None):
+        raise UsageError("storage_options= takes a dict of options for the store's driver.")
+    worker_group(cluster, timeout)
+    names = checks.names_in(trusted, "trusted")
+    return KerasPatch(PatchOptions(names, run_code, storage_options, cluster, timeout))

@@ -1,0 +1,126 @@
+"""A `Checkpoint` whose run is Ray's: Ray stores the files, prunes them, and picks the latest."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import ray.train
+
+from kerchive.api.run import as_number
+from kerchive.errors import FormatError, UsageError
+from kerchive.reports import Saved
+from kerchive.training import checkpoint
+from kerchive.training.settings import CheckpointSettings
+
+# The arguments that Ray's own settings replace, each with the way out.
+_RAYS_OWN = {
+    "keep": "Use Ray's CheckpointConfig.",
+    "filename": "Ray names the checkpoints.",
+    "incremental": "Ray prunes each checkpoint by itself, so they can share no file.",
+    "background": "Ray needs all workers to report at the same step.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Worker:
+    """This process's place in Ray Train or Ray Tune."""
+
+    # `ray.train` or `ray.tune`, which have the same three names.
+    api: Any
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def find(cls) -> "_Worker":
+        try:
+            context = ray.train.get_context()
+            if (rank := context.get_world_rank()) is not None:
+                return cls(ray.train, rank, context.get_world_size())
+        except (RuntimeError, DeprecationWarning):
+            pass  # Ray raises the second in a function of Tune's.
+        from ray import tune
+
+        if tune.get_context().get_trial_id() is None:
+            raise UsageError(
+                "kerchive.ray.Checkpoint works in a function that Ray Train or Ray Tune runs. "
+                "Elsewhere, use kerchive.Checkpoint with a URL."
+            )
+        return cls(tune)
+
+
+class Checkpoint(checkpoint.Checkpoint):
+    """A Keras callback that reports metrics and checkpoints to Ray, and resumes from Ray's.
+
+    Every worker passes one to `fit`. It takes the arguments of `kerchive.Checkpoint`, but for the
+    URL, `keep`, `filename`, `incremental` and `background`. It saves after each epoch unless
+    `every_epochs` says otherwise, and reports each epoch's metrics, with the `epoch`.
+    """
+
+    def __init__(self, *, every_epochs: int | None = 1, **options: Any) -> None:
+        for name in sorted(_RAYS_OWN.keys() & options.keys()):
+            raise UsageError(f"kerchive.ray.Checkpoint takes no {name}=. {_RAYS_OWN[name]}")
+        # Each fit gets a folder in place of this one, where files wait for Ray to take them.
+        unused = tempfile.gettempdir()
+        super().__init__(unused, every_epochs=every_epochs, keep=None, background=False, **options)
+        # The number and the logs of an epoch that has ended, until they are reported.
+        self._unreported: tuple[int, dict[str, Any]] | None = None
+
+    def settings_for_fit(self) -> CheckpointSettings:
+        """Fetch Ray's checkpoint into a new folder, which is then this `fit`'s run."""
+        settings, self._unreported = self._settings, None
+        worker, workers = _Worker.find(), settings.run.team()
+        # Ray's workers need not have formed a cluster, and each then has a state of its own.
+        is_apart = workers.size < worker.size
+        if is_apart and settings.schedule.seconds:
+            raise UsageError(
+                "These workers have formed no cluster, so they share no clock. Use every_steps=, "
+                "or initialise the framework's distributed mode first."
+            )
+        self._part = f"rank-{worker.rank}" if is_apart and worker.rank else ""
+        self._has_files = workers.is_chief
+        self._scratch = scratch = Path(tempfile.mkdtemp(prefix="kerchive-ray-"))
+        weakref.finalize(self, shutil.rmtree, scratch, True)
+        with workers.together("fetch Ray's checkpoint"):
+            folder = workers.from_chief(lambda: self._fetch(worker.api.get_checkpoint()), str)
+        return settings.in_folder(folder)
+
+    def _fetch(self, found: Any) -> str:
+        folder = self._scratch / "run"
+        if found is not None:
+            found.to_directory(str(folder))
+            if not any((folder / self._part).glob("step-*.h5")):
+                raise FormatError(
+                    f"Ray's checkpoint {found.path} has no file of kerchive.ray.Checkpoint for "
+                    "this worker. Give the Ray run a new name, or use as many workers as before."
+                )
+        return str(folder / self._part)
+
+    def on_checkpoint(self, saved: Saved) -> None:
+        """Hand a checkpoint to Ray. A subclass that overrides this must call it."""
+        self._unreported = None
+        metrics = saved.metrics | {"epoch": saved.epoch, "step": saved.step}
+        api = _Worker.find().api
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            # One that has diverged must not displace the last finite one, which Ray would prune.
+            is_given = self._has_files and not self.run.directory.marks[saved.name].non_finite
+            if self._has_files:
+                os.renames(saved.url, Path(folder, self._part, saved.name))
+            api.report(
+                metrics, checkpoint=api.Checkpoint.from_directory(folder) if is_given else None
+            )
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # Not a copy, as later callbacks may add metrics.
+        self._unreported = epoch + 1, logs or {}
+        super().on_epoch_end(epoch, logs)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._unreported is not None:
+            (done, logs), self._unreported = self._unreported, None
+            numbers = {name: as_number(value) for name, value in logs.items()}
+            metrics = {name: number for name, number in numbers.items() if number is not None}
+            _Worker.find().api.report(metrics | {"epoch": done})

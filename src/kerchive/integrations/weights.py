@@ -1,0 +1,130 @@
+"""`load_weights` with Keras's meaning: all of it or nothing, and no more than Keras would set."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from kerchive import frameworks, stores
+from kerchive.api.restore import restore_snapshot
+from kerchive.capture.restore.apply import RestoreOptions
+from kerchive.capture.state.walk import Walk, synchronising
+from kerchive.display import table
+from kerchive.distributed import WorkerGroup
+from kerchive.errors import MismatchError
+from kerchive.formats.base import ModelFile
+from kerchive.frameworks.kinds import Role
+from kerchive.interop import importing
+from kerchive.snapshot import paths, rank_view
+from kerchive.stores import download
+from kerchive.stores.local import LocalFile
+from kerchive.stores.upload import CHUNK_BYTES
+
+# Keras's own function, with the caller's arguments, on a local path.
+StockLoad = Callable[[str], Any]
+
+
+class WeightsMismatchError(MismatchError, ValueError):
+    """Also what Keras raises for weights that do not fit."""
+
+
+def _walk(model: Any) -> Walk:
+    fw = frameworks.of(model)
+    return Walk(fw, enter=synchronising(fw)).visit({"": model})
+
+
+@contextlib.contextmanager
+def all_or_nothing(model: Any) -> Iterator[None]:
+    """Put the model's variables back if the block fails, as Keras leaves them half set."""
+    walk = _walk(model)
+    resets = [walk.fw.variables.resetter(node.obj) for node in walk.having(Role.VARIABLE)]
+    try:
+        yield
+    except BaseException:
+        for reset in resets:
+            reset()
+        raise
+
+
+@contextlib.contextmanager
+def local_path(address: stores.Address, filename: str) -> Iterator[str]:
+    """The path of a local file, or of a temporary copy of a remote one."""
+    if isinstance(address, LocalFile):
+        yield str(address.path)
+        return
+    with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
+        path = os.path.join(folder, filename)
+        with contextlib.closing(address.open()) as reader, open(path, "wb") as copy:
+            download.copy(reader, address.name, copy)
+        yield path
+
+
+def load_from(
+    workers: WorkerGroup,
+    model: Any,
+    file: ModelFile,
+    stock: StockLoad,
+    *,
+    by_name: bool,
+    skip_mismatch: bool,
+) -> None:
+    """Fill a model's layers from a file that Keras did not write.
+
+    Where the model is not the stored one, Keras's own rules match the layers if they can.
+    """
+    has_view = file.is_native and file.stock_view() is not None
+    is_partial = by_name or skip_mismatch
+    with contextlib.closing(file):
+        if not (has_view and by_name):
+            try:
+                _restore(
+                    workers, model, file, strict=has_view or not is_partial, skip=skip_mismatch
+                )
+                return
+            except MismatchError as error:
+                if not has_view:
+                    raise WeightsMismatchError(str(error), error.problems) from None
+        file.verify()
+        with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
+            with open(path := os.path.join(folder, "model.h5"), "wb") as copy:
+                for start in range(0, file.size, CHUNK_BYTES):
+                    copy.write(file.raw(start, min(CHUNK_BYTES, file.size - start)))
+            with all_or_nothing(model):
+                stock(path)
+
+
+def _restore(
+    workers: WorkerGroup, model: Any, file: ModelFile, *, strict: bool, skip: bool
+) -> None:
+    """Restore all but the optimizers, the metrics and the global generators."""
+    if file.is_native:
+        snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
+    else:
+        snapshot = importing.snapshot_for(model, file, None, None)
+    state = snapshot.manifest.state
+    of_training = {paths.RANDOM, paths.GRADIENTS, *state.optimizers, *state.metrics}
+    of_training.update(n.path for n in _walk(model) if n.role in (Role.OPTIMIZER, Role.METRIC))
+
+    def is_left_out(path: str) -> bool:
+        return not of_training.isdisjoint(paths.lineage(path))
+
+    def kept(by_path: dict[str, Any]) -> dict[str, Any]:
+        return {path: item for path, item in by_path.items() if not is_left_out(path)}
+
+    state = replace(
+        state, variables=kept(state.variables), values=kept(state.values), optimizers={}, metrics=[]
+    )
+    snapshot = dataclasses.replace(snapshot, manifest=replace(snapshot.manifest, state=state))
+    options = RestoreOptions(strict=strict, may_differ=is_left_out)
+    with contextlib.nullcontext() if strict or skip else all_or_nothing(model):
+        unfit = kept(restore_snapshot(workers, snapshot, model, None, options).mismatched)
+        if unfit and not skip:
+            raise MismatchError(
+                f"{file.name} does not fit the model. Nothing was changed.\n{table(unfit)}\n"
+                "Pass skip_mismatch=True to leave these as they are.",
+                unfit,
+            )

@@ -1,0 +1,68 @@
+"""Training functions for Ray's workers, which import Keras only once they run."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import flavours
+
+
+def _join_jax():
+    """On CPUs, Ray does not do this."""
+    import jax
+    import ray.train.collective
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        own = f"127.0.0.1:{free.getsockname()[1]}"
+    address = ray.train.collective.broadcast_from_rank_zero(own)
+    rank = ray.train.get_context().get_world_rank()
+    jax.distributed.initialize(
+        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    import keras
+
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+
+
+def _fit(rank, *callbacks, is_parallel=False):
+    from training import fits
+    from zoo.base import keras, values
+
+    keras.utils.set_random_seed(0)
+    model = fits.network()
+    if is_parallel and flavours.current() == "torch":
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+    x, y = fits.X[:40], fits.Y[:40] + (0 if is_parallel else rank)
+    model.fit(x, y, batch_size=8, epochs=3, verbose=0, callbacks=list(callbacks))
+    return [array.tolist() for array in values(model.weights)]
+
+
+def train(config):
+    """Die once in the second epoch. Then write the result, and that of a `fit` left alone."""
+    import ray.train
+
+    rank = ray.train.get_context().get_world_rank() if config["workers"] > 1 else 0
+    if config["is_parallel"] and flavours.current() == "jax":
+        _join_jax()
+    import kerchive.ray
+    from zoo.base import keras
+
+    folder = Path(config["folder"])
+
+    def die_once(batch, logs):
+        is_due = batch == 3 and int(killer.model.optimizer.iterations.numpy()) > 5
+        if is_due and rank == config["workers"] - 1 and not (folder / "killed").exists():
+            (folder / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    killer = keras.callbacks.LambdaCallback(on_train_batch_begin=die_once)
+    checkpoint = kerchive.ray.Checkpoint(**config["options"])
+    resumed = _fit(rank, checkpoint, killer, is_parallel=config["is_parallel"])
+    found = {
+        "is_same": resumed == _fit(rank, is_parallel=config["is_parallel"]),
+        "step": checkpoint.resumed and checkpoint.resumed.step,
+        "reasons": checkpoint.resumed and checkpoint.resumed.reasons,
+    }
+    (folder / f"rank-{rank}.json").write_text(json.dumps(found))
