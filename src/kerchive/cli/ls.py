@@ -16,7 +16,7 @@ from kerchive.errors import UsageError
 from kerchive.reports import Saved, metric_names
 from kerchive.runs import history, picture
 from kerchive.runs.history import Course, Point
-from kerchive.runs.keep import Mode, sign
+from kerchive.runs.keep import Mode, sign_of
 
 _MOST_METRICS = 3
 # The width of the step, the age, the size and the marks.
@@ -62,7 +62,7 @@ def ls(
     by = runs.criterion(courses[0].checkpoints, None, mode)[0] if is_one and not monitor else metric
     mode = mode or next((m for c in courses if (m := c.mode(by or "")) != "auto"), "auto")
     if monitor:
-        sign(monitor, mode)
+        sign_of(monitor, mode)
     best = {c.name: saved for c in courses if (saved := c.best(by, mode))}
     if plot is not None:
         if metric is None:
@@ -137,7 +137,7 @@ def _show_run(course: Course, metric: str | None, best_by: str | None, best: Sav
 def _show_runs(courses: list[Course], metric: str | None, mode: Mode) -> None:
     """A row for each run, the best first, and one plot of them all."""
     try:
-        direction = sign(metric or "", mode)
+        direction = sign_of(metric or "", mode)
     except UsageError:
         direction = 0
 
