@@ -106,6 +106,8 @@ class Saved:
     storage_options: Mapping[str, Any] | None = field(repr=False, compare=False)
     # The metric by which its run kept the best, and the mode.
     best_by: tuple[str, Literal["auto", "min", "max"]] | None = field(default=None, repr=False)
+    # In an incremental run, the files in its folder that it needs. `nbytes` leaves them out.
+    bases: tuple[str, ...] = field(default=(), repr=False)
 
 
 def metric_names(checkpoints: Iterable[Saved]) -> list[str]:

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,14 +23,14 @@ from kerchive.distributed import ALONE
 from kerchive.errors import FormatWarning, KerchiveError, StoreError, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE, Format, ModelFile
+from kerchive.formats.native.file import NativeFile
+from kerchive.formats.native.layout import block_checksums
 from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.interop import comparison, importing
 from kerchive.interop.comparison import UnfaithfulError
 from kerchive.runs import sources
-from kerchive.runs.catalogue import DEFAULT_KEEP, Catalogue
-from kerchive.runs.directory import RunDirectory
 from kerchive.saving.target import publish_local
-from kerchive.snapshot import paths, tensors
+from kerchive.snapshot import Snapshot, buffers, paths, rounding, tensors
 from kerchive.stores.base import exists_error
 from kerchive.stores.upload import CHUNK_BYTES, Payload, Uploader
 
@@ -48,8 +49,9 @@ class ConvertOptions:
     storage_options: Mapping[str, Any] | None
     # The file with the weights, for a source that has none.
     weights: str | None = None
-    # Whether to take a run's best checkpoint, and not its latest.
-    best: bool = False
+    # The source's base, if that is not beside it.
+    base: str | None = None
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,20 +96,24 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
             raise UsageError("Give --weights with an architecture, or --model with weights.")
         source, options = options.weights, dataclasses.replace(options, model=source)
     format = registry.for_target(locations.label(target), options.format)
+    if options.dtype is not None and format.is_written_by_keras:
+        raise UsageError(f'The format "{format.name}" takes no --dtype. Use .h5 or .safetensors.')
     for_source, for_target, for_model = sources.options_for_each(
         options.storage_options, source, target, options.model or source
     )
     destination = stores.address(target, for_target)
-    if options.best:
-        source = _best_of(source, for_source)
     with contextlib.ExitStack() as resources:
-        found = sources.find(ALONE, source, for_source)
+        found = sources.find_with_base(
+            source, options.base, options.storage_options if options.base else for_source
+        )
         file = None
         if not isinstance(found, SavedModelFolder):
             file = sources.use(ALONE, found, lambda file: file)
             resources.callback(file.close)
         name = file.name if file else locations.label(source)
         inputs, model = [name], None
+        if isinstance(file, NativeFile):
+            inputs += (base.name for base in file.bases.files())
         if options.model:
             inputs.append(stores.address(options.model, for_model).name)
             model = _Input(options.model, for_model)
@@ -118,24 +124,6 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
         checked = job.stage()
         nbytes = publish_local(staged, destination, Uploader(overwrite=overwrite))
     return ConvertReport(name, destination.name, format.name, nbytes, checked, tuple(job.notes))
-
-
-def _best_of(source: str, options: locations.StorageOptions) -> str:
-    """The URL of a run's best checkpoint, by the metric that the run kept its best by."""
-    found = sources.find(ALONE, source, options)
-    if not isinstance(found, RunDirectory):
-        if isinstance(found, ModelFile):
-            found.close()
-        raise UsageError(f"--best takes a run's folder, and {locations.label(source)} is none.")
-    run = Catalogue(source, filename=found.template.text, storage_options=options, cluster=False)
-    rules = [saved.best_by for saved in run.list() if saved.best_by]
-    monitor, mode = rules[-1] if rules else (DEFAULT_KEEP.monitor, DEFAULT_KEEP.mode)
-    if (best := run.best(monitor, mode)) is None:
-        raise UsageError(
-            f"No checkpoint in {found.folder.name} has a value for {printable(monitor)}. Find the "
-            "best by another metric with `kerchive ls`, and name its file."
-        )
-    return best.url
 
 
 def _check_target(
@@ -173,8 +161,13 @@ class _Conversion:
         file, is_native = self.file, self.format.name == NATIVE
         if file is None or self.model is not None:
             return self._through_keras()
-        if file.is_native and is_native and not (self.options.deploy or self.options.into):
-            return self._as_it_is(file)
+        if (
+            isinstance(file, NativeFile)
+            and is_native
+            and not (self.options.deploy or self.options.into)
+        ):
+            is_plain = not (file.manifest.references or self.options.dtype)
+            return self._as_it_is(file) if is_plain else self._rewritten(file)
         if importing.is_architecture_alone(file):
             raise UsageError(f"{file.name} has no weights. Name their file with --weights.")
         if file.has_architecture:
@@ -210,26 +203,45 @@ class _Conversion:
             weights = set(file.manifest.tensors)
             if self.options.deploy:
                 weights = {path for path in weights if not path.startswith(paths.OPTIMIZER)}
-        self._write(self.format.payload(tensors.numeric_subset(file.snapshot(), weights)))
-        with open_archive(self.staged) as written:
-            for path, array in written.tensors.items():
-                if array.tobytes() != file.read([path])[0].tobytes():
-                    raise UnfaithfulError(f"{printable(path)} changed. Nothing was published.")
-            left = len(file.manifest.tensors) - len(written.tensors)
+        kept = tensors.numeric_subset(file.snapshot(), weights)
+        left = len(file.manifest.tensors) - len(kept.manifest.tensors)
+        checked = self._write_tensors(kept, kept.manifest.tensors)
         if left and not self.options.deploy:
             self.notes.append(f"{left} tensors are not weights, or are text, and are left out.")
-        return "Every tensor is the same. There is no model to run."
+        return f"{checked} There is no model to run."
+
+    def _rewritten(self, file: NativeFile) -> str:
+        """Write the file again with all its tensors in it, and without building the model."""
+        snapshot = file.standalone()
+        return self._write_tensors(snapshot, snapshot.manifest.state.variables)
+
+    def _write_tensors(self, snapshot: Snapshot, weights: Iterable[str]) -> str:
+        """Write a snapshot, with `weights` rounded if that is wanted, and read it back."""
+        if (dtype := self.options.dtype) is not None:
+            snapshot, change = rounding.rounded_snapshot(snapshot, weights, dtype)
+            self.notes.append(change.note(dtype))
+        self._write(self.format.payload(snapshot))
+        with open_archive(self.staged) as written:
+            for path in snapshot.manifest.tensors:
+                if block_checksums(written.tensors[path]) != block_checksums(snapshot.tensor(path)):
+                    raise UnfaithfulError(f"{printable(path)} changed. Nothing was published.")
+        return f"Every tensor is the same{' but for rounding' if dtype else ''}."
 
     def _load(self, source: _Input, into: str | None = None, weights: str | None = None) -> Any:
         return load(
             source.url,
             weights=weights,
+            base=self.options.base if source.url != str(self.staged) else None,
             trusted=self.options.trusted,
             run_code=self.options.run_code,
             compile=not self.options.deploy,
             into=into or self.options.into,
-            storage_options=source.options,
+            storage_options=source.options or self._options_of_base(source),
         )
+
+    def _options_of_base(self, source: _Input) -> locations.StorageOptions:
+        is_needed = self.options.base and source.url != str(self.staged)
+        return self.options.storage_options if is_needed else None
 
     def _original(self) -> Any:
         """A new copy of the source's model."""
@@ -252,17 +264,25 @@ class _Conversion:
         return found
 
     def _through_keras(self) -> str:
-        model, format = self._original(), self.format
+        model, format, dtype = self._original(), self.format, self.options.dtype
         code = self.options.run_code and format.name == NATIVE
         with warnings.catch_warnings(action="ignore", category=FormatWarning):
             beside = self._beside_the_model()
-            report = save(model, self.staged, format=format.name, code=code, **beside)
+            report = save(model, self.staged, format=format.name, code=code, dtype=dtype, **beside)
         if format.name != NATIVE:
             self.notes += report.notes
-        copy = None
+        elif dtype is not None:
+            self.notes += (note for note in report.notes if note.startswith("Rounded"))
+        if format.is_for_serving:
+            return comparison.compare(model, None, str(self.staged))
+        # One model at a time, as a machine may not hold two.
+        generation, expected = frameworks.of(model).name, comparison.Expected(model, dtype)
+        del model
+        gc.collect()
+        buffers.return_free_memory()
         if format.name in (NATIVE, "keras"):
-            copy = self._load(_Input(str(self.staged), None), into=frameworks.of(model).name)
-        elif not format.is_for_serving:
+            copy = self._load(_Input(str(self.staged), None), into=generation)
+        else:
             copy = self._original()
             restore(copy, self.staged)
-        return comparison.compare(model, copy, str(self.staged))
+        return expected.compare(copy)

@@ -25,14 +25,25 @@ class Comparison(NamedTuple):
 
 
 def diff(
-    a: PathOrFile, b: PathOrFile, *, storage_options: Mapping[str, Any] | None = None
+    a: PathOrFile,
+    b: PathOrFile,
+    *,
+    base: "PathOrFile | None" = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> DiffReport:
-    """What changed from `a` to `b`. The report is false if nothing did."""
-    return compare(a, b, (), storage_options).report
+    """What changed from `a` to `b`. The report is false if nothing did.
+
+    `base` is as for `load`.
+    """
+    return compare(a, b, (), storage_options, base).report
 
 
 def compare(
-    a: PathOrFile, b: PathOrFile, only: Sequence[str], storage_options: Mapping[str, Any] | None
+    a: PathOrFile,
+    b: PathOrFile,
+    only: Sequence[str],
+    storage_options: Mapping[str, Any] | None,
+    base: "PathOrFile | None" = None,
 ) -> Comparison:
     """Compare two files, or `only` what some globs match in them."""
     with contextlib.ExitStack() as files:
@@ -41,7 +52,7 @@ def compare(
             return files.enter_context(contextlib.closing(file))
 
         first, second = (
-            sources.use(ALONE, sources.find(ALONE, source, options), hold)
+            sources.use(ALONE, sources.find_with_base(source, base, options), hold)
             for source, options in zip(
                 (a, b), sources.options_for_each(storage_options, a, b), strict=True
             )

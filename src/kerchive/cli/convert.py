@@ -7,8 +7,12 @@ import sys
 
 import click
 
-from kerchive.cli import options, output
+from kerchive import locations
+from kerchive.cli import options, output, runs
+from kerchive.errors import UsageError
 from kerchive.formats import registry
+from kerchive.runs import sources
+from kerchive.snapshot import rounding
 
 _FORMATS = [format.name for format in registry.FORMATS]
 
@@ -23,6 +27,15 @@ def _prepare_for_keras(*, trusts_modules: bool) -> None:
         sys.path.append(os.getcwd())
 
 
+def _best_of(url: str, monitor: str | None, storage: locations.StorageOptions) -> str:
+    """The URL of the checkpoint that `ls` marks as a run's best."""
+    run, checkpoints = runs.find(url, None, dict(storage) if storage else None)
+    metric, mode = runs.criterion(checkpoints, monitor, None)
+    if metric is None or (best := run.best(metric, mode)) is None:
+        raise UsageError(f"No checkpoint in {run.folder.name} has a metric to be the best by.")
+    return best.url
+
+
 @click.command()
 @click.argument("source")
 @click.argument("target")
@@ -32,6 +45,9 @@ def _prepare_for_keras(*, trusts_modules: bool) -> None:
     help=f"{', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}. By default, by the target's name.",
 )
 @click.option("--best", is_flag=True, help="Take a run's best checkpoint, and not its latest.")
+@click.option("--monitor", metavar="METRIC", help="With --best, what says which that is.")
+@click.option("--dtype", type=click.Choice(rounding.DTYPES), help="Round wider weights to this.")
+@options.base
 @click.option("--deploy", is_flag=True, help="Drop the optimizer and all other training state.")
 @click.option(
     "--trust",
@@ -52,6 +68,9 @@ def convert(
     target: str,
     format: str | None,
     best: bool,
+    monitor: str | None,
+    dtype: str | None,
+    base: str | None,
     deploy: bool,
     trusted: tuple[str, ...],
     run_code: bool,
@@ -72,6 +91,7 @@ def convert(
       kerchive convert old.h5 model.keras
       kerchive convert model.json model.h5 --weights weights.h5
       kerchive convert --best --deploy runs/a s3://bucket/model.h5
+      kerchive convert --dtype bfloat16 model.h5 half.h5
       kerchive convert --trust my_package model.h5 model.safetensors
       kerchive convert --format saved_model model.h5 serving/1
     """
@@ -80,8 +100,12 @@ def convert(
 
     _prepare_for_keras(trusts_modules=bool(trusted))
     wanted = conversion.ConvertOptions(
-        format, deploy, trusted, run_code, into, model, storage, weights, best
+        format, deploy, trusted, run_code, into, model, storage, weights, base, dtype
     )
+    if best:
+        source = _best_of(source, monitor, sources.options_for_each(storage, source, target)[0])
+    elif monitor:
+        raise UsageError("--monitor goes with --best.")
     try:
         # What the frameworks print must not mix with the result.
         with contextlib.redirect_stdout(sys.stderr):

@@ -13,6 +13,7 @@ from kerchive.cli.output import Exit
 @click.argument("b")
 @click.option("--all", "everything", is_flag=True, help="List every difference.")
 @options.opening_up
+@options.base
 @options.common
 def diff(
     a: str,
@@ -20,6 +21,7 @@ def diff(
     everything: bool,
     only: tuple[str, ...],
     depth: int | None,
+    base: str | None,
     as_json: bool,
     storage: options.Storage,
 ) -> None:
@@ -33,7 +35,7 @@ def diff(
       kerchive diff before.h5 after.h5 --only '*lora*'
       kerchive diff run/step-000000500.h5 run
     """
-    comparison = compare(a, b, only, storage)
+    comparison = compare(a, b, only, storage, base)
     report = comparison.report
     if as_json:
         output.as_json({"same": not report, **vars(report)})

@@ -35,6 +35,7 @@ _STOCK = {"model": "opens the whole model", "weights": "opens the weights alone"
 @click.option("--all", "everything", is_flag=True, help="List every tensor, and fold nothing.")
 @options.opening_up
 @click.option("--weights", metavar="FILE", help="The weights, for a source that is a model's JSON.")
+@options.base
 @options.common
 def inspect(
     source: str,
@@ -43,6 +44,7 @@ def inspect(
     only: tuple[str, ...],
     depth: int | None,
     weights: str | None,
+    base: str | None,
     as_json: bool,
     storage: options.Storage,
 ) -> None:
@@ -60,8 +62,9 @@ def inspect(
       kerchive inspect model.json --weights weights.h5
       kerchive inspect --json model.keras
     """
-    file = _open(source, weights, storage)
-    with kerchive.Archive(file) as archive:
+    with contextlib.ExitStack() as opened:
+        file = _open(opened, source, weights, base, storage)
+        archive = kerchive.Archive(file, closes=False)
         outline = Outline(file)
         require_matches(only, outline)
         chosen = outline.matching(only, [*outline.layers, *outline.tensors]) if only else None
@@ -92,17 +95,20 @@ def inspect(
     raise click.exceptions.Exit(Exit.CHECK_FAILED if faulty else Exit.DONE)
 
 
-def _open(source: str, weights: str | None, storage: options.Storage) -> ModelFile:
+def _open(
+    opened: contextlib.ExitStack,
+    source: str,
+    weights: str | None,
+    base: str | None,
+    storage: options.Storage,
+) -> ModelFile:
+    def hold(file: ModelFile) -> ModelFile:
+        return opened.enter_context(contextlib.closing(file))
+
     if weights is None:
-        return sources.use(ALONE, sources.find(ALONE, source, storage), lambda file: file)
-    with contextlib.ExitStack() as opened:
-        files = []
-        for url, own in zip(
-            (source, weights), sources.options_for_each(storage, source, weights), strict=True
-        ):
-            files.append(sources.use(ALONE, sources.find(ALONE, url, own), lambda file: file))
-            opened.callback(files[-1].close)
-        return joined(*files)
+        return sources.use(ALONE, sources.find_with_base(source, base, storage), hold)
+    each = zip((source, weights), sources.options_for_each(storage, source, weights), strict=True)
+    return joined(*(hold(sources.open_file(url, own)) for url, own in each))
 
 
 def _stats(archive: kerchive.Archive, tensors: list[str]) -> dict[str, TensorStats]:
@@ -157,7 +163,18 @@ def _facts(archive: kerchive.Archive) -> dict[str, Any]:
         "metadata": archive.metadata,
         "needs_trust": needs,
         "stock_view": archive.stock_view,
-    }
+    } | ({"bases": bases} if (bases := _bases(archive)) else {})
+
+
+def _bases(archive: kerchive.Archive) -> dict[str, dict[str, int]]:
+    """How many tensors and bytes the file has in each of its bases."""
+    infos = archive.tensor_info
+    found: dict[str, dict[str, int]] = {}
+    for path, name in archive.references.items():
+        counts = found.setdefault(name, {"tensors": 0, "nbytes": 0})
+        counts["tensors"] += 1
+        counts["nbytes"] += infos[path].nbytes
+    return found
 
 
 def _written_by(facts: dict[str, Any]) -> str:
@@ -210,6 +227,10 @@ def _summary(facts: dict[str, Any], model: dict[str, list[Cell]]) -> Iterator[tu
     rows: dict[str, list[Cell]] = {
         "File": [facts["source"]],
         "Format": [f"{facts['format']}{version}, {size(facts['nbytes'])}"],
+        "Needs base": [
+            f"{printable(name) or 'unnamed'}: {held['tensors']:,} tensors, {size(held['nbytes'])}"
+            for name, held in facts.get("bases", {}).items()
+        ],
         "Written by": [_written_by(facts) if names_its_writer else "not recorded"],
         **model,
         "Optimizer": [

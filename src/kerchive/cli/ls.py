@@ -1,6 +1,7 @@
 """`kerchive ls`."""
 
 import collections
+import contextlib
 import math
 import string
 from datetime import UTC, datetime
@@ -12,9 +13,10 @@ from kerchive import stores
 from kerchive.cli import options, output, runs, text_plot
 from kerchive.cli.output import Cell
 from kerchive.display import printable, size
-from kerchive.errors import UsageError
+from kerchive.errors import NotFoundError, UsageError
 from kerchive.reports import Saved, metric_names
 from kerchive.runs import history, picture
+from kerchive.runs.directory import RunDirectory
 from kerchive.runs.history import Course, Point
 from kerchive.runs.keep import Mode, sign_of
 
@@ -76,6 +78,7 @@ def ls(
         output.as_json(listed[0] if is_one else {"monitor": metric, "runs": listed})
     elif is_one:
         _show_run(courses[0], metric, by, best.get(courses[0].name))
+        _show_bases(found[""][0].directory, courses[0].checkpoints)
     else:
         _show_runs(courses, metric, mode)
     for note in dict.fromkeys(note for course in courses for note in course.history.notes):
@@ -132,6 +135,18 @@ def _show_run(course: Course, metric: str | None, best_by: str | None, best: Sav
         on_axis.append((course.x(best), "B"))
         key += f", B the best of them by {best_by}"
     _show_plot(metric, {"*": course}, on_axis, key)
+
+
+def _show_bases(directory: RunDirectory, checkpoints: list[Saved]) -> None:
+    """A line for each file that the checkpoints of an incremental run share."""
+    counts = collections.Counter(name for saved in checkpoints for name in saved.bases)
+    for name, count in sorted(counts.items()):
+        needed = f"{count} of {len(checkpoints)} checkpoints need the base {printable(name)}"
+        try:
+            with contextlib.closing(directory.file(name).open()) as reader:
+                output.line(f"{needed} ({size(reader.size)}).")
+        except NotFoundError:
+            output.line((f"{needed}, which is missing.", "red"))
 
 
 def _show_runs(courses: list[Course], metric: str | None, mode: Mode) -> None:

@@ -31,6 +31,12 @@ def _storage(_context: object, _option: object, pairs: tuple[str, ...]) -> Stora
     return found or None
 
 
+def base(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `--base`."""
+    text = "The file that it was saved against, if that is not beside it."
+    return click.option("--base", metavar="FILE", help=text)(command)
+
+
 def opening_up(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command that prints a tree `--only` and `--depth`."""
     with_only = click.option(

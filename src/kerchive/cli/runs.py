@@ -93,4 +93,6 @@ def criterion(
 def as_data(saved: Saved) -> dict[str, Any]:
     """A checkpoint, for `--json`."""
     facts = {key: getattr(saved, key) for key in ("name", "step", "epoch", "nbytes", "metrics")}
-    return facts | {"time": saved.time.isoformat()}
+    return (
+        facts | {"time": saved.time.isoformat()} | ({"bases": saved.bases} if saved.bases else {})
+    )

@@ -13,8 +13,11 @@ from kerchive.errors import FormatError, KerchiveError, VersionError
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True)
+@options.base
 @options.common
-def verify(sources: tuple[str, ...], as_json: bool, storage: options.Storage) -> None:
+def verify(
+    sources: tuple[str, ...], base: str | None, as_json: bool, storage: options.Storage
+) -> None:
     """Check every checksum of files or runs, and name what is damaged.
 
     The exit code is 1 if anything is damaged, or is not a model file.
@@ -28,7 +31,7 @@ def verify(sources: tuple[str, ...], as_json: bool, storage: options.Storage) ->
     code = Exit.DONE
     for source in sources:
         try:
-            report = kerchive.verify(source, storage_options=storage)
+            report = kerchive.verify(source, base=base, storage_options=storage)
         except KerchiveError as error:
             is_damage = isinstance(error, FormatError) and not isinstance(error, VersionError)
             code = max(code, Exit.CHECK_FAILED if is_damage else Exit.FAILED)

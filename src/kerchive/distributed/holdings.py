@@ -1,6 +1,7 @@
 """What each worker holds of a snapshot's tensors, and their checksums. No tensor is sent."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from kerchive.formats.native import layout, partition
 from kerchive.formats.native.layout import Checksums
 from kerchive.formats.native.partition import Tiling
 from kerchive.snapshot import finite, regions
+from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Box, Region
 
 # The checksums of what the last survey found finite, which spares looking at frozen weights again.
@@ -39,6 +41,19 @@ class _Findings(msgspec.Struct):
     non_finite: list[str]
 
 
+def tile(infos: dict[str, TensorInfo], sent: list[list[list[Box | None]]]) -> dict[str, Tiling]:
+    """The chunks of the sharded tensors that chunks fit. Each worker has sent its boxes of each."""
+    found = {}
+    for turn, (path, of_workers) in enumerate(zip(infos, zip(*sent, strict=True), strict=True)):
+        holders = collections.defaultdict[Any, list[int]](list)
+        for rank, boxes in enumerate(of_workers):
+            for box in boxes:
+                holders[box].append(rank)
+        if None not in holders and (tiled := partition.tiling(infos[path], holders, turn)):
+            found[path] = tiled
+    return found
+
+
 class Holdings:
     """This worker's tensors, under the chief's paths."""
 
@@ -53,23 +68,13 @@ class Holdings:
         self.tilings: dict[str, Tiling] = {}
         if sharded:
             boxes = [[box for _, box in live.tensors.local_regions(path)] for path in sharded]
+            infos = {path: live.manifest.tensors[path] for path in sharded}
             self.tilings = workers.exchange(
-                boxes, self._tile, sends=list[list[Box | None]], returns=dict[str, Tiling]
+                boxes,
+                functools.partial(tile, infos),
+                sends=list[list[Box | None]],
+                returns=dict[str, Tiling],
             )
-
-    def _tile(self, sent: list[list[list[Box | None]]]) -> dict[str, Tiling]:
-        found = {}
-        for turn, (path, of_workers) in enumerate(
-            zip(self.sharded, zip(*sent, strict=True), strict=True)
-        ):
-            holders = collections.defaultdict[Any, list[int]](list)
-            for rank, boxes in enumerate(of_workers):
-                for box in boxes:
-                    holders[box].append(rank)
-            info = self._live.manifest.tensors[path]
-            if None not in holders and (tiled := partition.tiling(info, holders, turn)):
-                found[path] = tiled
-        return found
 
     def whole(self, path: str) -> NDArray[Any]:
         return self._live.tensor(self._own_paths.get(path, path))

@@ -1,5 +1,7 @@
 """Prove that a converted model has the weights and the outputs of its source."""
 
+import tempfile
+import weakref
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,10 @@ from numpy.typing import NDArray
 
 from kerchive import frameworks
 from kerchive.errors import KerchiveError
-from kerchive.frameworks import sample_run
+from kerchive.formats.native import layout
+from kerchive.frameworks import Framework, sample_run
 from kerchive.interop import runtimes
+from kerchive.snapshot import dtypes, rounding
 
 # Of the largest output. Another runtime, or merged LoRA adapters, round in another order.
 _TOLERANCE = 1e-3
@@ -20,30 +24,75 @@ class UnfaithfulError(KerchiveError):
     """The converted model is not the same as its source."""
 
 
+class Expected:
+    """What a model holds and gives, kept so that the model itself can go."""
+
+    def __init__(self, model: Any, rounded_to: str | None = None) -> None:
+        """With `rounded_to`, it first rounds the model's own weights, as a save has the file's."""
+        self._fw = fw = frameworks.of(model)
+        self._weights: list[tuple[np.dtype[Any], tuple[int, ...]] | NDArray[Any]] = []
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lasts as long as this does.
+        weakref.finalize(self, self._file.close)
+        for weight in model.weights:
+            array = np.asarray(frameworks.as_numpy(weight))
+            if rounded_to and rounding.is_rounded(array.dtype.name, array.shape, rounded_to):
+                array = array.astype(dtypes.NUMERIC[rounded_to]).astype(array.dtype)
+                fw.variables.write(weight, array)
+            self._weights.append(array if array.dtype.hasobject else (array.dtype, array.shape))
+            if not array.dtype.hasobject:
+                self._file.write(layout.to_bytes(array))
+        self._run, self._obstacle = _sample_run(fw, model)
+
+    def compare(self, copy: Any) -> str:
+        """Say what is the same in the model as it was read back, or raise `UnfaithfulError`."""
+        checked = ""
+        if len(copy.weights) == len(self._weights):
+            self._file.seek(0)
+            is_coarse = any(isinstance(w, tuple) and w[0].itemsize == 2 for w in self._weights)
+            for kept, weight in zip(self._weights, copy.weights, strict=True):
+                if isinstance(kept, tuple):
+                    kept = np.empty(kept[1], kept[0])
+                    self._file.readinto(layout.to_bytes(kept))
+                _require_close(
+                    [kept], [frameworks.as_numpy(weight)], "weights", is_coarse=is_coarse
+                )
+            checked = "Its weights are the same. "
+        if self._run is None:
+            return checked + self._obstacle
+        inputs, expected = self._run
+        return _verdict(expected, sample_run.outputs(self._fw, copy, inputs))
+
+
+def _sample_run(fw: Framework, model: Any) -> tuple[tuple[Any, list[Any]] | None, str]:
+    """Inputs and the model's outputs for them, or else why there are none to compare."""
+    if (found := sample_run.first_run(fw, model)) is None:
+        return None, f"{NOT_COMPARED}: the model does not say what it takes."
+    if _gap(found[1], sample_run.outputs(fw, model, found[0])) != 0:
+        return None, f"{NOT_COMPARED}: they change from call to call."
+    return found, ""
+
+
+def _verdict(expected: list[Any], actual: list[Any]) -> str:
+    gap = _require_close(expected, actual, "outputs")
+    return f"Its outputs differ by at most {gap:.1g}." if gap else "Its outputs are the same."
+
+
 def compare(model: Any, copy: Any | None, path: str) -> str:
     """Say what was found to be the same, or raise `UnfaithfulError`.
 
     `copy` is the model as it was read back from `path`. Without one, `path` is a graph for serving.
     """
-    fw = frameworks.of(model)
-    checked = ""
-    if copy is not None and len(copy.weights) == len(model.weights):
-        ours, theirs = ([*map(frameworks.as_numpy, m.weights)] for m in (model, copy))
-        _require_close(ours, theirs, "weights")
-        checked = "Its weights are the same. "
-    if (found := sample_run.first_run(fw, model)) is None:
-        return f"{checked}{NOT_COMPARED}: the model does not say what it takes."
+    if copy is not None:
+        return Expected(model).compare(copy)
+    found, obstacle = _sample_run(fw := frameworks.of(model), model)
+    if found is None:
+        return obstacle
     inputs, expected = found
-    if _gap(expected, sample_run.outputs(fw, model, inputs)) != 0:
-        return f"{checked}{NOT_COMPARED}: they change from call to call."
-    if copy is None and (run := runtimes.RUNNERS.get(path.rpartition(".")[2])):
-        actual = _in_order_of(expected, run(path, sample_run.by_name(fw, model, inputs)))
-    elif copy is None:
-        actual = sample_run.served(fw, path, inputs)
-    else:
-        actual = sample_run.outputs(fw, copy, inputs)
-    gap = _require_close(expected, actual, "outputs")
-    return f"Its outputs differ by at most {gap:.1g}." if gap else "Its outputs are the same."
+    if run := runtimes.RUNNERS.get(path.rpartition(".")[2]):
+        return _verdict(
+            expected, _in_order_of(expected, run(path, sample_run.by_name(fw, model, inputs)))
+        )
+    return _verdict(expected, sample_run.served(fw, path, inputs))
 
 
 def _in_order_of(expected: list[Any], actual: list[Any]) -> list[Any]:
@@ -62,7 +111,7 @@ def _gap(expected: list[Any], actual: list[Any]) -> float:
     for first, second in zip(map(np.asarray, expected), map(np.asarray, actual), strict=False):
         if first.shape != second.shape or first.dtype.kind in "OSU":
             gap = gap if np.array_equal(first, second) else np.inf
-        elif first.tobytes() != second.tobytes():
+        elif layout.block_checksums(first) != layout.block_checksums(second):
             wide: list[NDArray[Any]] = [array.astype(np.complex128) for array in (first, second)]
             differs = (wide[0] != wide[1]) & ~(np.isnan(wide[0]) & np.isnan(wide[1]))
             scale = np.abs(wide[0][np.isfinite(wide[0])]).max(initial=1e-30)
@@ -71,8 +120,10 @@ def _gap(expected: list[Any], actual: list[Any]) -> float:
     return gap
 
 
-def _require_close(expected: list[Any], actual: list[Any], what: str) -> float:
-    is_coarse = any(np.asarray(array).itemsize == 2 for array in expected)
+def _require_close(
+    expected: list[Any], actual: list[Any], what: str, *, is_coarse: bool = False
+) -> float:
+    is_coarse = is_coarse or any(np.asarray(array).itemsize == 2 for array in expected)
     if (gap := _gap(expected, actual)) > (_TOLERANCE_OF_16_BITS if is_coarse else _TOLERANCE):
         raise UnfaithfulError(
             f"Loaded again, the result has other {what} than the source: they differ by "

@@ -209,6 +209,7 @@ class RunDirectory:
             url=f"{resolve.text_of(self.folder.url).rstrip('/')}/{entry.name}",
             storage_options=self.folder.options,
             best_by=mark.best_by,
+            bases=tuple(mark.bases),
         )
 
     def described(self, entries: Iterable[Entry]) -> list[Saved]:

@@ -54,8 +54,11 @@ class Bases(ABC):
 
 
 def may_be_reference(manifest: Manifest, path: str) -> bool:
-    """Whether a tensor may be left to a base. A run's position and history are read without one."""
-    return bool(manifest.tensors[path].nbytes) and not path.startswith(paths.OWN_STATE)
+    """Whether a tensor may be left to a base. What `inspect` and `ls` show is read without one."""
+    info = manifest.tensors[path]
+    return bool(info.shape and info.nbytes) and not path.startswith(
+        (paths.OWN_STATE, paths.METADATA)
+    )
 
 
 def trust(base: ModelFile) -> None:

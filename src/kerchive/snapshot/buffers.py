@@ -1,12 +1,16 @@
 """Memory that the back ends adopt without a copy."""
 
+import ctypes
 import math
+import mmap
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 ALIGNMENT = 64
+_MAPPED_FROM_BYTES = 256 << 10
 
 
 def aligned(nbytes: int, allocate: Any = np.empty) -> NDArray[np.uint8]:
@@ -18,10 +22,19 @@ def aligned(nbytes: int, allocate: Any = np.empty) -> NDArray[np.uint8]:
 
 def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Zeros that take no real memory until they are written to."""
-    return aligned(math.prod(shape) * dtype.itemsize, np.zeros).view(dtype).reshape(shape)
+    if (nbytes := math.prod(shape) * dtype.itemsize) < _MAPPED_FROM_BYTES:
+        return aligned(nbytes, np.zeros).view(dtype).reshape(shape)
+    # The allocator would write zeros into memory that it uses again.
+    return np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 def is_adoptable(array: NDArray[Any]) -> bool:
     """Whether a back end can use an array's memory as it is."""
     on_boundary = array.__array_interface__["data"][0] % ALIGNMENT == 0
     return bool(on_boundary and array.flags.c_contiguous and array.flags.writeable)
+
+
+def return_free_memory() -> None:
+    """Have glibc give freed memory back. It keeps what one thread has freed from all others."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -218,7 +218,7 @@ class Manifest(_Section):
             chunked = self.tensors.get(path)
             if chunked is None or chunked.dtype == dtypes.STRING or not _fits(chunk, chunked.shape):
                 yield f"the chunks of {path} do not fit it"
-        for name in self.bases:
+        for name in (*self.bases, *(self.mark.bases if self.mark else ())):
             if re.search(r"[/\\\0]|^\.\.?$", name) or ntpath.splitdrive(name)[0]:
                 yield f"its base {name} lies outside its folder"
         if any(reference.base >= len(self.bases) for reference in self.references.values()):

@@ -1,7 +1,9 @@
 """Give floats another type, unless one would overflow."""
 
+import copy
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +11,10 @@ from numpy.typing import NDArray
 
 from kerchive.display import printable
 from kerchive.errors import UnsavableError, UsageError
-from kerchive.snapshot import buffers, dtypes, paths
+from kerchive.snapshot import Snapshot, Tensors, buffers, dtypes, paths
 from kerchive.snapshot.manifest import Manifest, TensorInfo
 from kerchive.snapshot.records import Variable
+from kerchive.snapshot.regions import Region
 
 # Small enough that what is computed from a piece stays in the processor's cache.
 _PIECE_ELEMENTS = 1 << 16
@@ -39,17 +42,24 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
+def is_rounded(stored: str, shape: tuple[int, ...], dtype: str) -> bool:
+    """Whether `dtype=` rounds a weight. A single number, such as a rate, is left as it is."""
+    return (
+        bool(shape) and "float" in stored and dtypes.ITEM_BYTES[stored] > dtypes.ITEM_BYTES[dtype]
+    )
+
+
 def targets(manifest: Manifest, candidates: Iterable[str], dtype: str) -> dict[str, str]:
-    """The type that each tensor gets. Single numbers, metrics and narrow types keep theirs.
+    """The type that each tensor gets, if it gets another. Metrics keep theirs.
 
     An optimizer's slots get bfloat16 for float16, in which their small squares would be zero.
     """
     state, found = manifest.state, {}
     for path in candidates:
         info, lineage = manifest.tensors[path], list(paths.lineage(path))
-        is_wide = "float" in info.dtype and dtypes.ITEM_BYTES[info.dtype] > dtypes.ITEM_BYTES[dtype]
         is_metric = any(step in state.metrics for step in lineage)
-        if is_wide and info.shape and not (is_metric or path.startswith(paths.OWN_STATE)):
+        is_weight = not (is_metric or path.startswith(paths.OWN_STATE))
+        if is_weight and is_rounded(info.dtype, info.shape, dtype):
             is_slot = not state.optimizers.keys().isdisjoint(lineage)
             found[path] = "bfloat16" if is_slot and dtype == "float16" else dtype
     return found
@@ -111,3 +121,40 @@ def largest_change(
                 raise overflow_error(path, dtype_of[path])
             largest = max(largest, Change(size, path))
     return largest
+
+
+class _Rounded(Tensors):
+    """Tensors of which some are rounded as they are read."""
+
+    def __init__(self, source: Tensors, dtype_of: Mapping[str, str]) -> None:
+        self._source, self._dtype_of = source, dtype_of
+
+    def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
+        arrays = zip(wanted, self._source.read_regions(wanted), strict=True)
+        return [as_stored(path, array, self._dtype_of.get(path)) for (path, _), array in arrays]
+
+
+def as_stored(path: str, array: NDArray[Any], dtype: str | None) -> NDArray[Any]:
+    """A tensor as it is to be stored: in `dtype`, if that is given."""
+    if dtype is None:
+        return array
+    if (found := rounded(array, dtype)) is None:
+        raise overflow_error(path, dtype)
+    return found
+
+
+def rounded_snapshot(
+    whole: Snapshot, weights: Iterable[str], dtype: str
+) -> tuple[Snapshot, Change]:
+    """A file's snapshot with these tensors rounded, and the largest change."""
+    manifest = copy.copy(whole.manifest)
+    manifest.state = copy.copy(manifest.state)
+    dtype_of = targets(manifest, weights, dtype)
+    change = largest_change(((path, whole.tensor(path)) for path in dtype_of), dtype_of)
+    record(manifest, dtype_of)
+    manifest.tensors = manifest.tensors | {
+        p: info_as(manifest.tensors[p], d) for p, d in dtype_of.items()
+    }
+    return dataclasses.replace(
+        whole, manifest=manifest, tensors=_Rounded(whole.tensors, dtype_of)
+    ), change

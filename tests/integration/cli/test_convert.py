@@ -121,3 +121,47 @@ def test_consent_is_given_by_flags_and_an_unfaithful_result_is_not_published(pat
     consent = "--trust", __name__, "--run-code"
     assert "other outputs" in convert(path, target, "--deploy", *consent, code=1).err
     assert not target.exists()
+
+
+@ONE
+def test_a_file_with_a_base_is_shown_as_such_and_joined_into_the_very_file(model, path, convert):
+    base, delta, joined = map(path.with_name, ("base.h5", "delta.h5", "joined.h5"))
+    path.rename(base)
+    model.get_layer("head").bias.assign([1, 2])
+    kerchive.save(model, path, state={"rng": np.random.default_rng(0)})
+    kerchive.save(model, delta, state={"rng": np.random.default_rng(0)}, base=base)
+    assert "replace the input" in convert(delta, base, "--force", code=2).err
+    base = base.rename(base.with_name("moved.h5"))
+    assert as_json("inspect", delta)["bases"]["base.h5"]["tensors"] > 3
+    assert "base=" in convert(delta, joined, code=3).err
+    assert as_json("diff", path, delta, "--base", base)["same"]
+    convert(delta, joined, "--base", base)
+    assert joined.read_bytes() == path.read_bytes()
+    convert(delta, path.with_name("m.keras"), "--base", base)
+
+
+@ONE
+@pytest.mark.parametrize("more", [(), ("--deploy",)])
+@pytest.mark.parametrize("name", ["half.h5", "half.safetensors"])
+def test_dtype_rounds_the_weights_and_says_by_how_much(model, path, convert, name, more):
+    shown = convert(path, half := path.with_name(name), "--dtype", "float16", *more)
+    assert "largest change" in shown.err
+    expected = [weight.astype("float16") for weight in values(model.weights)]
+    assert_same([kerchive.open(half).tensors["body/kernel"]], expected[:1])
+    if name == "half.h5":
+        assert_same(
+            values(keras.models.load_model(half).weights), [w.astype("f4") for w in expected]
+        )
+
+
+@ONE
+def test_best_takes_the_checkpoint_that_the_run_kept_as_its_best(model, tmp_path, convert):
+    keep = kerchive.Keep(last=1, best=1, monitor="score", mode="max")
+    run = kerchive.Run(tmp_path / "run", keep=keep, incremental=True)
+    for step, score in enumerate([1, 3, 2]):
+        run.save(step, model, metrics={"score": score, "val_loss": score})
+    convert(tmp_path / "run", best := tmp_path / "best.h5", "--best")
+    assert as_json("ls", tmp_path / "run")["checkpoints"][0]["bases"]
+    run.clear()
+    assert kerchive.open(best).step == 1
+    assert_same(values(kerchive.load(best).weights), values(model.weights))

@@ -6,7 +6,9 @@ import os
 import shutil
 import signal
 import socket
+import zlib
 
+import h5py
 import numpy as np
 import pytest
 
@@ -72,6 +74,21 @@ def test_each_worker_gets_its_own_state_back_even_if_only_the_chief_sees_the_sto
     for rank, own in enumerate(seen):
         assert own["restored"] == [own["whole"]["state"], rank, []]
         assert own["loaded"] == own["whole"]["state"]
+
+
+@pytest.mark.only("jax", "torch")
+def test_each_worker_writes_half_of_one_file_and_reads_what_it_holds(seen):
+    is_sharded, path = seen[0]["layout"] == "model", seen[0]["folder"] / "large.kerchive"
+    with h5py.File(path) as file:
+        whole = file["model_weights/n1_wide/kernel"][()]
+    assert np.array_equal(values(kerchive.load(path).weights)[2], whole)
+    assert kerchive.open(path).format_version == 1 + is_sharded
+    for rank, own in enumerate(seen):
+        writers, written, read, is_same, delta = own["large"]
+        assert (writers, is_same) == (2, True) and written < 0.55 and delta < 0.01
+        assert read < 0.55 or not is_sharded
+        (_, width), checksum = own["kernel"]
+        assert zlib.crc32((whole[:, -width:] if rank else whole[:, :width]).tobytes()) == checksum
 
 
 def test_an_interrupted_run_goes_on_bit_for_bit(seen):

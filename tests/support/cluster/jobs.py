@@ -7,9 +7,11 @@ import random
 import signal
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
+import usage
 
 import kerchive
 from golden import workers as golden
@@ -28,7 +30,7 @@ def network(is_plain=False):
     return model
 
 
-def local(variable):
+def local_array(variable):
     """This process's part of a variable, read without the others."""
     value = variable.value if IS_KERAS3 else variable
     if FLAVOUR == "jax":
@@ -37,7 +39,11 @@ def local(variable):
         value = (value.to_local() if hasattr(value, "to_local") else value).detach().numpy()
     else:
         value = getattr(value, "_values", [value])[0].numpy()
-    return np.asarray(value).tolist()
+    return np.asarray(value)
+
+
+def local(variable):
+    return local_array(variable).tolist()
 
 
 def state_of(model):
@@ -129,6 +135,8 @@ class Job:
         self.note(whole=whole)
         self.save_and_load(model)
         self.fail(model)
+        if FLAVOUR in ("jax", "torch"):
+            self.share_a_large_model()
 
         def interrupt(step):
             if step == 7 and FLAVOUR == "tensorflow":
@@ -167,6 +175,37 @@ class Job:
         self.note(restored=[state_of(fresh), state["rank"], restored.notes])
         with self.scope():
             self.note(loaded=state_of(kerchive.load("../model.h5")))
+
+    def share_a_large_model(self):
+        def large():
+            # 1,025 columns are uneven halves, which PyTorch allows.
+            widths = 2048, 1024 + (FLAVOUR == "torch"), 2048
+            stack = (layers.Dense(n, name=f"n{i}_wide") for i, n in enumerate(widths))
+            model = keras.Sequential([keras.Input((1024,)), *stack])
+            model.compile("adam", "mse")
+            model.optimizer.build(model.trainable_variables)
+            return model
+
+        def digest(model):
+            variables = [*model.weights, *model.optimizer.variables]
+            return [zlib.crc32(local_array(variable).tobytes()) for variable in variables]
+
+        keras.utils.set_random_seed(1)
+        model, other = large(), large()
+        for slot, weight in zip(model.optimizer.variables[2::2], model.weights, strict=True):
+            slot.assign(weight.value)
+        with usage.measured() as saving:
+            report = kerchive.save_async(model, "../large.kerchive").result()
+        with usage.measured() as loading:
+            copy = kerchive.load("../large.kerchive")
+        kerchive.restore(other, "../large.kerchive")
+        shares = saving.written / report.nbytes, loading.read / report.nbytes
+        same = digest(copy) == digest(other) == digest(model)
+        delta = kerchive.save(model, "../delta.kerchive", base="../large.kerchive")
+        same &= digest(kerchive.load("../delta.kerchive")) == digest(model)
+        kernel = local_array(model.weights[2])
+        self.note(large=[report.writers, *shares, same, delta.nbytes / report.nbytes])
+        self.note(kernel=[kernel.shape, zlib.crc32(kernel.tobytes())])
 
     def fail(self, model):
         state = {"odd": threading.Lock() if self.rank else None}

@@ -14,7 +14,7 @@ import flavours
 # PyTorch alone can go on computing after a fork.
 os.environ.update(flavours.environment("torch"))
 
-from faults import damage, fuzzing, graphs, old_models, resumes, uploading, writing
+from faults import damage, fuzzing, graphs, old_models, resumes, sharing, uploading, writing
 from faults.harness import REFUSED, RIGHT, SAVERS
 
 # The trials for kerchive, for each stock format, and in the quick run.
@@ -25,6 +25,7 @@ FAULTS = {
     writing.no_space: (50, 20, 5),
     writing.failing_calls: (1, 0, 1),
     writing.two_writers: (50, 30, 4),
+    sharing.worker_lost: (60, 0, 4),
     uploading.dropped_connections: (20, 0, 2),
     uploading.stopped_server: (10, 0, 1),
     damage.flips: (9000, 400, 200),

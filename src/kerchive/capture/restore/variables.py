@@ -10,7 +10,7 @@ from kerchive.capture.restore import compatibility
 from kerchive.capture.restore.match import RestorePlan
 from kerchive.capture.state.walk import StateNode
 from kerchive.frameworks import Framework
-from kerchive.snapshot import Snapshot, regions, rereading
+from kerchive.snapshot import Snapshot, buffers, regions, rereading
 from kerchive.snapshot.regions import Box, Region
 
 # A variable's value, under None, or the value of each of its shards.
@@ -67,7 +67,9 @@ class VariableFiller:
 
     def assign(self) -> None:
         variables = self._fw.variables
-        for batch in self._batches(self._plan.variables):
+        for number, batch in enumerate(self._batches(self._plan.variables)):
+            if number and not self._loading:
+                buffers.return_free_memory()
             whole = []
             for node in list(batch):
                 parts: Any = {box: self._converted(node, a) for box, a in batch.pop(node).items()}

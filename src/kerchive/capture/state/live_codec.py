@@ -172,11 +172,7 @@ class LiveTensors(Tensors):
             array = self._readers[path]()
         else:
             array = self._fw.variables.shard(self._variables[path], box)
-        if path not in self._rounded:
-            return array
-        if (found := rounding.rounded(array, self._rounded[path])) is None:
-            raise rounding.overflow_error(path, self._rounded[path])
-        return found
+        return rounding.as_stored(path, array, self._rounded.get(path))
 
     def local_regions(self, path: str) -> list[Region]:
         """The parts of a tensor that this process has. Any other is read whole, by a gather."""
