@@ -46,7 +46,7 @@ def test_each_worker_sends_about_half(store, server, save):
         relays = first, second
         report, _ = succeeding(lambda c: save(c, server.options_for(relays[c.rank].port)), 2)
     assert (report.writers, report.notes) == (2, ())
-    assert report.nbytes < 1.03 * sum(array.nbytes for array in ARRAYS.values())
+    assert report.nbytes < 1.15 * sum(array.nbytes for array in ARRAYS.values())
     if store.kind != "gcs":  # Its emulator answers an upload with an address of its own.
         assert all(
             0.35 < sum(r.sent for r in relay.requests) / report.nbytes < 0.65 for relay in relays

@@ -169,7 +169,9 @@ class Job:
         report = kerchive.save(model, "../model.h5", state={"rank": self.rank})
         self.note(committed=kerchive.verify("../model.h5").nbytes == report.nbytes)
         future = kerchive.save_async(model, "own.h5", state={"rank": self.rank})
-        self.note(later=future.result().nbytes == report.nbytes)
+        # Only the chief sees that folder, so it gathers, and its file has no chunks.
+        later = future.result()
+        self.note(later=(later.tensors, later.writers) == (report.tensors, 1))
         fresh, state = self.model(), {"rank": None}
         restored = kerchive.restore(fresh, "own.h5", state=state)
         self.note(restored=[state_of(fresh), state["rank"], restored.notes])

@@ -76,7 +76,7 @@ class VariableFiller:
                 if None in parts:
                     whole.append((node.obj, parts.pop(None)))
                 else:
-                    variables.write_shards(node.obj, parts)
+                    variables.write_shards(node.obj, parts, adopt=self._loading)
                 del parts
             variables.write_all(whole, adopt=self._loading)
             del whole

@@ -4,6 +4,7 @@ The tensors that are stored in one piece come first, and any worker that has one
 of it. Behind them, each worker has one extent with the chunks of its shards.
 """
 
+import collections
 import heapq
 import math
 from collections.abc import Mapping
@@ -114,6 +115,13 @@ class Partition(msgspec.Struct, frozen=True):
     def chunk_span(self) -> range:
         return range(self.extents[0], self.ranges[-1].stop)
 
+    def largest_load(self) -> int:
+        """The most bytes that one worker writes."""
+        loads = collections.Counter[int]()
+        for start, stop, rank in self.ranges:
+            loads[rank] += stop - start
+        return max(loads.values())
+
     def chunk_offsets(
         self, tilings: Mapping[str, Tiling], infos: Mapping[str, TensorInfo]
     ) -> dict[str, list[int]]:
@@ -152,8 +160,12 @@ class Sharing:
             nbytes = layout.pieces(infos[path], tiled.chunk)[1]
             held += np.bincount(tiled.owners, minlength=self.workers) * nbytes
         sizes: list[int] = held.tolist()
-        part = self._part_bytes([end + sizes[0], *filter(None, sizes[1:])])
+        parts = self._part_sizes([end + sizes[0], *filter(None, sizes[1:])])
+        options = (self._dealt(sizes, chiefs_end, end, part) for part in parts)
+        return min(options, key=Partition.largest_load)
 
+    def _dealt(self, sizes: list[int], chiefs_end: int, end: int, part: int) -> Partition:
+        """The partition with parts of one size. `sizes` are those of the workers' chunks."""
         # The chief also takes what is left over of the whole parts, and its chunks follow that.
         count, first = end // part, min(end // part, -(-chiefs_end // part))
         parts = [first] + [0] * (self.workers - 1)
@@ -185,11 +197,13 @@ class Sharing:
         others = [add(size, rank) if size else 0 for rank, size in enumerate(sizes) if rank]
         return Partition(part, ranges, [end, *others])
 
-    def _part_bytes(self, extents: list[int]) -> int:
-        """A size of part that keeps within the count, and leaves the least padding between."""
+    def _part_sizes(self, extents: list[int]) -> list[int]:
+        """Sizes of part that keep within the count, and leave the least padding between extents."""
         # Each extent ends in a part that is not full, and the checksums may need one more.
         smallest = max(self.smallest_part, -(-sum(extents) // (MOST_PARTS - len(extents) - 1)))
         sizes = (-(-smallest // _PAGE_BYTES) + np.arange(_PART_SIZES_TRIED)) * _PAGE_BYTES
         sizes = sizes[sizes <= 2 * sizes[0]]
         padding = (-np.array(extents[:-1], np.int64)[:, None] % sizes).sum(axis=0)
-        return int(sizes[padding.argmin()])
+        # With few parts, their size also decides how evenly they can be dealt out.
+        count = max(1, 1000 // (sum(extents) // smallest + self.workers))
+        return list(sizes[padding.argsort(kind="stable")[:count]].tolist())

@@ -83,6 +83,10 @@ class Backend(ABC):
         """The tensor, or one that is spread as it is, with a value for each of `local_boxes`."""
         raise NotImplementedError
 
+    def in_own_memory(self, tensor: Any) -> Any:
+        """A new tensor, once it no longer needs the array that it was made from."""
+        return tensor
+
     def adopts_arrays(self) -> bool:
         """Whether new variables are on one CPU, where they take over the memory of an array."""
         return True

@@ -16,6 +16,7 @@ from kerchive.snapshot import buffers, dtypes
 from kerchive.snapshot.regions import Box
 
 _Jitted = type(jax.jit(lambda: None))
+_LARGE_BYTES = 256 << 10
 
 
 def _assembled(tensor: Any) -> NDArray[Any]:
@@ -91,6 +92,17 @@ class _JaxBackend(Backend):
         return jax.make_array_from_callback(
             shape, tensor.sharding, lambda index: shards[_box(index or (), shape)]
         )
+
+    def in_own_memory(self, tensor: Any) -> Any:
+        if tensor.nbytes < _LARGE_BYTES:
+            return tensor
+        # A training step cannot update NumPy's memory in place, and would hold the state twice.
+        if self.adopts_arrays() and tensor.sharding.num_devices == 1:
+            tensor = jax.device_put(tensor, may_alias=False)
+        elif self.adopts_arrays():
+            copies = [jax.device_put(s.data, may_alias=False) for s in tensor.addressable_shards]
+            tensor = jax.make_array_from_single_device_arrays(tensor.shape, tensor.sharding, copies)
+        return tensor.block_until_ready()
 
     def adopts_arrays(self) -> bool:
         return bool(jax.default_backend() == "cpu")

@@ -68,15 +68,18 @@ class Keras3Variables(Variables):
         elif isinstance(self._backend, VariableBackend):
             self._backend.assign(variable._value, array, adopt=adopt)
         elif variable._value is not None and self._backend.placement(variable._value):
-            variable._direct_assign(self._backend.like(array, variable._value))  # type: ignore[attr-defined]
+            self._replace(variable, self._backend.like(array, variable._value), adopt=adopt)  # type: ignore[attr-defined]
         else:
-            variable._direct_assign(self._backend.to_tensor(array))
+            self._replace(variable, self._backend.to_tensor(array), adopt=adopt)
 
-    def write_shards(self, variable: Any, shards: Mapping[Box, NDArray[Any]]) -> None:
+    def write_shards(self, variable: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> None:
         if isinstance(self._backend, VariableBackend) or not self._is_keras(variable):
-            super().write_shards(variable, shards)
+            super().write_shards(variable, shards, adopt=adopt)
         else:
-            variable._direct_assign(self._backend.with_shards(variable._value, shards))
+            self._replace(variable, self._backend.with_shards(variable._value, shards), adopt=adopt)
+
+    def _replace(self, variable: Any, value: Any, *, adopt: bool) -> None:
+        variable._direct_assign(value if adopt else self._backend.in_own_memory(value))
 
     def adopts_arrays(self) -> bool:
         return super().adopts_arrays() and self._objects.keras.distribution.distribution() is None
