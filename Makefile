@@ -29,7 +29,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: other-checks demo lint bench faults test test-fast test-services test-cluster test-versions test-hub test-others
 .PHONY: $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS:%=on-%)
-.PHONY: test-pythons $(PYTHONS:%=python-%) test-lowest test-windows on-spark-3.5
+.PHONY: test-pythons $(PYTHONS:%=python-%) test-lowest test-windows on-spark-3.5 test-ecosystem test-ray
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/accumulate.py
@@ -38,7 +38,7 @@ demo: .venv-demo/ready
 # All that CI runs besides `test`: in one pool, the slowest first, so that no core waits.
 other-checks: .venv/spark-ready
 	$(SIDE_BY_SIDE) cluster-torch test-services cluster-jax cluster-tf_keras cluster-tensorflow \
-		on-spark-3.5 test-hub $(VERSIONS:%=on-%) $(PYTHONS:%=python-%) test-lowest faults demo lint QUICK=1
+		test-ecosystem test-ray on-spark-3.5 test-hub $(VERSIONS:%=on-%) $(PYTHONS:%=python-%) test-lowest faults demo lint QUICK=1
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -114,9 +114,24 @@ test-windows: .venv/ready
 HUB := keras==3.15.1 keras-hub==0.32.0 tokenizers==0.23.3 sentencepiece==0.2.3 regex==2026.12.28 \
 	tensorflow-text==2.22.0 tqdm==4.70.2 optax==0.2.9 \
 	tensorflow-probability==0.25.0 dm-tree==0.1.10 cloudpickle==3.1.3 decorator==5.3.2
-test-hub: .venv/ready
+test-hub: .venv/ready build/ecosystem/ready
 	$(UV) pip install --python .venv --no-deps --target build/hub $(HUB)
-	for keras in torch jax tensorflow; do PYTHONPATH=$(CURDIR)/build/hub .venv/bin/python $(PYTEST) --keras $$keras tests/integration/others || exit; done
+	@# KerasHub feeds its tasks through Grain if that is installed, and otherwise through tf.data.
+	PYTHONPATH=$(CURDIR)/build/hub:$(CURDIR)/build/ecosystem .venv/bin/python $(PYTEST) --keras torch tests/integration/others
+	for keras in jax tensorflow; do PYTHONPATH=$(CURDIR)/build/hub .venv/bin/python $(PYTEST) --keras $$keras tests/integration/others || exit; done
+
+ECOSYSTEM := tests/integration/ecosystem
+WITH_ECOSYSTEM = PYTHONPATH=$(CURDIR)/build/ecosystem$${PYTHONPATH:+:$$PYTHONPATH} .venv/bin/python
+test-ecosystem: build/ecosystem/ready
+	for keras in torch tensorflow $(if $(KERCHIVE_THOROUGH),jax tf_keras); do $(WITH_ECOSYSTEM) $(PYTEST) --keras $$keras $(ECOSYSTEM) || exit; done
+
+# Ray probes the network as it starts, so it runs where there is none.
+test-ray: build/ecosystem/ready
+	for keras in torch $(if $(KERCHIVE_THOROUGH),jax); do $(WITH_ECOSYSTEM) tests/support/confined.py .venv/bin/python $(PYTEST) --cluster --keras $$keras $(ECOSYSTEM) || exit; done
+
+build/ecosystem/ready: $(ECOSYSTEM)/requirements.txt .venv/spark-ready
+	$(UV) pip install --python .venv --no-deps --target build/ecosystem --requirements $<
+	touch $@
 
 # Downloads two pretrained models from Hugging Face.
 test-others: .venv/ready

@@ -107,14 +107,12 @@ def _onnx(fw: Framework, model: Any, path: str) -> None:
     if fw.name == "keras3":
         _export(fw, model, path, "onnx")
         return
-    import tensorflow as tf
     import tf2onnx
 
     if (specs := model.save_spec()) is None:
         sample_run.first_run(fw, model)
         specs = model.save_spec()
-    predict = tf.function(lambda *inputs: model(*inputs, training=False))
-    tf2onnx.convert.from_function(predict, specs[0], output_path=path)
+    tf2onnx.convert.from_keras(model, specs[0], output_path=path)
 
 
 def _tflite(fw: Framework, model: Any, path: str) -> None:

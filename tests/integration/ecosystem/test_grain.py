@@ -72,7 +72,10 @@ def fit(data, *callbacks, epochs=3, compiling=None, **options):
     return values(model.weights)
 
 
-@pytest.mark.parametrize("name", DATASETS)
+SLOW = pytest.mark.thorough("tensorflow")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW) for name in DATASETS])
 def test_a_resume_is_exact_from_any_step(name, tmp_path):
     make, options, compiling = DATASETS[name]
     expected = fit(make(), compiling=compiling, **options)
@@ -88,18 +91,19 @@ def test_a_resume_is_exact_from_any_step(name, tmp_path):
 
 
 def test_the_skipped_batches_are_not_read_even_on_a_second_resume(tmp_path):
-    def attempt(*callbacks):
+    def attempt(*callbacks, folder=tmp_path):
         data = grain.MapDataset.source(rows).batch(4).to_iter_dataset(IN_TURN)
-        return fit(data, kerchive.Checkpoint(tmp_path, every_steps=1), *callbacks, epochs=1)
+        return fit(data, kerchive.Checkpoint(folder, every_steps=1), *callbacks, epochs=1)
 
     for batch in (6, 8):
         rows = Rows()
         with pytest.raises(Crash):
             attempt(CrashAt(0, batch))
     rows = Rows()
-    attempt()
+    resumed = attempt()
     # Keras looks at the first two batches for their shapes.
     assert rows.read == {*range(8), *range(32, 44)}
+    assert_same(resumed, attempt(folder=tmp_path / "alone"))
 
 
 @pytest.mark.only("torch")

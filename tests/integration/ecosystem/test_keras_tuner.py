@@ -9,17 +9,17 @@ import pytest
 import forks
 
 pytest.importorskip("keras_tuner", reason="Run `make test-ecosystem`")
-pytestmark = pytest.mark.only("jax", "tensorflow", "torch")
+pytestmark = [pytest.mark.only("jax", "tensorflow", "torch"), pytest.mark.thorough("tensorflow")]
 
 
 def search(kind, folder):
     return json.loads(forks.run("-m", "training.search", kind, folder, -1).splitlines()[-1])
 
 
-# An epoch has 6 steps. The first kill is in the first trial, and the last before a trial's first
-# periodic checkpoint.
+# An epoch has 6 steps. RandomSearch dies in its first trial, in a second execution, and before
+# a trial's first periodic checkpoint. Hyperband dies in a trial that goes on from another's weights.
 @pytest.mark.parametrize(
-    ("kind", "kills"), [("RandomSearch", (5, 17, 6)), ("Hyperband", (5, 20, 8))]
+    ("kind", "kills"), [("RandomSearch", (5, 17, 6)), ("Hyperband", (26,))]
 )
 def test_a_killed_search_goes_on_in_mid_trial_to_the_same_scores(kind, kills, tmp_path):
     alone = search(kind, tmp_path / "alone")
@@ -36,6 +36,7 @@ def test_a_killed_search_goes_on_in_mid_trial_to_the_same_scores(kind, kills, tm
 
 
 @pytest.mark.only("torch")
+@pytest.mark.thorough("torch")
 def test_a_new_search_does_not_resume_the_last_ones_trials(tmp_path):
     first = search("RandomSearch", tmp_path)
     shutil.rmtree(tmp_path / "untitled_project")

@@ -17,6 +17,7 @@ from zoo.base import X, Y, assert_same, compiled, keras, layers, mlp, ops, value
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 mlflow = pytest.importorskip("mlflow", reason="Run `make test-ecosystem`")
+pytestmark = pytest.mark.thorough("tensorflow")
 
 
 def gated():

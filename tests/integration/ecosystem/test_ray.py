@@ -74,10 +74,12 @@ def test_train_ends_bit_for_bit_after_a_worker_is_killed(ray, tmp_path, is_paral
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
         ),
     ).fit()
-    # The last report before the kill may not have reached Ray.
-    assert outcomes(tmp_path) in ([{"is_same": True, "step": n, "reasons": []}] * 2 for n in (6, 8))
+    # The last reports before the kill may not have reached Ray, which then leaves their files.
+    step = outcomes(tmp_path)[0]["step"]
+    assert step and outcomes(tmp_path) == [{"is_same": True, "step": step, "reasons": []}] * 2
     assert (result.metrics["epoch"], result.metrics["step"]) == (3, 15)
-    assert len(list(tmp_path.glob("run/checkpoint_*/*.h5"))) == 2
+    assert [metrics["step"] for _, metrics in result.best_checkpoints] == [14, 15]
+    assert not list(tmp_path.glob("run/checkpoint_*/*12.h5"))
     with kerchive.open(result.checkpoint.path) as archive:
         assert archive.metrics["loss"] == result.metrics["loss"]
 
@@ -85,14 +87,20 @@ def test_train_ends_bit_for_bit_after_a_worker_is_killed(ray, tmp_path, is_paral
 @pytest.mark.only("torch")
 def test_tune_resumes_a_trial_and_hears_of_every_epoch(ray, tmp_path):
     config = {"folder": str(tmp_path), "workers": 1, "is_parallel": False}
+    epochs = []
+
+    class Listener(ray.tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            epochs.append(result["epoch"])
+
     (result,) = ray.tune.Tuner(
         on_ray.train,
         param_space=config | {"options": {"every_epochs": 2, "every_steps": 7}},
         tune_config=ray.tune.TuneConfig(metric="loss", mode="min"),
         run_config=ray.tune.RunConfig(
-            "run", str(tmp_path), failure_config=ray.tune.FailureConfig(max_failures=1), verbose=0
+            "run", str(tmp_path), failure_config=ray.tune.FailureConfig(max_failures=1), verbose=0, callbacks=[Listener()]
         ),
     ).fit()
     assert outcomes(tmp_path) == [{"is_same": True, "step": 7, "reasons": []}]
-    assert set(result.metrics_dataframe["epoch"]) == {1, 2, 3}
+    assert epochs == [1, 2, 2, 3, 3]
     assert kerchive.Run(Path(result.checkpoint.path)).steps() == [15]

@@ -56,14 +56,13 @@ def test_the_best_model_of_a_fit_is_served(format, tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.thorough("tensorflow")
 def test_convert_writes_a_subclass_that_was_never_called(format, path):
     model = Doubling()
     expected = model.predict_on_batch(X)
     kerchive.save(model, path, code=True)
-    assert (
-        "Its outputs"
-        in kerchive_("convert", path, file := path.with_suffix(f".{format}"), "--run-code").stdout
-    )
+    file = path.with_suffix(f".{format}")
+    assert "Its outputs" in kerchive_("convert", path, file, "--run-code").stdout
     np.testing.assert_allclose(served(file), expected, atol=1e-5)
 
 

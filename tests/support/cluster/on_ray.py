@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 
 import flavours
+import kerchive
 
 
 def _join_jax():
@@ -21,9 +22,6 @@ def _join_jax():
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    import keras
-
-    keras.distribution.set_distribution(keras.distribution.DataParallel())
 
 
 def _fit(rank, *callbacks, is_parallel=False):
@@ -32,10 +30,10 @@ def _fit(rank, *callbacks, is_parallel=False):
 
     keras.utils.set_random_seed(0)
     model = fits.network()
-    if is_parallel and flavours.current() == "torch":
-        keras.distribution.set_distribution(keras.distribution.DataParallel())
+    # Keras deals a dataset's batches out to parallel workers, so that each has 5 either way.
     x, y = fits.X[:40], fits.Y[:40] + (0 if is_parallel else rank)
-    model.fit(x, y, batch_size=8, epochs=3, verbose=0, callbacks=list(callbacks))
+    batches = kerchive.Batches(x, y, batch_size=4 if is_parallel else 8)
+    model.fit(batches, epochs=3, verbose=0, callbacks=list(callbacks))
     return [array.tolist() for array in values(model.weights)]
 
 
@@ -46,9 +44,10 @@ def train(config):
     rank = ray.train.get_context().get_world_rank() if config["workers"] > 1 else 0
     if config["is_parallel"] and flavours.current() == "jax":
         _join_jax()
-    import kerchive.ray
     from zoo.base import keras
 
+    if config["is_parallel"]:
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
     folder = Path(config["folder"])
 
     def die_once(batch, logs):

@@ -26,16 +26,19 @@ def main(layout, folder, rank, *ports):
         keras.callbacks.ModelCheckpoint("{epoch}-{loss}.h5", "loss", save_best_only=True),
         kerchive.Checkpoint("run", best="best.h5", monitor="loss"),
     ]
-    model.fit(X, Y, batch_size=8, epochs=2, verbose=0, callbacks=calls, shuffle=False)
+    model.fit(kerchive.Batches(X, Y, batch_size=8), epochs=2, verbose=0, callbacks=calls)
     model.save("m.h5")
     model.save("../m.keras")
     with scope():
         other.load_weights("best.h5")
         copies = [other, *map(keras.models.load_model, ("m.h5", "../m.keras"))]
     seen = {"are_same": [weights(copy) == weights(model) for copy in copies]}
-    if FLAVOUR != "tf_keras" and layout == "data":
+    if FLAVOUR == "torch":
+        import torch
+
         if rank == "0":
             model.save("alone.h5")
+        torch.distributed.barrier()
         model.save("after.h5")
     Path(f"../seen-{rank}.json").write_text(json.dumps(seen))
 
