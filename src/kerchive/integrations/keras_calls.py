@@ -45,11 +45,11 @@ _STOCK_URL = re.compile(r"(gs|s3|hdfs|hf|ram)://")
 _in_checkpoint = contextvars.ContextVar[ClusterChoice | str]("cluster", default="unknown")
 
 
-class _MissingModelError(NotFoundError, ValueError):
+class MissingModelError(NotFoundError, ValueError):
     """Keras raises a ValueError for a missing `.keras` file, and an OSError for others."""
 
 
-class _UnsafeModelError(TrustError, ValueError):
+class UnsafeModelError(TrustError, ValueError):
     """Keras raises a ValueError for what `safe_mode` forbids."""
 
 
@@ -209,7 +209,7 @@ class KerasCalls:
         filepath: Any,
         custom_objects: Mapping[str, Any] | None = None,
         compile: bool = True,
-        safe_mode: bool | None = True,
+        safe_mode: bool | None = None,
         **kw: Any,
     ) -> Any:
         options = self._options()
@@ -236,8 +236,10 @@ class KerasCalls:
                 timeout=options.timeout,
             )
         except KerchiveError as error:
-            # Whatever stock Keras opened with these arguments still opens.
-            if kind in ("other", "folder"):
+            # Whatever stock Keras opened with these arguments still opens. But Keras 2 runs the
+            # lambdas of an .h5 file even for a caller who asks for safe mode.
+            is_unsafe = safe_mode and self._package.is_keras2 and isinstance(error, TrustError)
+            if kind in ("other", "folder") and not is_unsafe:
                 with contextlib.suppress(Exception):
                     return self._read_with_keras(read, filepath)
             raise _as_keras_raises(error) from error.__cause__
@@ -260,7 +262,7 @@ class KerasCalls:
             and _is_url(filepath)
             and _name_of(filepath).endswith((*_HDF5, ".keras"))
         ):
-            raise _MissingModelError(f"There is no file at {locations.label(filepath)}.")
+            raise MissingModelError(f"There is no file at {locations.label(filepath)}.")
         if kind != "ours":
             with weights.all_or_nothing(model):
                 return (self._read_with_keras if is_one_file else self._leave_to_keras)(
@@ -361,8 +363,8 @@ class KerasCalls:
 def _as_keras_raises(error: KerchiveError) -> KerchiveError:
     """The error, as a kind that a handler for Keras's own also catches."""
     if isinstance(error, NotFoundError):
-        return _MissingModelError(str(error))
+        return MissingModelError(str(error))
     if isinstance(error, TrustError):
         advice = "Give trusted= and run_code= to patch_keras. safe_mode=False allows everything."
-        return _UnsafeModelError(f"{error}\n{advice}", error.trusted, error.run_code)
+        return UnsafeModelError(f"{error}\n{advice}", error.trusted, error.run_code)
     return error

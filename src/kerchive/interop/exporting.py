@@ -28,7 +28,8 @@ class Export:
         self._model = model = frameworks.unwrapped(obj)
         self._fw = fw = frameworks.of(model)
         # Where a user has called Keras's own function, that decides what it takes.
-        if not (exporting.has_writer() or (fw.objects.is_model(model) and model.built)):
+        is_built = fw.objects.is_model(model) and model.built
+        if not (is_built or exporting.has_writer()):
             raise UsageError(
                 f'The format "{format.name}" takes a model that is built. '
                 "Save anything else to a .h5."
@@ -39,8 +40,11 @@ class Export:
         self._walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw)).visit(
             {"": model}
         )
-        self.weights = lost_state.weights_of(self._walk, model)
-        self.notes = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self.notes: list[str] = []
+        self.weights = lost_state.weights_of(self._walk, model) if is_built else set()
+        if not is_built:
+            return
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
             self.notes.append(f'The format "{format.name}" does not hold: {", ".join(lost)}.')
         if format.name == "keras" and (names := lost_state.stand_ins(self._walk, model)):
@@ -48,7 +52,6 @@ class Export:
                 f"Stock Keras cannot open the file, and kerchive.load can: {', '.join(names)} "
                 "give the model the behaviour of the Keras that it came from."
             )
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def write_with_keras(self) -> Path:
         """Have Keras write the model, to a temporary path that lasts until `close`."""

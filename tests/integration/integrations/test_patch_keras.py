@@ -328,3 +328,21 @@ def test_joblib_keeps_a_fitted_wrapper_of_scikit_learn(patch):
     wrapper = keras.wrappers.SKLearnRegressor(shifted_regressor, fit_kwargs={"verbose": 0})
     joblib.dump(wrapper.fit(X, Y[:, 0]), "wrapper.joblib")
     np.testing.assert_array_equal(joblib.load("wrapper.joblib").predict(X), wrapper.predict(X))
+
+
+@ONE_OF_EACH
+def test_a_layer_and_an_unbuilt_model_go_to_a_keras_file_as_before(patch):
+    keras.saving.save_model(layer := mlp().layers[0], "layer.keras")
+    assert_same(values(load_model("layer.keras").weights), values(layer.weights))
+    keras.Sequential([layers.Dense(3)]).save("unbuilt.keras")
+    assert load_model("unbuilt.keras").layers[0].units == 3
+
+
+@ONE_OF_EACH
+def test_safe_mode_holds_for_a_lambda_in_a_file_of_keras():
+    functional(layers.Lambda(lambda x: x * 2)).save("stock.h5")
+    with kerchive.patch_keras():
+        with pytest.raises(kerchive.TrustError):
+            load_model("stock.h5", safe_mode=True)
+        twin = load_model("stock.h5", safe_mode=False)
+    np.testing.assert_array_equal(twin.predict_on_batch(X), 2 * X)
