@@ -117,8 +117,8 @@ HUB := keras==3.15.1 keras-hub==0.32.0 tokenizers==0.23.3 sentencepiece==0.2.3 r
 test-hub: .venv/ready build/ecosystem/ready
 	$(UV) pip install --python .venv --no-deps --target build/hub $(HUB)
 	@# KerasHub feeds its tasks through Grain if that is installed, and otherwise through tf.data.
-	PYTHONPATH=$(CURDIR)/build/hub:$(CURDIR)/build/ecosystem .venv/bin/python $(PYTEST) --keras torch tests/integration/others
-	for keras in jax tensorflow; do PYTHONPATH=$(CURDIR)/build/hub .venv/bin/python $(PYTEST) --keras $$keras tests/integration/others || exit; done
+	PYTHONPATH=$(CURDIR)/build/hub:$(CURDIR)/build/ecosystem .venv/bin/python $(PYTEST) --keras jax tests/integration/others
+	for keras in torch tensorflow; do PYTHONPATH=$(CURDIR)/build/hub .venv/bin/python $(PYTEST) --keras $$keras tests/integration/others || exit; done
 
 ECOSYSTEM := tests/integration/ecosystem
 WITH_ECOSYSTEM = PYTHONPATH=$(CURDIR)/build/ecosystem$${PYTHONPATH:+:$$PYTHONPATH} .venv/bin/python

@@ -22,6 +22,8 @@ def test_the_examples_run_and_save_something(page, tmp_path, monkeypatch):
     with contextlib.ExitStack() as patches:
         # A page leaves its patch in force, and later tests need stock Keras.
         patch = kerchive.patch_keras
-        monkeypatch.setattr(kerchive, "patch_keras", lambda **kw: patches.enter_context(patch(**kw)))
+        monkeypatch.setattr(
+            kerchive, "patch_keras", lambda **kw: patches.enter_context(patch(**kw))
+        )
         exec(code, {})
     assert list(tmp_path.rglob("*.h5"))

@@ -8,7 +8,11 @@ import pytest
 
 import flavours
 
-pytestmark = [pytest.mark.cluster, pytest.mark.only("jax", "torch", "tf_keras"), pytest.mark.thorough("jax")]
+pytestmark = [
+    pytest.mark.cluster,
+    pytest.mark.only("jax", "torch", "tf_keras"),
+    pytest.mark.thorough("jax"),
+]
 LAYOUT = {"jax": "model", "torch": "data", "tf_keras": "chief"}.get(flavours.current())
 
 

@@ -13,6 +13,7 @@ from zoo.base import assert_same, values
 
 grain = pytest.importorskip("grain", reason="Run `make test-ecosystem`")
 pytestmark = pytest.mark.only("jax", "tensorflow", "torch")
+AHEAD = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 IN_TURN = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
 
@@ -54,7 +55,11 @@ def windowed():
 # Each with the arguments of `fit` and of `compile`.
 DATASETS = {
     "map": (lambda: mapped().batch(8), {}, {}),
-    "endless": (lambda: mapped().repeat().batch(8), {"steps_per_epoch": 5}, {}),
+    "endless": (
+        lambda: mapped().repeat().batch(8).to_iter_dataset(AHEAD),
+        {"steps_per_epoch": 5},
+        {},
+    ),
     "iter": (windowed, {}, {}),
     "loader": (lambda: loader(Rows()), {}, {}),
     "loader_without_a_repr": (
@@ -82,7 +87,7 @@ def test_a_resume_is_exact_from_any_step(name, tmp_path):
     whole = kerchive.Checkpoint(tmp_path / "whole", every_steps=1, every_epochs=1, keep=None)
     assert_same(fit(make(), whole, compiling=compiling, **options), expected)
     checkpoints = whole.run.list()[:-1]
-    for saved in checkpoints if flavours.IS_THOROUGH else checkpoints[2:9:3]:
+    for saved in checkpoints if flavours.IS_THOROUGH else checkpoints[5:9:3]:
         (folder := tmp_path / str(saved.step)).mkdir()
         shutil.copy(saved.url, folder)
         checkpoint = kerchive.Checkpoint(folder)

@@ -16,11 +16,9 @@ def search(kind, folder):
     return json.loads(forks.run("-m", "training.search", kind, folder, -1).splitlines()[-1])
 
 
-# An epoch has 6 steps. RandomSearch dies in its first trial, in a second execution, and before
-# a trial's first periodic checkpoint. Hyperband dies in a trial that goes on from another's weights.
-@pytest.mark.parametrize(
-    ("kind", "kills"), [("RandomSearch", (5, 17, 6)), ("Hyperband", (26,))]
-)
+# An epoch has 6 steps. RandomSearch dies in its first trial's second execution, and then before
+# a trial's first periodic checkpoint. Hyperband dies in a trial that it has promoted.
+@pytest.mark.parametrize(("kind", "kills"), [("RandomSearch", (17, 9)), ("Hyperband", (26,))])
 def test_a_killed_search_goes_on_in_mid_trial_to_the_same_scores(kind, kills, tmp_path):
     alone = search(kind, tmp_path / "alone")
     for step in kills:

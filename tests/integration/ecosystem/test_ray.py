@@ -98,7 +98,11 @@ def test_tune_resumes_a_trial_and_hears_of_every_epoch(ray, tmp_path):
         param_space=config | {"options": {"every_epochs": 2, "every_steps": 7}},
         tune_config=ray.tune.TuneConfig(metric="loss", mode="min"),
         run_config=ray.tune.RunConfig(
-            "run", str(tmp_path), failure_config=ray.tune.FailureConfig(max_failures=1), verbose=0, callbacks=[Listener()]
+            "run",
+            str(tmp_path),
+            failure_config=ray.tune.FailureConfig(max_failures=1),
+            verbose=0,
+            callbacks=[Listener()],
         ),
     ).fit()
     assert outcomes(tmp_path) == [{"is_same": True, "step": 7, "reasons": []}]
