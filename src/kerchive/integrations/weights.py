@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kerchive import frameworks, stores
 from kerchive.api.restore import restore_snapshot
 from kerchive.capture.restore.apply import RestoreOptions
+from kerchive.capture.state import slots
 from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import table
 from kerchive.distributed import WorkerGroup
@@ -41,7 +42,7 @@ def _walk(model: Any) -> Walk:
 def all_or_nothing(model: Any) -> Iterator[None]:
     """Put the model's variables back if the block fails, as Keras leaves them half set."""
     walk = _walk(model)
-    resets = [walk.fw.variables.resetter(node.obj) for node in walk.having(Role.VARIABLE)]
+    resets = [walk.fw.variables.resetter(each) for each in slots.variables_and_slots(walk)]
     try:
         yield
     except BaseException:

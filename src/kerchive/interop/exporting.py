@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks
+from kerchive.capture.state import slots
 from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import on_one_line, printable
 from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageError
 from kerchive.formats.base import Format
 from kerchive.frameworks import exporting
-from kerchive.frameworks.kinds import Role
 from kerchive.interop import comparison, lost_state, runtimes
 from kerchive.snapshot.manifest import StockSupport
 
@@ -57,7 +57,7 @@ class Export:
         """Have Keras write the model, to a temporary path that lasts until `close`."""
         self._folder = tempfile.TemporaryDirectory(prefix="kerchive-")
         path = Path(self._folder.name, f"model{self._format.extension}")
-        variables = [node.obj for node in self._walk.having(Role.VARIABLE)]
+        variables = slots.variables_and_slots(self._walk)
         try:
             with exporting.uncompiled([] if self._walk.edges.compiled else self._models()):
                 exporting.write(self._fw, self._model, variables, self._format.name, str(path))

@@ -11,7 +11,7 @@ import flavours
 pytestmark = [
     pytest.mark.cluster,
     pytest.mark.only("jax", "torch", "tf_keras"),
-    pytest.mark.thorough("jax"),
+    pytest.mark.thorough("jax", "tf_keras"),
 ]
 LAYOUT = {"jax": "model", "torch": "data", "tf_keras": "chief"}.get(flavours.current())
 

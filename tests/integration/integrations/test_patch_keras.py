@@ -346,3 +346,13 @@ def test_safe_mode_holds_for_a_lambda_in_a_file_of_keras():
             load_model("stock.h5", safe_mode=True)
         twin = load_model("stock.h5", safe_mode=False)
     np.testing.assert_array_equal(twin.predict_on_batch(X), 2 * X)
+
+
+@pytest.mark.only("torch")
+def test_a_failed_load_of_stock_weights_leaves_the_optimizer_too(patch):
+    trained(named("a", "b", "c")).save_weights("m.weights.h5")
+    model = trained(named("a", "b"))
+    before = values([*model.weights, *model.optimizer.variables])
+    with pytest.raises(ValueError):
+        model.load_weights("m.weights.h5")
+    assert_same(values([*model.weights, *model.optimizer.variables]), before)

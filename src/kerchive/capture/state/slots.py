@@ -43,6 +43,15 @@ def add_slots(walk: Walk, optimizer: StateNode) -> Iterator[tuple[str, int, Stat
                 )
 
 
+def variables_and_slots(walk: Walk) -> list[Any]:
+    """A walk's variables, and the slots of its optimizers, which it does not visit by itself."""
+    found = [node.obj for node in walk.having(Role.VARIABLE)]
+    for node in walk.having(Role.OPTIMIZER):
+        kinds = walk.fw.optimizers.contents(node.obj).slots.values()
+        found += (slot for kind in kinds for slot in kind if slot is not None)
+    return found
+
+
 def owners_of(walk: Walk, optimizer: StateNode) -> list[StateNode | None] | None:
     """The nodes of the variables that an optimizer was built on; None while it is not built."""
     keys = walk.fw.optimizers.contents(optimizer.obj).keys
