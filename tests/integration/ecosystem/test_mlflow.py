@@ -98,7 +98,8 @@ def test_a_registered_model_is_served(registered, tmp_path):
         try:
             predictions = answer_of(server, port)
         finally:
-            os.killpg(server.pid, signal.SIGKILL)
+            if server.poll() is None:
+                os.killpg(server.pid, signal.SIGKILL)
     np.testing.assert_allclose(predictions, registered[0].predict(X, verbose=0), rtol=1e-6)
 
 
