@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks
+from kerchive.capture.state import slots
 from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import on_one_line, printable
 from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageError
 from kerchive.formats.base import Format
 from kerchive.frameworks import exporting
-from kerchive.frameworks.kinds import Role
 from kerchive.interop import comparison, lost_state, runtimes
 from kerchive.snapshot.manifest import StockSupport
 
@@ -28,7 +28,8 @@ class Export:
         self._model = model = frameworks.unwrapped(obj)
         self._fw = fw = frameworks.of(model)
         # Where a user has called Keras's own function, that decides what it takes.
-        if not (exporting.has_writer() or (fw.objects.is_model(model) and model.built)):
+        is_built = fw.objects.is_model(model) and model.built
+        if not (is_built or exporting.has_writer()):
             raise UsageError(
                 f'The format "{format.name}" takes a model that is built. '
                 "Save anything else to a .h5."
@@ -39,8 +40,11 @@ class Export:
         self._walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw)).visit(
             {"": model}
         )
-        self.weights = lost_state.weights_of(self._walk, model)
-        self.notes = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self.notes: list[str] = []
+        self.weights = lost_state.weights_of(self._walk, model) if is_built else set()
+        if not is_built:
+            return
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
             self.notes.append(f'The format "{format.name}" does not hold: {", ".join(lost)}.')
         if format.name == "keras" and (names := lost_state.stand_ins(self._walk, model)):
@@ -48,13 +52,12 @@ class Export:
                 f"Stock Keras cannot open the file, and kerchive.load can: {', '.join(names)} "
                 "give the model the behaviour of the Keras that it came from."
             )
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def write_with_keras(self) -> Path:
         """Have Keras write the model, to a temporary path that lasts until `close`."""
         self._folder = tempfile.TemporaryDirectory(prefix="kerchive-")
         path = Path(self._folder.name, f"model{self._format.extension}")
-        variables = [node.obj for node in self._walk.having(Role.VARIABLE)]
+        variables = slots.variables_and_slots(self._walk)
         try:
             with exporting.uncompiled([] if self._walk.edges.compiled else self._models()):
                 exporting.write(self._fw, self._model, variables, self._format.name, str(path))

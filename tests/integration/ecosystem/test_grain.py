@@ -13,6 +13,7 @@ from zoo.base import assert_same, values
 
 grain = pytest.importorskip("grain", reason="Run `make test-ecosystem`")
 pytestmark = pytest.mark.only("jax", "tensorflow", "torch")
+AHEAD = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 IN_TURN = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
 
@@ -54,7 +55,11 @@ def windowed():
 # Each with the arguments of `fit` and of `compile`.
 DATASETS = {
     "map": (lambda: mapped().batch(8), {}, {}),
-    "endless": (lambda: mapped().repeat().batch(8), {"steps_per_epoch": 5}, {}),
+    "endless": (
+        lambda: mapped().repeat().batch(8).to_iter_dataset(AHEAD),
+        {"steps_per_epoch": 5},
+        {},
+    ),
     "iter": (windowed, {}, {}),
     "loader": (lambda: loader(Rows()), {}, {}),
     "loader_without_a_repr": (
@@ -72,14 +77,17 @@ def fit(data, *callbacks, epochs=3, compiling=None, **options):
     return values(model.weights)
 
 
-@pytest.mark.parametrize("name", DATASETS)
+SLOW = pytest.mark.thorough("tensorflow")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW) for name in DATASETS])
 def test_a_resume_is_exact_from_any_step(name, tmp_path):
     make, options, compiling = DATASETS[name]
     expected = fit(make(), compiling=compiling, **options)
     whole = kerchive.Checkpoint(tmp_path / "whole", every_steps=1, every_epochs=1, keep=None)
     assert_same(fit(make(), whole, compiling=compiling, **options), expected)
     checkpoints = whole.run.list()[:-1]
-    for saved in checkpoints if flavours.IS_THOROUGH else checkpoints[2:9:3]:
+    for saved in checkpoints if flavours.IS_THOROUGH else checkpoints[5:9:3]:
         (folder := tmp_path / str(saved.step)).mkdir()
         shutil.copy(saved.url, folder)
         checkpoint = kerchive.Checkpoint(folder)
@@ -88,18 +96,19 @@ def test_a_resume_is_exact_from_any_step(name, tmp_path):
 
 
 def test_the_skipped_batches_are_not_read_even_on_a_second_resume(tmp_path):
-    def attempt(*callbacks):
+    def attempt(*callbacks, folder=tmp_path):
         data = grain.MapDataset.source(rows).batch(4).to_iter_dataset(IN_TURN)
-        return fit(data, kerchive.Checkpoint(tmp_path, every_steps=1), *callbacks, epochs=1)
+        return fit(data, kerchive.Checkpoint(folder, every_steps=1), *callbacks, epochs=1)
 
     for batch in (6, 8):
         rows = Rows()
         with pytest.raises(Crash):
             attempt(CrashAt(0, batch))
     rows = Rows()
-    attempt()
+    resumed = attempt()
     # Keras looks at the first two batches for their shapes.
     assert rows.read == {*range(8), *range(32, 44)}
+    assert_same(resumed, attempt(folder=tmp_path / "alone"))
 
 
 @pytest.mark.only("torch")

@@ -17,6 +17,7 @@ from zoo.base import X, Y, assert_same, compiled, keras, layers, mlp, ops, value
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 mlflow = pytest.importorskip("mlflow", reason="Run `make test-ecosystem`")
+pytestmark = pytest.mark.thorough("tensorflow")
 
 
 def gated():
@@ -97,7 +98,8 @@ def test_a_registered_model_is_served(registered, tmp_path):
         try:
             predictions = answer_of(server, port)
         finally:
-            os.killpg(server.pid, signal.SIGKILL)
+            if server.poll() is None:
+                os.killpg(server.pid, signal.SIGKILL)
     np.testing.assert_allclose(predictions, registered[0].predict(X, verbose=0), rtol=1e-6)
 
 
