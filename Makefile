@@ -139,6 +139,7 @@ test-others: .venv/ready
 	$(UV) pip install --python build/others --editable '.[tensorflow]' keras==3.15.1 keras-hub==0.32.0 huggingface-hub safetensors
 	rm -rf build/others/models
 	for half in save load; do KERAS_BACKEND=tensorflow build/others/bin/python tests/integration/others/models.py build/others/models $$half || exit; done
+	KERAS_BACKEND=tensorflow build/others/bin/python bench/incremental.py
 
 faults: .venv/ready
 	PYTHONPATH=tests/support .venv/bin/python -m faults $(if $(QUICK),--quick)
@@ -148,7 +149,7 @@ ifdef QUICK
 	.venv/bin/python bench/compare.py --quick
 else
 	for keras in $(FLAVOURS); do .venv/bin/python bench/compare.py --keras $$keras || exit; done
-	for script in growth background replay_buffer s3 spark_transform; do .venv/bin/python bench/$$script.py || exit; done
+	for script in growth background replay_buffer sharded s3 spark_transform; do .venv/bin/python bench/$$script.py || exit; done
 endif
 
 .venv-demo/ready: pyproject.toml constraints.txt

@@ -274,7 +274,7 @@ class _Conversion:
         elif dtype is not None:
             self.notes += (note for note in report.notes if note.startswith("Rounded"))
         if format.is_for_serving:
-            return comparison.compare(model, None, str(self.staged))
+            return comparison.compare_served(model, str(self.staged))
         # One model at a time, as a machine may not hold two.
         generation, expected = frameworks.of(model).name, comparison.Expected(model, dtype)
         del model

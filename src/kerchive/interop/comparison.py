@@ -77,13 +77,8 @@ def _verdict(expected: list[Any], actual: list[Any]) -> str:
     return f"Its outputs differ by at most {gap:.1g}." if gap else "Its outputs are the same."
 
 
-def compare(model: Any, copy: Any | None, path: str) -> str:
-    """Say what was found to be the same, or raise `UnfaithfulError`.
-
-    `copy` is the model as it was read back from `path`. Without one, `path` is a graph for serving.
-    """
-    if copy is not None:
-        return Expected(model).compare(copy)
+def compare_served(model: Any, path: str) -> str:
+    """Run the graph for serving at `path`. Say how it matches, or raise `UnfaithfulError`."""
     found, obstacle = _sample_run(fw := frameworks.of(model), model)
     if found is None:
         return obstacle

@@ -91,7 +91,7 @@ class Export:
                 f'The model is too large for one "{name}" file. Use model.export, with a folder.'
             )
         try:
-            checked = comparison.compare(self._model, None, str(path))
+            checked = comparison.compare_served(self._model, str(path))
         except Exception as error:
             raise UnsavableError(
                 f'The "{name}" file that Keras wrote fails in its own runtime, and was not '

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -16,10 +17,6 @@ from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, Reference, Stat
 from kerchive.snapshot.regions import Region, Shape
 
 _NOT_FOR_KERAS = "Stock Keras cannot open the file: weights are in its base. `convert` joins them."
-_MOST_BASES_REMEMBERED = 16
-# For a native base that this process has read or written: each tensor's checksums, by its path and
-# the shape of chunks. It is keyed by the base's name and identity.
-_known: dict[tuple[str, int], dict[tuple[str, Shape | None], Checksums]] = {}
 
 
 class Match(NamedTuple):
@@ -70,11 +67,14 @@ def trust(base: ModelFile) -> None:
 
 
 def _known_of(base: ModelFile) -> dict[tuple[str, Shape | None], Checksums]:
-    if not base.is_native:
-        return {}
-    while len(_known) > _MOST_BASES_REMEMBERED:
-        del _known[next(iter(_known))]
-    return _known.setdefault((base.name, base.identity), {})
+    """The checksums of what this process has read or written of a base, by path and chunk shape."""
+    # Nothing but reading it again shows that a file of another format is still the same.
+    return _remembered(base.name, base.identity) if base.is_native else {}
+
+
+@functools.lru_cache(16)
+def _remembered(name: str, identity: int) -> dict[tuple[str, Shape | None], Checksums]:
+    return {}
 
 
 def find(

@@ -35,6 +35,10 @@ def unfinished_name() -> str:
     return f".{writer}-{int(time.time())}-{os.urandom(8).hex()}.kerchive-part"
 
 
+def is_unfinished(name: str) -> bool:
+    return _UNFINISHED.fullmatch(name) is not None
+
+
 def is_abandoned(name: str) -> bool:
     """Whether a name is that of an unfinished file whose writer has died, or is a day old."""
     if (found := _UNFINISHED.fullmatch(name)) is None:
@@ -78,5 +82,5 @@ def earlier(name: str, names: Iterable[str]) -> list[str]:
 
 def visible(names: Iterable[str]) -> list[str]:
     """The files that can be read, each under its own name."""
-    finished = (name for name in names if not _UNFINISHED.fullmatch(name))
+    finished = (name for name in names if not is_unfinished(name))
     return sorted({found[1] if (found := _SET_ASIDE.fullmatch(n)) else n for n in finished})

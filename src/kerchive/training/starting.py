@@ -69,7 +69,7 @@ def _named(
         found = run.resume_at(workers, int(source), read)
     else:
         options = None if isinstance(source, Saved) else _options_for(settings)
-        resumption = sources.use(workers, sources.find(workers, source, options), read)
+        resumption = sources.use(workers, sources.find_to_read(workers, source, options), read)
         found = Found(resumption, "", {}, {})
     mark = found.result.mark
     is_own = workers.from_chief(

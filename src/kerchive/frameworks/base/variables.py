@@ -105,7 +105,9 @@ class Variables(ABC):
         native = self.native(variable)
         return self._objects.backend_of(native).shard(native, box)
 
-    def write_shards(self, variable: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> None:
+    def write_shards(
+        self, variable: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool
+    ) -> None:
         """Set a variable from a value for each of its `local_boxes`."""
         native = self.native(variable)
         self._objects.backend_of(native).with_shards(native, shards)

@@ -72,7 +72,9 @@ class Keras3Variables(Variables):
         else:
             self._replace(variable, self._backend.to_tensor(array), adopt=adopt)
 
-    def write_shards(self, variable: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> None:
+    def write_shards(
+        self, variable: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool
+    ) -> None:
         if isinstance(self._backend, VariableBackend) or not self._is_keras(variable):
             super().write_shards(variable, shards, adopt=adopt)
         else:

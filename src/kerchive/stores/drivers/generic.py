@@ -14,7 +14,7 @@ from kerchive.display import printable
 from kerchive.errors import StoreError
 from kerchive.stores import remote_temp
 from kerchive.stores.base import Writer
-from kerchive.stores.drivers.base import Stat
+from kerchive.stores.drivers.base import Stat, split
 from kerchive.stores.drivers.folders import CHUNK_BYTES, ChunkedWriter, FolderDriver
 from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
@@ -144,7 +144,7 @@ class FsspecDriver(FolderDriver):
         if type(self.fs).mv is fsspec.AbstractFileSystem.mv:
             # That one reads names as patterns.
             self._copy(source, target)
-            if source.endswith(".kerchive-part"):
+            if remote_temp.is_unfinished(split(source)[1]):
                 remote_temp.remove_or_warn(lambda: self.delete(source), "the store")
             else:
                 self.delete(source)
