@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import msgspec
+
 
 class Role(enum.Enum):
     """What kind of thing a live value is, whichever framework it belongs to."""
@@ -26,6 +28,9 @@ class Role(enum.Enum):
     # A tensor of a functional graph.
     WIRE = enum.auto()
     OTHER = enum.auto()
+
+    # Enum's own is written in Python, and a walk looks a role up for every value.
+    __hash__ = object.__hash__
 
 
 # The roles of objects that are or hold variables, which a walk goes into.
@@ -57,8 +62,7 @@ def state_dict_accessor(obj: Any) -> dict[str, StateAccessor]:
     return {"@state_dict": StateAccessor(obj.state_dict, obj.load_state_dict, library=library)}
 
 
-@dataclass(frozen=True)
-class LiveCall:
+class LiveCall(msgspec.Struct, frozen=True):
     """One node of a functional graph. `key` is the same in every model that shares the node."""
 
     key: Any
@@ -70,8 +74,7 @@ class LiveCall:
     output_specs: Any
 
 
-@dataclass(frozen=True)
-class LiveGraph:
+class LiveGraph(msgspec.Struct, frozen=True):
     """The graph of a Functional or Sequential model, as live objects."""
 
     inputs: Any
@@ -80,8 +83,7 @@ class LiveGraph:
     calls: list[LiveCall]
 
 
-@dataclass(frozen=True)
-class Embedded:
+class Embedded(msgspec.Struct, frozen=True):
     """A live object where a config would hold its serialised form."""
 
     value: Any

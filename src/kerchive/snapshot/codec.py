@@ -1,12 +1,11 @@
 """Plain Python and NumPy data, to and from the manifest's values."""
 
 import collections
-import contextlib
 import functools
 import math
 import zoneinfo
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from kerchive.snapshot.values import (
     Items,
     Pairs,
     Scalar,
+    Tagged,
     Text,
     Value,
 )
@@ -82,6 +82,16 @@ def _is_json_text(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= c <= "\udfff" for c in text)
 
 
+def _is_json(value: Any) -> bool:
+    """Whether JSON holds the value exactly as it is."""
+    cls = type(value)
+    if cls is str:
+        return value.isascii() or _is_json_text(value)
+    if cls is int:
+        return -(2**63) <= value < 2**63  # type: ignore[no-any-return]
+    return cls is bool or value is None or (cls is float and math.isfinite(value))
+
+
 class Encoder(ABC):
     """Turns data into values. Subclasses store the arrays and extend `other`."""
 
@@ -101,8 +111,11 @@ class Encoder(ABC):
         """Encode a value that is not plain data, or raise `CannotRecord`."""
         if not structs.kind_of(type(value)):
             raise CannotRecord(where, f"is {describe(value)}, which is not plain data")
-        with self._inside(value, where):
+        self._enter(value, where)
+        try:
             fields = self.fields(structs.fields_of(value), where)
+        finally:
+            self._open.discard(id(value))
         kind, module, name, _ = structs.type_of(type(value), ())
         return self.compound(kind, [module, name, Fields(fields)])
 
@@ -114,30 +127,19 @@ class Encoder(ABC):
         self.format_version = 2
         return Compound(kind, parts)
 
-    @contextlib.contextmanager
-    def _inside(self, origin: object, where: str) -> Iterator[None]:
-        """Within the block, refuse to encode the same container again."""
+    def _enter(self, origin: object, where: str) -> None:
+        """Add a container to those that are being encoded, unless it is one of them."""
         if id(origin) in self._open:
             raise CannotRecord(where, "contains itself")
         self._open.add(id(origin))
-        try:
-            yield
-        finally:
-            self._open.discard(id(origin))
 
     def encode(self, value: Any, where: str) -> Value:
         """The stored form of a value. `where` is its path, for errors and for its arrays."""
         cls = type(value)
-        if value is None or cls is bool:
-            return value  # type: ignore[no-any-return]
-        if (
-            (cls is str and _is_json_text(value))
-            or (cls is int and -(2**63) <= value < 2**63)
-            or (cls is float and math.isfinite(value))
-        ):
-            return value  # type: ignore[no-any-return]
         if cls in CONTAINERS:
             return self.container(value, where, value)
+        if _is_json(value):
+            return value  # type: ignore[no-any-return]
         if cls is bytes and len(value) > _INLINE_BYTES:
             return Array(self.store(np.frombuffer(value, np.uint8), where, value), "bytes")
         if kind := spellings.TEXT_KINDS.get(cls):
@@ -163,14 +165,15 @@ class Encoder(ABC):
     def fields(self, items: Mapping[str, Any], where: str) -> dict[str, Value]:
         return {
             key: item
-            if item is None or type(item) is bool
+            if item is None or _is_json(item)
             else self.encode(item, paths.join(where, paths.escape(key)))
             for key, item in items.items()
         }
 
     def container(self, value: Any, where: str, origin: object) -> Value:
         """Encode a list, a dict or their like. `origin` is the object that it was made from."""
-        with self._inside(origin, where):
+        self._enter(origin, where)
+        try:
             if type(value) is not tuple:
                 # In one step, as another thread may be adding to it.
                 value = value.copy()
@@ -180,6 +183,8 @@ class Encoder(ABC):
                 return self._mapping(value, where)
             maxlen = getattr(value, "maxlen", None)
             return Items(_SEQUENCE_KINDS[type(value)], self.each(value, where), maxlen)
+        finally:
+            self._open.discard(id(origin))
 
     def _packed(self, container: Any, where: str) -> Value:
         """The container without its items, the items as columns, and what those refer to."""
@@ -201,10 +206,13 @@ class Encoder(ABC):
         return self.compound(PACKED, [empty, others, *packed])
 
     def each(self, items: Iterable[Any], where: str) -> list[Value]:
-        return [self.encode(item, f"{where}/{index}") for index, item in enumerate(items)]
+        return [
+            item if _is_json(item) else self.encode(item, f"{where}/{index}")
+            for index, item in enumerate(items)
+        ]
 
     def _mapping(self, value: Any, where: str) -> Value:
-        if type(value) is dict and all(type(key) is str and _is_json_text(key) for key in value):
+        if type(value) is dict and set(map(type, value)) <= {str} and _is_json_text("".join(value)):
             return Fields(self.fields(value, where))
         factory: Any = getattr(value, "default_factory", None)
         if not has_storable_factory(value):
@@ -264,12 +272,12 @@ class Decoder:
         raise FormatError("The manifest has an object where plain data belongs.")
 
     def decode(self, value: Value) -> Any:
-        if value is None or isinstance(value, bool | int | float | str):
+        if not isinstance(value, Tagged):
             return value
         if isinstance(value, Fields):
             return self.fields(value.items)
         if isinstance(value, Items):
-            items = [self.decode(item) for item in value.items]
+            items: list[Any] = [self.decode(x) if isinstance(x, Tagged) else x for x in value.items]
             if value.kind in ("slice", "range"):
                 return slice(*items) if value.kind == "slice" else range(*items)
             if value.kind == "deque":
@@ -282,7 +290,7 @@ class Decoder:
             return _MAPPINGS[value.kind](pairs)
         if isinstance(value, Array):
             return self._array(value)
-        if isinstance(value, Text | Scalar):
+        if isinstance(value, (Text, Scalar)):
             return decode_small(value)
         if isinstance(value, Compound):
             parts = [self.decode(part) for part in value.parts]
@@ -323,7 +331,7 @@ class Decoder:
         return empty
 
     def fields(self, items: Mapping[str, Value]) -> dict[str, Any]:
-        return {key: self.decode(item) for key, item in items.items()}
+        return {key: self.decode(x) if isinstance(x, Tagged) else x for key, x in items.items()}
 
     def _array(self, value: Array) -> Any:
         array = self._read(value.path)

@@ -33,6 +33,8 @@ def _percent(match: re.Match[str]) -> str:
 
 def escape(name: str) -> str:
     """Turn any name into one part of a path."""
+    if type(name) is str and name.isidentifier() and len(name) <= _LONGEST_PART:
+        return name
     part = _SPECIAL.sub(_percent, name) or "%"
     if len(part) > _LONGEST_PART:
         return f"{part[: _LONGEST_PART - 20]}%~{xxhash.xxh3_64_hexdigest(part.encode())}"

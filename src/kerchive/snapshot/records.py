@@ -139,7 +139,9 @@ def values_of(record: Record, *, compiled: bool = True) -> list[Value]:
     """
     if isinstance(record, Instance):
         found: list[Value] = [Ref(record.cls), record.config]
-        found += (Fields(record.internals), *map(Ref, record.parts))
+        if record.internals:
+            found.append(Fields(record.internals))
+        found += map(Ref, record.parts)
         if record.base is not None:
             found.append(Ref(record.base))
         if record.graph is not None:

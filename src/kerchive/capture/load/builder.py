@@ -246,7 +246,7 @@ class Builder(live_codec.LiveDecoder):
         fw = self.fw
         if not attributes_done:
             self._attach(obj, record.attached)
-        internals = self.fields({k: v for k, v in record.internals.items() if k != "tracked"})
+        internals = {k: self.decode(v) for k, v in record.internals.items() if k != "tracked"}
         if fw.objects.role(obj) is Role.LAYER:
             fw.layers.set_internals(obj, internals)
         elif "no_decay" in internals:

@@ -40,10 +40,9 @@ class CodeRecorder:
         self.large_arrays: dict[int, str] = {}
 
     @contextlib.contextmanager
-    def storing_source(self, *, wanted: bool) -> Iterator[None]:
-        """Within the block, store the code of the user's symbols if `wanted`."""
-        previous = self._storing
-        self._storing = previous or wanted
+    def storing_source(self) -> Iterator[None]:
+        """Within the block, store the code of the user's symbols."""
+        previous, self._storing = self._storing, True
         try:
             yield
         finally:
@@ -95,8 +94,7 @@ class CodeRecorder:
         is_only_way = origins.is_from_stored_code(obj) or not (is_class or importable)
         if isinstance(obj, type | types.FunctionType) and (is_only_way or self._is_wanted(module)):
             try:
-                with self._table.attempt():
-                    symbol.code = self._definition(obj, where)
+                symbol.code = self._table.attempt(self._definition, obj, where)
             except CannotRecord:
                 if is_only_way or self._everything:
                     raise
@@ -121,7 +119,7 @@ class CodeRecorder:
         mentioned = source.mentioned_names(function.__code__)
         code.globals = self._scope(source.globals_of(function), mentioned, where)
         code.closure = self._scope(closure_of(function), mentioned, where)
-        with self.storing_source(wanted=True):
+        with self.storing_source():
             code.defaults = self._recorder.encode(function.__defaults__, f"{where}/defaults")
             code.keyword_defaults = self._recorder.encode(
                 function.__kwdefaults__, f"{where}/defaults"
@@ -174,7 +172,7 @@ class CodeRecorder:
     ) -> dict[str, Value]:
         """Encode the names that stored code uses. `mentioned` is all that its bytecode names."""
         scope: dict[str, Value] = {}
-        with self.storing_source(wanted=True):
+        with self.storing_source():
             for name, value in values.items():
                 path = paths.join(where, paths.escape(name))
                 if isinstance(value, types.ModuleType):

@@ -60,7 +60,7 @@ class StepRandomness:
             attributes = fw.objects.user_attributes(node.obj) if own else {}
             held_generators.update(n for n, v in attributes.items() if generators.is_generator(v))
             settings = getattr(node.obj, "__dict__", {})
-            held = [*attributes.values(), *map(settings.get, _CALLED_SETTINGS)]
+            held = [*attributes.values(), *(settings[n] for n in _CALLED_SETTINGS if n in settings)]
             for function in _functions_among(fw, held):
                 callables.append(function)
                 self._note(function, printable(node.path) or "the model")
@@ -166,6 +166,8 @@ class StepRandomness:
 def _functions_among(fw: Framework, values: list[Any]) -> Iterator[Any]:
     """The functions among some values, and in those that are short lists or dicts."""
     for value in values:
+        if value is None:
+            continue
         is_short = isinstance(value, list | tuple | dict) and len(value) <= _MOST_FUNCTIONS
         items = (value.values() if isinstance(value, dict) else value) if is_short else [value]
         yield from (item for item in items if _is_function(fw, item))

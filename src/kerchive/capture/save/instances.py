@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # Children that `compile` brings, which are recorded with its arguments.
 _FROM_COMPILE = (paths.OPTIMIZER, paths.LOSS, paths.METRICS)
+# Makes the record of an object, given its index and its path.
+_Way = Callable[[Any, int, str], Instance]
 
 
 class InstanceRecorder:
@@ -73,12 +75,14 @@ class InstanceRecorder:
         failures: list[CannotRecord] = []
         for way in self._ways(obj):
             try:
-                with self._table.attempt():
-                    index = self._table.reserve(self._recorder.key(obj), obj)
-                    return self._table.put(index, way(obj, index, where))
+                return self._table.attempt(self._record_by, way, obj, where)
             except CannotRecord as failure:
                 failures.append(failure)
         raise failures[0]
+
+    def _record_by(self, way: _Way, obj: Any, where: str) -> Ref:
+        index = self._table.reserve(self._recorder.key(obj), obj)
+        return self._table.put(index, way(obj, index, where))
 
     def by_arguments(self, obj: Any, arguments: dict[str, Any], where: str) -> Ref:
         """Record an object of a back end's class as a call of that class."""
@@ -91,7 +95,7 @@ class InstanceRecorder:
             self._claim_parts(obj, record, index, set())
         return self._table.put(index, record)
 
-    def _ways(self, obj: Any) -> list[Callable[[Any, int, str], Instance]]:
+    def _ways(self, obj: Any) -> list[_Way]:
         """The methods that may record the object, best first."""
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
         if facts.is_keras:
@@ -141,9 +145,12 @@ class InstanceRecorder:
                 raise CannotRecord(
                     where, f"has a config that its constructor refuses: {error}"
                 ) from error
-        with self.constructing(index):
+        self._constructing.add(index)
+        try:
             record = Instance(self._recorder.code.symbol(cls, where).id, "config")
             record.config = self._encode_config(obj, config, where)
+        finally:
+            self._constructing.discard(index)
         if self._fw.objects.role(obj) in STATEFUL or not facts.is_keras:
             later = self._later_attributes(obj)
             grafts = self._claim_parts(obj, record, index, set(later))
@@ -153,7 +160,9 @@ class InstanceRecorder:
     def _encode_config(self, obj: Any, config: dict[str, Any], where: str) -> Value:
         self._config_depth += 1
         try:
-            with self._recorder.code.storing_source(wanted=self._fw.layers.is_lambda(obj)):
+            if not self._fw.layers.is_lambda(obj):
+                return self._recorder.encode(config, where)
+            with self._recorder.code.storing_source():
                 return self._recorder.encode(config, where)
         finally:
             self._config_depth -= 1
@@ -240,10 +249,12 @@ class InstanceRecorder:
     def _later_attributes(self, obj: Any) -> dict[str, Any]:
         """The attributes that a constructor and `build` would not give an object."""
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
+        if not (attributes := fw.objects.user_attributes(obj)):
+            return {}
         given = facts.user.constructed - facts.user.running - facts.user.compiled
         if fw.objects.role(obj) is Role.OPTIMIZER:
             given = facts.user.anywhere
-        attributes = libraries.without_working_data(fw, obj, fw.objects.user_attributes(obj))
+        attributes = libraries.without_working_data(fw, obj, attributes)
         return {
             name: value
             for name, value in attributes.items()
@@ -272,8 +283,8 @@ class InstanceRecorder:
         for name, value in attributes.items():
             target = attached.compiled_attributes if name in from_compile else attached.attributes
             try:
-                with self._table.attempt():
-                    target[name] = recorder.encode(value, paths.join(where, paths.escape(name)))
+                place = paths.join(where, paths.escape(name))
+                target[name] = self._table.attempt(recorder.encode, value, place)
             except CannotRecord:
                 # With a config, its author has said what matters; only state may not be dropped.
                 if name in required or any(
@@ -299,7 +310,8 @@ class InstanceRecorder:
             if keys or patterns:
                 nodes = self._recorder.walk.variables_by_key(obj)
                 internals["no_decay"] = [nodes[k].obj for k in keys if k in nodes], patterns
-        record.internals = record.internals | self._recorder.fields(internals, where)
+        if internals:
+            record.internals = record.internals | self._recorder.fields(internals, where)
         if role in STATEFUL:
             record.place = where
         return record

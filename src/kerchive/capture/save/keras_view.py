@@ -1,18 +1,36 @@
 """Decide what stock Keras may be shown: nothing that would give it other predictions."""
 
 import warnings
+import weakref
 from typing import Any
+
+import msgspec
+import xxhash
 
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.display import printable
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import StockView, dtypes, paths
 from kerchive.snapshot.manifest import Manifest
-from kerchive.snapshot.records import Code, Instance, Made, Part, Symbol, Variable, reachable
+from kerchive.snapshot.records import (
+    Architecture,
+    Code,
+    Instance,
+    Made,
+    Part,
+    Record,
+    Symbol,
+    Variable,
+    reachable,
+    values_of,
+)
 from kerchive.snapshot.values import array_paths
 
 _TOP_LEVEL = "top_level_model_weights"
+_FOR_TRAINING = Role.OPTIMIZER, Role.METRIC
 _READABLE_DTYPES = {name for name in dtypes.NUMERIC if "float8" not in name and "int4" not in name}
+# By a live model's id: the digest of what a save read from it, and its config for stock Keras.
+_last_configs: dict[int, tuple[bytes, str]] = {}
 
 
 def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
@@ -38,15 +56,58 @@ def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
         for layer, members in layers
         if members
     ]
-    config, reason = None, _obstacle_in_config(walk, manifest, inside)
-    if reason is None:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                config = fw.configs.stock(root.obj)
-        except Exception as error:
-            reason = f"it cannot describe the model ({type(error).__name__})"
+    config, reason = _model_config(walk, manifest, inside, groups)
     notes = [f"Stock Keras can load the weights, but not the model: {reason}."] if reason else []
     return StockView(fw.version, fw.backend, groups, named(own), config), notes
+
+
+def _model_config(
+    walk: Walk, manifest: Manifest, inside: list[StateNode], groups: object
+) -> tuple[str | None, str | None]:
+    """The config from which stock Keras rebuilds the model, or else why it would not.
+
+    The last save's serves again only if all that it was made from has just been read, and is the
+    same: the records hold each layer's config and the graph, and the state has the rest.
+    """
+    fw, model, architecture = walk.fw, inside[0].obj, manifest.architecture
+    if architecture is None:
+        return None, "the architecture was not stored"
+    read = xxhash.xxh3_128_digest(
+        msgspec.json.encode((architecture, manifest.state.layers, groups))
+    )
+    last_read, config = _last_configs.get(id(model), (None, None))
+    records: list[Record] = []
+    if read != last_read:
+        config = None
+        records += reachable(architecture.records, [architecture.root], compiled=False).values()
+    reason = _obstacle_in_records(architecture, records) or _obstacle_in_configs(walk, inside)
+    if reason is not None:
+        return None, reason
+    if config is None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                config = fw.configs.stock(model)
+        except Exception as error:
+            return None, f"it cannot describe the model ({type(error).__name__})"
+        if _say_everything(walk, records, inside):
+            if id(model) not in _last_configs:
+                weakref.finalize(model, _last_configs.pop, id(model), None)
+            _last_configs[id(model)] = read, config
+    return config, None
+
+
+def _say_everything(walk: Walk, records: list[Record], inside: list[StateNode]) -> bool:
+    """Whether the records leave nothing of stock Keras's config open.
+
+    They do not show what the user's code does, an array's values or a vocabulary.
+    """
+    for record in records:
+        if isinstance(record, Symbol) and record.module.partition(".")[0] != "keras":
+            return False
+        if isinstance(record, Instance) and record.attached and record.attached.attributes:
+            return False
+    values = (value for record in records for value in values_of(record, compiled=False))
+    return not array_paths(*values) and not any(node.is_accessor for node in inside)
 
 
 def _used_to_predict(walk: Walk, root: StateNode) -> list[StateNode]:
@@ -55,9 +116,9 @@ def _used_to_predict(walk: Walk, root: StateNode) -> list[StateNode]:
     pending = [root]
     while pending:
         for edge, child in walk.children(pending.pop()):
-            is_keras_seed = child.role is Role.HOLDER and walk.fw.objects.is_keras(type(child.obj))
-            for_training = child.role in (Role.OPTIMIZER, Role.METRIC) or edge.name == paths.LOSS
-            if child not in found and not for_training and not is_keras_seed:
+            if child in found or child.role in _FOR_TRAINING or edge.name == paths.LOSS:
+                continue
+            if child.role is not Role.HOLDER or not walk.fw.objects.is_keras(type(child.obj)):
                 found[child] = None
                 pending.append(child)
     return list(found)
@@ -104,12 +165,9 @@ def _obstacle_in_weights(
     return None
 
 
-def _obstacle_in_config(walk: Walk, manifest: Manifest, inside: list[StateNode]) -> str | None:
-    """Why stock Keras would not rebuild the model from its config, if it would not."""
-    if manifest.architecture is None:
-        return "the architecture was not stored"
-    records = manifest.architecture.records
-    for record in reachable(records, [manifest.architecture.root], compiled=False).values():
+def _obstacle_in_records(architecture: Architecture, records: list[Record]) -> str | None:
+    """Why a config cannot say what one of these records does, if it cannot."""
+    for record in records:
         if isinstance(record, Code) or (
             isinstance(record, Made) and not record.maker.startswith(("tf.", "input"))
         ):
@@ -123,8 +181,13 @@ def _obstacle_in_config(walk: Walk, manifest: Manifest, inside: list[StateNode])
             and record.way == "attributes"
             and record.cls != record.base
         ):
-            name = getattr(records[record.cls], "name", "a class")
+            name = getattr(architecture.records[record.cls], "name", "a class")
             return f"{printable(name)} is not rebuilt from a config"
+    return None
+
+
+def _obstacle_in_configs(walk: Walk, inside: list[StateNode]) -> str | None:
+    """Why stock Keras would not rebuild one of the layers from its config, if it would not."""
     for node in inside:
         if node.role is Role.LAYER and (reason := _obstacle_in_layer_config(walk, node)):
             return f"{_label(node)} {reason}"

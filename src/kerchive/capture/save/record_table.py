@@ -1,7 +1,6 @@
 """The table of records as it is being written."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kerchive.snapshot.records import Made, Record
@@ -11,6 +10,7 @@ Key = TypeVar("Key")
 Item = TypeVar("Item")
 
 _UNFINISHED = Made("unfinished", [])
+_ABSENT = object()
 
 
 class RecordTable:
@@ -21,7 +21,8 @@ class RecordTable:
         self._indices: dict[Any, int] = {}
         # What each record describes. Holding the objects keeps their ids from being used again.
         self.objects: list[Any] = []
-        self._undo: list[Callable[[], object]] = []
+        # Each list or dict that was changed, with the key and what it held there before.
+        self._undo: list[tuple[Any, Any, Any]] = []
 
     def find(self, key: Any) -> Ref | None:
         index = self._indices.get(key)
@@ -29,36 +30,36 @@ class RecordTable:
 
     def reserve(self, key: Any, obj: Any) -> int:
         """Take an index before the record is known, so that what it holds can refer back to it."""
+        index = len(self.records)
         self.records.append(_UNFINISHED)
         self.objects.append(obj)
-        self._undo += (self.records.pop, self.objects.pop)
-        self.remember(self._indices, key, len(self.records) - 1)
-        return len(self.records) - 1
+        self.remember(self._indices, key, index)
+        return index
 
     def is_finished(self, index: int) -> bool:
         return self.records[index] is not _UNFINISHED
 
     def put(self, index: int, record: Record) -> Ref:
-        previous, self.records[index] = self.records[index], record
-        self._undo.append(lambda: self.records.__setitem__(index, previous))
+        self._undo.append((self.records, index, self.records[index]))
+        self.records[index] = record
         return Ref(index)
 
     def remember(self, mapping: dict[Key, Item], key: Key, value: Item) -> None:
         """Set an entry of any dict, such that a failed attempt takes it back."""
-        if key in mapping:
-            previous = mapping[key]
-            self._undo.append(lambda: mapping.__setitem__(key, previous))
-        else:
-            self._undo.append(lambda: mapping.pop(key))
+        self._undo.append((mapping, key, mapping.get(key, _ABSENT)))
         mapping[key] = value
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Take back all that the block recorded, if it raises."""
-        mark = len(self._undo)
+    def attempt(self, action: Callable[..., Item], *arguments: Any) -> Item:
+        """Call `action`, and take back all that it recorded if it raises."""
+        changes, records = len(self._undo), len(self.records)
         try:
-            yield
+            return action(*arguments)
         except Exception:
-            while len(self._undo) > mark:
-                self._undo.pop()()
+            while len(self._undo) > changes:
+                changed, key, previous = self._undo.pop()
+                if previous is _ABSENT:
+                    del changed[key]
+                else:
+                    changed[key] = previous
+            del self.records[records:], self.objects[records:]
             raise

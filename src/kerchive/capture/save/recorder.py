@@ -31,11 +31,14 @@ class Recorder(LiveEncoder):
     def __init__(self, walk: Walk, tensors: LiveTensors, *, code: bool) -> None:
         super().__init__(walk.fw, tensors, lambda _: None)
         self.walk = walk
+        self.key = walk.fw.variables.key
         self.table = RecordTable()
         self.code = CodeRecorder(self, everything=code)
         self.instances = InstanceRecorder(self)
         self._wires: dict[int, Wire] = {}
         self._captured: list[StateNode] = []
+        # Keras's classes that have turned out to have no recipe, so that it is asked only once.
+        self._keras_classes: set[type] = set()
 
     def architecture(self, model: Any) -> Architecture:
         root = self.reference(model, "")
@@ -49,9 +52,6 @@ class Recorder(LiveEncoder):
         variables = self.fw.variables
         natives = ((variables.native(n.obj), n.obj) for n in self.walk.having(Role.VARIABLE))
         return {id(own): outer for own, outer in natives if self.key(own) != self.key(outer)}
-
-    def key(self, obj: Any) -> Any:
-        return self.fw.variables.key(obj)
 
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
         return super().store(array, f"{paths.CONSTANTS}/{where.strip('/')}", origin)
@@ -83,19 +83,21 @@ class Recorder(LiveEncoder):
 
     def reference(self, obj: Any, where: str) -> Ref:
         """Record any object, once, and return the reference to it."""
-        key, role = self.key(obj), self.fw.objects.role(obj)
         if (known := self.instances.known(obj, where)) is not None:
             return known
+        role = self.fw.objects.role(obj)
         if role in STATEFUL:
             where = self.node_of(obj).path
         if role is Role.VARIABLE and (wrapper := self._wrappers.get(id(obj))) is not None:
             return self.made(obj, "native_variable", [wrapper], where)
         if role is Role.VARIABLE:
-            index = self.table.reserve(key, obj)
+            index = self.table.reserve(self.key(obj), obj)
             options = self.encode(self.fw.variables.options(obj), where)
             return self.table.put(index, Variable(where, options))
         if isinstance(obj, types.ModuleType):
             return self.code.module(obj, frozenset(), where)
+        if type(obj) in self._keras_classes and not self.code.goes_by_name(obj, has_recipe=False):
+            return self.instances.record(obj, where)
         recipe = factories.recipe(obj) or self.fw.objects.recipe(obj)
         if self.code.goes_by_name(obj, has_recipe=recipe is not None):
             return self.code.symbol(obj, where)
@@ -106,6 +108,8 @@ class Recorder(LiveEncoder):
             return self.instances.by_arguments(obj, keywords, where)
         if not self._is_made_of_attributes(obj):
             raise CannotRecord(where, f"is {describe(obj)}, which cannot be recorded")
+        if self.fw.objects.is_keras(type(obj)):
+            self._keras_classes.add(type(obj))
         return self.instances.record(obj, where)
 
     def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:

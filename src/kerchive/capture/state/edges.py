@@ -12,7 +12,7 @@ from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of
-from kerchive.snapshot import paths, structs
+from kerchive.snapshot import codec, paths, structs
 
 
 class Edge(NamedTuple):
@@ -45,11 +45,11 @@ class EdgeFinder:
 
     def of(self, obj: Any) -> list[Edge]:
         """The edges from any object, in a fixed order."""
-        if isinstance(obj, Branch):
-            return [Edge(name, child) for name, child in obj.children.items()]
         role = self._fw.objects.role(obj)
         if role is Role.VARIABLE or isinstance(obj, StateAccessor):
             return []
+        if isinstance(obj, Branch):
+            return [Edge(name, child) for name, child in obj.children.items()]
         if role is Role.CONTAINER:
             return self._of_container(obj)
         if isinstance(obj, types.FunctionType):
@@ -76,7 +76,9 @@ class EdgeFinder:
         if role is Role.ATOM:
             return False
         if role is Role.CONTAINER:
-            if not value or live_codec.is_data(self._fw, value, structs.IMMUTABLE):
+            if not value or (type(value) is tuple and codec.ATOMS.issuperset(map(type, value))):
+                return False
+            if live_codec.is_data(self._fw, value, structs.IMMUTABLE):
                 return False
             return any(self._leads_to_state(*leaf) for leaf in live_codec.leaves(self._fw, value))
         return self._leads_to_state(value, role)
@@ -147,7 +149,7 @@ class EdgeFinder:
         """Edges to the members that may hold state, under names that are not yet `taken`."""
         edges = []
         for attribute, value in members.items():
-            if self.may_hold_state(value):
+            if type(value) not in codec.ATOMS and self.may_hold_state(value):
                 # Keras moves attributes such as `kernel` behind properties between releases.
                 public = attribute.lstrip("_")
                 name = attribute if not public or public in members else public
@@ -246,6 +248,8 @@ class EdgeFinder:
         """Edges to what Keras tracks and no attribute holds, such as a weight with no handle."""
         key = self._fw.variables.key
         held = [also, *(edge.child for edge in edges)]
+        if set(map(key, held)).issuperset(map(key, tracked)):
+            return []
         known = {key(leaf) for leaf, _ in live_codec.leaves(self._fw, held)}
         rest = {key(item): item for item in tracked if key(item) not in known}
         return [Edge(f"#{index}", item) for index, item in enumerate(rest.values())]

@@ -71,7 +71,8 @@ def is_helper(fw: Framework, value: Any) -> bool:
         return fw.objects.arguments(value) is not None
     if role is not Role.OTHER or fw.objects.facts(cls).base or fw.objects.is_keras(cls):
         return False
-    is_pythons = cls.__module__.partition(".")[0] in {*sys.stdlib_module_names, "kerchive"}
+    package = cls.__module__.partition(".")[0]
+    is_pythons = package in sys.stdlib_module_names or package == "kerchive"
     return hasattr(value, "__dict__") and origins.is_library(cls.__module__) and not is_pythons
 
 

@@ -28,11 +28,15 @@ def _slot_path(optimizer: StateNode, slot: str, owner: str | None, index: int) -
     return f"{optimizer.path}/{paths.escape(slot)}/{owner or f'#{index}'}"
 
 
-def add_slots(walk: Walk, optimizer: StateNode) -> Iterator[tuple[str, int, StateNode]]:
-    """Add each slot to the walk, and yield its kind, its variable's index and its node."""
-    contents = walk.fw.optimizers.contents(optimizer.obj)
-    owners = owners_of(walk, optimizer) or []
-    for slot, variables in contents.slots.items():
+def add_slots(
+    walk: Walk, optimizer: StateNode, owners: list[StateNode | None] | None = None
+) -> Iterator[tuple[str, int, StateNode]]:
+    """Add each slot to the walk, and yield its kind, its variable's index and its node.
+
+    `owners` is the result of `owners_of`, if the caller has it.
+    """
+    owners = owners or owners_of(walk, optimizer) or []
+    for slot, variables in walk.fw.optimizers.contents(optimizer.obj).slots.items():
         for index, variable in enumerate(variables):
             if variable is not None:
                 path = _slot_path(optimizer, slot, getattr(owners[index], "path", None), index)
@@ -45,7 +49,7 @@ def add_slots(walk: Walk, optimizer: StateNode) -> Iterator[tuple[str, int, Stat
 
 def owners_of(walk: Walk, optimizer: StateNode) -> list[StateNode | None] | None:
     """The nodes of the variables that an optimizer was built on; None while it is not built."""
-    keys = walk.fw.optimizers.contents(optimizer.obj).keys
+    keys = walk.fw.optimizers.keys(optimizer.obj)
     if keys is None:
         return None
     nodes = walk.variables_by_key(optimizer.obj)
@@ -57,8 +61,10 @@ def describe(walk: Walk, optimizer: StateNode) -> OptimizerInfo:
     info = OptimizerInfo(type(optimizer.obj).__name__)
     if (owners := owners_of(walk, optimizer)) is not None:
         info.variables = [owner.path if owner else None for owner in owners]
-        for slot, index, node in add_slots(walk, optimizer):
-            info.slots.setdefault(slot, [None] * len(owners))[index] = node.path
+        for slot, index, node in add_slots(walk, optimizer, owners):
+            if slot not in info.slots:
+                info.slots[slot] = [None] * len(owners)
+            info.slots[slot][index] = node.path
     return info
 
 

@@ -1,8 +1,8 @@
 """Visit every object with state once, and give it a path."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
@@ -23,7 +23,7 @@ class StateNode:
     parent: "StateNode | None"
     # Its counterpart in the stored state, when there is a file to compare with.
     stored: str | None = None
-    edges: list[Edge] = field(default_factory=list)
+    edges: Sequence[Edge] = ()
 
     @property
     def is_accessor(self) -> bool:
@@ -87,27 +87,26 @@ class Walk:
         """Add all that is under `roots`, given by their paths, and return this walk."""
         # A path that the file knows goes before one that it does not, in case both reach an
         # object. Optimizers go last, when the variables that they work on all have their nodes.
-        known: deque[tuple[StateNode | None, Edge, str, str | None]] = deque()
+        known: deque[tuple[StateNode, str | None]] = deque()
         unknown, optimizers = known.copy(), known.copy()
+        role_of, locate = self.fw.objects.role, self._locate
 
         def enqueue(parent: StateNode | None, edge: Edge) -> None:
             path = paths.join(parent.path if parent else "", edge.name)
-            stored = self._locate(parent, edge, path) if self._locate else None
+            stored = locate(parent, edge, path) if locate else None
+            node = StateNode(path, edge.child, role_of(edge.child), parent, stored)
             queue = known if stored is not None else unknown
-            if self.fw.objects.role(edge.child) is Role.OPTIMIZER:
-                queue = optimizers
-            queue.append((parent, edge, path, stored))
+            (optimizers if node.role is Role.OPTIMIZER else queue).append((node, edge.alias))
 
         for path, root in roots.items():
             enqueue(None, Edge(path, root))
         while known or unknown or optimizers:
-            parent, edge, path, stored = (known or unknown or optimizers).popleft()
-            fresh = StateNode(path, edge.child, self.fw.objects.role(edge.child), parent, stored)
+            fresh, alias = (known or unknown or optimizers).popleft()
             node = self.add_leaf(fresh)
-            if edge.alias is not None and parent is not None:
-                self.links[paths.join(parent.path, edge.alias)] = node
+            if alias is not None and fresh.parent is not None:
+                self.links[paths.join(fresh.parent.path, alias)] = node
             if node is not fresh:
-                self.links[path] = node
+                self.links[fresh.path] = node
             elif self._enter is None or self._enter(node) is not False:
                 node.edges = self.edges.of(node.obj)
                 for onward in node.edges:
@@ -127,7 +126,7 @@ def synchronising(fw: Framework) -> Callable[[StateNode], None]:
     """A walk's `enter` that first brings each model's variables up to date."""
 
     def enter(node: StateNode) -> None:
-        if fw.objects.is_model(node.obj):
+        if node.role is Role.LAYER and fw.objects.is_model(node.obj):
             fw.layers.synchronise(node.obj)
 
     return enter

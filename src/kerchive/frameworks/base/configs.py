@@ -20,6 +20,8 @@ from kerchive.frameworks.hooks import Hook
 from kerchive.frameworks.kinds import Embedded, Role
 
 _MARK = "kerchive_object"
+_AS_THEY_ARE = Role.ARRAY, Role.TENSOR
+_PLAIN = Role.ATOM, Role.CONTAINER, Role.WIRE
 
 
 class _Unreadable(dict[str, Any]):
@@ -53,8 +55,13 @@ class Configs(ABC):
         if isinstance(value, types.FunctionType):
             # Keras reduces its own activations to this text, and keeps the dict for others.
             name, config = "function", value.__name__ if self._objects.is_keras(value) else "?"  # type: ignore[assignment]
-        marked = {"class_name": name, "config": config, "registered_name": name}
-        return {"module": "kerchive", **marked, _MARK: Embedded(value)}
+        return {
+            "module": "kerchive",
+            "class_name": name,
+            "config": config,
+            "registered_name": name,
+            _MARK: Embedded(value),
+        }
 
     def embedded_in(self, config: dict[str, Any]) -> Embedded | None:
         """The live object in a dict that `embed` made. None for any other dict."""
@@ -64,17 +71,11 @@ class Configs(ABC):
     def _embed_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stand in for Keras's serialiser: embed an object, and do not flatten it."""
         (value,) = (*args, *kwargs.values())
-        if self._objects.role(value) in (Role.ARRAY, Role.TENSOR):
+        role = self._objects.role(value)
+        if value is None or role in _AS_THEY_ARE:
             return value
-        return original(value) if self._is_plain(value) else self.embed(value)
-
-    def _is_plain(self, value: Any) -> bool:
-        is_shape_or_dtype = type(value).__name__ in ("TensorShape", "DType")
-        return is_shape_or_dtype or self._objects.role(value) in (
-            Role.ATOM,
-            Role.CONTAINER,
-            Role.WIRE,
-        )
+        is_plain = role in _PLAIN or type(value).__name__ in ("TensorShape", "DType")
+        return original(value) if is_plain else self.embed(value)
 
     def _release_objects(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stand in for Keras's deserialiser: return an embedded object as it is."""
@@ -82,7 +83,7 @@ class Configs(ABC):
         if isinstance(config, dict):
             if embedded := self.embedded_in(config):
                 return embedded.value
-        elif not isinstance(config, str | list | tuple):
+        elif not isinstance(config, (str, list, tuple)):
             return config
         return original(*args, **kwargs)
 

@@ -5,6 +5,7 @@ that is faster, runs none of the user's code, and takes any argument that a valu
 """
 
 import contextlib
+import functools
 import re
 import sys
 from abc import ABC, abstractmethod
@@ -21,6 +22,13 @@ def _letters(name: str) -> str:
     return name.replace("_", "").lower()
 
 
+@functools.lru_cache(1024)
+def _stems(class_name: str, is_model: bool) -> frozenset[str]:
+    """The letters of the names that Keras makes up for the instances of a class."""
+    stem = _letters(class_name)
+    return frozenset({stem, f"private{stem}", *(("model", "functional") if is_model else ())})
+
+
 class Graphs(ABC):
     """Reads the graph of a Functional or Sequential model, and makes such a model from one."""
 
@@ -32,7 +40,7 @@ class Graphs(ABC):
 
     def is_network(self, obj: Any) -> bool:
         """Whether it is a Functional or a Sequential model."""
-        return isinstance(obj, self.functional | self._keras.Sequential)
+        return isinstance(obj, (self.functional, self._keras.Sequential))
 
     def base_of(self, model: Any) -> type:
         is_sequential = isinstance(model, self._keras.Sequential)
@@ -48,11 +56,8 @@ class Graphs(ABC):
 
     def has_generated_name(self, layer: Any) -> bool:
         """Whether the name is one that Keras makes up, and so depends on what was built before."""
-        stems = {_letters(type(layer).__name__)}
-        stems |= {f"private{stem}" for stem in stems}
-        if self._objects.is_model(layer):
-            stems |= {"model", "functional"}
-        return not stems.isdisjoint(map(_letters, (layer.name, _NUMBER.sub("", layer.name))))
+        stems = _stems(type(layer).__name__, self._objects.is_model(layer))
+        return _letters(_NUMBER.sub("", layer.name)) in stems or _letters(layer.name) in stems
 
     @abstractmethod
     def graph(self, model: Any) -> LiveGraph | None:

@@ -3,16 +3,16 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from kerchive.frameworks import preprocessing
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.kinds import Role, StateAccessor
 
 
-@dataclass(frozen=True)
-class LayerSettings:
+class LayerSettings(msgspec.Struct, frozen=True):
     """A layer's `LayerInfo`, with its values as plain data."""
 
     name: str

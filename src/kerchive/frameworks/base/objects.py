@@ -3,12 +3,13 @@
 import collections
 import functools
 import importlib
+import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from kerchive.frameworks import backends
@@ -36,8 +37,7 @@ _SAVE_HOOKS = ("save_assets", "save_own_variables")
 _BOOKKEEPING_PREFIXES = ("_self_", "_keras_", "_kerchive_", "_tf_", "__")
 
 
-@dataclass(frozen=True, eq=False)
-class ClassFacts:
+class ClassFacts(msgspec.Struct, frozen=True, eq=False):
     """Which of a class's ancestors are Keras's and which the user's, and what each assigns."""
 
     is_keras: bool
@@ -49,6 +49,8 @@ class ClassFacts:
     # What the rest of Keras's classes assign, and what the user's do.
     concrete: Assignments
     user: Assignments
+    # The attributes that come from any of Keras's classes, and not from the user's.
+    keras_names: frozenset[str]
     user_classes: tuple[type, ...]
     # What the user's assign again, split into those of installed libraries and the project's own.
     library: Assignments
@@ -74,6 +76,7 @@ class Objects(ABC):
     def __init__(self, keras: Any, backend: Backend) -> None:
         self.keras = keras
         self.backend = backend
+        self._package = keras.__name__
         self._roles: dict[type, Role] = {}
         self._backends: dict[type, Backend] = {}
         self._facts_by_ancestry = functools.lru_cache(1024)(self._facts)
@@ -99,16 +102,16 @@ class Objects(ABC):
     def is_keras(self, symbol: Any) -> bool:
         """Whether this Keras defines a class or a function."""
         module = getattr(symbol, "__module__", None) or ""
-        return bool(module.partition(".")[0] == self.keras.__name__)
+        return bool(module.partition(".")[0] == self._package)
 
     def is_model(self, obj: Any) -> bool:
         return isinstance(obj, self.keras.Model)
 
     def role(self, value: Any) -> Role:
-        role = self._roles.get(type(value))
-        if role is None:
-            role = self._roles[type(value)] = self._find_role(value)
-        return role
+        try:
+            return self._roles[type(value)]
+        except KeyError:
+            return self._roles.setdefault(type(value), self._find_role(value))
 
     def _find_role(self, value: Any) -> Role:
         if type(value) in codec.ATOMS or isinstance(value, np.generic | np.dtype):
@@ -149,13 +152,16 @@ class Objects(ABC):
         user, concrete = Assignments(mine), Assignments(c for c in theirs if c not in core)
         claimed = user.anywhere | {name for name in concrete.anywhere if not name.startswith("_")}
         core_names = Assignments(core).anywhere | self.undeclared_names(cls)
+        core_names = (core_names - claimed) | _BOOKKEEPING
+        bare = next((c for c in cls.__mro__ if c in self.cores), None)
         installed = [c for c in mine if origins.is_library(c.__module__)]
         methods = {name for c in installed for name in vars(c)}
         return ClassFacts(
             is_keras=not mine,
             base=next((c for c in theirs if self.is_keras(c) or c in self.cores), None),
-            core=next((c for c in cls.__mro__ if c in self.cores), None),
-            core_names=(core_names - claimed) | _BOOKKEEPING,
+            core=bare,
+            core_names=core_names,
+            keras_names=(concrete.anywhere - user.anywhere).union(core_names if bare else ()),
             concrete=concrete,
             user=user,
             user_classes=mine,
@@ -186,13 +192,13 @@ class Objects(ABC):
     def attributes(self, obj: Any) -> dict[str, Any]:
         """An object's attributes, without what Keras's bare bases keep for themselves."""
         facts = self.facts(type(obj))
-        if facts.core is None:
-            return self.every_attribute(obj)
-        return {
-            name: value
-            for name, value in self.every_attribute(obj).items()
-            if name not in facts.core_names and not name.startswith(_BOOKKEEPING_PREFIXES)
-        }
+        return self._attributes_but(obj, facts, facts.core_names if facts.core else frozenset())
+
+    def _attributes_but(self, obj: Any, facts: ClassFacts, names: frozenset[str]) -> dict[str, Any]:
+        found = self.every_attribute(obj)
+        prefixes = _BOOKKEEPING_PREFIXES if facts.core else ()
+        others = itertools.filterfalse(names.__contains__, found)
+        return {name: found[name] for name in others if not name.startswith(prefixes)}
 
     def attributes_named_like_keras(self, obj: Any) -> dict[str, Any]:
         """The user's attributes that `attributes` takes for Keras's, such as `_self_attention`."""
@@ -213,8 +219,7 @@ class Objects(ABC):
     def user_attributes(self, obj: Any) -> dict[str, Any]:
         """The attributes that did not come from Keras's own classes."""
         facts = self.facts(type(obj))
-        theirs = facts.concrete.anywhere - facts.user.anywhere
-        return {name: value for name, value in self.attributes(obj).items() if name not in theirs}
+        return self._attributes_but(obj, facts, facts.keras_names)
 
     @abstractmethod
     def set_attribute(self, obj: Any, name: str, value: Any) -> None:

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.kinds import Role
@@ -14,8 +15,7 @@ BuildHandler = Callable[[Callable[[], None], list[Any]], None]
 _REGISTRIES = frozenset({"_variables", "_trainable_variables", "_weights", "_slots"})
 
 
-@dataclass(frozen=True)
-class OptimizerContents:
+class OptimizerContents(msgspec.Struct, frozen=True):
     """An optimizer's attributes, sorted into its slots and the rest."""
 
     # The keys of the variables that it was built on, or None while it is not built.
@@ -38,7 +38,7 @@ class Optimizers(ABC):
         """The key under which the optimizer knows a variable. None if it cannot know it."""
 
     @abstractmethod
-    def _keys(self, optimizer: Any) -> list[Any] | None:
+    def keys(self, optimizer: Any) -> list[Any] | None:
         """The keys of the variables that the optimizer was built on. None until it is built."""
 
     def _aliases(self, optimizer: Any) -> list[Any]:
@@ -46,7 +46,7 @@ class Optimizers(ABC):
         return []
 
     def contents(self, optimizer: Any) -> OptimizerContents:
-        keys = self._keys(optimizer)
+        keys = self.keys(optimizer)
         slots, attributes = {}, {}
         for name, value in vars(optimizer).items():
             if name in _REGISTRIES or name.startswith(("_self_", "_kerchive_")):
@@ -70,7 +70,8 @@ class Optimizers(ABC):
                 if set(value) <= set(names):
                     candidates = [value.get(name) for name in names]
                     break
-        roles = {self._objects.role(item) for item in candidates if item is not None}
+        samples = dict(zip(map(type, candidates), candidates, strict=True)).values()
+        roles = {self._objects.role(item) for item in samples if item is not None}
         return candidates if roles == {Role.VARIABLE} else None
 
     def is_legacy(self, optimizer: Any) -> bool:

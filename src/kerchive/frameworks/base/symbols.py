@@ -138,7 +138,7 @@ class Symbols(ABC):
     def risk(self, cls: type, config: Mapping[str, Any] | None) -> str | None:
         """Why building `cls` needs consent, if it does. None stands for a config not known."""
         for ancestor in cls.__mro__:
-            if self._objects.is_keras(ancestor) and ancestor.__name__ in RISKY_LAYERS:
+            if ancestor.__name__ in RISKY_LAYERS and self._objects.is_keras(ancestor):
                 return RISKY_LAYERS[ancestor.__name__]
         takes_path = preprocessing.takes_vocabulary(self._objects, cls) and self._objects.is_keras(
             cls

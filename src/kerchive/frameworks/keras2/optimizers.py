@@ -17,7 +17,7 @@ class Keras2Optimizers(Optimizers):
     def key(self, optimizer: Any, variable: Any) -> Any:
         return self._objects.private("optimizers.legacy.optimizer_v2")._var_key(variable)
 
-    def _keys(self, optimizer: Any) -> list[Any] | None:
+    def keys(self, optimizer: Any) -> list[Any] | None:
         known = vars(optimizer).get("_slots" if self.is_legacy(optimizer) else "_index_dict")
         return list(known) if known else None
 

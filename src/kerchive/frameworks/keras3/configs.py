@@ -6,6 +6,7 @@ from typing import Any
 
 from kerchive.frameworks.base.configs import Configs
 from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.frameworks.keras3.shortcuts import PLAIN_TYPES, Shortcuts
 from kerchive.frameworks.kinds import Role
 
 
@@ -21,6 +22,15 @@ class Keras3Configs(Configs):
 
     _objects: Keras3Objects
     serialisers = ("saving.serialization_lib",)
+
+    def __init__(self, objects: Keras3Objects) -> None:
+        super().__init__(objects)
+        self._shortcuts = Shortcuts(objects)
+
+    @contextlib.contextmanager
+    def loading(self, custom_objects: dict[str, Any], *, run_code: bool) -> Iterator[None]:
+        with super().loading(custom_objects, run_code=run_code), self._shortcuts.taken():
+            yield
 
     def core_config(self, obj: Any) -> dict[str, Any]:
         keras = self._keras
@@ -50,10 +60,12 @@ class Keras3Configs(Configs):
 
     @contextlib.contextmanager
     def default_policy(self, name: str | None) -> Iterator[None]:
+        if name is None:
+            yield
+            return
         config = self._keras.config
         previous = config.dtype_policy()
-        if name is not None:
-            config.set_dtype_policy(name.rpartition("_from_")[2])
+        config.set_dtype_policy(name.rpartition("_from_")[2])
         try:
             yield
         finally:
@@ -61,14 +73,21 @@ class Keras3Configs(Configs):
 
     def _serialise_for_stock(self, original: Any, obj: Any) -> Any:
         """Keras's own form, but without compile settings, and without importing TensorFlow."""
-        if obj is None or type(obj) in (bool, int, float, str):
+        cls = type(obj)
+        if cls in PLAIN_TYPES:
             return obj
+        # Keras would come back through the hook for each item.
+        again = self._serialise_for_stock
+        if cls is dict:
+            return {k: v if type(v) in PLAIN_TYPES else again(original, v) for k, v in obj.items()}
+        if cls is list or cls is tuple:
+            return cls([v if type(v) in PLAIN_TYPES else again(original, v) for v in obj])
         if not hasattr(obj, "get_config"):
             return original(obj)
         library = self._objects.private("saving.serialization_lib")
-        config = library.serialize_with_public_class(type(obj), original(obj.get_config()))
+        config = library.serialize_with_public_class(cls, again(original, obj.get_config()))
         if self._objects.role(obj) is Role.LAYER and (build := obj.get_build_config()) is not None:
-            config["build_config"] = original(build)
+            config["build_config"] = again(original, build)
         return _UnsharedConfig(config)
 
     def stock(self, model: Any) -> str:

@@ -37,14 +37,14 @@ class Keras3Graphs(Graphs):
 
     def breaks_stock_config(self, call: LiveCall) -> bool:
         # The classic loader decodes these twice.
-        arguments = self._keras.tree.flatten([call.args, call.kwargs])
+        arguments = call.key.arguments._flat_arguments
         return any(argument is ... or isinstance(argument, bytes) for argument in arguments)
 
     def _call(self, node: Any) -> LiveCall:
         if isinstance(node.operation, self._keras.layers.InputLayer):
             return LiveCall(node, node.operation, (), {}, node.outputs, None)
         specs = [
-            (tuple(x.shape), x.dtype, *(flag for flag in ("sparse", "ragged") if getattr(x, flag)))
+            (tuple(x.shape), x.dtype, *["sparse"] * bool(x.sparse), *["ragged"] * bool(x.ragged))
             for x in node.outputs
         ]
         arguments = node.arguments

@@ -15,7 +15,7 @@ class Keras3Optimizers(Optimizers):
         except AttributeError:
             return None  # A variable of another back end.
 
-    def _keys(self, optimizer: Any) -> list[Any] | None:
+    def keys(self, optimizer: Any) -> list[Any] | None:
         if not optimizer.built:
             return None
         return [self.key(optimizer, variable) for variable in optimizer._trainable_variables]
