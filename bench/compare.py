@@ -1,4 +1,7 @@
-"""Time saving and loading beside stock Keras, other libraries and the disk, in one process."""
+"""Time saving and loading beside stock Keras, other libraries and the disk.
+
+The headline is the default call: a first, durable save in a new process.
+"""
 
 import argparse
 import os
@@ -8,24 +11,45 @@ import tempfile
 from pathlib import Path
 
 import contenders
+import first_save
 import numpy as np
 from timing import spread, timed
 from workloads import FLAVOURS, WORKLOADS, import_keras, state_of, tiny_layers
 
 import kerchive
 
+# Each ratio that has a target: what is timed, and whose time is divided by whose.
+RATIOS = {
+    "A first, default save: .keras / kerchive": ("save", ".keras, first", contenders.FIRST),
+    "A first, default save: kerchive / write and fsync": (
+        "save",
+        contenders.FIRST,
+        "write and fsync, first",
+    ),
+    "A repeated save: .keras / kerchive": ("save", ".keras", "kerchive"),
+    "A repeated save: kerchive / plain write": ("save", "kerchive", "plain write, read"),
+    "A background save's stall / memory copy": ("save", "kerchive, stall", "memory copy"),
+    "A background save's stall / Orbax's": ("save", "kerchive, stall", "Orbax, stall"),
+    "A load: .keras / kerchive": ("load", ".keras", "kerchive"),
+}
 
-def field(keras, flavour, workload, model, nbytes, is_quick):
+
+def field(keras, flavour, workload, model, nbytes, options):
     found = contenders.ours(model) | contenders.stock(keras, model)
-    if flavour == "jax" and not is_quick:
-        found |= contenders.tensors_alone(model) | contenders.floors(nbytes)
+    # Orbax takes minutes for the tiny layers.
+    wants_others = not options.quick and not (options.targets and workload == "tiny_layers")
+    if flavour == "jax" and wants_others:
+        found |= contenders.tensors_alone(model)
+    if not options.quick:
+        found |= contenders.floors(nbytes)
     if flavour == "tf_keras":
         # Its load reads the zip again from the start at each seek, which takes minutes.
         found[".keras"] = found[".keras"]._replace(load=None)
     # It takes minutes for the tiny layers.
-    if flavour == "tf_keras" and workload != "tiny_layers" and not is_quick:
+    if flavour == "tf_keras" and workload != "tiny_layers" and wants_others:
         found |= contenders.saved_model(keras, model)
-    return found
+    wanted = {name for ratio in RATIOS.values() for name in ratio} if options.targets else found
+    return {name: contender for name, contender in found.items() if name in wanted}
 
 
 def turn(contender, folder, touch):
@@ -47,6 +71,8 @@ def turn(contender, folder, touch):
 
 
 def measure(keras, flavour, workload, folder, options):
+    rounds = options.rounds if options.first_rounds is None else options.first_rounds
+    firsts = first_save.in_new_processes(flavour, workload, folder, rounds) if rounds else {}
     model = WORKLOADS[workload](keras)
     report = kerchive.save(model, folder / "check.h5", durable=False)
     for ours, theirs in zip(
@@ -54,9 +80,10 @@ def measure(keras, flavour, workload, folder, options):
     ):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
     (folder / "check.h5").unlink()
-    # Keras 3 imports TensorFlow for its first .h5 file, which takes seconds.
-    tiny_layers(keras, 2).save(folder / "warm.h5")
-    entrants = field(keras, flavour, workload, model, report.nbytes, options.quick)
+    entrants = field(keras, flavour, workload, model, report.nbytes, options)
+    if ".h5" in entrants:
+        # Keras 3 imports TensorFlow for its first .h5 file, which takes seconds.
+        tiny_layers(keras, 2).save(folder / "warm.h5")
     times = {name: {"save": [], "load": []} for name in entrants}
     order = random.Random(0)
     for _ in range(options.rounds):
@@ -64,6 +91,7 @@ def measure(keras, flavour, workload, folder, options):
             found = turn(entrants[name], folder / "turn", touch=3 * report.nbytes)
             for what, seconds in zip(times[name], found, strict=True):
                 times[name][what] += [seconds] * (seconds is not None)
+    times = {name: {"save": seconds, "load": []} for name, seconds in firsts.items()} | times
     return {"nbytes": report.nbytes, "tensors": report.tensors, "times": times}
 
 
@@ -72,13 +100,17 @@ def show(flavour, workload, result):
     print(
         f"\n{workload} on {flavour}: {result['nbytes'] / 1e6:,.0f} MB, {result['tensors']} tensors"
     )
-    line = "{:<21}{:>20}{:>17}{:>20}{:>17}".format
+    for label, (what, over, under) in RATIOS.items():
+        pairs = zip(*(times.get(name, {what: []})[what] for name in (over, under)), strict=False)
+        if ratios := [a / b for a, b in pairs]:
+            print(f"{label:<52}{spread(ratios, 2)}")
+    line = "{:<23}{:>24}{:>17}{:>24}{:>17}".format
     print(line("", "save, s", "/ kerchive", "load, s", "/ kerchive"))
     for name, found in times.items():
-        cells = []
+        cells, ours = [], times[contenders.FIRST if name.endswith(", first") else "kerchive"]
         for what, own in found.items():
-            ratios = [a / b for a, b in zip(own, times["kerchive"][what], strict=False)]
-            cells += (spread(own, 2), spread(ratios, 1)) if own else ("", "")
+            ratios = [a / b for a, b in zip(own, ours[what], strict=False)]
+            cells += (spread(own), spread(ratios, 1)) if own else ("", "")
         print(line(name, *cells), flush=True)
 
 
@@ -88,6 +120,8 @@ def main():
     parser.add_argument("--keras", choices=FLAVOURS, default="jax")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="ResNet50, and stock Keras alone")
+    parser.add_argument("--first-rounds", type=int, help="new processes; by default, --rounds")
+    parser.add_argument("--targets", action="store_true", help="only the peers that have a target")
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     options = parser.parse_args()
     keras = import_keras(options.keras)

@@ -1,6 +1,5 @@
 """What is timed. Each contender has a file name, and a way to save to it and to load from it."""
 
-import itertools
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from workloads import state_of
 import kerchive
 
 _CHUNK_BYTES = 4 << 20
+FIRST = "kerchive, first"
 
 
 class Contender(NamedTuple):
@@ -25,19 +25,21 @@ class Contender(NamedTuple):
 
 
 def ours(model):
-    saves = itertools.count()
-
-    def first(path):
-        # Another tensor's name, so that the last save's layout is of no use.
-        kerchive.save(model, path, durable=False, metadata={str(next(saves)): np.ones(1)})
-
     def again(path, durable=False):
         kerchive.save(model, path, durable=durable)
 
+    def in_background(path):
+        return kerchive.save_async(model, path, durable=False)
+
     return {
         "kerchive": Contender("a.h5", again, lambda p: wait_for(kerchive.load(p)), prepare=again),
-        "kerchive, first save": Contender("a.h5", first),
         "kerchive, durable": Contender("a.h5", lambda p: again(p, True), prepare=again),
+        "kerchive, stall": Contender(
+            "a.h5",
+            in_background,
+            finish=lambda f: f.result(),
+            prepare=lambda p: in_background(p).result(),
+        ),
     }
 
 
@@ -75,9 +77,6 @@ def tensors_alone(model):
     def save_flat(path):
         safetensors.numpy.save_file({name: np.asarray(v) for name, v in tree().items()}, path)
 
-    def in_background(path):
-        return kerchive.save_async(model, path, durable=False)
-
     checkpointer = orbax.checkpoint.StandardCheckpointer()
 
     def save_orbax(path):
@@ -90,12 +89,6 @@ def tensors_alone(model):
         ),
         "safetensors": Contender("a.safetensors", save_flat, safetensors.numpy.load_file),
         "Orbax": Contender("orbax", save_orbax, lambda p: checkpointer.restore(p, tree())),
-        "kerchive, stall": Contender(
-            "a.h5",
-            in_background,
-            finish=lambda f: f.result(),
-            prepare=lambda p: in_background(p).result(),
-        ),
         "Orbax, stall": Contender(
             "orbax",
             lambda p: checkpointer.save(p, tree()),
@@ -105,10 +98,12 @@ def tensors_alone(model):
 
 
 def floors(nbytes):
+    """The machine's limits. The writes go into a preallocated file, as kerchive's do."""
     source, target = np.ones(nbytes, np.uint8), np.ones(nbytes, np.uint8)
 
     def write(path, durable=False):
         with open(path, "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, nbytes)
             for start in range(0, nbytes, _CHUNK_BYTES):
                 file.write(source[start : start + _CHUNK_BYTES])
             file.flush()

@@ -53,6 +53,7 @@ def half(flavour, name, path, what):
         model = wait_for(MODELS[name](keras))
         nbytes = sum(4 * math.prod(variable.shape) for variable in workloads.state_of(model))
         figures, _ = measured(lambda: kerchive.save(model, path, durable=False), nbytes)
+        figures += measured(lambda: kerchive.save(model, path, durable=False), nbytes)[0]
     else:
         figures, model = measured(lambda: wait_for(kerchive.load(path)), Path(path).stat().st_size)
         assert np.any(model.weights[0][-1:] != 0)
@@ -68,17 +69,19 @@ def main():
     if options.half:
         half(options.keras, options.models[0], *options.half)
         return
-    print(f"One save and one load on {options.keras}, each in a fresh process.")
-    line = "{:<17}{:>8}{:>9}{:>12}{:>9}{:>10}{:>9}{:>10}".format
-    print(line("", "tensors", "MB", "largest MB", "save, s", "extra MB", "load, s", "added MB"))
+    print(f"Two saves in a fresh process on {options.keras}, and a load in another.")
+    line = ("{:<17}{:>8}{:>9}{:>12}" + "{:>10}" * 6).format
+    columns = "save, s", "extra MB", "again, s", "extra MB", "load, s", "added MB"
+    print(line("", "tensors", "MB", "largest MB", *columns))
     for name in options.models:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             command = sys.executable, __file__, name, "--keras", options.keras, "--half"
             cells = []
             for what in "save", "load":
                 said = subprocess.check_output([*command, path := f"{folder}/a.h5", what])
-                seconds, nbytes = json.loads(said)
-                cells += f"{seconds:.2f}", f"{nbytes / 1e6:,.0f}"
+                figures = json.loads(said)
+                for seconds, nbytes in zip(figures[::2], figures[1::2], strict=True):
+                    cells += f"{seconds:.2f}", f"{nbytes / 1e6:,.0f}"
             with kerchive.open(path) as archive:
                 sizes = [info.nbytes / 1e6 for info in archive.tensor_info.values()]
         print(

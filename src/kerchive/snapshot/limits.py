@@ -19,7 +19,7 @@ _PADDED_GROWTH = 1000
 UNPACKS_TOO_FAR = f"unpack to more than {_GROWTH} times the file's size"
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
 
 
 def unpacked_bytes(file_bytes: int) -> int:

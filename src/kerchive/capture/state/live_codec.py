@@ -1,11 +1,10 @@
 """Plain data as it appears on live objects: with tensors, and inside Keras's wrappers."""
 
 import collections
-import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -152,8 +151,11 @@ class LiveTensors(Tensors):
     def __init__(self, fw: Framework) -> None:
         self._fw = fw
         self.infos: dict[str, TensorInfo] = {}
-        self._readers: dict[str, Callable[[], NDArray[Any]]] = {}
+        # The tensors that have been read already. Any other is a variable's.
+        self._arrays: dict[str, NDArray[Any]] = {}
+        # The groups that the tensors lie in, but for those whose paths are still `_ungrouped`.
         self._groups: set[str] = set()
+        self._ungrouped: list[str] = []
         # Variables that every worker must read at once, and those that differ between devices.
         self.sharded: list[str] = []
         self.replicas: dict[str, NDArray[Any]] = {}
@@ -168,10 +170,12 @@ class LiveTensors(Tensors):
         return [self._read(path, box) for path, box in wanted]
 
     def _read(self, path: str, box: Box | None) -> NDArray[Any]:
-        if box is None:
-            array = self._readers[path]()
-        else:
+        if box is not None:
             array = self._fw.variables.shard(self._variables[path], box)
+        elif path in self._arrays:
+            array = self._arrays[path]
+        else:
+            array = self._fw.variables.read(self._variables[path])
         if path not in self._rounded:
             return array
         if (found := rounding.rounded(array, self._rounded[path])) is None:
@@ -201,19 +205,19 @@ class LiveTensors(Tensors):
 
     def add_variable(self, path: str, variable: Any) -> None:
         """Add a variable. It is read now only if its size cannot be told otherwise."""
-        spec = self._fw.variables.spec(variable)
-        read = functools.partial(self._fw.variables.read, variable)
+        variables = self._fw.variables
+        spec = variables.spec(variable)
         self._variables[path] = variable
-        if self._fw.variables.is_sharded(variable):
+        if variables.is_sharded(variable):
             self.sharded.append(path)
-        elif (replicas := self._fw.variables.replicas(variable)) is not None:
+        elif (replicas := variables.replicas(variable)) is not None:
             self.replicas[path] = replicas
         if spec.dtype == dtypes.STRING or spec.shape is None or None in spec.shape:
-            self.add_array(path, read())
-        elif spec.dtype in dtypes.NUMERIC:
-            shape = tuple(size or 0 for size in spec.shape)
-            nbytes = math.prod(shape) * dtypes.NUMERIC[spec.dtype].itemsize
-            self._add(path, TensorInfo(spec.dtype, shape, nbytes), read)
+            self.add_array(path, variables.read(variable))
+        elif (width := dtypes.ITEM_BYTES.get(spec.dtype)) is not None:
+            shape = cast("tuple[int, ...]", spec.shape)
+            self._arrays.pop(path, None)
+            self._add(path, TensorInfo(spec.dtype, shape, math.prod(shape) * width))
         else:
             raise codec.CannotRecord(path, f"is a variable of dtype {spec.dtype}")
 
@@ -229,23 +233,30 @@ class LiveTensors(Tensors):
             info = TensorInfo(array.dtype.name, array.shape, array.nbytes)
         else:
             raise codec.CannotRecord(path, f"is a tensor of dtype {array.dtype}")
-        self._add(path, info, lambda: array)
+        self._arrays[path] = array
+        self._add(path, info)
 
     def add_constant(self, array: NDArray[Any], wanted: str, origin: object) -> str:
         """Store an array once for each `origin`, at `wanted` if that is free. Returns its path."""
         if id(origin) not in self._by_origin:
-            is_taken = wanted in self._groups or any(p in self.infos for p in paths.lineage(wanted))
+            is_taken = self._is_group(wanted) or any(p in self.infos for p in paths.lineage(wanted))
             path = f"{paths.CONSTANTS}/#{len(self._by_origin)}" if is_taken else wanted
             self.add_array(path, array)
             self._by_origin[id(origin)] = origin, path
         return self._by_origin[id(origin)][1]
 
-    def _add(self, path: str, info: TensorInfo, read: Callable[[], NDArray[Any]]) -> None:
-        self.infos[path], self._readers[path] = info, read
-        for group in paths.lineage(path.rpartition("/")[0]):
-            if group in self._groups:
-                break
-            self._groups.add(group)
+    def _add(self, path: str, info: TensorInfo) -> None:
+        self.infos[path] = info
+        self._ungrouped.append(path)
+
+    def _is_group(self, path: str) -> bool:
+        """Whether there are tensors under a path."""
+        while self._ungrouped:
+            for group in paths.lineage(self._ungrouped.pop().rpartition("/")[0]):
+                if group in self._groups:
+                    break
+                self._groups.add(group)
+        return path in self._groups
 
 
 class LiveEncoder(codec.Encoder):

@@ -1,5 +1,6 @@
 """Create the groups and the empty datasets of an archive."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from h5py import h5d, h5g, h5p, h5s
 
 from kerchive.formats.native import layout
 from kerchive.snapshot.manifest import TensorInfo
+
+_OPEN_GROUPS = 256
 
 
 class DatasetFactory:
@@ -59,15 +62,22 @@ class DatasetFactory:
     def tensors(
         self, top: Any, tensors: dict[str, TensorInfo], chunks: Mapping[str, tuple[int, ...]]
     ) -> Iterator[tuple[str, Any]]:
-        groups = {"": top}
+        made: set[str] = set()
 
+        # An open group takes memory, and most are not needed again.
+        @functools.lru_cache(_OPEN_GROUPS)
         def group_at(path: str) -> Any:
-            if path not in groups:
-                parent, _, name = path.rpartition("/")
-                groups[path] = self.group(group_at(parent), name)
-            return groups[path]
+            if not path:
+                return top
+            parent, _, name = path.rpartition("/")
+            if path in made:
+                return h5g.open(group_at(parent), name.encode())
+            made.add(path)
+            return self.group(group_at(parent), name)
 
         for path, info in tensors.items():
             parent, _, name = path.rpartition("/")
             shape = layout.dataset_shape(info)
             yield path, self.create(group_at(parent), name, info.dtype, shape, chunks.get(path))
+        # The function refers to itself, so its groups would stay open until a collection.
+        group_at.cache_clear()

@@ -19,6 +19,11 @@ from kerchive.formats.native.partition import Partition, Sharing
 from kerchive.formats.native.sparse_file import ELEMENT_BYTES, SparseFile
 from kerchive.snapshot import Snapshot, buffers
 
+# An open dataset takes 14 kB, so any further ones are closed, and opened again to be placed.
+_OPEN_DATASETS = 800
+# HDF5 counts its cached records by their size in the file. In memory they take thirty times that.
+_CACHE_BYTES = 128 << 10
+
 
 @dataclass(frozen=True)
 class Skeleton:
@@ -66,6 +71,10 @@ def _afresh(snapshot: Snapshot, manifest: bytes, sharing: Sharing | None) -> Ske
     access.set_alignment(1, buffers.ALIGNMENT)
     # Nothing is gained by buffering the one element that each dataset is given.
     access.set_sieve_buf_size(0)
+    cache = access.get_mdc_config()
+    cache.set_initial_size = True
+    cache.min_size = cache.initial_size = cache.max_size = _CACHE_BYTES
+    access.set_mdc_config(cache)
     creation = h5p.create(h5p.FILE_CREATE)
     # Or HDF5 searches every gap that alignment has left for each new dataset: quadratic time.
     creation.set_file_space_strategy(h5f.FSPACE_STRATEGY_FSM_AGGR, False, buffers.ALIGNMENT)
@@ -95,14 +104,17 @@ def _populate(
         root, layout.CHECKSUMS, "uint64", (layout.block_spans(described)[1] + 1,)
     )
     top = datasets.group(root, layout.TENSORS)
-    # An open dataset takes 14 kB, so each is closed here and opened again to be placed.
-    filled = [path for path, _ in datasets.tensors(top, tensors, chunks) if tensors[path].nbytes]
+    created = (pair for pair in datasets.tensors(top, tensors, chunks) if tensors[pair[0]].nbytes)
+    still_open = dict(itertools.islice(created, _OPEN_DATASETS))
+    filled = [*still_open, *(path for path, _ in created)]
     if snapshot.stock_view is not None:
         view_checksum = stock_view.add(file.id, snapshot.stock_view, top, datasets.group)
         h5py.Group(root).attrs[layout.VIEW_CHECKSUM_ATTRIBUTE] = np.uint64(view_checksum)
     chunked = [path for path in filled if path in chunks]
     whole = [path for path in filled if path not in chunks]
 
+    # Some records get their place only when they leave the cache, which would be among the tensors.
+    file.flush()
     # Only now, so that HDF5's records sit together at the start. It makes room on a first write.
     one, element = h5s.create(h5s.SCALAR), np.zeros(ELEMENT_BYTES, np.uint8)
     corners: dict[tuple[int, ...], Any] = {}
@@ -119,7 +131,8 @@ def _populate(
 
     def place_tensor(path: str) -> int:
         info = tensors[path]
-        return place(h5d.open(top, path.encode()), info.dtype, layout.dataset_shape(info))
+        dataset = still_open.pop(path, None) or h5d.open(top, path.encode())
+        return place(dataset, info.dtype, layout.dataset_shape(info))
 
     def reserve(filler: Any, nbytes: int) -> int:
         return place(filler, "uint8", (nbytes,))

@@ -21,12 +21,13 @@ def add(file: Any, view: StockView, tensors: Any, new_group: Callable[[Any, str]
 
     def annotate(target: Any, name: str, text: str | list[str]) -> None:
         # Fixed-length strings, as variable-length ones live in a heap without checksums.
-        encoded = text.encode() if isinstance(text, str) else [item.encode() for item in text]
-        value = np.array(encoded, dtype=bytes)
+        value = np.array(
+            text.encode() if isinstance(text, str) else [t.encode() for t in text], bytes
+        )
         space = h5s.create_simple(value.shape) if value.shape else h5s.create(h5s.SCALAR)
         kind = h5t.py_create(value.dtype)
         h5a.create(target, name.encode(), kind, space).write(value, mtype=kind)
-        digest.update(value.tobytes())
+        digest.update(value.data)
 
     weights = new_group(file, GROUP)
     if view.model_config is not None:

@@ -3,6 +3,7 @@
 import _thread
 import collections
 import contextlib
+import io
 import queue
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
@@ -24,6 +25,7 @@ _HAND_OVER_BYTES = 256 << 10
 # How far the copying may be ahead of the writing.
 _AHEAD_BYTES = 2 * layout.BLOCK_BYTES
 _MANIFEST_STEP_BYTES = 1024
+_GAP_STEP_BYTES = 512 << 10
 
 
 class CopiedBlock(NamedTuple):
@@ -49,8 +51,9 @@ def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Generator[CopiedBlock, N
 
     def hashed(path: str, start: int, data: memoryview) -> CopiedBlock:
         if not snapshot.is_private:
-            # Unlike bytes(), NumPy releases the GIL while it copies.
-            data = np.array(data).data
+            # Unlike bytes(), NumPy releases the GIL while it copies, but it is slow to start.
+            is_small = len(data) < _HAND_OVER_BYTES
+            data = memoryview(bytes(data)) if is_small else np.array(data).data
         return CopiedBlock(path, start, data, layout.checksum(data))
 
     def work() -> None:
@@ -78,6 +81,9 @@ def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Generator[CopiedBlock, N
             has_thread = True
         for path in paths:
             data = bytes_of(snapshot, path)
+            if 0 < len(data) < _HAND_OVER_BYTES and not ahead:
+                yield hashed(path, 0, data)
+                continue
             for start in range(0, len(data), layout.BLOCK_BYTES):
                 size = min(layout.BLOCK_BYTES, len(data) - start)
                 if size < _HAND_OVER_BYTES or not has_thread:
@@ -107,10 +113,16 @@ class ArchiveWriter:
         self.skeleton = skeleton = lay_out(snapshot, manifest, sharing)
         self.block_spans, count = layout.block_spans(described)
         self.table = np.zeros(count + 1, "<u8")
-        records = skeleton.image.between(0, skeleton.manifest_offset)
+        records = io.BytesIO()
+        Cursor(records, lambda _: None, 0, skeleton.image.between).write(
+            skeleton.manifest_offset, b""
+        )
         self._head = [
             (skeleton.manifest_offset, manifest),
-            (skeleton.index_offset, index.encode(described, skeleton.tensor_offsets, records)),
+            (
+                skeleton.index_offset,
+                index.encode(described, skeleton.tensor_offsets, records.getvalue()),
+            ),
         ]
         self.size = max(skeleton.image.size, skeleton.checksums_offset + self.table.nbytes)
 
@@ -160,8 +172,8 @@ class Cursor:
     def write(self, offset: int, data: memoryview | bytes) -> None:
         if offset < self._position:
             raise AssertionError("HDF5 placed two datasets out of order")
-        for start in range(self._position, offset, layout.BLOCK_BYTES):
-            self._sink.write(self._between(start, min(offset, start + layout.BLOCK_BYTES)))
+        for start in range(self._position, offset, _GAP_STEP_BYTES):
+            self._sink.write(self._between(start, min(offset, start + _GAP_STEP_BYTES)))
         self._sink.write(data)
         done, self._position = offset + len(data) - self._position, offset + len(data)
         self._advance(done)

@@ -161,6 +161,20 @@ class Configs(ABC):
     def stock(self, model: Any) -> str:
         """The JSON that stock Keras expects as the `model_config` of a classic HDF5 file."""
 
+    def _stock_json(self, model: Any, config: dict[str, Any], module: str) -> str:
+        """A model's class and config, as the encoder in a private module of Keras's writes them."""
+        encode = self._objects.private(module).Encoder().encode
+
+        def text(key: str, value: Any) -> str:
+            if key == "layers" and type(value) is list:
+                # One by one, as the encoder copies all that it is given, twice.
+                return f'"layers": [{", ".join(map(encode, value))}]'
+            return str(encode({key: value})[1:-1])
+
+        name = encode(self._keras.saving.get_registered_name(type(model)))
+        fields = ", ".join(text(key, value) for key, value in config.items())
+        return f'{{"class_name": {name}, "config": {{{fields}}}}}'
+
 
 def named_parameters(cls: type) -> list[str]:
     """The names of a constructor's parameters, without `*args` and `**kwargs`."""

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,8 +19,7 @@ from kerchive.snapshot.values import ArrayKind
 Admit = Callable[[tuple[int, ...]], None]
 
 
-@dataclass(frozen=True)
-class VariableSpec:
+class VariableSpec(NamedTuple):
     """A variable's dtype and shape."""
 
     dtype: str
@@ -66,6 +64,7 @@ class Variables(ABC):
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
+        self._dtype_names: dict[tuple[type, Any], str] = {}
 
     def native(self, variable: Any) -> Any:
         """The back end's own variable or tensor inside any wrapper of Keras's."""
@@ -78,7 +77,14 @@ class Variables(ABC):
     def spec(self, variable: Any) -> VariableSpec:
         native = self.native(variable)
         shape = None if getattr(native.shape, "rank", 0) is None else tuple(native.shape)
-        return VariableSpec(self._objects.backend_of(native).dtype_of(native), shape)
+        return VariableSpec(self._dtype_of(native), shape)
+
+    def _dtype_of(self, native: Any) -> str:
+        # NumPy works a dtype's name out anew each time, in Python.
+        key = type(native), native.dtype
+        if (name := self._dtype_names.get(key)) is None:
+            name = self._dtype_names[key] = self._objects.backend_of(native).dtype_of(native)
+        return name
 
     def read(self, variable: Any) -> NDArray[Any]:
         native = self.native(variable)

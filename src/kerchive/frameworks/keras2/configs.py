@@ -54,9 +54,7 @@ class Keras2Configs(Configs):
     def stock(self, model: Any) -> str:
         config = model.get_config()
         _drop_compile_configs({"config": config})
-        name = self._keras.saving.get_registered_name(type(model))
-        encoder = self._objects.private("saving.legacy.saved_model.json_utils").Encoder()
-        return str(encoder.encode({"class_name": name, "config": config}))
+        return self._stock_json(model, config, "saving.legacy.saved_model.json_utils")
 
 
 def _drop_compile_configs(config: Any) -> None:

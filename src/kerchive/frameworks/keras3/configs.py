@@ -78,7 +78,7 @@ class Keras3Configs(Configs):
             return obj
         # Keras would come back through the hook for each item.
         again = self._serialise_for_stock
-        if cls is dict:
+        if cls is dict or cls is _UnsharedConfig:
             return {k: v if type(v) in PLAIN_TYPES else again(original, v) for k, v in obj.items()}
         if cls is list or cls is tuple:
             return cls([v if type(v) in PLAIN_TYPES else again(original, v) for v in obj])
@@ -97,6 +97,4 @@ class Keras3Configs(Configs):
             # The classic loader builds a Sequential only if a layer is in the classic form.
             first = config["layers"][0]
             config["layers"][0] = {"class_name": first["class_name"], "config": first["config"]}
-        name = self._keras.saving.get_registered_name(type(model))
-        encoder = self._objects.private("legacy.saving.json_utils").Encoder()
-        return str(encoder.encode({"class_name": name, "config": config}))
+        return self._stock_json(model, config, "legacy.saving.json_utils")

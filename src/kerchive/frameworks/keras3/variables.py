@@ -40,7 +40,7 @@ class Keras3Variables(Variables):
         return isinstance(variable, self._objects.variable)
 
     def native(self, variable: Any) -> Any:
-        if not self._is_keras(variable):
+        if not isinstance(variable, self._objects.variable):
             return variable
         value = variable._value
         if value is None or (self._backend.name == "jax" and value.is_deleted()):
@@ -60,7 +60,7 @@ class Keras3Variables(Variables):
     def spec(self, variable: Any) -> VariableSpec:
         if not self._is_keras(variable):
             return super().spec(variable)
-        return VariableSpec(self._backend.dtype_of(self.native(variable)), tuple(variable._shape))
+        return VariableSpec(self._dtype_of(self.native(variable)), tuple(variable._shape))
 
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         if not self._is_keras(variable):
