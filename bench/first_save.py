@@ -12,7 +12,7 @@ from pathlib import Path
 
 import contenders
 from timing import timed
-from workloads import WORKLOADS, import_keras, state_of
+from workloads import WORKLOADS, import_keras, state_of, tiny_layers
 
 import kerchive
 
@@ -25,7 +25,11 @@ def in_new_processes(flavour, workload, folder, rounds):
 
 
 def main(flavour, workload, folder, seed):
-    model = WORKLOADS[workload](import_keras(flavour))
+    keras = import_keras(flavour)
+    model = WORKLOADS[workload](keras)
+    # Keras's first save imports TensorFlow if that is installed, which is not counted against it.
+    tiny_layers(keras, 2).save(warm := Path(folder, "warm.keras"))
+    warm.unlink()
     nbytes = sum(4 * math.prod(variable.shape) for variable in state_of(model))
     entrants = {
         contenders.FIRST: contenders.Contender("a.h5", lambda path: kerchive.save(model, path)),

@@ -82,7 +82,7 @@ def _is_json_text(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= c <= "\udfff" for c in text)
 
 
-def _is_json(value: Any) -> bool:
+def is_json(value: Any) -> bool:
     """Whether JSON holds the value exactly as it is."""
     cls = type(value)
     if cls is str:
@@ -90,6 +90,11 @@ def _is_json(value: Any) -> bool:
     if cls is int:
         return -(2**63) <= value < 2**63  # type: ignore[no-any-return]
     return cls is bool or value is None or (cls is float and math.isfinite(value))
+
+
+def has_text_keys(mapping: Mapping[Any, Any]) -> bool:
+    """Whether the keys can be those of a JSON object."""
+    return set(map(type, mapping)) <= {str} and _is_json_text("".join(mapping))
 
 
 class Encoder(ABC):
@@ -100,6 +105,8 @@ class Encoder(ABC):
 
     def __init__(self) -> None:
         self._open: set[int] = set()
+        # Types that a subclass has found to be no kind of data, and that go straight to `other`.
+        self.object_types: set[type] = set()
         # The oldest format version that can hold all that has been encoded.
         self.format_version = 1
 
@@ -138,8 +145,10 @@ class Encoder(ABC):
         cls = type(value)
         if cls in CONTAINERS:
             return self.container(value, where, value)
-        if _is_json(value):
+        if is_json(value):
             return value  # type: ignore[no-any-return]
+        if cls in self.object_types:
+            return self.other(value, where)
         if cls is bytes and len(value) > _INLINE_BYTES:
             return Array(self.store(np.frombuffer(value, np.uint8), where, value), "bytes")
         if kind := spellings.TEXT_KINDS.get(cls):
@@ -165,7 +174,7 @@ class Encoder(ABC):
     def fields(self, items: Mapping[str, Any], where: str) -> dict[str, Value]:
         return {
             key: item
-            if item is None or _is_json(item)
+            if item is None or is_json(item)
             else self.encode(item, paths.join(where, paths.escape(key)))
             for key, item in items.items()
         }
@@ -207,12 +216,12 @@ class Encoder(ABC):
 
     def each(self, items: Iterable[Any], where: str) -> list[Value]:
         return [
-            item if _is_json(item) else self.encode(item, f"{where}/{index}")
+            item if is_json(item) else self.encode(item, f"{where}/{index}")
             for index, item in enumerate(items)
         ]
 
     def _mapping(self, value: Any, where: str) -> Value:
-        if type(value) is dict and set(map(type, value)) <= {str} and _is_json_text("".join(value)):
+        if type(value) is dict and has_text_keys(value):
             return Fields(self.fields(value, where))
         factory: Any = getattr(value, "default_factory", None)
         if not has_storable_factory(value):

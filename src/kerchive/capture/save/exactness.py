@@ -50,9 +50,10 @@ class StepRandomness:
 
     def _read_code(self) -> None:
         fw, classes, callables = self._fw, set[type](), list[Any]()
-        has_distribution, held_generators = False, set[str]()
+        has_distribution, held_generators, noted = False, set[str](), set[int]()
+        passed_over = Role.VARIABLE, Role.CONTAINER
         for node in self._walk:
-            if node.role in (Role.VARIABLE, Role.CONTAINER) or node.is_accessor:
+            if node.role in passed_over or node.is_accessor:
                 continue
             own = fw.objects.facts(type(node.obj)).user_classes
             has_distribution |= _is_from_tfp(type(node.obj))
@@ -62,8 +63,10 @@ class StepRandomness:
             settings = getattr(node.obj, "__dict__", {})
             held = [*attributes.values(), *(settings[n] for n in _CALLED_SETTINGS if n in settings)]
             for function in _functions_among(fw, held):
-                callables.append(function)
-                self._note(function, printable(node.path) or "the model")
+                if id(function) not in noted:
+                    noted.add(id(function))
+                    callables.append(function)
+                    self._note(function, printable(node.path) or "the model")
             if _is_function(fw, node.obj):
                 callables.append(node.obj)
         for model in self._models:

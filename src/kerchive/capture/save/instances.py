@@ -15,10 +15,10 @@ from kerchive.frameworks.base.configs import named_parameters
 from kerchive.frameworks.base.objects import ClassFacts
 from kerchive.frameworks.kinds import STATEFUL, Role
 from kerchive.introspection import origins
-from kerchive.snapshot import packing, paths
+from kerchive.snapshot import codec, packing, paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.records import Attached, Instance, Part, reachable, references
-from kerchive.snapshot.values import Ref, Value
+from kerchive.snapshot.values import Fields, Ref, Value
 
 if TYPE_CHECKING:
     from kerchive.capture.save.recorder import Recorder
@@ -47,6 +47,8 @@ class InstanceRecorder:
         self._table = recorder.table
         # The objects that another makes for itself: that owner's record, and the way from it.
         self._claims: dict[Any, Part] = {}
+        # The records that lead to no other object.
+        self._leaves: dict[int, None] = {}
         self._constructing: set[int] = set()
         self._config_depth = 0
 
@@ -72,6 +74,8 @@ class InstanceRecorder:
 
     def record(self, obj: Any, where: str) -> Ref:
         """Record an object. If no way works, raise the first one's failure."""
+        if self._fw.objects.role(obj) is Role.OTHER and (ref := self._as_leaf(obj, where)):
+            return ref
         failures: list[CannotRecord] = []
         for way in self._ways(obj):
             try:
@@ -79,6 +83,19 @@ class InstanceRecorder:
             except CannotRecord as failure:
                 failures.append(failure)
         raise failures[0]
+
+    def _as_leaf(self, obj: Any, where: str) -> Ref | None:
+        """Record a stateless object of Keras's whose config is flat, as most initialisers' are."""
+        recorder = self._recorder
+        if type(obj) not in recorder.object_types or recorder.walk.find(obj) is not None:
+            return None
+        config = self._config(obj, None, where)
+        if not all(map(codec.is_json, config.values())) or not codec.has_text_keys(config):
+            return None
+        index = self._table.reserve(recorder.key(obj), obj)
+        self._table.remember(self._leaves, index, None)
+        cls = recorder.code.symbol(type(obj), where)
+        return self._table.put(index, Instance(cls.id, "config", Fields(config)))
 
     def _record_by(self, way: _Way, obj: Any, where: str) -> Ref:
         index = self._table.reserve(self._recorder.key(obj), obj)
@@ -381,7 +398,9 @@ class InstanceRecorder:
     def _given_to(self, top: StateNode, config: Value) -> set[StateNode]:
         """The nodes of the objects that a config holds, and of everything under them."""
         walk, table = self._recorder.walk, self._table
-        given = (table.objects[index] for index in reachable(table.records, references(config)))
+        if not (roots := [index for index in references(config) if index not in self._leaves]):
+            return {top}
+        given = (table.objects[index] for index in reachable(table.records, roots))
         pending = [node for node in map(walk.find, given) if node not in (None, top)]
         reached = {top, *pending}
         while pending:

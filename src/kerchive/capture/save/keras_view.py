@@ -72,31 +72,28 @@ def _model_config(
     fw, model, architecture = walk.fw, inside[0].obj, manifest.architecture
     if architecture is None:
         return None, "the architecture was not stored"
-    read = xxhash.xxh3_128_digest(
-        msgspec.json.encode((architecture, manifest.state.layers, groups))
-    )
+    state = manifest.state
+    described = architecture, state.layers, state.variables, state.links, groups
+    read = xxhash.xxh3_128_digest(msgspec.json.encode(described))
     last_read, config = _last_configs.get(id(model), (None, None))
-    records: list[Record] = []
-    if read != last_read:
-        config = None
-        records += reachable(architecture.records, [architecture.root], compiled=False).values()
-    reason = _obstacle_in_records(architecture, records) or _obstacle_in_configs(walk, inside)
-    if reason is not None:
+    if read == last_read:
+        return config, None
+    records = list(reachable(architecture.records, [architecture.root], compiled=False).values())
+    if reason := _obstacle_in_records(architecture, records) or _obstacle_in_configs(walk, inside):
         return None, reason
-    if config is None:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                config = fw.configs.stock(model)
-        except Exception as error:
-            return None, f"it cannot describe the model ({type(error).__name__})"
-        if _say_everything(walk, records, inside):
-            if id(model) not in _last_configs:
-                weakref.finalize(model, _last_configs.pop, id(model), None)
-            _last_configs[id(model)] = read, config
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            config = fw.configs.stock(model)
+    except Exception as error:
+        return None, f"it cannot describe the model ({type(error).__name__})"
+    if _say_everything(records, inside):
+        if id(model) not in _last_configs:
+            weakref.finalize(model, _last_configs.pop, id(model), None)
+        _last_configs[id(model)] = read, config
     return config, None
 
 
-def _say_everything(walk: Walk, records: list[Record], inside: list[StateNode]) -> bool:
+def _say_everything(records: list[Record], inside: list[StateNode]) -> bool:
     """Whether the records leave nothing of stock Keras's config open.
 
     They do not show what the user's code does, an array's values or a vocabulary.

@@ -37,8 +37,6 @@ class Recorder(LiveEncoder):
         self.instances = InstanceRecorder(self)
         self._wires: dict[int, Wire] = {}
         self._captured: list[StateNode] = []
-        # Keras's classes that have turned out to have no recipe, so that it is asked only once.
-        self._keras_classes: set[type] = set()
 
     def architecture(self, model: Any) -> Architecture:
         root = self.reference(model, "")
@@ -73,6 +71,7 @@ class Recorder(LiveEncoder):
     def other(self, value: Any, where: str) -> Value:
         role = self.fw.objects.role(value)
         if role is Role.WIRE:
+            self.object_types.add(type(value))
             # One that is in no graph was left on an attribute by a symbolic call.
             return self._wires.get(id(value))
         if role is Role.TENSOR or (
@@ -96,7 +95,11 @@ class Recorder(LiveEncoder):
             return self.table.put(index, Variable(where, options))
         if isinstance(obj, types.ModuleType):
             return self.code.module(obj, frozenset(), where)
-        if type(obj) in self._keras_classes and not self.code.goes_by_name(obj, has_recipe=False):
+        if (
+            type(obj) in self.object_types
+            and role is not Role.WIRE
+            and not self.code.goes_by_name(obj, has_recipe=False)
+        ):
             return self.instances.record(obj, where)
         recipe = factories.recipe(obj) or self.fw.objects.recipe(obj)
         if self.code.goes_by_name(obj, has_recipe=recipe is not None):
@@ -108,8 +111,9 @@ class Recorder(LiveEncoder):
             return self.instances.by_arguments(obj, keywords, where)
         if not self._is_made_of_attributes(obj):
             raise CannotRecord(where, f"is {describe(obj)}, which cannot be recorded")
-        if self.fw.objects.is_keras(type(obj)):
-            self._keras_classes.add(type(obj))
+        if self.fw.objects.is_keras(type(obj)) and self.fw.objects.facts(type(obj)).is_keras:
+            # Keras's own classes have a recipe for all of their objects, or for none.
+            self.object_types.add(type(obj))
         return self.instances.record(obj, where)
 
     def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:

@@ -90,7 +90,10 @@ class Configs(ABC):
     def get(self, obj: Any, base: type | None = None) -> dict[str, Any]:
         """The config of `obj`, or of its part that belongs to the Keras class `base`."""
         cls: Any = base or type(obj)
-        with self._serialise.handled_by(self._embed_objects):
+        # Not `handled_by`, which takes longer than most objects' `get_config`.
+        previous = self._serialise.handler
+        try:
+            self._serialise.handler = self._embed_objects
             if cls in self._objects.cores:
                 return self.core_config(obj)
             if cls is self._keras.layers.Lambda:
@@ -101,6 +104,8 @@ class Configs(ABC):
                 if not self._objects.is_keras(cls):
                     raise
                 config = self._arguments_from_attributes(obj, cls)
+        finally:
+            self._serialise.handler = previous
         if not isinstance(config, dict):
             raise TypeError(f"get_config returned a {type(config).__name__}")
         return preprocessing.without_state(self._objects, obj, dict(config))

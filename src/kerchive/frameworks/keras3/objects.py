@@ -76,10 +76,10 @@ class Keras3Objects(Objects):
 
     def _lists(self, obj: Any) -> dict[str, list[Any]]:
         """The very lists in which Keras tracks an object's variables and children."""
-        tracker = getattr(obj, "__dict__", {}).get("_tracker")
-        stores = {} if tracker is None else tracker.config
+        fields = getattr(obj, "__dict__", {})
+        stores = {} if (tracker := fields.get("_tracker")) is None else tracker.config
         # Sequential replaces its list, so the attribute is what counts.
-        return {ours: vars(obj)[f"_{store}"] for ours, store in _STORES.items() if store in stores}
+        return {ours: fields[f"_{store}"] for ours, store in _STORES.items() if store in stores}
 
     def tracked(self, obj: Any) -> dict[str, list[Any]]:
         return {name: list(items) for name, items in self._lists(obj).items()}
