@@ -50,9 +50,10 @@ class StepRandomness:
 
     def _read_code(self) -> None:
         fw, classes, callables = self._fw, set[type](), list[Any]()
-        has_distribution, held_generators = False, set[str]()
+        has_distribution, held_generators, noted = False, set[str](), set[int]()
+        passed_over = Role.VARIABLE, Role.CONTAINER
         for node in self._walk:
-            if node.role in (Role.VARIABLE, Role.CONTAINER) or node.is_accessor:
+            if node.role in passed_over or node.is_accessor:
                 continue
             own = fw.objects.facts(type(node.obj)).user_classes
             has_distribution |= _is_from_tfp(type(node.obj))
@@ -60,10 +61,12 @@ class StepRandomness:
             attributes = fw.objects.user_attributes(node.obj) if own else {}
             held_generators.update(n for n, v in attributes.items() if generators.is_generator(v))
             settings = getattr(node.obj, "__dict__", {})
-            held = [*attributes.values(), *map(settings.get, _CALLED_SETTINGS)]
+            held = [*attributes.values(), *(settings[n] for n in _CALLED_SETTINGS if n in settings)]
             for function in _functions_among(fw, held):
-                callables.append(function)
-                self._note(function, printable(node.path) or "the model")
+                if id(function) not in noted:
+                    noted.add(id(function))
+                    callables.append(function)
+                    self._note(function, printable(node.path) or "the model")
             if _is_function(fw, node.obj):
                 callables.append(node.obj)
         for model in self._models:
@@ -166,6 +169,8 @@ class StepRandomness:
 def _functions_among(fw: Framework, values: list[Any]) -> Iterator[Any]:
     """The functions among some values, and in those that are short lists or dicts."""
     for value in values:
+        if value is None:
+            continue
         is_short = isinstance(value, list | tuple | dict) and len(value) <= _MOST_FUNCTIONS
         items = (value.values() if isinstance(value, dict) else value) if is_short else [value]
         yield from (item for item in items if _is_function(fw, item))

@@ -15,16 +15,18 @@ from kerchive.frameworks.base.configs import named_parameters
 from kerchive.frameworks.base.objects import ClassFacts
 from kerchive.frameworks.kinds import STATEFUL, Role
 from kerchive.introspection import origins
-from kerchive.snapshot import packing, paths
+from kerchive.snapshot import codec, packing, paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.records import Attached, Instance, Part, reachable, references
-from kerchive.snapshot.values import Ref, Value
+from kerchive.snapshot.values import Fields, Ref, Value
 
 if TYPE_CHECKING:
     from kerchive.capture.save.recorder import Recorder
 
 # Children that `compile` brings, which are recorded with its arguments.
 _FROM_COMPILE = (paths.OPTIMIZER, paths.LOSS, paths.METRICS)
+# Makes the record of an object, given its index and its path.
+_Way = Callable[[Any, int, str], Instance]
 
 
 class InstanceRecorder:
@@ -45,6 +47,8 @@ class InstanceRecorder:
         self._table = recorder.table
         # The objects that another makes for itself: that owner's record, and the way from it.
         self._claims: dict[Any, Part] = {}
+        # The records that lead to no other object.
+        self._leaves: dict[int, None] = {}
         self._constructing: set[int] = set()
         self._config_depth = 0
 
@@ -70,15 +74,32 @@ class InstanceRecorder:
 
     def record(self, obj: Any, where: str) -> Ref:
         """Record an object. If no way works, raise the first one's failure."""
+        if self._fw.objects.role(obj) is Role.OTHER and (ref := self._as_leaf(obj, where)):
+            return ref
         failures: list[CannotRecord] = []
         for way in self._ways(obj):
             try:
-                with self._table.attempt():
-                    index = self._table.reserve(self._recorder.key(obj), obj)
-                    return self._table.put(index, way(obj, index, where))
+                return self._table.attempt(self._record_by, way, obj, where)
             except CannotRecord as failure:
                 failures.append(failure)
         raise failures[0]
+
+    def _as_leaf(self, obj: Any, where: str) -> Ref | None:
+        """Record a stateless object of Keras's whose config is flat, as most initialisers' are."""
+        recorder = self._recorder
+        if type(obj) not in recorder.object_types or recorder.walk.find(obj) is not None:
+            return None
+        config = self._config(obj, None, where)
+        if not all(map(codec.is_json, config.values())) or not codec.has_text_keys(config):
+            return None
+        index = self._table.reserve(recorder.key(obj), obj)
+        self._table.remember(self._leaves, index, None)
+        cls = recorder.code.symbol(type(obj), where)
+        return self._table.put(index, Instance(cls.id, "config", Fields(config)))
+
+    def _record_by(self, way: _Way, obj: Any, where: str) -> Ref:
+        index = self._table.reserve(self._recorder.key(obj), obj)
+        return self._table.put(index, way(obj, index, where))
 
     def by_arguments(self, obj: Any, arguments: dict[str, Any], where: str) -> Ref:
         """Record an object of a back end's class as a call of that class."""
@@ -91,7 +112,7 @@ class InstanceRecorder:
             self._claim_parts(obj, record, index, set())
         return self._table.put(index, record)
 
-    def _ways(self, obj: Any) -> list[Callable[[Any, int, str], Instance]]:
+    def _ways(self, obj: Any) -> list[_Way]:
         """The methods that may record the object, best first."""
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
         if facts.is_keras:
@@ -141,9 +162,12 @@ class InstanceRecorder:
                 raise CannotRecord(
                     where, f"has a config that its constructor refuses: {error}"
                 ) from error
-        with self.constructing(index):
+        self._constructing.add(index)
+        try:
             record = Instance(self._recorder.code.symbol(cls, where).id, "config")
             record.config = self._encode_config(obj, config, where)
+        finally:
+            self._constructing.discard(index)
         if self._fw.objects.role(obj) in STATEFUL or not facts.is_keras:
             later = self._later_attributes(obj)
             grafts = self._claim_parts(obj, record, index, set(later))
@@ -153,7 +177,9 @@ class InstanceRecorder:
     def _encode_config(self, obj: Any, config: dict[str, Any], where: str) -> Value:
         self._config_depth += 1
         try:
-            with self._recorder.code.storing_source(wanted=self._fw.layers.is_lambda(obj)):
+            if not self._fw.layers.is_lambda(obj):
+                return self._recorder.encode(config, where)
+            with self._recorder.code.storing_source():
                 return self._recorder.encode(config, where)
         finally:
             self._config_depth -= 1
@@ -240,10 +266,12 @@ class InstanceRecorder:
     def _later_attributes(self, obj: Any) -> dict[str, Any]:
         """The attributes that a constructor and `build` would not give an object."""
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
+        if not (attributes := fw.objects.user_attributes(obj)):
+            return {}
         given = facts.user.constructed - facts.user.running - facts.user.compiled
         if fw.objects.role(obj) is Role.OPTIMIZER:
             given = facts.user.anywhere
-        attributes = libraries.without_working_data(fw, obj, fw.objects.user_attributes(obj))
+        attributes = libraries.without_working_data(fw, obj, attributes)
         return {
             name: value
             for name, value in attributes.items()
@@ -272,8 +300,8 @@ class InstanceRecorder:
         for name, value in attributes.items():
             target = attached.compiled_attributes if name in from_compile else attached.attributes
             try:
-                with self._table.attempt():
-                    target[name] = recorder.encode(value, paths.join(where, paths.escape(name)))
+                place = paths.join(where, paths.escape(name))
+                target[name] = self._table.attempt(recorder.encode, value, place)
             except CannotRecord:
                 # With a config, its author has said what matters; only state may not be dropped.
                 if name in required or any(
@@ -299,7 +327,8 @@ class InstanceRecorder:
             if keys or patterns:
                 nodes = self._recorder.walk.variables_by_key(obj)
                 internals["no_decay"] = [nodes[k].obj for k in keys if k in nodes], patterns
-        record.internals = record.internals | self._recorder.fields(internals, where)
+        if internals:
+            record.internals = record.internals | self._recorder.fields(internals, where)
         if role in STATEFUL:
             record.place = where
         return record
@@ -369,7 +398,9 @@ class InstanceRecorder:
     def _given_to(self, top: StateNode, config: Value) -> set[StateNode]:
         """The nodes of the objects that a config holds, and of everything under them."""
         walk, table = self._recorder.walk, self._table
-        given = (table.objects[index] for index in reachable(table.records, references(config)))
+        if not (roots := [index for index in references(config) if index not in self._leaves]):
+            return {top}
+        given = (table.objects[index] for index in reachable(table.records, roots))
         pending = [node for node in map(walk.find, given) if node not in (None, top)]
         reached = {top, *pending}
         while pending:

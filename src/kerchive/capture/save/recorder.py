@@ -31,6 +31,7 @@ class Recorder(LiveEncoder):
     def __init__(self, walk: Walk, tensors: LiveTensors, *, code: bool) -> None:
         super().__init__(walk.fw, tensors, lambda _: None)
         self.walk = walk
+        self.key = walk.fw.variables.key
         self.table = RecordTable()
         self.code = CodeRecorder(self, everything=code)
         self.instances = InstanceRecorder(self)
@@ -49,9 +50,6 @@ class Recorder(LiveEncoder):
         variables = self.fw.variables
         natives = ((variables.native(n.obj), n.obj) for n in self.walk.having(Role.VARIABLE))
         return {id(own): outer for own, outer in natives if self.key(own) != self.key(outer)}
-
-    def key(self, obj: Any) -> Any:
-        return self.fw.variables.key(obj)
 
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
         return super().store(array, f"{paths.CONSTANTS}/{where.strip('/')}", origin)
@@ -73,6 +71,7 @@ class Recorder(LiveEncoder):
     def other(self, value: Any, where: str) -> Value:
         role = self.fw.objects.role(value)
         if role is Role.WIRE:
+            self.object_types.add(type(value))
             # One that is in no graph was left on an attribute by a symbolic call.
             return self._wires.get(id(value))
         if role is Role.TENSOR or (
@@ -83,19 +82,25 @@ class Recorder(LiveEncoder):
 
     def reference(self, obj: Any, where: str) -> Ref:
         """Record any object, once, and return the reference to it."""
-        key, role = self.key(obj), self.fw.objects.role(obj)
         if (known := self.instances.known(obj, where)) is not None:
             return known
+        role = self.fw.objects.role(obj)
         if role in STATEFUL:
             where = self.node_of(obj).path
         if role is Role.VARIABLE and (wrapper := self._wrappers.get(id(obj))) is not None:
             return self.made(obj, "native_variable", [wrapper], where)
         if role is Role.VARIABLE:
-            index = self.table.reserve(key, obj)
+            index = self.table.reserve(self.key(obj), obj)
             options = self.encode(self.fw.variables.options(obj), where)
             return self.table.put(index, Variable(where, options))
         if isinstance(obj, types.ModuleType):
             return self.code.module(obj, frozenset(), where)
+        if (
+            type(obj) in self.object_types
+            and role is not Role.WIRE
+            and not self.code.goes_by_name(obj, has_recipe=False)
+        ):
+            return self.instances.record(obj, where)
         recipe = factories.recipe(obj) or self.fw.objects.recipe(obj)
         if self.code.goes_by_name(obj, has_recipe=recipe is not None):
             return self.code.symbol(obj, where)
@@ -106,6 +111,9 @@ class Recorder(LiveEncoder):
             return self.instances.by_arguments(obj, keywords, where)
         if not self._is_made_of_attributes(obj):
             raise CannotRecord(where, f"is {describe(obj)}, which cannot be recorded")
+        if self.fw.objects.is_keras(type(obj)) and self.fw.objects.facts(type(obj)).is_keras:
+            # Keras's own classes have a recipe for all of their objects, or for none.
+            self.object_types.add(type(obj))
         return self.instances.record(obj, where)
 
     def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:
