@@ -92,7 +92,8 @@ $(PYTHONS:%=python-%): python-%: .venv/ready
 	$(UV) venv --clear --python build/$@/bin/python build/$@-jax
 	$(UV) pip install --python build/$@-jax --reinstall-package kerchive '.[jax]' pytest hypothesis
 	build/$@-jax/bin/python $(PYTEST) --keras jax $(AS_INSTALLED)
-	$(MAKE) --no-print-directory test-fast PYTHON=build/$@/bin/python UNIT=build/$@-unit
+	@# `make test` has run them on 3.11.
+	test $* = 3.11 || $(MAKE) --no-print-directory test-fast PYTHON=build/$@/bin/python UNIT=build/$@-unit
 
 # The oldest release of each requirement that pyproject.toml allows.
 test-lowest: .venv/ready

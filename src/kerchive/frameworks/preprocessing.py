@@ -56,7 +56,20 @@ def derives_constants(objects: Objects, layer: Any) -> bool:
 
 def is_in_stock_config(layer: Any) -> bool:
     """Whether the layer's vocabulary was given to it, and so needs no file to bring it back."""
-    return getattr(layer, "input_vocabulary", None) is not None
+    if (given := getattr(layer, "input_vocabulary", None)) is None:
+        return False
+    # `set_vocabulary` changes the table, and not the config.
+    tokens = layer.get_vocabulary(include_special_tokens=False)
+    if isinstance(given, str | os.PathLike):
+        return (
+            type(getattr(layer.lookup_table, "_initializer", None)).__name__
+            == "TextFileInitializer"
+        )
+    listed = [
+        t.decode(errors="ignore") if isinstance(t, bytes) else t for t in np.asarray(given, object)
+    ]
+    specials = len(listed) - len(tokens)
+    return 0 <= specials <= layer._token_start_index() and listed[specials:] == list(tokens)
 
 
 class StockVocabulary(NamedTuple):

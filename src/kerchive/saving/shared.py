@@ -102,6 +102,9 @@ class SharedWrite(FileWrite):
         self._archive = archive = ArchiveWriter(snapshot, sharing)
         skeleton, infos = archive.skeleton, snapshot.manifest.tensors
         assert skeleton.partition is not None
+        first, *others = skeleton.partition.ranges
+        if others and skeleton.image.written_end() > first.stop:
+            raise AssertionError("HDF5 has placed a record outside the chief's first range")
         tensors = [
             _PlannedTensor(
                 path,

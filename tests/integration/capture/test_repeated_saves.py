@@ -148,3 +148,16 @@ def test_an_unchanged_model_is_described_to_stock_keras_once_and_is_not_kept_ali
     gc.collect()
     assert gone() is None
     assert key not in keras_view._last_configs
+
+
+@pytest.mark.only("tensorflow", "tf_keras")
+@pytest.mark.parametrize("kind", ["StringLookup", "IntegerLookup"])
+def test_stock_keras_is_not_shown_a_vocabulary_that_has_been_replaced(path, kind):
+    tokens = ["a", "b", "c"] if kind == "StringLookup" else [5, 6, 7]
+    lookup = getattr(layers, kind)(vocabulary=tokens)
+    inputs = keras.Input((1,), dtype="string" if kind == "StringLookup" else "int64")
+    model = keras.Model(inputs, lookup(inputs))
+    assert kerchive.save(model, path).stock_view == "model"
+    lookup.set_vocabulary(tokens[::-1])
+    assert kerchive.save(model, path).stock_view is None
+    assert kerchive.load(path).layers[-1].get_vocabulary()[1:] == tokens[::-1]

@@ -10,7 +10,7 @@ import crafting
 import forks
 import kerchive
 from kerchive.snapshot import regions
-from zoo.base import FLAVOUR, X, Y, assert_same, compiled, functional, layers, values
+from zoo.base import FLAVOUR, X, Y, assert_same, compiled, functional, keras, layers, values
 
 
 def test_reading_a_large_model_adds_at_most_a_tensor_and_128_mb(tmp_path):
@@ -88,10 +88,8 @@ def test_a_file_that_is_overwritten_in_place_between_the_two_passes_is_owned_up_
 @pytest.mark.usefixtures("small_batches")
 @pytest.mark.parametrize("incremental", [False, True])
 def test_a_resume_in_many_batches_passes_over_damage_and_is_exact(tmp_path, incremental):
-    from training import fits
-
     def train():
-        fits.seed_everything()
+        keras.utils.set_random_seed(0)
         model = functional(layers.Dense(300, name="body", trainable=False), layers.Dense(2))
         checkpoint = kerchive.Checkpoint(
             tmp_path, every_steps=3, keep=None, incremental=incremental

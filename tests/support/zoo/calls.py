@@ -27,7 +27,9 @@ def _arrays(results):
 
 
 def _logs(logs):
-    return [*_text(" ".join(sorted(logs))), *(np.array(logs[name]) for name in sorted(logs))]
+    # By the numbers in generated names, so that dense_9 stays before dense_10.
+    names = sorted(logs, key=lambda name: re.sub(r"\d+", lambda found: found[0].zfill(9), name))
+    return [*_text(" ".join(names)), *(np.array(logs[name]) for name in names)]
 
 
 def predict(case, model):

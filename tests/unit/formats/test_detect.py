@@ -132,5 +132,5 @@ def test_the_format_to_write_is_the_one_named_or_else_the_extensions(filename, g
 
 def test_an_unknown_format_is_refused_with_the_list(model, path):
     with pytest.raises(kerchive.UsageError, match="kerchive, keras, weights, safetensors, saved_"):
-        kerchive.save(model, path, format="onnx")
+        kerchive.save(model, path, format="coreml")
     assert not path.exists()
