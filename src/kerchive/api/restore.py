@@ -115,14 +115,16 @@ def restore_snapshot(
     """Put a snapshot into live objects on all workers, and say what was done."""
     obj, manifest = frameworks.unwrapped(obj), snapshot.manifest
     metadata = Decoder(snapshot.tensor).decode(manifest.metadata)
+
+    def agree(own: list[str]) -> list[str]:
+        return list(workers.exchange(own, lambda sent: sorted(set().union(*sent))))
+
     # No worker changes anything until all have read and checked everything.
-    outcome = apply.restore(
-        frameworks.of(obj), snapshot, obj, state, options, agree=workers.exchange
-    )
+    outcome = apply.restore(frameworks.of(obj), snapshot, obj, state, options, agree=agree)
     notes = []
     if (saved_by := max(1, len(manifest.ranks))) != workers.size:
         notes.append(f"the number of workers was {saved_by}, and is now {workers.size}")
-    elif outcome.sharding != manifest.sharding:
+    elif outcome.is_resharded:
         notes.append("the variables are spread over the devices in another way")
     plan, spec = outcome.plan, frameworks.of(obj).variables.spec
     was_rounded = manifest.state.cast_from or (

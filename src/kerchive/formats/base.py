@@ -66,6 +66,13 @@ class ModelFile(Tensors):
         """A tensor's chunk shape and block checksums, if the file has them as ours do."""
         return None
 
+    def found_whole(self) -> dict[tuple[str, tuple[int, ...] | None], Any]:
+        """A place to note the checksums of tensors that were read, by path and shape of chunks.
+
+        Where the format allows, it lasts in this process until the file changes or shows damage.
+        """
+        return {}
+
     def layers(self) -> list[summary.LayerSummary]:
         """The model and each layer in it. Empty if the file has no architecture."""
         return summary.of(self.manifest)

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive import frameworks
+from kerchive.capture.state.walk import Walk
 from kerchive.errors import KerchiveError
 from kerchive.formats.native import layout
 from kerchive.frameworks import Framework, sample_run
+from kerchive.frameworks.kinds import Role
 from kerchive.interop import runtimes
 from kerchive.snapshot import dtypes, rounding
 
@@ -33,11 +35,10 @@ class Expected:
         self._weights: list[tuple[np.dtype[Any], tuple[int, ...]] | NDArray[Any]] = []
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lasts as long as this does.
         weakref.finalize(self, self._file.close)
+        if rounded_to is not None:
+            _round(fw, model, rounded_to)
         for weight in model.weights:
             array = np.asarray(frameworks.as_numpy(weight))
-            if rounded_to and rounding.is_rounded(array.dtype.name, array.shape, rounded_to):
-                array = array.astype(dtypes.NUMERIC[rounded_to]).astype(array.dtype)
-                fw.variables.write(weight, array)
             self._weights.append(array if array.dtype.hasobject else (array.dtype, array.shape))
             if not array.dtype.hasobject:
                 self._file.write(layout.to_bytes(array))
@@ -61,6 +62,13 @@ class Expected:
             return checked + self._obstacle
         inputs, expected = self._run
         return _verdict(expected, sample_run.outputs(self._fw, copy, inputs))
+
+
+def _round(fw: Framework, model: Any, dtype: str) -> None:
+    for node in Walk(fw, compiled=False).visit({"": model}).having(Role.VARIABLE):
+        array, owner = fw.variables.read(node.obj), type(getattr(node.parent, "obj", None))
+        if rounding.is_rounded(array.dtype.name, array.shape, owner.__name__, dtype):
+            fw.variables.write(node.obj, array.astype(dtypes.NUMERIC[dtype]).astype(array.dtype))
 
 
 def _sample_run(fw: Framework, model: Any) -> tuple[tuple[Any, list[Any]] | None, str]:

@@ -111,6 +111,20 @@ class RunDirectory:
         self.names()
         return self.listed_bases
 
+    def bases_of_other_files(self) -> set[str]:
+        """The bases that the folder's other archives need, such as copies of checkpoints."""
+        names = (n for n in self.folder.at.names() if not n.startswith(".kerchive-"))
+        others = [n for n in names if not (self.template.matches(n) or n in self.listed_bases)]
+        others.sort(key=lambda name: not name.endswith((".h5", ".hdf5")))
+        needed = set()
+        for name in others[:_MOST_FILES_TRIED]:
+            with (
+                contextlib.suppress(FormatError, NotFoundError),
+                contextlib.closing(self.open(name)) as file,
+            ):
+                needed.update(file.manifest.bases)
+        return needed
+
     def entry(self, name: str) -> Entry | None:
         """What the file's header says. None if the file has gone since it was listed."""
         entry = _read(self.folder.at, name)

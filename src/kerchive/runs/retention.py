@@ -73,8 +73,9 @@ def remove_unused_bases(directory: RunDirectory, until: float) -> None:
         return
     # The files themselves decide. One that cannot be read may need any base.
     entries = directory.entries()
-    if all(entry.mark for entry in entries):
-        for name in sorted(unused(entry.mark for entry in entries if entry.mark)):
+    doomed = unused(entry.mark for entry in entries if entry.mark)
+    if doomed and all(entry.mark for entry in entries):
+        for name in sorted(doomed - directory.bases_of_other_files()):
             directory.file(name).delete()
             _log.info("Pruned %s from %s.", name, directory.folder.name)
 

@@ -98,7 +98,11 @@ def _set_base(file: NativeFile, base: "PathOrFile | None", options: StorageOptio
     names, beside_file = file.manifest.bases, file.bases.opener
 
     def open_base(name: str) -> ModelFile:
-        given = open_file(base, options)
+        found = find(ALONE, base, options)
+        if isinstance(found, RunDirectory):
+            # By its name, as the run may have gone on since.
+            return found.open(name)
+        given = use(ALONE, found, lambda file: file)
         if name == names[0] and name not in given.manifest.bases:
             return given
         given.close()

@@ -3,7 +3,6 @@
 import collections
 import copy
 import dataclasses
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -60,21 +59,10 @@ def may_be_reference(manifest: Manifest, path: str) -> bool:
 
 def trust(base: ModelFile) -> None:
     """Take the checksums of a native base that this process has just written at their word."""
-    known = _known_of(base)
+    known = base.found_whole()
     for path in base.manifest.stored():
         if (found := base.checksums(path)) is not None:
             known[path, found[0]] = Checksums(*found)
-
-
-def _known_of(base: ModelFile) -> dict[tuple[str, Shape | None], Checksums]:
-    """The checksums of what this process has read or written of a base, by path and chunk shape."""
-    # Nothing but reading it again shows that a file of another format is still the same.
-    return _remembered(base.name, base.identity) if base.is_native else {}
-
-
-@functools.lru_cache(16)
-def _remembered(name: str, identity: int) -> dict[tuple[str, Shape | None], Checksums]:
-    return {}
 
 
 def find(
@@ -92,7 +80,7 @@ def find(
     for path, found in checksums.items():
         wanted[manifest.tensors[path].dtype, manifest.tensors[path].shape].add(found)
 
-    known, grids = _known_of(base), {}
+    known, grids = base.found_whole(), {}
     for path, info in base.manifest.stored().items():
         listed = base.checksums(path)
         # Where the base lists checksums of the same chunks, a tensor that differs is not read.

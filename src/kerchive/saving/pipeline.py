@@ -60,7 +60,9 @@ def _publish(
     in_background: bool,
 ) -> Write[SaveReport]:
     """The steps of a save. Every worker takes them, and they fail on all if they fail on one."""
-    what = f"save to {target.label}"
+    # The workers compare this, so it has the arguments that decide what each of them writes.
+    given = {"only": request.only, "dtype": request.dtype, "references": target.bases and True}
+    what = f"save to {target.label}" + "".join(f", {n}={v}" for n, v in given.items() if v)
     with contextlib.ExitStack() as cleanup, calls.on_all_workers(workers, what):
         interruptions.require_whole_state()
         writer.finish()
@@ -173,7 +175,9 @@ class _Save:
         if isinstance(self._plan, NativeSave):
             snapshot = self._plan.snapshot
             count, notes = len(snapshot.manifest.tensors), [*snapshot.notes, *self._plan.notes]
-            exact = snapshot.is_exact and not self._notes and self._change is None
+            exact = (
+                snapshot.is_exact and not self._notes and not (self._change and self._change.path)
+            )
             if snapshot.stock_view is not None and not isinstance(destination, embedded.Group):
                 stock_view = "weights" if snapshot.stock_view.model_config is None else "model"
         else:

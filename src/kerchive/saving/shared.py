@@ -59,18 +59,21 @@ class _Piece(NamedTuple):
 class _Pieces(Tensors):
     """A worker's pieces as tensors of bytes, whose paths are their positions in the list."""
 
-    def __init__(self, pieces: list[_Piece]) -> None:
-        self._pieces = pieces
+    def __init__(self, pieces: list[_Piece], *, copies: bool) -> None:
+        self._pieces, self._copies = pieces, copies
 
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
-        return [np.asarray(layout.to_bytes(self._pieces[int(path)].read())) for path, _ in wanted]
+        arrays = (self._pieces[int(path)].read() for path, _ in wanted)
+        return [np.asarray(layout.to_bytes(a.copy() if self._copies else a)) for a in arrays]
 
     def snapshot(self) -> Snapshot:
         infos = {
             str(n): TensorInfo("uint8", (p.nbytes,), p.nbytes) for n, p in enumerate(self._pieces)
         }
         writer = WriterInfo("", "keras3", "", "", "")
-        return Snapshot(Manifest(FORMAT_VERSION, writer, "model", infos, State()), self)
+        return Snapshot(
+            Manifest(FORMAT_VERSION, writer, "model", infos, State()), self, is_private=self._copies
+        )
 
 
 class SharedWrite(FileWrite):
@@ -95,7 +98,9 @@ class SharedWrite(FileWrite):
         self._writers = len({assignment.rank for assignment in ranges})
         self._ranges = [assignment for assignment in ranges if assignment.rank == workers.rank]
         self._pieces = self._own_pieces()
-        self._source = _Pieces(self._pieces).snapshot()
+        # A chunk is copied to be in one piece, which spares the copy that the writer would make.
+        are_small = all(piece.nbytes <= layout.BLOCK_BYTES for piece in self._pieces)
+        self._source = _Pieces(self._pieces, copies=are_small).snapshot()
         self._staged: StagedCopy | None = None
 
     def _planned(self, snapshot: Snapshot, sharing: Sharing) -> _Plan:
@@ -148,7 +153,7 @@ class SharedWrite(FileWrite):
         return sorted(pieces, key=lambda piece: piece.offset)
 
     def copy(self, workers: WorkerGroup) -> None:
-        self._staged = StagedCopy(self._source)
+        self._staged = StagedCopy(_Pieces(self._pieces, copies=False).snapshot())
         self._source = self._staged.snapshot
         self._holdings.release()
 

@@ -177,6 +177,8 @@ class Manifest(_Section):
     ranks: list[Rank] = []
     # A digest of how the variables were spread over devices; empty if they were not.
     sharding: str = ""
+    # A digest of which weights were split in which way. Earlier releases have none.
+    splits: str = ""
     # The shape of the chunks, for each tensor that is not stored in one piece.
     chunks: dict[str, tuple[Annotated[int, msgspec.Meta(ge=1)], ...]] = {}
     # The names of the files that `references` lead into. Empty for one that had no name.
@@ -219,7 +221,7 @@ class Manifest(_Section):
             if chunked is None or chunked.dtype == dtypes.STRING or not _fits(chunk, chunked.shape):
                 yield f"the chunks of {path} do not fit it"
         for name in (*self.bases, *(self.mark.bases if self.mark else ())):
-            if re.search(r"[/\\\0]|^\.\.?$", name) or ntpath.splitdrive(name)[0]:
+            if not is_plain_name(name):
                 yield f"its base {name} lies outside its folder"
         if any(reference.base >= len(self.bases) for reference in self.references.values()):
             yield "a reference has no base"
@@ -257,3 +259,8 @@ class Manifest(_Section):
 
 def _fits(chunk: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return 0 < len(chunk) == len(shape) and all(map(int.__le__, chunk, shape))
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name stays within a folder, on any system and in any URL."""
+    return not (re.search(r"[/\\\0]|::|^\.\.?$", name) or ntpath.splitdrive(name)[0])

@@ -30,6 +30,8 @@ class Change(NamedTuple):
     path: str = ""
 
     def note(self, dtype: str) -> str:
+        if not self.path:
+            return f"Rounded nothing, as no weight is wider than {dtype}."
         where = f", in {printable(self.path)}" if self.size else ""
         return f"Rounded to {dtype}. The largest change is {self.size:.3g}{where}."
 
@@ -42,11 +44,14 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-def is_rounded(stored: str, shape: tuple[int, ...], dtype: str) -> bool:
-    """Whether `dtype=` rounds a weight. A single number, such as a rate, is left as it is."""
-    return (
-        bool(shape) and "float" in stored and dtypes.ITEM_BYTES[stored] > dtypes.ITEM_BYTES[dtype]
-    )
+def is_rounded(stored: str, shape: tuple[int, ...], owner: str, dtype: str) -> bool:
+    """Whether `dtype=` rounds a weight. `owner` is the name of its layer's class.
+
+    A single number, such as a rate, is left as it is. So are a `Normalization`'s statistics, which
+    have the scale of the user's raw data, and which outputs are divided by.
+    """
+    is_wider = "float" in stored and dtypes.ITEM_BYTES[stored] > dtypes.ITEM_BYTES[dtype]
+    return is_wider and bool(shape) and owner != "Normalization"
 
 
 def targets(manifest: Manifest, candidates: Iterable[str], dtype: str) -> dict[str, str]:
@@ -57,9 +62,10 @@ def targets(manifest: Manifest, candidates: Iterable[str], dtype: str) -> dict[s
     state, found = manifest.state, {}
     for path in candidates:
         info, lineage = manifest.tensors[path], list(paths.lineage(path))
+        owner = getattr(state.layers.get(path.rpartition("/")[0]), "cls", "")
         is_metric = any(step in state.metrics for step in lineage)
         is_weight = not (is_metric or path.startswith(paths.OWN_STATE))
-        if is_weight and is_rounded(info.dtype, info.shape, dtype):
+        if is_weight and is_rounded(info.dtype, info.shape, owner, dtype):
             is_slot = not state.optimizers.keys().isdisjoint(lineage)
             found[path] = "bfloat16" if is_slot and dtype == "float16" else dtype
     return found

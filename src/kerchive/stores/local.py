@@ -67,6 +67,8 @@ class FileReader:
         self._seek_lock = threading.Lock()
         self._status = os.fstat(file.fileno())
         self.size = self._status.st_size
+        # Tells this file, as it is now, from any other.
+        self.version = f"{self._status.st_dev} {self._status.st_ino} {self._status.st_mtime_ns}"
 
     @classmethod
     def of_temporary(cls, file: IO[bytes], name: str) -> Self:

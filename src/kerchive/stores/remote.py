@@ -207,6 +207,7 @@ class _RangeReader:
         self._stat = stat
         self._is_closed = False
         self.size = stat.size
+        self.version = f"{file.name} {stat.version}"
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         stop = min(offset + sum(map(len, buffers)), self.size)

@@ -189,3 +189,11 @@ def test_without_the_optimizer_a_model_only_predicts(tmp_path, name):
     assert_same(weights(copy), weights(model))
     assert getattr(copy, "optimizer", None) is None
     assert isinstance(model.optimizer, keras.optimizers.Adam)
+
+
+@pytest.mark.once("torch")
+def test_the_statistics_of_small_features_survive_sixteen_bits(path):
+    (norm := layers.Normalization()).adapt(small := X * 1e-4)
+    kerchive.save(model := functional(norm, layers.Dense(2)), path, dtype="float16")
+    outputs = (m.predict_on_batch(small) for m in (model, kerchive.load(path)))
+    np.testing.assert_allclose(*outputs, atol=0.01)

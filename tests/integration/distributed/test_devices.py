@@ -49,6 +49,17 @@ TWO_DEVICES = """
     print(again == whole, checkpoint.resumed.step, checkpoint.resumed.exact)
     print(*kerchive.restore(plain := jobs.network(), "run").notes)
     print(fits.values(plain.weights)[0].tobytes().hex() == whole["variables"][0])
+    if flavours.current() == "jax":
+        def frozen(axes):
+            layouts = spread.LayoutMap(mesh)
+            layouts[".*wide/kernel"] = axes
+            with spread.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+                (model := jobs.network()).get_layer("wide").trainable = False
+            return model
+
+        kerchive.save(frozen((None, "model")), "frozen.h5")
+        assert not kerchive.restore(frozen((None, "model")), "frozen.h5").notes
+        assert kerchive.restore(frozen(("model", None)), "frozen.h5").notes
 """
 
 

@@ -87,6 +87,7 @@ def test_each_worker_writes_half_of_one_file_and_reads_what_it_holds(seen):
         writers, written, read, is_same, delta = own["large"]
         assert (writers, is_same) == (2, True) and written < 0.55 and delta < 0.01
         assert read < 0.55 or not is_sharded
+        assert own["overflow"] == [["wide/kernel"], True]
         (_, width), checksum = own["kernel"]
         assert zlib.crc32((whole[:, -width:] if rank else whole[:, :width]).tobytes()) == checksum
 

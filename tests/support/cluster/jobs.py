@@ -205,9 +205,21 @@ class Job:
         same = digest(copy) == digest(other) == digest(model)
         delta = kerchive.save(model, "../delta.kerchive", base="../large.kerchive")
         same &= digest(kerchive.load("../delta.kerchive")) == digest(model)
+        self.cast_with_an_overflow_in_one_shard()
         kernel = local_array(model.weights[2])
         self.note(large=[report.writers, *shares, same, delta.nbytes / report.nbytes])
         self.note(kernel=[kernel.shape, zlib.crc32(kernel.tobytes())])
+
+    def cast_with_an_overflow_in_one_shard(self):
+        def tiny(dtype):
+            return keras.Sequential([keras.Input((2,)), layers.Dense(2, name="wide", dtype=dtype)])
+
+        model, half = tiny("float32"), tiny("float16")
+        model.weights[0].assign(np.array([[1, 1e6], [1, 1]], "float32"))
+        kerchive.save(model, "../wide.kerchive")
+        before = local(half.weights[0])
+        report = kerchive.restore(half, "../wide.kerchive", cast=True, strict=False)
+        self.note(overflow=[list(report.mismatched), local(half.weights[0]) == before])
 
     def fail(self, model):
         state = {"odd": threading.Lock() if self.rank else None}

@@ -329,3 +329,11 @@ def test_a_large_file_keeps_within_the_limits_of_s3(workers, terabytes, sharded_
     assert [a.stop for a in found.ranges[:-1]] == [a.start for a in found.ranges[1:]]
     loads = np.bincount([a.rank for a in found.ranges], [a.stop - a.start for a in found.ranges])
     assert loads.max() < 20 * info.nbytes / workers + 2 * found.part_bytes
+
+
+def test_workers_that_give_other_arguments_are_told_so(by_columns, model, tmp_path):
+    def work(cluster):
+        base = by_columns[0] if cluster.rank == 0 else None
+        kerchive.save(model, tmp_path / "new.h5", base=base, cluster=cluster)
+
+    assert [type(error) for error in on_workers(work)] == [kerchive.ClusterError] * 3

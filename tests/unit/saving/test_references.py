@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+import crafting
 import kerchive
 from kerchive.stores.local import LocalFile
 from without_keras import Variable
@@ -105,6 +106,29 @@ def test_a_save_never_replaces_a_base_that_it_needs(pair, model, target):
     assert held("delta.h5") == pair
 
 
+@pytest.mark.parametrize("name", ["b?x.h5", "b#x.h5", "b x%20é.h5"])
+def test_a_base_with_an_odd_name_is_found_and_never_replaced(pair, model, name):
+    state = {"a": numbers(0)}
+    os.rename("base.h5", name)
+    with open(name, "rb") as file:
+        for base in name, file:
+            with pytest.raises(kerchive.UsageError, match="needs as a base"):
+                kerchive.save(model, name, state=state, base=base)
+            kerchive.save(model, "new.h5", state=state, base=base)
+            assert held("new.h5") == raw(state)
+    with pytest.raises(kerchive.UsageError, match="take itself"):
+        kerchive.save(model, f"out/{name}", state=state, base=name)
+    with pytest.raises(kerchive.UsageError, match="Rename"):
+        kerchive.save(model, "new.h5", state=state, base=shutil.copy(name, "a\\b.h5"))
+
+
+def test_a_base_cannot_be_named_outside_the_folder(pair):
+    with crafting.editing("delta.h5") as manifest:
+        manifest["bases"] = ["../base.h5"]
+    with pytest.raises(kerchive.CorruptError, match="outside its folder"):
+        kerchive.open("delta.h5")
+
+
 def state_at(step, frozen=0):
     return {
         "frozen": Variable(numbers(frozen, 10**6), is_trainable=False),
@@ -195,3 +219,32 @@ def test_a_background_save_stores_the_values_of_its_call(model, tmp_path):
         for variable in state.values():
             variable.array[:] = 0
     assert all(held(saved) == raw(state_at(saved.step)) for saved in run)
+
+
+@pytest.mark.parametrize("keeps_its_time", [False, True])
+def test_a_base_that_is_damaged_while_the_run_goes_on_is_not_relied_on(
+    model, tmp_path, keeps_its_time
+):
+    run = kerchive.Run(tmp_path, incremental=True)
+    run.save(1, model, state=state_at(1))
+    before = (base := tmp_path / bases(tmp_path)[0]).stat()
+    crafting.flip(base, 100_000)
+    os.utime(base, ns=(before.st_atime_ns, before.st_mtime_ns + (0 if keeps_its_time else 10**9)))
+    if keeps_its_time:
+        with pytest.raises(kerchive.CorruptError):
+            kerchive.verify(tmp_path)
+    with pytest.warns(kerchive.CheckpointWarning, match="stored again"):
+        run.save(2, model, state=state_at(2))
+    assert held(tmp_path) == raw(state_at(2))
+
+
+def test_a_copy_of_a_checkpoint_keeps_its_base_and_a_save_against_one_warns(model, tmp_path):
+    run = kerchive.Run(tmp_path / "run", incremental=True, keep=kerchive.Keep(last=1))
+    run.save(1, model, state=state_at(1))
+    copy = shutil.copy(run.latest().url, tmp_path / "run" / "keep-me.h5")
+    with pytest.warns(kerchive.CheckpointWarning, match="prunes"):
+        kerchive.save(model, tmp_path / "final.h5", state=state_at(9), base=tmp_path / "run")
+    for step in 2, 3, 4:
+        run.save(step, model, state=state_at(step, frozen=1))
+    assert held(copy) == raw(state_at(1))
+    assert held(tmp_path / "final.h5", base=tmp_path / "run") == raw(state_at(9))

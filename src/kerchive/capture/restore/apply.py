@@ -21,7 +21,13 @@ from kerchive.capture.restore.variables import VariableFiller
 from kerchive.capture.state import accessors, global_state, graph_constants, live_codec, slots
 from kerchive.capture.state.locate import Locator, Selection
 from kerchive.capture.state.roots import roots_of
-from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
+from kerchive.capture.state.walk import (
+    StateNode,
+    Walk,
+    sharding_digest,
+    splits_digest,
+    synchronising,
+)
 from kerchive.display import printable, table
 from kerchive.errors import KerchiveError, MismatchError, RebuildError, UsageError
 from kerchive.frameworks import Framework
@@ -58,7 +64,8 @@ class RestoreResult:
     """What a restore did, for its report."""
 
     plan: RestorePlan
-    sharding: str = ""
+    # Whether the variables are spread over the devices in another way than they were.
+    is_resharded: bool = False
     # Plain attributes that differ from the stored ones, and were left as they are.
     other_settings: list[str] = field(default_factory=list)
 
@@ -70,11 +77,12 @@ def restore(
     state: Mapping[str, Any] | None,
     options: RestoreOptions,
     *,
-    agree: Callable[[], object],
+    agree: Callable[[list[str]], list[str]],
 ) -> RestoreResult:
     """Put a snapshot's state into `obj` and `state`. If that fails, nothing is changed.
 
-    `agree` is called last before anything changes, and may still call it off.
+    `agree` gives what all workers have passed to it. Its last call comes just before anything
+    changes, and may still call that off.
     """
     stored = replace(snapshot.manifest.state, values=dict(snapshot.manifest.state.values))
     snapshot = dataclasses.replace(snapshot, manifest=replace(snapshot.manifest, state=stored))
@@ -127,6 +135,7 @@ def restore(
         plan = matcher.compare(walk, root_is_model=is_model, entries=asked)
         applier = StateApplier(fw, snapshot, walk, plan, loading=False)
         applier.read()
+        applier.variables.refuse_alike(agree)
         plan.problems = {p: why for p, why in plan.problems.items() if not options.may_differ(p)}
         if options.same_training and (problems := plan.problems | matcher.other_training(walk)):
             plan.problems = problems
@@ -138,9 +147,12 @@ def restore(
             raise mismatch(snapshot, plan, "Nothing in it fits; see only= and rename=.")
         if options.before_changing is not None:
             options.before_changing()
-        agree()
+        agree([])
         result = applier.apply()
-        result.sharding = sharding_digest(walk)
+        knows_splits = manifest.splits or not manifest.sharding
+        result.is_resharded = sharding_digest(walk) != manifest.sharding or bool(
+            knows_splits and splits_digest(walk) != manifest.splits
+        )
         return result
     except BaseException:
         backup.roll_back()
@@ -185,7 +197,7 @@ class StateApplier:
         self._walk = walk
         self._plan = plan
         self._loading = loading
-        self._variables = VariableFiller(fw, snapshot, plan, loading=loading)
+        self.variables = VariableFiller(fw, snapshot, plan, loading=loading)
         self._arrays: dict[str, NDArray[Any]] = {}
         self._values: dict[StateNode, Any] = {}
 
@@ -206,7 +218,7 @@ class StateApplier:
             return np.array(self._arrays[path]) if path in state.variables else self._arrays[path]
 
         decoders = functools.cache(functools.partial(live_codec.LiveDecoder, self._fw, read))
-        self._variables.check()
+        self.variables.check()
         for node, value in stored.items():
             try:
                 content = decoders(node.obj.library).decode(value)
@@ -237,7 +249,7 @@ class StateApplier:
         ]
         constants_changed = not self._loading and self._changes_constants(derived, result)
         with self._taken_back_on_failure():
-            self._variables.assign()
+            self.variables.assign()
             self._set_axis_orders()
             for node, path in self._replicas().items():
                 fw.variables.write_replicas(node.obj, self._arrays[path])
@@ -305,7 +317,7 @@ class StateApplier:
             not live_codec.same(fw, fw.variables.read(child.obj), value)
             for node in derived
             for _, child in self._walk.children(node)
-            if (value := self._variables.value(child)) is not None
+            if (value := self.variables.value(child)) is not None
         )
         for node in self._plan.accessors:
             content, owner = self._values[node], node.parent
@@ -338,7 +350,7 @@ class StateApplier:
             and not node.path.startswith((paths.RANDOM, paths.GRADIENTS))
             for node in plan.accessors
         )
-        is_small = self._variables.is_one_batch()
+        is_small = self.variables.is_one_batch()
         contents = [(node, _current(fw, node)) for node in plan.accessors if can_fail]
         resets = [fw.variables.resetter(n.obj) for n in plan.variables if can_fail and is_small]
         is_partly_filled = False

@@ -1,7 +1,7 @@
 """Fill variables from a snapshot in batches, each with only what this process's devices hold."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ class VariableFiller:
             node: [Region(node.stored or "", box) for box in self._boxes(node)]
             for node in plan.variables
         }
+        self._unfit: set[str] = set()
         wanted = [region for parts in self._regions.values() for region in parts]
         # Nobody sees a new model whose load has failed, so one pass will do for that.
         self._needs_verifying = not (loading or snapshot.is_verified)
@@ -53,11 +54,21 @@ class VariableFiller:
         for batch in self._batches(nodes):
             for node, parts in batch.items():
                 if any(self._converted(node, array) is None for array in parts.values()):
-                    self._plan.refuse(node.path, "holds a number that the model's dtype cannot")
+                    self._unfit.add(node.stored or "")
             batch.clear()
-        self._plan.variables = [
-            n for n in self._plan.variables if n.path not in self._plan.mismatched
-        ]
+        self._refuse()
+
+    def refuse_alike(self, agree: Callable[[list[str]], list[str]]) -> None:
+        """Also refuse what another worker has, as its shard may be the one that does not fit."""
+        self._unfit.update(agree(sorted(self._unfit)))
+        self._refuse()
+
+    def _refuse(self) -> None:
+        plan = self._plan
+        for node in plan.variables:
+            if node.stored in self._unfit:
+                plan.refuse(node.path, "holds a number that the model's dtype cannot")
+        plan.variables = [node for node in plan.variables if node.stored not in self._unfit]
 
     def value(self, node: StateNode) -> NDArray[Any] | None:
         """The whole value that a variable will get. None if it gets none."""

@@ -11,7 +11,13 @@ from kerchive.capture.save.recorder import Recorder
 from kerchive.capture.state import global_state, slots
 from kerchive.capture.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.capture.state.roots import STATE_ADVICE, roots_of
-from kerchive.capture.state.walk import StateNode, Walk, sharding_digest, synchronising
+from kerchive.capture.state.walk import (
+    StateNode,
+    Walk,
+    sharding_digest,
+    splits_digest,
+    synchronising,
+)
 from kerchive.display import printable
 from kerchive.errors import FormatWarning, KerchiveError, UnsavableError, UsageError
 from kerchive.frameworks import Framework
@@ -87,6 +93,7 @@ def take(
         format_version, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
     manifest.sharding = sharding_digest(walk)
+    manifest.splits = splits_digest(walk)
     if only is not None:
         selection.keep_only(walk, manifest, tensors, only)
     has_view = fw.objects.is_model(obj) and not stored.left_out

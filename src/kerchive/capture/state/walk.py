@@ -143,3 +143,17 @@ def sharding_digest(walk: Walk) -> str:
     }
     text = " ".join(sorted(found - {""}))
     return xxhash.xxh3_64_hexdigest(text.encode()) if text else ""
+
+
+def splits_digest(walk: Walk) -> str:
+    """A digest of which weights are split, and how, frozen ones too. Empty on one device."""
+    variables, training = walk.fw.variables, (Role.OPTIMIZER, Role.METRIC)
+    spread = [node for node in walk.having(Role.VARIABLE) if variables.placement(node.obj)]
+    found = [
+        (node.stored or node.path, variables.placement(node.obj))
+        for node in spread
+        if variables.local_boxes(node.obj) is not None
+        and not node.path.startswith(paths.STATE)
+        and not any(above.role in training for above in node.lineage())
+    ]
+    return xxhash.xxh3_64_hexdigest(repr(sorted(found)).encode()) if spread else ""

@@ -51,8 +51,8 @@ class Bases(Tensors):
             except NotFoundError as error:
                 cause = str(error)
         raise CorruptError(
-            f"{self._name} holds only what differs from its base {printable(name)}, which is "
-            f"missing. {cause} Put the base beside it, or name it with base=.",
+            f"{self._name} holds only what differs from its base {printable(name) or 'file'}, "
+            f"which is missing. {cause} Put the base beside it, or name it with base=.",
             ["the base"],
         )
 

@@ -1,6 +1,7 @@
 """Read a file: h5py finds the datasets, and their bytes are read and checked without it."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,6 +28,11 @@ Result = TypeVar("Result")
 _MANY_TENSORS = 4
 # In a repacked file, the manifest may lie behind any number of tensors.
 _INDEXED_RECORDS_LIMIT = 128 << 20
+
+
+@functools.lru_cache(16)
+def _found_whole(version: str, identity: int) -> dict[tuple[str, Shape | None], Any]:
+    return {}
 
 
 def no_signature_error(name: str) -> FormatError:
@@ -82,6 +88,15 @@ class ArchiveFile(NativeFile):
     @property
     def is_remote(self) -> bool:
         return self._reader.read_policy.is_remote or self.bases.is_remote
+
+    def found_whole(self) -> dict[tuple[str, Shape | None], Any]:
+        version = getattr(self._reader, "version", None)
+        return {} if version is None else _found_whole(version, self.identity)
+
+    def _raise_for(self, damage: dict[str, str]) -> None:
+        if damage:
+            self.found_whole().clear()
+        super()._raise_for(damage)
 
     def _read_stored(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
         infos = self.manifest.tensors

@@ -79,8 +79,11 @@ class Backend(ABC):
         """The value in one of a tensor's `local_boxes`. It asks no other process."""
         raise NotImplementedError
 
-    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]]) -> Any:
-        """The tensor, or one that is spread as it is, with a value for each of `local_boxes`."""
+    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
+        """The tensor, or one that is spread as it is, with a value for each of `local_boxes`.
+
+        With `adopt`, it may take over the arrays' memory.
+        """
         raise NotImplementedError
 
     def in_own_memory(self, tensor: Any) -> Any:

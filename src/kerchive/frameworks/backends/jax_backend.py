@@ -87,7 +87,7 @@ class _JaxBackend(Backend):
         shards = (s for s in tensor.addressable_shards if _box(s.index, tensor.shape) == box)
         return self.to_numpy(next(shards).data)
 
-    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]]) -> Any:
+    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
         shape = tensor.shape
         return jax.make_array_from_callback(
             shape, tensor.sharding, lambda index: shards[_box(index or (), shape)]

@@ -12,7 +12,7 @@ from kerchive.errors import RebuildError
 from kerchive.frameworks import generators
 from kerchive.frameworks.backends.base import VariableBackend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor, state_dict_accessor
-from kerchive.snapshot import dtypes, regions
+from kerchive.snapshot import buffers, dtypes, regions
 from kerchive.snapshot.regions import Box
 
 # Types that NumPy lacks cross as integers of the same size.
@@ -219,9 +219,12 @@ class _TorchBackend(VariableBackend):
     def shard(self, tensor: Any, box: Box) -> NDArray[Any]:
         return self.to_numpy(_local(tensor))
 
-    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]]) -> Any:
+    def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
         (array,) = shards.values()
-        _local(tensor).copy_(self.to_tensor(array))
+        if adopt and tensor.device.type == "cpu":
+            tensor._local_tensor.data = self.to_tensor(array)
+        else:
+            _local(tensor).copy_(self.to_tensor(array))
         return tensor
 
     def adopts_arrays(self) -> bool:
@@ -232,7 +235,9 @@ class _TorchBackend(VariableBackend):
         from torch.distributed import tensor
 
         place = {"device_mesh": layout.device_mesh, "placements": layout.placements}
-        return tensor.zeros(*shape, dtype=_new_dtype(dtype), **place)
+        made = tensor.empty(*shape, dtype=_new_dtype(dtype), **place)
+        part = buffers.untouched_zeros(tuple(_local(made).shape), dtypes.NUMERIC[dtype])
+        return self.with_shards(made, {(): part}, adopt=True)
 
     def resetter(self, variable: Any) -> Callable[[], object]:
         value = _local(variable).to("cpu", copy=True)

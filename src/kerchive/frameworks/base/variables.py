@@ -116,7 +116,7 @@ class Variables(ABC):
     ) -> None:
         """Set a variable from a value for each of its `local_boxes`."""
         native = self.native(variable)
-        self._objects.backend_of(native).with_shards(native, shards)
+        self._objects.backend_of(native).with_shards(native, shards, adopt=adopt)
 
     def adopts_arrays(self) -> bool:
         """Whether arrays that are read for a new model take no memory beside the model's own."""

@@ -78,7 +78,8 @@ class Keras3Variables(Variables):
         if isinstance(self._backend, VariableBackend) or not self._is_keras(variable):
             super().write_shards(variable, shards, adopt=adopt)
         else:
-            self._replace(variable, self._backend.with_shards(variable._value, shards), adopt=adopt)
+            value = self._backend.with_shards(variable._value, shards, adopt=adopt)
+            self._replace(variable, value, adopt=adopt)
 
     def _replace(self, variable: Any, value: Any, *, adopt: bool) -> None:
         variable._direct_assign(value if adopt else self._backend.in_own_memory(value))
