@@ -19,6 +19,7 @@ from kerchive.api.run import as_number
 from kerchive.api.save import save
 from kerchive.distributed import ClusterChoice, WorkerGroup, calls, worker_group
 from kerchive.errors import (
+    CorruptError,
     FormatError,
     KerchiveError,
     NotFoundError,
@@ -39,6 +40,7 @@ from kerchive.stores import resolve
 Stock = Callable[..., Any]
 
 _HDF5 = (".h5", ".hdf5")
+_AREAS = ("layers", "activations", "losses", "metrics", "optimizers", "regularizers", "constraints")
 # The URLs that Keras reaches by itself, through TensorFlow or Hugging Face's client.
 _STOCK_URL = re.compile(r"(gs|s3|hdfs|hf|ram)://")
 # What ModelCheckpoint has found out about the workers, for the save that it then makes.
@@ -47,6 +49,14 @@ _in_checkpoint = contextvars.ContextVar[ClusterChoice | str]("cluster", default=
 
 class MissingModelError(NotFoundError, ValueError):
     """Keras raises a ValueError for a missing `.keras` file, and an OSError for others."""
+
+
+class NoModelError(FormatError, OSError, ValueError):
+    """Keras raises an OSError or a ValueError for a file that it cannot read."""
+
+
+class DamagedModelError(CorruptError, NoModelError):
+    """The same, for one that was a model's file."""
 
 
 class UnsafeModelError(TrustError, ValueError):
@@ -226,7 +236,9 @@ class KerasCalls:
         try:
             return load(
                 filepath,
-                custom_objects=custom_objects,
+                custom_objects=_also_for_keras(custom_objects or {})
+                if kind == "ours"
+                else custom_objects,
                 trusted=options.trusted,
                 run_code=not is_safe,
                 compile=bool(compile),
@@ -360,10 +372,20 @@ class KerasCalls:
         return stores.address(place, self._storage_options(place))
 
 
+def _also_for_keras(custom_objects: Mapping[str, Any]) -> dict[str, Any]:
+    """`custom_objects`, in which a name also replaces Keras's own class of that name."""
+    given = dict(custom_objects)
+    return given | {f"keras.{area}.{name}": given[name] for name in given for area in _AREAS}
+
+
 def _as_keras_raises(error: KerchiveError) -> KerchiveError:
     """The error, as a kind that a handler for Keras's own also catches."""
     if isinstance(error, NotFoundError):
         return MissingModelError(str(error))
+    if isinstance(error, CorruptError):
+        return DamagedModelError(str(error), error.damaged)
+    if type(error) is FormatError:
+        return NoModelError(str(error))
     if isinstance(error, TrustError):
         advice = "Give trusted= and run_code= to patch_keras. safe_mode=False allows everything."
         return UnsafeModelError(f"{error}\n{advice}", error.trusted, error.run_code)

@@ -163,7 +163,7 @@ def load_model(
     is_allowed = run_code is True or shipped <= {name.partition(".")[0] for name in trusted}
     if shipped and is_allowed and str(folder / "code") not in sys.path:
         sys.path.append(str(folder / "code"))
-    return load(
+    model = load(
         folder / _DATA,
         custom_objects=custom_objects,
         trusted=trusted,
@@ -171,6 +171,23 @@ def load_model(
         compile=compile,
         cluster=False,
     )
+    _warn_of_other_code(folder)
+    return model
+
+
+def _warn_of_other_code(folder: Path) -> None:
+    """Warn if a module of `code_paths` is in use in another version, as Python imports only one."""
+    for file in folder.glob("code/**/*.py"):
+        name = ".".join(file.relative_to(folder / "code").with_suffix("").parts)
+        module = sys.modules.get(name.removesuffix(".__init__"))
+        used = Path(getattr(module, "__file__", None) or file)
+        if not used.is_file() or used.read_bytes() != file.read_bytes():
+            warnings.warn(
+                f"The model runs {printable(used)}, which is not the {printable(name)} that was "
+                "logged with it. To use that, load it in a process that has no other.",
+                FormatWarning,
+                stacklevel=3,
+            )
 
 
 def load_pyfunc(path: str) -> Predictor:
@@ -181,12 +198,12 @@ def load_pyfunc(path: str) -> Predictor:
     trusted = os.environ.get(TRUSTED_VARIABLE, "").replace(",", " ").split()
     run_code = os.environ.get(RUN_CODE_VARIABLE, "").lower() in ("1", "true")
     try:
-        return Predictor(
-            load(path, trusted=trusted, run_code=run_code, compile=False, cluster=False)
-        )
+        model = load(path, trusted=trusted, run_code=run_code, compile=False, cluster=False)
     except TrustError as error:
         advice = (
             f"For a pyfunc, set the environment variable {TRUSTED_VARIABLE} to those modules, with "
             f"commas between them, or {RUN_CODE_VARIABLE}=1 to run the code that the file holds."
         )
         raise TrustError(f"{error}\n{advice}", error.trusted, error.run_code) from None
+    _warn_of_other_code(Path(path).parents[1])
+    return Predictor(model)

@@ -1,7 +1,9 @@
 """Pickle and copy a model as the bytes of a kerchive file. Pickles hold the name `rebuild`."""
 
 import collections
+import inspect
 import io
+import pickle
 from typing import Any
 
 from kerchive.api.load import load
@@ -47,5 +49,8 @@ def reduce(model: Any) -> tuple[Any, ...]:
 
 def deepcopy(model: Any, memo: dict[int, Any] | None = None) -> Any:
     """`Model.__deepcopy__`. The copy has the very same classes."""
+    if inspect.getattr_static(model, "__reduce__") is not reduce:
+        # Its class says how it is to be copied.
+        return pickle.loads(pickle.dumps(model))
     classes, has_twins = _classes_of(model)
     return rebuild(_content(model, code=has_twins), classes)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from kerchive.capture.state import slots
 from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import table
 from kerchive.distributed import WorkerGroup
-from kerchive.errors import MismatchError
+from kerchive.errors import FormatWarning, MismatchError
 from kerchive.formats.base import ModelFile
 from kerchive.frameworks.kinds import Role
 from kerchive.interop import importing
@@ -78,17 +79,19 @@ def load_from(
     Where the model is not the stored one, Keras's own rules match the layers if they can.
     """
     has_view = file.is_native and file.stock_view() is not None
-    is_partial = by_name or skip_mismatch
     with contextlib.closing(file):
-        if not (has_view and by_name):
+        is_reordered = not by_name and file.is_native and _is_reordered(model, file)
+        if not (has_view and (by_name or is_reordered)):
             try:
-                _restore(
-                    workers, model, file, strict=has_view or not is_partial, skip=skip_mismatch
-                )
-                return
+                skip = skip_mismatch and not has_view
+                _restore(workers, model, file, by_name=by_name, skip_mismatch=skip)
             except MismatchError as error:
                 if not has_view:
                     raise WeightsMismatchError(str(error), error.problems) from None
+            else:
+                if is_reordered:
+                    _warn(f"{file.name} has its layers in another order. They went by name.")
+                return
         file.verify()
         with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
             with open(path := os.path.join(folder, "model.h5"), "wb") as copy:
@@ -98,8 +101,21 @@ def load_from(
                 stock(path)
 
 
+def _warn(message: str) -> None:
+    warnings.warn(message, FormatWarning, stacklevel=1)
+
+
+def _is_reordered(model: Any, file: ModelFile) -> bool:
+    """Whether matching by order, as Keras does, would pair other weights than names do."""
+    live = dict.fromkeys(node.path for node in _walk(model) if node.role is Role.VARIABLE)
+    state = file.manifest.state
+    stored = [p for p in state.variables if state.optimizers.keys().isdisjoint(paths.lineage(p))]
+    common = live.keys() & stored
+    return [path for path in live if path in common] != [path for path in stored if path in common]
+
+
 def _restore(
-    workers: WorkerGroup, model: Any, file: ModelFile, *, strict: bool, skip: bool
+    workers: WorkerGroup, model: Any, file: ModelFile, *, by_name: bool, skip_mismatch: bool
 ) -> None:
     """Restore all but the optimizers, the metrics and the global generators."""
     if file.is_native:
@@ -120,12 +136,17 @@ def _restore(
         state, variables=kept(state.variables), values=kept(state.values), optimizers={}, metrics=[]
     )
     snapshot = dataclasses.replace(snapshot, manifest=replace(snapshot.manifest, state=state))
-    options = RestoreOptions(strict=strict, may_differ=is_left_out)
-    with contextlib.nullcontext() if strict or skip else all_or_nothing(model):
-        unfit = kept(restore_snapshot(workers, snapshot, model, None, options).mismatched)
-        if unfit and not skip:
+    options = RestoreOptions(strict=not (by_name or skip_mismatch), may_differ=is_left_out)
+    with contextlib.nullcontext() if options.strict else all_or_nothing(model):
+        report = restore_snapshot(workers, snapshot, model, None, options)
+        unfit = kept(report.mismatched)
+        absent = kept(dict.fromkeys(report.missing, "is not in the file under this name"))
+        if refused := ({} if skip_mismatch else unfit) | ({} if by_name else absent):
             raise MismatchError(
-                f"{file.name} does not fit the model. Nothing was changed.\n{table(unfit)}\n"
-                "Pass skip_mismatch=True to leave these as they are.",
-                unfit,
+                f"{file.name} does not fit the model. Nothing was changed.\n{table(refused)}\n"
+                "To leave these as they are, pass by_name=True and skip_mismatch=True. For layers "
+                "that have other names now, use kerchive.restore with rename=.",
+                refused,
             )
+    if left := unfit | absent:
+        _warn(f"These were not loaded from {file.name}:\n{table(left)}")

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerchive import locations, stores
@@ -30,6 +30,7 @@ class BestModel:
         workers: WorkerGroup,
         journal: Journal | None,
         stored: BestScore | None,
+        is_finite: Callable[[], bool],
         *,
         is_resumed: bool,
     ) -> None:
@@ -38,7 +39,8 @@ class BestModel:
         self._name = locations.label(settings.best)
         self._format = registry.for_target(self._name)
         runtimes.require(self._format.name)
-        self._sign = settings.sign
+        self._sign, self._is_finite = settings.sign, is_finite
+        self._has_seen_metric = False
         folder = settings.run.folder
         self._options = sources.options_for_each(folder.options, folder.url, settings.best)[1]
         self.score: BestScore | None = workers.from_chief(
@@ -62,15 +64,13 @@ class BestModel:
         if not (is_resumed and known):
             self._journal.set_best(None)
             return None
-        best = min(known, key=lambda score: score.sign * score.value)
+        best = min(known, key=BestScore.rank)
         with contextlib.suppress(NotFoundError):
             address.open().close()
             return best
-        warnings.warn(
+        self._warn(
             f"The run's best {printable(best.monitor)} was {best.value:.6g}, but {address.name} is "
-            "not there. It will hold the best of the epochs from here on.",
-            CheckpointWarning,
-            stacklevel=1,
+            "not there. It will hold the best of the epochs from here on."
         )
         self._journal.set_best(None)
         return None
@@ -80,8 +80,16 @@ class BestModel:
         settings = self._settings
         own = as_number(logs.get(settings.monitor))
         value = self._workers.poll("train", own, lambda sent: sent[0])
-        to_beat = math.inf if self.score is None else self._sign * self.score.value
-        if value is None or not math.isfinite(value) or self._sign * value >= to_beat:
+        self._has_seen_metric |= value is not None
+        if value is None or not math.isfinite(value):
+            return
+        score = BestScore(settings.monitor, self._sign, value)
+        if not self._is_beaten_by(score):
+            return
+        # An accuracy, or the mean of an epoch's losses, may be finite when the weights are not.
+        score.has_diverged = not self._is_finite()
+        if not self._is_beaten_by(score):
+            self._warn(f"The model has NaN or infinite weights, so {self._name} stays as it is.")
             return
         with self._workers.together(f"save {self._name}"):
             if self._journal is not None:
@@ -98,6 +106,18 @@ class BestModel:
             timeout=self._workers.timeout,
             **only_ours,
         )
-        self.score = BestScore(settings.monitor, self._sign, value)
+        self.score = score
         if self._journal is not None:
             self._journal.set_best(self.score)
+
+    def _is_beaten_by(self, score: BestScore) -> bool:
+        return self.score is None or score.rank() < self.score.rank()
+
+    def training_ended(self) -> None:
+        """Warn if no epoch has been good enough for the file."""
+        if self.score is None and self._has_seen_metric:
+            monitor = printable(self._settings.monitor)
+            self._warn(f"{monitor} was never finite, so nothing was written to {self._name}.")
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, CheckpointWarning, stacklevel=1)

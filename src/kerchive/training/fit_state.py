@@ -74,7 +74,7 @@ class FitState:
         progress.id, progress.script = os.urandom(8).hex(), self.script.packed()
         progress.model, progress.renamed = self.model.state(), self._rename
         progress.traced, progress.shared = self.traced.settings(), self.sharing.take()
-        progress.reasons += [*self.traced.reasons(), *self.script.reasons]
+        progress.reasons += [*self.traced.reasons(), *self.script.reasons()]
         return progress, entries
 
     def remember_how_left(self) -> None:

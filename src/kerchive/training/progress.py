@@ -39,6 +39,12 @@ class BestScore(Struct):
     # 1 if the metric is better when low, and -1 if when high.
     sign: int
     value: float
+    # Whether the model has NaN or infinite weights.
+    has_diverged: bool = False
+
+    def rank(self) -> tuple[bool, float]:
+        """Lower is better."""
+        return self.has_diverged, self.sign * self.value
 
 
 class Progress(Struct):

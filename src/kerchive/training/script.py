@@ -13,15 +13,15 @@ from typing import Any
 import msgspec
 
 from kerchive.capture.tracking import digests
-from kerchive.capture.tracking.object_graph import SCRIPT, Member, MemberKind, RootKind
+from kerchive.capture.tracking.object_graph import SCRIPT, Member, MemberKind, ObjectGraph, RootKind
 from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.errors import FormatError
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.fit import Loop, callbacks, grain_data, settings
 from kerchive.frameworks.fit.loop import pipeline_of
 from kerchive.frameworks.fit.schema import ObjectState, Path
-from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.runs import hidden_files
 from kerchive.training import definitions
 from kerchive.training.renaming import Renaming
@@ -63,8 +63,9 @@ class Script:
         self._fw = fw
         self._places: dict[str, tuple[Tracker, Path]] = {}
         self._data_sections = set(loop.data)
-        # Why no resume of this script is exact, as its data has shown.
-        self.reasons: list[str] = []
+        self._is_repeatable = True
+        # The generators that a Grain dataset's functions can reach, each with its first state.
+        self._generators: list[tuple[StateAccessor, str]] = []
         self.texts = dict(self._of_metadata(METADATA, metadata))
         options = dict(loop.options)
         if options:
@@ -105,12 +106,24 @@ class Script:
         texts = {name: digests.of(self._fw, dataset)}
         if isinstance(dataset, Sized):
             texts[f"{name}/length"] = str(len(dataset))
+        members = ObjectGraph(self._fw, grain_data.stages(dataset), RootKind.DATA, {}).members()
+        self._generators += (
+            (accessor, digests.of(self._fw, accessor.get()))
+            for path, member in members.items()
+            for accessor in generators.accessors(member.value).values()
+            if grain_data.RESEEDED not in path
+        )
         reads = [grain_data.first_batch(dataset) for _ in range(2)]
         first, second = (digests.hashed(digests.of(self._fw, batch)) for batch, _ in reads)
         if first != second or any(draws for _, draws in reads):
-            self.reasons.append(grain_data.UNREPEATABLE)
+            self._is_repeatable = False
             return texts
         return texts | {f"{name}/first batch": first}
+
+    def reasons(self) -> list[str]:
+        """Why a resume from here would not be exact, as far as the data has shown."""
+        has_drawn = any(digests.of(self._fw, g.get()) != first for g, first in self._generators)
+        return [grain_data.UNREPEATABLE] if has_drawn or not self._is_repeatable else []
 
     def _data_text(self, value: Any, *, is_public: bool) -> str:
         text = digests.of(self._fw, value)

@@ -112,7 +112,12 @@ class Session:
             if settings.best is not None:
                 score = found.result.progress.best if found else None
                 self._best = BestModel(
-                    settings, workers, self._journal, score, is_resumed=found is not None
+                    settings,
+                    workers,
+                    self._journal,
+                    score,
+                    self._is_finite,
+                    is_resumed=found is not None,
                 )
             if found is not None:
                 found.result.start()
@@ -139,7 +144,7 @@ class Session:
             self._save({})
 
     def _is_finite(self) -> bool:
-        """Whether the model is, as the script made it. Some hold an infinity on purpose."""
+        """Whether the model is. Some hold an infinity on purpose, as the script makes them."""
         snapshot = SaveRequest(self._loop.model, architecture=False).snapshot()
         return bool(self._workers.exchange(not finite.first_non_finite(snapshot), all))
 
@@ -344,6 +349,8 @@ class Session:
         metrics = {name: number for name, number in numbers.items() if number is not None}
         mark = self._run.mark(position.step, position.epoch + bool(position.batch), metrics)
         mark.origin = self._origin
+        if self._best is not None and mark.best_by is None:
+            mark.best_by = self._settings.monitor, "min" if self._settings.sign > 0 else "max"
         self._saver.save(stored, entries, mark, prunes=prunes)
         self._is_overdue, self._saved_step = False, position.step
         if is_last:
@@ -411,6 +418,8 @@ class Session:
             self._obey(self._signals.pending)
 
     def training_ended(self) -> None:
+        if self._best is not None:
+            self._best.training_ended()
         if self._position.step and self._final is None and self._logs:
             # The data ran out, so no epoch was known to be the last.
             self._save({})

@@ -119,6 +119,37 @@ def test_a_dataset_that_does_not_repeat_is_not_called_exact(tmp_path):
     assert "random_map" in checkpoint.resumed.reasons[0]
 
 
+class Noisy(Rows):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return jitter(row, self.rng) if index == 40 else row
+
+
+def with_a_closure():
+    rng = np.random.default_rng(0)
+    rows = grain.MapDataset.source(Rows())
+    return rows.map_with_index(lambda index, row: jitter(row, rng) if index == 40 else row).batch(8)
+
+
+def with_a_deep_source():
+    rows = grain.MapDataset.source(Noisy())
+    for _ in range(12):
+        rows = rows.map(tuple)
+    return rows.batch(8).to_iter_dataset(IN_TURN)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("make", [with_a_closure, with_a_deep_source, lambda: loader(Noisy())])
+def test_a_generator_that_only_a_late_row_draws_from_is_not_called_exact(make, tmp_path):
+    for epochs in (1, 2):
+        fit(make(), checkpoint := kerchive.Checkpoint(tmp_path), epochs=epochs)
+    assert "random_map" in checkpoint.resumed.reasons[0]
+
+
 @pytest.mark.only("torch")
 def test_a_finished_run_is_not_taken_for_that_of_another_dataset(tmp_path):
     fit(mapped().batch(8), kerchive.Checkpoint(tmp_path))

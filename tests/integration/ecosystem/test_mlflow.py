@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -144,3 +145,10 @@ def test_shipped_modules_are_imported_only_if_they_are_trusted(tmp_path, monkeyp
     assert not [folder for folder in sys.path if str(tmp_path) in folder]
     twin = kerchive.mlflow.load_model(tmp_path / "model", trusted="shipped_net")
     np.testing.assert_array_equal(twin.predict_on_batch(X), 2 * X)
+
+    # Another version's module, of the same name.
+    shutil.copytree(tmp_path / "model", tmp_path / "next")
+    module = tmp_path / "next/code/shipped_net.py"
+    module.write_text(module.read_text().replace("2 * x", "3 * x"))
+    with pytest.warns(kerchive.FormatWarning, match="not the shipped_net that was logged"):
+        kerchive.mlflow.load_model(tmp_path / "next", trusted="shipped_net")

@@ -223,6 +223,8 @@ def test_load_weights_leaves_the_optimizer_alone_and_takes_what_stock_would_lose
     ("names", "last", "options"),
     [
         ("xyz", 2, {}),
+        ("bac", 2, {}),
+        ("bac", 2, {"skip_mismatch": True}),
         ("ab", 4, {}),
         ("abc", 3, {}),
         ("abc", 3, {"skip_mismatch": True, "by_name": True}),
@@ -356,3 +358,61 @@ def test_a_failed_load_of_stock_weights_leaves_the_optimizer_too(patch):
     with pytest.raises(ValueError):
         model.load_weights("m.weights.h5")
     assert_same(values([*model.weights, *model.optimizer.variables]), before)
+
+
+class Tower(keras.Model):
+    """It has no stock view, as its layer has an array."""
+
+    def __init__(self, attribute):
+        super().__init__()
+        self.shift, self.attribute = Shift(), attribute
+        setattr(self, attribute, layers.Dense(2, name="head"))
+
+    def call(self, x):
+        return getattr(self, self.attribute)(self.shift(x))
+
+
+@ONE_OF_EACH
+def test_load_weights_never_passes_over_a_layer_without_a_word(patch):
+    (source := Tower("old"))(X), (model := Tower("new"))(X)
+    source.save("m.h5")
+    before = values(model.weights)
+    with pytest.raises(ValueError, match="new/kernel"):
+        model.load_weights("m.h5", skip_mismatch=True)
+    with pytest.warns(kerchive.FormatWarning, match="new/kernel"):
+        model.load_weights("m.h5", by_name=True)
+    assert_same(values(model.weights), before)
+
+
+class AlwaysDropping(layers.Dropout):
+    def call(self, x, training=None):
+        return super().call(x, training=True)
+
+
+@ONE_OF_EACH
+def test_custom_objects_replace_the_classes_of_keras_and_warn_of_its_functions(patch):
+    functional(layers.Dropout(0.5), layers.Dense(2, activation="relu")).save("m.h5")
+    model = load_model("m.h5", custom_objects={"Dropout": AlwaysDropping})
+    assert [layer.rate for layer in model.layers if type(layer) is AlwaysDropping] == [0.5]
+    with pytest.warns(kerchive.FormatWarning, match="Keras's own 'relu'"):
+        load_model("m.h5", custom_objects={"relu": lambda x: x, "Dense": layers.Dense})
+
+
+@ONE_OF_EACH
+@pytest.mark.parametrize("length", [3, 2000])
+def test_a_damaged_file_raises_what_a_handler_for_keras_catches(patch, tmp_path, length):
+    mlp().save("m.h5")
+    os.truncate("m.h5", length)
+    for kind in (OSError, ValueError, kerchive.FormatError):
+        with pytest.raises(kind):
+            load_model("m.h5")
+
+
+class Remade(keras.Model):
+    def __reduce__(self):
+        return str, ("my own way",)
+
+
+@ONE_OF_EACH
+def test_a_class_that_pickles_itself_is_copied_that_way(patch):
+    assert copy.deepcopy(Remade()) == "my own way"

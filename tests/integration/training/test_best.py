@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+import forks
 import kerchive
 from training.kit import ONE, ONE_OF_EACH, Crash, CrashAt, calls, fit, network, said
 from zoo.base import assert_same, values
@@ -73,6 +74,46 @@ def test_a_best_epoch_after_the_last_checkpoint_is_remembered(tmp_path, path):
 def test_the_metric_is_given_or_is_that_of_keep(tmp_path, path, options):
     fit(network(), Scores(1, 3, 2), kerchive.Checkpoint(tmp_path / "run", best=path, **options))
     assert_holds(path, 1)
+
+
+class Poison(calls.Callback):
+    """Makes the weights NaN during one epoch's end, and good again for the next."""
+
+    def __init__(self, epoch):
+        super().__init__()
+        self.epoch = epoch
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == self.epoch + 1:
+            self.model.set_weights(WEIGHTS[self.epoch])
+
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch == self.epoch:
+            self.model.set_weights([w * NAN for w in WEIGHTS[epoch]])
+
+
+@ONE
+@pytest.mark.parametrize(("scores", "best"), [((2, 1, 3), 0), ((1, 3, 2), 2)])
+def test_weights_with_nan_are_not_best_whatever_their_score(tmp_path, path, scores, best):
+    checkpoint = kerchive.Checkpoint(tmp_path / "run", best=path)
+    with said():
+        fit(network(), Scores(*scores), Poison(scores.index(1)), checkpoint)
+    assert_holds(path, best)
+
+
+@ONE
+def test_a_metric_that_is_never_finite_is_reported(tmp_path, path):
+    with said() as warned:
+        fit(network(), Scores(NAN, NAN, NAN), kerchive.Checkpoint(tmp_path / "run", best=path))
+    assert "nothing was written" in warned[0]
+
+
+@ONE
+def test_the_command_line_goes_by_the_same_metric(tmp_path, path):
+    options = {"best": path, "monitor": "val_loss", "mode": "max"}
+    fit(network(), Scores(1, 3, 2), kerchive.Checkpoint(tmp_path / "run", **options))
+    forks.run("-m", "kerchive", "convert", tmp_path / "run", tmp_path / "taken.h5", "--best")
+    assert_holds(tmp_path / "taken.h5", 1)
 
 
 @ONE

@@ -1,7 +1,9 @@
 """Check all that a file would build before any of it is built."""
 
 import importlib
+import inspect
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 from kerchive.capture.restore.nested_configs import UNKNOWN_KEY, configs_in, items_of
 from kerchive.capture.state import factories
 from kerchive.display import printable, table
-from kerchive.errors import FormatError, RebuildError, TrustError
+from kerchive.errors import FormatError, FormatWarning, RebuildError, TrustError
 from kerchive.frameworks import Framework
 from kerchive.introspection import origins
 from kerchive.snapshot import Snapshot
@@ -102,7 +104,24 @@ class Audit:
                 'renamed, pass custom_objects={"OldName": NewName}. A file saved with code=True '
                 "carries its own code."
             )
+        self._warn_of_kept_functions()
         return self
+
+    def _warn_of_kept_functions(self) -> None:
+        """Warn if the caller replaces a function of Keras's that a config has as a text."""
+        for label, given in self._consent.custom_objects.items():
+            symbol = Symbol(*label.rpartition(".")[::2])
+            is_replaced = _is_keras(symbol) and not self._fw.objects.is_keras(given)
+            if not is_replaced or self._twins(symbol):
+                continue
+            own = self._fw.symbols.harmless(symbol.module, symbol.name)
+            if inspect.isfunction(own) and repr(symbol.name) in repr(self._records):
+                warnings.warn(
+                    f"{self._snapshot.name} was saved with Keras's own {symbol.name!r}, and the "
+                    "model keeps that. To use yours, set it on the layer, or compile again.",
+                    FormatWarning,
+                    stacklevel=1,
+                )
 
     def _is_code(self, index: int, record: Record) -> bool:
         """Whether the record's object will be made by running stored code."""
@@ -137,7 +156,9 @@ class Audit:
 
     def _resolve(self, index: int, symbol: Symbol, *, in_code: bool) -> None:
         """Find a symbol's live object, or note the consent or the code that is lacking."""
-        found = self._fw.symbols.harmless(symbol.module, symbol.name)
+        found = self._given(symbol) if _is_keras(symbol) else None
+        if found is None:
+            found = self._fw.symbols.harmless(symbol.module, symbol.name)
         if found is None:
             found = self._given(symbol)
         is_trusted, run_code = self._consent.trusts(symbol.module), self._consent.run_code
@@ -203,7 +224,9 @@ class Audit:
     def _given(self, symbol: Symbol) -> Any:
         """What the caller passed or registered under one of the symbol's names."""
         if _is_keras(symbol):
-            return None
+            # Only by its full name, and not where that may mean the user's class of the same name.
+            given = self._consent.custom_objects.get(symbol.label)
+            return None if given is None or self._twins(symbol) else given
         short = symbol.name.rpartition(".")[2]
         for name in filter(None, (symbol.label, symbol.registered, symbol.name, short)):
             found = self._consent.custom_objects.get(name)

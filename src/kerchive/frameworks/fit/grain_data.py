@@ -13,6 +13,8 @@ UNREPEATABLE = (
     "the Grain dataset does not repeat itself, so it draws on something that its iterator's state "
     "lacks; use random_map, with a seed"
 )
+# Where `random_map` keeps the generators that it seeds anew for each element.
+RESEEDED = "_rng_pool"
 
 
 def is_dataset(source: Any) -> bool:
@@ -20,6 +22,14 @@ def is_dataset(source: Any) -> bool:
     return bool(
         grain and isinstance(source, grain.MapDataset | grain.IterDataset | grain.DataLoader)
     )
+
+
+def stages(dataset: Any) -> list[Any]:
+    """A dataset, and all those that it reads from."""
+    found = [dataset]
+    for stage in found:
+        found += (parent for parent in getattr(stage, "parents", ()) if parent not in found)
+    return found
 
 
 def first_batch(dataset: Any) -> tuple[list[Any], bool]:
