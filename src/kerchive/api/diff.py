@@ -68,7 +68,7 @@ def _compare(a: ModelFile, b: ModelFile, only: Sequence[str]) -> Comparison:
     old, new = ({p: x for p, x in o.tensors.items() if p in chosen} for o in outlines)
     shared = {path: statistics.change(a, b, path) for path in old if path in new}
     removed, added = [p for p in old if p not in new], [p for p in new if p not in old]
-    renamed = _renamed(a, removed, b, added) if removed and added else {}
+    renamed = _renamed(a, removed, b, added, outlines) if removed and added else {}
     targets = set(renamed.values())
     report = DiffReport(
         a=a.name,
@@ -96,12 +96,25 @@ def _architecture_changes(
         return [f"only {a.name if old else b.name} describes layers"] if "" in chosen else []
     old, new = ([layer for layer in side if layer.path in chosen] for side in (old, new))
     if a.is_native != b.is_native:
-        # The formats spell the same settings in other words.
+        # The formats spell the same settings in other words, and some list no input layer.
         old, new = (
-            [summary.LayerSummary(x.path, x.name, x.cls, x.trainable) for x in side]
+            [dataclasses.replace(x, settings={}) for x in side if x.cls != "InputLayer"]
             for side in (old, new)
         )
-    return summary.changes(old, new) + list(_policy_changes(a, b, chosen))
+    flags = _flag_changes(a, b, outlines, chosen)
+    return [*summary.changes(old, new), *_policy_changes(a, b, chosen), *flags]
+
+
+def _flag_changes(
+    a: ModelFile, b: ModelFile, outlines: Sequence[Outline], chosen: set[str]
+) -> Iterator[str]:
+    """The weights that were frozen or thawed by themselves, and not with their layer."""
+    for path, was in a.manifest.state.variables.items():
+        now = b.manifest.state.variables.get(path, was)
+        if path in chosen and was != now:
+            first, second = (getattr(o.owners.get(path), "trainable", None) for o in outlines)
+            if first == second:
+                yield f"{path}: trainable was {was}, is {now}"
 
 
 def _policy_changes(a: ModelFile, b: ModelFile, chosen: set[str]) -> Iterator[str]:
@@ -112,12 +125,26 @@ def _policy_changes(a: ModelFile, b: ModelFile, chosen: set[str]) -> Iterator[st
             yield f"{path or 'the model'}: dtype policy was {was.policy}, is {now.policy}"
 
 
-def _renamed(a: ModelFile, removed: list[str], b: ModelFile, added: list[str]) -> dict[str, str]:
+def _renamed(
+    a: ModelFile, removed: list[str], b: ModelFile, added: list[str], outlines: Sequence[Outline]
+) -> dict[str, str]:
     """The added path for each removed one whose tensor has the same values."""
+    old, new = (
+        {path: statistics.fingerprint(file, path) for path in listed}
+        for file, listed in ((a, removed), (b, added))
+    )
+    layers = outlines[0].layers.keys() & outlines[1].layers.keys()
+    counts = collections.Counter([*old.values(), *new.values()])
+
+    def key(outline: Outline, path: str, fingerprint: Any) -> Any:
+        # Of several equal tensors, such as biases of zeros, each stays in its layer.
+        owner = getattr(outline.owners.get(path), "path", None)
+        return fingerprint, owner if counts[fingerprint] > 2 and owner in layers else None
+
     waiting: dict[Any, collections.deque[str]] = collections.defaultdict(collections.deque)
-    for path in added:
-        waiting[statistics.fingerprint(b, path)].append(path)
-    found = ((path, waiting[statistics.fingerprint(a, path)]) for path in removed)
+    for path, fingerprint in new.items():
+        waiting[key(outlines[1], path, fingerprint)].append(path)
+    found = ((path, waiting[key(outlines[0], path, each)]) for path, each in old.items())
     return {path: equals.popleft() for path, equals in found if equals}
 
 

@@ -47,4 +47,6 @@ def diff(
         )
         if only:
             output.line("Nothing but what --only matches was compared.")
+        if comparison.a.is_native != comparison.b.is_native and comparison.a.layers:
+            output.line("The formats differ, so the layers' settings were not compared.")
     raise click.exceptions.Exit(Exit.CHECK_FAILED if report else Exit.DONE)

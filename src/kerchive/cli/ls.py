@@ -62,6 +62,9 @@ def ls(
     # One run's best is the one that `prune --best` keeps.
     is_one = "" in found
     by = runs.criterion(courses[0].checkpoints, None, mode)[0] if is_one and not monitor else metric
+    if mode and by:
+        # The plot shows what --mode is about.
+        metric = by
     mode = mode or next((m for c in courses if (m := c.mode(by or "")) != "auto"), "auto")
     if monitor:
         sign_of(monitor, mode)
@@ -176,6 +179,8 @@ def _show_runs(courses: list[Course], metric: str | None, mode: Mode) -> None:
     output.table(header, rows, "| >>>>>>|"[: len(header)])
     if metric and not direction:
         output.line(f"To rank them by {metric}, give --mode min or --mode max.")
+    if direction and not all(course.history.curves for course in courses):
+        output.line("Of a run with no history, only the kept checkpoints count.")
     plotted = {symbol: course for course, symbol in symbols.items()}
     _show_plot(metric, plotted, [], "Each letter is a run, and # is where they meet.")
 

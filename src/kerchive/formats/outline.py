@@ -41,7 +41,7 @@ class Outline:
         self.layer_names = self._name_layers()
         self.owners = {path: x for x in self.layers.values() for path in x.tensors}
         self.names = {path: self._name_tensor(path) for path in self.tensors}
-        self._is_native, self._state = file.is_native, file.manifest.state
+        self.is_native, self._state = file.is_native, file.manifest.state
         self._is_keras2 = file.manifest.writer.framework == "keras2"
         # All other tensors are training state, or data such as a vocabulary.
         self.weights = {path for path in self.tensors if self._is_weight(path)}
@@ -103,9 +103,9 @@ class Outline:
     def _is_weight(self, path: str) -> bool:
         info, owner = self.tensors[path], self.owners.get(path)
         is_counter = path.endswith("/state") and "int" in info.dtype and info.shape == (2,)
-        if is_counter or _SEED.search(path):
+        if is_counter or ("int" in info.dtype and _SEED.search(path)):
             return False
-        if self._is_native:
+        if self.is_native:
             return owner is not None
         return not _KERAS_STATE.search(self.names[path][-1] if owner else path)
 
@@ -114,7 +114,7 @@ class Outline:
             return False
         # In Keras 3, a layer inside a frozen one can train, unless the whole model is frozen.
         deciding = [*paths.lineage(owner.path)] if self._is_keras2 else []
-        deciding += [""] if self._is_native else ["", owner.path]
+        deciding += [""] if self.is_native else ["", owner.path]
         is_open = all(self.layers[p].trainable for p in deciding if p in self.layers)
         return is_open and self._state.variables.get(path, not is_statistic(owner, path))
 

@@ -1,10 +1,8 @@
 """The course of a run's metrics: the history in its newest checkpoint, and those that it keeps."""
 
-import ast
 import contextlib
 import math
 import numbers
-import zlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +10,6 @@ from kerchive.display import on_one_line
 from kerchive.errors import KerchiveError, UsageError
 from kerchive.formats.native import ArchiveFile
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import hidden_files
 from kerchive.runs.directory import RunDirectory
 from kerchive.runs.keep import Mode, ranked
 from kerchive.snapshot import paths
@@ -37,8 +34,8 @@ class History:
     # The epoch at step 0, and the steps in each epoch, if that is one whole number.
     first_epoch: int = 0
     epoch_steps: int | None = None
-    # The metrics that callbacks such as EarlyStopping watch.
-    monitors: list[str] = field(default_factory=list)
+    # The metrics that callbacks such as EarlyStopping watch, and which way each is better.
+    monitors: dict[str, Mode] = field(default_factory=dict)
     # Why a curve is missing.
     notes: list[str] = field(default_factory=list)
 
@@ -59,7 +56,8 @@ def read(directory: RunDirectory, saved: Saved) -> History:
 
 def _history(logged: dict[str, Any], fit: dict[str, Any]) -> History:
     epochs = [int(epoch) + 1 for epoch in logged.get("epoch", ())]
-    found = History(monitors=[callback["identity"][2] for callback in fit["callbacks"]])
+    watching = sorted(fit["callbacks"], key=lambda each: not each["identity"][2].startswith("val_"))
+    found = History(monitors={each["identity"][2]: each.get("mode", "auto") for each in watching})
     if not epochs:
         return found
     steps, rest = divmod(fit["position"]["step"] - fit["position"]["batch"], len(epochs))
@@ -68,22 +66,12 @@ def _history(logged: dict[str, Any], fit: dict[str, Any]) -> History:
         if not all(isinstance(v, numbers.Real) or getattr(v, "shape", None) == () for v in values):
             continue
         is_sparse = len(values) != len(epochs) and name.startswith("val_")
-        at = _validated(epochs, fit) if is_sparse else epochs
+        at = fit.get("validated", ()) if is_sparse else epochs
         if len(at) == len(values):
             found.curves[name] = [Point(x, float(v)) for x, v in zip(at, values, strict=True)]
         else:
             found.notes.append(f"The history does not say in which epochs {name} was logged.")
     return found
-
-
-def _validated(epochs: list[int], fit: dict[str, Any]) -> list[int]:
-    """The epochs that ended in a validation, by the `validation_freq` that `fit` was given."""
-    with contextlib.suppress(LookupError, ValueError, TypeError, SyntaxError, zlib.error):
-        given = hidden_files.unpack(fit["script"], dict[str, str])["fit/validation_freq"]
-        every = ast.literal_eval(given)
-        is_number = isinstance(every, int) and every > 0
-        return [n for n in epochs if (n % every == 0 if is_number else n in every)]
-    return []
 
 
 class Course:
@@ -125,7 +113,8 @@ class Course:
     def mode(self, metric: str) -> Mode:
         """Which way the run says that a metric is better."""
         own, mode = self.checkpoints[-1].best_by or (None, "auto")
-        return mode if metric == own else "auto"
+        is_given = metric == own and mode != "auto"
+        return mode if is_given else self.history.monitors.get(metric, "auto")
 
     def best(self, metric: str | None, mode: Mode | None = None) -> Saved | None:
         """The best checkpoint. None if none is rated, or if nothing says which way is better."""

@@ -1,5 +1,6 @@
 """An architecture as layers with their settings in words, for showing and comparing."""
 
+import collections
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ from kerchive.snapshot.values import (
 _LONGEST = 300
 _DEEPEST = 12
 _SHOWN_ELSEWHERE = ("name", "trainable", "layers")
+COMPILE_SETTINGS = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Formatter:
     def __init__(self, records: list[Record], layers: Mapping[str, object]) -> None:
         self._records, self._layers = records, layers
         self._spelled: dict[int, str] = {}
+        self._calls = collections.Counter[int]()
 
     def value(self, value: Value, depth: int = 0) -> str:
         if depth > _DEEPEST:
@@ -94,15 +97,20 @@ class _Formatter:
     def _spell(self, record: Record, depth: int) -> str:
         if isinstance(record, Node):
             called = self.record(record.operation, depth)
-            is_layer = self.is_layer(record.operation)
-            return called if is_layer else called + self.arguments(record, depth)
+            if not self.is_layer(record.operation):
+                return called + self.arguments(record, depth)
+            self._calls[record.operation] += 1
+            count = self._calls[record.operation]
+            return called if count == 1 else f"{called}(call {count})"
         if isinstance(record, Instance) and record.place in self._layers:
             return record.place or "the model"
         if isinstance(record, Instance):
             settings = self.settings(record, depth).items()
             return self.record(record.cls, depth) + listed(f"{k}={v}" for k, v in settings)
         if isinstance(record, Code):
-            return record.source or record.bytecode or ""
+            used = Fields(record.globals | record.closure), record.defaults, record.keyword_defaults
+            values = (self.value(value, depth) for value in used if value and value != Fields({}))
+            return " ".join([record.source or record.bytecode or "", *values])
         if isinstance(record, Made):
             return record.maker + listed(self.value(value, depth) for value in record.args)
         if isinstance(record, Part):
@@ -116,9 +124,9 @@ class _Formatter:
         if record.attached is not None:
             found |= record.attached.attributes
             if isinstance(compiled := record.attached.compile, Fields):
-                found |= {k: v for k, v in compiled.items.items() if k in ("optimizer", "loss")}
+                found |= {k: v for k in COMPILE_SETTINGS if (v := compiled.items.get(k))}
         if record.graph is not None:
-            found["outputs"] = record.graph.outputs
+            found |= {"input layers": record.graph.inputs, "outputs": record.graph.outputs}
         return {k: self.value(v, depth) for k, v in found.items() if k not in _SHOWN_ELSEWHERE}
 
 

@@ -85,7 +85,8 @@ class CallbackState:
         entry = Branch({name: StateAccessor(lambda: content, lambda _: None), **_tree(walked)})
         has_state = bool(walked) or any(SCRIPT not in path for path in state.values)
         log = self.log.state() if self.log else None
-        return entry, CallbackRecord(self.identity, has_state, log, replace(state, values={}))
+        rest, mode = replace(state, values={}), builtin.mode_of(self.callback)
+        return entry, CallbackRecord(self.identity, has_state, log, rest, mode=mode)
 
     def read(self, record: CallbackRecord, cells: Mapping[str, Callable[[], Any]]) -> None:
         """Take in a record, and the cells of its entry by their paths in that."""

@@ -1,6 +1,6 @@
 """What a checkpoint of a `fit` holds beside the model. Files hold these names: never change one."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -22,6 +22,8 @@ class CallbackRecord(Struct):
     state: ObjectState | None = None
     # Attributes that had changed, and were not plain data.
     lost: list[str] = []
+    # Whether its monitor is better when low or when high.
+    mode: Literal["auto", "min", "max"] = "auto"
 
 
 class Shared(Struct):
@@ -73,3 +75,5 @@ class Progress(Struct):
     # None in a checkpoint of the first release.
     shared: list[Shared] | None = None
     best: BestScore | None = None
+    # The epochs that ended in a validation, from 1, which Keras's history does not say.
+    validated: list[int] = []

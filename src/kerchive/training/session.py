@@ -80,6 +80,7 @@ class Session:
         self._logs: Any = {}
         self._is_overdue = self._is_over = self._has_begun = self._has_stepped = False
         self._saved_step = 0
+        self._validated: list[int] = []
         self._found: Found[Resumption] | None = None
         # A resume whose first step is still to come, and the id of its checkpoint.
         self._unconfirmed: tuple[Resumed, str] | None = None
@@ -128,6 +129,7 @@ class Session:
                 self._journal.claim()
             if found is not None:
                 self._position = found.result.progress.position
+                self._validated = list(found.result.progress.validated)
             self._prepare_logs()
         self._signals = Signals(settings.signals, loop.is_running, loop.is_waiting_for_data)
         loop.when_gone(self._signals.release)
@@ -287,6 +289,8 @@ class Session:
         is_stopped = bool(self._loop.model.stop_training)
         is_cut_short = is_stopped and position.batch < (self._loop.steps_in_epoch or 0)
         position.epoch, position.batch = epoch + 1, 0
+        if _has_validation(logs):
+            self._validated.append(position.epoch)
         is_due, signal = self._look(now=True)
         is_last = is_stopped or position.epoch >= self._loop.epochs
         is_rated = bool(keep and keep.best and keep.monitor in logs)
@@ -317,8 +321,8 @@ class Session:
 
     def _lacks(self, logs: dict[str, Any], monitor: str) -> bool:
         """Whether a metric is not among these logs, and would be if it existed."""
-        is_validated = any(name.startswith("val_") for name in logs)
-        is_still_to_come = not is_validated and self._loop.validates and monitor.startswith("val_")
+        is_validated = self._loop.validates and monitor.startswith("val_")
+        is_still_to_come = is_validated and not _has_validation(logs)
         return monitor not in logs and not is_still_to_come
 
     def _save(
@@ -342,6 +346,7 @@ class Session:
         if position.batch or (position.step and not inexact):
             position.data = self._loop.data_position()
         stored, entries = self._live.take(position, copied=is_last)
+        stored.validated = list(self._validated)
         stored.best = self._best.score if self._best else None
         if inexact:
             stored.reasons.append(inexact)
@@ -463,6 +468,10 @@ class Session:
                 resume.weights_left[model] = self._run.folder.name, digest
         if self._signals is not None:
             self._signals.pass_on()
+
+
+def _has_validation(logs: dict[str, Any]) -> bool:
+    return any(name.startswith("val_") for name in logs)
 
 
 def _plain(logs: Any) -> Any:

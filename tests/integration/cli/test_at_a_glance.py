@@ -63,6 +63,63 @@ def test_diff_sees_another_dtype_policy(tmp_path, name):
     assert any(re.match("block5_dense: dtype.*mixed_float16", change) for change in changes)
 
 
+def subtracting(*, swapped_inputs=False, swapped_calls=False):
+    a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b")
+    twice = layers.Rescaling(2.0, name="twice")
+    calls = [once := twice(a), twice(once)]
+    difference = layers.Subtract(name="minus")(calls[::-1] if swapped_calls else calls)
+    return keras.Model([b, a] if swapped_inputs else [a, b], difference + b, name="m")
+
+
+def chain(*stack, is_frozen=False, **compiling):
+    dense = layers.Dense(4, kernel_initializer="ones", name="dense")
+    model = keras.Sequential([keras.Input((4,), name="x"), dense, *stack], name="m")
+    dense.kernel.trainable = not is_frozen
+    model.compile(**{"optimizer": "sgd", "loss": "mse", **compiling})
+    return model
+
+
+def two_layers():
+    return [layers.ReLU(name="relu"), layers.Rescaling(-2.0, name="scale")]
+
+
+# Each makes a model in two ways, which have the same tensors.
+TWINS = {
+    "inputs": lambda n: subtracting(swapped_inputs=bool(n)),
+    "calls": lambda n: subtracting(swapped_calls=bool(n)),
+    "order": lambda n: chain(*two_layers()[:: 1 - 2 * n]),
+    "loss": lambda n: chain(loss=["mse", "mae"][n]),
+    "loss_weights": lambda n: chain(loss_weights=[1.0 + n]),
+    "metrics": lambda n: chain(metrics=[["mse"], ["mae"]][n]),
+    "closure": lambda n: chain(layers.Lambda(lambda x: x * n, output_shape=(4,), name="times")),
+    "default": lambda n: chain(layers.Lambda(lambda x, k=n: x * k, output_shape=(4,), name="f")),
+    "frozen": lambda n: chain(is_frozen=bool(n)),
+}
+
+
+@on_torch
+@pytest.mark.parametrize(
+    ("name", "suffix"), [(name, "h5") for name in TWINS] + [(n, "keras") for n in [*TWINS][:6]]
+)
+def test_diff_sees_all_that_the_files_say_and_no_more(tmp_path, name, suffix):
+    first, again, other = (tmp_path / f"{stem}.{suffix}" for stem in "abc")
+    for file, way in (first, 0), (again, 0), (other, 1):
+        keras.backend.clear_session()
+        kerchive.save(TWINS[name](way), file)
+    assert not kerchive.diff(first, again).architecture
+    assert kerchive.diff(first, other).architecture
+
+
+@on_torch
+def test_equal_biases_are_not_paired_across_layers(tmp_path):
+    model = functional(layers.Dense(4, name="one"), layers.Dense(4, name="two"))
+    kerchive.save(model, tmp_path / "a.h5")
+    model.get_layer("one").bias.assign(np.ones(4))
+    kerchive.save(model, tmp_path / "b.keras")
+    assert list(kerchive.diff(tmp_path / "a.h5", tmp_path / "b.keras").removed) == ["one/bias"]
+    assert "not compared" in rows("diff", tmp_path / "a.h5", tmp_path / "b.keras", code=1)[-1]
+
+
 class Backbone(keras.Model):
     """Made from its config alone, as KerasHub's models are."""
 
@@ -139,3 +196,39 @@ def test_a_plot_has_names_as_text_and_marks_the_checkpoints(run, tmp_path):
     page = kerchive.Run(run)._repr_html_()
     png = base64.b64decode(re.search(r'base64,(.*?)"', page)[1])
     assert "<table>" in page and png.startswith(b"\x89PNG")
+
+
+class Scoring(keras.callbacks.Callback):
+    def __init__(self, *scores):
+        super().__init__()
+        self.scores = scores
+
+    def on_epoch_end(self, epoch, logs=None):
+        if "val_loss" in logs:
+            logs["val_score"] = self.scores[epoch]
+
+
+def train(folder, scores, **options):
+    calls = keras.callbacks
+    watching = calls.ReduceLROnPlateau("loss"), calls.EarlyStopping("val_score", 0, 9, mode="min")
+    callbacks = [Scoring(*scores), *watching, kerchive.Checkpoint(folder)]
+    model = compiled(functional(layers.Dense(2)))
+    model.fit(X, Y, validation_data=(X, Y), verbose=0, callbacks=callbacks, **options)
+
+
+@pytest.mark.only("torch", "tf_keras")
+def test_runs_are_ranked_as_their_callback_ranks_epochs(tmp_path):
+    train(tmp_path / "bad", (9, 7, 8), epochs=3)
+    train(tmp_path / "good", (3, 1, 2), epochs=3)
+    header, first, second = rows("ls", tmp_path)[:3]
+    assert "val_score" in header
+    assert re.fullmatch("a good .* 2 1 2", first) and re.fullmatch("b bad .* 8 7 2", second)
+
+
+@on_torch
+def test_a_validation_stays_at_its_epoch_when_the_frequency_changes(tmp_path):
+    scores = (9, 1, 9, 9, 9, 5)
+    train(tmp_path / "run", scores, epochs=3, validation_freq=2)
+    with pytest.warns(kerchive.CheckpointWarning, match="validation_freq"):
+        train(tmp_path / "run", scores, epochs=6, validation_freq=3)
+    assert re.fullmatch("a run .* 5 1 2 not kept", rows("ls", tmp_path)[1])

@@ -7,7 +7,7 @@ from typing import Any
 
 from kerchive.formats.keras.stored import KerasContent
 from kerchive.snapshot import paths
-from kerchive.snapshot.summary import LayerSummary, listed, shortened
+from kerchive.snapshot.summary import COMPILE_SETTINGS, LayerSummary, listed, shortened
 
 _SHOWN_ELSEWHERE = ("name", "trainable", "layers", "input_layers", "output_layers")
 
@@ -39,12 +39,15 @@ def members(entry: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
         counts[kind] += 1
 
 
-def _layers(entry: dict[str, Any], path: str, in_tree: str) -> Iterator[tuple[LayerSummary, str]]:
-    """Each layer, and where a `.keras` file has its weights."""
+def _layers(
+    entry: dict[str, Any], path: str, in_tree: str, previous: str = ""
+) -> Iterator[tuple[LayerSummary, str]]:
+    """Each layer, and where a `.keras` has its weights. `previous` feeds it in a Sequential."""
     config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
     settings = {k: _spelled(v) for k, v in config.items() if k not in _SHOWN_ELSEWHERE}
     for key, found in (
-        ("inputs", entry.get("inbound_nodes")),
+        ("inputs", entry.get("inbound_nodes", previous)),
+        ("input layers", config.get("input_layers")),
         ("outputs", config.get("output_layers")),
     ):
         if found:
@@ -52,17 +55,24 @@ def _layers(entry: dict[str, Any], path: str, in_tree: str) -> Iterator[tuple[La
     name, cls = str(config.get("name") or ""), str(entry["class_name"])
     yield LayerSummary(path, name, cls, bool(config.get("trainable", True)), settings), in_tree
     taken: set[str] = set()
+    part = ""
     for inner, at in members(entry):
         member = at.rpartition("/")[2]
         own = inner["config"].get("name") if isinstance(inner["config"], dict) else None
-        part = paths.unique(paths.escape(inner.get("name") or own or member), taken)
-        yield from _layers(inner, paths.join(path, part), paths.join(in_tree, at))
+        before, part = part, paths.unique(paths.escape(inner.get("name") or own or member), taken)
+        yield from _layers(inner, paths.join(path, part), paths.join(in_tree, at), before)
 
 
 def of(stored: KerasContent, tensors: list[str]) -> list[LayerSummary]:
     """The layers, each with its tensors. Empty if the file has no config that Keras writes."""
     try:
         found = list(_layers(stored.config, "", ""))
+        training = stored.training or stored.config.get("compile_config") or {}
+        found[0][0].settings.update(
+            (key, _spelled(value))
+            for key, value in training.items()
+            if value and key.removesuffix("_config") in COMPILE_SETTINGS
+        )
     except (LookupError, TypeError, AttributeError, RecursionError):
         return []
     owners = {layer.path if stored.tree is None else at: layer for layer, at in found}

@@ -1,7 +1,7 @@
 """What Keras's own callbacks keep, and where."""
 
 import contextlib
-from typing import Any
+from typing import Any, Literal
 
 from kerchive.introspection.assignments import Assignments
 
@@ -29,6 +29,13 @@ def prepare(callback: Any) -> None:
     if getattr(callback, "monitor_op", ...) is None:
         with contextlib.suppress(AttributeError, ValueError):
             callback._set_monitor_op()
+
+
+def mode_of(callback: Any) -> Literal["auto", "min", "max"]:
+    """Which way a callback's metric is better. "auto" if it does not say."""
+    comparison = getattr(getattr(callback, "monitor_op", None), "__name__", None)
+    said = {name for name in (comparison, getattr(callback, "mode", None)) if type(name) is str}
+    return "min" if said & {"less", "min"} else "max" if said & {"greater", "max"} else "auto"
 
 
 def accept_device_logs(callback: Any) -> None:
