@@ -28,12 +28,14 @@ def main(flavour, workload, folder, seed):
     keras = import_keras(flavour)
     model = WORKLOADS[workload](keras)
     # Keras's first save imports TensorFlow if that is installed, which is not counted against it.
-    tiny_layers(keras, 2).save(warm := Path(folder, "warm.keras"))
-    warm.unlink()
+    for warm in Path(folder, "warm.keras"), Path(folder, "warm.h5"):
+        tiny_layers(keras, 2).save(str(warm))
+        warm.unlink()
     nbytes = sum(4 * math.prod(variable.shape) for variable in state_of(model))
     entrants = {
         contenders.FIRST: contenders.Contender("a.h5", lambda path: kerchive.save(model, path)),
         ".keras, first": contenders.Contender("a.keras", model.save),
+        ".h5, first": contenders.Contender("a.h5", model.save),
         "write and fsync, first": contenders.floors(nbytes)["write and fsync"],
     }
     seconds = {}
