@@ -32,10 +32,11 @@ def main(flavour, workload, folder, seed):
         tiny_layers(keras, 2).save(str(warm))
         warm.unlink()
     nbytes = sum(4 * math.prod(variable.shape) for variable in state_of(model))
+    stock = contenders.stock(keras, model)
     entrants = {
         contenders.FIRST: contenders.Contender("a.h5", lambda path: kerchive.save(model, path)),
-        ".keras, first": contenders.Contender("a.keras", model.save),
-        ".h5, first": contenders.Contender("a.h5", model.save),
+        ".keras, first": stock[".keras"],
+        ".h5, first": stock[".h5"],
         "write and fsync, first": contenders.floors(nbytes)["write and fsync"],
     }
     seconds = {}
