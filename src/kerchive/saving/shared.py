@@ -1,7 +1,6 @@
 """All workers write one file, each its own ranges, and the chief commits it."""
 
 import collections
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -59,21 +58,19 @@ class _Piece(NamedTuple):
 class _Pieces(Tensors):
     """A worker's pieces as tensors of bytes, whose paths are their positions in the list."""
 
-    def __init__(self, pieces: list[_Piece], *, copies: bool) -> None:
-        self._pieces, self._copies = pieces, copies
+    def __init__(self, pieces: list[_Piece]) -> None:
+        self._pieces = pieces
 
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
         arrays = (self._pieces[int(path)].read() for path, _ in wanted)
-        return [np.asarray(layout.to_bytes(a.copy() if self._copies else a)) for a in arrays]
+        return [np.asarray(layout.to_bytes(array)) for array in arrays]
 
     def snapshot(self) -> Snapshot:
         infos = {
             str(n): TensorInfo("uint8", (p.nbytes,), p.nbytes) for n, p in enumerate(self._pieces)
         }
         writer = WriterInfo("", "keras3", "", "", "")
-        return Snapshot(
-            Manifest(FORMAT_VERSION, writer, "model", infos, State()), self, is_private=self._copies
-        )
+        return Snapshot(Manifest(FORMAT_VERSION, writer, "model", infos, State()), self)
 
 
 class SharedWrite(FileWrite):
@@ -98,9 +95,7 @@ class SharedWrite(FileWrite):
         self._writers = len({assignment.rank for assignment in ranges})
         self._ranges = [assignment for assignment in ranges if assignment.rank == workers.rank]
         self._pieces = self._own_pieces()
-        # A chunk is copied to be in one piece, which spares the copy that the writer would make.
-        are_small = all(piece.nbytes <= layout.BLOCK_BYTES for piece in self._pieces)
-        self._source = _Pieces(self._pieces, copies=are_small).snapshot()
+        self._source = _Pieces(self._pieces).snapshot()
         self._staged: StagedCopy | None = None
 
     def _planned(self, snapshot: Snapshot, sharing: Sharing) -> _Plan:
@@ -153,7 +148,7 @@ class SharedWrite(FileWrite):
         return sorted(pieces, key=lambda piece: piece.offset)
 
     def copy(self, workers: WorkerGroup) -> None:
-        self._staged = StagedCopy(_Pieces(self._pieces, copies=False).snapshot())
+        self._staged = StagedCopy(self._source)
         self._source = self._staged.snapshot
         self._holdings.release()
 
@@ -190,7 +185,7 @@ class SharedWrite(FileWrite):
             if own.stop == plan.size:
                 is_finishing = True
                 cursor.write(plan.checksums_offset, finish())
-            cursor.write(own.stop, b"")
+            cursor.finish(own.stop)
 
         with progress_bar.bar(
             f"Saving {self._name}", total, quiet=quiet or not workers.is_chief
@@ -212,15 +207,19 @@ class SharedWrite(FileWrite):
             for number, piece in enumerate(self._pieces)
             if piece.offset < own.stop and own.start < piece.offset + piece.nbytes
         ]
-        with contextlib.closing(blocks(self._source, inside)) as coming:
-            for number, start, data, checksum in coming:
-                piece = self._pieces[int(number)]
-                found.append((piece.first_block + start // layout.BLOCK_BYTES, checksum))
-                offset = piece.offset + start
-                first, last = max(offset, position), min(offset + len(data), own.stop)
+        for number, start, data in blocks(self._source, inside):
+            piece = self._pieces[int(number)]
+            offset = piece.offset + start
+            first, last = max(offset, position), min(offset + len(data), own.stop)
+            if last - first == len(data):
+                copy = cursor.write_block(offset, data)
+            else:
+                # Another worker writes the rest of this block, but a checksum is of all of it.
+                copy = memoryview(bytes(data))
                 if first < last:
-                    cursor.write(first, data[first - offset : last - offset])
-                    position = last
+                    cursor.write_block(first, copy[first - offset : last - offset])
+            position = max(position, last)
+            found.append((piece.first_block + start // layout.BLOCK_BYTES, layout.checksum(copy)))
         return found
 
     def _sealed_table(self, sent: list[list[tuple[int, int]]]) -> bytes:

@@ -28,7 +28,7 @@ class StagedCopy:
         infos = live.manifest.stored()
         self._memory = _take_memory(sum(_padded(info.nbytes) for info in infos.values()))
         arrays = _copy_into(self._memory, live)
-        self.snapshot = live.with_tensors(ArrayTensors(arrays), is_private=True)
+        self.snapshot = live.with_tensors(ArrayTensors(arrays))
 
     def release(self) -> None:
         """Let the next copy use this one's memory."""

@@ -55,8 +55,6 @@ class Snapshot:
     other_settings: tuple[str, ...] = ()
     # Whether training would go on bit for bit from it. If not, a note says why.
     is_exact: bool = True
-    # Whether its tensors are copies that nothing else can change.
-    is_private: bool = False
     # Whether all its tensors have been read once, and found whole.
     is_verified: bool = False
     # The checksums of the tensors that are references into other files.
@@ -75,7 +73,7 @@ class Snapshot:
             for region in batch:
                 yield region, arrays.pop()
 
-    def with_tensors(self, tensors: Tensors, *, is_private: bool = False) -> "Snapshot":
+    def with_tensors(self, tensors: Tensors) -> "Snapshot":
         """The same snapshot, with its arrays from another source."""
-        fields: dict[str, Any] = {**vars(self), "tensors": tensors, "is_private": is_private}
+        fields: dict[str, Any] = {**vars(self), "tensors": tensors}
         return Snapshot(**fields)

@@ -97,13 +97,15 @@ def info_of(region: Region, infos: Mapping[str, TensorInfo]) -> TensorInfo:
     return TensorInfo(info.dtype, shape, math.prod(shape) * dtypes.ITEM_BYTES[info.dtype])
 
 
-def batches(items: Iterable[Item], nbytes_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """The items in order, in lists of at most `BATCH_BYTES`, or of one item."""
+def batches(
+    items: Iterable[Item], nbytes_of: Callable[[Item], int], most_bytes: int | None = None
+) -> Iterator[list[Item]]:
+    """The items in order, in lists of at most `most_bytes` or `BATCH_BYTES`, or of one item."""
     batch: list[Item] = []
     used = 0
     for item in items:
         nbytes = nbytes_of(item)
-        if batch and used + nbytes > BATCH_BYTES:
+        if batch and used + nbytes > (most_bytes or BATCH_BYTES):
             yield batch
             batch, used = [], 0
         batch.append(item)

@@ -25,7 +25,7 @@ class Writer(Protocol):
     """Takes a file's bytes, in order."""
 
     def write(self, data: memoryview | bytes, /) -> object:
-        """Append all of `data`."""
+        """Append all of `data`, which must not change until the file is committed."""
 
 
 class Reader(Protocol):

@@ -26,6 +26,7 @@ from kerchive.stores.base import (
     exists_error,
     folder_error,
 )
+from kerchive.stores.file_writer import FileWriter
 
 # What file systems answer when they do not have an operation at all.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY, errno.EPERM, errno.EACCES}
@@ -35,23 +36,6 @@ _CANNOT_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EBUSY, errno.E
 _MOST_READ_BYTES = 1 << 30
 # The folders of mounts that have shown that they have no rename at all.
 _without_rename: set[Path] = set()
-
-
-class _FileWriter:
-    """Writes to a file, and has the disk keep up if the file must be durable."""
-
-    def __init__(self, file: io.BufferedWriter, durable: bool) -> None:
-        self._file = file
-        self._durable = durable
-        self.path = Path(file.name)
-        self._written = self._handed_over = file.tell()
-
-    def write(self, data: memoryview | bytes) -> None:
-        self._written += self._file.write(data)
-        waiting = self._written - self._handed_over
-        if self._durable and waiting >= linux_io.LARGE_BYTES:
-            linux_io.start_write_back(self._file.fileno(), self._handed_over, waiting)
-            self._handed_over = self._written
 
 
 class FileReader:
@@ -160,7 +144,7 @@ class LocalFile:
             raise StoreError(f"Could not open {self.name}: {error.strerror}.") from error
 
     @contextlib.contextmanager
-    def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[_FileWriter]:
+    def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[FileWriter]:
         committed = False
         try:
             existing = self._existing(overwrite)
@@ -172,8 +156,9 @@ class LocalFile:
                     with _if_supported():
                         staged.chmod(stat.S_IMODE(existing.st_mode))
                 linux_io.reserve(file.fileno(), size)
-                yield _FileWriter(file, durable)
-                file.flush()
+                with contextlib.closing(FileWriter(file, durable)) as writer:
+                    yield writer
+                    writer.flush()
                 if durable:
                     sync_if_supported(file.fileno())
                 # Network file systems report a failed write as late as this.
@@ -298,8 +283,9 @@ class _SharedFile(SharedUpload):
             file: io.BufferedWriter = io.BufferedWriter(io.FileIO(self._staged, "r+"), 1 << 20)
             with file:
                 linux_io.reserve(file.fileno(), len(span), file.seek(span.start))
-                fill(_FileWriter(file, self._durable))
-                file.flush()
+                with contextlib.closing(FileWriter(file, self._durable)) as writer:
+                    fill(writer)
+                    writer.flush()
                 if self._durable:
                     sync_if_supported(file.fileno())
         except KerchiveError:

@@ -21,6 +21,7 @@ from kerchive.snapshot import regions
 from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Region
 from kerchive.stores import local
+from kerchive.stores.file_writer import FileWriter
 from without_keras import Variable
 
 
@@ -185,14 +186,14 @@ def test_a_worker_that_fails_in_mid_write_leaves_the_old_file(
     by_columns, model, tmp_path, monkeypatch
 ):
     path, arrays = by_columns
-    write = local._FileWriter.write
+    write = FileWriter._write_now
 
     def fail_later(self, data):
-        if self._written > 6 << 20:
+        if self._written + len(data) > 6 << 20:
             raise OSError(28, "No space left on device")
         write(self, data)
 
-    monkeypatch.setattr(local._FileWriter, "write", fail_later)
+    monkeypatch.setattr(FileWriter, "_write_now", fail_later)
     other = {"a": numbers(2048, 1024, seed=1)}
     errors = on_workers(
         lambda cluster: kerchive.save(

@@ -14,7 +14,7 @@ from kerchive.errors import CorruptError, KerchiveError, StoreError, UsageError
 from kerchive.formats.native import layout, stock_view
 from kerchive.formats.native.datasets import DatasetFactory
 from kerchive.formats.native.file import NativeFile
-from kerchive.formats.native.writer import CopiedBlock, blocks, encoded
+from kerchive.formats.native.writer import blocks, encoded
 from kerchive.snapshot import Snapshot, buffers, part_of, regions
 from kerchive.snapshot.regions import Region, Shape
 from kerchive.stores.base import exists_error
@@ -133,10 +133,10 @@ def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
     top = datasets.group(root, layout.TENSORS)
     filled = [path for path, _ in datasets.tensors(top, tensors, {}) if tensors[path].nbytes]
     checksums = []
-    with contextlib.closing(blocks(snapshot, filled)) as coming:
-        for block in coming:
-            _fill_block(h5d.open(top, block.path.encode()), block)
-            checksums.append(block.checksum)
+    for path, start, data in blocks(snapshot, filled):
+        copy = bytes(data)
+        _fill_block(h5d.open(top, path.encode()), start, copy)
+        checksums.append(layout.checksum(copy))
     checksums.append(layout.seal(np.array(checksums, "<u8").tobytes(), layout.checksum(manifest)))
     table = datasets.create(root, layout.CHECKSUMS, "uint64", (len(checksums),))
     _fill(table, np.array(checksums, "<u8").tobytes())
@@ -147,13 +147,13 @@ def _fill(dataset: Any, data: memoryview | bytes) -> None:
     dataset.write(h5s.ALL, h5s.ALL, np.frombuffer(data, np.uint8), dataset.get_type())
 
 
-def _fill_block(dataset: Any, block: CopiedBlock) -> None:
+def _fill_block(dataset: Any, offset: int, data: bytes) -> None:
     """Write a block, which may begin and end within a row, as a union of hyperslabs."""
     kind, space = dataset.get_type(), dataset.get_space()
-    start, count = block.start // kind.get_size(), len(block.data) // kind.get_size()
+    start, count = offset // kind.get_size(), len(data) // kind.get_size()
     if count < space.get_simple_extent_npoints():
         space.select_none()
         for _, box in regions.boxes_of_run(regions.whole(space.shape), start, start + count):
             corner = tuple(first for first, _ in box)
             space.select_hyperslab(corner, regions.shape_of(box), op=h5s.SELECT_OR)
-    dataset.write(h5s.create_simple((count,)), space, np.frombuffer(block.data, np.uint8), kind)
+    dataset.write(h5s.create_simple((count,)), space, np.frombuffer(data, np.uint8), kind)

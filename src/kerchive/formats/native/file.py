@@ -107,7 +107,7 @@ class NativeFile(ModelFile):
                 references={},
                 unwritten_view=None,
             )
-        return Snapshot(manifest, self, self.name, self.view(), is_private=True)
+        return Snapshot(manifest, self, self.name, self.view())
 
     def view(self) -> StockView | None:
         """The stock view that a whole copy of the file should have."""

@@ -1,105 +1,44 @@
 """Stream a snapshot as an HDF5 file, front to back."""
 
-import _thread
-import collections
-import contextlib
-import io
-import queue
-from collections.abc import Callable, Generator, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from kerchive.display import printable
 from kerchive.errors import UnsavableError
 from kerchive.formats.native import index, layout
 from kerchive.formats.native.partition import Sharing
 from kerchive.formats.native.skeleton import lay_out
-from kerchive.snapshot import Snapshot, limits
-from kerchive.snapshot.manifest import Manifest
+from kerchive.snapshot import Snapshot, buffers, limits, regions
+from kerchive.snapshot.manifest import Manifest, TensorInfo
 from kerchive.stores import Writer
 
-# Below this size, a block is copied and hashed in less time than it takes to hand it over.
-_HAND_OVER_BYTES = 256 << 10
-# How far the copying may be ahead of the writing.
-_AHEAD_BYTES = 2 * layout.BLOCK_BYTES
 _MANIFEST_STEP_BYTES = 1024
-_GAP_STEP_BYTES = 512 << 10
+# Room for a block and for the small ones before it. A disk takes a few large writes fastest.
+_BUFFER_BYTES = layout.BLOCK_BYTES + (2 << 20)
+# From this size on, NumPy copies. Unlike a memoryview it releases the GIL, but it is slow to start.
+_LARGE_BYTES = 64 << 10
 
 
-class CopiedBlock(NamedTuple):
-    """A part of a tensor, in memory that nothing changes, and its checksum."""
+def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Iterator[tuple[str, int, memoryview]]:
+    """Each block of the tensors at `paths`, in order: its path, its start and its bytes.
 
-    path: str
-    start: int
-    data: memoryview
-    checksum: int
-
-
-def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Generator[CopiedBlock, None, None]:
-    """The blocks of the tensors at `paths`, in order. A second thread copies and hashes ahead.
-
-    Without a copy, another thread could change a tensor between its hash and its write. That
-    goes for read-only arrays too: even JAX's may share the memory of a NumPy array.
+    Copy the bytes, and hash and write the copy. Otherwise another thread could change a tensor
+    between its hash and its write: even a read-only array of JAX's may share NumPy's memory.
     """
-    jobs: queue.SimpleQueue[tuple[str, int, memoryview] | None] = queue.SimpleQueue()
-    results: queue.SimpleQueue[CopiedBlock | Exception] = queue.SimpleQueue()
-    # None stands for a block that the second thread has.
-    ahead: collections.deque[CopiedBlock | None] = collections.deque()
-    ahead_bytes = 0
-
-    def hashed(path: str, start: int, data: memoryview) -> CopiedBlock:
-        if not snapshot.is_private:
-            # Unlike bytes(), NumPy releases the GIL while it copies, but it is slow to start.
-            is_small = len(data) < _HAND_OVER_BYTES
-            data = memoryview(bytes(data)) if is_small else np.array(data).data
-        return CopiedBlock(path, start, data, layout.checksum(data))
-
-    def work() -> None:
-        try:
-            while (job := jobs.get()) is not None:
-                results.put(hashed(*job))
-                del job
-        except Exception as error:
-            results.put(error)
-
-    def down_to(limit: int) -> Generator[CopiedBlock, None, None]:
-        nonlocal ahead_bytes
-        while ahead_bytes > limit:
-            block = ahead.popleft() or results.get()
-            if isinstance(block, Exception):
-                raise block
-            ahead_bytes -= len(block.data)
-            yield block
-
-    try:
-        # An interruption inside Thread.start can leave one of its locks held.
-        has_thread = False
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
-            _thread.start_new_thread(work, ())
-            has_thread = True
-        for path in paths:
-            data = bytes_of(snapshot, path)
-            if 0 < len(data) < _HAND_OVER_BYTES and not ahead:
-                yield hashed(path, 0, data)
-                continue
+    infos = snapshot.manifest.tensors
+    for batch in regions.batches(paths, lambda path: infos[path].nbytes, layout.BLOCK_BYTES):
+        arrays = snapshot.tensors.read(batch)[::-1]
+        for path in batch:
+            data = _stored_bytes(path, infos[path], arrays.pop())
             for start in range(0, len(data), layout.BLOCK_BYTES):
-                size = min(layout.BLOCK_BYTES, len(data) - start)
-                if size < _HAND_OVER_BYTES or not has_thread:
-                    ahead.append(hashed(path, start, data[start : start + size]))
-                else:
-                    ahead.append(None)
-                    jobs.put((path, start, data[start : start + size]))
-                ahead_bytes += size
-                yield from down_to(_AHEAD_BYTES)
-            # Frees the host copy of a large device tensor before the next one is made.
-            if len(data) > 8 * _AHEAD_BYTES:
-                yield from down_to(0)
+                yield path, start, (block := data[start : start + layout.BLOCK_BYTES])
+                # Or the caller's variable would keep a device tensor's copy while the next is made.
+                block.release()
             del data
-        yield from down_to(0)
-    finally:
-        jobs.put(None)
 
 
 class ArchiveWriter:
@@ -113,16 +52,10 @@ class ArchiveWriter:
         self.skeleton = skeleton = lay_out(snapshot, manifest, sharing)
         self.block_spans, count = layout.block_spans(described)
         self.table = np.zeros(count + 1, "<u8")
-        records = io.BytesIO()
-        Cursor(records, lambda _: None, 0, skeleton.image.between).write(
-            skeleton.manifest_offset, b""
-        )
+        records = skeleton.image.between(0, skeleton.manifest_offset)
         self._head = [
             (skeleton.manifest_offset, manifest),
-            (
-                skeleton.index_offset,
-                index.encode(described, skeleton.tensor_offsets, records.getvalue()),
-            ),
+            (skeleton.index_offset, index.encode(described, skeleton.tensor_offsets, records)),
         ]
         self.size = max(skeleton.image.size, skeleton.checksums_offset + self.table.nbytes)
 
@@ -148,16 +81,15 @@ class ArchiveWriter:
         """Write the whole file without seeking."""
         cursor, offsets = self.start(sink, advance), self.skeleton.tensor_offsets
         in_order = sorted(offsets, key=offsets.__getitem__)
-        with contextlib.closing(blocks(self._snapshot, in_order)) as coming:
-            for path, start, data, checksum in coming:
-                self.table[self.block_spans[path].start + start // layout.BLOCK_BYTES] = checksum
-                cursor.write(offsets[path][0] + start, data)
+        for path, start, data in blocks(self._snapshot, in_order):
+            number = self.block_spans[path].start + start // layout.BLOCK_BYTES
+            self.table[number] = layout.checksum(cursor.write_block(offsets[path][0] + start, data))
         cursor.write(self.skeleton.checksums_offset, self.sealed_table())
-        cursor.write(self.size, b"")
+        cursor.finish(self.size)
 
 
 class Cursor:
-    """Writes pieces of a file in order. `between` gives the bytes of each gap, by its two ends."""
+    """Copies pieces of a file into buffers, in order, and writes each buffer when it is full."""
 
     def __init__(
         self,
@@ -166,17 +98,51 @@ class Cursor:
         position: int,
         between: Callable[[int, int], bytes] = lambda start, stop: bytes(stop - start),
     ) -> None:
+        """`between` gives the bytes of each gap, by its two ends."""
         self._sink, self._advance, self._between = sink, advance, between
         self._position = position
+        self._buffer, self._used = memoryview(b""), 0
 
-    def write(self, offset: int, data: memoryview | bytes) -> None:
-        if offset < self._position:
+    def write(self, offset: int, data: bytes) -> None:
+        for start in range(0, len(data), layout.BLOCK_BYTES):
+            self.write_block(offset + start, memoryview(data)[start : start + layout.BLOCK_BYTES])
+
+    def write_block(self, offset: int, data: memoryview) -> memoryview:
+        """Write at most a block's bytes. Returns the copy that is written, which never changes."""
+        if offset != self._position:
+            self._fill_gap(offset)
+        return self._append(data)
+
+    def finish(self, end: int) -> None:
+        """Write all that is left before the offset `end`."""
+        self._fill_gap(end)
+        self._flush()
+
+    def _fill_gap(self, end: int) -> None:
+        if end < self._position:
             raise AssertionError("HDF5 placed two datasets out of order")
-        for start in range(self._position, offset, _GAP_STEP_BYTES):
-            self._sink.write(self._between(start, min(offset, start + _GAP_STEP_BYTES)))
-        self._sink.write(data)
-        done, self._position = offset + len(data) - self._position, offset + len(data)
-        self._advance(done)
+        for start in range(self._position, end, layout.BLOCK_BYTES):
+            self._append(self._between(start, min(end, start + layout.BLOCK_BYTES)))
+
+    def _append(self, data: memoryview | bytes) -> memoryview:
+        size = len(data)
+        if self._used + size > len(self._buffer):
+            self._flush()
+            # A new one, as the sink may still be writing the last.
+            self._buffer, self._used = buffers.aligned(_BUFFER_BYTES).data, 0
+        copy = self._buffer[self._used : self._used + size]
+        if size < _LARGE_BYTES:
+            copy[:] = data
+        else:
+            np.copyto(np.asarray(copy), np.frombuffer(data, np.uint8))
+        self._used += size
+        self._position += size
+        return copy
+
+    def _flush(self) -> None:
+        if self._used:
+            self._sink.write(self._buffer[: self._used])
+            self._advance(self._used)
 
 
 def encoded(manifest: Manifest) -> bytes:
@@ -197,7 +163,11 @@ def encoded(manifest: Manifest) -> bytes:
 
 def bytes_of(snapshot: Snapshot, path: str) -> memoryview:
     """The stored bytes of one of a snapshot's tensors."""
-    data = layout.to_bytes(snapshot.tensor(path))
-    if len(data) != snapshot.manifest.tensors[path].nbytes:
+    return _stored_bytes(path, snapshot.manifest.tensors[path], snapshot.tensor(path))
+
+
+def _stored_bytes(path: str, info: TensorInfo, array: NDArray[Any]) -> memoryview:
+    data = layout.to_bytes(array)
+    if len(data) != info.nbytes:
         raise UnsavableError(f"{printable(path)} changed its size during the save.")
     return data
