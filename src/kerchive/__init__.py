@@ -119,9 +119,10 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"kerchive.{name}")
         for module, names in _HOMES.items():
             if name in names:
-                found = globals()[name] = getattr(
-                    importlib.import_module(f"kerchive.{module}"), name
-                )
+                from kerchive.saving import collector
+
+                home = collector.pausing(importlib.import_module)(f"kerchive.{module}")
+                found = globals()[name] = getattr(home, name)
                 return found
         raise AttributeError(f"module 'kerchive' has no attribute {name!r}")
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -25,6 +26,12 @@ def label(given: PathOrFile) -> str:
     if not resolve.has_path(given):
         return "an open file"
     return redaction.public_name(resolve.text_of(given))
+
+
+def options_for_each(options: StorageOptions, *given: PathOrFile) -> list[StorageOptions]:
+    """Share one `storage_options` out: to the remote places, or to all if none is remote."""
+    remote = [re.match(r"(?!file:)[\w+.-]{2,}://", label(place)) for place in given]
+    return [options if is_remote or not any(remote) else None for is_remote in remote]
 
 
 class Folder:

@@ -28,6 +28,7 @@ from kerchive.formats.native.layout import block_checksums
 from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.interop import comparison, importing
 from kerchive.interop.comparison import UnfaithfulError
+from kerchive.locations import options_for_each
 from kerchive.runs import sources
 from kerchive.saving.target import publish_local
 from kerchive.snapshot import Snapshot, buffers, paths, rounding, tensors
@@ -98,7 +99,7 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
     format = registry.for_target(locations.label(target), options.format)
     if options.dtype is not None and format.is_written_by_keras:
         raise UsageError(f'The format "{format.name}" takes no --dtype. Use .h5 or .safetensors.')
-    for_source, for_target, for_model = sources.options_for_each(
+    for_source, for_target, for_model = options_for_each(
         options.storage_options, source, target, options.model or source
     )
     destination = stores.address(target, for_target)

@@ -10,7 +10,7 @@ from kerchive.distributed import ALONE
 from kerchive.formats import statistics
 from kerchive.formats.base import ModelFile
 from kerchive.formats.outline import Outline, require_matches
-from kerchive.locations import PathOrFile
+from kerchive.locations import PathOrFile, options_for_each
 from kerchive.reports import DiffReport
 from kerchive.runs import sources
 from kerchive.snapshot import paths, summary
@@ -53,9 +53,7 @@ def compare(
 
         first, second = (
             sources.use(ALONE, sources.find_with_base(source, base, options), hold)
-            for source, options in zip(
-                (a, b), sources.options_for_each(storage_options, a, b), strict=True
-            )
+            for source, options in zip((a, b), options_for_each(storage_options, a, b), strict=True)
         )
         return _compare(first, second, only)
 

@@ -20,7 +20,7 @@ from kerchive.formats.keras.file import KerasFile
 from kerchive.formats.saved_model import SavedModelFolder
 from kerchive.frameworks import Framework
 from kerchive.interop import importing
-from kerchive.locations import PathOrFile, label
+from kerchive.locations import PathOrFile, label, options_for_each
 from kerchive.runs import sources
 from kerchive.saving import collector
 from kerchive.snapshot import Tensors, paths, rank_view
@@ -110,7 +110,7 @@ def load(
     workers = worker_group(cluster, timeout)
     generation = importing.generation(into)
 
-    for_source, for_weights, for_base = sources.options_for_each(
+    for_source, for_weights, for_base = options_for_each(
         storage_options, source, weights or source, base or source
     )
 

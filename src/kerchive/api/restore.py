@@ -13,7 +13,7 @@ from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile
 from kerchive.formats.keras.file import KerasFile
 from kerchive.interop import importing
-from kerchive.locations import PathOrFile, label
+from kerchive.locations import PathOrFile, label, options_for_each
 from kerchive.reports import RestoreReport
 from kerchive.runs import sources
 from kerchive.snapshot import Snapshot, paths, rank_view
@@ -61,7 +61,7 @@ def restore(
         action = restorer(
             workers, obj, state=state, only=only, rename=rename, strict=strict, cast=cast
         )
-        for_source, for_base = sources.options_for_each(storage_options, source, base or source)
+        for_source, for_base = options_for_each(storage_options, source, base or source)
         found = sources.find_to_read(workers, source, for_source, base, for_base)
         return sources.use(workers, found, action)
 

@@ -6,14 +6,12 @@ from concurrent.futures import Future
 from typing import Any
 
 from kerchive.api import checks
-from kerchive.api.given_base import GivenBase
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
 from kerchive.errors import UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE, Format
-from kerchive.locations import PathOrFile, StorageOptions, label
+from kerchive.locations import PathOrFile, StorageOptions, label, options_for_each
 from kerchive.reports import SaveReport
-from kerchive.runs import sources
 from kerchive.saving import background
 from kerchive.saving.pipeline import publish
 from kerchive.saving.request import SaveRequest
@@ -143,12 +141,16 @@ def _target(
     format = registry.for_target(name, format_name)
     if base is not None and format.name != NATIVE:
         raise UsageError(f'The format "{format.name}" cannot refer to a base. Save to a .h5.')
-    for_target, for_base = sources.options_for_each(options, target, base or target)
+    for_target, for_base = options_for_each(options, target, base or target)
 
     def find() -> Destination:
         # The target may be a file that a run is writing.
         background.settle_before_using(target, for_target)
         return destination_of(target, for_target)
 
-    bases = None if base is None else GivenBase(base, for_base, target, for_target)
+    bases = None
+    if base is not None:
+        from kerchive.api.given_base import GivenBase
+
+        bases = GivenBase(base, for_base, target, for_target)
     return SaveTarget(label(target), find, overwrite, durable, format, bases=bases)

@@ -11,7 +11,7 @@ from kerchive import locations
 from kerchive.cli import options, output, runs
 from kerchive.errors import UsageError
 from kerchive.formats import registry
-from kerchive.runs import sources
+from kerchive.locations import options_for_each
 from kerchive.snapshot import rounding
 
 _FORMATS = [format.name for format in registry.FORMATS]
@@ -103,7 +103,7 @@ def convert(
         format, deploy, trusted, run_code, into, model, storage, weights, base, dtype
     )
     if best:
-        source = _best_of(source, monitor, sources.options_for_each(storage, source, target)[0])
+        source = _best_of(source, monitor, options_for_each(storage, source, target)[0])
     elif monitor:
         raise UsageError("--monitor goes with --best.")
     try:

@@ -21,6 +21,7 @@ from kerchive.formats.keras.file import joined
 from kerchive.formats.keras.stored import ARCHITECTURE_JSON
 from kerchive.formats.outline import Outline, is_statistic, require_matches
 from kerchive.formats.statistics import TensorStats
+from kerchive.locations import options_for_each
 from kerchive.runs import sources
 from kerchive.snapshot import paths
 from kerchive.stores import progress_bar
@@ -107,7 +108,7 @@ def _open(
 
     if weights is None:
         return sources.use(ALONE, sources.find_with_base(source, base, storage), hold)
-    each = zip((source, weights), sources.options_for_each(storage, source, weights), strict=True)
+    each = zip((source, weights), options_for_each(storage, source, weights), strict=True)
     return joined(*(hold(sources.open_file(url, own)) for url, own in each))
 
 

@@ -68,6 +68,8 @@ class GatherCoordinator(Tensors):
 
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
         assert self._live is not None
+        if not self._sharded and all(box is None for _, box in wanted):
+            return self._live.tensors.read_regions(wanted)
         arrays = []
         for path, box in wanted:
             if path in self._sharded:

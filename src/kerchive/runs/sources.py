@@ -1,7 +1,6 @@
 """Find out whether a source is a file or a run, and use it as one file."""
 
 import contextlib
-import re
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
@@ -21,7 +20,7 @@ from kerchive.formats.base import ModelFile
 from kerchive.formats.detect import NotAFile
 from kerchive.formats.native.file import NativeFile
 from kerchive.formats.saved_model import SavedModelFolder
-from kerchive.locations import Folder, PathOrFile, StorageOptions
+from kerchive.locations import Folder, PathOrFile, StorageOptions, options_for_each
 from kerchive.reports import Saved
 from kerchive.runs import newest
 from kerchive.runs.directory import ATTEMPTS, RunDirectory, discover
@@ -170,9 +169,3 @@ def use_each(source: Source, action: Callable[[ModelFile], None]) -> None:
         if is_done:
             return
     raise source.changing_error()
-
-
-def options_for_each(options: StorageOptions, *given: PathOrFile) -> list[StorageOptions]:
-    """Share one `storage_options` out: to the remote places, or to all if none is remote."""
-    remote = [re.match(r"(?!file:)[\w+.-]{2,}://", locations.label(place)) for place in given]
-    return [options if is_remote or not any(remote) else None for is_remote in remote]

@@ -1,4 +1,4 @@
-"""Hold Python's cycle collector off during a save or a load.
+"""Hold Python's cycle collector off during a save, a load, or the imports that they need.
 
 They make many small objects, and each full collection that those set off visits every object of
 Keras and its back end.

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kerchive import frameworks, stores
 from kerchive.capture.save import narrowing
@@ -17,7 +18,6 @@ from kerchive.errors import UsageError
 from kerchive.formats.base import NATIVE
 from kerchive.formats.native import embedded
 from kerchive.frameworks import interruptions
-from kerchive.interop.exporting import Export
 from kerchive.reports import SaveReport
 from kerchive.saving import background, collector
 from kerchive.saving.background import BackgroundWriter, Write
@@ -27,6 +27,9 @@ from kerchive.saving.target import Destination, SaveTarget, publish_local
 from kerchive.saving.writes import ChiefWrite, FileWrite, Written
 from kerchive.snapshot import Snapshot, rounding, tensors
 from kerchive.snapshot.manifest import StockSupport
+
+if TYPE_CHECKING:
+    from kerchive.interop.exporting import Export
 
 _log = logging.getLogger(__name__)
 
@@ -120,6 +123,8 @@ class _Save:
         """Take and merge the snapshots, unless it is Keras that writes a local file."""
         request, format = self._request, self._target.format
         if format.name != NATIVE:
+            from kerchive.interop.exporting import Export
+
             with explaining_walk_failures():
                 self._export = Export(
                     request.obj,

@@ -15,7 +15,7 @@ from kerchive.errors import CheckpointWarning, NotFoundError, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.interop import runtimes
-from kerchive.runs import sources
+from kerchive.locations import options_for_each
 from kerchive.training.journal import Journal
 from kerchive.training.progress import BestScore
 from kerchive.training.settings import CheckpointSettings
@@ -42,7 +42,7 @@ class BestModel:
         self._sign, self._is_finite = settings.sign, is_finite
         self._has_seen_metric = False
         folder = settings.run.folder
-        self._options = sources.options_for_each(folder.options, folder.url, settings.best)[1]
+        self._options = options_for_each(folder.options, folder.url, settings.best)[1]
         self.score: BestScore | None = workers.from_chief(
             lambda: self._remembered(stored, is_resumed=is_resumed), BestScore | None
         )

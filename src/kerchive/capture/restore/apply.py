@@ -24,8 +24,7 @@ from kerchive.capture.state.roots import roots_of
 from kerchive.capture.state.walk import (
     StateNode,
     Walk,
-    sharding_digest,
-    splits_digest,
+    placement_digests,
     synchronising,
 )
 from kerchive.display import printable, table
@@ -150,8 +149,9 @@ def restore(
         agree([])
         result = applier.apply()
         knows_splits = manifest.splits or not manifest.sharding
-        result.is_resharded = sharding_digest(walk) != manifest.sharding or bool(
-            knows_splits and splits_digest(walk) != manifest.splits
+        live = placement_digests(walk)
+        result.is_resharded = live.sharding != manifest.sharding or bool(
+            knows_splits and live.splits != manifest.splits
         )
         return result
     except BaseException:

@@ -14,8 +14,7 @@ from kerchive.capture.state.roots import STATE_ADVICE, roots_of
 from kerchive.capture.state.walk import (
     StateNode,
     Walk,
-    sharding_digest,
-    splits_digest,
+    placement_digests,
     synchronising,
 )
 from kerchive.display import printable
@@ -92,8 +91,7 @@ def take(
     manifest = Manifest(
         format_version, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
-    manifest.sharding = sharding_digest(walk)
-    manifest.splits = splits_digest(walk)
+    manifest.sharding, manifest.splits = placement_digests(walk)
     if only is not None:
         selection.keep_only(walk, manifest, tensors, only)
     has_view = fw.objects.is_model(obj) and not stored.left_out

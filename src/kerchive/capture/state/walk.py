@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -132,28 +132,33 @@ def synchronising(fw: Framework) -> Callable[[StateNode], None]:
     return enter
 
 
-def sharding_digest(walk: Walk) -> str:
-    """A digest of how the trainable variables are spread over devices. Empty if they are not."""
-    variables = walk.fw.variables
-    found = {
-        variables.placement(node.obj)
-        for node in walk.having(Role.VARIABLE)
+class PlacementDigests(NamedTuple):
+    """Digests of how a walk's variables lie on devices. Both are empty on one device."""
+
+    # How the trainable variables are spread.
+    sharding: str
+    # Which weights are split, and how, frozen ones too.
+    splits: str
+
+
+def placement_digests(walk: Walk) -> PlacementDigests:
+    variables, training = walk.fw.variables, (Role.OPTIMIZER, Role.METRIC)
+    placements = ((node, variables.placement(node.obj)) for node in walk.having(Role.VARIABLE))
+    spread = [(node, placement) for node, placement in placements if placement]
+    of_trainable = {
+        placement
+        for node, placement in spread
         if not node.path.startswith((paths.STATE, paths.OPTIMIZER))
         and variables.is_trainable(node.obj)
     }
-    text = " ".join(sorted(found - {""}))
-    return xxhash.xxh3_64_hexdigest(text.encode()) if text else ""
-
-
-def splits_digest(walk: Walk) -> str:
-    """A digest of which weights are split, and how, frozen ones too. Empty on one device."""
-    variables, training = walk.fw.variables, (Role.OPTIMIZER, Role.METRIC)
-    spread = [node for node in walk.having(Role.VARIABLE) if variables.placement(node.obj)]
-    found = [
-        (node.stored or node.path, variables.placement(node.obj))
-        for node in spread
+    split = [
+        (node.stored or node.path, placement)
+        for node, placement in spread
         if variables.local_boxes(node.obj) is not None
         and not node.path.startswith(paths.STATE)
         and not any(above.role in training for above in node.lineage())
     ]
-    return xxhash.xxh3_64_hexdigest(repr(sorted(found)).encode()) if spread else ""
+    return PlacementDigests(
+        xxhash.xxh3_64_hexdigest(" ".join(sorted(of_trainable)).encode()) if of_trainable else "",
+        xxhash.xxh3_64_hexdigest(repr(sorted(split)).encode()) if spread else "",
+    )

@@ -43,11 +43,11 @@ class Skeleton:
 _latest: tuple[object, Skeleton | None] = None, None
 
 
-def lay_out(snapshot: Snapshot, manifest: bytes, sharing: Sharing | None = None) -> Skeleton:
-    """The skeleton for a snapshot. It is the last one again, if that fits."""
+def lay_out(snapshot: Snapshot, manifest: bytes, blocks: int, sharing: Sharing | None) -> Skeleton:
+    """The skeleton for a snapshot of so many blocks. It is the last one again, if that fits."""
     global _latest
     described = snapshot.manifest
-    tensors = list(described.stored().items()), layout.block_spans(described)[1]
+    tensors = list(described.stored().items()), blocks
     key = len(manifest), described.format_version, tensors, snapshot.stock_view, sharing
     latest_key, skeleton = _latest
     if skeleton is None or latest_key != key:

@@ -21,6 +21,8 @@ _MANIFEST_STEP_BYTES = 1024
 _BUFFER_BYTES = layout.BLOCK_BYTES + (2 << 20)
 # From this size on, NumPy copies. Unlike a memoryview it releases the GIL, but it is slow to start.
 _LARGE_BYTES = 64 << 10
+# What an array takes beside its values, rounded up generously.
+_ARRAY_OBJECT_BYTES = 16 << 10
 
 
 def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Iterator[tuple[str, int, memoryview]]:
@@ -30,7 +32,11 @@ def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Iterator[tuple[str, int,
     between its hash and its write: even a read-only array of JAX's may share NumPy's memory.
     """
     infos = snapshot.manifest.tensors
-    for batch in regions.batches(paths, lambda path: infos[path].nbytes, layout.BLOCK_BYTES):
+
+    def memory_of(path: str) -> int:
+        return infos[path].nbytes + _ARRAY_OBJECT_BYTES
+
+    for batch in regions.batches(paths, memory_of, layout.BLOCK_BYTES):
         arrays = snapshot.tensors.read(batch)[::-1]
         for path in batch:
             data = _stored_bytes(path, infos[path], arrays.pop())
@@ -49,8 +55,8 @@ class ArchiveWriter:
         self._snapshot, described = snapshot, snapshot.manifest
         manifest = encoded(described)
         self._manifest_checksum = layout.checksum(manifest)
-        self.skeleton = skeleton = lay_out(snapshot, manifest, sharing)
         self.block_spans, count = layout.block_spans(described)
+        self.skeleton = skeleton = lay_out(snapshot, manifest, count, sharing)
         self.table = np.zeros(count + 1, "<u8")
         records = skeleton.image.between(0, skeleton.manifest_offset)
         self._head = [

@@ -1,5 +1,6 @@
 """The JAX back end."""
 
+import functools
 import gc
 import sys
 from collections.abc import Mapping
@@ -17,6 +18,16 @@ from kerchive.snapshot.regions import Box
 
 _Jitted = type(jax.jit(lambda: None))
 _LARGE_BYTES = 256 << 10
+
+
+def _is_on_one_device(tensor: Any) -> bool:
+    """A quick answer for the usual array. False does not mean that it is on several."""
+    return type(tensor.sharding) is jax.sharding.SingleDeviceSharding
+
+
+@functools.lru_cache(16)
+def _is_on_host(sharding: Any) -> bool:
+    return all(device.platform == "cpu" for device in sharding.device_set)
 
 
 def _assembled(tensor: Any) -> NDArray[Any]:
@@ -71,10 +82,12 @@ class _JaxBackend(Backend):
         return isinstance(tensor.data if _is_sparse(tensor) else tensor, jax.core.Tracer)
 
     def is_sharded(self, tensor: Any) -> bool:
-        return not (tensor.is_fully_addressable or tensor.is_fully_replicated)
+        return not (
+            _is_on_one_device(tensor) or tensor.is_fully_addressable or tensor.is_fully_replicated
+        )
 
     def placement(self, tensor: Any) -> str:
-        devices = tensor.sharding.num_devices
+        devices = 1 if _is_on_one_device(tensor) else tensor.sharding.num_devices
         return f"{devices} {tensor.sharding.shard_shape(tensor.shape)}" if devices > 1 else ""
 
     def local_boxes(self, tensor: Any) -> list[Box] | None:
@@ -126,7 +139,7 @@ class _JaxBackend(Backend):
             if not tensor.is_fully_replicated:
                 return _assembled(tensor)
             tensor = tensor.addressable_data(0)
-        if any(device.platform != "cpu" for device in tensor.devices()):
+        if not _is_on_host(tensor.sharding):
             # An array keeps its host copy for as long as it lives, so read through another.
             tensor = jax.make_array_from_single_device_arrays(
                 tensor.shape, tensor.sharding, [tensor]
