@@ -1,5 +1,6 @@
 """A save to a local disk that fails or loses a race leaves the last good file."""
 
+import _thread
 import errno
 import os
 import resource
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import kerchive
+from kerchive.stores.file_writer import FileWriter
 from stores import kit
 
 
@@ -46,6 +48,41 @@ def test_running_out_of_space_keeps_the_last_good_file(model, path, room):
     assert caught.value.errno == errno.EFBIG
     assert path.read_bytes() == good
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_whichever_write_fails_on_the_second_thread_fails_the_save(model, path, monkeypatch):
+    state, write, threads = {"filler": np.ones(3_000_000)}, FileWriter._write_now, []
+    failing = None
+
+    def fail_once(self, data):
+        threads.append(threading.get_ident())
+        if len(threads) == failing:
+            raise OSError(errno.EIO, "Input/output error")
+        write(self, data)
+
+    monkeypatch.setattr(FileWriter, "_write_now", fail_once)
+    kerchive.save(model, path, state=state)
+    good, count = path.read_bytes(), len(threads)
+    assert count > 3 and threading.get_ident() not in threads
+    for failing in range(1, count + 1):
+        threads.clear()
+        with pytest.raises(kerchive.StoreError, match="Input/output error"):
+            kerchive.save(model, path, state={"filler": state["filler"] + failing})
+        assert path.read_bytes() == good
+        assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_process_that_can_start_no_thread_writes_the_same_file(model, path, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    state = {"filler": np.arange(3_000_000)}
+    kerchive.save(model, path, state=state)
+    expected = path.read_bytes()
+    monkeypatch.setattr(_thread, "start_new_thread", refuse)
+    path.unlink()
+    kerchive.save(model, path, state=state)
+    assert path.read_bytes() == expected
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()])
