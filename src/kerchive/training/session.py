@@ -1,11 +1,9 @@
 """One `fit` under a Checkpoint: resume it, save it, and end it."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +14,7 @@ from kerchive import frameworks
 from kerchive.api.run import as_number
 from kerchive.display import printable
 from kerchive.distributed import calls
-from kerchive.errors import CheckpointWarning, KerchiveError, UsageError
+from kerchive.errors import KerchiveError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop, Position
 from kerchive.frameworks.fit.schema import DataPosition
@@ -31,6 +29,7 @@ from kerchive.training.fit_state import FitState
 from kerchive.training.journal import Journal
 from kerchive.training.next_step import WeightSample
 from kerchive.training.resume import Resumption
+from kerchive.training.resume_check import ResumeCheck
 from kerchive.training.resumed import Resumed
 from kerchive.training.saver import Saver
 from kerchive.training.schedule import Clock, Due
@@ -38,27 +37,6 @@ from kerchive.training.settings import CheckpointSettings
 from kerchive.training.signals import Signals
 
 _log = logging.getLogger(__name__)
-
-_OTHER_STEP = (
-    "the first step differs from the one that followed the checkpoint, so something that training "
-    "depends on was not restored or does not repeat, such as a global variable, a file, or a "
-    "kernel on a GPU; put such state in state="
-)
-
-
-class _FirstStep(msgspec.Struct):
-    """One worker's first step after a resume."""
-
-    digest: str
-    # Why it will not be exact, as far as that step has shown.
-    reasons: list[str]
-
-
-class _Verdict(msgspec.Struct):
-    """What the chief makes of all workers' first steps. `Resumed` explains the fields."""
-
-    confirmed: bool | None
-    reasons: list[str]
 
 
 class Session:
@@ -74,18 +52,14 @@ class Session:
     ) -> None:
         self._fw, self._loop, self._owner = fw, loop, owner
         self._settings, self._run = settings, settings.run
-        self._on_resumed = on_resumed
         self._workers = self._run.team()
+        self._check = ResumeCheck(fw, loop, settings, self._workers, on_resumed, self._say)
         self._position = Position(epoch=loop.initial_epoch)
         self._logs: Any = {}
         self._is_overdue = self._is_over = self._has_begun = self._has_stepped = False
         self._saved_step = 0
         self._validated: list[int] = []
         self._found: Found[Resumption] | None = None
-        # A resume whose first step is still to come, and the id of its checkpoint.
-        self._unconfirmed: tuple[Resumed, str] | None = None
-        # The id and the name of a checkpoint whose next step is still to come.
-        self._awaiting_step: tuple[str, str] | None = None
         self._journal: Journal | None = None
         self._best: BestModel | None = None
         self._final: FinalWeights | None = None
@@ -173,42 +147,8 @@ class Session:
         """Complete a resume, now that the loop is in position, and work out its verdict."""
         assert self._found is not None
         found, self._found = self._found, None
-        resumption, position = found.result, self._position
-        with calls.on_all_workers(self._workers, "resume training"):
-            every = self._workers.exchange(
-                resumption.complete() + self._loop.reasons, lambda sent: sent
-            )
-        reasons = list(dict.fromkeys(reason for sent in every for reason in sent))
-        if resumption.is_finished:
-            reasons = []
-        if resumption.changes:
-            more = len(resumption.changes) - 1
-            listed = resumption.changes[0] + (f", and {more} more" if more else "")
-            reasons.insert(0, f"the script has changed ({listed})")
-        folder = self._run.folder.name.rstrip("/")
-        resumed = Resumed(
-            f"{folder}/{printable(found.name)}" if found.name else resumption.name,
-            step=position.step,
-            epoch=position.epoch,
-            batch=position.batch,
-            finished=resumption.is_finished,
-            reasons=tuple(reasons),
-            passed_over=(*found.damaged, *found.diverged),
-            changes=resumption.changes,
-        )
-        self._on_resumed(resumed)
-        self._unconfirmed = resumed, resumption.progress.id
-        if resumed.finished or not self._loop.sees_steps:
-            self._announce()
-        else:
-            self._sample = WeightSample(self._fw, self._loop.model)
+        self._check.resumed(found, self._position)
         self._clock.restart()
-
-    def _announce(self) -> None:
-        """Say how the resume went, once."""
-        if self._unconfirmed is not None:
-            (resumed, _), self._unconfirmed = self._unconfirmed, None
-            self._say(str(resumed))
 
     def _say(self, line: str) -> None:
         _log.info("%s", line)
@@ -220,38 +160,7 @@ class Session:
             self._has_stepped = True
             self._live.model_was_built()
         self._live.traced.note(tracing.TRAIN)
-        if self._unconfirmed is not None:
-            self._confirm(logs, *self._unconfirmed)
-        if self._awaiting_step is not None:
-            (checkpoint, name), self._awaiting_step = self._awaiting_step, None
-            digest = self._workers.poll("train", self._sample.digest(logs), " ".join)
-            if self._journal is not None:
-                wait = not self._settings.background
-                self._journal.add_next_step(checkpoint, name, digest, wait=wait)
-
-    def _confirm(self, logs: Any, resumed: Resumed, checkpoint: str) -> None:
-        """Compare a resume's first step with the one that followed its checkpoint."""
-
-        def compare(steps: list[_FirstStep]) -> _Verdict:
-            assert self._journal is not None
-            expected = self._journal.next_step(checkpoint)
-            digest = " ".join(step.digest for step in steps)
-            confirmed = None if expected is None else expected == digest
-            return _Verdict(confirmed, [reason for step in steps for reason in step.reasons])
-
-        own = _FirstStep(self._sample.digest(logs), self._loop.reasons)
-        verdict = self._workers.poll("train", own, compare, sends=_FirstStep, returns=_Verdict)
-        confirmed = verdict.confirmed
-        reasons = tuple(dict.fromkeys([*resumed.reasons, *verdict.reasons]))
-        if confirmed is False and not reasons:
-            reasons = (_OTHER_STEP,)
-        resumed = dataclasses.replace(resumed, confirmed=confirmed, reasons=reasons)
-        self._on_resumed(resumed)
-        self._unconfirmed = resumed, checkpoint
-        self._announce()
-        # An edited script has had its warning.
-        if confirmed is False and not resumed.changes:
-            warnings.warn(str(resumed), CheckpointWarning, stacklevel=1)
+        self._check.step_computed(logs, self._journal)
 
     def step_ended(self, batch: int, logs: Any) -> None:
         position, length = self._position, self._loop.steps_in_epoch
@@ -362,8 +271,7 @@ class Session:
             self._final = FinalWeights(self._fw, self._workers, self._loop, stored, entries, mark)
         elif self._loop.sees_steps:
             name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
-            self._awaiting_step = stored.id, name
-            self._sample = WeightSample(self._fw, self._loop.model)
+            self._check.saved(stored.id, name)
         self._clock.restart()
         if signal:
             self._obey(signal)
@@ -384,7 +292,7 @@ class Session:
         """Wait for the checkpoint, and then let a signal take its course."""
         assert self._signals is not None
         self._saver.wait()
-        self._announce()
+        self._check.announce()
         what = f"step {self._position.step} on {signals.name_of(signal)}"
         if self._saver.error is None:
             self._say(f"Saved {what}.")
@@ -455,7 +363,7 @@ class Session:
     def _close(self, *, wait: bool) -> None:
         self._is_over, self._final, self._found = True, None, None
         self._loop.detach()
-        self._announce()
+        self._check.announce()
         if self._journal is not None:
             self._journal.close(wait=wait)
         if self._has_begun:
