@@ -20,6 +20,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from kerchive import threads
 from kerchive.display import printable
 from kerchive.locations import Folder, PathOrFile, StorageOptions
 from kerchive.reports import Saved
@@ -67,9 +68,7 @@ class Write(Future[Result]):
         # An interrupted `concurrent.futures.wait` may hold the future's lock for good. A daemon
         # thread that is stuck on it does not keep the interpreter from exiting.
         notifier = threading.Thread(target=notify, name="kerchive-notify", daemon=True)
-        try:
-            notifier.start()
-        except RuntimeError:  # The interpreter is exiting.
+        if not threads.try_start(notifier.start):
             notify()
             return
         if self._busy.acquire(timeout=_STUCK_SECONDS):
@@ -177,22 +176,19 @@ class BackgroundWriter:
             with handing_over:
                 if self._write is not write:
                     return
-            try:
-                thread.start()
-            except RuntimeError:  # The interpreter is exiting.
+            if not threads.try_start(thread.start):
                 self._thread = threading.current_thread()
                 run()
 
-        try:
-            with handing_over:
-                _thread.start_new_thread(launch, ())
+        with handing_over:
+            if threads.try_start(_thread.start_new_thread, launch, ()):
                 self._write, self._thread = write, thread
-        except RuntimeError:  # Likewise.
-            self._write, self._thread = write, threading.current_thread()
-            try:
-                run()
-            finally:
-                self._thread = None
+                return write
+        self._write, self._thread = write, threading.current_thread()
+        try:
+            run()
+        finally:
+            self._thread = None
         return write
 
 

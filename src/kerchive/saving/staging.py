@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kerchive import threads
 from kerchive.snapshot import Snapshot, buffers, dtypes
 from kerchive.snapshot.tensors import ArrayTensors
 
@@ -64,10 +65,10 @@ def _copy_into(memory: NDArray[np.uint8], snapshot: Snapshot) -> dict[str, NDArr
         pieces.put(None)
         ended.put(None)
 
-    arrays, used = {}, 0
+    arrays, used, helpers = {}, 0, 0
     try:
         for _ in range(_HELPERS):
-            _thread.start_new_thread(help_out, ())
+            helpers += threads.try_start(_thread.start_new_thread, help_out, ())
         for path, info in infos.items():
             array = snapshot.tensor(path)
             if info.dtype == dtypes.STRING or array.nbytes != info.nbytes:
@@ -79,7 +80,7 @@ def _copy_into(memory: NDArray[np.uint8], snapshot: Snapshot) -> dict[str, NDArr
             for start in range(0, info.nbytes, _PIECE_BYTES):
                 piece = target[start : start + _PIECE_BYTES], source[start : start + _PIECE_BYTES]
                 # Few may wait, since each may hold a device tensor's copy.
-                has_room = _HELPERS > 0 and pieces.qsize() <= 2 * _HELPERS
+                has_room = helpers > 0 and pieces.qsize() <= 2 * helpers
                 if has_room and len(piece[0]) >= _HAND_OVER_BYTES:
                     pieces.put(piece)
                 else:
@@ -87,6 +88,6 @@ def _copy_into(memory: NDArray[np.uint8], snapshot: Snapshot) -> dict[str, NDArr
             arrays[path] = target.view(array.dtype).reshape(array.shape)
     finally:
         pieces.put(None)
-    for _ in range(_HELPERS):
+    for _ in range(helpers):
         ended.get()
     return arrays

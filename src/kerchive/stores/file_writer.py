@@ -1,11 +1,11 @@
 """Write to a file on a second thread, while the caller prepares what comes next."""
 
 import _thread
-import contextlib
 import io
 import queue
 from pathlib import Path
 
+from kerchive import threads
 from kerchive.stores import linux_io
 
 # Below this size, a write is not worth a thread.
@@ -29,9 +29,7 @@ class FileWriter:
 
     def write(self, data: memoryview | bytes) -> None:
         if not self._has_thread and len(data) >= _HAND_OVER_BYTES:
-            with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
-                _thread.start_new_thread(self._write_waiting, ())
-                self._has_thread = True
+            self._has_thread = threads.try_start(_thread.start_new_thread, self._write_waiting, ())
         if self._has_thread:
             self._wait(_WRITES_IN_FLIGHT - 1)
             self._in_flight += 1

@@ -1,13 +1,15 @@
 """Hints that make Linux write a file sooner. Where they are missing, it is only slower."""
 
+import _thread
 import contextlib
 import ctypes
 import errno
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from kerchive import threads
 
 _SYNC_FILE_RANGE_WRITE = 2
 _FALLOC_FL_KEEP_SIZE = 1
@@ -55,8 +57,6 @@ def freed_in_background(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if descriptor is not None:
-            try:
-                threading.Thread(target=os.close, args=(descriptor,), daemon=True).start()
-            except RuntimeError:  # The interpreter is exiting.
-                os.close(descriptor)
+        start = _thread.start_new_thread
+        if descriptor is not None and not threads.try_start(start, os.close, (descriptor,)):
+            os.close(descriptor)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kerchive import threads
+
 _QUIET_SECONDS = 1.0
 
 
@@ -32,8 +34,7 @@ def bar(label: str, total: int | None, *, quiet: bool = False) -> Iterator[Calla
     alarm.daemon = True
     try:
         if is_wanted:
-            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-                alarm.start()
+            threads.try_start(alarm.start)
         yield advance
     finally:
         alarm.cancel()

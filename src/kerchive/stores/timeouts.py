@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from kerchive import threads
+
 Result = TypeVar("Result")
 
 DEADLINE_OPTION = "request_deadline"
@@ -44,9 +46,8 @@ class TimedCalls:
                 future.set_exception(error)
 
         # Not a pool, whose threads the interpreter would wait for at exit.
-        try:
-            threading.Thread(target=work, name="kerchive-store", daemon=True).start()
-        except RuntimeError:  # Python 3.12 starts no thread while it exits.
+        thread = threading.Thread(target=work, name="kerchive-store", daemon=True)
+        if not threads.try_start(thread.start):
             work()
         return self.result(future)
 

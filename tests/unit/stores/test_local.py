@@ -1,6 +1,5 @@
 """A save to a local disk that fails or loses a race leaves the last good file."""
 
-import _thread
 import errno
 import os
 import resource
@@ -70,19 +69,6 @@ def test_whichever_write_fails_on_the_second_thread_fails_the_save(model, path, 
             kerchive.save(model, path, state={"filler": state["filler"] + failing})
         assert path.read_bytes() == good
         assert os.listdir(path.parent) == [path.name]
-
-
-def test_a_process_that_can_start_no_thread_writes_the_same_file(model, path, monkeypatch):
-    def refuse(*_):
-        raise RuntimeError("can't start new thread")
-
-    state = {"filler": np.arange(3_000_000)}
-    kerchive.save(model, path, state=state)
-    expected = path.read_bytes()
-    monkeypatch.setattr(_thread, "start_new_thread", refuse)
-    path.unlink()
-    kerchive.save(model, path, state=state)
-    assert path.read_bytes() == expected
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()])

@@ -1,0 +1,92 @@
+"""A save is whole where no thread can start, and where a signal's handler raises as one does."""
+
+import _thread
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kerchive
+import without_keras
+
+# Large enough for each of a save's threads.
+STATE = {"filler": np.arange(3_000_000)}
+
+
+def save_in_background(*args, **kwargs):
+    return kerchive.save_async(*args, **kwargs).result()
+
+
+@pytest.mark.parametrize("save", [kerchive.save, save_in_background])
+def test_a_process_that_can_start_no_thread_writes_the_same_file(
+    model, tmp_path, monkeypatch, save
+):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    path = tmp_path / "m.h5"
+    kerchive.save(model, path, state=STATE)
+    expected = path.read_bytes()
+    path.write_bytes(bytes(len(expected)))
+    monkeypatch.setattr(_thread, "start_new_thread", refuse)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    save(model, path, state=STATE)
+    assert path.read_bytes() == expected
+
+
+@pytest.mark.parametrize("save", [kerchive.save, save_in_background])
+def test_an_error_just_after_a_thread_has_started_is_raised(model, tmp_path, monkeypatch, save):
+    path, start, caller = tmp_path / "m.h5", _thread.start_new_thread, threading.get_ident()
+    kerchive.save(model, path, state=STATE)
+    expected, starts, interrupted = path.read_bytes(), [], None
+
+    def start_and_raise(*args):
+        start(*args)
+        if threading.get_ident() == caller:
+            starts.append(args)
+            if len(starts) == interrupted:
+                raise RuntimeError("pre-empted")
+
+    monkeypatch.setattr(_thread, "start_new_thread", start_and_raise)
+    save(model, path, state=STATE)
+    assert starts
+    for interrupted in range(1, len(starts) + 1):  # noqa: B007 - `start_and_raise` reads it.
+        starts.clear()
+        with pytest.raises(RuntimeError, match="pre-empted"):
+            save(model, path, state=STATE)
+        assert path.read_bytes() == expected
+        assert os.listdir(tmp_path) == ["m.h5"]
+
+
+AT_THE_LAST_COLLECTION = """
+import gc, sys, numpy as np, pytest, kerchive, without_keras
+without_keras.let_save_take_any_object(pytest.MonkeyPatch())
+
+def save(number):
+    state = {"filler": np.full(3_000_000, number)}
+    kerchive.save(object(), "plain.h5", state=state)
+    kerchive.save_async(object(), "background.h5", state=state).result()
+
+class Trainer:
+    def __del__(self):
+        save(int(sys.is_finalizing()))
+
+save(0)
+trainer = Trainer()
+trainer.itself = trainer
+gc.collect()
+del trainer
+"""
+
+
+def test_a_finaliser_can_save_while_the_interpreter_shuts_down(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(Path(without_keras.__file__).parent)}
+    command = sys.executable, "-c", AT_THE_LAST_COLLECTION
+    subprocess.run(command, cwd=tmp_path, env=environment, timeout=120, check=True)
+    for name in "plain.h5", "background.h5":
+        with kerchive.open(tmp_path / name) as archive:
+            np.testing.assert_array_equal(archive.state["filler"], np.ones(3_000_000))
