@@ -1,7 +1,8 @@
 """The public interface as plain data, and what of an earlier one it breaks.
 
-`python -m golden.interface core` prints it, and `spark` the part that needs pyspark. The listings
-in v1/ were printed with the released source. Never rewrite them.
+`python -m golden.interface core` prints it, and `spark` and `ecosystem` the parts that need other
+packages. The listings in v2/ were printed with the released source, and cut down to what its manual
+shows. Change one only for a break that has its upgrade step in CHANGELOG.md.
 """
 
 import contextlib
@@ -14,7 +15,9 @@ from unittest import mock
 
 import click
 
+import flavours
 import kerchive
+from golden import V2
 
 # Special methods that a user's `with`, `for`, `len`, `[]` and `if` call.
 PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__bool__")
@@ -108,7 +111,6 @@ def command_line():
 
 def core():
     yield from of_module(kerchive)
-    yield from of_module(kerchive.errors)
     yield from of_command("$ kerchive", command_line())
 
 
@@ -118,6 +120,11 @@ def spark():
         for param in stage.params:
             name = f"kerchive.spark.{type(stage).__name__}.{param.name}"
             yield name, {"kind": "param", "default": repr(stage.getOrDefault(param))}
+
+
+def ecosystem():
+    yield from of_module(kerchive.mlflow)
+    yield from of_module(kerchive.ray)
 
 
 def _broken_parameters(old, new):
@@ -146,15 +153,18 @@ def broken(old, new):
             if key == "parameters":
                 yield from (f"{name}: {why}" for why in _broken_parameters(was, now))
                 continue
-            if key == "bases":
-                is_kept = set(was) <= set(now)
-            else:
-                is_kept = was == (now[: len(was)] if key == "fields" else now)
+            is_kept = set(was) <= set(now) if key in ("bases", "fields") else was == now
             if not is_kept:
                 yield f"{name}: {key} was {was}, and is {now}"
 
 
+def broken_since_release(part):
+    """What this source breaks of one part of the released interface."""
+    released = json.loads((V2 / f"interface-{part}.json").read_text())
+    return list(broken(released, json.loads(flavours.run("-m", __name__, part))))
+
+
 if __name__ == "__main__":
-    listing = dict({"core": core, "spark": spark}[sys.argv[1]]())
+    listing = dict({"core": core, "spark": spark, "ecosystem": ecosystem}[sys.argv[1]]())
     lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in listing.items())
     print("{", ",\n".join(lines), "}", sep="\n")

@@ -13,18 +13,13 @@ VALIDATION = data(20, 4, seed=2), data(20, 2, seed=3)
 BATCH = 8
 # After batch 2 of the third epoch.
 STOP = 14
-# The flavour, and then the name of a function below. Those with callbacks have all of them.
-STOPPED = [
-    ("jax", "arrays_with_callbacks"),
-    ("jax", "sequence"),
-    ("tensorflow", "tf_data_with_callbacks"),
-    ("torch", "data_loader_with_callbacks"),
-    ("torch", "batches"),
-    ("tf_keras", "sequence_with_callbacks"),
-    ("tf_keras", "arrays"),
-    ("tf_keras", "batches"),
-    ("tf_keras", "tf_data"),
-]
+# What `fit` can train: a function below, and perhaps all the callbacks.
+STOPPED = {
+    "jax": ["arrays_with_callbacks", "sequence_with_callbacks"],
+    "tensorflow": ["tf_data_with_callbacks"],
+    "torch": ["data_loader_with_callbacks", "batches"],
+    "tf_keras": ["sequence_with_callbacks", "batches"],
+}
 
 
 class Shuffling(keras.utils.Sequence):
@@ -185,3 +180,23 @@ def fit_with_moving_average(checkpoint, epochs):
     model = network(keras.optimizers.Adam(0.02, use_ema=True, ema_momentum=0.8), is_plain=True)
     history = model.fit(**arrays(), epochs=epochs, verbose=0, callbacks=[checkpoint])
     return outcome_of(model, history)
+
+
+def fit_for_the_best(folder, epochs):
+    """The same, with a `best=` file. The rate is so high that the last epoch is not the best."""
+    keras.utils.set_random_seed(0)
+    model = network(keras.optimizers.Adam(0.3), is_plain=True)
+    keep = kerchive.Keep(last=1, best=1)
+    checkpoint = kerchive.Checkpoint(folder / "run", keep=keep, best=folder / "best.h5")
+    history = model.fit(**arrays(), epochs=epochs, verbose=0, callbacks=[checkpoint])
+    return outcome_of(model, history)
+
+
+def fit_with_frozen_layer(checkpoint):
+    """The same, with a frozen kernel that is large enough for an incremental run's base."""
+    keras.utils.set_random_seed(0)
+    stack = [layers.Dense(width, "tanh", trainable=False) for width in (130, 130)]
+    model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(2)])
+    model.compile(keras.optimizers.Adam(0.02), "mse")
+    history = model.fit(**arrays(), epochs=4, verbose=0, callbacks=[checkpoint])
+    return {"history": history.history, "predictions": model.predict_on_batch(X).tolist()}

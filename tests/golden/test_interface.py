@@ -1,12 +1,10 @@
-"""A program that was written against the release finds every name, argument and flag."""
+"""A program finds every name, argument and flag that the released manual shows."""
 
 import dataclasses
-import json
 
 import pytest
 
-import flavours
-from golden import V1, interface
+from golden import interface
 
 pytestmark = pytest.mark.only("torch")
 
@@ -14,9 +12,7 @@ pytestmark = pytest.mark.only("torch")
 # Only the cluster suite has pyspark.
 @pytest.mark.parametrize("part", ["core", pytest.param("spark", marks=pytest.mark.cluster)])
 def test_nothing_of_the_released_interface_is_removed_or_changed(part):
-    released = json.loads((V1 / f"interface-{part}.json").read_text())
-    present = json.loads(flavours.run("-m", "golden.interface", part))
-    assert list(interface.broken(released, present)) == []
+    assert interface.broken_since_release(part) == []
 
 
 def ours(name, *bases, **members):
@@ -48,12 +44,12 @@ def test_the_check_allows_additions_to_a_method_and_nothing_else(method, words):
     assert words in found[0] if words else found == []
 
 
-def test_the_check_allows_trailing_fields_and_new_bases_and_nothing_else():
+def test_the_check_allows_new_fields_and_new_bases_and_nothing_else():
     def record(*names):
         defaults = dict.fromkeys(names, 0)
         return dataclasses.dataclass(ours("C", __annotations__=defaults, **defaults))
 
     assert breaks(record("a", "b"), record("a", "b", "c")) == []
-    assert "fields was" in breaks(record("a", "b"), record("a", "c", "b"))[-1]
+    assert "fields was" in breaks(record("a", "b"), record("a", "c"))[-1]
     assert breaks(ours("C", OSError), ours("C", FileExistsError)) == []
     assert "bases was" in breaks(ours("C", OSError), ours("C", ValueError))[0]

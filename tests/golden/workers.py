@@ -3,14 +3,17 @@
 import numpy as np
 
 import kerchive
-from golden import V1, runs
+from golden import runs
 from zoo.base import FLAVOUR, keras
 
 # Whether each back end's run splits the data or the model.
 LAYOUTS = {"torch": "data", "jax": "model"}
-FOLDER = V1 / "workers" / FLAVOUR
 # After batch 2 of the second epoch.
 STOP = 7
+
+
+def folder_in(release):
+    return release / "workers" / FLAVOUR
 
 
 def network():

@@ -15,7 +15,7 @@ import pytest
 import flavours
 import kerchive
 from cluster import jobs
-from golden import assert_close
+from golden import RELEASES, assert_resumed_exactly
 from golden import workers as golden
 from zoo.base import FLAVOUR, values
 
@@ -52,7 +52,8 @@ def launch(phase, layout, folder):
 def seen(request, tmp_path_factory):
     folder, found = tmp_path_factory.mktemp("workers"), [{}, {}]
     if golden.LAYOUTS.get(FLAVOUR) == request.param:
-        shutil.copytree(golden.FOLDER / "run", folder / "golden")
+        for release in RELEASES:
+            shutil.copytree(golden.folder_in(release) / "run", folder / release.name)
     # The custom loop has no callback to take SIGTERM.
     ending = -signal.SIGKILL if FLAVOUR == "tensorflow" else -signal.SIGTERM
     for phase, status in ("first", ending), ("second", 0):
@@ -101,13 +102,15 @@ def test_an_interrupted_run_goes_on_bit_for_bit(seen):
 
 
 @pytest.mark.only(*golden.LAYOUTS)
-def test_a_run_that_two_workers_of_the_release_left_resumes_exactly(seen):
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_a_run_that_two_workers_of_a_release_left_resumes_exactly(seen, release):
     if seen[0]["layout"] != golden.LAYOUTS[FLAVOUR]:
         pytest.skip("There is no golden run with this layout")
     for rank, own in enumerate(seen):
-        step, reasons, outcome = own["golden"]
-        assert (step, reasons) == (golden.STOP, [])
-        assert_close(outcome, json.loads((golden.FOLDER / f"left_alone-{rank}.json").read_text()))
+        step, *resumed = own[release.name]
+        left_alone = golden.folder_in(release) / f"left_alone-{rank}.json"
+        assert step == golden.STOP
+        assert_resumed_exactly(*resumed, json.loads(left_alone.read_text()))
 
 
 @pytest.mark.parametrize(

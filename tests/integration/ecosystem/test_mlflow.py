@@ -14,6 +14,7 @@ import pytest
 
 import flavours
 import kerchive
+from golden import V2, assert_goes_on, interface
 from zoo.base import X, Y, assert_same, compiled, keras, layers, mlp, ops, values
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -152,3 +153,17 @@ def test_shipped_modules_are_imported_only_if_they_are_trusted(tmp_path, monkeyp
     module.write_text(module.read_text().replace("2 * x", "3 * x"))
     with pytest.warns(kerchive.FormatWarning, match="not the shipped_net that was logged"):
         kerchive.mlflow.load_model(tmp_path / "next", trusted="shipped_net")
+
+
+@pytest.mark.only("torch")
+def test_a_model_that_the_release_saved_predicts_and_trains(monkeypatch):
+    folder = V2 / "mlflow" / "model"
+    assert_goes_on(kerchive.mlflow.load_model(folder, run_code=True), folder)
+    monkeypatch.setenv("KERCHIVE_RUN_CODE", "1")
+    served = mlflow.pyfunc.load_model(str(folder)).predict(X)
+    np.testing.assert_allclose(served, np.load(folder.with_suffix(".npz"))["now"], atol=1e-5)
+
+
+@pytest.mark.only("torch")
+def test_the_released_interface_to_mlflow_and_ray_is_kept():
+    assert interface.broken_since_release("ecosystem") == []

@@ -14,6 +14,7 @@ import numpy as np
 import usage
 
 import kerchive
+from golden import RELEASES
 from golden import workers as golden
 from training import fits
 from zoo.base import FLAVOUR, IS_KERAS3, keras, layers
@@ -152,9 +153,13 @@ class Job:
     def second(self):
         self.note(resumed=self.train("interrupted")[1])
         if golden.LAYOUTS.get(FLAVOUR) == self.layout:
-            checkpoint = kerchive.Checkpoint("../golden", every_epochs=9)
-            outcome = golden.fit(self.rank, checkpoint)
-            self.note(golden=[checkpoint.resumed.step, checkpoint.resumed.reasons, outcome])
+            for release in RELEASES:
+                checkpoint = kerchive.Checkpoint(f"../{release.name}", every_epochs=9)
+                outcome = golden.fit(self.rank, checkpoint)
+                resumed = checkpoint.resumed
+                self.note(
+                    **{release.name: [resumed.step, resumed.reasons, resumed.confirmed, outcome]}
+                )
         if self.rank == 0:
             model = self.model()
             self.note(alone=outcome_of(lambda: kerchive.save(model, "alone.h5", cluster=False)))

@@ -4,28 +4,38 @@ import json
 
 import pytest
 
-from golden import V1, assert_close, stages
+from golden import V1, V2, assert_close, stages
 from zoo.base import values
 
 pytestmark = [pytest.mark.cluster, pytest.mark.only("torch")]
-EXPECTED = json.loads((V1 / "spark/fitted.json").read_text())
 
 
-def assert_is_as_released(stage):
-    assert_close(stage.getHistory(), EXPECTED["history"])
-    assert_close([w.tolist() for w in values(stage.getModel().weights)], EXPECTED["weights"])
+@pytest.fixture(params=[V1 / "spark", V2 / "spark", V2 / "spark-without-code"])
+def folder(request):
+    return request.param
 
 
-def test_a_saved_model_predicts_as_before(spark):
+def expected_of(folder):
+    return json.loads((folder / "fitted.json").read_text())
+
+
+def assert_is_as_released(stage, folder):
+    expected = expected_of(folder)
+    assert_close(stage.getHistory(), expected["history"])
+    assert_close([w.tolist() for w in values(stage.getModel().weights)], expected["weights"])
+
+
+def test_a_saved_model_predicts_as_before(spark, folder):
     from pyspark.ml import PipelineModel
 
-    pipeline = PipelineModel.load(str(V1 / "spark/model"))
-    assert_is_as_released(pipeline.stages[0])
-    assert_close(stages.predictions_of(pipeline, stages.frame_of(spark)), EXPECTED["predictions"])
+    pipeline = PipelineModel.load(str(folder / "model"))
+    assert_is_as_released(pipeline.stages[0], folder)
+    predictions = stages.predictions_of(pipeline, stages.frame_of(spark))
+    assert_close(predictions, expected_of(folder)["predictions"])
 
 
-def test_a_saved_estimator_fits_as_before(spark, tmp_path):
+def test_a_saved_estimator_fits_as_before(spark, folder, tmp_path):
     from pyspark.ml import Pipeline
 
-    (estimator,) = Pipeline.load(str(V1 / "spark/estimator")).getStages()
-    assert_is_as_released(estimator.setStore(str(tmp_path)).fit(stages.frame_of(spark)))
+    (estimator,) = Pipeline.load(str(folder / "estimator")).getStages()
+    assert_is_as_released(estimator.setStore(str(tmp_path)).fit(stages.frame_of(spark)), folder)
