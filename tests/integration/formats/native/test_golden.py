@@ -62,7 +62,7 @@ if __name__ == "__main__":
     for _ in range(3):
         golden.train_on_batch(X, Y)
     extras = {
-        "state": {"epoch": 3, "rng": np.random.default_rng(7)},
+        "state": {"epoch": 3, "rng": np.random.default_rng(7), "dtype": np.dtype("int8")},
         "metadata": {"note": "golden"},
     }
     kerchive.save(golden, target, code=True, overwrite=False, **extras)
