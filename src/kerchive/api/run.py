@@ -1,33 +1,21 @@
 """A folder of checkpoints, to save to and to restore from."""
 
-import contextlib
-import math
-import time
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+import builtins
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
-from kerchive import frameworks
 from kerchive.api.restore import restorer
-from kerchive.display import printable
-from kerchive.distributed import WorkerGroup, calls
-from kerchive.errors import NotFoundError, UsageError
-from kerchive.formats.base import ModelFile
-from kerchive.reports import RestoreReport, SaveReport
-from kerchive.runs import newest
-from kerchive.runs.catalogue import Catalogue, whole_number
-from kerchive.runs.commit import Commit, WentBack
-from kerchive.saving import background
-from kerchive.saving.pipeline import publish
+from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, calls
+from kerchive.reports import RestoreReport, Saved, SaveReport
+from kerchive.runs import naming
+from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
+from kerchive.runs.keep import Keep, Mode
+from kerchive.runs.manager import RunManager
 from kerchive.saving.request import SaveRequest
-from kerchive.saving.target import SaveTarget
-from kerchive.snapshot import Snapshot
-from kerchive.snapshot.manifest import CheckpointInfo
-
-Result = TypeVar("Result")
 
 
-class Run(Catalogue):
+class Run:
     """The checkpoints of one training run, in a folder on any store.
 
     Args:
@@ -39,6 +27,43 @@ class Run(Catalogue):
         cluster: As for `save`. On several workers, all call each method.
         timeout: Seconds to wait for another worker.
     """
+
+    def __init__(
+        self,
+        url: Any,
+        *,
+        keep: Keep | None = DEFAULT_KEEP,
+        filename: str = naming.DEFAULT,
+        incremental: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        cluster: ClusterChoice = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        self._manager = RunManager(
+            url,
+            keep=keep,
+            filename=filename,
+            incremental=incremental,
+            storage_options=storage_options,
+            cluster=cluster,
+            timeout=timeout,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Run {self._manager.folder.name}>"
+
+    def _repr_html_(self) -> str:
+        return self._manager.as_html()
+
+    @property
+    def keep(self) -> Keep | None:
+        """Which checkpoints stay after each save."""
+        return self._manager.keep
+
+    @property
+    def incremental(self) -> bool:
+        """Whether checkpoints share the tensors that do not change."""
+        return self._manager.incremental
 
     def save(
         self,
@@ -58,83 +83,14 @@ class Run(Catalogue):
 
         `metrics` are numbers by name. The other arguments are those of `kerchive.save`.
         """
-        mark = self.mark(step, epoch, metrics or {})
+        mark = self._manager.mark(step, epoch, metrics or {})
         request = SaveRequest(obj, state, metadata, code, architecture, mark)
-        write = self.publish(request, in_background=background, durable=durable)
+        write = self._manager.publish(request, in_background=background, durable=durable)
         return write if background else write.result()
-
-    def mark(self, step: int, epoch: int | None, metrics: Mapping[str, Any]) -> CheckpointInfo:
-        """What a checkpoint that is saved now records of itself."""
-        if not isinstance(metrics, Mapping):
-            raise UsageError('metrics= takes a dict of numbers, such as {"val_loss": 0.3}.')
-        numbers: dict[str, Any] = {}
-        for name, value in metrics.items():
-            if not isinstance(name, str) or (number := as_number(value)) is None:
-                raise UsageError(f"The metric {printable(repr(name))} is not a named number.")
-            numbers[name] = number if math.isfinite(number) else repr(number)
-        epoch = None if epoch is None else whole_number("epoch", epoch)
-        best_by = (self.keep.monitor, self.keep.mode) if self.keep and self.keep.best else None
-        return CheckpointInfo(
-            whole_number("step", step), time.time(), self.template.text, epoch, numbers, best_by
-        )
-
-    def publish(
-        self,
-        cargo: SaveRequest,
-        *,
-        in_background: bool,
-        durable: bool = True,
-        prunes: bool = True,
-        after: Callable[[], None] = lambda: None,
-        check_owner: Callable[[], None] | None = None,
-        on_failure: Callable[[BaseException], None] | None = None,
-        is_final: bool = False,
-    ) -> background.Write[SaveReport]:
-        """The part of `save` that `Checkpoint` shares. `Commit` explains the later arguments."""
-        mark = cargo.mark
-        assert mark is not None
-        name = self.template.name(mark.step, mark.epoch, mark.numbers())
-        commit = Commit(
-            self.directory,
-            name,
-            mark,
-            keep=self.keep if prunes and self.template.fields else None,
-            damaged=self._damaged,
-            is_sole_writer=check_owner is not None,
-            is_final=is_final,
-        )
-
-        def prepare(snapshot: Snapshot) -> None:
-            # Only now, once the write before this one has ended.
-            commit.prepare(snapshot, self._went_back)
-
-        def check() -> None:
-            if check_owner is not None:
-                check_owner()
-            if self._bases is not None:
-                self._bases.require(mark.bases)
-
-        def finish() -> None:
-            self._went_back = None
-            self._damaged.discard(name)
-            after()
-            commit.finish()
-
-        target = SaveTarget(
-            f"step {mark.step} of {self.folder.name}",
-            lambda: self.directory.file(name),
-            durable=durable,
-            before=prepare,
-            before_commit=check,
-            after=finish,
-            on_failure=on_failure,
-            bases=self._bases,
-        )
-        return publish(self.team(), cargo, target, self.writer, in_background=in_background)
 
     def wait(self) -> None:
         """Wait for this run's save in the background, and raise its failure."""
-        self.writer.finish()
+        self._manager.writer.finish()
 
     def restore(
         self,
@@ -154,70 +110,64 @@ class Run(Catalogue):
 
         The report has the `step`. The other arguments are those of `kerchive.restore`.
         """
-        workers = self.team()
-        with calls.on_all_workers(workers, f"restore from {self.folder.name}"):
+        run = self._manager
+        workers = run.team()
+        with calls.on_all_workers(workers, f"restore from {run.folder.name}"):
             action = restorer(
                 workers, obj, state=state, only=only, rename=rename, strict=strict, cast=cast
             )
             if step is None:
-                found = self.resume(workers, action)
+                found = run.resume(workers, action)
             else:
-                found = self.resume_at(workers, whole_number("step", step), action)
+                found = run.resume_at(workers, whole_number("step", step), action)
         if found is None:
             return None
-        self._went_back = None
         if step is not None or found.diverged:
-            self.go_back(found.result.step or 0, is_certain=bool(found.diverged))
+            run.go_back(found.result.step or 0, is_certain=bool(found.diverged))
+        else:
+            run.stay()
         return found.result
 
-    def go_back(self, step: int, *, is_certain: bool) -> None:
-        """Have the next checkpoint abandon those after `step`. See `WentBack`."""
-        self._went_back = WentBack(step, is_certain)
+    def list(self, *, abandoned: bool = False) -> list[Saved]:
+        """The checkpoints, oldest first. It reads their headers, and warns of any it cannot.
 
-    def resume(
-        self,
-        workers: WorkerGroup,
-        action: Callable[[ModelFile], Result],
-        may_start_afresh: Callable[[], bool] = lambda: False,
-    ) -> newest.Found[Result] | None:
-        """Run `action` on the checkpoint that training should go on from."""
-        self.writer.settle()
-        found = newest.use_newest(
-            workers, self.directory, action, to_train=True, may_start_afresh=may_start_afresh
-        )
-        self._damaged.update(found.damaged if found else ())
-        return found
+        With `abandoned`, it also gives those of the branches that the run has gone back from.
+        """
+        return self._manager.list(abandoned=abandoned)
 
-    def resume_at(
-        self, workers: WorkerGroup, step: int, action: Callable[[ModelFile], Result]
-    ) -> newest.Found[Result]:
-        """Run `action` on the checkpoint of `step`, which may be an abandoned one."""
+    def __iter__(self) -> Iterator[Saved]:
+        return iter(self.list())
 
-        def name_of_step() -> str | None:
-            if set(self.template.fields) == {"step"}:
-                return self.template.name(step, None, {})
-            return next(reversed(self._names_at(step)), None)
+    def steps(self) -> builtins.list[int]:
+        """The steps of the checkpoints, oldest first."""
+        return self._manager.steps()
 
-        def if_of_step(file: ModelFile) -> Result:
-            if file.manifest.mark is None or file.manifest.mark.step != step:
-                raise NotFoundError(f"{file.name} is not the checkpoint of step {step}.")
-            return action(file)
+    def latest(self) -> Saved | None:
+        """The newest whole and finite checkpoint, which it reads to find out. None if none is."""
+        return self._manager.latest()
 
-        self.writer.settle()
-        if (name := workers.from_chief(name_of_step)) is not None:
-            with contextlib.suppress(NotFoundError):
-                result = newest.use_checkpoint(workers, self.directory, name, if_of_step)
-                return newest.Found(result, name, {}, {})
-        steps = printable(", ".join(map(str, self.steps())) or "none")
-        raise NotFoundError(f"{self.folder.name} has no step {step}. Its steps: {steps}.")
+    def best(self, monitor: str | None = None, mode: Mode | None = None) -> Saved | None:
+        """The best checkpoint that is whole, by `keep`'s metric unless another is named."""
+        return self._manager.best(monitor, mode)
+
+    def prune(self, keep: Keep | None = None, *, dry_run: bool = False) -> builtins.list[Saved]:
+        """Remove what `keep`, or the run's own rule, does not keep, and return those.
+
+        It first reads those that stay. A damaged one is left alone, and another takes its place.
+        """
+        return self._manager.prune(keep, dry_run=dry_run)
+
+    def delete(self, step: int | Saved) -> None:
+        """Remove one checkpoint, even if it is damaged or the last."""
+        self._manager.delete(step)
+
+    def clear(self) -> None:
+        """Start over: remove all the run's checkpoints, damaged ones too. Other files stay."""
+        self._manager.clear()
 
 
-def as_number(value: Any) -> float | None:
-    """A metric's value as a float. None if it is not one number."""
-    found = frameworks.as_numpy(value)
-    if isinstance(found, str | bytes) or getattr(found, "size", 1) != 1:
-        return None
-    try:
-        return float(found.item() if hasattr(found, "item") else found)
-    except (TypeError, ValueError):
-        return None
+def public_run(manager: RunManager) -> Run:
+    """The `Run` through which a user sees a run that kerchive has opened itself."""
+    run = Run.__new__(Run)
+    run._manager = manager
+    return run

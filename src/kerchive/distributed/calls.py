@@ -13,7 +13,12 @@ _WORKING_PACKAGES = tuple(
     for name in ("api", "capture", "distributed", "formats", "interop", "runs", "saving", "stores")
 )
 # These wait for a write in the background, and leave all other work to the packages above.
-_WAITING_MODULES = ("kerchive.saving.background", "kerchive.api.run", "kerchive.runs.catalogue")
+_WAITING_MODULES = (
+    "kerchive.saving.background",
+    "kerchive.api.run",
+    "kerchive.runs.catalogue",
+    "kerchive.runs.manager",
+)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,6 @@ from typing import Any
 
 from kerchive import frameworks, locations, stores
 from kerchive.api.load import load
-from kerchive.api.run import as_number
 from kerchive.api.save import save
 from kerchive.distributed import ClusterChoice, WorkerGroup, calls, worker_group
 from kerchive.errors import (
@@ -34,6 +33,7 @@ from kerchive.frameworks import exporting, patching
 from kerchive.integrations import attendance, weights
 from kerchive.runs import sources
 from kerchive.runs.directory import discover
+from kerchive.runs.manager import as_number
 from kerchive.saving import background
 from kerchive.stores import resolve
 

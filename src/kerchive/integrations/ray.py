@@ -10,9 +10,9 @@ from typing import Any
 
 import ray.train
 
-from kerchive.api.run import as_number
 from kerchive.errors import FormatError, UsageError
 from kerchive.reports import Saved
+from kerchive.runs.manager import as_number
 from kerchive.training import checkpoint
 from kerchive.training.settings import CheckpointSettings
 
@@ -69,7 +69,7 @@ class Checkpoint(checkpoint.Checkpoint):
         # The number and the logs of an epoch that has ended, until they are reported.
         self._unreported: tuple[int, dict[str, Any]] | None = None
 
-    def settings_for_fit(self) -> CheckpointSettings:
+    def _settings_for_fit(self) -> CheckpointSettings:
         """Fetch Ray's checkpoint into a new folder, which is then this `fit`'s run."""
         settings, self._unreported = self._settings, None
         worker, workers = _Worker.find(), settings.run.team()
@@ -86,7 +86,9 @@ class Checkpoint(checkpoint.Checkpoint):
         weakref.finalize(self, shutil.rmtree, scratch, True)
         with workers.together("fetch Ray's checkpoint"):
             folder = workers.from_chief(lambda: self._fetch(worker.api.get_checkpoint()), str)
-        return settings.in_folder(folder)
+        settings = settings.in_folder(folder)
+        self._directory = settings.run.directory
+        return settings
 
     def _fetch(self, found: Any) -> str:
         folder = self._scratch / "run"
@@ -106,7 +108,7 @@ class Checkpoint(checkpoint.Checkpoint):
         api = _Worker.find().api
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             # One that has diverged must not displace the last finite one, which Ray would prune.
-            is_given = self._has_files and not self.run.directory.marks[saved.name].non_finite
+            is_given = self._has_files and not self._directory.marks[saved.name].non_finite
             if self._has_files:
                 os.renames(saved.url, Path(folder, self._part, saved.name))
             api.report(

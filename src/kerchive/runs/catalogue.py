@@ -6,7 +6,7 @@ import functools
 import operator
 import typing
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from kerchive import display, locations
@@ -29,7 +29,7 @@ DEFAULT_KEEP = Keep(last=3)
 
 
 class Catalogue:
-    """The part of a `Run` that needs no model."""
+    """The part of a run that needs no model. `Run` explains the arguments."""
 
     def __init__(
         self,
@@ -65,10 +65,8 @@ class Catalogue:
         self._damaged: set[str] = set()
         self._went_back: WentBack | None = None
 
-    def __repr__(self) -> str:
-        return f"<Run {self.folder.name}>"
-
-    def _repr_html_(self) -> str:
+    def as_html(self) -> str:
+        """The table and the picture that a notebook shows."""
         # Not `list`, for which the other workers would have to show the run too.
         found = self.directory.described(without_abandoned(self._reader().entries()))
         names = metric_names(found)
@@ -94,10 +92,7 @@ class Catalogue:
         return RunDirectory(self.folder, self.template)
 
     def prune(self, keep: Keep | None = None, *, dry_run: bool = False) -> builtins.list[Saved]:
-        """Remove what `keep`, or the run's own rule, does not keep, and return those.
-
-        It first reads those that stay. A damaged one is left alone, and another takes its place.
-        """
+        """Remove what `keep`, or the run's own rule, does not keep, and return those."""
         rule, entries = keep or self.keep, self._entries()
         listed = self.directory.described(entries)
         if rule is None or not listed:
@@ -120,9 +115,6 @@ class Catalogue:
             times = (entry.mark.time for entry in entries_before if entry.mark)
             retention.remove_unused_bases(reader, max(times, default=0))
 
-    def describe(self, entry: Entry) -> Saved:
-        return self.directory.describe(entry)
-
     def _ask_chief(self, what: str, action: Callable[[], Result], kind: Any) -> Result:
         """Run `action` on the chief, once its write has ended, and give its result to all."""
         workers = self.team()
@@ -135,19 +127,13 @@ class Catalogue:
         entries = self._ask_chief("list", self._reader().entries, list[Entry])
         if problems := {e.name: e.problem for e in entries if not (e.mark or e.is_foreign)}:
             message = f"Some checkpoints in {self.folder.name} are damaged.\n{table(problems)}"
-            warnings.warn(message, CheckpointWarning, stacklevel=3)
+            warnings.warn(message, CheckpointWarning, stacklevel=4)
         return entries
 
     def list(self, *, abandoned: bool = False) -> list[Saved]:
-        """The checkpoints, oldest first. It reads their headers, and warns of any it cannot.
-
-        With `abandoned`, it also gives those of the branches that the run has gone back from.
-        """
+        """The checkpoints, oldest first, with or without those of abandoned branches."""
         entries = self._entries()
         return self.directory.described(entries if abandoned else without_abandoned(entries))
-
-    def __iter__(self) -> Iterator[Saved]:
-        return iter(self.list())
 
     def steps(self) -> builtins.list[int]:
         return [saved.step for saved in self.list()]
@@ -166,7 +152,7 @@ class Catalogue:
             return None if found is None else found.result._replace(name=found.name)
 
         entry = self._ask_chief("find the latest of", find, Entry | None)
-        return None if entry is None else self.describe(entry)
+        return None if entry is None else self.directory.describe(entry)
 
     def best(self, monitor: str | None = None, mode: Mode | None = None) -> Saved | None:
         """The best checkpoint that is whole, by `keep`'s metric unless another is named."""
@@ -183,7 +169,7 @@ class Catalogue:
                     if damaged:
                         message = "Passed over better checkpoints that are damaged."
                         warnings.warn(
-                            f"{message}\n{table(damaged)}", CheckpointWarning, stacklevel=5
+                            f"{message}\n{table(damaged)}", CheckpointWarning, stacklevel=6
                         )
                     return index
                 damaged[saved.name] = problem
@@ -196,14 +182,6 @@ class Catalogue:
             if index is not None:
                 return order[index]
         raise self.directory.changing_error()
-
-    def use_newest(
-        self, team: WorkerGroup, action: Callable[[ModelFile], Result]
-    ) -> tuple[Result, str, dict[str, str]] | None:
-        """Run `action` on the latest checkpoint. Gives its result, its name and those damaged."""
-        self.writer.settle()
-        found = newest.use_newest(team, self._reader(), action)
-        return None if found is None else (found.result, found.name, found.damaged)
 
     def delete(self, step: int | Saved) -> None:
         """Remove one checkpoint, even if it is damaged or the last."""

@@ -101,5 +101,5 @@ def _kept_and_verified(directory: RunDirectory, keep: Keep, entries: list[Entry]
                 problems[name] = problem
     if damaged := {name: problem for name, problem in sorted(problems.items()) if problem}:
         message = f"Left damaged checkpoints as they are.\n{table(damaged)}"
-        warnings.warn(message, CheckpointWarning, stacklevel=7)
+        warnings.warn(message, CheckpointWarning, stacklevel=8)
     return whole | problems.keys()

@@ -27,6 +27,7 @@ from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.frameworks import bootstrap
+from kerchive.locations import label
 from kerchive.runs import hidden_files
 from kerchive.runs.keep import Keep, require_count
 from kerchive.spark import compiling, horovod, launching, persistence, schema
@@ -222,7 +223,7 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         )
         outcome = launching.train(frame, job, serialized, workers)
         self._report_resume(outcome.resumed)
-        _restore_result(Run(**run, cluster=False), model)
+        _restore_result(Run(**run, cluster=False), run["url"], model)
         target = f"{folder}/{filename}"
         has_code = serialized.has_code and registry.for_target(filename).name == NATIVE
         save(model, target, code=has_code, storage_options=options, cluster=False)
@@ -262,12 +263,12 @@ def _parquet_at(path: str) -> Any:
         return None
 
 
-def _restore_result(run: Run, model: Any) -> None:
+def _restore_result(run: Run, url: str, model: Any) -> None:
     """Restore the best or the last checkpoint. A load would run code from the store."""
     best = run.best() if run.keep and run.keep.best else None
     if run.restore(model, best.step if best else None) is None:
         raise UsageError(
-            f"The driver sees no checkpoint in {run.folder.name}, where the workers saved theirs. "
+            f"The driver sees no checkpoint in {label(url)}, where the workers saved theirs. "
             "Use a store that they share, such as HDFS or a bucket."
         )
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from pyspark import cloudpickle
 
-from kerchive.api.run import as_number
 from kerchive.errors import ClusterError, KerchiveError, StoreError
 from kerchive.frameworks.bootstrap import join
+from kerchive.runs.manager import as_number
 from kerchive.spark import agreement
 from kerchive.spark.event_files import EventFiles
 from kerchive.spark.feeding import Feed

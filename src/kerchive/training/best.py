@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerchive import locations, stores
-from kerchive.api.run import as_number
 from kerchive.api.save import save
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
@@ -16,6 +15,7 @@ from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.interop import runtimes
 from kerchive.locations import options_for_each
+from kerchive.runs.manager import as_number
 from kerchive.training.journal import Journal
 from kerchive.training.progress import BestScore
 from kerchive.training.settings import CheckpointSettings

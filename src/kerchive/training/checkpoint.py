@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from kerchive import frameworks, locations
 from kerchive.api.restore import check_rename
-from kerchive.api.run import Run
+from kerchive.api.run import public_run
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice
 from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.frameworks.fit import callbacks, running_fit
@@ -17,6 +17,7 @@ from kerchive.reports import Saved
 from kerchive.runs import naming
 from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
 from kerchive.runs.keep import Keep, Mode, require_count, sign_of
+from kerchive.runs.manager import RunManager
 from kerchive.stores import resolve
 from kerchive.training import signals as signal_handling
 from kerchive.training import tuning
@@ -120,7 +121,7 @@ class Checkpoint(LazyKerasBase):
                 "monitor= and mode= go with best=. For checkpoints, give them to Keep."
             )
         make_run = functools.partial(
-            Run,
+            RunManager,
             keep=keep,
             filename=filename,
             incremental=incremental,
@@ -128,13 +129,14 @@ class Checkpoint(LazyKerasBase):
             cluster=cluster,
             timeout=timeout,
         )
-        self.run = make_run(url)
+        run = make_run(url)
+        self.run = public_run(run)
         self.resumed: Resumed | None = None
         rule = keep or DEFAULT_KEEP
         mode = mode or (rule.mode if monitor in (None, rule.monitor) else "auto")
         monitor = rule.monitor if monitor is None else monitor
         self._settings = CheckpointSettings(
-            run=self.run,
+            run=run,
             schedule=Schedule(every_steps, every_epochs, every_seconds),
             state={} if state is None else state,
             metadata=metadata,
@@ -157,7 +159,7 @@ class Checkpoint(LazyKerasBase):
         self._model: Any = None
         self._public: PublicLoop | None = None
         # The dict that all callbacks were given as the last epoch ended, and may have added to.
-        self.epoch_logs: dict[str, Any] = {}
+        self._epoch_logs: dict[str, Any] = {}
         callbacks.accept_device_logs(self)
 
     @property
@@ -172,9 +174,9 @@ class Checkpoint(LazyKerasBase):
         self._model = model
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None, "_public": None, "epoch_logs": {}}
+        return vars(self) | {"_model": None, "_public": None, "_epoch_logs": {}}
 
-    def settings_for_fit(self) -> CheckpointSettings:
+    def _settings_for_fit(self) -> CheckpointSettings:
         """The settings of the `fit` that is starting. In a search, each has a run of its own."""
         subfolder = tuning.subfolder(self._settings.run.team())
         return self._settings if subfolder is None else self._settings.for_trial(subfolder)
@@ -192,12 +194,17 @@ class Checkpoint(LazyKerasBase):
             loop = self._public = PublicLoop(fw, self.model, getattr(self, "params", None) or {})
         elif sum(isinstance(callback, Checkpoint) for callback in loop.callbacks) > 1:
             raise UsageError("A fit can resume from one run only. Pass it one Checkpoint.")
-        settings = self.settings_for_fit()
-        self.run = settings.run
-        loop.attach(Session(fw, loop, self, settings, lambda r: setattr(self, "resumed", r)))
+        settings = self._settings_for_fit()
+        self.run = public_run(settings.run)
+        on_resumed = functools.partial(setattr, self, "resumed")
+        loop.attach(Session(fw, loop, self, settings, on_resumed, self._take_epoch_logs))
+
+    def _take_epoch_logs(self) -> dict[str, Any]:
+        logs, self._epoch_logs = self._epoch_logs, {}
+        return logs
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.epoch_logs = {} if logs is None else logs
+        self._epoch_logs = {} if logs is None else logs
         if self._public is not None:
             self._public.end_epoch(logs or {})
 

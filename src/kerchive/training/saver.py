@@ -125,7 +125,7 @@ class Saver:
                 continue
             self._failures, self.error = 0, None
             name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
-            saved = self._run.describe(Entry(name, mark, write.result().nbytes))
+            saved = self._run.directory.describe(Entry(name, mark, write.result().nbytes))
             for callback in self._told:
                 callback.on_checkpoint(saved)
         return bool(self._writing)

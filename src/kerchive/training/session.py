@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 
 from kerchive import frameworks
-from kerchive.api.run import as_number
 from kerchive.display import printable
 from kerchive.distributed import calls
 from kerchive.errors import KerchiveError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop, Position
 from kerchive.frameworks.fit.schema import DataPosition
+from kerchive.runs.manager import as_number
 from kerchive.runs.newest import Found
 from kerchive.saving import background
 from kerchive.saving.request import SaveRequest
@@ -49,7 +49,9 @@ class Session:
         owner: Any,
         settings: CheckpointSettings,
         on_resumed: Callable[[Resumed], None],
+        take_epoch_logs: Callable[[], dict[str, Any]],
     ) -> None:
+        self._take_epoch_logs = take_epoch_logs
         self._fw, self._loop, self._owner = fw, loop, owner
         self._settings, self._run = settings, settings.run
         self._workers = self._run.team()
@@ -194,7 +196,7 @@ class Session:
     def epoch_ended(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         position, keep = self._position, self._run.keep
         # Keras gives the callbacks a copy, so only that has the metrics which they work out.
-        logs, self._owner.epoch_logs = {**(logs or {}), **self._owner.epoch_logs}, {}
+        logs = {**(logs or {}), **self._take_epoch_logs()}
         is_stopped = bool(self._loop.model.stop_training)
         is_cut_short = is_stopped and position.batch < (self._loop.steps_in_epoch or 0)
         position.epoch, position.batch = epoch + 1, 0
@@ -282,7 +284,7 @@ class Session:
         """Raise the failure of a save that the user made in the background, as any save does."""
         try:
             with self._workers.together("save a checkpoint"):
-                self._run.wait()
+                self._run.writer.finish()
         except KerchiveError as error:
             if not is_urgent:
                 raise

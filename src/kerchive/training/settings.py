@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Literal, Self
 
 from kerchive import locations
-from kerchive.api.run import Run
 from kerchive.distributed import ClusterChoice
+from kerchive.runs.manager import RunManager
 from kerchive.training.schedule import Schedule
 
 
@@ -15,7 +15,7 @@ from kerchive.training.schedule import Schedule
 class CheckpointSettings:
     """The arguments of `Checkpoint`, which explains each."""
 
-    run: Run
+    run: RunManager
     schedule: Schedule
     state: MutableMapping[str, Any]
     metadata: Any
@@ -31,7 +31,7 @@ class CheckpointSettings:
     signals: tuple[int, ...]
     cluster: ClusterChoice
     # Makes a run like `run`, at another URL.
-    make_run: Callable[[Any], Run]
+    make_run: Callable[[Any], RunManager]
     best: Any
     monitor: str
     # 1 if `monitor` is better when low, and -1 if when high.

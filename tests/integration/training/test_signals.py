@@ -45,12 +45,12 @@ def test_it_saves_and_exits_and_leaves_no_process(ended, name):
 @pytest.mark.only("torch")
 def test_sigterm_waits_for_the_write_of_another_run(tmp_path):
     program = """if True:
-        import signal, sys, time, kerchive
+        import glob, signal, sys, time, kerchive
         from kerchive.stores.local import LocalFile
         from training.kit import calls, fit, network
 
         def slowly(self, *arguments, publish=LocalFile.publish, **options):
-            while self.path.parent.name == "other" and not kerchive.Run(own).directory.names():
+            while self.path.parent.name == "other" and not glob.glob(f"{own}/step-*.h5"):
                 time.sleep(0.5)
             return publish(self, *arguments, **options)
 

@@ -1,5 +1,6 @@
 """Workers write one file together, and each reads only its part of it."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -15,7 +16,7 @@ from threads import on_workers, succeeding
 
 import kerchive
 from kerchive.distributed import ALONE
-from kerchive.formats.native import partition
+from kerchive.formats.native import ArchiveFile, partition
 from kerchive.runs import sources
 from kerchive.snapshot import regions
 from kerchive.snapshot.manifest import TensorInfo
@@ -255,9 +256,9 @@ def test_a_run_sees_nan_on_any_worker_without_a_gather(model, tmp_path, counts):
             run.save(step, model, state=(state := variables(arrays, cluster, **counts)))
             assert not any(variable.gathers for variable in state.values())
             if cluster.rank == 0:
-                assert run.directory.marks[f"step-{step:09}.h5"].non_finite == (
-                    name and f"@state/{name}"
-                )
+                newest = tmp_path / f"step-{step:09}.h5"
+                with contextlib.closing(ArchiveFile(local.LocalFile(str(newest)))) as file:
+                    assert file.manifest.mark.non_finite == (name and f"@state/{name}")
 
     with pytest.warns(kerchive.CheckpointWarning, match="NaN"):
         succeeding(work)

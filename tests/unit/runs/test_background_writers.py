@@ -79,10 +79,10 @@ def test_a_run_raises_its_own_failure_once_and_no_other_does(model, tmp_path, fa
     assert other.steps() == [1]
 
 
-def test_a_new_object_for_the_same_run_learns_of_its_failure(model, failing):
+def test_a_new_object_for_the_same_run_learns_of_its_failure(model, failing, tmp_path):
     failing.save(1, model, background=True)
     with pytest.raises(kerchive.StoreError, match="a file"):
-        Run(f"file://{failing.folder.url}/").save(2, model)
+        Run(f"file://{tmp_path}/a file/run/").save(2, model)
 
 
 @pytest.mark.parametrize(
