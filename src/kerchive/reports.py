@@ -108,6 +108,8 @@ class Saved:
     best_by: tuple[str, Literal["auto", "min", "max"]] | None = field(default=None, repr=False)
     # In an incremental run, the files in its folder that it needs. `nbytes` leaves them out.
     bases: tuple[str, ...] = field(default=(), repr=False)
+    # Which way each metric is better, as far as the live metrics said.
+    directions: dict[str, Literal["min", "max"]] = field(default_factory=dict, repr=False)
 
 
 def metric_names(checkpoints: Iterable[Saved]) -> list[str]:

@@ -7,10 +7,12 @@ from typing import Any
 
 from kerchive.api.restore import restorer
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, calls
+from kerchive.frameworks.metrics import LiveMetrics
 from kerchive.reports import RestoreReport, Saved, SaveReport
 from kerchive.runs import naming
 from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
-from kerchive.runs.keep import Keep, Mode
+from kerchive.runs.direction import Mode
+from kerchive.runs.keep import Keep
 from kerchive.runs.manager import RunManager
 from kerchive.saving.request import SaveRequest
 
@@ -83,7 +85,8 @@ class Run:
 
         `metrics` are numbers by name. The other arguments are those of `kerchive.save`.
         """
-        mark = self._manager.mark(step, epoch, metrics or {})
+        live = LiveMetrics(obj, state.values() if isinstance(state, Mapping) else ())
+        mark = self._manager.mark(step, epoch, metrics or {}, live)
         request = SaveRequest(obj, state, metadata, code, architecture, mark)
         write = self._manager.publish(request, in_background=background, durable=durable)
         return write if background else write.result()

@@ -12,6 +12,7 @@ from kerchive.cli import options, output, runs
 from kerchive.errors import UsageError
 from kerchive.formats import registry
 from kerchive.locations import options_for_each
+from kerchive.runs.direction import Mode
 from kerchive.snapshot import rounding
 
 _FORMATS = [format.name for format in registry.FORMATS]
@@ -27,10 +28,12 @@ def _prepare_for_keras(*, trusts_modules: bool) -> None:
         sys.path.append(os.getcwd())
 
 
-def _best_of(url: str, monitor: str | None, storage: locations.StorageOptions) -> str:
+def _best_of(
+    url: str, monitor: str | None, mode: Mode | None, storage: locations.StorageOptions
+) -> str:
     """The URL of the checkpoint that `ls` marks as a run's best."""
     run, checkpoints = runs.find(url, None, dict(storage) if storage else None)
-    metric, mode = runs.criterion(checkpoints, monitor, None)
+    metric = runs.criterion(checkpoints, monitor)
     if metric is None or (best := run.best(metric, mode)) is None:
         raise UsageError(f"No checkpoint in {run.folder.name} has a metric to be the best by.")
     return best.url
@@ -46,6 +49,7 @@ def _best_of(url: str, monitor: str | None, storage: locations.StorageOptions) -
 )
 @click.option("--best", is_flag=True, help="Take a run's best checkpoint, and not its latest.")
 @click.option("--monitor", metavar="METRIC", help="With --best, what says which that is.")
+@click.option("--mode", type=click.Choice(["min", "max"]), help="With --best, which way is better.")
 @click.option("--dtype", type=click.Choice(rounding.DTYPES), help="Round wider weights to this.")
 @options.base
 @click.option("--deploy", is_flag=True, help="Drop the optimizer and all other training state.")
@@ -69,6 +73,7 @@ def convert(
     format: str | None,
     best: bool,
     monitor: str | None,
+    mode: Mode | None,
     dtype: str | None,
     base: str | None,
     deploy: bool,
@@ -103,9 +108,9 @@ def convert(
         format, deploy, trusted, run_code, into, model, storage, weights, base, dtype
     )
     if best:
-        source = _best_of(source, monitor, options_for_each(storage, source, target)[0])
-    elif monitor:
-        raise UsageError("--monitor goes with --best.")
+        source = _best_of(source, monitor, mode, options_for_each(storage, source, target)[0])
+    elif monitor or mode:
+        raise UsageError(f"{'--monitor' if monitor else '--mode'} goes with --best.")
     try:
         # What the frameworks print must not mix with the result.
         with contextlib.redirect_stdout(sys.stderr):

@@ -15,10 +15,10 @@ from kerchive.cli.output import Cell
 from kerchive.display import printable, size
 from kerchive.errors import NotFoundError, UsageError
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import history, picture
+from kerchive.runs import direction, history, picture
+from kerchive.runs.direction import Mode
 from kerchive.runs.directory import RunDirectory
 from kerchive.runs.history import Course, Point
-from kerchive.runs.keep import Mode, sign_of
 
 _MOST_METRICS = 3
 # The width of the step, the age, the size and the marks.
@@ -61,13 +61,13 @@ def ls(
     metric = _metric(courses, monitor)
     # One run's best is the one that `prune --best` keeps.
     is_one = "" in found
-    by = runs.criterion(courses[0].checkpoints, None, mode)[0] if is_one and not monitor else metric
+    by = runs.criterion(courses[0].checkpoints, None) if is_one and not monitor else metric
     if mode and by:
         # The plot shows what --mode is about.
         metric = by
     mode = mode or next((m for c in courses if (m := c.mode(by or "")) != "auto"), "auto")
     if monitor:
-        sign_of(monitor, mode)
+        direction.of_saved(monitor, mode, ())
     best = {c.name: saved for c in courses if (saved := c.best(by, mode))}
     if plot is not None:
         if metric is None:
@@ -154,16 +154,13 @@ def _show_bases(directory: RunDirectory, checkpoints: list[Saved]) -> None:
 
 def _show_runs(courses: list[Course], metric: str | None, mode: Mode) -> None:
     """A row for each run, the best first, and one plot of them all."""
-    try:
-        direction = sign_of(metric or "", mode)
-    except UsageError:
-        direction = 0
+    sign = 0 if mode == "auto" else direction.sign(mode)
 
     def peak(course: Course) -> Point | None:
         points = (p for p in course.curves.get(metric or "", ()) if not math.isnan(p.value))
-        return min(points, key=lambda p: direction * p.value, default=None) if direction else None
+        return min(points, key=lambda p: sign * p.value, default=None) if sign else None
 
-    courses = sorted(courses, key=lambda c: direction * p.value if (p := peak(c)) else math.inf)
+    courses = sorted(courses, key=lambda c: sign * p.value if (p := peak(c)) else math.inf)
     symbols = dict(zip(courses, string.ascii_lowercase, strict=False))
     rows: list[list[Cell]] = []
     for course in courses:
@@ -175,11 +172,11 @@ def _show_runs(courses: list[Course], metric: str | None, mode: Mode) -> None:
             row += f"{found.value:.4g}", text_plot.position(found.x), "" if is_kept else "not kept"
         rows.append(row)
     header = ["", "Run", "Step", "Age", "Kept", printable(metric or "", 40)]
-    header += ("Best", courses[0].unit.title(), "") if direction else ()
+    header += ("Best", courses[0].unit.title(), "") if sign else ()
     output.table(header, rows, "| >>>>>>|"[: len(header)])
-    if metric and not direction:
+    if metric and not sign:
         output.line(f"To rank them by {metric}, give --mode min or --mode max.")
-    if direction and not all(course.history.curves for course in courses):
+    if sign and not all(course.history.curves for course in courses):
         output.line("Of a run with no history, only the kept checkpoints count.")
     plotted = {symbol: course for course, symbol in symbols.items()}
     _show_plot(metric, plotted, [], "Each letter is a run, and # is where they meet.")

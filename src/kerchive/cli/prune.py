@@ -5,7 +5,8 @@ import click
 from kerchive.cli import options, output, runs
 from kerchive.display import size
 from kerchive.errors import UsageError
-from kerchive.runs.keep import Keep, Mode
+from kerchive.runs.direction import Mode
+from kerchive.runs.keep import Keep
 
 
 @click.command()
@@ -39,8 +40,8 @@ def prune(
     if not (last or best or every):
         raise UsageError("Say what to keep: --last, --best or --every.")
     run, checkpoints = runs.find(url, filename, storage, abandoned=True)
-    metric, direction = runs.criterion(checkpoints, monitor, mode)
-    removed = run.prune(Keep(last, best, every, metric or "val_loss", direction), dry_run=dry_run)
+    metric = runs.criterion(checkpoints, monitor) or "val_loss"
+    removed = run.prune(Keep(last, best, every, metric, mode or "auto"), dry_run=dry_run)
     kept = [saved for saved in checkpoints if saved not in removed]
     if as_json:
         listed = {

@@ -12,7 +12,6 @@ from kerchive.errors import KerchiveError, NotFoundError, UsageError
 from kerchive.reports import Saved, metric_names
 from kerchive.runs import directory
 from kerchive.runs.catalogue import Catalogue
-from kerchive.runs.keep import Mode
 
 # How deep runs are looked for, as in `runs/a/checkpoints`.
 _LEVELS = 2
@@ -79,15 +78,12 @@ def require_metric(monitor: str | None, names: list[str]) -> None:
         raise UsageError(f"No checkpoint has the metric {printable(monitor)}. They have: {has}.")
 
 
-def criterion(
-    checkpoints: list[Saved], monitor: str | None, mode: Mode | None
-) -> tuple[str | None, Mode]:
-    """The metric by which to rank checkpoints, and which way is better."""
+def criterion(checkpoints: list[Saved], monitor: str | None) -> str | None:
+    """The metric by which to rank checkpoints."""
     names = metric_names(checkpoints)
-    own, own_mode = checkpoints[-1].best_by or (None, "auto")
+    own = (checkpoints[-1].best_by or (None,))[0]
     require_metric(monitor, names)
-    monitor = monitor or next((n for n in (own, "val_loss", "loss", *names) if n in names), None)
-    return monitor, mode or (own_mode if monitor == own else "auto")
+    return monitor or next((n for n in (own, "val_loss", "loss", *names) if n in names), None)
 
 
 def as_data(saved: Saved) -> dict[str, Any]:

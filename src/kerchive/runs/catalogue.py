@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import dataclasses
 import functools
 import operator
 import typing
@@ -16,11 +17,12 @@ from kerchive.errors import CheckpointWarning, CorruptError, NotFoundError, Usag
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE, ModelFile
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import naming, newest, picture, retention
+from kerchive.runs import direction, naming, newest, picture, retention
 from kerchive.runs.commit import WentBack
+from kerchive.runs.direction import Mode
 from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
 from kerchive.runs.incremental import RunBases
-from kerchive.runs.keep import Keep, Mode, ranked
+from kerchive.runs.keep import Keep, ranked
 from kerchive.saving import background
 
 Result = TypeVar("Result")
@@ -97,8 +99,11 @@ class Catalogue:
         listed = self.directory.described(entries)
         if rule is None or not listed:
             return []
-        if rule.best and not ranked(listed, rule.monitor, rule.mode):
-            raise UsageError(f"No checkpoint has a value for {printable(rule.monitor)}.")
+        if rule.best:
+            if not ranked(listed, rule.monitor, rule.mode):
+                raise UsageError(f"No checkpoint has a value for {printable(rule.monitor)}.")
+            mode = direction.of_saved(rule.monitor, rule.mode, listed)
+            rule = dataclasses.replace(rule, mode=mode)
 
         def remove() -> builtins.list[str]:
             names = retention.prune(self.directory, rule, entries, verify=True, dry_run=dry_run)
@@ -158,6 +163,7 @@ class Catalogue:
         """The best checkpoint that is whole, by `keep`'s metric unless another is named."""
         keep = self.keep or DEFAULT_KEEP
         mode = mode or (keep.mode if monitor in (None, keep.monitor) else "auto")
+        direction.check(monitor or keep.monitor, mode)
 
         def find(order: builtins.list[Saved]) -> int | None:
             """The index of the first that is whole. None if a trainer has pruned a better one."""

@@ -224,6 +224,7 @@ class RunDirectory:
             storage_options=self.folder.options,
             best_by=mark.best_by,
             bases=tuple(mark.bases),
+            directions=mark.directions,
         )
 
     def described(self, entries: Iterable[Entry]) -> list[Saved]:

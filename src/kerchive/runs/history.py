@@ -10,8 +10,10 @@ from kerchive.display import on_one_line
 from kerchive.errors import KerchiveError, UsageError
 from kerchive.formats.native import ArchiveFile
 from kerchive.reports import Saved, metric_names
+from kerchive.runs import direction
+from kerchive.runs.direction import Mode
 from kerchive.runs.directory import RunDirectory
-from kerchive.runs.keep import Mode, ranked
+from kerchive.runs.keep import ranked
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import Decoder
 
@@ -111,10 +113,9 @@ class Course:
         return next((name for name in liked if name in self.curves), None)
 
     def mode(self, metric: str) -> Mode:
-        """Which way the run says that a metric is better."""
-        own, mode = self.checkpoints[-1].best_by or (None, "auto")
-        is_given = metric == own and mode != "auto"
-        return mode if is_given else self.history.monitors.get(metric, "auto")
+        """Which way a metric is better. "auto" if neither the run nor the name says."""
+        known = direction.recorded(metric, self.checkpoints) or direction.by_name(metric)
+        return known or self.history.monitors.get(metric, "auto")
 
     def best(self, metric: str | None, mode: Mode | None = None) -> Saved | None:
         """The best checkpoint. None if none is rated, or if nothing says which way is better."""

@@ -2,18 +2,14 @@
 
 import math
 import numbers
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from kerchive.errors import UsageError
 from kerchive.reports import Saved
-
-Mode = Literal["auto", "min", "max"]
-
-_LOWER = re.compile(r"loss|err|crossentropy|hinge|perplexity|divergence|(?:^|_)r?m[as][pl]?e$")
-_HIGHER = re.compile(r"acc|auc|precision|recall|f1|f_?beta|iou|io_u|dice|r2|score|reward")
+from kerchive.runs import direction
+from kerchive.runs.direction import Mode
 
 
 def require_count(name: str, value: Any) -> None:
@@ -22,23 +18,12 @@ def require_count(name: str, value: Any) -> None:
         raise UsageError(f"{name}= takes a whole number from 1 up, but got {value!r}.")
 
 
-def sign_of(monitor: str, mode: str) -> int:
-    """1 if the metric is better when low, and -1 if when high."""
-    if mode not in ("auto", "min", "max"):
-        raise UsageError(f'mode= takes "min", "max" or "auto", but got {mode!r}.')
-    if not isinstance(monitor, str):
-        raise UsageError(f"monitor= takes the name of a metric, but got {monitor!r}.")
-    if mode == "min" or (mode == "auto" and _LOWER.search(monitor.lower())):
-        return 1
-    if mode == "max" or _HIGHER.search(monitor.lower()):
-        return -1
-    raise UsageError(f'Is {monitor!r} better when low or when high? Pass mode="min" or mode="max".')
-
-
-def ranked(checkpoints: Iterable[Saved], monitor: str, mode: Mode) -> list[Saved]:
+def ranked(checkpoints: list[Saved], monitor: str, mode: Mode) -> list[Saved]:
     """The checkpoints that have a number for a metric, best first, and the earlier of equals."""
-    sign = sign_of(monitor, mode)
     rated = [c for c in checkpoints if not math.isnan(c.metrics.get(monitor, math.nan))]
+    if not rated:
+        return []
+    sign = direction.sign(direction.of_saved(monitor, mode, checkpoints))
     return sorted(rated, key=lambda c: (sign * c.metrics[monitor], c.step))
 
 
@@ -51,7 +36,8 @@ class Keep:
         best: The best so many by `monitor`.
         every: The first at or after each multiple of this many steps.
         monitor: The name of a metric.
-        mode: Whether that is better when low ("min") or high ("max"). "auto" goes by its name.
+        mode: Whether that is better when low ("min") or high ("max"). "auto" asks the
+            metric, or else goes by its name, and raises where that leaves doubt.
     """
 
     last: int | None = None
@@ -66,7 +52,7 @@ class Keep:
         require_count("every", self.every)
         if not (self.last or self.best or self.every):
             raise UsageError("Keep needs last=, best= or every=. To keep all, pass keep=None.")
-        sign_of(self.monitor, self.mode if self.best or self.mode != "auto" else "min")
+        direction.check(self.monitor, self.mode)
 
     def select(self, checkpoints: Iterable[Saved]) -> list[Saved]:
         """The checkpoints that stay, oldest first."""

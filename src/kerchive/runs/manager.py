@@ -1,6 +1,7 @@
 """Write a run's checkpoints, and find the one that training goes on from."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -11,10 +12,12 @@ from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import NotFoundError, UsageError
 from kerchive.formats.base import ModelFile
+from kerchive.frameworks.metrics import LiveMetrics
 from kerchive.reports import SaveReport
-from kerchive.runs import newest
+from kerchive.runs import direction, newest
 from kerchive.runs.catalogue import Catalogue, whole_number
 from kerchive.runs.commit import Commit, WentBack
+from kerchive.runs.direction import Direction
 from kerchive.saving import background
 from kerchive.saving.pipeline import publish
 from kerchive.saving.request import SaveRequest
@@ -28,7 +31,9 @@ Result = TypeVar("Result")
 class RunManager(Catalogue):
     """A run that is saved to and resumed: what lies behind `Run` and `Checkpoint`."""
 
-    def mark(self, step: int, epoch: int | None, metrics: Mapping[str, Any]) -> CheckpointInfo:
+    def mark(
+        self, step: int, epoch: int | None, metrics: Mapping[str, Any], live: LiveMetrics
+    ) -> CheckpointInfo:
         """What a checkpoint that is saved now records of itself."""
         if not isinstance(metrics, Mapping):
             raise UsageError('metrics= takes a dict of numbers, such as {"val_loss": 0.3}.')
@@ -38,10 +43,18 @@ class RunManager(Catalogue):
                 raise UsageError(f"The metric {printable(repr(name))} is not a named number.")
             numbers[name] = number if math.isfinite(number) else repr(number)
         epoch = None if epoch is None else whole_number("epoch", epoch)
-        best_by = (self.keep.monitor, self.keep.mode) if self.keep and self.keep.best else None
-        return CheckpointInfo(
-            whole_number("step", step), time.time(), self.template.text, epoch, numbers, best_by
+        mark = CheckpointInfo(
+            whole_number("step", step), time.time(), self.template.text, epoch, numbers
         )
+        mark.best_by = self.best_by(live)
+        mark.directions = {n: found for n in numbers if (found := direction.asked(n, live))}
+        return mark
+
+    def best_by(self, live: LiveMetrics) -> tuple[str, Direction] | None:
+        """The metric by which the run keeps its best, and its direction. It raises if in doubt."""
+        if self.keep is None or not self.keep.best:
+            return None
+        return self.keep.monitor, direction.of_live(self.keep.monitor, self.keep.mode, live)
 
     def publish(
         self,
@@ -59,11 +72,14 @@ class RunManager(Catalogue):
         mark = request.mark
         assert mark is not None
         name = self.template.name(mark.step, mark.epoch, mark.numbers())
+        keep = self.keep if prunes and self.template.fields else None
+        if keep is not None and keep.best and mark.best_by is not None:
+            keep = dataclasses.replace(keep, mode=mark.best_by[1])
         commit = Commit(
             self.directory,
             name,
             mark,
-            keep=self.keep if prunes and self.template.fields else None,
+            keep=keep,
             damaged=self._damaged,
             is_sole_writer=check_owner is not None,
             is_final=is_final,

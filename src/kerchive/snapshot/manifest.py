@@ -137,6 +137,8 @@ class CheckpointInfo(_Section):
     origin: str = ""
     # The files in the run's folder that it has references into.
     bases: list[str] = []
+    # Which way each of its metrics is better, as far as the live metrics said.
+    directions: dict[str, Literal["min", "max"]] = {}
 
     def numbers(self) -> dict[str, float]:
         return {name: float(value) for name, value in self.metrics.items()}

@@ -27,8 +27,9 @@ from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.frameworks import bootstrap
+from kerchive.frameworks.metrics import LiveMetrics
 from kerchive.locations import label
-from kerchive.runs import hidden_files
+from kerchive.runs import direction, hidden_files
 from kerchive.runs.keep import Keep, require_count
 from kerchive.spark import compiling, horovod, launching, persistence, schema
 from kerchive.spark.column_mapping import ColumnMapping
@@ -190,8 +191,11 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         folder = f"{store.get_runs_path()}/{run_id}"
         options = {**(store.storage_options or {}), **(self.getStorageOptions() or {})} or None
         horovod.refuse_its_run(stores.address(folder, options), filename)
-        monitor = self.getMonitor()
-        keep = Keep(2, 1, monitor=monitor, mode=self.getMode()) if monitor else Keep(2)
+        keep = Keep(2)
+        if monitor := self.getMonitor():
+            direction.check(monitor, self.getMode())
+            mode = direction.of_live(monitor, self.getMode(), LiveMetrics(model))
+            keep = Keep(2, 1, monitor=monitor, mode=mode)
         run: dict[str, Any] = {
             "url": f"{folder}/checkpoints",
             "keep": keep,

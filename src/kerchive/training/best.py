@@ -13,8 +13,10 @@ from kerchive.distributed import WorkerGroup
 from kerchive.errors import CheckpointWarning, NotFoundError, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
+from kerchive.frameworks.metrics import LiveMetrics
 from kerchive.interop import runtimes
 from kerchive.locations import options_for_each
+from kerchive.runs import direction
 from kerchive.runs.manager import as_number
 from kerchive.training.journal import Journal
 from kerchive.training.progress import BestScore
@@ -30,6 +32,7 @@ class BestModel:
         workers: WorkerGroup,
         journal: Journal | None,
         stored: BestScore | None,
+        metrics: LiveMetrics,
         is_finite: Callable[[], bool],
         *,
         is_resumed: bool,
@@ -39,7 +42,8 @@ class BestModel:
         self._name = locations.label(settings.best)
         self._format = registry.for_target(self._name)
         runtimes.require(self._format.name)
-        self._sign, self._is_finite = settings.sign, is_finite
+        self.direction = direction.of_live(settings.monitor, settings.mode, metrics)
+        self._sign, self._is_finite = direction.sign(self.direction), is_finite
         self._has_seen_metric = False
         folder = settings.run.folder
         self._options = options_for_each(folder.options, folder.url, settings.best)[1]

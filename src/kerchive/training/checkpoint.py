@@ -14,9 +14,10 @@ from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.frameworks.fit import callbacks, running_fit
 from kerchive.frameworks.fit.public_loop import PublicLoop
 from kerchive.reports import Saved
-from kerchive.runs import naming
+from kerchive.runs import direction, naming
 from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
-from kerchive.runs.keep import Keep, Mode, require_count, sign_of
+from kerchive.runs.direction import Mode
+from kerchive.runs.keep import Keep, require_count
 from kerchive.runs.manager import RunManager
 from kerchive.stores import resolve
 from kerchive.training import signals as signal_handling
@@ -41,7 +42,7 @@ class Checkpoint(LazyKerasBase):
         keep: Which checkpoints stay. None keeps all.
         best: A path or a URL for the model of the best epoch. Its name picks the format.
         monitor: The metric for `best`. By default it is that of `keep`, and so "val_loss".
-        mode: Whether that is better when low ("min") or high ("max"). By default, its name says.
+        mode: Whether that is better when low ("min") or high ("max"). By default, the metric says.
         filename: A template with `{step}`, `{epoch}` and any metric, or one fixed name.
         incremental: Store a tensor that does not change once, in a file that checkpoints share.
         state: Anything else to save and restore, as for `save`. Plain data is put into this dict.
@@ -135,6 +136,7 @@ class Checkpoint(LazyKerasBase):
         rule = keep or DEFAULT_KEEP
         mode = mode or (rule.mode if monitor in (None, rule.monitor) else "auto")
         monitor = rule.monitor if monitor is None else monitor
+        direction.check(monitor, mode)
         self._settings = CheckpointSettings(
             run=run,
             schedule=Schedule(every_steps, every_epochs, every_seconds),
@@ -154,7 +156,7 @@ class Checkpoint(LazyKerasBase):
             make_run=make_run,
             best=best,
             monitor=monitor,
-            sign=1 if best is None else sign_of(monitor, mode),
+            mode=mode,
         )
         self._model: Any = None
         self._public: PublicLoop | None = None

@@ -17,6 +17,7 @@ from kerchive.errors import KerchiveError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop, Position
 from kerchive.frameworks.fit.schema import DataPosition
+from kerchive.frameworks.metrics import LiveMetrics
 from kerchive.runs.manager import as_number
 from kerchive.runs.newest import Found
 from kerchive.saving import background
@@ -73,6 +74,8 @@ class Session:
         others = [callback for callback in loop.callbacks if callback is not self._owner]
         self._saver = Saver(settings, loop.model, [*others, self._owner], self._check_owner)
         with calls.on_all_workers(workers, f"start training with {self._run.folder.name}"):
+            # A metric whose direction is in doubt should show now, and not after an epoch.
+            self._run.best_by(self._metrics())
             self._live = live = FitState(
                 self._fw, loop, self._owner, settings.state, settings.metadata, settings.rename
             )
@@ -93,6 +96,7 @@ class Session:
                     workers,
                     self._journal,
                     score,
+                    self._metrics(),
                     self._is_finite,
                     is_resumed=found is not None,
                 )
@@ -120,6 +124,9 @@ class Session:
         elif settings.saves_at_start and loop.epochs > loop.initial_epoch:
             loop.build()
             self._save({})
+
+    def _metrics(self) -> LiveMetrics:
+        return LiveMetrics(self._loop.model, self._settings.state.values())
 
     def _is_finite(self) -> bool:
         """Whether the model is. Some hold an infinity on purpose, as the script makes them."""
@@ -263,10 +270,11 @@ class Session:
             stored.reasons.append(inexact)
         numbers = {name: as_number(value) for name, value in logs.items()}
         metrics = {name: number for name, number in numbers.items() if number is not None}
-        mark = self._run.mark(position.step, position.epoch + bool(position.batch), metrics)
+        epoch = position.epoch + bool(position.batch)
+        mark = self._run.mark(position.step, epoch, metrics, self._metrics())
         mark.origin = self._origin
         if self._best is not None and mark.best_by is None:
-            mark.best_by = self._settings.monitor, "min" if self._settings.sign > 0 else "max"
+            mark.best_by = self._settings.monitor, self._best.direction
         self._saver.save(stored, entries, mark, prunes=prunes)
         self._is_overdue, self._saved_step = False, position.step
         if is_last:

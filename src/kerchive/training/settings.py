@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from kerchive import locations
 from kerchive.distributed import ClusterChoice
+from kerchive.runs.direction import Mode
 from kerchive.runs.manager import RunManager
 from kerchive.training.schedule import Schedule
 
@@ -34,8 +35,7 @@ class CheckpointSettings:
     make_run: Callable[[Any], RunManager]
     best: Any
     monitor: str
-    # 1 if `monitor` is better when low, and -1 if when high.
-    sign: int
+    mode: Mode
     # Whether a new run begins with a checkpoint, before its first step.
     saves_at_start: bool = False
 

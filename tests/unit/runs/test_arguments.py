@@ -13,7 +13,7 @@ from kerchive import Keep, Run
     [
         (lambda: Keep(), "keep=None"),
         (lambda: Keep(last=-1), "whole number"),
-        (lambda: Keep(best=1, monitor="bleu"), "mode="),
+        (lambda: Run("r", keep=Keep(best=1, monitor="bleu")).save(1, object()), "mode="),
         (lambda: Run("r", keep=3), "takes a Keep"),
         (lambda: Run("r", filename="a/{step}.h5"), "without a folder"),
         (lambda: Run("r", filename="{step:x}.h5"), "decimal"),
