@@ -4,6 +4,8 @@ Never rewrite these. For a new version, run this file as a program under each fl
 environment, with tests/support on PYTHONPATH.
 """
 
+import datetime
+
 import numpy as np
 import pytest
 
@@ -62,7 +64,7 @@ if __name__ == "__main__":
     for _ in range(3):
         golden.train_on_batch(X, Y)
     extras = {
-        "state": {"epoch": 3, "rng": np.random.default_rng(7), "dtype": np.dtype("int8")},
+        "state": {"epoch": 3, "rng": np.random.default_rng(7), "zone": datetime.UTC},
         "metadata": {"note": "golden"},
     }
     kerchive.save(golden, target, code=True, overwrite=False, **extras)
