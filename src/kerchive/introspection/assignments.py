@@ -82,6 +82,14 @@ def _assigned_in(code: types.CodeType) -> Iterator[str]:
         index = operations.find(_STORE_ATTR, index + 1)
 
 
+def order_of_setup(classes: tuple[type, ...]) -> dict[str, int]:
+    """For each attribute that `__init__` and `build` assign, the place of its last assignment."""
+    methods = (vars(cls).get(name) for name in ("__init__", "build") for cls in reversed(classes))
+    codes = (function.__code__ for method in methods for function in functions_in(method))
+    names = (name for code in codes for name in _assigned_in(code))
+    return {name: number for number, name in enumerate(names)}
+
+
 @dataclass(frozen=True)
 class _Method:
     """The attributes that one method assigns, and all the names that it mentions."""

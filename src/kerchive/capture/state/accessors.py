@@ -16,6 +16,10 @@ from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.snapshot import structs
 
+# A key among the own variables of a file of Keras's, which holds nothing else for the layer. No
+# real key is like it, as HDF5 allows no slash in a name.
+IS_WHOLE = "/is_whole"
+
 
 def hooks(fw: Framework, obj: Any) -> dict[str, StateAccessor]:
     """Accessors for the saving methods that a user's class defines, by their names in a path."""
@@ -75,8 +79,10 @@ def _as_dataset(fw: Framework, value: Any) -> Any:
 
 
 def _load_own_variables(fw: Framework, obj: Any, store: dict[str, Any]) -> None:
-    # A hook that calls Keras's own merges LoRA into the kernel, and zeroes the adapters.
-    tracked = fw.objects.tracked(obj) if getattr(obj, "lora_enabled", False) else {}
+    # A hook that calls Keras's own merges LoRA into the kernel, and zeroes the adapters. Our own
+    # files have filled the variables by now, and those values are the exact ones.
+    is_filled = not store.pop(IS_WHOLE, False)
+    tracked = fw.objects.tracked(obj) if is_filled and getattr(obj, "lora_enabled", False) else {}
     variables = tracked.get("trainable", []) + tracked.get("non_trainable", [])
     exact = [live_codec.detached(fw, variable) for variable in variables]
     obj.load_own_variables(store)

@@ -59,6 +59,14 @@ class Layers(ABC):
         is_users = not self._objects.facts(type(layer)).is_keras
         return is_users or any(True for _ in layer._flatten_layers(include_self=False))
 
+    def children(self, layer: Any) -> list[Any]:
+        """The layers directly under a layer, in this Keras's order."""
+        return list(layer._flatten_layers(include_self=False, recursive=False))
+
+    def layers_under(self, layer: Any) -> list[Any]:
+        """A layer, and the layers at any depth under it."""
+        return list(layer._flatten_layers())
+
     def ids_under(self, obj: Any) -> set[int]:
         """The `id`s of a layer, of the layers under it and of their weights."""
         if self._objects.role(obj) is not Role.LAYER:
@@ -206,6 +214,10 @@ class Layers(ABC):
         if self.accessors(layer) and not preprocessing.is_in_stock_config(layer):
             return "has adapted state that is not in its weights"
         return None
+
+    def stored_order(self, obj: Any, own: list[Any]) -> list[Any]:
+        """Those of an object's `own` variables that a `.keras` file numbers, in that order."""
+        return own
 
     def stock_weights(self, model: Any) -> tuple[list[tuple[Any, list[Any]]], list[Any]]:
         """Each layer's weights and the model's own, in the order of a classic HDF5 file."""

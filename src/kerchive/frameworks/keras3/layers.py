@@ -193,6 +193,22 @@ class Keras3Layers(Layers):
         wrappers = self._keras.layers.Lambda | self._keras.layers.TorchModuleWrapper
         return isinstance(layer, wrappers) or not self._objects.facts(type(layer)).is_keras
 
+    def stored_order(self, obj: Any, own: list[Any]) -> list[Any]:
+        if not isinstance(obj, self._keras.layers.Layer):
+            return own
+        # Without LoRA, Keras stores the variables themselves, and not values merged from them.
+        plain = object.__new__(type(obj))
+        vars(plain).update(vars(obj), lora_enabled=False)
+        known = set(map(id, own))
+        # A user's method may store values. Keras's own class then says how they are read.
+        base: Any = self._objects.facts(type(obj)).base
+        for cls in (type(obj), base):
+            cls.save_own_variables(plain, store := dict[str, Any]())
+            order = [store.get(str(number)) for number in range(len(store))]
+            if known.issuperset(map(id, order)):
+                return order
+        return []
+
     def stock_obstacle(self, layer: Any, depth: int) -> str | None:
         if getattr(layer, "lora_enabled", False):
             return "has LoRA adapters that are not merged"

@@ -33,6 +33,9 @@ class Binder(Encoder):
         self.unstored: set[str] = set()
         self.expects_weights = True
         self.may_follow_keras2 = orders.may_follow_keras2(stored)
+        # Whether a Keras before 3 wrote the file. None until the layout of a `.weights.h5` tells.
+        is_known = bool(stored.keras) or stored.tree is None
+        self.is_keras2 = stored.version < (3,) if is_known else None
 
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
         self.arrays[path := f"{paths.CONSTANTS}/#{len(self.arrays)}"] = array
@@ -47,9 +50,14 @@ class Binder(Encoder):
         node = self.walk.find(obj)
         return "" if node is None else node.path
 
-    def layers_of(self, model: Any) -> list[Any]:
-        """A model's layers in the file's order, which rewriting its graph may have changed."""
-        return list((self.may_follow_keras2 and orders.of(model)) or model.layers)
+    def layers_of(self, layer: Any, *, is_keras2: bool) -> list[Any]:
+        """The layers under a layer, in the order of a file that Keras 2, or else Keras 3, wrote."""
+        if self.fw.graphs.is_network(layer):
+            # Rewriting its graph may have changed the order.
+            return list((self.may_follow_keras2 and orders.of(layer)) or layer.layers)
+        if is_keras2 == (self.fw.name == "keras2"):
+            return self.fw.layers.children(layer)
+        return orders.in_other_keras(self.fw, layer)
 
     def variables_of(self, objects: Iterable[Any]) -> list[Any]:
         """The variables among `objects`. Keras 2 lists other things as weights too."""

@@ -124,7 +124,9 @@ def bind(
     stored = binder.stored
     groups = {name: weights for name, weights in (stored.groups or {}).items() if weights}
     if known is None or not groups.keys() <= known.keys():
-        layers = binder.layers_of(model) if hasattr(model, "layers") else [model]
+        layers = [model]
+        if hasattr(model, "layers"):
+            layers = binder.layers_of(model, is_keras2=stored.version < (3,))
         known = _pair_up(binder, list(groups), [x for x in layers if x.weights], rename)
     placed = []
     for name, weights in groups.items():

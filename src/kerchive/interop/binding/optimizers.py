@@ -72,19 +72,23 @@ def _by_twin(binder: Binder, optimizer: Any, arrays: Arrays) -> bool:
     return True
 
 
-def _listed(binder: Binder, layer: Any) -> list[Any]:
-    """A layer's variables, with each model's layers in the file's order. Some come twice."""
-    inner = binder.layers_of(layer) if binder.fw.graphs.is_network(layer) else ()
-    return [v for part in inner for v in _listed(binder, part)] + list(layer.trainable_variables)
+def _listed(binder: Binder, layer: Any, *, is_keras2: bool) -> list[Any]:
+    """A layer's variables, in the order of the Keras that wrote the file. Some come twice."""
+    parts = binder.layers_of(layer, is_keras2=is_keras2)
+    inner = [variable for part in parts for variable in _listed(binder, part, is_keras2=is_keras2)]
+    own = binder.fw.objects.tracked(layer).get("trainable", [])
+    is_own_last = is_keras2 and binder.fw.objects.is_model(layer)
+    return (inner + own if is_own_last else own + inner) + list(layer.trainable_variables)
 
 
-def _live_order(binder: Binder, optimizer: Any) -> Order:
+def _live_order(binder: Binder, optimizer: Any, *, is_keras2: bool) -> Order:
     if (model := _model_of(binder, optimizer)) is None:
         return Order()
     variables = binder.variables_of(model.trainable_variables)
-    if binder.may_follow_keras2:
+    if is_keras2 != (binder.fw.name == "keras2"):
         trained = set(map(id, variables))
-        variables = binder.variables_of(v for v in _listed(binder, model) if id(v) in trained)
+        listed = _listed(binder, model, is_keras2=is_keras2)
+        variables = binder.variables_of(v for v in listed if id(v) in trained)
     return Order(list(map(binder.path_of, variables)), [tuple(v.shape) for v in variables])
 
 
@@ -185,14 +189,17 @@ def _by_table(
 def _bind(
     binder: Binder, optimizer: Any, weights: list[NamedArray], orders: list[Order], *, is_new: bool
 ) -> None:
+    """Bind an optimizer's weights, in one of `orders` or else in that of the live model."""
     arrays = [weight.array for weight in weights]
     has_rate = is_new and len(arrays) > 1 and not arrays[1].ndim
-    is_keras3 = binder.stored.version >= (3,) or (binder.stored.keras == "" and has_rate)
+    is_keras3 = not binder.is_keras2 or (binder.stored.keras == "" and has_rate)
     if not arrays or (
         is_keras3 and binder.fw.name == "keras3" and _by_twin(binder, optimizer, arrays)
     ):
         return
     rate = arrays.pop(1) if is_keras3 and has_rate else None
+    is_keras2 = not has_rate if binder.is_keras2 is None else not is_keras3
+    orders = [*orders, _live_order(binder, optimizer, is_keras2=is_keras2)]
     if _by_table(binder, optimizer, arrays, orders, is_new=is_new):
         if rate is not None:
             binder.put_at(f"{binder.path_of(optimizer)}/learning_rate", rate)
@@ -221,7 +228,7 @@ def bind_tree(binder: Binder, optimizer: Any, tree: WeightTree) -> None:
     cls, config = _stored_class(binder) if is_own else (None, None)
     if not _is_other(binder, optimizer, cls, weights):
         is_new = config is None or not compiling.is_of_old_kind(config)
-        _bind(binder, optimizer, weights, [_live_order(binder, optimizer)], is_new=is_new)
+        _bind(binder, optimizer, weights, [], is_new=is_new)
 
 
 def bind_classic(binder: Binder, placed: list[BoundGroup], rename: Mapping[str, str]) -> None:
@@ -238,11 +245,11 @@ def bind_classic(binder: Binder, placed: list[BoundGroup], rename: Mapping[str, 
         if path not in live:
             add_unmatched(binder, paths.escape(name), weights)
             continue
-        orders = [_live_order(binder, live[path])]
+        orders = []
         if placed and path == paths.OPTIMIZER:
             # The first releases sorted the variables by name. Layers may have been frozen since.
             is_sorted = binder.stored.version < (2,) and not binder.stored.is_theano
-            orders[:0] = [
+            orders = [
                 _stored_order(placed, frozen_too=frozen_too, by_name=by_name)
                 for frozen_too in (False, True)
                 for by_name in (is_sorted, not is_sorted)
