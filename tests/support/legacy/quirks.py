@@ -397,6 +397,28 @@ def saved_models():
     model.save(FOLDER / "saved_subclass")
 
 
+def crops():
+    x = floats(2, 9, 7, 3)
+    sizes = [(4, 4), (3, 6), (12, 5), (10, 11)]
+    model = graph(x, lambda x: [L.RandomCrop(*size)(x, training=False) for size in sizes])
+    write("crops.h5", model, x)
+    like = graph(x, lambda x: L.CenterCrop(4, 4)(L.Resizing(5, 4)(x)))
+    write("crop_of_2_6.h5", graph(x, L.RandomCrop(4, 4)), x, like, "2.6.0")
+
+
+def authors_class():
+    class Doubling(keras.Model):
+        def __init__(self, inputs, outputs, name=None, trainable=True):
+            super().__init__(inputs, outputs, name=name, trainable=trainable)
+            self.factor = 2
+
+        def call(self, x):
+            return self.factor * super().call(x)
+
+    x, inputs = floats(2, 3), keras.Input((3,))
+    write("doubling.h5", Doubling(inputs, L.Dense(2)(inputs)), x)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     tf.config.run_functions_eagerly(True)
@@ -411,6 +433,8 @@ if __name__ == "__main__":
         own_losses,
         pairs,
         habits,
+        crops,
+        authors_class,
     ):
         part()
     tf.config.run_functions_eagerly(False)

@@ -97,6 +97,7 @@ def images():
         *(L.Resizing(4, 7), L.RandomFlip(), L.RandomRotation(0.1), L.RandomZoom(0.1)),
         *(L.RandomTranslation(0.1, 0.1), L.RandomContrast(0.1), L.RandomBrightness(0.1)),
         *(L.RandomHeight(0.1), L.RandomWidth(0.1), L.RandomCrop(6, 5)),
+        *(L.RandomCrop(3, 3), L.RandomCrop(2, 4), L.RandomCrop(8, 3), L.RandomCrop(7, 9)),
         *(L.LocallyConnected2D(2, (2, 3), (2, 1), implementation=n) for n in (1, 2, 3)),
         *(L.LocallyConnected2D(2, 2, implementation=n, **first) for n in (1, 2, 3)),
         lambda x: [

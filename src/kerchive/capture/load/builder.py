@@ -188,6 +188,8 @@ class Builder(live_codec.LiveDecoder):
         base = None if record.base is None else self._class(record.base)
         is_network = base in (fw.graphs.functional, fw.objects.keras.Sequential)
         if is_network and base is fw.graphs.functional:
+            # The caller may give the plain class in place of a subclass.
+            cls = base if cls is fw.objects.keras.Model else cls
             fw.graphs.make_functional(cls)
         facts = fw.objects.facts(cls)
         if (

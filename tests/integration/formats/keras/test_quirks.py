@@ -23,7 +23,7 @@ FILES = [
     *("bidirectional_of_2_2.h5", "signals.h5", "aliases.h5", "no_width.h5"),
     *("no_shape_image.h5", "no_shape_text.h5", "no_shape_steps.h5", "branches.keras"),
     *("decoder_of_2_2.h5", "relu_of_2_3.h5", "activations.h5", "activations_zip.keras"),
-    "mask_none.h5",
+    *("mask_none.h5", "crops.h5", "crop_of_2_6.h5"),
 ]
 
 
@@ -96,6 +96,32 @@ def test_the_authors_function_is_not_taken_for_keras_3s_of_that_name(folder, nam
     with pytest.warns(UserWarning, match="which its Keras did not have") as caught:
         kerchive.load(folder / name)
     assert all(any(f"a {word}," in str(w.message) for w in caught) for word in own)
+
+
+def test_an_old_random_crop_trains_on_every_part_of_an_image(folder):
+    crop = kerchive.load(folder / "crops.h5").layers[1]
+    image = np.arange(20, dtype="float32").reshape(1, 4, 5, 1)
+    found = {keras.ops.convert_to_numpy(crop(image, training=True)).tobytes() for _ in range(40)}
+    assert found == {image[:, :, :4].tobytes(), image[:, :, 1:].tobytes()}
+
+
+def test_a_graph_of_the_authors_class_needs_that_class(folder, path):
+    class Doubling(keras.Model):
+        def __init__(self, inputs, outputs, name=None, trainable=True):
+            super().__init__(inputs, outputs, name=name, trainable=trainable)
+            self.factor = 2
+
+        def call(self, x):
+            return self.factor * super().call(x)
+
+    file, recorded = folder / "doubling.h5", recorded_for(folder / "doubling.h5")
+    with pytest.raises(kerchive.TrustError, match=r'"Doubling": Doubling.*"Doubling": keras.Model'):
+        kerchive.load(file)
+    kerchive.save(model := kerchive.load(file, custom_objects=[Doubling]), path)
+    for copy in model, kerchive.load(path, custom_objects=[Doubling]):
+        assert_predicts(copy, recorded)
+    plain = kerchive.load(file, custom_objects={"Doubling": keras.Model})
+    assert_close(2 * plain.predict_on_batch(recorded["x0"]), recorded["y0"])
 
 
 def test_weights_from_a_model_with_other_settings_warn(tmp_path):

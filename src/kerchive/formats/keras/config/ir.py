@@ -99,6 +99,9 @@ class Network:
     losses: list[Output] = field(default_factory=list)
     # The layers in the file's order, by which it may list their weights.
     layers: list[Any] = field(default_factory=list)
+    # The author's subclass, if it was one, and the other arguments that its config names.
+    cls: Name | None = None
+    arguments: list[str] = field(default_factory=list)
 
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from kerchive.formats.keras.config import operations
 from kerchive.formats.keras.config.ir import Name, ObjectSpec, flattened, mapped
+from kerchive.formats.keras.stored import KerasContent
 from kerchive.snapshot.records import STAND_INS
 
 # Keras 3 has no such layers. The first three are also gone from Keras 2.
@@ -103,7 +104,7 @@ def modern(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return cls, config
 
 
-def for_keras3(spec: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
+def for_keras3(spec: ObjectSpec, stored: KerasContent) -> ObjectSpec:
     """Rewrite one of Keras 2's own layers."""
     cls, config = spec.cls.name, spec.config
     for pattern, keys in _WITHOUT_EFFECT.items():
@@ -118,6 +119,9 @@ def for_keras3(spec: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
     elif cls == "Discretization" and "int" in str(config.get("dtype")):
         # It was the type of the result, and now the input would be cast to it.
         del config["dtype"]
+    elif cls == "RandomCrop":
+        spec.cls = Name(STAND_INS, "Keras2RandomCrop")
+        config |= {"data_format": "channels_last", "resizes_first": stored.version < (2, 7)}
     elif cls == "ThresholdedReLU":
         spec.cls, config["threshold"] = Name("keras.layers", "ReLU"), config.pop("theta", 1.0)
     elif cls == "MultiHeadAttention" and config.get("value_dim") not in (None, config["key_dim"]):
@@ -126,7 +130,7 @@ def for_keras3(spec: ObjectSpec, *, resizes_from_corner: bool) -> ObjectSpec:
     elif cls == "BatchNormalization" and isinstance(axis := config.get("axis"), list | tuple):
         config["axis"] = axis[0] if len(axis) == 1 else axis
     elif (
-        cls == "UpSampling2D" and resizes_from_corner and config.get("interpolation") == "bilinear"
+        cls == "UpSampling2D" and stored.is_standalone and config.get("interpolation") == "bilinear"
     ):
         return _old_upsampling(spec)
     inner = config.get("layer") if cls == "Bidirectional" else None

@@ -38,6 +38,9 @@ _AREAS = {
     "optimizer": "optimizers",
     "dtype": "dtype_policies",
 }
+_PLAIN_GRAPHS = ("Model", "Functional", "Container", "Network")
+# What the config of any functional model has.
+_OF_GRAPHS = {"name", "trainable", "dtype", "layers", "input_layers", "output_layers"}
 _ANY_AREA = (
     "layers",
     *_AREAS.values(),
@@ -69,6 +72,7 @@ class Parser:
         self._unknown: dict[str, str] = {}
         self._unsupported: dict[str, str] = {}
         self._foreign_lambdas: list[str] = []
+        self._graph_classes: list[str] = []
 
     def name(
         self,
@@ -168,13 +172,10 @@ class Parser:
         if cls == "Sequential":
             return self._sequential(config)
         if "input_layers" in config and "layers" in config:
-            if cls not in ("Model", "Functional", "Container", "Network"):
-                warnings.warn(
-                    f"{self.stored.name} holds only the graph of the class {printable(cls)}, so it "
-                    "loads as a plain functional model.",
-                    stacklevel=2,
-                )
-            return self._functional(config)
+            network = self._functional(config)
+            if cls not in _PLAIN_GRAPHS:
+                self._give_class(network, raw)
+            return network
         if area == "layers" and cls in ("TFOpLambda", "SlicingOpLambda"):
             return Operation(config["function"], raw.get("name", config["name"]))
         if area == "layers" and cls == "TensorFlowOpLayer":
@@ -258,7 +259,7 @@ class Parser:
             if not config.get("ragged"):
                 config.pop("ragged", None)
         elif self.converts and spec.cls.is_keras:
-            spec = keras2.for_keras3(spec, resizes_from_corner=self.stored.is_standalone)
+            spec = keras2.for_keras3(spec, self.stored)
         self.layers.setdefault(spec.stored_name, spec)
         return spec
 
@@ -368,6 +369,13 @@ class Parser:
         self.layers |= layers
         return self.finished(graphs.network(config, layers, self.value))
 
+    def _give_class(self, network: Network, raw: dict[str, Any]) -> None:
+        """Note the author's class of a graph. Its `call` or `train_step` may be its own."""
+        found = self.name(raw["class_name"], "", raw.get("module"), raw.get("registered_name"), ())
+        network.cls, network.arguments = found, sorted(raw["config"].keys() - _OF_GRAPHS)
+        if found.name in self._unknown and not self.target.is_trusted(found.module, found.name):
+            self._graph_classes.append(found.name)
+
     def finished(self, network: Network) -> Network:
         """A network with its op layers, calls and losses rewritten for the target."""
         network.name = self.layer_name(network.name)
@@ -424,6 +432,14 @@ class Parser:
                 f"{self.stored.name} has Lambda layers that cannot be run, even with run_code=True."
                 f"\n{table(reasons | self._unknown)}\n"
                 f"Pass each one's function under its layer's name: custom_objects={{{pairs}}}"
+            )
+        if self._graph_classes:
+            name = printable(self._graph_classes[0])
+            raise TrustError(
+                f"{self.stored.name} holds the graph of the class {name}, and not its methods.\n"
+                f"{table(self._unknown)}\n"
+                f'Pass the class: custom_objects={{"{name}": {name}}}. If its graph is all that '
+                f'you need, pass custom_objects={{"{name}": keras.Model}}.'
             )
 
 

@@ -130,7 +130,13 @@ class SpecRecorder(Encoder):
         home = "models" if self._target.framework == "keras3" else "engine"
         cls = self.index(Name(f"keras.src.{home}.functional", "Functional"))
         graph = Graph(self._value(network.inputs), self._value(network.outputs), nodes)
-        return Instance(cls, "attributes", self._value(internals), cls, graph)
+        record = Instance(cls, "attributes", self._value(internals), cls, graph)
+        if network.cls is not None:
+            record.cls = self.index(network.cls)
+            # The load works out the attributes that depend on none of these.
+            parameters = ["inputs", "outputs", "name", *network.arguments]
+            record.internals = {"parameters": self._value(parameters)}
+        return record
 
     def _code(self, function: Bytecode) -> Code:
         libraries = _LIBRARIES | _KERAS[self._target.framework]

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from kerchive.frameworks.keras3.stand_ins import (
+    cropping,
     dense,
     expressions,
     layers,
@@ -21,6 +22,6 @@ BY_NAME: dict[str, Any] = {
         *(locally_connected.LocallyConnected1D, locally_connected.LocallyConnected2D),
         *(expressions.TensorOperation, layers.Keras1BatchNormalization, *masks.LAYERS),
         *(scoring.crossentropy, scoring.MissingLoss, scoring.MeanOverAllSteps),
-        scoring.MaskedMetric,
+        *(scoring.MaskedMetric, cropping.Keras2RandomCrop),
     )
 }
