@@ -32,7 +32,7 @@ def conflict(fw: Framework, variable: Any, stored: TensorInfo, *, cast: bool) ->
     ):
         return None
     needs_x64 = fw.backend == "jax" and stored.dtype in ("float64", "complex128")
-    hint = " (JAX needs JAX_ENABLE_X64=1 to hold it)" if needs_x64 else ""
+    hint = " (JAX needs KERAS_X64_MODE=explicit_x64 or JAX_ENABLE_X64=1)" if needs_x64 else ""
     if are_floats:
         hint += "; restore(cast=True) rounds it"
     return f"stored {stored.dtype}, model has {spec.dtype}{hint}"

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from kerchive.capture.restore import compatibility
 from kerchive.capture.restore.match import RestorePlan
 from kerchive.capture.state.walk import StateNode
+from kerchive.display import printable
+from kerchive.errors import MismatchError
 from kerchive.frameworks import Framework
+from kerchive.frameworks.backends.base import X64_ADVICE
 from kerchive.snapshot import Snapshot, buffers, regions, rereading
 from kerchive.snapshot.regions import Box, Region
 
@@ -29,6 +32,7 @@ class VariableFiller:
             for node in plan.variables
         }
         self._unfit: set[str] = set()
+        self._dtypes: dict[StateNode, str] = {}
         wanted = [region for parts in self._regions.values() for region in parts]
         # Nobody sees a new model whose load has failed, so one pass will do for that.
         self._needs_verifying = not (loading or snapshot.is_verified)
@@ -45,6 +49,7 @@ class VariableFiller:
 
     def check(self) -> None:
         """Verify what is needed, and refuse each variable that cannot hold its value."""
+        self._check_types()
         infos, spec = self._snapshot.manifest.tensors, self._fw.variables.spec
         nodes = [
             node
@@ -57,6 +62,23 @@ class VariableFiller:
                     self._unfit.add(node.stored or "")
             batch.clear()
         self._refuse()
+
+    def _check_types(self) -> None:
+        """Place one number of each type, so that one that the back end cuts changes nothing."""
+        variables = self._fw.variables
+        self._dtypes = {node: variables.spec(node.obj).dtype for node in self._plan.variables}
+        samples = {(type(node.obj), dtype): node for node, dtype in self._dtypes.items()}
+        for node in samples.values():
+            self._require_type(node, variables.placed_dtype(node.obj), "Nothing was changed.")
+
+    def _require_type(self, node: StateNode, placed: str, outcome: str) -> None:
+        if placed != self._dtypes[node]:
+            reason = f"is {self._dtypes[node]}, and {self._fw.backend} places its value as {placed}"
+            advice = f" {X64_ADVICE}" if self._fw.backend == "jax" else ""
+            raise MismatchError(
+                f"The variable {printable(node.path)} {reason}. {outcome}{advice}",
+                {node.path: reason},
+            )
 
     def refuse_alike(self, agree: Callable[[list[str]], list[str]]) -> None:
         """Also refuse what another worker has, as its shard may be the one that does not fit."""
@@ -81,8 +103,8 @@ class VariableFiller:
         for number, batch in enumerate(self._batches(self._plan.variables)):
             if number and not self._loading:
                 buffers.return_free_memory()
-            whole = []
-            for node in list(batch):
+            whole, nodes = [], list(batch)
+            for node in nodes:
                 parts: Any = {box: self._converted(node, a) for box, a in batch.pop(node).items()}
                 if None in parts:
                     whole.append((node.obj, parts.pop(None)))
@@ -91,6 +113,8 @@ class VariableFiller:
                 del parts
             variables.write_all(whole, adopt=self._loading)
             del whole
+            for node in nodes:
+                self._require_type(node, variables.spec(node.obj).dtype, "Make the model anew.")
 
     def _converted(self, node: StateNode, array: NDArray[Any]) -> NDArray[Any] | None:
         return compatibility.converted(self._fw, node.obj, array)

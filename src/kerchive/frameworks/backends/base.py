@@ -15,6 +15,8 @@ from kerchive.snapshot.regions import Box
 
 _may_gather = contextvars.ContextVar("may_gather", default=False)
 
+X64_ADVICE = "For JAX to hold 64 bits, set KERAS_X64_MODE=explicit_x64 or JAX_ENABLE_X64=1."
+
 
 @contextlib.contextmanager
 def gathering(allowed: bool) -> Iterator[None]:

@@ -1,17 +1,18 @@
 """The JAX back end."""
 
+import contextlib
 import functools
 import gc
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.errors import UnsavableError
-from kerchive.frameworks.backends.base import Backend, require_all_workers
+from kerchive.errors import MismatchError, UnsavableError
+from kerchive.frameworks.backends.base import X64_ADVICE, Backend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role
 from kerchive.snapshot import buffers, dtypes
 from kerchive.snapshot.regions import Box
@@ -43,6 +44,21 @@ def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
     return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
 
 
+def _keeping_64_bits() -> contextlib.AbstractContextManager[Any]:
+    """A context in which placing an array keeps its type, if this process has 64-bit types.
+
+    With `explicit_x64`, JAX otherwise cuts every array whose type is not asked for by name.
+    """
+    mode = getattr(jax.config, "jax_explicit_x64_dtypes", None)
+    is_explicit = getattr(mode, "name", None) == "ALLOW"
+    return jax.enable_x64(True) if is_explicit else contextlib.nullcontext()
+
+
+def _from_parts(shape: tuple[int, ...], sharding: Any, part_at: Callable[[Any], Any]) -> Any:
+    with _keeping_64_bits():
+        return jax.make_array_from_callback(shape, sharding, part_at)
+
+
 def _is_sparse(value: Any) -> bool:
     sparse = sys.modules.get("jax.experimental.sparse")
     return sparse is not None and type(value) is sparse.BCOO
@@ -52,7 +68,10 @@ def _new_sparse(values: Any, indices: Any, shape: Any, is_sorted: bool, is_uniqu
     from jax.experimental import sparse
 
     return sparse.BCOO(
-        (values, indices), shape=shape, indices_sorted=is_sorted, unique_indices=is_unique
+        tuple(BACKEND.to_tensors([values, indices])),
+        shape=shape,
+        indices_sorted=is_sorted,
+        unique_indices=is_unique,
     )
 
 
@@ -102,9 +121,7 @@ class _JaxBackend(Backend):
 
     def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
         shape = tensor.shape
-        return jax.make_array_from_callback(
-            shape, tensor.sharding, lambda index: shards[_box(index or (), shape)]
-        )
+        return _from_parts(shape, tensor.sharding, lambda index: shards[_box(index or (), shape)])
 
     def in_own_memory(self, tensor: Any) -> Any:
         if tensor.nbytes < _LARGE_BYTES:
@@ -123,18 +140,19 @@ class _JaxBackend(Backend):
     def zeros(self, shape: tuple[int, ...], dtype: str, sharding: Any) -> Any:
         """Zeros that are spread over devices, and were never in one piece."""
         part = buffers.untouched_zeros(sharding.shard_shape(shape), dtypes.NUMERIC[dtype])
-        return jax.make_array_from_callback(shape, sharding, lambda _: part)
+        return _from_parts(shape, sharding, lambda _: part)
 
     def like(self, array: NDArray[Any], tensor: Any) -> Any:
         """The array, spread as `tensor` is. Unlike `device_put`, this asks no other process."""
-        return jax.make_array_from_callback(array.shape, tensor.sharding, array.__getitem__)
+        return _from_parts(array.shape, tensor.sharding, array.__getitem__)
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if self.is_sharded(tensor):
             from jax.experimental import multihost_utils
 
             require_all_workers()
-            return np.asarray(multihost_utils.process_allgather(tensor, tiled=True))
+            with _keeping_64_bits():
+                return np.asarray(multihost_utils.process_allgather(tensor, tiled=True))
         if tensor.sharding.num_devices > 1:
             if not tensor.is_fully_replicated:
                 return _assembled(tensor)
@@ -147,7 +165,19 @@ class _JaxBackend(Backend):
         return np.asarray(tensor)
 
     def to_tensor(self, array: NDArray[Any]) -> Any:
-        return jax.device_put(array)
+        tensor = self.to_tensors([array])[0]
+        is_cut = tensor.dtype != array.dtype and array.dtype.kind in "iu"
+        if is_cut and not np.array_equal(tensor, array):
+            raise MismatchError(
+                f"A stored array of {array.dtype} has numbers that JAX would cut to 32 bits. "
+                f"{X64_ADVICE}"
+            )
+        return tensor
+
+    def to_tensors(self, arrays: list[NDArray[Any]]) -> list[Any]:
+        """Several tensors at once, in a third of the time."""
+        with _keeping_64_bits():
+            return list(jax.device_put(arrays))
 
     def key_data(self, tensor: Any) -> NDArray[Any] | None:
         if not jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):

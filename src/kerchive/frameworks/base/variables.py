@@ -86,6 +86,13 @@ class Variables(ABC):
             name = self._dtype_names[key] = self._objects.backend_of(native).dtype_of(native)
         return name
 
+    def placed_dtype(self, variable: Any) -> str:
+        """The dtype that an array of the variable's own dtype has once the back end holds it."""
+        native, dtype = self.native(variable), self.spec(variable).dtype
+        if dtype not in dtypes.NUMERIC:
+            return dtype
+        return self._dtype_of(self._objects.backend_of(native).to_tensor(zeros((1,), dtype)))
+
     def read(self, variable: Any) -> NDArray[Any]:
         native = self.native(variable)
         return self._objects.backend_of(native).to_numpy(native)

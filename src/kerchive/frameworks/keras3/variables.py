@@ -106,13 +106,10 @@ class Keras3Variables(Variables):
         if self._backend.name != "jax" or not adopt:
             super().write_all(pairs, adopt=adopt)
             return
-        import jax
-
-        # One call for all takes a third of the time. Sharded ones must not all meet on one device.
+        # Sharded ones must not all meet on one device.
         together = [(v, a) for v, a in pairs if self._is_keras(v) and v._layout is None]
-        for (variable, _), value in zip(
-            together, jax.device_put([a for _, a in together]), strict=True
-        ):
+        values = self._backend.to_tensors([array for _, array in together])  # type: ignore[attr-defined]
+        for (variable, _), value in zip(together, values, strict=True):
             variable._direct_assign(value)
         rest = [(v, a) for v, a in pairs if not self._is_keras(v) or v._layout is not None]
         super().write_all(rest, adopt=adopt)
