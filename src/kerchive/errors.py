@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-# Released under these names too.
-from kerchive.display import on_one_line as on_one_line
-from kerchive.display import printable as printable
-from kerchive.display import table as table
+from kerchive.display import printable
 
 
 class KerchiveError(Exception):

@@ -32,7 +32,6 @@ class WorkerSummary(msgspec.Struct):
     entries: list[str]
     # Of the tensors that training does not keep equal on all workers.
     digests: dict[str, int]
-    format_version: int
 
 
 class Answer(msgspec.Struct):
@@ -97,7 +96,7 @@ def summarise(manifest: Manifest, tensors: LiveTensors) -> WorkerSummary:
         VariableSummary(p, manifest.tensors[p].dtype, manifest.tensors[p].shape)
         for p in state.variables
     ]
-    return WorkerSummary(variables, state.values, state.entries, digests, manifest.format_version)
+    return WorkerSummary(variables, state.values, state.entries, digests)
 
 
 def _chiefs_names(chief: WorkerSummary, other: WorkerSummary, rank: int) -> dict[str, str]:
@@ -142,7 +141,6 @@ class Merger:
             self._names.append(names := _chiefs_names(chief, other, rank))
             values = {names.get(path, path): value for path, value in other.values.items()}
             differing = {p: v for p, v in values.items() if chief.values.get(p, ...) != v}
-            self._manifest.format_version = max(self._manifest.format_version, other.format_version)
             absent = [path for path in chief.values if path not in values]
             entries = None if other.entries == chief.entries else other.entries
             self._ranks.append(Rank(values=differing, absent=absent, entries=entries))

@@ -20,18 +20,12 @@ FORMATS: list[Format] = [
     Onnx(),
     LiteRt(),
 ]
-_OTHER_SPELLINGS = {
-    "weights.h5": "weights",
-    "weights_h5": "weights",
-    "tf": "saved_model",
-    "litert": "tflite",
-}
 
 
 def named(name: str) -> Format:
     """The format that `format=` names."""
     for format in FORMATS:
-        if format.name == _OTHER_SPELLINGS.get(name, name):
+        if format.name == name:
             return format
     names = ", ".join(format.name for format in FORMATS)
     raise UsageError(f"format= takes one of {names}, but got {printable(name)!r}.")

@@ -107,8 +107,6 @@ class Encoder(ABC):
         self._open: set[int] = set()
         # Types that a subclass has found to be no kind of data, and that go straight to `other`.
         self.object_types: set[type] = set()
-        # The oldest format version that can hold all that has been encoded.
-        self.format_version = 1
 
     @abstractmethod
     def store(self, array: NDArray[Any], where: str, origin: object) -> str:
@@ -124,15 +122,11 @@ class Encoder(ABC):
         finally:
             self._open.discard(id(value))
         kind, module, name, _ = structs.type_of(type(value), ())
-        return self.compound(kind, [module, name, Fields(fields)])
+        return Compound(kind, [module, name, Fields(fields)])
 
     def dense_tensor(self, value: Any, where: str) -> tuple[ArrayKind, NDArray[Any]] | None:
         """The kind of `Array` and the value, if `value` is a back end's dense tensor."""
         return None
-
-    def compound(self, kind: str, parts: list[Value]) -> Compound:
-        self.format_version = 2
-        return Compound(kind, parts)
 
     def _enter(self, origin: object, where: str) -> None:
         """Add a container to those that are being encoded, unless it is one of them."""
@@ -169,7 +163,7 @@ class Encoder(ABC):
     def _from_parts(self, value: Any, where: str) -> Compound | None:
         """A value that `spellings` takes apart, such as a time zone. None for any other."""
         found = spellings.parts_of(value)
-        return None if found is None else self.compound(found[0], self.each(found[1], where))
+        return None if found is None else Compound(found[0], self.each(found[1], where))
 
     def fields(self, items: Mapping[str, Any], where: str) -> dict[str, Value]:
         return {
@@ -212,7 +206,7 @@ class Encoder(ABC):
             packed = self.each([packer.finish(), *columns], f"{where}/packed")
         finally:
             self.packs = packs
-        return self.compound(PACKED, [empty, others, *packed])
+        return Compound(PACKED, [empty, others, *packed])
 
     def each(self, items: Iterable[Any], where: str) -> list[Value]:
         return [

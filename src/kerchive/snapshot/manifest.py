@@ -12,9 +12,8 @@ from kerchive.snapshot import dtypes, limits
 from kerchive.snapshot.records import Architecture, Symbol, Variable, references, values_of
 from kerchive.snapshot.values import Value, array_paths
 
-# A file gets the first version, unless it holds something that only a later one can.
-FORMAT_VERSION = 1
-NEWEST_FORMAT_VERSION = 2
+# The version of every file that is written. Earlier ones are read too.
+FORMAT_VERSION = 2
 # What stock Keras can open of a file: the whole model, only its weights, or nothing.
 StockSupport = Literal["model", "weights"] | None
 
@@ -186,8 +185,6 @@ class Manifest(_Section):
     # The names of the files that `references` lead into. Empty for one that had no name.
     bases: list[str] = []
     references: dict[str, Reference] = {}
-    # The format version that it would have without chunks and references.
-    plain_version: int = FORMAT_VERSION
     # The stock view that references keep the file from having, for a copy that stands alone.
     unwritten_view: StockView | None = None
 
@@ -195,9 +192,7 @@ class Manifest(_Section):
         return sum(info.nbytes for info in self.tensors.values())
 
     def allow_chunks_and_references(self) -> None:
-        if not (self.chunks or self.references):
-            self.plain_version = self.format_version
-        self.format_version = max(self.format_version, 2)
+        pass
 
     def stored(self) -> dict[str, TensorInfo]:
         """The tensors whose bytes are in the file itself."""

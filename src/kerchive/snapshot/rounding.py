@@ -13,7 +13,6 @@ from kerchive.display import printable
 from kerchive.errors import UnsavableError, UsageError
 from kerchive.snapshot import Snapshot, Tensors, buffers, dtypes, paths
 from kerchive.snapshot.manifest import Manifest, TensorInfo
-from kerchive.snapshot.records import Variable
 from kerchive.snapshot.regions import Region
 
 # Small enough that what is computed from a piece stays in the processor's cache.
@@ -75,10 +74,6 @@ def record(manifest: Manifest, rounded: Iterable[str]) -> None:
     """Note in a manifest the types that these tensors have, before they are given others."""
     cast_from = manifest.state.cast_from
     manifest.state.cast_from = {p: manifest.tensors[p].dtype for p in rounded} | cast_from
-    records = manifest.architecture.records if manifest.architecture else ()
-    # A reader of the first version would make such a variable in the type that is stored.
-    if any(isinstance(r, Variable) and r.path in manifest.state.cast_from for r in records):
-        manifest.format_version = 2
 
 
 def info_as(info: TensorInfo, dtype: str) -> TensorInfo:

@@ -22,13 +22,6 @@ def test_structs_zones_and_structured_arrays_come_back_in_a_fresh_process(path):
     forks.run("-m", "kept", path)
 
 
-def test_a_file_gets_the_second_format_version_only_if_it_needs_it(path):
-    model = mlp()
-    for value, version in (([1, np.ones(2)], 1), (kept.Mode.TRAIN, 2), ([1, np.ones(2)], 1)):
-        kerchive.save(model, path, state={"value": value})
-        assert kerchive.open(path).format_version == version
-
-
 @pytest.mark.once("torch")
 def test_given_objects_are_filled_in_place_and_field_by_field(path):
     model = mlp()

@@ -82,8 +82,8 @@ def test_each_worker_writes_half_of_one_file_and_reads_what_it_holds(seen):
     is_sharded, path = seen[0]["layout"] == "model", seen[0]["folder"] / "large.kerchive"
     with h5py.File(path) as file:
         whole = file["model_weights/n1_wide/kernel"][()]
+        assert (file["model_weights/n1_wide/kernel"].chunks is not None) == is_sharded
     assert np.array_equal(values(kerchive.load(path).weights)[2], whole)
-    assert kerchive.open(path).format_version == 1 + is_sharded
     for rank, own in enumerate(seen):
         writers, written, read, is_same, delta = own["large"]
         assert (writers, is_same) == (2, True) and written < 0.55 and delta < 0.01

@@ -50,6 +50,11 @@ def variables(arrays, cluster, **counts):
     }
 
 
+def has_chunks(source):
+    with kerchive.open(source) as archive:
+        return bool(archive._manifest.chunks)
+
+
 def assert_holds(path, arrays):
     kerchive.verify(path)
     with kerchive.open(path) as archive, h5py.File(path) as file:
@@ -89,7 +94,7 @@ def test_replicated_state_is_shared_out_and_gives_the_very_file_of_one_writer(
         assert (report.writers, report.notes) == (3, ())
         assert sent < 10_000
     assert_holds(tmp_path / "m.h5", arrays)
-    assert kerchive.open(tmp_path / "m.h5").format_version == 1
+    assert not has_chunks(tmp_path / "m.h5")
     assert max(map(len, written)) < 0.35 * report.nbytes == 0.35 * sum(map(len, written))
     assert os.listdir(tmp_path) == ["m.h5"]
 
@@ -240,8 +245,8 @@ def test_where_workers_cannot_write_together_the_chief_gathers_and_says_so(
 
     for report in succeeding(work, 2):
         assert report.writers == 1 and cause in report.notes[0] and "gathered" in report.notes[0]
+    assert not has_chunks(url)
     with kerchive.open(url) as archive:
-        assert archive.format_version == 1
         assert np.array_equal(archive.tensors["@state/a"], arrays["a"])
 
 

@@ -123,7 +123,7 @@ def test_a_native_file_that_was_cut_short_is_damaged_and_not_unknown(length):
         ("MODEL.WEIGHTS.H5", None, "weights"),
         ("model.keras", None, "keras"),
         ("model.keras", "safetensors", "safetensors"),
-        ("serving/1", "tf", "saved_model"),
+        ("serving/1", "saved_model", "saved_model"),
     ],
 )
 def test_the_format_to_write_is_the_one_named_or_else_the_extensions(filename, given, format):

@@ -118,8 +118,6 @@ class Recorder(LiveEncoder):
 
     def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:
         """Record an object as a call of a known maker."""
-        if maker in factories.FROM_FORMAT_2:
-            self.format_version = 2
         index = self.table.reserve(self.key(obj), obj)
         with self.instances.constructing(
             index, allow_reentry=maker.endswith(("method", "function"))

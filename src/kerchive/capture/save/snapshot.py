@@ -24,7 +24,7 @@ from kerchive.frameworks.fit import first_call
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.codec import CannotRecord
-from kerchive.snapshot.manifest import LayerInfo, Manifest, State, WriterInfo
+from kerchive.snapshot.manifest import FORMAT_VERSION, LayerInfo, Manifest, State, WriterInfo
 from kerchive.snapshot.records import Architecture
 
 _ARCHITECTURE_ADVICE = (
@@ -87,9 +87,8 @@ def take(
 
     writer = WriterInfo(version, fw.name, fw.version, fw.backend, platform.python_version())
     root: Any = "model" if is_model else "optimizer"
-    format_version = max(recorder.format_version, encoder.format_version)
     manifest = Manifest(
-        format_version, writer, root, tensors.infos, stored, recorded, stored_metadata
+        FORMAT_VERSION, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
     manifest.sharding, manifest.splits = placement_digests(walk)
     if only is not None:

@@ -28,8 +28,6 @@ _GENERATOR_MAKERS: dict[type, str] = {
     random.Random: "python_generator",
 }
 _NAMESPACES: dict[str, type] = {"simple": types.SimpleNamespace, "argparse": argparse.Namespace}
-# The makers that a reader of format version 1 lacks.
-FROM_FORMAT_2 = ("ids", "native_variable", "torch.distribution")
 # The only methods of Keras's own classes that a file may hold without consent.
 HARMLESS_METHODS = ("call", "__call__")
 

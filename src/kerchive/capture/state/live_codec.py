@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from kerchive.display import printable
 from kerchive.errors import KerchiveError
-from kerchive.frameworks import Framework, backends
+from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Recipe, Role
 from kerchive.snapshot import Tensors, codec, dtypes, paths, regions, rounding, structs
 from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Box, Region
-from kerchive.snapshot.values import TENSOR_COMPOUNDS, Array, ArrayKind, Value
+from kerchive.snapshot.values import TENSOR_COMPOUNDS, Array, ArrayKind, Compound, Value
 
 _DATA_ROLES = (Role.ATOM, Role.ARRAY, Role.TENSOR)
 
@@ -279,8 +279,6 @@ class LiveEncoder(codec.Encoder):
         except Exception as error:
             cause = printable(error, 200)
             raise codec.CannotRecord(where, f"is a tensor that cannot be read ({cause})") from error
-        if found is not None and found.kind in backends.NAMES:
-            self.format_version = 2
         return None if found is None else (found.kind, found.array)
 
     def other(self, value: Any, where: str) -> Value:
@@ -289,7 +287,7 @@ class LiveEncoder(codec.Encoder):
             if (found := self.dense_tensor(value, where)) is not None:
                 return Array(self.store(found[1], where, value), found[0])
             if (parts := self.fw.variables.parts(value)) is not None:
-                return self.compound(parts[0], self.each(parts[1], where))
+                return Compound(parts[0], self.each(parts[1], where))
             return None
         if role is Role.VARIABLE:
             path = self._variable_path(value)

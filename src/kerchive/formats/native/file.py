@@ -24,7 +24,7 @@ from kerchive.formats.native import layout, stock_view
 from kerchive.formats.native.bases import Bases
 from kerchive.formats.native.layout import Checksums
 from kerchive.snapshot import Snapshot, StockView, limits
-from kerchive.snapshot.manifest import FORMAT_VERSION, NEWEST_FORMAT_VERSION, Manifest, StockSupport
+from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, StockSupport
 from kerchive.snapshot.regions import Region, Shape
 
 ADVICE = "Use another copy of the file, or an earlier save."
@@ -95,18 +95,16 @@ class NativeFile(ModelFile):
 
     def standalone(self) -> Snapshot:
         """The snapshot of a copy that has all its tensors, each in one piece."""
-        manifest = self.manifest
-        if manifest.chunks or manifest.references:
-            manifest = msgspec.structs.replace(
-                manifest,
-                format_version=manifest.plain_version,
-                plain_version=FORMAT_VERSION,
-                mark=manifest.mark and msgspec.structs.replace(manifest.mark, bases=[]),
-                chunks={},
-                bases=[],
-                references={},
-                unwritten_view=None,
-            )
+        mark = self.manifest.mark
+        manifest = msgspec.structs.replace(
+            self.manifest,
+            format_version=FORMAT_VERSION,
+            mark=mark and msgspec.structs.replace(mark, bases=[]),
+            chunks={},
+            bases=[],
+            references={},
+            unwritten_view=None,
+        )
         return Snapshot(manifest, self, self.name, self.view())
 
     def view(self) -> StockView | None:
@@ -156,10 +154,10 @@ class NativeFile(ModelFile):
         return int(value)
 
     def _check_version(self, version: int) -> None:
-        if version > NEWEST_FORMAT_VERSION:
+        if version > FORMAT_VERSION:
             raise VersionError(
                 f"{self.name} has format version {version}, and this release reads up to "
-                f"{NEWEST_FORMAT_VERSION}. Upgrade kerchive to open it."
+                f"{FORMAT_VERSION}. Upgrade kerchive to open it."
             )
 
     def _read_manifest(self) -> Manifest:
