@@ -1,6 +1,8 @@
 """A save is whole where no thread can start, and where a signal's handler raises as one does."""
 
 import _thread
+import gc
+import io
 import os
 import subprocess
 import sys
@@ -90,3 +92,27 @@ def test_a_finaliser_can_save_while_the_interpreter_shuts_down(tmp_path):
     for name in "plain.h5", "background.h5":
         with kerchive.open(tmp_path / name) as archive:
             np.testing.assert_array_equal(archive.state["filler"], np.ones(3_000_000))
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_fork_during_another_threads_save_has_the_collector_as_the_script_set_it(model, is_on):
+    writing, forked = threading.Event(), threading.Event()
+
+    class Waiting(io.BytesIO):
+        def write(self, content):
+            writing.set()
+            forked.wait(60)
+            return super().write(content)
+
+    saver = threading.Thread(target=kerchive.save, args=[model, Waiting()])
+    (gc.enable if is_on else gc.disable)()
+    try:
+        saver.start()
+        assert writing.wait(60) and not gc.isenabled()
+        if (child := os.fork()) == 0:
+            os._exit(gc.isenabled())
+    finally:
+        forked.set()
+        saver.join()
+        gc.enable()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == is_on
