@@ -18,19 +18,19 @@ from kerchive.api.load import load
 from kerchive.api.open import open as open_archive
 from kerchive.api.save import save
 from kerchive.display import printable
-from kerchive.errors import ExistsError, FormatError, FormatWarning, TrustError, UnsavableError
-from kerchive.integrations import own_code
+from kerchive.errors import ExistsError, FormatError, FormatWarning, RebuildError, UnsavableError
+from kerchive.integrations import environment_consent, own_code
 from kerchive.integrations.mlflow_pyfunc import Predictor, signature_of
 from kerchive.introspection import origins
 from kerchive.version import __version__
 
 FLAVOR_NAME = "kerchive"
-# How a server gives its consent. A model's own configuration could grant itself any.
-TRUSTED_VARIABLE, RUN_CODE_VARIABLE = "KERCHIVE_TRUSTED", "KERCHIVE_RUN_CODE"
 
 _MODULE = "kerchive.mlflow"
 _FILENAME = "model.h5"
 _DATA = f"data/{_FILENAME}"
+# The content of each module that a model has used, as a downloaded one may be deleted later.
+_modules_read: dict[Path, bytes] = {}
 
 
 def get_default_pip_requirements(model: Any) -> list[str]:
@@ -171,22 +171,23 @@ def load_model(
         compile=compile,
         cluster=False,
     )
-    _warn_of_other_code(folder)
+    _refuse_other_code(folder)
     return model
 
 
-def _warn_of_other_code(folder: Path) -> None:
-    """Warn if a module of `code_paths` is in use in another version, as Python imports only one."""
+def _refuse_other_code(folder: Path) -> None:
+    """Raise if a module of `code_paths` is in use in another version: Python imports only one."""
     for file in folder.glob("code/**/*.py"):
         name = ".".join(file.relative_to(folder / "code").with_suffix("").parts)
         module = sys.modules.get(name.removesuffix(".__init__"))
         used = Path(getattr(module, "__file__", None) or file)
-        if not used.is_file() or used.read_bytes() != file.read_bytes():
-            warnings.warn(
-                f"The model runs {printable(used)}, which is not the {printable(name)} that was "
-                "logged with it. To use that, load it in a process that has no other.",
-                FormatWarning,
-                stacklevel=3,
+        if used.is_file():
+            _modules_read[used] = used.read_bytes()
+        if _modules_read.get(used) != file.read_bytes():
+            raise RebuildError(
+                f"The model would run {printable(used)}, which is not the {printable(name)} that "
+                "was logged with it. Load it in a process that has no other. To use it with that "
+                f"code, give {printable(folder / _DATA, 400)} to kerchive.load."
             )
 
 
@@ -195,15 +196,9 @@ def load_pyfunc(path: str) -> Predictor:
     if not sys.modules.get("keras"):
         with open_archive(path) as archive:
             os.environ.setdefault("KERAS_BACKEND", archive.writer.backend)
-    trusted = os.environ.get(TRUSTED_VARIABLE, "").replace(",", " ").split()
-    run_code = os.environ.get(RUN_CODE_VARIABLE, "").lower() in ("1", "true")
-    try:
-        model = load(path, trusted=trusted, run_code=run_code, compile=False, cluster=False)
-    except TrustError as error:
-        advice = (
-            f"For a pyfunc, set the environment variable {TRUSTED_VARIABLE} to those modules, with "
-            f"commas between them, or {RUN_CODE_VARIABLE}=1 to run the code that the file holds."
+    with environment_consent.from_environment() as consent:
+        model = load(
+            path, trusted=consent.trusted, run_code=consent.run_code, compile=False, cluster=False
         )
-        raise TrustError(f"{error}\n{advice}", error.trusted, error.run_code) from None
-    _warn_of_other_code(Path(path).parents[1])
+    _refuse_other_code(Path(path).parents[1])
     return Predictor(model)

@@ -24,7 +24,7 @@ def compiled_copy(original: Any, given: Mapping[str, Any], custom_objects: Any) 
     if is_own_optimizer(original, optimizer := given.get("optimizer")):
         given["optimizer"] = model.optimizer
     elif hasattr(optimizer, "get_config"):
-        given["optimizer"] = _optimizer_for(model, optimizer)
+        given["optimizer"] = optimizer_for(model, optimizer)
     if given:
         with fw.objects.keras.utils.custom_object_scope(custom_objects or {}):
             model.compile(**{n: earlier[n] for n in _KEPT if earlier.get(n) is not None} | given)
@@ -39,7 +39,7 @@ def is_own_optimizer(model: Any, optimizer: Any) -> bool:
     )
 
 
-def _optimizer_for(model: Any, optimizer: Any) -> Any:
+def optimizer_for(model: Any, optimizer: Any) -> Any:
     """A copy of another model's optimizer. Its state goes to this one's variables, in order."""
     fw, copy = frameworks.of(model), type(optimizer).from_config(optimizer.get_config())
     if not fw.optimizers.has_stepped(optimizer):

@@ -98,10 +98,9 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
 
     def write(self) -> Any:
         model, store = self.getModel(), self.getStore()
-        replaced: dict[str, Any] = {"model": model if model is None else SerializedModel.of(model)}
+        replaced: dict[str, Any] = {}
         if hasattr(store, "prefix_path"):
-            replaced["store"] = without_credentials = Store.of(store)
-            without_credentials.storage_options = None
+            replaced["store"] = Store.of(store)
         if compiling.is_own_optimizer(model, self.getOptimizer()):
             replaced["optimizer"] = None  # The model holds it, with its state.
         return persistence.StageWriter(self, replaced)

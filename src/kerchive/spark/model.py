@@ -66,16 +66,18 @@ class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore
         return self.columns("output_cols") or named
 
     def write(self) -> Any:
-        return persistence.StageWriter(self, {"model": self._serialized(), "custom_objects": None})
+        return persistence.StageWriter(
+            self, {"model": self._required_model(), "custom_objects": None}
+        )
 
     @classmethod
     def read(cls) -> Any:
         return persistence.StageReader(cls)
 
-    def _serialized(self) -> SerializedModel:
+    def _required_model(self) -> Any:
         if self.getModel() is None:
             raise UsageError("Give the KerasModel a Keras model or a URL, with model=.")
-        return SerializedModel.of(self.getModel())
+        return self.getModel()
 
     def _sizes(self, features: Any, mapping: ColumnMapping, labels: list[str]) -> list[int | None]:
         """The numbers in each output. A subclassed model tells only by predicting."""
@@ -93,7 +95,7 @@ class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore
         """Add a column for each of the model's outputs."""
         launching.require_classic(dataset.sparkSession)
         require_count("batch_size", self.getBatchSize())
-        labels, serialized = self.columns("label_cols"), self._serialized()
+        labels, serialized = self.columns("label_cols"), SerializedModel.of(self._required_model())
         mapping = ColumnMapping(self.getModel(), self.columns("feature_cols"), labels)
         features = [
             schema.values(

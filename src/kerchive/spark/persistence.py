@@ -2,18 +2,23 @@
 
 import json
 import os
+import re
 import sys
 from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
+from kerchive.capture.load.trust import Consent
 from kerchive.display import printable
+from kerchive.errors import TrustError
+from kerchive.integrations import environment_consent
+from kerchive.interop import stock_configs
 from kerchive.spark import stored
 
 _ROW_BYTES = 16 << 20
 _PACKAGE = "kerchive.spark"
-# Credentials are never written.
-_LEFT_OUT = ("storage_options",)
+# Credentials are never written, and a stage cannot give itself consent.
+_LEFT_OUT = ("storage_options", "trusted", "run_code")
 
 
 def _is_json(value: Any) -> bool:
@@ -71,9 +76,26 @@ class StageReader(MLReader):  # type: ignore[misc]
             if start != len(blob):
                 raise stored.damaged(name, "rows of its table are missing or repeated")
             blob += content
-        values = stored.decode(blob, name)
-        if (serialized := values.get("model")) is not None:
-            values["model"] = serialized.open(on_driver=True)
+        with environment_consent.from_environment() as consent:
+            values = metadata["paramMap"] | stored.decode(bytes(blob), name, consent)
+            if not consent.run_code:
+                _check_settings(values, name, consent)
         stage = self._cls()
         stage._resetUid(metadata["uid"])
-        return stage.setParams(**metadata["paramMap"] | values)
+        return stage.setParams(**{n: value for n, value in values.items() if n not in _LEFT_OUT})
+
+
+def _check_settings(values: dict[str, Any], name: str, consent: Consent) -> None:
+    """Raise if plain data among the parameters would have `fit` or `transform` load code."""
+    for variable, text in (values.get("backend_env") or {}).items():
+        if re.search(r"[/\\:]", str(text)):
+            raise TrustError(
+                f"Loading {name} needs your consent: it sets {printable(variable)} to a path or an "
+                "address, from which the workers may load code.",
+                run_code=True,
+            )
+    configs = [values.get(key) for key in ("optimizer", "loss", "metrics")]
+    if any(configs):
+        fw = stored.framework_of(values.get("model"))
+        if refusal := stock_configs.refusal(fw, consent, f"Loading {name}", configs):
+            raise refusal

@@ -14,12 +14,16 @@ from kerchive import frameworks
 from kerchive.api.load import load
 from kerchive.api.open import open as open_archive
 from kerchive.api.save import save
+from kerchive.capture.load.trust import Consent
 from kerchive.errors import UnsavableError
 
 
 @dataclass(frozen=True)
 class SerializedModel:
-    """A model as the bytes of a kerchive file, and what it takes to load them."""
+    """A model as the bytes of a kerchive file, and what it takes to load them.
+
+    Saved stages hold the names of its fields.
+    """
 
     content: bytes = field(repr=False)
     framework: str
@@ -62,6 +66,12 @@ class SerializedModel:
         return (
             {"KERAS_BACKEND": self.backend} | legacy | {k: str(v) for k, v in (given or {}).items()}
         )
+
+    def open_with(self, consent: Consent) -> Any:
+        """The model of a saved stage, which gets only the consent of whoever loads it."""
+        if consent.run_code:
+            return self.open(on_driver=True)
+        return load(io.BytesIO(self.content), trusted=consent.trusted, cluster=False)
 
     def open(self, *, on_driver: bool = False, compile: bool = True) -> Any:
         return load(

@@ -151,7 +151,7 @@ def test_shipped_modules_are_imported_only_if_they_are_trusted(tmp_path, monkeyp
     shutil.copytree(tmp_path / "model", tmp_path / "next")
     module = tmp_path / "next/code/shipped_net.py"
     module.write_text(module.read_text().replace("2 * x", "3 * x"))
-    with pytest.warns(kerchive.FormatWarning, match="not the shipped_net that was logged"):
+    with pytest.raises(kerchive.RebuildError, match="not the shipped_net that was logged"):
         kerchive.mlflow.load_model(tmp_path / "next", trusted="shipped_net")
 
 

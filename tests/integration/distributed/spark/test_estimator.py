@@ -153,7 +153,9 @@ def test_the_same_run_goes_on_from_hdfs_and_keeps_its_best_epoch(fitted, frame, 
 
 
 @ONE
-def test_a_model_from_a_url_needs_consent_and_stages_save_the_spark_way(fitted, frame, tmp_path):
+def test_a_model_from_a_url_needs_consent_and_stages_save_the_spark_way(
+    fitted, frame, tmp_path, monkeypatch
+):
     from pyspark.ml import Pipeline, PipelineModel
 
     from kerchive.spark import KerasModel
@@ -163,6 +165,9 @@ def test_a_model_from_a_url_needs_consent_and_stages_save_the_spark_way(fitted, 
     with pytest.raises(kerchive.TrustError):
         stage.transform(frame)
     Pipeline(stages=[stage.setRunCode(True)]).fit(frame).save(str(tmp_path / "model"))
+    with pytest.raises(kerchive.TrustError):
+        PipelineModel.load(str(tmp_path / "model"))
+    monkeypatch.setenv("KERCHIVE_RUN_CODE", "1")
     assert_same(predictions_of(PipelineModel.load(str(tmp_path / "model")), frame, "ab"), expected)
 
     first = estimator(two_of_each(), "s3://bucket", storage_options={"secret": "hush-hush"})
@@ -279,7 +284,7 @@ def test_the_optimizer_of_a_model_like_it_keeps_its_state():
 
 
 @ONE
-def test_a_stores_options_are_used_and_not_saved(frame, tmp_path):
+def test_a_stores_options_are_used_and_not_saved(frame, tmp_path, monkeypatch):
     from kerchive.spark import KerasEstimator, Store
 
     store = Store.create(
@@ -288,6 +293,7 @@ def test_a_stores_options_are_used_and_not_saved(frame, tmp_path):
     with pytest.raises(kerchive.UsageError, match="request_deadline"):
         (stage := estimator(two_of_each(), store)).fit(frame)
     stage.save(str(tmp_path / "stage"))
+    monkeypatch.setenv("KERCHIVE_RUN_CODE", "1")
     loaded = KerasEstimator.load(str(tmp_path / "stage")).getStore()
     assert (loaded, loaded.get_runs_path(), loaded.storage_options) == (store, "memory://b", None)
 

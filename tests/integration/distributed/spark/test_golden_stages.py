@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import kerchive
 from golden import V1, V2, assert_close, stages
 from zoo.base import values
 
@@ -11,7 +12,10 @@ pytestmark = [pytest.mark.cluster, pytest.mark.only("torch")]
 
 
 @pytest.fixture(params=[V1 / "spark", V2 / "spark", V2 / "spark-without-code"])
-def folder(request):
+def folder(request, monkeypatch):
+    """A folder of stages, with the consent that those with code need."""
+    if request.param.name == "spark":
+        monkeypatch.setenv("KERCHIVE_RUN_CODE", "1")
     return request.param
 
 
@@ -39,3 +43,12 @@ def test_a_saved_estimator_fits_as_before(spark, folder, tmp_path):
 
     (estimator,) = Pipeline.load(str(folder / "estimator")).getStages()
     assert_is_as_released(estimator.setStore(str(tmp_path)).fit(stages.frame_of(spark)), folder)
+
+
+@pytest.mark.parametrize("release", [V1, V2], ids=lambda path: path.name)
+@pytest.mark.parametrize("kind", ["model", "estimator"])
+def test_one_with_code_needs_consent(spark, release, kind):
+    from pyspark.ml import Pipeline, PipelineModel
+
+    with pytest.raises(kerchive.TrustError, match="KERCHIVE_RUN_CODE=1"):
+        (PipelineModel if kind == "model" else Pipeline).load(str(release / "spark" / kind))
