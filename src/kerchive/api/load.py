@@ -79,6 +79,7 @@ def load(
     trusted: str | Iterable[str] = (),
     run_code: bool = False,
     compile: bool = True,
+    generators: bool = False,
     into: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cluster: ClusterChoice = None,
@@ -98,6 +99,8 @@ def load(
         trusted: Modules and packages from which the file may import classes and functions.
         run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
         compile: False leaves out the optimizer, the loss and the metrics.
+        generators: Also set the process's random generators that the file holds, so that training
+            goes on bit for bit where it draws from them.
         into: "keras3" or "tf_keras". By default, a kerchive file loads into the Keras that wrote
             it, a SavedModel into tf_keras, and any other file of Keras's into Keras 3.
         storage_options: Options for the driver of a URL's store.
@@ -118,7 +121,9 @@ def load(
     def build(file: ModelFile, beside: KerasFile | None = None) -> Any:
         with checks.explaining_failures(file):
             if file.is_native:
-                return _load_native(workers, file, generation, consent, compile=compile)
+                return _load_native(
+                    workers, file, generation, consent, compile=compile, generators=generators
+                )
             with contextlib.closing(file):
                 return importing.load_foreign(
                     file, generation, consent, compile=compile, weights=beside
@@ -147,7 +152,15 @@ def load(
         else:
             model = sources.use(workers, found, build)
         if filling is not None:
-            fill = restorer(workers, model, state=None, only=None, rename=None, strict=True)
+            fill = restorer(
+                workers,
+                model,
+                state=None,
+                only=None,
+                rename=None,
+                strict=True,
+                generators=generators,
+            )
             sources.use(workers, filling, fill)
         elif is_bare:
             warnings.warn(
@@ -165,6 +178,7 @@ def _load_native(
     consent: Consent,
     *,
     compile: bool,
+    generators: bool,
 ) -> Any:
     with (
         ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
@@ -180,11 +194,19 @@ def _load_native(
         if generation not in (None, written_by):
             raise UsageError(f"Keras 3 wrote {file.name}, so it does not load into tf_keras.")
         fw = frameworks.named(written_by)
-        return loader.load(
-            fw,
-            snapshot,
-            consent,
-            compile=compile,
-            stored_bytes=file.manifest.tensor_bytes(),
-            on_cleared=lambda: tensors.start(fw),
-        )
+        state = file.manifest.state
+        # A layer that is not built keeps its initialisers' seeds, which must then be new ones.
+        is_built = all(layer.built for layer in state.layers.values())
+        with fw.seeds.drawn_aside() if is_built else contextlib.nullcontext():
+            model = loader.load(
+                fw,
+                snapshot,
+                consent,
+                compile=compile,
+                stored_bytes=file.manifest.tensor_bytes(),
+                generators=generators,
+                on_cleared=lambda: tensors.start(fw),
+            )
+        if state.without_optimizer and not generators:
+            loader.draw_new_seeds(fw, model)
+        return model

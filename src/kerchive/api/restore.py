@@ -31,6 +31,7 @@ def restore(
     rename: Mapping[str, str] | None = None,
     strict: bool = True,
     cast: bool = False,
+    generators: bool = False,
     base: "PathOrFile | None" = None,
     storage_options: Mapping[str, Any] | None = None,
     cluster: ClusterChoice = None,
@@ -51,6 +52,8 @@ def restore(
             name of a class or an attribute to its new one.
         strict: False restores what fits, and lists the rest in the report.
         cast: Round stored floats to fit variables of a narrower type. An overflow is refused.
+        generators: Also set the process's random generators that the file holds, so that training
+            goes on bit for bit where it draws from them.
         base: The file that was `save`'s `base=`, if it is not in the same folder.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
@@ -59,7 +62,14 @@ def restore(
     workers = worker_group(cluster, timeout)
     with calls.on_all_workers(workers, f"restore from {label(source)}"):
         action = restorer(
-            workers, obj, state=state, only=only, rename=rename, strict=strict, cast=cast
+            workers,
+            obj,
+            state=state,
+            only=only,
+            rename=rename,
+            strict=strict,
+            cast=cast,
+            generators=generators,
         )
         for_source, for_base = options_for_each(storage_options, source, base or source)
         found = sources.find_to_read(workers, source, for_source, base, for_base)
@@ -82,6 +92,7 @@ def restorer(
     rename: Mapping[str, str] | None,
     strict: bool,
     cast: bool = False,
+    generators: bool = False,
 ) -> Callable[[ModelFile], RestoreReport]:
     """Check the arguments of `restore`, and return what restores from a file and closes it."""
     frameworks.of(frameworks.unwrapped(obj))
@@ -97,7 +108,7 @@ def restorer(
             else:
                 snapshot = importing.snapshot_for(frameworks.unwrapped(obj), file, state, rename)
             left_to_rename = None if isinstance(file, KerasFile) else rename
-            options = apply.RestoreOptions(selected, left_to_rename, strict, cast)
+            options = apply.RestoreOptions(selected, left_to_rename, strict, cast, generators)
             report = restore_snapshot(workers, snapshot, obj, state, options)
         _log.info("Restored %d tensors from %s.", len(report.restored), report.source)
         return report

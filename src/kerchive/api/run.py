@@ -117,7 +117,14 @@ class Run:
         workers = run.team()
         with calls.on_all_workers(workers, f"restore from {run.folder.name}"):
             action = restorer(
-                workers, obj, state=state, only=only, rename=rename, strict=strict, cast=cast
+                workers,
+                obj,
+                state=state,
+                only=only,
+                rename=rename,
+                strict=strict,
+                cast=cast,
+                generators=only is None,
             )
             if step is None:
                 found = run.resume(workers, action)

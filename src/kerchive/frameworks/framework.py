@@ -8,6 +8,7 @@ from kerchive.frameworks.base.graphs import Graphs
 from kerchive.frameworks.base.layers import Layers
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.base.optimizers import Optimizers
+from kerchive.frameworks.base.seeds import Seeds
 from kerchive.frameworks.base.symbols import Symbols
 from kerchive.frameworks.base.variables import Variables
 
@@ -25,4 +26,5 @@ class Framework:
     graphs: Graphs
     optimizers: Optimizers
     configs: Configs
+    seeds: Seeds
     symbols: Symbols

@@ -14,6 +14,7 @@ from kerchive import frameworks, stores
 from kerchive.api.restore import restore_snapshot
 from kerchive.capture.restore.apply import RestoreOptions
 from kerchive.capture.state import slots
+from kerchive.capture.state.locate import Locator
 from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import table
 from kerchive.distributed import WorkerGroup
@@ -34,9 +35,9 @@ class WeightsMismatchError(MismatchError, ValueError):
     """Also what Keras raises for weights that do not fit."""
 
 
-def _walk(model: Any) -> Walk:
+def _walk(model: Any, locator: Locator | None = None) -> Walk:
     fw = frameworks.of(model)
-    return Walk(fw, enter=synchronising(fw)).visit({"": model})
+    return Walk(fw, locate=locator, enter=synchronising(fw)).visit({"": model})
 
 
 @contextlib.contextmanager
@@ -117,14 +118,19 @@ def _is_reordered(model: Any, file: ModelFile) -> bool:
 def _restore(
     workers: WorkerGroup, model: Any, file: ModelFile, *, by_name: bool, skip_mismatch: bool
 ) -> None:
-    """Restore all but the optimizers, the metrics and the global generators."""
+    """Restore all but the optimizers, the metrics and the seed generators."""
     if file.is_native:
         snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
     else:
         snapshot = importing.snapshot_for(model, file, None, None)
     state = snapshot.manifest.state
     of_training = {paths.RANDOM, paths.GRADIENTS, *state.optimizers, *state.metrics}
-    of_training.update(n.path for n in _walk(model) if n.role in (Role.OPTIMIZER, Role.METRIC))
+    walk = _walk(model, Locator(state))
+    for node in walk:
+        if node.role in (Role.OPTIMIZER, Role.METRIC):
+            of_training.add(node.path)
+        elif walk.fw.seeds.is_generator(node.obj):
+            of_training.update(filter(None, (node.path, node.stored)))
 
     def is_left_out(path: str) -> bool:
         return not of_training.isdisjoint(paths.lineage(path))

@@ -93,6 +93,8 @@ class State(_Section):
     left_out: list[str] = []
     # The dtype that each variable had, if `dtype=` has rounded it.
     cast_from: dict[str, str] = {}
+    # Whether it was saved with `include_optimizer=False`, and so not to go on with its training.
+    without_optimizer: bool = False
 
 
 class Rank(_Section):

@@ -277,6 +277,7 @@ class Resumption:
         state = dict(given) | live.callbacks.targets()
         options = apply.RestoreOptions(
             rename=self._rename,
+            generators=True,
             same_training=True,
             may_differ=self._may_differ,
             before_changing=before_changing,

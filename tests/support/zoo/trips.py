@@ -75,25 +75,29 @@ def save_and_call(name, folder):
     return {"exact": report.exact, "notes": report.notes}
 
 
+def loaded(case, file):
+    return kerchive.load(file, generators=True, **consent(case))
+
+
 def load_and_call(case, file):
-    return calls.answers(case, kerchive.load(file, **consent(case)), seed=file.stem)
+    return calls.answers(case, loaded(case, file), seed=file.stem)
 
 
 def restore_and_call(case, file):
     model = case.make()
     if not model.built:
         case.predict(model)
-    assert not kerchive.restore(model, file).other_settings
+    assert not kerchive.restore(model, file, generators=True).other_settings
     return calls.answers(case, model, seed=file.stem)
 
 
 def load(case, file):
-    return go_on(case, kerchive.load(file, **consent(case)))
+    return go_on(case, loaded(case, file))
 
 
 def load_and_save_again(case, file):
     copy = file.with_suffix(".again")
-    kerchive.save(kerchive.load(file, **consent(case)), copy, durable=False)
+    kerchive.save(loaded(case, file), copy, durable=False)
     return load(case, copy)
 
 
@@ -101,7 +105,7 @@ def restore(case, file):
     model = case.make()
     # Traced before the restore, and built where the case leaves that to the first call.
     case.predict(model)
-    kerchive.restore(model, file)
+    kerchive.restore(model, file, generators=True)
     return go_on(case, model)
 
 

@@ -58,13 +58,15 @@ def load(
     *,
     compile: bool,
     stored_bytes: int,
+    generators: bool = False,
     on_cleared: Callable[[], None] = lambda: None,
     bind: Callable[[Any, Mapping[int, Any]], Snapshot] | None = None,
 ) -> Any:
     """Audit the stored architecture, build it, and return the model with its stored state.
 
     `on_cleared` is called once the audit has passed, when reading tensors may start. For a file of
-    another Keras, `bind` gives the state, from the model and each record's object.
+    another Keras, `bind` gives the state, from the model and each record's object. With
+    `generators`, the process's random generators are set too.
     """
     architecture = architecture_of(snapshot)
     resolved = Audit(fw, snapshot, architecture, consent).run(compiled=compile).resolved
@@ -91,7 +93,14 @@ def load(
             if bind is not None:
                 snapshot = bind(model, builder.built)
                 builder.locator = Locator(snapshot.manifest.state)
-            walk, plan = _plan(fw, snapshot, builder, roots, compile=compile or bind is not None)
+            walk, plan = _plan(
+                fw,
+                snapshot,
+                builder,
+                roots,
+                compile=compile or bind is not None,
+                generators=generators,
+            )
         applier = StateApplier(fw, snapshot, walk, plan, loading=True)
         applier.read()
         if plan.problems:
@@ -100,6 +109,13 @@ def load(
         applier.apply()
     _set_flags_at_compile(walk, snapshot)
     return model
+
+
+def draw_new_seeds(fw: Framework, model: Any) -> None:
+    """Have each of a model's layers that was given no seed draw one, as a new layer does."""
+    for node in Walk(fw).visit({"": model}):
+        if fw.seeds.is_unseeded(node.obj):
+            fw.seeds.draw_anew(node.obj)
 
 
 _ADVICE = (
@@ -127,7 +143,13 @@ def _names_for_keras(
 
 
 def _plan(
-    fw: Framework, snapshot: Snapshot, builder: Builder, roots: dict[str, Any], *, compile: bool
+    fw: Framework,
+    snapshot: Snapshot,
+    builder: Builder,
+    roots: dict[str, Any],
+    *,
+    compile: bool,
+    generators: bool,
 ) -> tuple[Walk, RestorePlan]:
     """Walk the new model, finish each layer on the way, and match it with the stored state."""
     state, locator = snapshot.manifest.state, builder.locator
@@ -150,7 +172,9 @@ def _plan(
     walk = Walk(fw, loading=True, locate=locator, enter=enter)
     walk.visit(roots)
     if compile:
-        global_state.add_to(walk, saving=False)
+        global_state.add_gradients(walk)
+    if generators:
+        global_state.add_all_generators(walk)
     plan = matcher.compare(walk, root_is_model=compile, entries=set())
     if compile:
         # Unlike a model given to `restore`, a loaded one must have every optimizer it had.

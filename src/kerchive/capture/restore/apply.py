@@ -50,6 +50,8 @@ class RestoreOptions:
     strict: bool = True
     # Whether a variable may take a stored float that it must round.
     cast: bool = False
+    # Whether the process's random generators are set too.
+    generators: bool = False
     # For going on with a run: the optimizers must train the variables that they did.
     same_training: bool = False
     # Says which paths need not fit, as the caller sees to them. The report still lists them.
@@ -128,7 +130,10 @@ def restore(
         with fw.objects.backend.scope_of(obj):
             walk.visit(roots)
         if is_model:
-            global_state.add_to(walk, saving=False)
+            global_state.add_gradients(walk)
+        if is_model and options.generators:
+            global_state.add_all_generators(walk)
+            wanted.add_stored(paths.RANDOM)
         locator.check_renames()
         asked = {paths.of_entry(key) for key in state or ()}
         plan = matcher.compare(walk, root_is_model=is_model, entries=asked)

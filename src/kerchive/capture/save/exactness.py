@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.base.configs import named_parameters
 from kerchive.frameworks.kinds import Role
 from kerchive.introspection import origins, references, source
+from kerchive.snapshot import paths
 
 _STEP_METHODS = ("call", "__call__", "train_step", "compute_loss", "update_step")
 _STATEFUL_OPERATIONS = (
@@ -35,6 +37,10 @@ _CALLED_SETTINGS = (
     ),
 )
 _MOST_FUNCTIONS = 100
+# Parts of the names under which Keras and PyTorch draw random numbers.
+_DRAWING = re.compile(
+    r"(?i)rand|drop|sample|stochastic|normal_?$|uniform|bernoulli|multinomial|poisson|gumbel|rrelu"
+)
 
 
 class StepRandomness:
@@ -46,6 +52,7 @@ class StepRandomness:
         # For each source of randomness, the name of some code that draws from it.
         self._users: dict[str, str] = {}
         self.has_own_code = False
+        self._names_a_draw = False
         self._read_code()
 
     def _read_code(self) -> None:
@@ -66,6 +73,7 @@ class StepRandomness:
                 if id(function) not in noted:
                     noted.add(id(function))
                     callables.append(function)
+                    self._names_a_draw |= bool(_DRAWING.search(_name_of(function)))
                     self._note(function, printable(node.path) or "the model")
             if _is_function(fw, node.obj):
                 callables.append(node.obj)
@@ -87,6 +95,7 @@ class StepRandomness:
                 source.mentioned_names(function.__code__),
             )
             self._note(target, user)
+            self._names_a_draw |= any(map(_DRAWING.search, (*names, _name_of(target))))
             has_distribution |= _is_from_tfp(target)
             if "sample" in names:
                 samplers.append(user)
@@ -129,6 +138,20 @@ class StepRandomness:
     def generators_to_save(self) -> set[str]:
         """Those of Python's and NumPy's global generators that each step draws from."""
         return self._users.keys() & _GLOBAL_GENERATORS.keys() if self._is_eager() else set()
+
+    def needs_generators(self) -> bool:
+        """Whether a step may draw from any of the process's generators that the walk has."""
+        nodes = list(self._walk)
+        saved = {node.path for node in nodes if node.parent and node.parent.path == paths.RANDOM}
+        if self.generators_to_save() or (saved and self._names_a_draw):
+            return True
+        # PyTorch's generator also serves its own modules, and Keras's dropout without a seed.
+        return paths.join(paths.RANDOM, "torch") in saved and any(
+            self._fw.seeds.is_unseeded(node.obj)
+            or type(node.obj).__name__ == "TorchModuleWrapper"
+            or type(node.obj).__module__.startswith("torch.nn.modules.")
+            for node in nodes
+        )
 
     def reasons(self) -> Iterator[str]:
         """Why the next step cannot be repeated, each with the way out."""
@@ -174,6 +197,10 @@ def _functions_among(fw: Framework, values: list[Any]) -> Iterator[Any]:
         is_short = isinstance(value, list | tuple | dict) and len(value) <= _MOST_FUNCTIONS
         items = (value.values() if isinstance(value, dict) else value) if is_short else [value]
         yield from (item for item in items if _is_function(fw, item))
+
+
+def _name_of(value: Any) -> str:
+    return str(getattr(value, "__name__", ""))
 
 
 def _is_function(fw: Framework, value: Any) -> bool:

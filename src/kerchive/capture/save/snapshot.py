@@ -31,6 +31,10 @@ _ARCHITECTURE_ADVICE = (
     "Give the class that holds it a get_config(), or pass architecture=False to store the state "
     "alone, for restore()."
 )
+_GENERATORS_NOTE = (
+    "Training may draw from the process's random generators. To go on bit for bit, pass "
+    "generators=True to load() or restore()."
+)
 
 
 @dataclass(frozen=True)
@@ -71,16 +75,15 @@ def take(
             raise UnsavableError(f"{error}. {_ARCHITECTURE_ADVICE}") from error
 
     randomness = exactness.StepRandomness(walk)
-    global_state.add_to(
-        walk,
-        saving=True,
-        drawn_from=randomness.generators_to_save(),
-        has_own_code=randomness.has_own_code,
+    global_state.add_generators_to_save(
+        walk, randomness.generators_to_save(), has_own_code=randomness.has_own_code
     )
+    global_state.add_gradients(walk)
     encoder = LiveEncoder(fw, tensors, lambda v: getattr(walk.find(v), "path", None))
     try:
         stored = _state(walk, tensors, encoder)
         stored.entries = list(state or ())
+        stored.without_optimizer = not include_optimizer
         stored_metadata = encoder.encode(metadata, paths.METADATA)
     except CannotRecord as error:
         raise UnsavableError(f"{error}. {STATE_ADVICE}") from error
@@ -104,6 +107,8 @@ def take(
         reasons = ["only= leaves a part of the state out"]
     inexact = [f"Training will not go on bit for bit: {reason}." for reason in reasons]
     inexact += recorder.code.redefined.values()
+    if not inexact and randomness.needs_generators():
+        notes.append(_GENERATORS_NOTE)
     notes += (*inexact, *recorder.code.large_arrays.values())
     return LiveSnapshot(manifest, tensors, stock_view=view, notes=notes, is_exact=not inexact)
 

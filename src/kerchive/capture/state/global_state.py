@@ -8,27 +8,43 @@ import numpy as np
 from kerchive.capture.state.branches import Branch
 from kerchive.capture.state.walk import StateNode, Walk
 from kerchive.frameworks import generators
-from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.snapshot import paths
 
+_MODULES = {"numpy": np.random, "python": random}
 
-def add_to(
-    walk: Walk, *, saving: bool, drawn_from: Collection[str] = (), has_own_code: bool = False
-) -> None:
-    """Extend a finished walk. A save takes only the generators that its layers may draw from.
+
+def add_generators_to_save(walk: Walk, drawn_from: Collection[str], *, has_own_code: bool) -> None:
+    """Add to a finished walk the process's generators that its layers may draw from.
 
     Of "numpy" and "python", those are the ones in `drawn_from`. With `has_own_code`, as for
-    a loss of the user's, it also takes the framework's.
+    a loss of the user's, it also adds the framework's.
     """
+    found = walk.fw.layers.global_generators([node.obj for node in walk.having(Role.LAYER)])
+    if has_own_code:
+        found |= walk.fw.layers.generators_in_use()
+    walk.visit({paths.RANDOM: Branch(found | _of_modules(drawn_from))})
+
+
+def add_all_generators(walk: Walk) -> None:
+    """Add all of the process's generators to a finished walk, so that a restore sets them."""
+    found = walk.fw.layers.global_generators(None) | _of_modules(_MODULES)
+    walk.visit({paths.RANDOM: Branch(found)})
+
+
+def _of_modules(names: Collection[str]) -> dict[str, StateAccessor]:
+    return {
+        name: accessor
+        for name, module in _MODULES.items()
+        if name in names
+        for accessor in generators.accessors(module).values()
+    }
+
+
+def add_gradients(walk: Walk) -> None:
+    """Add to a finished walk the gradients that its models keep between steps."""
     fw = walk.fw
     layers = [node.obj for node in walk.having(Role.LAYER)]
-    found = fw.layers.global_generators(layers if saving else None)
-    if has_own_code:
-        found |= fw.layers.generators_in_use()
-    for name, module in (("numpy", np.random), ("python", random)):
-        if not saving or name in drawn_from:
-            (found[name],) = generators.accessors(module).values()
-    walk.visit({paths.RANDOM: Branch(found)})
     models = filter(fw.objects.is_model, layers if walk.edges.compiled else ())
     kept = {
         walk.find(v): accessor

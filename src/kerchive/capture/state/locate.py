@@ -133,6 +133,10 @@ class Selection:
         if not any(pattern.startswith(paths.STATE) for pattern in patterns):
             self._stored.add(paths.STATE)
 
+    def add_stored(self, path: str) -> None:
+        """Select a path of the file, whatever the patterns are."""
+        self._stored.add(path)
+
     def has_stored(self, path: str) -> bool:
         """Whether a path of the file is selected."""
         return self.everything or not self._stored.isdisjoint((*paths.lineage(path), ""))

@@ -1,5 +1,6 @@
 """The PyTorch back end."""
 
+import importlib
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -59,17 +60,40 @@ def _new_generator(device: str) -> Any:
 (_CPU_GENERATOR,) = generators.accessors(torch.default_generator).values()
 
 
+def _keras_device() -> Any:
+    """The device that Keras computes on. Without an index, that is the current one of its kind."""
+    return torch.device(importlib.import_module("keras.src.backend.torch.random").get_device())
+
+
+def _accelerators() -> dict[str, Any]:
+    """The devices whose generators may be drawn from, by their names in a file.
+
+    Keras's device comes last and goes by its kind, so that a run can move to another index.
+    """
+    devices = {
+        f"{kind}:{index}": torch.device(kind, index)
+        for kind in ("cuda", "xpu")
+        if getattr(torch, kind).is_initialized()
+        for index in range(getattr(torch, kind).device_count())
+    }
+    own = _keras_device()
+    if hasattr(getattr(torch, own.type, None), "get_rng_state"):
+        devices[own.type] = own
+    return devices
+
+
 def _generator_states() -> dict[str, Any]:
     states = {"cpu": _CPU_GENERATOR.get()}
-    if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state().numpy()
+    for name, device in _accelerators().items():
+        states[name] = getattr(torch, device.type).get_rng_state(device).numpy()
     return states
 
 
 def _set_generator_states(states: dict[str, Any]) -> None:
     _CPU_GENERATOR.set(states["cpu"])
-    if "cuda" in states and torch.cuda.is_available():
-        torch.cuda.set_rng_state(torch.tensor(states["cuda"]))
+    for name, device in _accelerators().items():
+        if name in states:
+            getattr(torch, device.type).set_rng_state(torch.tensor(states[name]), device)
 
 
 GLOBAL_GENERATOR = StateAccessor(_generator_states, _set_generator_states)

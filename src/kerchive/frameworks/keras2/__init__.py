@@ -8,6 +8,7 @@ from kerchive.frameworks.keras2.graphs import Keras2Graphs
 from kerchive.frameworks.keras2.layers import Keras2Layers
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.frameworks.keras2.optimizers import Keras2Optimizers
+from kerchive.frameworks.keras2.seeds import Keras2Seeds
 from kerchive.frameworks.keras2.symbols import Keras2Symbols
 from kerchive.frameworks.keras2.variables import Keras2Variables
 
@@ -25,5 +26,6 @@ def create(keras: Any) -> Framework:
         graphs=Keras2Graphs(objects),
         optimizers=Keras2Optimizers(objects),
         configs=Keras2Configs(objects),
+        seeds=Keras2Seeds(objects),
         symbols=Keras2Symbols(objects),
     )

@@ -8,6 +8,7 @@ from kerchive.frameworks.keras3.graphs import Keras3Graphs
 from kerchive.frameworks.keras3.layers import Keras3Layers
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.keras3.optimizers import Keras3Optimizers
+from kerchive.frameworks.keras3.seeds import Keras3Seeds
 from kerchive.frameworks.keras3.symbols import Keras3Symbols
 from kerchive.frameworks.keras3.variables import Keras3Variables
 
@@ -25,5 +26,6 @@ def create(keras: Any) -> Framework:
         graphs=Keras3Graphs(objects),
         optimizers=Keras3Optimizers(objects),
         configs=Keras3Configs(objects),
+        seeds=Keras3Seeds(objects),
         symbols=Keras3Symbols(objects),
     )
