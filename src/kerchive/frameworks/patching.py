@@ -65,6 +65,17 @@ class KerasPackage:
         ambient = self._private("saving.serialization_lib").in_safe_mode()
         return ambient is not False and safe_mode is not False
 
+    def download_from_hub(self, url: str) -> str:
+        """The local folder of an `hf://` model, fetched as Keras 3 fetches it."""
+        if (hub := self._private("saving.saving_lib").huggingface_hub) is None:
+            raise ImportError("Loading from hf:// needs the package huggingface_hub. Install it.")
+        folder: str = hub.snapshot_download(
+            repo_id=url.removeprefix("hf://"),
+            library_name="keras",
+            library_version=self.keras.__version__,
+        )
+        return folder
+
     def patch(
         self,
         functions: Mapping[str, hooks.Handler],

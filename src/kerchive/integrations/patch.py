@@ -10,7 +10,9 @@ from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
 from kerchive.errors import UsageError
 from kerchive.frameworks import patching
 from kerchive.integrations import pickling
-from kerchive.integrations.keras_calls import KerasCalls, PatchOptions
+from kerchive.integrations.keras_calls import PatchOptions
+from kerchive.integrations.keras_loads import KerasLoads
+from kerchive.integrations.keras_saves import KerasSaves
 
 _MODEL_METHODS: dict[str, Any] = {
     "__reduce__": pickling.reduce,
@@ -25,10 +27,17 @@ _installed = contextlib.ExitStack()
 
 
 def _install(package: patching.KerasPackage) -> None:
-    calls = KerasCalls(package, lambda: _active[-1].options)
-    names = ("save_model", "save_weights", "load_model", "load_weights")
-    functions = {name: getattr(calls, name) for name in names}
-    _installed.callback(package.patch(functions, _MODEL_METHODS, calls.save_checkpoint))
+    def options() -> PatchOptions:
+        return _active[-1].options
+
+    saves, loads = KerasSaves(package, options), KerasLoads(package, options)
+    functions: dict[str, Any] = {
+        "save_model": saves.save_model,
+        "save_weights": saves.save_weights,
+        "load_model": loads.load_model,
+        "load_weights": loads.load_weights,
+    }
+    _installed.callback(package.patch(functions, _MODEL_METHODS, saves.save_checkpoint))
 
 
 class KerasPatch:

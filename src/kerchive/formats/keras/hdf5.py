@@ -98,16 +98,32 @@ class _CheckedReader:
     def array(self, group: Any, name: str) -> AnyArray:
         return self.step(lambda: self._array(self.member(group, name)))
 
-    def _array(self, dataset: Any) -> AnyArray:
+    def _check_storage(self, dataset: Any) -> int:
+        """Refuse a dataset that is not plain bytes of this file, and return how many it has."""
         options = dataset.id.get_create_plist()
         filters = {options.get_filter(n)[0] for n in range(options.get_nfilters())}
         if options.get_external_count() or dataset.is_virtual:
             raise self._refusal(dataset.name, "stored in another file")
         if not filters <= {*_FILTERS, h5py.h5z.FILTER_LZF}:
             raise self._refusal(dataset.name, "stored through an unknown filter")
-        stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
+        stored: int = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
         if dataset.nbytes > stored * (_EXPANSION if filters else 1) + (1 << 16):
             raise self._refusal(dataset.name, "larger than the bytes that it has")
+        return stored
+
+    def check_all(self, file: Any) -> None:
+        """Apply the refusals to every link and dataset, whether or not anything lists it."""
+        groups, seen = [file], {file.id}
+        while groups:
+            for member in self._members(groups.pop()).values():
+                if isinstance(member, h5py.Dataset):
+                    self._check_storage(member)
+                elif isinstance(member, h5py.Group) and member.id not in seen:
+                    seen.add(member.id)
+                    groups.append(member)
+
+    def _array(self, dataset: Any) -> AnyArray:
+        stored = self._check_storage(dataset)
         self._room -= dataset.nbytes
         if self._room < 0:
             limits.refuse(self._name, "the weights", limits.UNPACKS_TOO_FAR)
@@ -171,6 +187,13 @@ def read_tree(source: Reader, name: str, into: WeightTree) -> None:
     reader = _CheckedReader(name, source)
     with reader.open() as file:
         reader.step(lambda: reader.tree(file, into, set()))
+
+
+def check_whole(source: Reader, name: str) -> None:
+    """Raise if any part of an HDF5 file leads outside it, so that another reader may have it."""
+    reader = _CheckedReader(name, source)
+    with reader.open() as file:
+        reader.step(lambda: reader.check_all(file))
 
 
 def read(source: Reader, name: str) -> KerasContent:

@@ -39,6 +39,8 @@ class Configs(ABC):
 
     # Modules that define serialize_keras_object and deserialize_keras_object.
     serialisers: tuple[str, ...]
+    # Modules with a deserialize_keras_object that serves classic HDF5 files alone.
+    legacy_deserialisers: tuple[str, ...] = ()
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
@@ -153,6 +155,23 @@ class Configs(ABC):
             self._keras.saving.custom_object_scope(custom_objects),
         ):
             yield
+
+    @functools.cached_property
+    def _any_deserialise(self) -> Hook:
+        """A hook on every deserialiser, also those that only Keras's own loaders call."""
+        hook = Hook()
+        for name in (*self.serialisers, *self.legacy_deserialisers):
+            hook.attach_to_function(self._objects.private(name).deserialize_keras_object)
+        return hook
+
+    def inspecting(self, check: Callable[[Any], None]) -> AbstractContextManager[None]:
+        """A context in which `check` sees each config before Keras builds from it."""
+
+        def checked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            check(args[0] if args else kwargs.get("config", kwargs.get("identifier")))
+            return original(*args, **kwargs)
+
+        return self._any_deserialise.handled_by(checked)
 
     def reading_assets(self) -> Any:
         """A context in which a layer may read its asset files, as in Keras's own load."""

@@ -22,6 +22,7 @@ class Keras3Configs(Configs):
 
     _objects: Keras3Objects
     serialisers = ("saving.serialization_lib",)
+    legacy_deserialisers = ("legacy.saving.serialization",)
 
     def __init__(self, objects: Keras3Objects) -> None:
         super().__init__(objects)

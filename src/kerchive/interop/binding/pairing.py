@@ -23,7 +23,7 @@ from kerchive.snapshot import paths
 _LAYER_LISTS = ("layers", "self_tracked_trackables", "operations")
 # Keras 2.13 went through this first. It lists each layer that has weights twice, and all count.
 _DEPENDENCIES = "_layer_checkpoint_dependencies"
-_OF_METRICS = re.compile(r"_*(compiled?_)?(metrics|loss|loss_tracker)")
+OF_METRICS = re.compile(r"_*(compiled?_)?(metrics|loss|loss_tracker)")
 _OTHER_NAMES = {"model": "functional"}
 
 
@@ -132,7 +132,7 @@ class _Walk:
                 self._visit_layers(obj, name, inner, path)
             else:
                 child = self._attribute(obj, name)
-                if not (_OF_METRICS.fullmatch(name) and (is_model or child is None)):
+                if not (OF_METRICS.fullmatch(name) and (is_model or child is None)):
                     self._visit(child, inner, path)
 
     def _in_order(self, obj: Any, names: Iterable[str]) -> list[str]:

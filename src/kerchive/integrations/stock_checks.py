@@ -1,0 +1,115 @@
+"""The checks around a file that the patch has stock Keras read."""
+
+import collections
+import contextlib
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from kerchive import locations, stores
+from kerchive.capture.load.trust import Consent
+from kerchive.capture.state.walk import Walk
+from kerchive.display import printable
+from kerchive.errors import FormatError, TrustError
+from kerchive.formats import detect
+from kerchive.formats.base import ModelFile, reporting_damage
+from kerchive.formats.keras import hdf5
+from kerchive.formats.keras.file import KerasFile
+from kerchive.formats.keras.stored import KerasContent
+from kerchive.formats.native.layout import block_checksums
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role
+from kerchive.interop import stock_configs
+from kerchive.interop.binding import pairing
+from kerchive.snapshot import paths
+from kerchive.snapshot.tensors import AnyArray
+
+
+def check_readable(source: Any, storage_options: locations.StorageOptions = None) -> None:
+    """Raise if kerchive's readers refuse a file, or its own checksums do not match."""
+    if isinstance(file := detect.detect(source, storage_options), ModelFile):
+        with contextlib.closing(file):
+            if isinstance(file, KerasFile) and file.stored.check is not None:
+                file.stored.check()
+
+
+def check_file(path: str) -> None:
+    """Raise unless all that Keras could read from a local file is that file's own bytes.
+
+    Keras tells a format by the name, and may look at other parts than kerchive does.
+    """
+    if path.endswith(".keras") and zipfile.is_zipfile(path):
+        with open(path, "rb") as file:
+            if file.read(2) != b"PK":
+                raise FormatError(f"{printable(path)} has other content before its zip archive.")
+        check_readable(path)
+    elif h5py.is_hdf5(path):
+        check_readable(path)
+        reader = stores.address(path, None).open()
+        with contextlib.closing(reader), reporting_damage(path):
+            hdf5.check_whole(reader, printable(path, 400))
+
+
+def check_graph(folder: str, name: str) -> None:
+    """Raise if the graph of a local SavedModel does more than compute. `name` is for errors."""
+    # Only now, as it imports TensorFlow.
+    from kerchive.frameworks.keras2 import saved_graph
+
+    if found := saved_graph.operations_beyond_computing(folder):
+        raise TrustError(
+            f"{name} needs your consent. Nothing was built. Its graph has operations that reach "
+            f"files or run Python: {printable(', '.join(sorted(found)), 400)}.",
+            run_code=True,
+        )
+
+
+@contextlib.contextmanager
+def checking_configs(fw: Framework, name: str, consent: Consent) -> Iterator[None]:
+    """Within the block, Keras builds nothing from a config that lacks the caller's consent."""
+    refusals: list[TrustError] = []
+
+    def check(config: Any) -> None:
+        if not consent.run_code and (refusal := stock_configs.refusal(fw, consent, name, config)):
+            refusals.append(refusal)
+            raise refusal
+
+    try:
+        with fw.configs.inspecting(check):
+            yield
+    finally:
+        # Keras wraps such an error, or goes on with something else in the layer's place.
+        if refusals:
+            raise refusals[0]
+
+
+def holds_all_weights(fw: Framework, model: Any, path: str) -> bool:
+    """Whether each weight in a file is the value of a variable of its own in the model."""
+    file = detect.detect(path, None)
+    if not isinstance(file, KerasFile):
+        # Orbax's checkpoint, whose reader fills every variable or fails.
+        return True
+    variables = Walk(fw).visit({"": model}).having(Role.VARIABLE)
+    live = collections.Counter(_digest(fw.variables.read(node.obj)) for node in variables)
+    with contextlib.closing(file):
+        arrays = map(np.asarray, _weights_in(file.stored))
+        stored = collections.Counter(_digest(a) for a in arrays if a.dtype.kind not in "OSU")
+    return stored <= live
+
+
+def _weights_in(stored: KerasContent) -> Iterator[AnyArray]:
+    """A file's arrays, without those of what `compile` makes."""
+    for group in (*(stored.groups or {}).values(), stored.own):
+        yield from (weight.array for weight in group)
+    for path, array in stored.tree.arrays() if stored.tree else ():
+        steps = path.split("/")
+        if paths.OPTIMIZER not in steps and not any(map(pairing.OF_METRICS.fullmatch, steps)):
+            yield array
+
+
+def _digest(array: Any) -> tuple[Any, ...]:
+    # A back end may hold whole numbers in another width than the file does.
+    values = array.astype("int64") if array.dtype.kind in "iub" else array
+    return array.shape, *block_checksums(values)
