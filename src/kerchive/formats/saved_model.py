@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kerchive.errors import FormatError, StoreError
+from kerchive.errors import ExistsError, FormatError, StoreError
 from kerchive.formats.base import Format, RawFile
 from kerchive.stores import Address, download
 from kerchive.stores.base import exists_error
@@ -63,17 +63,22 @@ class SavedModelFolder:
 
 
 def publish(source: Path, target: Address, uploader: Uploader) -> int:
-    """Replace the SavedModel at `target` with a local one, and return its size."""
+    """Put a local SavedModel at `target`, and return its size. Only a disk replaces one."""
     names = target.names()
-    if GRAPH_FILE in names and not uploader.overwrite:
+    if GRAPH_FILE in names and not uploader.overwrite and isinstance(target, LocalFile):
         raise exists_error(target.name)
     if any(not name.endswith((".pb", ".pbtxt")) for name in names):
         raise StoreError(f"{target.name} holds other files than a SavedModel. Use another folder.")
     uploader = dataclasses.replace(uploader, overwrite=True)
     if isinstance(target, LocalFile):
         return _replace_local(source, target, uploader)
-    # Readers go by the graph, so it is removed first and comes last.
-    target.child(GRAPH_FILE).delete()
+    if GRAPH_FILE in names:
+        raise ExistsError(
+            f"{target.name} holds a SavedModel, and this store cannot replace a folder in one "
+            "step, so a failure would lose both. Save to a new folder, such as that of the next "
+            "version, or delete the old one first."
+        )
+    # Readers go by the graph, which comes last. Without it, these are left from a failed save.
     for part in _SUBFOLDERS:
         for name in target.child(part).names():
             target.child(part).child(name).delete()
