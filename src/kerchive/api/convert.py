@@ -30,6 +30,7 @@ from kerchive.interop import comparison, importing
 from kerchive.interop.comparison import UnfaithfulError
 from kerchive.locations import options_for_each
 from kerchive.runs import sources
+from kerchive.saving import dependents
 from kerchive.saving.target import publish_local
 from kerchive.snapshot import Snapshot, buffers, paths, rounding, tensors
 from kerchive.stores.base import exists_error
@@ -123,7 +124,12 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
         staged = Path(folder, f"model{format.extension}")
         job = _Conversion(_Input(source, for_source), file, model, staged, format, options)
         checked = job.stage()
-        nbytes = publish_local(staged, destination, Uploader(overwrite=overwrite))
+
+        def spare_bases() -> None:
+            if overwrite and not format.is_folder:
+                dependents.check_replacing(destination)
+
+        nbytes = publish_local(staged, destination, Uploader(overwrite, before_commit=spare_bases))
     return ConvertReport(name, destination.name, format.name, nbytes, checked, tuple(job.notes))
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from kerchive import stores
 from kerchive.display import printable
 from kerchive.distributed import ALONE
-from kerchive.errors import CheckpointWarning, UsageError
+from kerchive.errors import StoreError, UsageError
 from kerchive.formats.base import ModelFile
 from kerchive.formats.native.file import NativeFile
 from kerchive.formats.native.layout import Checksums
@@ -17,7 +17,8 @@ from kerchive.locations import PathOrFile, StorageOptions
 from kerchive.reports import Saved
 from kerchive.runs import sources
 from kerchive.runs.directory import RunDirectory
-from kerchive.saving import delta
+from kerchive.runs.naming import FilenameTemplate
+from kerchive.saving import delta, dependents
 from kerchive.snapshot.manifest import Manifest, is_plain_name
 from kerchive.stores import resolve
 
@@ -32,30 +33,73 @@ class GivenBase(delta.Bases):
     target_options: StorageOptions
 
     def matches(
-        self, manifest: Manifest, checksums: Mapping[str, Checksums], tick: Callable[[], None]
+        self,
+        manifest: Manifest,
+        checksums: Mapping[str, Checksums],
+        tick: Callable[[], None],
+        held: contextlib.ExitStack,
     ) -> dict[str, delta.Match]:
+        folder, name = _split(self.base)
+        # Each base is held before it is read, so that what was read is what stays. If another
+        # writer is already replacing one, the file gets all its tensors.
+        if not self._hold(folder, name, held):
+            return {}
         found = sources.find(ALONE, self.base, self.options)
         with contextlib.closing(sources.use(ALONE, found, lambda file: file)) as first:
-            folder, name = _split(self.base)
             if isinstance(found, RunDirectory):
                 folder, name = f"{folder}{name}/", _split(first.name)[1]
+                if not (self._hold(folder, name, held) and name in found.names()):
+                    return {}
             files: dict[str, ModelFile] = {name: first}
             if isinstance(first, NativeFile):
+                if not all(self._hold(folder, base, held) for base in first.manifest.bases):
+                    return {}
                 files = dict(zip(first.manifest.bases, first.bases.files(), strict=True)) | files
             for name in files:
                 self._check_name(folder, name)
             matches: dict[str, delta.Match] = {}
             for name, file in reversed(files.items()):
                 rest = {path: found for path, found in checksums.items() if path not in matches}
-                matches |= delta.find(file, name, manifest, rest, tick)
-        if matches and first.manifest.mark is not None:
-            warnings.warn(
-                f"The base {first.name} is a run's checkpoint. If the run prunes it, the new file "
-                "cannot be read. Make a base that stays with `kerchive convert`.",
-                CheckpointWarning,
-                stacklevel=1,
-            )
+                if in_file := delta.find(file, name, manifest, rest, tick):
+                    self._check_lasting(folder, name, file)
+                matches |= in_file
         return matches
+
+    def _is_beside_target(self, folder: str, name: str) -> bool:
+        if not (name and resolve.has_path(self.target)):
+            return False
+        ours = resolve.canonical_names(self.target, self.target_options)[1:]
+        return not set(ours).isdisjoint(resolve.canonical_names(folder + name, self.options)[1:])
+
+    def _hold(self, folder: str, name: str, held: contextlib.ExitStack) -> bool:
+        """Keep a base in the target's folder in place. False if it is already being removed."""
+        if not self._is_beside_target(folder, name):
+            return True
+        base = stores.address(folder + name, self.options or self.target_options)
+        try:
+            return all(held.enter_context(dependents.relying_on(*at)) for at in base.places())
+        except StoreError as error:
+            raise StoreError(
+                f"{base.name} cannot be protected as a base, so nothing was saved. Leave base= "
+                f"out, or remove the cause. {error}"
+            ) from error
+
+    def _check_lasting(self, folder: str, name: str, file: ModelFile) -> None:
+        """Refuse a base that its run is bound to replace, or would remove without asking."""
+        mark = file.manifest.mark
+        # A copy under another name still has the mark, but is no longer the run's.
+        is_checkpoint = mark is not None and FilenameTemplate(mark.filename).matches(name)
+        is_of_run = is_checkpoint or name.endswith(dependents.BASE_EXTENSION)
+        if mark is not None and mark.filename == name:
+            cause = "its run replaces it at each save"
+        elif is_of_run and not self._is_beside_target(folder, name):
+            cause = "it belongs to a run in another folder, whose pruning would remove it"
+        else:
+            return
+        raise UsageError(
+            f"{file.name} cannot be a base: {cause}. Leave base= out, or make a base that stays "
+            "with `kerchive convert RUN base.h5`, and give that."
+        )
 
     def _check_name(self, folder: str, name: str) -> None:
         if not is_plain_name(name):

@@ -23,7 +23,7 @@ from kerchive.runs.direction import Mode
 from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
 from kerchive.runs.incremental import RunBases
 from kerchive.runs.keep import Keep, ranked
-from kerchive.saving import background
+from kerchive.saving import background, dependents
 
 Result = TypeVar("Result")
 
@@ -108,17 +108,26 @@ class Catalogue:
         def remove() -> builtins.list[str]:
             names = retention.prune(self.directory, rule, entries, verify=True, dry_run=dry_run)
             if not dry_run:
-                self._remove_unused_bases(entries)
+                self._remove_unused_bases()
             return names
 
         removed = self._ask_chief("prune", remove, list[str])
         return [saved for saved in listed if saved.name in removed]
 
-    def _remove_unused_bases(self, entries_before: builtins.list[Entry]) -> None:
+    def _remove_unused_bases(self) -> None:
         reader = self._reader()
         if reader.bases():
-            times = (entry.mark.time for entry in entries_before if entry.mark)
-            retention.remove_unused_bases(reader, max(times, default=0))
+            reader.entries(use_index=True)
+            retention.remove_unused_bases(reader)
+
+    def _remove(self, names: builtins.list[str], entries: builtins.list[Entry]) -> None:
+        """Remove checkpoints in this order, or none if one is the base of another file."""
+        with self.directory.removing(names, entries) as needed:
+            for name, dependent in needed.items():
+                base = f"{printable(name)} in {self.folder.name}"
+                raise dependents.refusal(base, dependent, "Leave it in the run")
+            for name in names:
+                self.directory.delete(name)
 
     def _ask_chief(self, what: str, action: Callable[[], Result], kind: Any) -> Result:
         """Run `action` on the chief, once its write has ended, and give its result to all."""
@@ -197,9 +206,8 @@ class Catalogue:
             entries = self._oldest_first(use_index=True)
             if not (doomed := [entry.name for entry in entries if self._step_of(entry) == number]):
                 raise NotFoundError(f"{self.folder.name} has no step {number}.")
-            for name in doomed:
-                self.directory.delete(name)
-            self._remove_unused_bases(entries)
+            self._remove(doomed, entries)
+            self._remove_unused_bases()
 
         self._ask_chief(f"delete step {number} of", remove, None)
 
@@ -219,10 +227,12 @@ class Catalogue:
 
         def remove() -> None:
             # The latest goes last, so that a clear that is cut short leaves the run where it was.
-            for entry in self._oldest_first(use_index=False):
-                self.directory.delete(entry.name)
-            for name in self._reader().bases():
-                self.directory.file(name).delete()
+            entries = self._oldest_first(use_index=False)
+            self._remove([entry.name for entry in entries], entries)
+            bases = self._reader().bases()
+            with dependents.removing(self.folder.at, bases) as needed:
+                for name in bases - needed.keys():
+                    self.directory.file(name).delete()
             for kind in typing.get_args(HiddenFile):
                 self.directory.hidden(kind).delete()
 

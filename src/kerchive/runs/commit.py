@@ -145,7 +145,7 @@ class Commit:
                 if self._failed_listing is not None:
                     raise self._failed_listing
                 count -= len(retention.prune(directory, self.keep, entries, just_saved=self.name))
-            retention.remove_unused_bases(directory, self.mark.time)
+            retention.remove_unused_bases(directory)
         except KerchiveError as error:
             _warn(f"{self.name} is saved, but older checkpoints were not removed. {error}")
         if count >= INDEXED_FROM:

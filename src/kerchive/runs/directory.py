@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
@@ -27,6 +27,8 @@ from kerchive.locations import Folder
 from kerchive.reports import Saved
 from kerchive.runs import hidden_files, naming
 from kerchive.runs.naming import FilenameTemplate
+from kerchive.saving import dependents
+from kerchive.saving.dependents import BASE_EXTENSION
 from kerchive.snapshot import finite
 from kerchive.snapshot.manifest import CheckpointInfo, Rollback
 from kerchive.stores import Address, resolve
@@ -40,9 +42,7 @@ ATTEMPTS = 50
 # The time of a checkpoint of which only the name has been read.
 UNKNOWN_TIME = 0
 
-BASE_EXTENSION = ".kerchive-base"
-
-HiddenFile = Literal["index", "owner", "journal"]
+HiddenFile = Literal["index", "owner", "journal", "best"]
 
 
 class Entry(NamedTuple):
@@ -76,8 +76,8 @@ class RunDirectory:
         # Tells the hidden files and the bases of runs with other templates apart.
         digest = xxhash.xxh32_hexdigest(template.text.encode(errors="replace"))
         self._suffix = "" if template.text == naming.DEFAULT else f"-{digest}"
-        # The bases in the latest listing, each with the time of the save that wrote it.
-        self.listed_bases: dict[str, float] = {}
+        # The bases in the latest listing.
+        self.listed_bases: set[str] = set()
 
     def file(self, name: str) -> Address:
         return self.folder.at.child(name)
@@ -99,31 +99,21 @@ class RunDirectory:
     def names(self) -> list[str]:
         """The names of the checkpoints, by a new listing."""
         names = self.folder.at.names()
-        pattern = re.compile(
-            rf"(\d{{1,16}})-[0-9a-f]{{8}}{self._suffix}{re.escape(BASE_EXTENSION)}"
-        )
-        bases = filter(None, map(pattern.fullmatch, names))
-        self.listed_bases = {found[0]: int(found[1]) / 1000 for found in bases}
+        pattern = re.compile(rf"\d{{1,16}}-[0-9a-f]{{8}}{self._suffix}{re.escape(BASE_EXTENSION)}")
+        self.listed_bases = set(filter(pattern.fullmatch, names))
         return [name for name in names if self.template.matches(name)]
 
-    def bases(self) -> dict[str, float]:
+    def bases(self) -> set[str]:
         """`listed_bases`, by a new listing."""
         self.names()
         return self.listed_bases
 
-    def bases_of_other_files(self) -> set[str]:
-        """The bases that the folder's other archives need, such as copies of checkpoints."""
-        names = (n for n in self.folder.at.names() if not n.startswith(".kerchive-"))
-        others = [n for n in names if not (self.template.matches(n) or n in self.listed_bases)]
-        others.sort(key=lambda name: not name.endswith((".h5", ".hdf5")))
-        needed = set()
-        for name in others[:_MOST_FILES_TRIED]:
-            with (
-                contextlib.suppress(FormatError, NotFoundError),
-                contextlib.closing(self.open(name)) as file,
-            ):
-                needed.update(file.manifest.bases)
-        return needed
+    def removing(
+        self, names: Collection[str], entries: Iterable[Entry]
+    ) -> contextlib.AbstractContextManager[dict[str, str]]:
+        """`dependents.removing`, which need not ask the checkpoints among `entries`."""
+        own = {entry.name for entry in entries if entry.mark}
+        return dependents.removing(self.folder.at, names, ignored=own.__contains__)
 
     def entry(self, name: str) -> Entry | None:
         """What the file's header says. None if the file has gone since it was listed."""

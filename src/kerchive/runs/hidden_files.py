@@ -30,9 +30,9 @@ def read(file: Address, kind: Any) -> Any:
         return None
 
 
-def write(file: Address, content: Any) -> None:
+def write(file: Address, content: Any, *, durable: bool = False) -> None:
     packed = pack(content)
-    with file.publish(len(packed), overwrite=True, durable=False) as sink:
+    with file.publish(len(packed), overwrite=True, durable=durable) as sink:
         sink.write(packed)
 
 

@@ -13,7 +13,7 @@ from kerchive.display import on_one_line, printable
 from kerchive.errors import CheckpointWarning, FormatError, NotFoundError, StoreError, VersionError
 from kerchive.formats.native.layout import Checksums
 from kerchive.runs.directory import RunDirectory
-from kerchive.saving import delta
+from kerchive.saving import delta, dependents
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest
 
@@ -35,10 +35,14 @@ class RunBases(delta.Bases):
         self._damaged: set[str] = set()
 
     def matches(
-        self, manifest: Manifest, checksums: Mapping[str, Checksums], tick: Callable[[], None]
+        self,
+        manifest: Manifest,
+        checksums: Mapping[str, Checksums],
+        tick: Callable[[], None],
+        held: contextlib.ExitStack,
     ) -> dict[str, delta.Match]:
         matches: dict[str, delta.Match] = {}
-        for name in sorted(self._directory.bases().keys() - self._damaged):
+        for name in sorted(self._directory.bases() - self._damaged):
             rest = {path: found for path, found in checksums.items() if path not in matches}
             try:
                 with contextlib.closing(self._directory.open(name)) as base:
@@ -56,12 +60,21 @@ class RunBases(delta.Bases):
                     stacklevel=1,
                 )
                 continue
-            if _nbytes(manifest, found) >= _WORTHWHILE_SHARE * base.manifest.tensor_bytes():
+            is_worthwhile = (
+                _nbytes(manifest, found) >= _WORTHWHILE_SHARE * base.manifest.tensor_bytes()
+            )
+            # What lies in a base that another writer is just removing is stored again.
+            if is_worthwhile and self._hold(name, held) and name in self._directory.bases():
                 matches |= found
         self._has_matched = bool(matches)
         return matches
 
-    def split_off(self, manifest: Manifest, rest: Mapping[str, Checksums]) -> tuple[str, list[str]]:
+    def _hold(self, name: str, held: contextlib.ExitStack) -> bool:
+        return held.enter_context(dependents.relying_on(self._directory.folder.at, name))
+
+    def split_off(
+        self, manifest: Manifest, rest: Mapping[str, Checksums], held: contextlib.ExitStack
+    ) -> tuple[str, list[str]]:
         previous, self._previous = self._previous, rest
         is_first = previous is None and not self._has_matched
         # At first nothing has been seen to last. A wrong guess costs room, and never a value.
@@ -75,7 +88,10 @@ class RunBases(delta.Bases):
         elif not is_first and _nbytes(manifest, lasting) < _NEW_BASE_BYTES:
             lasting = []
         assert manifest.mark is not None
-        return self._directory.name_for_base(manifest.mark.time), lasting
+        name = self._directory.name_for_base(manifest.mark.time)
+        if lasting:
+            self._hold(name, held)
+        return name, lasting
 
     def locate(self, name: str) -> stores.Location:
         return self._directory.file(name)
@@ -86,7 +102,7 @@ class RunBases(delta.Bases):
 
     def require(self, names: list[str]) -> None:
         """Refuse to commit a checkpoint whose base has been removed while it was written."""
-        if names and (gone := set(names) - self._directory.bases().keys()):
+        if names and (gone := set(names) - self._directory.bases()):
             raise StoreError(
                 f"{printable(min(gone))} was removed from {self._directory.folder.name} during the "
                 "save, which needs it. The next save stores its tensors again."

@@ -8,6 +8,7 @@ from kerchive.display import printable, table
 from kerchive.errors import CheckpointWarning
 from kerchive.runs.directory import UNKNOWN_TIME, Entry, RunDirectory, without_abandoned
 from kerchive.runs.keep import Keep
+from kerchive.saving import dependents
 from kerchive.snapshot.manifest import CheckpointInfo
 
 _log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def prune(
     """Remove those of `entries` that `keep` does not keep, oldest first, and return their names.
 
     With `verify`, it first reads those that stay. A damaged one is left alone, and another takes
-    its place. The file named `just_saved` always stays.
+    its place. The file named `just_saved` always stays, and so does another file's base.
     """
     if verify:
         staying = _kept_and_verified(directory, keep, entries)
@@ -44,40 +45,39 @@ def prune(
         entry.name: entry.mark for entry in entries if entry.mark and entry.name not in staying
     }
     names = sorted(doomed, key=lambda name: (doomed[name].step, doomed[name].time))
-    if dry_run:
-        return names
     removed = []
-    for name in names:
-        # Read again, in case another file has taken the name since.
-        now = directory.entry(name)
-        if now and now.mark and doomed[name].time in (now.mark.time, UNKNOWN_TIME):
-            directory.delete(name)
-            removed.append(name)
-            _log.info("Pruned %s from %s.", printable(name), directory.folder.name)
+    with directory.removing(names, entries) as needed:
+        names = [name for name in names if name not in needed]
+        if dry_run:
+            return names
+        for name in names:
+            # Read again, in case another file has taken the name since.
+            now = directory.entry(name)
+            if now and now.mark and doomed[name].time in (now.mark.time, UNKNOWN_TIME):
+                directory.delete(name)
+                removed.append(name)
+                _log.info("Pruned %s from %s.", printable(name), directory.folder.name)
     return removed
 
 
-def remove_unused_bases(directory: RunDirectory, until: float) -> None:
-    """Remove the bases of the latest listing that no checkpoint needs. It follows their removal.
-
-    A base that was begun after the time `until` may be that of a save which is under way.
-    """
-
-    def unused(marks: Iterable[CheckpointInfo]) -> set[str]:
-        needed = {name for mark in marks for name in mark.bases}
-        return {
-            n for n, time in directory.listed_bases.items() if time <= until and n not in needed
-        }
-
-    if not unused(directory.marks.values()):
+def remove_unused_bases(directory: RunDirectory) -> None:
+    """Remove the bases of the latest listing that no file needs, once checkpoints have gone."""
+    unused = directory.listed_bases - _bases_of(directory.marks.values())
+    if not unused:
         return
-    # The files themselves decide. One that cannot be read may need any base.
-    entries = directory.entries()
-    doomed = unused(entry.mark for entry in entries if entry.mark)
-    if doomed and all(entry.mark for entry in entries):
-        for name in sorted(doomed - directory.bases_of_other_files()):
-            directory.file(name).delete()
-            _log.info("Pruned %s from %s.", name, directory.folder.name)
+    with dependents.removing(
+        directory.folder.at, unused, ignored=directory.template.matches
+    ) as needed:
+        # The checkpoints themselves decide. One that cannot be read may need any base.
+        entries = directory.entries()
+        if all(entry.mark for entry in entries):
+            for name in sorted(unused - _bases_of(directory.marks.values()) - needed.keys()):
+                directory.file(name).delete()
+                _log.info("Pruned %s from %s.", name, directory.folder.name)
+
+
+def _bases_of(marks: Iterable[CheckpointInfo]) -> set[str]:
+    return {name for mark in marks for name in mark.bases}
 
 
 def _kept(directory: RunDirectory, keep: Keep, entries: list[Entry]) -> set[str]:

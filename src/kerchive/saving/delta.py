@@ -1,6 +1,7 @@
 """Store the tensors that other files already hold as references into those."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
@@ -29,15 +30,24 @@ class Match(NamedTuple):
 
 
 class Bases(ABC):
-    """Where a save may find its tensors. The chief alone calls the methods."""
+    """Where a save may find its tensors. The chief alone calls the methods.
+
+    What keeps other writers from removing a base goes on `held`, which lasts until the commit.
+    """
 
     @abstractmethod
     def matches(
-        self, manifest: Manifest, checksums: Mapping[str, Checksums], tick: Callable[[], None]
+        self,
+        manifest: Manifest,
+        checksums: Mapping[str, Checksums],
+        tick: Callable[[], None],
+        held: contextlib.ExitStack,
     ) -> dict[str, Match]:
         """The tensors to store as references. It calls `tick` now and then."""
 
-    def split_off(self, manifest: Manifest, rest: Mapping[str, Checksums]) -> tuple[str, list[str]]:
+    def split_off(
+        self, manifest: Manifest, rest: Mapping[str, Checksums], held: contextlib.ExitStack
+    ) -> tuple[str, list[str]]:
         """The name of a new base, and those of the other tensors that go into it, if any do."""
         return "", []
 

@@ -83,10 +83,9 @@ class NativeSave:
             found = {
                 p: c for p, c in survey.checksums.items() if delta.may_be_reference(manifest, p)
             }
-            matches.update(bases.matches(manifest, found, coordinator.still_working))
-            name, paths = bases.split_off(
-                manifest, {p: c for p, c in found.items() if p not in matches}
-            )
+            matches.update(bases.matches(manifest, found, coordinator.still_working, self._cleanup))
+            rest = {p: c for p, c in found.items() if p not in matches}
+            name, paths = bases.split_off(manifest, rest, self._cleanup)
             moved.extend(paths)
             return name if moved else ""
 
@@ -161,7 +160,7 @@ class NativeSave:
             return snapshot, Sharing(workers.size, tilings, survey.common, upload.smallest_part)
 
         return SharedWrite(
-            workers, self._holdings, upload, lay_out, target.before_commit, target.label
+            workers, self._holdings, upload, lay_out, target.committing, target.label
         )
 
     def write(self, workers: WorkerGroup, *, quiet: bool) -> Written | None:
@@ -195,6 +194,5 @@ def _send(
             )
         )
     archive = ArchiveWriter(snapshot)
-    return Written(
-        target.uploader(on_progress, quiet=quiet).send(archive, destination), 1, archive.checksums
-    )
+    uploader = target.uploader(on_progress, archive, quiet=quiet)
+    return Written(uploader.send(archive, destination), 1, archive.checksums)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import logging
 import sys
 import time
@@ -17,9 +18,10 @@ from kerchive.distributed import WorkerGroup, calls, gather
 from kerchive.errors import UsageError
 from kerchive.formats.base import NATIVE
 from kerchive.formats.native import embedded
+from kerchive.formats.native.writer import ArchiveWriter
 from kerchive.frameworks import interruptions
 from kerchive.reports import SaveReport
-from kerchive.saving import background, collector
+from kerchive.saving import background, collector, dependents
 from kerchive.saving.background import BackgroundWriter, Write
 from kerchive.saving.native import NativeSave
 from kerchive.saving.request import SaveRequest, explaining_walk_failures
@@ -109,8 +111,9 @@ class _Save:
         *,
         is_chief: bool,
     ) -> None:
-        self._request, self._target, self._cleanup = request, target, cleanup
+        self._request, self._cleanup = request, cleanup
         self._destination = _find(target) if is_chief else None
+        self._target = _sparing_bases(target, self._destination)
         self._started = time.perf_counter()
         self._notes = interruptions.notes()
         self._export: Export | None = None
@@ -208,12 +211,30 @@ class _Save:
     def _send_export(
         self, weights: Snapshot | None, on_progress: Callable[[], None], quiet: bool
     ) -> Written:
-        location, uploader = self._destination, self._target.uploader(on_progress, quiet=quiet)
+        location, uploader = (
+            self._destination,
+            self._target.uploader(on_progress, None, quiet=quiet),
+        )
         assert location is not None and not isinstance(location, embedded.Group)
         if self._exported is not None:
             return Written(publish_local(self._exported, location, uploader))
         assert weights is not None
         return Written(uploader.send(self._target.format.payload(weights), location))
+
+
+def _sparing_bases(target: SaveTarget, destination: Destination | None) -> SaveTarget:
+    """The target, with a commit that refuses to replace the base of another file."""
+
+    def before_commit(archive: ArchiveWriter | None) -> None:
+        target.before_commit(archive)
+        if (
+            isinstance(destination, stores.Address)
+            and target.overwrite
+            and not target.format.is_folder
+        ):
+            dependents.check_replacing(destination, archive)
+
+    return dataclasses.replace(target, before_commit=before_commit)
 
 
 def _find(target: SaveTarget) -> Destination:

@@ -14,7 +14,7 @@ from kerchive import stores
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
 from kerchive.distributed.holdings import Holdings
-from kerchive.errors import UnsavableError
+from kerchive.errors import StoreError, UnsavableError
 from kerchive.formats.native import layout
 from kerchive.formats.native.partition import Assignment, Partition, Sharing
 from kerchive.formats.native.writer import ArchiveWriter, Cursor, blocks
@@ -82,7 +82,7 @@ class SharedWrite(FileWrite):
         holdings: Holdings,
         upload: SharedUpload,
         lay_out: Callable[[], tuple[Snapshot, Sharing]],
-        before_commit: Callable[[], None],
+        before_commit: Callable[[ArchiveWriter], None],
         name: str,
     ) -> None:
         """All workers make theirs together. The two functions are called on the chief alone."""
@@ -196,7 +196,10 @@ class SharedWrite(FileWrite):
                 receipts.append((own.start, stored))
         if not is_finishing:
             finish()
-        workers.exchange(receipts, self._commit)
+        # Each checks the next worker's ranges, as it may see its own in a copy that no other does.
+        theirs = workers.exchange(receipts, list)[(workers.rank + 1) % workers.size]
+        is_whole = self._upload.holds([receipt for _, stored in theirs for receipt in stored])
+        workers.exchange((is_whole, receipts), self._commit)
         return None if archive is None else Written(plan.size, self._writers, archive.checksums)
 
     def _write_pieces(self, own: Assignment, cursor: Cursor) -> list[tuple[int, int]]:
@@ -240,9 +243,17 @@ class SharedWrite(FileWrite):
             self._archive.table[number] = found.pop()
         return self._archive.sealed_table()
 
-    def _commit(self, sent: list[list[tuple[int, list[Any]]]]) -> None:
-        in_order = sorted((pair for pairs in sent for pair in pairs), key=lambda pair: pair[0])
-        self._before_commit()
+    def _commit(self, sent: list[tuple[bool, list[tuple[int, list[Any]]]]]) -> None:
+        assert self._archive is not None
+        if not all(is_whole for is_whole, _ in sent):
+            self._upload.distrust()
+            raise StoreError(
+                f"Could not write {self._name}: the store has lost a range that a worker wrote, as "
+                "a mount does that keeps only the last handle to close. Whatever was there before "
+                "is unchanged. Save again, and the chief will write alone."
+            )
+        in_order = sorted((pair for _, pairs in sent for pair in pairs), key=lambda pair: pair[0])
+        self._before_commit(self._archive)
         self._upload.commit([receipt for _, receipts in in_order for receipt in receipts])
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """Where a save goes, and how."""
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -9,11 +10,13 @@ import h5py
 
 from kerchive import stores
 from kerchive.formats import saved_model
-from kerchive.formats.base import Format
-from kerchive.formats.native import Native, embedded
+from kerchive.formats.base import NATIVE, Format, RawFile
+from kerchive.formats.native import ArchiveFile, Native, embedded
+from kerchive.formats.native.writer import ArchiveWriter
 from kerchive.locations import PathOrFile, StorageOptions
 from kerchive.saving.delta import Bases
 from kerchive.snapshot import Snapshot
+from kerchive.stores.digests import digest_of
 from kerchive.stores.upload import FilePayload, Uploader
 
 # A file on some store, or a group in an HDF5 file that the user has open.
@@ -38,8 +41,11 @@ class SaveTarget:
     format: Format = Native()  # noqa: RUF009 - A format has no state.
     # Sees the snapshot before it is laid out, and may add to its manifest.
     before: Callable[[Snapshot], None] = lambda snapshot: None
-    # May still call the save off, by raising, once all its bytes are written.
-    before_commit: Callable[[], None] = lambda: None
+    # May still call the save off, by raising, once all its bytes are written. It gets the file's
+    # writer if the format is ours.
+    before_commit: Callable[[ArchiveWriter | None], None] = lambda archive: None
+    # If given, it is told the file's `digest` before the commit.
+    on_digest: Callable[[str], None] | None = None
     after: Callable[[], None] = lambda: None
     # If given, it is told on every worker when a write in the background fails, and no later
     # call raises that failure.
@@ -47,8 +53,36 @@ class SaveTarget:
     # If given, the tensors that are found there are stored as references.
     bases: Bases | None = None
 
-    def uploader(self, on_progress: Callable[[], None], *, quiet: bool) -> Uploader:
-        return Uploader(self.overwrite, self.durable, quiet, on_progress, self.before_commit)
+    def committing(self, archive: ArchiveWriter) -> None:
+        """Run the hooks that precede the commit of a file in our own format."""
+        self.before_commit(archive)
+        if self.on_digest is not None:
+            self.on_digest(f"{archive.identity:016x}")
+
+    def uploader(
+        self, on_progress: Callable[[], None], archive: ArchiveWriter | None, *, quiet: bool
+    ) -> Uploader:
+        """What sends the file, and runs the hooks. `archive` is None for another format."""
+        uploader = Uploader(self.overwrite, self.durable, quiet, on_progress)
+        if archive is not None:
+            return replace(uploader, before_commit=lambda: self.committing(archive))
+        return replace(
+            uploader, before_commit=lambda: self.before_commit(None), on_digest=self.on_digest
+        )
+
+
+def digest(location: stores.Location, format: Format) -> str:
+    """What tells a stored file from any other. Empty for a file with no bytes.
+
+    Our own files hold theirs, and the others are read whole.
+    """
+    with contextlib.closing(location.open()) as reader:
+        if not reader.size:
+            return ""
+        if format.name != NATIVE:
+            return digest_of(reader, range(reader.size))
+        with contextlib.closing(ArchiveFile(RawFile(location.name, reader))) as file:
+            return f"{file.identity:016x}"
 
 
 def publish_local(source: Path, location: stores.Location, uploader: Uploader) -> int:

@@ -63,10 +63,35 @@ class Location(Protocol):
 class Address(Location, Protocol):
     """A location with a path, which may also be a folder."""
 
+    @property
+    def reads_in_ranges(self) -> bool:
+        """False if opening a file fetches all of it."""
+
     def child(self, name: str) -> "Address": ...
+
+    def places(self) -> "list[tuple[Address, str]]":
+        """This file's folder, and its name there. For a link, also those of the real file."""
 
     def names(self) -> list[str]:
         """The files in this folder: none if there is no such folder, an error if unknown."""
+
+    def was_seen(self) -> bool:
+        """Whether this file is there, as far as the store's latest answer shows."""
+
+    def versions(self, is_wanted: Callable[[str], bool]) -> dict[str, object]:
+        """Some of `names`, each with a value that changes with the file, or else with None."""
+
+    def flag(self, label: str) -> AbstractContextManager[None]:
+        """Show a label to all who use this folder, until the block ends or the process dies.
+
+        A flag is a hidden file. If it cannot be written, the block runs without it.
+        """
+
+    def flags(self) -> set[str]:
+        """The labels that are shown in this folder now.
+
+        On a disk, a file that is being written counts as a flag with the start of its name.
+        """
 
     def folders(self) -> list[str]:
         """The folders in this folder."""
@@ -96,6 +121,16 @@ class SharedUpload(ABC):
     @abstractmethod
     def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
         """Store what `fill` writes as a range of the `size` bytes. Returns its receipts."""
+
+    def holds(self, receipts: list[Any]) -> bool:
+        """Whether this process sees the ranges that another has written.
+
+        A store that takes parts checks their receipts itself, at the commit.
+        """
+        return True
+
+    def distrust(self) -> None:
+        """On the first process, once a range is lost: offer no shared upload here again."""
 
     @abstractmethod
     def commit(self, receipts: list[Any]) -> None:
@@ -133,6 +168,11 @@ def clipped(buffers: Iterable[memoryview], nbytes: int) -> list[memoryview]:
         found.append(buffer[:nbytes])
         nbytes -= len(buffer)
     return found
+
+
+def is_denied(error: StoreError) -> bool:
+    """Whether a store has refused for want of a right."""
+    return error.errno in (errno.EPERM, errno.EACCES) or "denied" in str(error)
 
 
 def exists_error(name: str) -> ExistsError:

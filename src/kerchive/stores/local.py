@@ -18,6 +18,7 @@ from kerchive.display import printable
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import linux_io, local_temp, remote_temp, windows_io
 from kerchive.stores.base import (
+    Address,
     ReadPolicy,
     SharedUpload,
     Writer,
@@ -26,6 +27,7 @@ from kerchive.stores.base import (
     exists_error,
     folder_error,
 )
+from kerchive.stores.digests import DigestingWriter, digest_of
 from kerchive.stores.file_writer import FileWriter
 
 # What file systems answer when they do not have an operation at all.
@@ -36,6 +38,8 @@ _CANNOT_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EBUSY, errno.E
 _MOST_READ_BYTES = 1 << 30
 # The folders of mounts that have shown that they have no rename at all.
 _without_rename: set[Path] = set()
+# The folders of mounts that have lost what one of several writers wrote to a file.
+_without_sharing: set[Path] = set()
 
 
 class FileReader:
@@ -95,6 +99,8 @@ class FileReader:
 class LocalFile:
     """The `Address` of a path. A save writes a temporary file beside it, and renames that."""
 
+    reads_in_ranges = True
+
     def __init__(self, path: str) -> None:
         self.name = printable(path, 400)
         self._names_a_folder = path.endswith((os.sep, "/"))
@@ -111,16 +117,56 @@ class LocalFile:
         child.name = os.path.join(self.name, printable(name))
         return child
 
-    def names(self) -> list[str]:
+    def places(self) -> list[tuple[Address, str]]:
+        folder, name = os.path.split(self.given)
+        paths = dict.fromkeys([self._path, Path(os.path.realpath(folder), name)])
+        return [(LocalFile(str(path.parent)), path.name) for path in paths]
+
+    @contextlib.contextmanager
+    def _listing(self) -> Iterator[None]:
+        """Explain a failure to list this folder. One that is missing is none."""
         try:
-            with os.scandir(self._path) as entries:
-                files = [entry.name for entry in entries if not entry.is_dir()]
-            finished = {name for name in files if not local_temp.is_temporary(name)}
-            return [name for name in remote_temp.visible(finished) if name in finished]
+            yield
         except FileNotFoundError:
-            return []
+            pass
         except OSError as error:
-            raise StoreError(f"Could not list {self.name}: {error.strerror}.") from error
+            failure = StoreError(f"Could not list {self.name}: {error.strerror}.")
+            failure.errno = error.errno
+            raise failure from error
+
+    def names(self) -> list[str]:
+        files: list[str] = []
+        with self._listing(), os.scandir(self._path) as entries:
+            files = [entry.name for entry in entries if not entry.is_dir()]
+        finished = {name for name in files if not local_temp.is_temporary(name)}
+        return [name for name in remote_temp.visible(finished) if name in finished]
+
+    def was_seen(self) -> bool:
+        return os.path.exists(self._path)
+
+    def versions(self, is_wanted: Callable[[str], bool]) -> dict[str, object]:
+        found: dict[str, object] = {}
+        with self._listing(), os.scandir(self._path) as entries:
+            for entry in entries:
+                if is_wanted(entry.name) and not local_temp.is_temporary(entry.name):
+                    # It may have gone since, or be a link that leads nowhere.
+                    with contextlib.suppress(OSError):
+                        if stat.S_ISREG((status := entry.stat()).st_mode):
+                            found[entry.name] = status.st_ino, status.st_size, status.st_ctime_ns
+        return found
+
+    @contextlib.contextmanager
+    def flag(self, label: str) -> Iterator[None]:
+        with contextlib.ExitStack() as raised:
+            with contextlib.suppress(OSError):
+                self._path.mkdir(parents=True, exist_ok=True)
+                raised.enter_context(local_temp.claim(self._path / label))
+            yield
+
+    def flags(self) -> set[str]:
+        with self._listing():
+            return local_temp.claimed(self._path)
+        return set()
 
     def folders(self) -> list[str]:
         return next(os.walk(self._path), ("", [], []))[1]
@@ -145,6 +191,17 @@ class LocalFile:
 
     @contextlib.contextmanager
     def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[FileWriter]:
+        with self.staging(overwrite=overwrite, durable=durable) as file:
+            linux_io.reserve(file.fileno(), size)
+            with contextlib.closing(FileWriter(file, durable)) as writer:
+                yield writer
+                writer.flush()
+            if durable:
+                sync_if_supported(file.fileno())
+
+    @contextlib.contextmanager
+    def staging(self, *, overwrite: bool, durable: bool) -> Iterator[io.BufferedWriter]:
+        """An open temporary file, which takes this one's place if the block ends without error."""
         committed = False
         try:
             existing = self._existing(overwrite)
@@ -155,12 +212,7 @@ class LocalFile:
                 if existing is not None:
                     with _if_supported():
                         staged.chmod(stat.S_IMODE(existing.st_mode))
-                linux_io.reserve(file.fileno(), size)
-                with contextlib.closing(FileWriter(file, durable)) as writer:
-                    yield writer
-                    writer.flush()
-                if durable:
-                    sync_if_supported(file.fileno())
+                yield file
                 # Network file systems report a failed write as late as this.
                 file.close()
                 self._commit(staged, overwrite=overwrite, durable=durable)
@@ -174,7 +226,7 @@ class LocalFile:
             raise _write_error(self.name, error, is_committed=committed) from error
 
     def shared(self, *, overwrite: bool, durable: bool) -> SharedUpload | None:
-        if self._path.parent in _without_rename:
+        if self._path.parent in _without_rename | _without_sharing:
             return None
         return _SharedFile(self, overwrite=overwrite, durable=durable)
 
@@ -261,8 +313,13 @@ class _SharedFile(SharedUpload):
         self._publishing = contextlib.ExitStack()
 
     def begin(self) -> str:
-        publishing = self._target.publish(0, overwrite=self._overwrite, durable=self._durable)
-        self._staged = self._publishing.enter_context(publishing).path
+        staging = self._target.staging(overwrite=self._overwrite, durable=self._durable)
+        with self._publishing.enter_context(staging) as file:
+            self._staged = Path(file.name)
+        # A bucket's mount may give each handle a copy of its own, and keep the last that is closed.
+        # This one stays open while the others write their marks, and would then undo them.
+        with self._explaining():
+            self._probe = self._publishing.enter_context(io.FileIO(self._staged, "r+"))
         return self._staged.name
 
     def join(self, ticket: str, rank: int) -> None:
@@ -272,33 +329,48 @@ class _SharedFile(SharedUpload):
             file.write(b"\1")
 
     def has_marks(self, ranks: range) -> bool:
-        # A bucket's mount may give each host a copy of its own, and keep the last that is closed.
+        with self._probe:
+            self._probe.write(b"\1")
         with self._staged.open("r+b", buffering=0) as file:
             marks = [file.seek(rank * self.smallest_part) and file.read(1) for rank in ranks]
             file.truncate(0)
         return all(mark == b"\1" for mark in marks)
 
     def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
-        try:
+        with self._explaining():
             file: io.BufferedWriter = io.BufferedWriter(io.FileIO(self._staged, "r+"), 1 << 20)
             with file:
                 linux_io.reserve(file.fileno(), len(span), file.seek(span.start))
                 with contextlib.closing(FileWriter(file, self._durable)) as writer:
-                    fill(writer)
+                    fill(digesting := DigestingWriter(writer))
                     writer.flush()
                 if self._durable:
                     sync_if_supported(file.fileno())
+        return [(span.start, span.stop, digesting.digest())]
+
+    def holds(self, receipts: list[Any]) -> bool:
+        with self._explaining(), contextlib.closing(LocalFile(str(self._staged)).open()) as reader:
+            return all(
+                digest_of(reader, range(start, stop)) == digest for start, stop, digest in receipts
+            )
+
+    def distrust(self) -> None:
+        _without_sharing.add(self._target.path.parent)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except KerchiveError:
             raise
         except OSError as error:
             raise _write_error(self._target.name, error, is_committed=False) from error
-        return []
 
     def commit(self, receipts: list[Any]) -> None:
         self._publishing.close()
 
     def close(self) -> None:
-        # With an error, as `publish` would otherwise commit.
+        # With an error, as `staging` would otherwise commit.
         self._publishing.__exit__(GeneratorExit, GeneratorExit(), None)
 
 

@@ -21,7 +21,9 @@ from kerchive.stores.remote_temp import ABANDONED_AFTER_SECONDS
 if sys.platform != "win32":
     import fcntl
 
-_NAME = re.compile(r"\..*\.(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.kerchive-tmp", re.DOTALL)
+_NAME = re.compile(r"\.(?P<target>.*)\.(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.kerchive-tmp", re.DOTALL)
+# So much of the target's name goes into that of its temporary file.
+NAME_CHARACTERS = 40
 _BUFFER_BYTES = 1 << 20
 
 
@@ -47,7 +49,8 @@ def claim(target: Path) -> Iterator[tuple[io.BufferedWriter, Path]]:
     """Open a new file beside `target`, and remove it afterwards unless it was renamed."""
     while True:
         # os.urandom, as drawing from `random` would change the user's random state.
-        path = target.with_name(f".{target.name[:40]}.{_host()}-{os.urandom(8).hex()}.kerchive-tmp")
+        writer = f"{_host()}-{os.urandom(8).hex()}"
+        path = target.with_name(f".{target.name[:NAME_CHARACTERS]}.{writer}.kerchive-tmp")
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(_remove, path)
             file: io.BufferedWriter = io.BufferedWriter(io.FileIO(path, "x"), _BUFFER_BYTES)
@@ -69,10 +72,18 @@ def is_temporary(name: str) -> bool:
 def clear_abandoned(folder: Path) -> None:
     """Remove what dead writers left. No failure here is worth failing a save for."""
     with contextlib.suppress(OSError):
-        for name in os.listdir(folder):
-            if match := _NAME.fullmatch(name):
-                with contextlib.suppress(OSError):
-                    _clear_if_abandoned(folder / name, same_host=match["host"] == _host())
+        claimed(folder)
+
+
+def claimed(folder: Path) -> set[str]:
+    """The names of the targets that living writers have claimed. It removes the others' files."""
+    found = set()
+    for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
+        with contextlib.suppress(OSError):
+            _clear_if_abandoned(folder / match[0], same_host=match["host"] == _host())
+        if (folder / match[0]).exists():
+            found.add(match["target"])
+    return found
 
 
 def _clear_if_abandoned(path: Path, *, same_host: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import remote_temp
 from kerchive.stores.base import (
+    Address,
     Reader,
     ReadPolicy,
     SharedUpload,
@@ -66,6 +67,14 @@ class RemoteFile:
             self._connection, self.driver.child(self._path, name), shown, self._redact
         )
 
+    @property
+    def reads_in_ranges(self) -> bool:
+        return self.driver.reads_in_ranges
+
+    def places(self) -> list[tuple[Address, str]]:
+        (folder, name), shown = split(self._path), split(self.name)[0]
+        return [(RemoteFile(self._connection, folder, shown, self._redact), name)]
+
     def open(self) -> Reader:
         with self.explaining("read"):
             # Twice, as a file that was set aside goes once its successor is in place.
@@ -115,6 +124,43 @@ class RemoteFile:
         with self.explaining("list"):
             entries = self.driver.checked_entries(self._path)
         return remote_temp.visible(name for name, is_folder in entries.items() if not is_folder)
+
+    def was_seen(self) -> bool:
+        with self.explaining("read"):
+            return self.driver.was_seen(self._path)
+
+    def versions(self, is_wanted: Callable[[str], bool]) -> dict[str, object]:
+        with self.explaining("list"):
+            found = self.driver.versions(self._path)
+        return {name: found.get(name) for name in remote_temp.visible(found) if is_wanted(name)}
+
+    @contextlib.contextmanager
+    def flag(self, label: str) -> Iterator[None]:
+        file = self.child(remote_temp.flag_name(label))
+        try:
+            with (
+                contextlib.suppress(StoreError),
+                file.publish(1, overwrite=True, durable=False) as sink,
+            ):
+                sink.write(b"\n")
+            yield
+        finally:
+            with contextlib.suppress(StoreError):
+                file.delete()
+
+    def flags(self) -> set[str]:
+        with self.explaining("list"):
+            names = self.driver.entries(self._path)
+        found = set()
+        for name in names:
+            if (label := remote_temp.label_of_flag(name)) is None:
+                continue
+            if remote_temp.is_abandoned(name):
+                with contextlib.suppress(StoreError):
+                    self.child(name).delete()
+            else:
+                found.add(label)
+        return found
 
     def folders(self) -> list[str]:
         with self.explaining("list"):

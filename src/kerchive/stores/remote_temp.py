@@ -17,6 +17,7 @@ ABANDONED_AFTER_SECONDS = 24 * 3600
 
 # `hadoop fs -put` adds an ending of its own.
 _UNFINISHED = re.compile(r"\.([0-9a-f]{8})-(\d{1,7})-(\d{1,12})-[0-9a-f]{16}\.kerchive-part.*")
+_FLAG = ".flag-"
 _SET_ASIDE = re.compile(r"(.+)\.\d{20}\.kerchive-previous", re.DOTALL)
 
 
@@ -33,6 +34,16 @@ def unfinished_name() -> str:
     """A name for a file that is being written, which says by whom and since when."""
     writer = f"{_process_table()}-{os.getpid()}"
     return f".{writer}-{int(time.time())}-{os.urandom(8).hex()}.kerchive-part"
+
+
+def flag_name(label: str) -> str:
+    """A name for a flag, which is hidden and abandoned as an unfinished file is."""
+    return f"{unfinished_name()}{_FLAG}{label}"
+
+
+def label_of_flag(name: str) -> str | None:
+    """The label in a flag's name. None for any other file."""
+    return name.partition(_FLAG)[2] if _FLAG in name and is_unfinished(name) else None
 
 
 def is_unfinished(name: str) -> bool:

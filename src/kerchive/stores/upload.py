@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kerchive.stores import progress_bar
 from kerchive.stores.base import Location, Writer
+from kerchive.stores.digests import DigestingWriter
 
 CHUNK_BYTES = 4 << 20
 
@@ -62,6 +63,8 @@ class Uploader:
     on_progress: Callable[[], None] = lambda: None
     # May still call the upload off, by raising, once all its bytes are written.
     before_commit: Callable[[], None] = lambda: None
+    # If given, it is told the digest of the bytes after that, and before the commit.
+    on_digest: Callable[[str], None] | None = None
 
     def send(self, payload: Payload, location: Location) -> int:
         """Commit a payload as the file at `location`, and return its size."""
@@ -74,6 +77,9 @@ class Uploader:
                 advance(nbytes)
                 self.on_progress()
 
-            payload.write(sink, count)
+            digesting = DigestingWriter(sink)
+            payload.write(sink if self.on_digest is None else digesting, count)
             self.before_commit()
+            if self.on_digest is not None:
+                self.on_digest(digesting.digest())
         return payload.size

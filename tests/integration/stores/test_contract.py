@@ -52,6 +52,23 @@ def test_a_file_of_several_parts_replaces_a_small_one_and_the_reverse(store):
     assert store.address.names() == ["model.h5"]
 
 
+def test_a_base_stays_while_a_file_beside_it_needs_it(store):
+    def save(name, seed, **options):
+        state = {"frozen": np.random.default_rng(seed).random(100)}
+        kerchive.save(kit.empty_model(), store.url(name), state=state, **options, **given)
+
+    given = {"storage_options": store.options}
+    save("base.h5", 0)
+    save("adapter.h5", 1)
+    # By now, this process has seen that the adapter needs no base.
+    save("base.h5", 2)
+    save("adapter.h5", 2, base=store.url("base.h5"))
+    with pytest.raises(kerchive.UsageError, match=r"is the base of adapter\.h5"):
+        save("base.h5", 3)
+    kerchive.verify(store.url("adapter.h5"), **given)
+    assert store.address.flags() == set()
+
+
 def test_names_are_taken_literally(store):
     store.folder += "/run [a] 5%"
     for number, name in enumerate(ODD_NAMES):

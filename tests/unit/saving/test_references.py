@@ -68,7 +68,8 @@ def test_a_base_is_found_beside_the_file_or_its_link_or_by_name(pair, tmp_path):
 
 @pytest.mark.parametrize("state", [{"a": numbers(9)}, {"a": numbers(0, 5)}, {"c": numbers(0)}])
 def test_another_base_is_refused(pair, model, state):
-    kerchive.save(model, "base.h5", state=state)
+    kerchive.save(model, "other.h5", state=state)
+    os.replace("other.h5", "base.h5")
     with pytest.raises(kerchive.CorruptError, match="is not the base"):
         held("delta.h5")
 
@@ -238,13 +239,13 @@ def test_a_base_that_is_damaged_while_the_run_goes_on_is_not_relied_on(
     assert held(tmp_path) == raw(state_at(2))
 
 
-def test_a_copy_of_a_checkpoint_keeps_its_base_and_a_save_against_one_warns(model, tmp_path):
+def test_a_copy_of_a_checkpoint_keeps_its_base(model, tmp_path):
     run = kerchive.Run(tmp_path / "run", incremental=True, keep=kerchive.Keep(last=1))
     run.save(1, model, state=state_at(1))
     copy = shutil.copy(run.latest().url, tmp_path / "run" / "keep-me.h5")
-    with pytest.warns(kerchive.CheckpointWarning, match="prunes"):
-        kerchive.save(model, tmp_path / "final.h5", state=state_at(9), base=tmp_path / "run")
     for step in 2, 3, 4:
         run.save(step, model, state=state_at(step, frozen=1))
     assert held(copy) == raw(state_at(1))
-    assert held(tmp_path / "final.h5", base=tmp_path / "run") == raw(state_at(9))
+    run.clear()
+    assert held(copy) == raw(state_at(1))
+    assert sorted(os.listdir(tmp_path / "run"))[1:] == ["keep-me.h5"]

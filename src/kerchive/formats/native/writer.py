@@ -76,6 +76,19 @@ class ArchiveWriter:
         """Each tensor's checksums, once the file has been written."""
         return {path: self.table[span].tolist() for path, span in self.block_spans.items()}
 
+    def holds(self, path: str, info: TensorInfo, checksums: layout.Checksums) -> bool:
+        """Whether the file, once it has been written, itself stores such a tensor at `path`."""
+        manifest = self._snapshot.manifest
+        if path in manifest.references or manifest.tensors.get(path) != info:
+            return False
+        blocks = tuple(self.table[self.block_spans[path]].tolist())
+        return (manifest.chunks.get(path), blocks) == checksums
+
+    @property
+    def identity(self) -> int:
+        """The `identity` that the file has for a reader, once it has been written."""
+        return int(self.table[-1])
+
     def sealed_table(self) -> bytes:
         """The checksums, once `table` has those of all the blocks that were written."""
         for path in self._snapshot.manifest.references:

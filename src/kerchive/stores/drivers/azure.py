@@ -67,12 +67,19 @@ class _AzureDriver(BucketDriver):
         return self.run(download())
 
     def entries(self, folder: str) -> dict[str, bool]:
+        return {name: _is_folder(item) for name, item in self._listed(folder).items()}
+
+    def versions(self, folder: str) -> dict[str, object]:
+        listed = self._listed(folder)
+        return {name: item.etag for name, item in listed.items() if not _is_folder(item)}
+
+    def _listed(self, folder: str) -> dict[str, Any]:
         prefix = prefix_of(folder)
 
-        async def walk() -> dict[str, bool]:
+        async def walk() -> dict[str, Any]:
             container = self.fs.service_client.get_container_client(self.bucket)
             return {
-                item.name.removeprefix(prefix).rstrip("/"): _is_folder(item)
+                item.name.removeprefix(prefix).rstrip("/"): item
                 async for item in container.walk_blobs(prefix, include=["metadata"])
             }
 

@@ -36,6 +36,8 @@ class Driver(ABC):
 
     # Otherwise the old file is first set aside, and readers look for it there.
     replaces_atomically = True
+    # Otherwise `fetch` downloads the whole file.
+    reads_in_ranges = True
 
     def stat(self, path: str) -> Stat:
         """A file's size and version."""
@@ -63,6 +65,15 @@ class Driver(ABC):
     def checked_entries(self, folder: str) -> dict[str, bool]:
         """`entries`, which is empty only if the store has shown that the folder is."""
         return self.entries(folder)
+
+    def was_seen(self, path: str) -> bool:
+        """Whether a file is there. To save a request, it goes by what an upload has just found."""
+        folder, name = split(path)
+        return name in self.entries(folder)
+
+    def versions(self, folder: str) -> dict[str, object]:
+        """The files in a folder, each with its version if the listing gives that, or else None."""
+        return {name: None for name, is_folder in self.entries(folder).items() if not is_folder}
 
     @abstractmethod
     def delete(self, path: str) -> None:

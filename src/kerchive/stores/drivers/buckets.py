@@ -67,6 +67,8 @@ class BucketDriver(Driver):
         self.bucket = bucket
         self.calls = calls
         self._has_answered = False
+        # Whether the target of the latest upload was there, if that has looked.
+        self._seen: dict[str, bool] = {}
 
     def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         result = self.calls.result(self.start(coroutine))
@@ -107,8 +109,13 @@ class BucketDriver(Driver):
 
     def check_target(self, path: str, *, overwrite: bool) -> None:
         # Some servers make a bucket that a write names, so a write is never the first request.
-        if not (overwrite and self._has_answered) and self._exists(path) and not overwrite:
+        self._seen = seen = {} if overwrite and self._has_answered else {path: self._exists(path)}
+        if not overwrite and seen[path]:
             raise FileExistsError(path)
+
+    def was_seen(self, path: str) -> bool:
+        found = self._seen.get(path)
+        return self._exists(path) if found is None else found
 
     def commit(
         self, path: str, upload: Upload, send: Callable[[], object], *, overwrite: bool

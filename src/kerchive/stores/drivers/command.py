@@ -107,6 +107,7 @@ class CommandDriver(FolderDriver):
         super().__init__(calls)
         self._store = store
         self.replaces_atomically = store.move_replaces
+        self.reads_in_ranges = False
 
     def fetch(self, path: str, name: str) -> Reader:
         with _staging() as local, progress_bar.bar(f"Fetching {name}", None) as advance:

@@ -25,6 +25,7 @@ class FolderDriver(Driver):
 
     def __init__(self, calls: TimedCalls) -> None:
         self.calls = calls
+        self._latest_listing: dict[str, dict[str, bool]] = {}
 
     @abstractmethod
     def listing(self, folder: str) -> dict[str, bool]:
@@ -32,9 +33,16 @@ class FolderDriver(Driver):
 
     def entries(self, folder: str) -> dict[str, bool]:
         try:
-            return self.listing(folder)
+            found = self.listing(folder)
         except FileNotFoundError:
-            return {}
+            found = {}
+        self._latest_listing = {folder.rstrip("/"): found}
+        return found
+
+    def was_seen(self, path: str) -> bool:
+        folder, name = split(path)
+        found = self._latest_listing.get(folder.rstrip("/"))
+        return name in remote_temp.visible(self.entries(folder) if found is None else found)
 
     def checked_entries(self, folder: str) -> dict[str, bool]:
         found, own = self.entries(folder), split(folder.rstrip("/"))[1]

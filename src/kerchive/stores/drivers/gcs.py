@@ -62,12 +62,19 @@ class _GcsDriver(BucketDriver):
         return bytes(self.run(request)[1])
 
     def entries(self, folder: str) -> dict[str, bool]:
-        prefix, names, token = prefix_of(folder), [], None
+        return dict.fromkeys(self.versions(folder), False)
+
+    def versions(self, folder: str) -> dict[str, object]:
+        prefix, items, token = prefix_of(folder), [], None
         while True:
             page = self._page(prefix=prefix, pageToken=token)
-            names += [item["name"].removeprefix(prefix) for item in page.get("items", ())]
+            items += page.get("items", [])
             if not (token := page.get("nextPageToken")):
-                return {name: False for name in names if name and "/" not in name}
+                found = {
+                    item["name"].removeprefix(prefix): (item.get("generation"), item.get("crc32c"))
+                    for item in items
+                }
+                return {n: version for n, version in found.items() if n and "/" not in n}
 
     def delete(self, path: str) -> None:
         self.run(self.fs._call("DELETE", "b/{}/o/{}", self.bucket, path))

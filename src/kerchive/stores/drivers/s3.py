@@ -120,13 +120,17 @@ class _S3Driver(BucketDriver):
         return self._range(path, start, stop)[1]
 
     def entries(self, folder: str) -> dict[str, bool]:
-        prefix, names = prefix_of(folder), []
+        return dict.fromkeys(self.versions(folder), False)
+
+    def versions(self, folder: str) -> dict[str, object]:
+        prefix, items = prefix_of(folder), []
         where: dict[str, str] = {"Prefix": prefix, "Delimiter": "/"}
         while True:
             page = self.run(self.call("list_objects_v2", **where))
-            names += [item["Key"].removeprefix(prefix) for item in page.get("Contents", ())]
+            items += page.get("Contents", [])
             if not page.get("IsTruncated"):
-                return {name: False for name in names if name}
+                found = {item["Key"].removeprefix(prefix): item.get("ETag") for item in items}
+                return {name: version for name, version in found.items() if name}
             where["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, path: str) -> None:
