@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ray.train
+import xxhash
 
 from kerchive.errors import FormatError, UsageError
 from kerchive.reports import Saved
@@ -51,6 +52,12 @@ class _Worker:
             )
         return cls(tune)
 
+    def run_id(self, best: Any) -> str:
+        """A name for this run or trial and its `best=`, which a restart keeps."""
+        context = self.api.get_context()
+        name = context.get_experiment_name() if self.api is ray.train else context.get_trial_id()
+        return xxhash.xxh64_hexdigest(f"{name} {best}".encode(errors="replace"))
+
 
 class Checkpoint(checkpoint.Checkpoint):
     """A Keras callback that reports metrics and checkpoints to Ray, and resumes from Ray's.
@@ -86,7 +93,9 @@ class Checkpoint(checkpoint.Checkpoint):
         weakref.finalize(self, shutil.rmtree, scratch, True)
         with workers.together("fetch Ray's checkpoint"):
             folder = workers.from_chief(lambda: self._fetch(worker.api.get_checkpoint()), str)
-        settings = settings.in_folder(folder)
+        ranks = dict.fromkeys([worker.rank, *range(worker.size)] if is_apart else [0])
+        records = tuple(f".kerchive-best-{worker.run_id(settings.best)}-{rank}" for rank in ranks)
+        settings = dataclasses.replace(settings.in_folder(folder), best_records=records)
         self._directory = settings.run.directory
         return settings
 

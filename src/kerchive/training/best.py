@@ -1,16 +1,17 @@
 """`Checkpoint(best=...)`: one file with the model of the best epoch so far."""
 
-import contextlib
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
+
 from kerchive import locations, stores
-from kerchive.api.save import save
 from kerchive.display import printable
-from kerchive.distributed import WorkerGroup
-from kerchive.errors import CheckpointWarning, NotFoundError, UsageError
+from kerchive.distributed import WorkerGroup, worker_group
+from kerchive.errors import CheckpointWarning, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.frameworks.metrics import LiveMetrics
@@ -18,6 +19,11 @@ from kerchive.interop import runtimes
 from kerchive.locations import options_for_each
 from kerchive.runs import direction
 from kerchive.runs.manager import as_number
+from kerchive.saving import background
+from kerchive.saving.pipeline import publish
+from kerchive.saving.request import SaveRequest
+from kerchive.saving.target import Destination, SaveTarget, destination_of
+from kerchive.training.best_file import BestFile
 from kerchive.training.journal import Journal
 from kerchive.training.progress import BestScore
 from kerchive.training.settings import CheckpointSettings
@@ -35,9 +41,9 @@ class BestModel:
         metrics: LiveMetrics,
         is_finite: Callable[[], bool],
         *,
-        is_resumed: bool,
+        is_own_checkpoint: bool,
     ) -> None:
-        """`stored` is the score in the checkpoint that `fit` has resumed."""
+        """`stored` is the score in the checkpoint that is resumed, which may be another run's."""
         self._settings, self._workers, self._journal = settings, workers, journal
         self._name = locations.label(settings.best)
         self._format = registry.for_target(self._name)
@@ -47,12 +53,13 @@ class BestModel:
         self._has_seen_metric = False
         folder = settings.run.folder
         self._options = options_for_each(folder.options, folder.url, settings.best)[1]
+        self._file: BestFile | None = None
         self.score: BestScore | None = workers.from_chief(
-            lambda: self._remembered(stored, is_resumed=is_resumed), BestScore | None
+            lambda: self._claim(stored, is_own_checkpoint=is_own_checkpoint), BestScore | None
         )
 
-    def _remembered(self, stored: BestScore | None, *, is_resumed: bool) -> BestScore | None:
-        """The file's score. The journal knows of a file that is newer than the checkpoint."""
+    def _claim(self, stored: BestScore | None, *, is_own_checkpoint: bool) -> BestScore | None:
+        """The score of the file that is there. It refuses one that this run did not write."""
         assert self._journal is not None
         address = stores.address(self._settings.best, self._options)
         run, filename = self._settings.run, self._name.rpartition("/")[2]
@@ -60,24 +67,19 @@ class BestModel:
             raise UsageError(
                 f"best= would replace a checkpoint, {address.name}. Give another name."
             )
-        known = [
-            score
-            for score in (stored, self._journal.best)
-            if score and (score.monitor, score.sign) == (self._settings.monitor, self._sign)
-        ]
-        if not (is_resumed and known):
-            self._journal.set_best(None)
+        beside = address.places()[-1][0]
+        records = [beside.child(name) for name in self._settings.best_records]
+        self._file = BestFile(address, self._format, records or [run.directory.hidden("best")])
+        kept = (stored if is_own_checkpoint else None, self._journal.best)
+        found = self._file.claim(stored, [score for score in kept if score and not score.digest])
+        if found is None and stored is not None and stored.monitor == self._settings.monitor:
+            self._warn(
+                f"The run's best {printable(stored.monitor)} was {stored.value:.6g}, but "
+                f"{address.name} is not there. It will hold the best of the epochs from here on."
+            )
+        if found is None or found.monitor != self._settings.monitor:
             return None
-        best = min(known, key=BestScore.rank)
-        with contextlib.suppress(NotFoundError):
-            address.open().close()
-            return best
-        self._warn(
-            f"The run's best {printable(best.monitor)} was {best.value:.6g}, but {address.name} is "
-            "not there. It will hold the best of the epochs from here on."
-        )
-        self._journal.set_best(None)
-        return None
+        return msgspec.structs.replace(found, sign=self._sign)
 
     def consider(self, model: Any, logs: Mapping[str, Any], *, architecture: bool) -> None:
         """Replace the file if this epoch is the best. A failure is raised: there is no next try."""
@@ -98,21 +100,29 @@ class BestModel:
         with self._workers.together(f"save {self._name}"):
             if self._journal is not None:
                 self._journal.check_owner()
-        only_ours: dict[str, Any] = {}
+        self.score = self._save(model, score, architecture=architecture)
+
+    def _save(self, model: Any, score: BestScore, *, architecture: bool) -> BestScore:
+        """Replace the file, and return the score with its digest."""
+        settings, request = self._settings, SaveRequest(model, architecture=architecture)
         if self._format.name == NATIVE:
-            only_ours = {"metadata": settings.metadata, "code": settings.code}
-        save(
-            model,
-            settings.best,
-            architecture=architecture,
-            storage_options=self._options,
-            cluster=settings.cluster,
-            timeout=self._workers.timeout,
-            **only_ours,
-        )
-        self.score = score
-        if self._journal is not None:
-            self._journal.set_best(self.score)
+            request = dataclasses.replace(request, metadata=settings.metadata, code=settings.code)
+
+        def announce(digest: str) -> None:
+            assert self._file is not None
+            score.digest = digest
+            self._file.announce(score)
+
+        def find() -> Destination:
+            background.settle_before_using(settings.best, self._options)
+            return destination_of(settings.best, self._options)
+
+        target = SaveTarget(self._name, find, format=self._format, on_digest=announce)
+        workers = worker_group(settings.cluster, self._workers.timeout)
+        publish(workers, request, target, background.default_writer(), in_background=False)
+        # All workers store it in their checkpoints, where it should not differ.
+        saved: BestScore = self._workers.from_chief(lambda: score, BestScore)
+        return saved
 
     def _is_beaten_by(self, score: BestScore) -> bool:
         return self.score is None or score.rank() < self.score.rank()

@@ -4,7 +4,6 @@ Only the chief reads and writes them.
 """
 
 import contextlib
-import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from kerchive.errors import StoreError, TakenOverError
 from kerchive.frameworks.fit.csv_log import Row
 from kerchive.runs import hidden_files
 from kerchive.runs.directory import RunDirectory
+from kerchive.stores.base import is_denied
 from kerchive.training.progress import BestScore
 
 # So many of the newest digests stay whatever the folder holds, as their saves may be under way.
@@ -36,11 +36,12 @@ class _Content(msgspec.Struct):
     next_steps: dict[str, _NextStep] = {}
     # By file name, the rows that this run has appended to each CSV log.
     rows: dict[str, list[Row]] = {}
+    # Written by release 0.1 alone. `BestFile` has a record of its own.
     best: BestScore | None = None
 
 
 class Journal:
-    """The owner, next steps, CSV rows and best score of a run.
+    """The owner, next steps and CSV rows of a run.
 
     Once the run is claimed, a failure to write costs only a confirmation, and so is passed over.
     """
@@ -59,8 +60,7 @@ class Journal:
         try:
             hidden_files.write(owner, self._token)
         except StoreError as error:
-            is_denied = error.errno in (errno.EPERM, errno.EACCES) or "denied" in str(error)
-            if not is_denied or (earlier := hidden_files.read(owner, str)) is None:
+            if not is_denied(error) or (earlier := hidden_files.read(owner, str)) is None:
                 raise
             # A store may make files and replace none. A later fit then goes unnoticed.
             hidden_files.write(probe := self._directory.file(f".kerchive-{self._token}"), None)
@@ -103,11 +103,6 @@ class Journal:
     @property
     def best(self) -> BestScore | None:
         return self._content.best
-
-    def set_best(self, score: BestScore | None) -> None:
-        if score != self._content.best:
-            self._content.best = score
-            self.flush()
 
     def flush(self) -> None:
         self._is_written = False

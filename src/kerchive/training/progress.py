@@ -43,6 +43,8 @@ class BestScore(Struct):
     value: float
     # Whether the model has NaN or infinite weights.
     has_diverged: bool = False
+    # The digest of the file. Empty in a checkpoint of release 0.1.
+    digest: str = ""
 
     def rank(self) -> tuple[bool, float]:
         """Lower is better."""

@@ -89,7 +89,8 @@ class Session:
             )
             if workers.is_chief:
                 self._journal = Journal(self._run.directory)
-            if settings.best is not None:
+            # A fit that had finished writes no best file, so it does not matter whose that is.
+            if settings.best is not None and not (found and found.result.is_finished):
                 score = found.result.progress.best if found else None
                 self._best = BestModel(
                     settings,
@@ -98,7 +99,7 @@ class Session:
                     score,
                     self._metrics(),
                     self._is_finite,
-                    is_resumed=found is not None,
+                    is_own_checkpoint=bool(found and found.name),
                 )
             if found is not None:
                 found.result.start()

@@ -36,6 +36,9 @@ class CheckpointSettings:
     best: Any
     monitor: str
     mode: Mode
+    # For a run whose folder does not last: the files beside `best` that say which best files are
+    # the run's, this worker's first.
+    best_records: tuple[str, ...] = ()
     # Whether a new run begins with a checkpoint, before its first step.
     saves_at_start: bool = False
 

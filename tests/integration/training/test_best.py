@@ -1,11 +1,13 @@
 """`Checkpoint(best=...)`."""
 
 import os
+import shutil
 
 import pytest
 
 import forks
 import kerchive
+from kerchive.stores.local import LocalFile
 from training.kit import ONE, ONE_OF_EACH, Crash, CrashAt, calls, fit, network, said
 from zoo.base import assert_same, values
 
@@ -142,3 +144,73 @@ def test_what_cannot_work_is_refused(tmp_path, options, words):
     with pytest.raises(kerchive.UsageError, match=words):
         fit(network(), kerchive.Checkpoint(tmp_path, **options(tmp_path)))
     assert not (tmp_path / "b.h5").exists()
+
+
+@ONE
+@pytest.mark.filterwarnings("ignore::kerchive.FormatWarning")
+@pytest.mark.parametrize("name", ["best.h5", "best.weights.h5", "best.safetensors"])
+def test_another_runs_file_is_refused_before_training(tmp_path, name):
+    best = tmp_path / name
+
+    def attempt(run, epochs, model=None):
+        checkpoint = kerchive.Checkpoint(tmp_path / run, best=best)
+        fit(model or network(), Scores(3, 2, 1), checkpoint, epochs=epochs)
+
+    attempt("first", 1)
+    before, model = best.read_bytes(), network()
+    with pytest.raises(kerchive.ExistsError, match="this run did not write it"):
+        attempt("second", 2, model)
+    assert best.read_bytes() == before and int(model.optimizer.iterations) == 0
+    best.rename(tmp_path / "moved")
+    attempt("second", 2)
+    # The first run has finished, but may not go on with a file that is now the second's.
+    attempt("first", 1)
+    with pytest.raises(kerchive.ExistsError):
+        attempt("first", 2)
+    assert_holds(best, 1)
+    kerchive.Run(tmp_path / "second").clear()
+    with pytest.raises(kerchive.ExistsError):
+        attempt("second", 1)
+
+
+@ONE
+def test_a_file_that_another_run_writes_meanwhile_is_not_replaced(tmp_path, path):
+    other = calls.LambdaCallback(on_epoch_begin=lambda *_: path.write_bytes(b"another's"))
+    with pytest.raises(kerchive.ExistsError):
+        fit(network(), Scores(1), other, kerchive.Checkpoint(tmp_path / "run", best=path), epochs=1)
+    assert path.read_bytes() == b"another's"
+
+
+@ONE
+@pytest.mark.filterwarnings("ignore::kerchive.FormatWarning")
+@pytest.mark.parametrize("name", ["best.h5", "best.keras"])
+def test_a_run_knows_its_file_and_its_score_wherever_it_is_killed(tmp_path, monkeypatch, name):
+    def attempt(folder, *scores):
+        checkpoint = kerchive.Checkpoint(folder / "run", best=folder / name, background=False)
+        fit(network(), Scores(*scores), checkpoint, epochs=len(scores))
+
+    def copy_after_commit(self, *arguments, commit=LocalFile._commit, **options):
+        commit(self, *arguments, **options)
+        if "best" in self.path.name and (tmp_path / "live" / name).exists():
+            kills.append(shutil.copytree(tmp_path / "live", tmp_path / f"kill-{len(kills)}"))
+
+    kills = []
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalFile, "_commit", copy_after_commit)
+        attempt(tmp_path / "live", 2, 1)
+    # Before the first checkpoint, and just before and just after the second file's commit.
+    assert [len(kerchive.Run(kill / "run").list()) for kill in kills] == [0, 1, 1]
+    for kill, worse in zip(kills, (2.5, 2.5, 1.5), strict=True):
+        before = (kill / name).read_bytes()
+        attempt(kill, 9, worse)
+        assert (kill / name).read_bytes() == before
+
+
+@ONE
+def test_a_run_that_goes_back_keeps_its_file(tmp_path, path):
+    fit(network(), Scores(3, 2, 1), kerchive.Checkpoint(tmp_path / "run", best=path))
+    before, first = path.read_bytes(), kerchive.Run(tmp_path / "run").list()[0]
+    for epochs, source in (2, first.step), (3, first.url):
+        checkpoint = kerchive.Checkpoint(tmp_path / "run", best=path, resume_from=source, keep=None)
+        fit(network(), Scores(3, 1.5, 1.5), checkpoint, epochs=epochs)
+    assert path.read_bytes() == before

@@ -57,7 +57,9 @@ def train(config):
             os.kill(os.getpid(), signal.SIGKILL)
 
     killer = keras.callbacks.LambdaCallback(on_train_batch_begin=die_once)
-    checkpoint = kerchive.ray.Checkpoint(**config["options"])
+    checkpoint = kerchive.ray.Checkpoint(
+        best=folder / "best.h5", monitor="loss", **config["options"]
+    )
     resumed = _fit(rank, checkpoint, killer, is_parallel=config["is_parallel"])
     found = {
         "is_same": resumed == _fit(rank, is_parallel=config["is_parallel"]),

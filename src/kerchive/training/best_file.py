@@ -1,0 +1,88 @@
+"""Tell whether the file of `best=` is this run's, and what its score is."""
+
+import contextlib
+
+import msgspec
+
+from kerchive import stores
+from kerchive.errors import (
+    CorruptError,
+    ExistsError,
+    FormatError,
+    NotFoundError,
+    StoreError,
+)
+from kerchive.formats.base import Format
+from kerchive.runs import hidden_files
+from kerchive.saving import target
+from kerchive.training.progress import BestScore
+
+_MOST_RECORDED = 1000
+
+
+class BestFile:
+    """The file, and the run's record of it. Only the chief has one.
+
+    The record has the digest and the score of each file that the run has set out to commit. So the
+    run knows its own file in any format, wherever a kill falls.
+    """
+
+    def __init__(
+        self, address: stores.Address, format: Format, records: list[stores.Address]
+    ) -> None:
+        """It writes the first of `records`, and reads all."""
+        self._address, self._format, self._records = address, format, records
+        # Whether the run has a file there, so that other runs keep away.
+        self._is_claimed = False
+
+    def claim(self, stored: BestScore | None, undigested: list[BestScore]) -> BestScore | None:
+        """The file's score, or None if there is no usable file. It refuses another run's.
+
+        `stored` is the score in the checkpoint that is resumed. `undigested` are those that
+        release 0.1 kept, which are taken at their word.
+        """
+        known = self._recorded()
+        try:
+            digest = target.digest(self._address, self._format)
+        except NotFoundError:
+            return None
+        except FormatError as error:
+            # A kill can leave part of the run's own file on a store with no atomic replace.
+            if isinstance(error, CorruptError) and (known or undigested):
+                return None
+            raise self._refusal() from error
+        if not digest:
+            return None
+        own = [score for score in (*reversed(known), stored) if score and score.digest == digest]
+        if not own and undigested and not known:
+            own = [msgspec.structs.replace(min(undigested, key=BestScore.rank), digest=digest)]
+        if not own:
+            raise self._refusal()
+        if own[0] not in known:
+            self._record(own[0])
+        self._is_claimed = True
+        return own[0]
+
+    def announce(self, score: BestScore) -> None:
+        """Record a new file just before its commit."""
+        if not self._is_claimed:
+            # Another run, which began at the same time, may have written one since.
+            self.claim(None, [])
+        self._record(score)
+        self._is_claimed = True
+
+    def _recorded(self) -> list[BestScore]:
+        found = (hidden_files.read(record, list[BestScore]) for record in self._records)
+        return [score for scores in found for score in scores or ()]
+
+    def _record(self, score: BestScore) -> None:
+        # The next checkpoint has the digest too, so this is not worth losing the model for.
+        with contextlib.suppress(StoreError):
+            scores = [*(hidden_files.read(self._records[0], list[BestScore]) or ()), score]
+            hidden_files.write(self._records[0], scores[-_MOST_RECORDED:], durable=True)
+
+    def _refusal(self) -> ExistsError:
+        return ExistsError(
+            f"{self._address.name} is there already, and this run did not write it, so best= "
+            "could put a worse model over it. Give best= another name, or move or delete the file."
+        )
