@@ -89,7 +89,7 @@ def examine(model):
 
 def go_on(path):
     started = time.perf_counter()
-    model = kerchive.load(path, trusted=["__main__"])
+    model = kerchive.load(path, trusted=["__main__"], generators=True)
     print(json.dumps([time.perf_counter() - started, examine(model)]))
 
 

@@ -109,11 +109,11 @@ def save(name, folder):
 
 
 def load(name, folder):
-    return go_on(kerchive.load(folder / f"{name}.h5", trusted=["keras_hub"]))
+    return go_on(kerchive.load(folder / f"{name}.h5", trusted=["keras_hub"], generators=True))
 
 
 def restore(name, folder):
-    report = kerchive.restore(task := TASKS[name](), folder / f"{name}.h5")
+    report = kerchive.restore(task := TASKS[name](), folder / f"{name}.h5", generators=True)
     return go_on(task) | {"other_settings": report.other_settings}
 
 

@@ -275,6 +275,8 @@ class _Conversion:
         code = self.options.run_code and format.name == NATIVE
         with warnings.catch_warnings(action="ignore", category=FormatWarning):
             beside = self._beside_the_model()
+            if format.name == NATIVE:
+                beside["include_optimizer"] = not self.options.deploy
             report = save(model, self.staged, format=format.name, code=code, dtype=dtype, **beside)
         if format.name != NATIVE:
             self.notes += report.notes

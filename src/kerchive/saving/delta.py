@@ -129,7 +129,6 @@ def referring(snapshot: Snapshot, matches: Mapping[str, Match]) -> Snapshot:
     view = snapshot.stock_view
     is_view_whole = view is None or matches.keys().isdisjoint(view.paths())
     manifest = copy.copy(snapshot.manifest)
-    manifest.allow_chunks_and_references()
     manifest.bases, manifest.unwritten_view = names, None if is_view_whole else view
     manifest.references = {p: Reference(names.index(m.base), m.path) for p, m in matches.items()}
     manifest.chunks = {p: m.checksums.chunk for p, m in matches.items() if m.checksums.chunk}

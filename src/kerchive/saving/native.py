@@ -154,7 +154,6 @@ class NativeSave:
             manifest, every = snapshot.manifest, self._holdings.tilings
             tilings = {path: every[path] for path in manifest.stored() if path in every}
             if tilings:
-                manifest.allow_chunks_and_references()
                 manifest.chunks = manifest.chunks | {p: tiled.chunk for p, tiled in tilings.items()}
             target.before(self._with_findings(snapshot))
             return snapshot, Sharing(workers.size, tilings, survey.common, upload.smallest_part)

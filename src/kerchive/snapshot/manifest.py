@@ -193,9 +193,6 @@ class Manifest(_Section):
     def tensor_bytes(self) -> int:
         return sum(info.nbytes for info in self.tensors.values())
 
-    def allow_chunks_and_references(self) -> None:
-        pass
-
     def stored(self) -> dict[str, TensorInfo]:
         """The tensors whose bytes are in the file itself."""
         if not self.references:

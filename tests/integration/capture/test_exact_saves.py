@@ -102,9 +102,11 @@ def test_randomness_outside_any_layer_of_the_users_is_saved(path, where):
     dense = layers.Dense(2, unseeded if where == "activation" else None)
     model = compiled(functional(dense), loss=NoisyLoss() if where == "loss" else "mse")
     model.train_on_batch(X, Y)
-    assert kerchive.save(model, path).exact
+    report = kerchive.save(model, path)
+    assert report.exact and "generators=True" in report.notes[-1]
     model.train_on_batch(X, Y)
-    (copy := kerchive.load(path, custom_objects=[NoisyLoss, unseeded])).train_on_batch(X, Y)
+    copy = kerchive.load(path, custom_objects=[NoisyLoss, unseeded], generators=True)
+    copy.train_on_batch(X, Y)
     assert_same(values(copy.weights), values(model.weights))
 
 
@@ -152,7 +154,7 @@ def test_a_global_generator_is_saved_where_each_step_draws_from_it_and_else_repo
         assert "Scaled.call draws from python's global generator" in report.notes[-1]
         return
     model.train_on_batch(X, Y)
-    (copy := kerchive.load(path, custom_objects=[Scaled])).train_on_batch(X, Y)
+    (copy := kerchive.load(path, custom_objects=[Scaled], generators=True)).train_on_batch(X, Y)
     assert_same(values(copy.weights), values(model.weights))
 
 
@@ -192,8 +194,8 @@ def test_the_first_fit_draws_as_the_originals_next_one(path, has_run):
         model.fit(X, Y, verbose=0)
     kerchive.save(model, path)
     model.fit(X, Y, verbose=0)
-    kerchive.save(kerchive.load(path), path)
-    (copy := kerchive.load(path)).fit(X, Y, verbose=0)
+    kerchive.save(kerchive.load(path, generators=True), path)
+    (copy := kerchive.load(path, generators=True)).fit(X, Y, verbose=0)
     assert_same(values(copy.weights), values(model.weights))
 
 

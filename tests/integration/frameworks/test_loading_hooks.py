@@ -167,10 +167,10 @@ def test_pytorchs_generator_is_set_only_for_a_model_that_draws_from_it(path):
     import torch
 
     for model, options, is_set in (
-        (mlp(), {}, False),
-        (functional(layers.Dropout(0.5, seed=1)), {}, False),
-        (functional(layers.Dropout(0.5)), {"compile": False}, False),
-        (functional(layers.Dropout(0.5)), {}, True),
+        (mlp(), {"generators": True}, False),
+        (functional(layers.Dropout(0.5, seed=1)), {"generators": True}, False),
+        (functional(layers.Dropout(0.5)), {}, False),
+        (functional(layers.Dropout(0.5)), {"generators": True}, True),
     ):
         kerchive.save(model, path)
         drawn = torch.rand(1)

@@ -49,7 +49,7 @@ def test_tensors_are_matched_by_content(pair):
 def test_a_file_that_shares_nothing_with_its_base_stands_alone(pair, model):
     kerchive.save(model, "other.h5", state={"a": numbers(5)}, base="base.h5")
     os.remove("base.h5")
-    assert kerchive.open("other.h5").format_version == 1
+    assert kerchive.open("other.h5").references == {}
     assert held("other.h5") == raw({"a": numbers(5)})
 
 
