@@ -87,7 +87,8 @@ def test_diff_pairs_the_tensors_of_two_formats(files):
 def test_a_notebook_gets_tables_with_the_names_as_text(files, tmp_path):
     model, run = network(), kerchive.Run(tmp_path / "run")
     saved = run.save(1, model, metrics={HOSTILE: 0.25})
-    restored = kerchive.restore(functional(layers.Dense(1)), files / "b.h5", strict=False)
+    body_alone = functional(layers.Dense(3, name="body"))
+    restored = kerchive.restore(body_alone, files / "b.h5", strict=False)
     for shown, words in [
         (kerchive.open(files / "a.h5"), "head/kernel"),
         (run, "&lt;b&gt;"),
