@@ -15,7 +15,7 @@ from kerchive.capture.state.live_codec import LiveTensors
 from kerchive.frameworks.base.variables import VariableSpec
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import regions
-from kerchive.snapshot.manifest import Manifest, State, WriterInfo
+from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
 from kerchive.snapshot.values import Array
 
 WRITER = WriterInfo("0", "keras3", "3", "none", "3")
@@ -69,7 +69,9 @@ def snapshot_of_state(request):
         else:
             live.add_array(path, value)
             state.values[path] = Array(path)
-    manifest = Manifest(1, WRITER, "model", live.infos, state, None, request.metadata, request.mark)
+    manifest = Manifest(
+        FORMAT_VERSION, WRITER, "model", live.infos, state, None, request.metadata, request.mark
+    )
     return LiveSnapshot(manifest, live)
 
 

@@ -77,6 +77,13 @@ def test_copies_in_a_new_folder_are_protected(model, pair, tmp_path, name):
     assert_holds(copies / name, 1, 1)
 
 
+def test_a_file_of_many_tensors_is_protected(model, pair, tmp_path):
+    many = state(1) | {f"tensor {n}": np.full(2, n) for n in range(300)}
+    kerchive.save(model, pair[1], state=many, base=pair[0])
+    with pytest.raises(kerchive.UsageError, match="is the base of"):
+        kerchive.save(model, pair[0], state=state(2))
+
+
 def test_a_file_that_h5py_has_repacked_is_protected(model, pair, tmp_path):
     with h5py.File(pair[1]) as source, h5py.File(tmp_path / "repacked.h5", "w") as copy:
         source.copy("kerchive", copy)

@@ -1,11 +1,17 @@
 """Find out quickly whether a file has references, without decoding its manifest."""
 
+import re
 from typing import Any
 
 from kerchive.formats.base import RawFile
 from kerchive.formats.native import layout
 from kerchive.formats.native.reader import ArchiveFile
 from kerchive.stores.streams import declared_size
+
+_FIRST_PAGE_BYTES = 64 << 10
+# JSON has no zero byte, so the manifest has ended before one.
+_WHOLE_MANIFEST = re.compile(rb'\{"format_version":\d+,"writer":\{"kerchive":[^\0]*\0')
+_REFERENCES = b'"references"'
 
 
 class _ManifestText(ArchiveFile):
@@ -26,6 +32,11 @@ def may_have_references(raw: RawFile) -> bool:
     # One of ours that was repacked has that superblock too, and its group's name just after it.
     if declared_size(raw.head) is None and layout.GROUP.encode() not in raw.head:
         return False
+    # A small model's manifest lies in the first page, which has been read already.
+    page = bytearray(_FIRST_PAGE_BYTES)
+    del page[raw.pages.read_at(0, memoryview(page)) :]
+    if _WHOLE_MANIFEST.search(page):
+        return _REFERENCES in page
     file = _ManifestText(raw)
     file.close()
-    return b'"references"' in file.text
+    return _REFERENCES in file.text
