@@ -21,6 +21,7 @@ from kerchive.runs.naming import FilenameTemplate
 from kerchive.saving import delta, dependents
 from kerchive.snapshot.manifest import Manifest, is_plain_name
 from kerchive.stores import resolve
+from kerchive.stores.local import LocalFile
 
 
 @dataclass
@@ -94,6 +95,10 @@ class GivenBase(delta.Bases):
             cause = "its run replaces it at each save"
         elif is_of_run and not self._is_beside_target(folder, name):
             cause = "it belongs to a run in another folder, whose pruning would remove it"
+        elif is_checkpoint and not isinstance(
+            stores.address(folder + name, self.options), LocalFile
+        ):
+            cause = "on a remote store, its run may prune it before it sees the new file"
         else:
             return
         raise UsageError(

@@ -32,6 +32,7 @@ from kerchive.saving.dependents import BASE_EXTENSION
 from kerchive.snapshot import finite
 from kerchive.snapshot.manifest import CheckpointInfo, Rollback
 from kerchive.stores import Address, resolve
+from kerchive.stores.local import LocalFile
 
 # Beside its checkpoints, a run's folder often holds logs and other formats.
 _MOST_FILES_TRIED = 200
@@ -76,7 +77,8 @@ class RunDirectory:
         # Tells the hidden files and the bases of runs with other templates apart.
         digest = xxhash.xxh32_hexdigest(template.text.encode(errors="replace"))
         self._suffix = "" if template.text == naming.DEFAULT else f"-{digest}"
-        # The bases in the latest listing.
+        # All files in the latest listing, and the bases among them.
+        self._listed: set[str] = set()
         self.listed_bases: set[str] = set()
 
     def file(self, name: str) -> Address:
@@ -100,6 +102,7 @@ class RunDirectory:
         """The names of the checkpoints, by a new listing."""
         names = self.folder.at.names()
         pattern = re.compile(rf"\d{{1,16}}-[0-9a-f]{{8}}{self._suffix}{re.escape(BASE_EXTENSION)}")
+        self._listed = set(names)
         self.listed_bases = set(filter(pattern.fullmatch, names))
         return [name for name in names if self.template.matches(name)]
 
@@ -109,10 +112,15 @@ class RunDirectory:
         return self.listed_bases
 
     def removing(
-        self, names: Collection[str], entries: Iterable[Entry]
+        self, names: Collection[str], entries: Iterable[Entry], *, has_just_listed: bool = False
     ) -> contextlib.AbstractContextManager[dict[str, str]]:
-        """`dependents.removing`, which need not ask the checkpoints among `entries`."""
+        """`dependents.removing` for checkpoints. Those among `entries` need not be asked."""
         own = {entry.name for entry in entries if entry.mark}
+        # On a remote store no save takes a checkpoint as its base, so only a file that is there
+        # already can need one. That spares most runs two requests at each save.
+        is_alone = not any(dependents.may_be_archive(name) for name in self._listed - own)
+        if has_just_listed and is_alone and not isinstance(self.folder.at, LocalFile):
+            return contextlib.nullcontext({})
         return dependents.removing(self.folder.at, names, ignored=own.__contains__)
 
     def entry(self, name: str) -> Entry | None:

@@ -46,7 +46,7 @@ def prune(
     }
     names = sorted(doomed, key=lambda name: (doomed[name].step, doomed[name].time))
     removed = []
-    with directory.removing(names, entries) as needed:
+    with directory.removing(names, entries, has_just_listed=just_saved is not None) as needed:
         names = [name for name in names if name not in needed]
         if dry_run:
             return names

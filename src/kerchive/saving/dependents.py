@@ -70,6 +70,7 @@ def removing(
     with contextlib.ExitStack() as flags:
         for name in names:
             # On a remote store, a flag for every checkpoint would cost each save two requests.
+            # So no save takes one as its base there.
             if isinstance(folder, LocalFile) or name.endswith(BASE_EXTENSION):
                 flags.enter_context(folder.flag(_going(name)))
         yield _in_use(folder, names, ignored, None)
@@ -167,7 +168,7 @@ def _last_seen(folder: str) -> dict[str, tuple[object, list[str]]]:
 
 def _bases_by_file(folder: Address, ignored: Callable[[str], bool]) -> dict[str, list[str]]:
     """The bases that the folder's files name. Only new and changed files are read."""
-    versions = folder.versions(lambda name: _may_be_archive(name) and not ignored(name))
+    versions = folder.versions(lambda name: may_be_archive(name) and not ignored(name))
     others = [name for name in sorted(versions) if not _is_named_hdf5(name)]
     for name in others[_MOST_OTHER_FILES:]:
         del versions[name]
@@ -221,7 +222,7 @@ def _is_named_hdf5(name: str) -> bool:
     return ".h5" in name.lower() or ".hdf5" in name.lower()
 
 
-def _may_be_archive(name: str) -> bool:
+def may_be_archive(name: str) -> bool:
     """False for kerchive's own helper files, and for images, texts and the like."""
     if name.startswith(".kerchive-") or name.endswith(BASE_EXTENSION):
         return False

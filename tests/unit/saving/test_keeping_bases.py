@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
@@ -120,10 +121,16 @@ def test_with_no_right_to_list_a_file_is_replaced_but_no_base_is_taken(model, pa
     assert_holds(pair[1], 2)
 
 
-def test_a_run_keeps_a_checkpoint_that_is_a_base(model, folder):
+def test_a_run_keeps_a_checkpoint_that_is_a_base(model, folder, tmp_path):
     run = Run(folder, keep=Keep(last=1))
-    run.save(1, model, state=state(1))
-    kerchive.save(model, adapter := f"{folder}/adapter.h5", state=state(1, 1), base=folder)
+    adapter = f"{folder}/adapter.h5"
+    Run(tmp_path).save(1, model, state=state(1))
+    kerchive.save(model, tmp_path / "adapter.h5", state=state(1, 1), base=tmp_path)
+    if "://" in folder:
+        for file in tmp_path.iterdir():
+            fsspec.filesystem("memory").pipe(f"{folder}/{file.name}", file.read_bytes())
+        with pytest.raises(kerchive.UsageError, match="on a remote store"):
+            kerchive.save(model, f"{folder}/new.h5", state=state(1, 2), base=folder)
     for step in 2, 3:
         run.save(step, model, state=state(step))
     assert run.prune() == run.prune(dry_run=True) == []

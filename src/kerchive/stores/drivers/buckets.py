@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from kerchive.errors import UsageError
 from kerchive.stores.base import SharedUpload, Writer
-from kerchive.stores.drivers.base import Driver
+from kerchive.stores.drivers.base import Driver, split
 from kerchive.stores.timeouts import NoAnswer, TimedCalls
 from kerchive.stores.urls import Url
 
@@ -69,6 +69,7 @@ class BucketDriver(Driver):
         self._has_answered = False
         # Whether the target of the latest upload was there, if that has looked.
         self._seen: dict[str, bool] = {}
+        self._latest_listing: dict[str, dict[str, bool]] = {}
 
     def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         result = self.calls.result(self.start(coroutine))
@@ -114,8 +115,15 @@ class BucketDriver(Driver):
             raise FileExistsError(path)
 
     def was_seen(self, path: str) -> bool:
-        found = self._seen.get(path)
-        return self._exists(path) if found is None else found
+        if (found := self._seen.get(path)) is not None:
+            return found
+        folder, name = split(path)
+        listed = self._latest_listing.get(folder.rstrip("/"))
+        return self._exists(path) if listed is None else name in listed
+
+    def checked_entries(self, folder: str) -> dict[str, bool]:
+        self._latest_listing = {folder.rstrip("/"): (found := self.entries(folder))}
+        return found
 
     def commit(
         self, path: str, upload: Upload, send: Callable[[], object], *, overwrite: bool
