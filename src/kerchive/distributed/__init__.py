@@ -5,8 +5,17 @@ from kerchive.distributed.group import (
     TIMEOUT_SECONDS,
     ClusterChoice,
     WorkerGroup,
+    require_one_writer,
     worker_group,
 )
 from kerchive.distributed.transports import Cluster
 
-__all__ = ["ALONE", "TIMEOUT_SECONDS", "Cluster", "ClusterChoice", "WorkerGroup", "worker_group"]
+__all__ = [
+    "ALONE",
+    "TIMEOUT_SECONDS",
+    "Cluster",
+    "ClusterChoice",
+    "WorkerGroup",
+    "require_one_writer",
+    "worker_group",
+]

@@ -212,6 +212,8 @@ class WorkerGroup:
 
 
 ALONE = WorkerGroup(None)
+# Alone because no cluster was found, and not because the caller said so.
+_NONE_FOUND = WorkerGroup(None)
 _detected: KeyValueTransport | None = None
 
 
@@ -231,7 +233,20 @@ def worker_group(cluster: ClusterChoice, timeout: float = TIMEOUT_SECONDS) -> Wo
     from kerchive.frameworks import kv_store
 
     if (store := kv_store.detect()) is None:
-        return ALONE
+        return _NONE_FOUND
     if _detected is None or _detected.store.client is not store.client:
         _detected = KeyValueTransport(store)
     return WorkerGroup(_detected, timeout)
+
+
+def require_one_writer(workers: WorkerGroup) -> None:
+    """Refuse to save where each host of a JAX job would write the same file by itself."""
+    from kerchive.frameworks import kv_store
+
+    if workers is _NONE_FOUND and (count := kv_store.jax_processes()) > 1:
+        raise UsageError(
+            f"JAX runs on {count} processes that cannot reach each other, so each would write the "
+            "same file by itself. Call jax.distributed.initialize() first thing in the script, on "
+            "every process. Or, if no variable is split between processes, save only where "
+            "jax.process_index() == 0, and pass cluster=False."
+        )

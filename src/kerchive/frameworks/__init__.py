@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from kerchive.errors import RebuildError, UsageError
-from kerchive.frameworks import backends
+from kerchive.frameworks import backends, releases
 from kerchive.frameworks.framework import Framework
 from kerchive.frameworks.kinds import Role
 
@@ -22,9 +22,12 @@ def _framework(package: str) -> Framework:
     with _lock:
         if package not in _by_package:
             keras = importlib.import_module(package)
-            generation = "keras2" if keras.__version__.startswith("2.") else "keras3"
-            module = importlib.import_module(f"{__name__}.{generation}")
-            _by_package[package] = module.create(keras)
+            releases.require_supported(package, version := keras.__version__)
+            module = importlib.import_module(f"{__name__}.keras{releases.generation(version)}")
+            try:
+                _by_package[package] = module.create(keras)
+            except (AttributeError, ModuleNotFoundError) as error:
+                raise releases.unsupported(package, version, f"{error}.") from error
         return _by_package[package]
 
 

@@ -115,10 +115,18 @@ class _TensorFlowStore(KeyValueStore):
         self.client.delete_config_key_value(key)
 
 
+def jax_processes() -> int:
+    """How many processes share the devices that Keras computes on, if its back end is JAX."""
+    keras = sys.modules.get("keras")
+    # Asking starts JAX, which would take the memory of another back end's devices.
+    is_jax = keras is not None and keras.backend.backend() == "jax"
+    return int(sys.modules["jax"].process_count()) if is_jax else 1
+
+
 def detect() -> KeyValueStore | None:
     """The store of the cluster that this process has joined, if it has other members."""
     stores: list[KeyValueStore] = []
-    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    state = sys.modules["jax._src.distributed"].global_state if sys.modules.get("jax") else None
     if state is not None and state.client is not None:
         stores.append(_JaxStore(state))
     torch = sys.modules.get("torch.distributed")

@@ -1,17 +1,21 @@
 """A live model on its way to another tool's format."""
 
+import math
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks
+from kerchive.capture import self_test
 from kerchive.capture.state import slots
 from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import on_one_line, printable
 from kerchive.errors import FormatWarning, StoreError, UnsavableError, UsageError
 from kerchive.formats.base import Format
-from kerchive.frameworks import exporting
+from kerchive.formats.keras import readable
+from kerchive.frameworks import changed_settings, exporting
+from kerchive.frameworks.kinds import Role
 from kerchive.interop import comparison, lost_state, runtimes
 from kerchive.snapshot.manifest import StockSupport
 
@@ -35,6 +39,7 @@ class Export:
                 "Save anything else to a .h5."
             )
         runtimes.require(format.name)
+        self_test.require_working(fw)
         self._format = format
         self.stock_view = _STOCK_VIEWS.get(format.name)
         self._walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw)).visit(
@@ -45,6 +50,8 @@ class Export:
         self.weights = lost_state.weights_of(self._walk, model) if is_built else set()
         if not is_built:
             return
+        if format.name == "keras":
+            self._require_true_configs()
         if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
             self.notes.append(f'The format "{format.name}" does not hold: {", ".join(lost)}.')
         if format.name == "keras" and (names := lost_state.stand_ins(self._walk, model)):
@@ -52,6 +59,11 @@ class Export:
                 f"Stock Keras cannot open the file, and kerchive.load can: {', '.join(names)} "
                 "give the model the behaviour of the Keras that it came from."
             )
+
+    def _require_true_configs(self) -> None:
+        for node in self._walk.having(Role.LAYER):
+            if reason := changed_settings.obstacle(self._fw.objects, node.obj):
+                raise UnsavableError(f"{printable(node.path)} {reason}.")
 
     def write_with_keras(self) -> Path:
         """Have Keras write the model, to a temporary path that lasts until `close`."""
@@ -78,6 +90,9 @@ class Export:
             ) from error
         if self._format.name in runtimes.RUNNERS:
             self._check_in_runtime(path)
+        elif self._format.name == "keras" and path.is_file():
+            shapes = (self._fw.variables.spec(variable).shape for variable in variables)
+            readable.ensure(path, sum(math.prod(n or 0 for n in shape or ()) for shape in shapes))
         return path
 
     def _models(self) -> list[Any]:

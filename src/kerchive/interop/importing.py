@@ -103,7 +103,10 @@ def load_foreign(
             "model.json TARGET --weights ...`. Otherwise make the model in code, and pass it to "
             "restore()."
         )
-    model = _load_keras(fw, file.stored, (weights or file).stored, consent, compile=compile)
+    filling = weights or file
+    model = _load_keras(
+        fw, file.stored, filling.stored, consent, compile=compile, file_bytes=filling.size
+    )
     if weights is not None and weights.has_architecture:
         _other_settings(fw, weights.stored, {"": model}, {})
     if weights is not None:
@@ -132,7 +135,13 @@ def _warn_of_other_order(architecture: KerasContent, weights: KerasContent) -> N
 
 
 def _load_keras(
-    fw: Framework, stored: KerasContent, weights: KerasContent, consent: Consent, *, compile: bool
+    fw: Framework,
+    stored: KerasContent,
+    weights: KerasContent,
+    consent: Consent,
+    *,
+    compile: bool,
+    file_bytes: int = 0,
 ) -> Any:
     converted = converting.from_keras(stored, weights, _target(fw, consent), compiled=compile)
 
@@ -141,7 +150,7 @@ def _load_keras(
         known = {name: built[index] for name, index in converted.layers.items() if index in built}
         return binding.bind(fw, weights, {"": model}, known=known)
 
-    size = sum(array.nbytes for array in weights.arrays().values())
+    size = max(file_bytes, sum(array.nbytes for array in weights.arrays().values()))
     return _build(fw, converted, consent, size if weights.has_weights else _BYTES_OF_JSON, bind)
 
 

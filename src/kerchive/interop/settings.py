@@ -129,7 +129,7 @@ class SettingsComparison:
             and spec.cls.name.startswith(masks.PREFIX)
             and spec.cls.name != cls
         ):
-            yield paths.join(path, "compute_mask")
+            yield paths.join(path, "call" if cls == "RandomCrop" else "compute_mask")
         inner = spec.config.get("layer")
         if isinstance(inner, ObjectSpec | Network) and _class_of(inner) == "Model":
             yield from self.of(inner, obj.layer)

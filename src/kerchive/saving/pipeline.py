@@ -14,7 +14,7 @@ from kerchive import frameworks, stores
 from kerchive.capture.save import narrowing
 from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.display import size
-from kerchive.distributed import WorkerGroup, calls, gather
+from kerchive.distributed import WorkerGroup, calls, gather, require_one_writer
 from kerchive.errors import UsageError
 from kerchive.formats.base import NATIVE
 from kerchive.formats.native import embedded
@@ -72,6 +72,7 @@ def _publish(
         interruptions.require_whole_state()
         writer.finish()
         frameworks.of(frameworks.unwrapped(request.obj))
+        require_one_writer(workers)
         save = _Save(
             request,
             target,

@@ -1,13 +1,16 @@
 """What a save is asked to store."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kerchive import frameworks
+from kerchive.capture import self_test
 from kerchive.capture.save.snapshot import LiveSnapshot, take
 from kerchive.errors import UnsavableError, UsageError
+from kerchive.frameworks import releases
 from kerchive.snapshot.manifest import CheckpointInfo
 from kerchive.version import __version__
 
@@ -47,9 +50,10 @@ class SaveRequest:
 
     def _take(self, *, architecture: bool) -> LiveSnapshot:
         obj = frameworks.unwrapped(self.obj)
+        self_test.require_working(fw := frameworks.of(obj))
         with explaining_walk_failures():
             snapshot = take(
-                frameworks.of(obj),
+                fw,
                 obj,
                 state=self.state,
                 metadata=self.metadata,
@@ -73,6 +77,12 @@ def explaining_walk_failures() -> Iterator[None]:
             "The model or its state nests too deeply to record. Flatten it, or pass "
             "architecture=False if the nesting is in the model's attributes."
         ) from None
+    except AttributeError as error:
+        package = type(error.obj).__module__.partition(".")[0]
+        if package not in ("keras", "tf_keras") or not (error.name or "").startswith("_"):
+            raise
+        version = sys.modules[package].__version__
+        raise releases.unsupported(package, version, f"{error}.") from error
     except RuntimeError as error:
         # Python's dicts, sets and deques all say so, and have no error type for it.
         if not str(error).endswith("during iteration"):

@@ -242,7 +242,10 @@ class Encoder(ABC):
             items = [spellings.to_utf8(item) for item in items]
         else:
             raise CannotRecord(where, f"is an array of dtype {array.dtype}")
-        return Array(self.store(dtypes.strings(items, array.shape), where, array), kind)
+        texts = dtypes.strings(items, array.shape)
+        if array.dtype.kind in "SU" and (excess := limits.excess_of_padding(texts)):
+            raise CannotRecord(where, f"{excess}, which no load allows. Give it dtype=object")
+        return Array(self.store(texts, where, array), kind)
 
 
 def decode_small(value: Text | Scalar) -> Any:

@@ -16,6 +16,9 @@ TENSORS = 500_000
 RANK = 32
 _GROWTH = 50
 _PADDED_GROWTH = 1000
+_VALUES_PER_BYTE = 8
+# Room for what a file does not store, such as the confusion matrix of MeanIoU(8000).
+_UNSTORED_VALUES = 1 << 26
 UNPACKS_TOO_FAR = f"unpack to more than {_GROWTH} times the file's size"
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -29,7 +32,12 @@ def unpacked_bytes(file_bytes: int) -> int:
 
 def built_elements(stored_bytes: int) -> int:
     """What a model's variables may add up to. A quantised layer is first built at full size."""
-    return 8 * stored_bytes + (1 << 24)
+    return _VALUES_PER_BYTE * stored_bytes + _UNSTORED_VALUES
+
+
+def bytes_to_build(values: int) -> int:
+    """The fewest stored bytes from which a load builds variables with this many values."""
+    return max(0, -((_UNSTORED_VALUES - values) // _VALUES_PER_BYTE))
 
 
 def _marks(text: bytes) -> NDArray[np.uint8]:

@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 
 from kerchive import frameworks
+from kerchive.capture import self_test
 from kerchive.display import printable
-from kerchive.distributed import calls
+from kerchive.distributed import calls, require_one_writer
 from kerchive.errors import KerchiveError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.fit import Loop, Position
@@ -74,7 +75,9 @@ class Session:
         others = [callback for callback in loop.callbacks if callback is not self._owner]
         self._saver = Saver(settings, loop.model, [*others, self._owner], self._check_owner)
         with calls.on_all_workers(workers, f"start training with {self._run.folder.name}"):
-            # A metric whose direction is in doubt should show now, and not after an epoch.
+            # What would fail each save should show now, and not after an epoch.
+            require_one_writer(workers)
+            self_test.require_working(self._fw)
             self._run.best_by(self._metrics())
             self._live = live = FitState(
                 self._fw, loop, self._owner, settings.state, settings.metadata, settings.rename

@@ -13,7 +13,7 @@ from kerchive.capture.state.edges import EdgeFinder
 from kerchive.capture.state.locate import Locator
 from kerchive.display import printable
 from kerchive.errors import FormatError, KerchiveError, RebuildError
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, changed_settings
 from kerchive.frameworks.base.configs import without_unknown_unset
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
 from kerchive.snapshot import Snapshot, codec, structs
@@ -228,6 +228,8 @@ class Builder(live_codec.LiveDecoder):
         self._finish(obj, record, attributes_done=True)
         if not facts.is_keras:
             self._add_new_attributes(obj, record)
+        if facts.defines("get_config") and fw.objects.role(obj) is Role.LAYER:
+            vars(obj)[changed_settings.FROM_ATTRIBUTES] = True
 
     def _add_new_attributes(self, obj: Any, record: Instance) -> None:
         settings = self.layer_setup.settings(record.place)

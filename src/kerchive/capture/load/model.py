@@ -12,7 +12,7 @@ from kerchive.capture.restore.match import Matcher, RestorePlan
 from kerchive.capture.state import global_state
 from kerchive.capture.state.locate import Locator, Selection
 from kerchive.capture.state.walk import StateNode, Walk
-from kerchive.errors import FormatError, UsageError
+from kerchive.errors import FormatError, LimitError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.base.variables import PendingInitialisers
 from kerchive.frameworks.kinds import Role
@@ -48,7 +48,10 @@ class _SizeBudget:
     def check(self) -> None:
         if self._elements > limits.built_elements(self._stored_bytes):
             found = f"builds {self._elements:,} values from {self._stored_bytes:,} bytes of tensors"
-            limits.refuse(self._name, "the architecture", found)
+            raise LimitError(
+                f"In {self._name}, the architecture {found}. If that is for a large metric, pass "
+                "compile=False. No real model needs it otherwise; do not use the file."
+            )
 
 
 def load(

@@ -263,6 +263,9 @@ class StateApplier:
                 self._run(node, node.obj.finalize_state)
         for node, tensors in plan.deferred.items():
             self._defer(node, tensors)
+        for owner in {node.parent for node in plan.variables}:
+            if owner is not None and owner.role is Role.LAYER:
+                fw.layers.mark_filled(owner.obj)
         self._prepare_first_calls()
         if not self._loading:
             fw.layers.forget_traces(constants_changed=constants_changed)

@@ -11,6 +11,7 @@ from kerchive.capture.state.accessors import PlainAttributes
 from kerchive.capture.state.edges import Edge, set_by_compile
 from kerchive.capture.state.walk import StateNode
 from kerchive.errors import KerchiveError
+from kerchive.frameworks import changed_settings
 from kerchive.frameworks.base.configs import named_parameters
 from kerchive.frameworks.base.objects import ClassFacts
 from kerchive.frameworks.kinds import STATEFUL, Role
@@ -126,6 +127,8 @@ class InstanceRecorder:
         return [self._by_config if inherits_config else self._by_attributes]
 
     def _config(self, obj: Any, base: type | None, where: str) -> dict[str, Any]:
+        if reason := changed_settings.obstacle(self._fw.objects, obj):
+            raise CannotRecord(where, reason)
         try:
             return self._fw.configs.get(obj, base)
         except KerchiveError:
@@ -135,7 +138,7 @@ class InstanceRecorder:
             raise CannotRecord(where, f"has a get_config that failed ({cause})") from error
 
     def _by_whole_config(self, obj: Any, index: int, where: str) -> Instance:
-        """Record by config, if it has every argument. One left out would load as its default."""
+        """Record by config, unless an argument or a change to one of its layers would be lost."""
         cls, facts = type(obj), self._fw.objects.facts(type(obj))
         first = next(c for c in facts.user_classes if vars(c).keys() & {"__init__", "get_config"})
         if not facts.defines("from_config") or "get_config" not in vars(first):
@@ -145,7 +148,15 @@ class InstanceRecorder:
                 given |= facts.library.init_parameters
             if left_out := set(named_parameters(cls)) - given:
                 raise CannotRecord(where, f"has a get_config that leaves out {min(left_out)}")
+        if not origins.is_library(cls.__module__) and self._has_changed_part(obj):
+            raise CannotRecord(where, "has a layer with other settings than it was made with")
         return self._by_config(obj, index, where)
+
+    def _has_changed_part(self, obj: Any) -> bool:
+        """Whether a layer under it has a setting that its constructor would not give again."""
+        fw = self._fw
+        parts = fw.layers.layers_under(obj) if fw.objects.role(obj) is Role.LAYER else ()
+        return any(changed_settings.is_changed(fw.objects, part) for part in parts)
 
     def _by_config(self, obj: Any, index: int, where: str) -> Instance:
         """Record the config, the parts that it makes, and the attributes that came later."""

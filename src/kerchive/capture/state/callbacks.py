@@ -18,6 +18,7 @@ from kerchive.snapshot.codec import CannotRecord, describe
 
 def branch(fw: Framework, obj: Any, where: str) -> Branch:
     """The state of a callback in `state=`. Its class's code says which attributes change."""
+    fw.objects.requirements.check(obj)
     facts = fw.objects.facts(type(obj))
     children: dict[str, Any] = {}
     progress: dict[str, Any] = {}

@@ -107,7 +107,9 @@ class Walk:
                 self.links[paths.join(fresh.parent.path, alias)] = node
             if node is not fresh:
                 self.links[fresh.path] = node
-            elif self._enter is None or self._enter(node) is not False:
+                continue
+            self.fw.objects.requirements.check(node.obj)
+            if self._enter is None or self._enter(node) is not False:
                 node.edges = self.edges.of(node.obj)
                 for onward in node.edges:
                     enqueue(node, onward)

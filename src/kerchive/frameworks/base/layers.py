@@ -150,6 +150,9 @@ class Layers(ABC):
     def complete(self, obj: Any, stored_children: set[str]) -> None:
         """Create state that Keras makes on first use, if the stored object had it."""
 
+    def mark_filled(self, layer: Any) -> None:
+        """Leave a layer as Keras does once it has loaded the layer's variables."""
+
     def derives_constants(self, layer: Any) -> bool:
         """Whether `finalize_state` must run after the layer's variables change."""
         return preprocessing.derives_constants(self._objects, layer)

@@ -15,6 +15,7 @@ import numpy as np
 from kerchive.frameworks import backends
 from kerchive.frameworks.backends.base import Backend
 from kerchive.frameworks.kinds import Recipe, Role
+from kerchive.frameworks.requirements import Requirements
 from kerchive.introspection import constructors, origins
 from kerchive.introspection.assignments import Assignments
 from kerchive.snapshot import codec
@@ -72,6 +73,7 @@ class Objects(ABC):
     cores: tuple[type, ...]
     # The containers in which Keras wraps lists and dicts in order to watch them.
     watched_containers: tuple[type, ...]
+    requirements: Requirements
 
     def __init__(self, keras: Any, backend: Backend) -> None:
         self.keras = keras

@@ -41,17 +41,17 @@ def put_for_data(states: dict[str, Any]) -> None:
 def _tensorflows_generator() -> Any:
     """TensorFlow's global generator, or None until it is used. The public getter makes one."""
     module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
-    return getattr(module, "global_generator", None)
+    return None if module is None else module.global_generator
 
 
 def _seed_makers(fw: Framework) -> dict[str, random.Random]:
     """What TensorFlow and Keras 2 draw new seeds from, once a global seed is set."""
     found = {}
     eager = sys.modules.get("tensorflow.python.eager.context")
-    if eager is not None:
-        found["tensorflow seeds"] = getattr(eager.context_safe(), "_rng", None)
+    if eager is not None and eager.context_safe() and eager.global_seed() is not None:
+        found["tensorflow seeds"] = eager.context_safe()._rng
     if fw.name == "keras2":
-        holder = getattr(fw.objects.private("backend"), "_SEED_GENERATOR", None)
+        holder = fw.objects.private("backend")._SEED_GENERATOR
         found["keras seeds"] = getattr(holder, "generator", None)
     return {name: maker for name, maker in found.items() if isinstance(maker, random.Random)}
 

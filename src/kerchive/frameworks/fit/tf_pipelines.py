@@ -185,15 +185,20 @@ def _decoded(tensor: Any, spec: Any, *, is_sliced: bool) -> Any:
     return (spec._batch(None) if is_sliced else spec)._from_compatible_tensor_list([tensor])
 
 
+def _has_seeds(stage: Any) -> bool:
+    # A shuffle must have them, so that another name for them is an error.
+    return hasattr(stage, "_seed2") or type(stage).__name__ == "_ShuffleDataset"
+
+
 def own_seeds(stage: Any) -> list[int]:
     """The two seeds of a stage that has them, or else none."""
-    return [int(stage._seed), int(stage._seed2)] if hasattr(stage, "_seed2") else []
+    return [int(stage._seed), int(stage._seed2)] if _has_seeds(stage) else []
 
 
 def own_shuffle(stage: Any) -> Shuffle | None:
     """The stage itself, if its order moves on at each pass."""
     # To a shuffle, None means True. ShuffleAndRepeat has no such flag, and always moves on.
-    if "Shuffle" in type(stage).__name__ and hasattr(stage, "_seed2"):
+    if "Shuffle" in type(stage).__name__ and _has_seeds(stage):
         is_moving = getattr(stage, "_reshuffle_each_iteration", None) is not False
     else:
         is_moving = bool(getattr(stage, "_rerandomize", None))

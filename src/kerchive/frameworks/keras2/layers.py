@@ -152,8 +152,10 @@ class Keras2Layers(Layers):
                     getattr(obj, name)
 
     def compile_arguments(self, model: Any) -> dict[str, Any] | None:
-        if not model._is_compiled or "_compile_config" not in vars(model):
+        # A `compile` of the user's may set the flag without calling Keras's.
+        if not model._is_compiled or model.compiled_loss is None:
             return None
+        self._objects.requirements.require(model, ["_compile_config"])
         live = {"optimizer": model.optimizer, "run_eagerly": model._run_eagerly}
         arguments = dict(model._compile_config.config) | live
         # Once it has run, Keras puts the output's name in front of each metric's.

@@ -6,7 +6,9 @@ import tensorflow as tf
 
 from kerchive.frameworks import backends
 from kerchive.frameworks.base.objects import Objects, swapped
+from kerchive.frameworks.keras2 import required
 from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.requirements import Requirements
 
 _LISTS = {
     "trainable": "_trainable_weights",
@@ -42,6 +44,8 @@ class Keras2Objects(Objects):
             keras.callbacks.Callback,
         )
         self.watched_containers = self.backend.watched_containers
+        self.requirements = Requirements(keras, required.table(self))
+        self.requirements.require(keras.layers.Layer.build, ["_is_default"])
 
     def undeclared_names(self, cls: type) -> frozenset[str]:
         if issubclass(cls, self.keras.Model):

@@ -99,6 +99,11 @@ class Keras3Layers(Layers):
             vars(layer)["_called"] = True
         layer._lock_state()
 
+    def mark_filled(self, layer: Any) -> None:
+        # Before 3.16, GPTQ and AWQ use their quantised kernel only once this flag is set.
+        if (flag := f"is_{layer.quantization_mode}_calibrated") in vars(layer):
+            vars(layer)[flag] = True
+
     def internals(self, layer: Any, *, bare: bool) -> dict[str, Any]:
         found = super().internals(layer, bare=bare)
         if bare and self._objects.facts(type(layer)).user_classes:
@@ -117,8 +122,10 @@ class Keras3Layers(Layers):
             vars(layer)["_auto_config"] = None if arguments is None else wrap(**arguments)
 
     def compile_arguments(self, model: Any) -> dict[str, Any] | None:
-        if not getattr(model, "compiled", False) or "_compile_config" not in vars(model):
+        # A `compile` of the user's may set the flag without calling Keras's.
+        if not (self._objects.is_model(model) and model.compiled) or model._loss_tracker is None:
             return None
+        self._objects.requirements.require(model, ["_compile_config"])
         live = ("optimizer", "run_eagerly", "steps_per_execution", "jit_compile")
         return dict(model._compile_config.config) | {name: getattr(model, name) for name in live}
 
@@ -148,8 +155,11 @@ class Keras3Layers(Layers):
         return super().attributes_with_state(obj)
 
     def synchronise(self, model: Any) -> None:
-        # The older name comes second.
-        if sync := getattr(model, "state_sync", getattr(model, "jax_state_sync", None)):
+        # Before 3.16, JAX's trainer alone had it, under the second name.
+        name = "state_sync" if hasattr(model, "state_sync") else "jax_state_sync"
+        if self._objects.backend.name == "jax":
+            self._objects.requirements.require(model, [name])
+        if sync := getattr(model, name, None):
             interruptions.require_between_steps(model)
             sync()
 

@@ -4,7 +4,9 @@ from typing import Any
 
 from kerchive.frameworks import backends
 from kerchive.frameworks.base.objects import Objects, swapped
+from kerchive.frameworks.keras3 import required
 from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.requirements import Requirements
 
 # Our name for each of an object's lists, and the name of its store in Keras's tracker.
 _STORES = {
@@ -43,6 +45,10 @@ class Keras3Objects(Objects):
         tracking = vars(self.private("utils.tracking"))
         self.watched_containers = tuple(v for k, v in tracking.items() if k.startswith("Tracked"))
         self.watched_containers += self.backend.watched_containers
+        self.requirements = Requirements(
+            keras, required.table(self, self.functional, self.variable)
+        )
+        self.requirements.require(keras.layers.Layer.build, ["_is_default"])
 
     def undeclared_names(self, cls: type) -> frozenset[str]:
         if self.backend.name != "torch":

@@ -12,7 +12,7 @@ import pytest
 import crafting
 import kerchive
 from places import OLD_FILES
-from zoo.base import functional, layers
+from zoo.base import assert_same, compiled, functional, keras, layers
 
 pytestmark = pytest.mark.only("torch", "tf_keras")
 OLD = OLD_FILES / "tf215_adam.h5"
@@ -104,3 +104,24 @@ def test_old_files_past_a_limit(model, path):
         archive.writestr("config.json", "{}")
         archive.writestr("model.weights.h5", bytes(200 << 20))
     assert_refused(path, "unpack to more")
+
+
+@pytest.mark.filterwarnings("ignore::kerchive.FormatWarning")
+@pytest.mark.parametrize("classes", [5000, 8500])
+def test_an_archive_with_a_large_metric_loads(classes, tmp_path):
+    model = compiled(functional(layers.Dense(2)), metrics=[keras.metrics.MeanIoU(classes)])
+    kerchive.save(model, path := tmp_path / "a.keras", durable=False)
+    assert path.stat().st_size < (100_000 if classes == 5000 else 10_000_000)
+    for load in kerchive.load, keras.models.load_model:
+        assert_same(load(str(path)).get_weights(), model.get_weights())
+
+
+@pytest.mark.only("torch")
+def test_an_archive_cannot_ask_for_a_metric_of_any_size(path):
+    model = compiled(functional(layers.Dense(2)), metrics=[keras.metrics.MeanIoU(123)])
+    model.save(good := path.with_suffix(".keras"))
+    with zipfile.ZipFile(good) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(b'classes": 123', b'classes": 12345'))
+        copy.writestr("padding", bytes(40 << 20))
+    assert_refused(path, "builds 152,399,0")

@@ -1,0 +1,111 @@
+"""Find settings that were changed after their object was made, and that a copy would not follow.
+
+A constructor may keep a choice that follows from its arguments. After a later change, the object
+goes by the old choice and a copy that is made from its config by the new one.
+"""
+
+import contextlib
+import functools
+import inspect
+from typing import Any
+
+from kerchive.frameworks.base.objects import Objects
+
+# Set on a layer that a load made without its constructor, which may give its parts other settings.
+FROM_ATTRIBUTES = "_kerchive_from_attributes"
+# Where Bidirectional's two layers differ from the one that its config holds.
+_OF_EACH_DIRECTION = ("name", "go_backwards", "zero_output_for_mask", "trainable", "dtype")
+
+
+def obstacle(objects: Objects, obj: Any) -> str | None:
+    """Why a copy from the object's config would compute something else. None if it would not."""
+    if (name := _changed(objects, obj)) is None:
+        return None
+    return (
+        f"had its {name} changed after it was made, so a copy would compute something else. Undo "
+        "that change, or give the value to the constructor"
+    )
+
+
+def is_changed(objects: Objects, layer: Any) -> bool:
+    """Whether an activation or a float of one of Keras's layers is not what it was made with.
+
+    Keras keeps a layer's arguments only if all are numbers, texts or the like.
+    """
+    fields = vars(layer)
+    if not objects.facts(type(layer)).is_keras or (kept := fields.get("_auto_config")) is None:
+        return FROM_ATTRIBUTES in fields
+    for name, given in (_defaults(type(layer).__init__) | kept.config).items():
+        now = fields.get(name)
+        if name.endswith("activation") and callable(now):
+            # A name of the user's may be known only within a scope that has ended.
+            with contextlib.suppress(ValueError):
+                if now is not objects.keras.activations.get(given):
+                    return True
+        elif isinstance(given, float) and isinstance(now, int | float) and now != given:
+            return True
+    return False
+
+
+@functools.cache
+def _defaults(constructor: Any) -> dict[str, Any]:
+    parameters = inspect.signature(constructor).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def _changed(objects: Objects, obj: Any) -> str | None:
+    keras, fields = objects.keras, getattr(obj, "__dict__", {})
+    if isinstance(obj, keras.losses.Loss):
+        given = fields.get("_fn_kwargs", {}).items()
+        plain = ((name, value) for name, value in given if isinstance(value, int | float))
+        return next((name for name, value in plain if fields.get(name, value) != value), None)
+    if not isinstance(obj, keras.layers.Layer) or objects.facts(type(obj)).base in objects.cores:
+        return None
+    if fields.get("_could_use_gpu_kernel"):
+        return _ignored_by_fused_kernel(obj.cell)
+    if "_is_causal" in fields and fields["_is_causal"] != (obj.padding == "causal"):
+        return "padding"
+    if "_channels_first" in fields:
+        is_same = fields["_channels_first"] == (obj.data_format == "channels_first")
+        return None if is_same else "data_format"
+    if isinstance(obj, keras.layers.Resizing) and "_interpolation_method" in fields:
+        method = objects.private("utils.image_utils").get_interpolation(obj.interpolation)
+        return None if method == fields["_interpolation_method"] else "interpolation"
+    if type(obj) is keras.layers.Embedding:
+        return "mask_zero" if obj.mask_zero and not obj.supports_masking else None
+    if type(obj) is keras.layers.ELU:
+        # Keras 3's config is the constructor's arguments.
+        return None if abs(obj.get_config().get("alpha", 1.0) - obj.alpha) < 1e-6 else "alpha"
+    if isinstance(obj, keras.layers.Bidirectional) and "layer" in objects.every_attribute(obj):
+        return _changed_direction(objects, obj)
+    if type(obj).__name__ in ("MultiHeadAttention", "GroupedQueryAttention"):
+        parts = (part for part in obj._flatten_layers() if hasattr(part, "activation"))
+        is_linear = all(part.activation is keras.activations.linear for part in parts)
+        return None if is_linear else "projection's activation"
+    return None
+
+
+def _ignored_by_fused_kernel(cell: Any) -> str | None:
+    """A setting of the cell that Keras 2's GRU and LSTM do not read if they chose that kernel."""
+    is_as_fused = {
+        "activation": getattr(cell.activation, "__name__", "") == "tanh",
+        "recurrent_activation": getattr(cell.recurrent_activation, "__name__", "") == "sigmoid",
+        "recurrent_dropout": not cell.recurrent_dropout,
+    }
+    return next((f"cell.{name}" for name, is_same in is_as_fused.items() if not is_same), None)
+
+
+def _changed_direction(objects: Objects, both: Any) -> str | None:
+    """Keras 2's Bidirectional runs two layers, and its config holds neither as it is now."""
+    sides = {"forward_layer": both.forward_layer, "backward_layer": both.backward_layer}
+    if not all(objects.facts(type(side)).is_keras for side in sides.values()):
+        return None
+    stored = dict.fromkeys(sides, both.layer.get_config())
+    if (given := vars(both).get("_backward_layer_config")) is not None:
+        stored["backward_layer"] = given["config"]
+    for side, layer in sides.items():
+        for name, value in layer.get_config().items():
+            is_setting = isinstance(value, str | int | float) and name not in _OF_EACH_DIRECTION
+            if is_setting and value != stored[side].get(name, value):
+                return f"{side}.{name}"
+    return None
