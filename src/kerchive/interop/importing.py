@@ -66,7 +66,8 @@ def _is_trusted(consent: Consent, module: str, name: str) -> bool:
     return False
 
 
-def _default_framework() -> Framework:
+def default_framework() -> Framework:
+    """Keras 3 if that is installed, and otherwise Keras 2."""
     try:
         return frameworks.named("keras3")
     except RebuildError as error:
@@ -90,7 +91,7 @@ def load_foreign(
     weights: KerasFile | None = None,
 ) -> Any:
     """Build the model in a file that kerchive did not write, with its weights or with `weights`."""
-    fw = frameworks.named(into) if into else _default_framework()
+    fw = frameworks.named(into) if into else default_framework()
     if not (isinstance(file, KerasFile) and file.has_architecture):
         if isinstance(file, KerasFile) and not (file.stored.groups or file.stored.tree):
             raise UsageError(

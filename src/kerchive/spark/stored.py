@@ -38,7 +38,7 @@ class StoredStage(_Header):
 
 def framework_of(model: Any) -> Framework:
     """The Keras of a stage's model, which may be None."""
-    return importing._default_framework() if model is None else frameworks.of(model)
+    return importing.default_framework() if model is None else frameworks.of(model)
 
 
 def encode(values: dict[str, Any]) -> bytes:

@@ -87,6 +87,7 @@ def test_a_folder_lists_its_own_files_and_deletes_them(store):
     for name in ("b.h5", "b.h5.old", "inner/c.h5"):
         store.save(1, name)
     assert folder.names() == ["b.h5", "b.h5.old"]
+    assert folder.folders() == ["inner"]
     assert folder.child("inner").names() == ["c.h5"]
     assert folder.child("in").names() == []
     assert folder.child("b.h5").name == store.url("b.h5")

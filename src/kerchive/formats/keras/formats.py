@@ -18,7 +18,7 @@ from kerchive.snapshot import limits
 from kerchive.stores import Address, Reader, download
 from kerchive.stores.streams import HDF5_SIGNATURE
 
-_WEIGHTS = "model.weights.h5"
+_WEIGHTS, _ASSETS = "model.weights.h5", "assets"
 _ARCHIVE_MEMBERS = {"config.json", _WEIGHTS}
 # Many an architecture was written as `json.dump(model.to_json())`, and so is a JSON string.
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*"?\{')
@@ -84,13 +84,24 @@ def open_folder(folder: Address, names: Collection[str]) -> KerasFile | None:
         return None
 
     def read(opened: contextlib.ExitStack) -> KerasContent:
+        files = {name: folder.child(name) for name in names}
+        files |= _files_under(folder.child(_ASSETS), _ASSETS)
+
         def member(name: str) -> Reader:
-            return opened.enter_context(contextlib.closing(folder.child(name).open()))
+            return opened.enter_context(contextlib.closing(files[name].open()))
 
         weights = member(_WEIGHTS)
-        return _read_members(lambda n: download.as_stream(member(n)), weights, names, folder.name)
+        return _read_members(lambda n: download.as_stream(member(n)), weights, files, folder.name)
 
     return _opened(folder.name, None, read)
+
+
+def _files_under(folder: Address, path: str) -> dict[str, Address]:
+    """The files in a folder and below it, by their paths, which start with `path`."""
+    found = {f"{path}/{name}": folder.child(name) for name in folder.names()}
+    for name in folder.folders():
+        found |= _files_under(folder.child(name), f"{path}/{name}")
+    return found
 
 
 def _json(stream: IO[bytes], name: str, part: str) -> Any:

@@ -62,19 +62,30 @@ class _GcsDriver(BucketDriver):
         return bytes(self.run(request)[1])
 
     def entries(self, folder: str) -> dict[str, bool]:
-        return dict.fromkeys(self.versions(folder), False)
+        files, folders = self._listing(folder)
+        return dict.fromkeys(folders, True) | dict.fromkeys(files, False)
 
     def versions(self, folder: str) -> dict[str, object]:
-        prefix, items, token = prefix_of(folder), [], None
+        return self._listing(folder)[0]
+
+    def _listing(self, folder: str) -> tuple[dict[str, object], list[str]]:
+        """A folder's files with their versions, and its folders."""
+        prefix, items, inner, token = prefix_of(folder), [], [], None
         while True:
             page = self._page(prefix=prefix, pageToken=token)
             items += page.get("items", [])
+            inner += page.get("prefixes", [])
             if not (token := page.get("nextPageToken")):
-                found = {
-                    item["name"].removeprefix(prefix): (item.get("generation"), item.get("crc32c"))
-                    for item in items
-                }
-                return {n: version for n, version in found.items() if n and "/" not in n}
+                break
+        found = {
+            item["name"].removeprefix(prefix): (item.get("generation"), item.get("crc32c"))
+            for item in items
+        }
+        # An emulator may list the objects of a folder in place of its prefix.
+        deeper = (path.removeprefix(prefix) for path in (*inner, *(item["name"] for item in items)))
+        folders = [path.partition("/")[0] for path in deeper if "/" in path]
+        files: dict[str, object] = {n: v for n, v in found.items() if n and "/" not in n}
+        return files, list(filter(None, folders))
 
     def delete(self, path: str) -> None:
         self.run(self.fs._call("DELETE", "b/{}/o/{}", self.bucket, path))

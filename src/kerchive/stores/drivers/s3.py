@@ -120,18 +120,26 @@ class _S3Driver(BucketDriver):
         return self._range(path, start, stop)[1]
 
     def entries(self, folder: str) -> dict[str, bool]:
-        return dict.fromkeys(self.versions(folder), False)
+        files, folders = self._listing(folder)
+        return dict.fromkeys(folders, True) | dict.fromkeys(files, False)
 
     def versions(self, folder: str) -> dict[str, object]:
-        prefix, items = prefix_of(folder), []
+        return self._listing(folder)[0]
+
+    def _listing(self, folder: str) -> tuple[dict[str, object], list[str]]:
+        """A folder's files with their versions, and its folders."""
+        prefix, items, inner = prefix_of(folder), [], []
         where: dict[str, str] = {"Prefix": prefix, "Delimiter": "/"}
         while True:
             page = self.run(self.call("list_objects_v2", **where))
             items += page.get("Contents", [])
+            inner += page.get("CommonPrefixes", [])
             if not page.get("IsTruncated"):
-                found = {item["Key"].removeprefix(prefix): item.get("ETag") for item in items}
-                return {name: version for name, version in found.items() if name}
+                break
             where["ContinuationToken"] = page["NextContinuationToken"]
+        found = {item["Key"].removeprefix(prefix): item.get("ETag") for item in items}
+        folders = (item["Prefix"].removeprefix(prefix).rstrip("/") for item in inner)
+        return {name: tag for name, tag in found.items() if name}, list(filter(None, folders))
 
     def delete(self, path: str) -> None:
         self.run(self.call("delete_object", **_object(path)))

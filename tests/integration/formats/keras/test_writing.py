@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -239,3 +240,11 @@ def test_a_layer_that_a_sub_model_shares_comes_back_as_one(tmp_path):
     assert_same(
         values(kerchive.load(tmp_path / "a.keras", into=INTO).weights), values(model.weights)
     )
+
+
+@pytest.mark.only("tensorflow")
+def test_an_unzipped_archive_keeps_the_vocabulary_among_its_assets(tmp_path):
+    (words := layers.TextVectorization(output_sequence_length=3)).adapt(["a b c", "d e"])
+    keras.Sequential([keras.Input((), dtype="string"), words]).save(tmp_path / "m.keras")
+    zipfile.ZipFile(tmp_path / "m.keras").extractall(tmp_path / "folder")
+    assert kerchive.load(tmp_path / "folder").layers[0].get_vocabulary() == words.get_vocabulary()
