@@ -23,7 +23,15 @@ class LiveMetric(NamedTuple):
 class LiveMetrics:
     """The metrics of a model, whether or not Keras has built them yet, and any beside it."""
 
-    def __init__(self, model: Any = None, beside: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, model: Any = None, beside: Iterable[Any] = (), callbacks: Iterable[Any] = ()
+    ) -> None:
+        # What the user has told a callback, as in EarlyStopping("val_score", mode="min").
+        self._stated = [
+            LiveMetric(None, callback.monitor, callback.mode)
+            for callback in callbacks
+            if hasattr(callback, "monitor") and getattr(callback, "mode", None) in ("min", "max")
+        ]
         model, packages = frameworks.unwrapped(model), frameworks.imported()
         self._kinds = tuple(keras.metrics.Metric for keras in packages)
         self._outputs: list[str] = []
@@ -77,6 +85,8 @@ class LiveMetrics:
 
     def logged_as(self, name: str) -> list[LiveMetric]:
         """The metrics that Keras may log under a name, such as `val_head_weighted_auc_1`."""
+        if stated := [metric for metric in self._stated if metric.name == name]:
+            return stated
         names = (name, name.removeprefix("val_"))
         # Keras adds a number only to tell metrics of one name apart, so an exact name comes first.
         for number in ("", r"_\d+"):

@@ -114,8 +114,10 @@ class Course:
 
     def mode(self, metric: str) -> Mode:
         """Which way a metric is better. "auto" if neither the run nor the name says."""
-        known = direction.recorded(metric, self.checkpoints) or direction.by_name(metric)
-        return known or self.history.monitors.get(metric, "auto")
+        if recorded := direction.recorded(metric, self.checkpoints):
+            return recorded
+        watched = self.history.monitors.get(metric, "auto")
+        return watched if watched != "auto" else direction.by_name(metric) or "auto"
 
     def best(self, metric: str | None, mode: Mode | None = None) -> Saved | None:
         """The best checkpoint. None if none is rated, or if nothing says which way is better."""

@@ -130,7 +130,7 @@ class Session:
             self._save({})
 
     def _metrics(self) -> LiveMetrics:
-        return LiveMetrics(self._loop.model, self._settings.state.values())
+        return LiveMetrics(self._loop.model, self._settings.state.values(), self._loop.callbacks)
 
     def _is_finite(self) -> bool:
         """Whether the model is. Some hold an infinity on purpose, as the script makes them."""

@@ -226,6 +226,12 @@ def test_runs_are_ranked_as_their_callback_ranks_epochs(tmp_path):
 
 
 @on_torch
+def test_the_best_of_a_run_goes_by_the_mode_that_its_callback_was_given(tmp_path):
+    train(tmp_path, (3, 1, 2), epochs=3)
+    assert kerchive.Run(tmp_path).best("val_score").epoch == 2
+
+
+@on_torch
 def test_a_validation_stays_at_its_epoch_when_the_frequency_changes(tmp_path):
     scores = (9, 1, 9, 9, 9, 5)
     train(tmp_path / "run", scores, epochs=3, validation_freq=2)
