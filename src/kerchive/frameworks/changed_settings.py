@@ -28,7 +28,7 @@ def obstacle(objects: Objects, obj: Any) -> str | None:
 
 
 def is_changed(objects: Objects, layer: Any) -> bool:
-    """Whether an activation or a float of one of Keras's layers is not what it was made with.
+    """Whether a setting of one of Keras's layers is not what it was made with.
 
     Keras keeps a layer's arguments only if all are numbers, texts or the like.
     """
@@ -42,9 +42,16 @@ def is_changed(objects: Objects, layer: Any) -> bool:
             with contextlib.suppress(ValueError):
                 if now is not objects.keras.activations.get(given):
                     return True
-        elif isinstance(given, float) and isinstance(now, int | float) and now != given:
+        elif name != "name" and _differs(given, now):
             return True
     return False
+
+
+def _differs(given: Any, now: Any) -> bool:
+    """Whether a float, a flag or a text has changed. Keras itself rewrites sizes and axes."""
+    if isinstance(given, str) and isinstance(now, str):
+        return given.lower() != now.lower()
+    return isinstance(given, float | bool) and isinstance(now, int | float) and now != given
 
 
 @functools.cache

@@ -91,15 +91,24 @@ class Head(layers.Layer):
         super().__init__(**kwargs)
         self.units = units
         self.norm, self.dense = layers.LayerNormalization(), layers.Dense(units, "softmax")
+        self.last = layers.GlobalMaxPooling1D("channels_last")
 
     def call(self, x):
-        return self.dense(self.norm(x))
+        return self.last(self.dense(self.norm(x)))
 
     def get_config(self):
         return {**super().get_config(), "units": self.units}
 
 
-@pytest.mark.parametrize("change", [("dense.activation", RELU), ("norm.epsilon", 2.0)])
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("dense.activation", RELU),
+        ("norm.epsilon", 2.0),
+        ("last.keepdims", True),
+        ("last.data_format", "channels_first"),
+    ],
+)
 def test_a_change_inside_a_class_with_a_config_is_kept(change, path):
     kerchive.save(model := changed(Head(3), SEQUENCES, *change), path)
     kerchive.save(kerchive.load(path, custom_objects=[Head]), path)
