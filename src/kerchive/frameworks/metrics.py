@@ -76,9 +76,11 @@ class LiveMetrics:
             # Once it has run, Keras 2 puts the output's name in front of the metric's.
             output = output or max(prefixes, key=len)
             name = name.removeprefix(f"{output}_")
-        makers = (getattr(metric, "_fn", metric), *type(metric).__mro__)
+        inner = getattr(metric, "_fn", metric)
+        makers = (inner, *type(inner).__mro__, *type(metric).__mro__)
         keras_names = tuple(m.__name__ for m in makers if _is_keras_own(m))
-        said = getattr(metric, "_direction", None)
+        is_loss = any(".losses" in m.__module__ for m in makers if _is_keras_own(m))
+        said = getattr(metric, "_direction", None) or ("down" if is_loss else None)
         if said is None:
             return LiveMetric(output, name, None, keras_names)
         return LiveMetric(output, name, "max" if said == "up" else "min", keras_names)

@@ -20,7 +20,8 @@ Mode = Literal["auto", "min", "max"]
 
 _LOWER = """
     loss losses logloss err error errors crossentropy bce cce nll hinge perplexity ppl divergence
-    kld logcosh poisson mae mse rmse mape smape mase msle rmsle wer cer brier fid
+    kld logcosh poisson mae mse rmse mape smape mase msle rmsle wer cer brier fid crps
+    distance dist cost penalty
 """
 _HIGHER = """
     acc accuracy auc auroc auprc aucpr prauc rocauc precision recall sensitivity specificity f1
@@ -118,6 +119,8 @@ def by_name(name: str) -> Direction | None:
         return None
     if words[-1] == "score" and words[:-1] and _WORDS.get(words[-2]) == "min":
         return None  # Such as `brier_score`, or the score of an output that is called `error`.
+    if words[-2:-1] == ["loss"] and _WORDS.get(words[-1]) == "max":
+        return None  # Such as `loss_dice`, or the Dice score of an output that is called `loss`.
     return _WORDS.get(words[-1])
 
 

@@ -99,3 +99,19 @@ def test_doubt_ends_a_fit_before_it_trains(tmp_path):
     with pytest.raises(kerchive.UsageError, match="better when low"):
         fit(model, checkpoint)
     assert int(model.optimizer.iterations) == 0 and not (tmp_path / "run").exists()
+
+
+def jaccard_distance(y_true, y_pred):
+    return y_pred
+
+
+@ONE_OF_EACH
+def test_a_loss_or_a_distance_among_the_metrics_is_better_when_low(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", metrics=[keras.losses.CosineSimilarity(), jaccard_distance])
+    names = "cosine_similarity", "jaccard_distance"
+    for folder in tmp_path / "unbuilt", tmp_path / "built":
+        for step, value in (1, 0.5), (2, 0.1), (3, 0.9):
+            Run(folder).save(step, model, metrics=dict.fromkeys(names, value), architecture=False)
+        assert [Run(folder).best(name).step for name in names] == [2, 2]
+        assert {*names} <= model.fit(X, X[:, :1], verbose=0).history.keys()

@@ -9,6 +9,7 @@ VALUES = {1: 0.5, 2: 0.1, 3: 0.9, 4: 0.6}
 LOWER = """
     loss val_accuracy_head_loss dice_loss val_iou_mae error_rate val_loss_total RootMeanSquaredError
     valMSE kl_divergence sparse_categorical_crossentropy auc_head_hinge_2 val/loss
+    jaccard_distance iou_cost accuracy_penalty
 """
 HIGHER = """
     val_terrain_accuracy val_error_head_accuracy val_loss_head_auc top_k_categorical_accuracy auc_1
@@ -16,7 +17,7 @@ HIGHER = """
 """
 IN_DOUBT = """
     val_terrain val_error_head_bleu accuracy_head_spread acceleration cherry glossiness neg_loss
-    accuracy_drop loss_scale brier_score learning_rate
+    accuracy_drop loss_scale brier_score learning_rate loss_dice crps_score
 """
 
 
