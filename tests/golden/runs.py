@@ -182,13 +182,13 @@ def fit_with_moving_average(checkpoint, epochs):
     return outcome_of(model, history)
 
 
-def fit_for_the_best(folder, epochs):
+def fit_for_the_best(folder, epochs, *callbacks):
     """The same, with a `best=` file. The rate is so high that the last epoch is not the best."""
     keras.utils.set_random_seed(0)
     model = network(keras.optimizers.Adam(0.3), is_plain=True)
     keep = kerchive.Keep(last=1, best=1)
     checkpoint = kerchive.Checkpoint(folder / "run", keep=keep, best=folder / "best.h5")
-    history = model.fit(**arrays(), epochs=epochs, verbose=0, callbacks=[checkpoint])
+    history = model.fit(**arrays(), epochs=epochs, verbose=0, callbacks=[*callbacks, checkpoint])
     return outcome_of(model, history)
 
 

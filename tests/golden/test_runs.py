@@ -8,7 +8,7 @@ import pytest
 import flavours
 import kerchive
 from golden import RELEASES, V2, assert_close, assert_resumed_exactly, runs
-from zoo.base import FLAVOUR, values
+from zoo.base import FLAVOUR, keras, mlp, values
 
 pytestmark = pytest.mark.skipif(flavours.HAS_GPU, reason="A GPU draws other random numbers")
 STOPPED = [
@@ -78,3 +78,20 @@ def test_an_incremental_run_resumes_exactly_and_keeps_its_base(tmp_path):
     with kerchive.open(folder / "run") as archive:
         assert base.name in archive.references.values()
     kerchive.verify(folder / "run")
+
+
+@pytest.mark.only("torch")
+def test_a_best_file_that_a_run_cannot_prove_to_be_its_own_is_kept_as_a_copy(tmp_path):
+    folder = copy_of(V2 / "runs/torch-best", tmp_path)
+    kerchive.save(mlp(), folder / "best.h5")
+    of_another_run = (folder / "best.h5").read_bytes()
+    runs.fit_for_the_best(folder, epochs=6)
+    assert (folder / "best.h5").read_bytes() == of_another_run
+
+    perfect = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(val_loss=0.0))
+    with pytest.warns(kerchive.CheckpointWarning, match="its model is kept"):
+        outcome = runs.fit_for_the_best(folder, 7, perfect)
+    (copy,) = folder.glob("earlier-*-best.h5")
+    assert copy.read_bytes() == of_another_run
+    best = values(kerchive.load(folder / "best.h5").weights)
+    assert [weight.tolist() for weight in best] == outcome["weights"]

@@ -1,11 +1,13 @@
 """Tell whether the file of `best=` is this run's, and what its score is."""
 
 import contextlib
+import warnings
 
 import msgspec
 
 from kerchive import stores
 from kerchive.errors import (
+    CheckpointWarning,
     CorruptError,
     ExistsError,
     FormatError,
@@ -15,6 +17,8 @@ from kerchive.errors import (
 from kerchive.formats.base import Format
 from kerchive.runs import hidden_files
 from kerchive.saving import target
+from kerchive.stores import download
+from kerchive.stores.upload import CHUNK_BYTES
 from kerchive.training.progress import BestScore
 
 _MOST_RECORDED = 1000
@@ -34,12 +38,14 @@ class BestFile:
         self._address, self._format, self._records = address, format, records
         # Whether the run has a file there, so that other runs keep away.
         self._is_claimed = False
+        # The score of a file that is only presumed to be the run's.
+        self._presumed: BestScore | None = None
 
     def claim(self, stored: BestScore | None, undigested: list[BestScore]) -> BestScore | None:
         """The file's score, or None if there is no usable file. It refuses another run's.
 
         `stored` is the score in the checkpoint that is resumed. `undigested` are those that
-        release 0.1 kept, which are taken at their word.
+        release 0.1 kept. They cannot prove a file to be the run's, so it is copied before it goes.
         """
         known = self._recorded()
         try:
@@ -55,7 +61,9 @@ class BestFile:
             return None
         own = [score for score in (*reversed(known), stored) if score and score.digest == digest]
         if not own and undigested and not known:
-            own = [msgspec.structs.replace(min(undigested, key=BestScore.rank), digest=digest)]
+            best = min(undigested, key=BestScore.rank)
+            self._presumed, self._is_claimed = msgspec.structs.replace(best, digest=digest), True
+            return best
         if not own:
             raise self._refusal()
         if own[0] not in known:
@@ -68,8 +76,29 @@ class BestFile:
         if not self._is_claimed:
             # Another run, which began at the same time, may have written one since.
             self.claim(None, [])
+        if self._presumed is not None:
+            self._keep_copy(self._presumed.digest)
+            self._record(self._presumed)
+            self._presumed = None
         self._record(score)
         self._is_claimed = True
+
+    def _keep_copy(self, digest: str) -> None:
+        folder, name = self._address.places()[-1]
+        copy = folder.child(f"earlier-{digest[:8]}-{name}")
+        with (
+            contextlib.closing(self._address.open()) as reader,
+            copy.publish(reader.size, overwrite=True, durable=True) as sink,
+        ):
+            stream = download.as_stream(reader)
+            while chunk := stream.read(CHUNK_BYTES):
+                sink.write(memoryview(chunk))
+        warnings.warn(
+            f"An earlier release did not record who wrote {self._address.name}. It is being "
+            f"replaced, and its model is kept as {copy.name}.",
+            CheckpointWarning,
+            stacklevel=1,
+        )
 
     def _recorded(self) -> list[BestScore]:
         found = (hidden_files.read(record, list[BestScore]) for record in self._records)
