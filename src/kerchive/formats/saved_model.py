@@ -17,6 +17,8 @@ from kerchive.stores.upload import FilePayload, Uploader
 
 GRAPH_FILE = "saved_model.pb"
 _SUBFOLDERS = ("variables", "assets")
+# What a save replaces. Any other file in its folder stays, such as warm-up data for a server.
+_OWN = (GRAPH_FILE, "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb", "variables")
 
 
 class SavedModel(Format):
@@ -79,9 +81,9 @@ def publish(source: Path, target: Address, uploader: Uploader) -> int:
             "version, or delete the old one first."
         )
     # Readers go by the graph, which comes last. Without it, these are left from a failed save.
-    for part in _SUBFOLDERS:
-        for name in target.child(part).names():
-            target.child(part).child(name).delete()
+    variables = target.child("variables")
+    for name in variables.names():
+        variables.child(name).delete()
     return _send_all(source, target, uploader)
 
 
@@ -107,6 +109,9 @@ def _replace_local(source: Path, target: LocalFile, uploader: Uploader) -> int:
     ):
         raise StoreError(f"{target.name} holds other folders than a SavedModel's. Use another.")
     try:
+        if local.is_dir():
+            own = shutil.ignore_patterns(*_OWN)
+            shutil.copytree(local, staged, ignore=own, ignore_dangling_symlinks=True)
         total = _send_all(source, LocalFile(str(staged)), uploader)
         with contextlib.suppress(FileNotFoundError):
             local.rename(aside)
