@@ -80,7 +80,7 @@ class KerasPackage:
         self,
         functions: Mapping[str, hooks.Handler],
         model_methods: Mapping[str, Callable[..., Any]],
-        save_checkpoint: hooks.Handler,
+        checkpoint_methods: Mapping[str, hooks.Handler],
     ) -> Undo:
         """Send Keras's functions to handlers, which get the original first, and add methods."""
         with contextlib.ExitStack() as undo:
@@ -89,9 +89,8 @@ class KerasPackage:
                 undo.callback(_replace(getattr(api, name), handler))
             for name, method in model_methods.items():
                 undo.callback(_set_method(self.keras.Model, name, method))
-            undo.callback(
-                _replace(self.keras.callbacks.ModelCheckpoint._save_model, save_checkpoint)
-            )
+            for name, handler in checkpoint_methods.items():
+                undo.callback(_replace(vars(self.keras.callbacks.ModelCheckpoint)[name], handler))
             for function, answer in self._folder_functions():
                 undo.callback(_replace(function, _answering_in_checkpoint(answer)))
             return undo.pop_all().close

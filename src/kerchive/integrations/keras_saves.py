@@ -9,7 +9,7 @@ from typing import Any
 from kerchive import frameworks, locations
 from kerchive.api.save import save
 from kerchive.distributed import worker_group
-from kerchive.errors import NotFoundError
+from kerchive.errors import NotFoundError, UsageError
 from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.formats.saved_model import GRAPH_FILE
@@ -129,6 +129,17 @@ class KerasSaves(KerasCalls):
         except NotFoundError:
             return True
         return self._package.may_overwrite(address.name)
+
+    def begin_checkpoints(self, stock: Stock, callback: Any, logs: Any = None) -> None:
+        """Keras 2's `ModelCheckpoint.on_train_begin`. It refuses what would fail later."""
+        name = name_of(target := callback.filepath)
+        is_one_remote_name = is_url(target) and "{" not in name and not callback.save_weights_only
+        if is_one_remote_name and self._model_format(target, {}) == "saved_model":
+            raise UsageError(
+                f"ModelCheckpoint would replace the SavedModel at {name}, which a remote store "
+                'cannot do safely. End the name in ".h5", or put "{epoch}" into it.'
+            )
+        stock(callback, logs)
 
     def save_checkpoint(
         self, stock: Stock, callback: Any, epoch: int, batch: Any, logs: Any

@@ -37,7 +37,10 @@ def _install(package: patching.KerasPackage) -> None:
         "load_model": loads.load_model,
         "load_weights": loads.load_weights,
     }
-    _installed.callback(package.patch(functions, _MODEL_METHODS, saves.save_checkpoint))
+    of_checkpoint: dict[str, Any] = {"_save_model": saves.save_checkpoint}
+    if package.is_keras2:
+        of_checkpoint["on_train_begin"] = saves.begin_checkpoints
+    _installed.callback(package.patch(functions, _MODEL_METHODS, of_checkpoint))
 
 
 class KerasPatch:

@@ -3,6 +3,7 @@
 kerchive's own load checks records, which hold only the parts of a config that it uses.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,8 +15,12 @@ from kerchive.snapshot.trust_requirements import RISKY_LAYERS
 
 _STORED_CODE = ("__lambda__", "__torch__")
 _OP_LAYERS = ("TFOpLambda", "SlicingOpLambda")
-# Where Keras looks for a function whose module a config gives as "builtins".
 _AREAS = ("activations", "constraints", "initializers", "losses", "metrics", "regularizers")
+# For modules that are not Keras's, where Keras has the names that are harmless in them.
+_HOMES = {
+    "builtins": [f"keras.{area}" for area in _AREAS],
+    "tensorflow.python.ops.init_ops_v2": ["keras.initializers"],
+}
 
 
 def refusal(fw: Framework, consent: Consent, name: str, config: Any) -> TrustError | None:
@@ -72,8 +77,7 @@ def _import(fw: Framework, consent: Consent, part: Mapping[Any, Any]) -> str | N
     if registered in consent.custom_objects or fw.symbols.registered(registered):
         return None
     module = str(module)
-    homes = [f"keras.{area}" for area in _AREAS] if module == "builtins" else []
-    homes.append(module.removeprefix("tf_") if module.startswith("tf_keras") else module)
+    homes = _HOMES.get(module) or [re.sub("^tf_keras", "keras", module)]
     if consent.trusts(module) or any(fw.symbols.harmless(home, name) for home in homes):
         return None
     return f"would import {printable(name)} from {printable(module)}"

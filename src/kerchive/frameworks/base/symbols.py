@@ -15,6 +15,7 @@ _NOT_COMPUTATION = frozenset({"get", "serialize", "deserialize", "clear_session"
 _TENSORFLOW_MODULES = frozenset(
     {
         *("", "__operators__", "bitwise", "dtypes", "image", "linalg", "losses", "math", "nn"),
+        "debugging",
         *("ragged", "random", "sets", "signal", "sparse", "strings", "spectral", "quantization"),
         *("linalg.experimental", "math.special", "nn.experimental", "random.experimental"),
     }

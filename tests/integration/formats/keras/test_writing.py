@@ -248,3 +248,24 @@ def test_an_unzipped_archive_keeps_the_vocabulary_among_its_assets(tmp_path):
     keras.Sequential([keras.Input((), dtype="string"), words]).save(tmp_path / "m.keras")
     zipfile.ZipFile(tmp_path / "m.keras").extractall(tmp_path / "folder")
     assert kerchive.load(tmp_path / "folder").layers[0].get_vocabulary() == words.get_vocabulary()
+
+
+@pytest.mark.only("tf_keras")
+def test_a_saved_model_leaves_the_other_files_in_its_folder(tmp_path):
+    others = [tmp_path / name for name in ("frozen.pb", "assets/labels.txt", "assets.extra/warmup")]
+    for file in others:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(file.name)
+    for model in (functional(layers.Dense(units)) for units in (1, 2)):
+        kerchive.save(model, tmp_path, format="saved_model")
+    assert [file.read_text() for file in others] == [file.name for file in others]
+    assert_same(values(kerchive.load(tmp_path, run_code=True).weights), values(model.weights))
+
+
+@pytest.mark.only("tf_keras")
+def test_a_keras_file_of_layers_with_generators_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(keras.src.backend, "_USE_GENERATOR_FOR_RNG", True)
+    model = functional(layers.Dense(2), layers.Dropout(0.5), layers.GaussianNoise(1.0))
+    model.save(tmp_path / "m.keras")
+    copy = kerchive.load(tmp_path / "m.keras", into="tf_keras")
+    np.testing.assert_array_equal(copy.predict_on_batch(X), model.predict_on_batch(X))

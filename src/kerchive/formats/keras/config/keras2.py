@@ -93,8 +93,8 @@ def modern(cls: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         config.pop("implementation", None)
     if re.fullmatch(r"(Depthwise|Separable)Conv\dD|Conv\dD(Transpose)?", cls):
         config.pop("rank", None)
-    if cls.startswith("Random"):
-        config.pop("rng_type", None)
+    # Which of TensorFlow's generators the process that saved it had chosen.
+    config.pop("rng_type", None)
     if cls == "Embedding" and "float" not in str(config.get("dtype")):
         # Early releases gave it the type of its input.
         config.pop("dtype", None)

@@ -50,7 +50,12 @@ _ANY_AREA = (
     "random",
     "src.ops.numpy",
 )
-_KERAS = re.compile(r"(tf_keras|keras|tensorflow(\.python)?\.keras|builtins)(\.|$)")
+# TensorFlow's own initialisers have the names and the configs of Keras's.
+_KERAS = re.compile(
+    r"(tf_keras|keras|tensorflow(\.python)?\.keras|tensorflow\.python\.ops\.init_ops_v2|builtins)"
+    r"(\.|$)"
+)
+_TF_NN = "tensorflow.nn"
 _TUPLES = ("__tuple__", "TensorShape", "__tensor_shape__")
 _ARRAYS = ("__numpy__", "__tensor__", "ndarray")
 _SIDE_BRANCHES = ("AddLoss", "AddMetric")
@@ -240,7 +245,11 @@ class Parser:
         self._warn_of_namesake(value)
         if value == "hard_sigmoid" and self.converts:
             return Name(STAND_INS, value)
-        return value if self.target.has("keras.activations", value) else self.name(value, "")
+        if self.target.has("keras.activations", value):
+            return value
+        # Keras 2 stores a function such as tf.nn.leaky_relu by its name alone.
+        is_tensorflows = self.target.framework == "keras2" and self.target.has(_TF_NN, value)
+        return Name(_TF_NN, value) if is_tensorflows else self.name(value, "")
 
     def _layer(self, spec: ObjectSpec) -> ObjectSpec:
         config = spec.config
