@@ -177,6 +177,7 @@ class _CheckedReader:
             if name == "vars":
                 keys: list[str] = self.step(functools.partial(list, member))
                 self.expect(len(keys))
+                into.is_named = self.step(functools.partial(member.attrs.__contains__, "name"))
                 into.variables |= {key: self.array(member, key) for key in keys}
             else:
                 self.tree(member, into.at(name), seen, depth + 1)

@@ -43,6 +43,8 @@ class WeightTree:
     variables: dict[str, AnyArray] = field(default_factory=dict)
     assets: dict[str, bytes] = field(default_factory=dict)
     children: dict[str, "WeightTree"] = field(default_factory=dict)
+    # Whether the file notes the object's name, which only Keras 3 does, and not its first releases.
+    is_named: bool = False
 
     def at(self, path: str) -> "WeightTree":
         """The subtree at a path, which is made if it is missing."""

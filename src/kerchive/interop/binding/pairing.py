@@ -41,6 +41,9 @@ def pairs(binder: Binder, model: Any, tree: WeightTree) -> dict[str, Pair]:
     walks = [_Walk(binder, model, tree, is_keras2=is_keras2) for is_keras2 in generations]
     fewest = min(walk.misfits for walk in walks)
     best = [walk for walk in walks if walk.misfits == fewest]
+    if len(best) > 1 and (tree.is_named or binder.fw.name == "keras2"):
+        # A file with names is Keras 3's. tf_keras takes any other for its own, and so do we.
+        best = [walk for walk in best if walk.is_keras2 != tree.is_named]
     if len(best) == 1:
         binder.is_keras2 = best[0].is_keras2
         return best[0].pairs

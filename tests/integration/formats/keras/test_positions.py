@@ -152,3 +152,22 @@ def test_a_layer_that_saves_in_its_own_order(tmp_path):
     saved.save_weights(tmp_path / "a.weights.h5")
     kerchive.restore(model, tmp_path / "a.weights.h5")
     assert_same(model.get_weights(), saved.get_weights())
+
+
+class Stages(subclasses.Chain):
+    """Either Keras stores these among `layers`, and only Keras 2 sorts the dicts."""
+
+    def __init__(self):
+        super().__init__()
+        self.stages = [{"q": subclasses.dense(), "c": subclasses.dense()} for _ in range(2)]
+
+    def steps(self):
+        return [stage[name] for stage in self.stages for name in "qc"]
+
+
+@pytest.mark.only("torch", "tf_keras")
+def test_a_file_that_fits_the_walk_of_either_keras_goes_by_that_of_its_own(tmp_path):
+    (source := Stages())(X), (model := Stages())(X)
+    source.save_weights(path := str(tmp_path / "m.weights.h5"))
+    kerchive.restore(model, path)
+    assert_close(model.predict_on_batch(X), source.predict_on_batch(X))

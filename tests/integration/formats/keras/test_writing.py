@@ -269,3 +269,13 @@ def test_a_keras_file_of_layers_with_generators_loads(tmp_path, monkeypatch):
     model.save(tmp_path / "m.keras")
     copy = kerchive.load(tmp_path / "m.keras", into="tf_keras")
     np.testing.assert_array_equal(copy.predict_on_batch(X), model.predict_on_batch(X))
+
+
+@pytest.mark.once("torch")
+def test_a_keras_file_with_a_long_list_in_its_config_loads(tmp_path):
+    mean = np.linspace(0, 1, 70_000)
+    layer = layers.Normalization(mean=mean, variance=np.ones_like(mean))
+    kerchive.save(model := functional(layer, shape=mean.shape), tmp_path / "m.keras")
+    x = np.ones((1, len(mean)), "float32")
+    found = kerchive.load(tmp_path / "m.keras").predict_on_batch(x)
+    np.testing.assert_array_equal(found, model.predict_on_batch(x))

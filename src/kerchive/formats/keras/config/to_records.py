@@ -56,6 +56,9 @@ class _Nested:
 class SpecRecorder(Encoder):
     """Collects the records for specs, and the arrays in their configs."""
 
+    # A load checks the architecture before it reads any tensor, so nothing may hide in one.
+    packs = False
+
     def __init__(self, target: TargetKeras) -> None:
         super().__init__()
         self._target = target
