@@ -13,13 +13,18 @@ from kerchive.frameworks.base.objects import Objects
 
 # Set on a layer that a load made without its constructor, which may give its parts other settings.
 FROM_ATTRIBUTES = "_kerchive_from_attributes"
+_ATTENTION = ("MultiHeadAttention", "GroupedQueryAttention")
 # Where Bidirectional's two layers differ from the one that its config holds.
 _OF_EACH_DIRECTION = ("name", "go_backwards", "zero_output_for_mask", "trainable", "dtype")
 
 
-def obstacle(objects: Objects, obj: Any) -> str | None:
-    """Why a copy from the object's config would compute something else. None if it would not."""
-    if (name := _changed(objects, obj)) is None:
+def obstacle(objects: Objects, obj: Any, *, in_stock_keras: bool = False) -> str | None:
+    """Why a copy from the object's config would compute something else. None if it would not.
+
+    Stock Keras makes its copy without the corrections of `in_effect`.
+    """
+    uncorrected = in_effect(objects, obj) if in_stock_keras else {}
+    if (name := _changed(objects, obj) or next(iter(uncorrected), None)) is None:
         return None
     return (
         f"had its {name} changed after it was made, so a copy would compute something else. Undo "
@@ -27,20 +32,32 @@ def obstacle(objects: Objects, obj: Any) -> str | None:
     )
 
 
+def in_effect(objects: Objects, obj: Any) -> dict[str, Any]:
+    """The settings that an object computes with, where its config now says otherwise."""
+    fields = getattr(obj, "__dict__", {})
+    if isinstance(obj, objects.keras.losses.Loss):
+        given = fields.get("_fn_kwargs", {}).items()
+        return {n: v for n, v in given if isinstance(v, int | float) and fields.get(n, v) != v}
+    if type(obj).__name__ in _ATTENTION and hasattr(obj, "_dropout_layer"):
+        rate = obj._dropout_layer.rate
+        return {} if rate == fields.get("_dropout", fields.get("dropout")) else {"dropout": rate}
+    return {}
+
+
 def is_changed(objects: Objects, layer: Any) -> bool:
     """Whether a setting of one of Keras's layers is not what it was made with.
 
     Keras keeps a layer's arguments only if all are numbers, texts or the like.
     """
-    fields = vars(layer)
+    fields, activations = vars(layer), objects.keras.activations
     if not objects.facts(type(layer)).is_keras or (kept := fields.get("_auto_config")) is None:
         return FROM_ATTRIBUTES in fields
     for name, given in (_defaults(type(layer).__init__) | kept.config).items():
         now = fields.get(name)
-        if name.endswith("activation") and callable(now):
+        if name.endswith("activation") and name in fields:
             # A name of the user's may be known only within a scope that has ended.
             with contextlib.suppress(ValueError):
-                if now is not objects.keras.activations.get(given):
+                if activations.get(now) is not activations.get(given):
                     return True
         elif name != "name" and _differs(given, now):
             return True
@@ -62,12 +79,10 @@ def _defaults(constructor: Any) -> dict[str, Any]:
 
 def _changed(objects: Objects, obj: Any) -> str | None:
     keras, fields = objects.keras, getattr(obj, "__dict__", {})
-    if isinstance(obj, keras.losses.Loss):
-        given = fields.get("_fn_kwargs", {}).items()
-        plain = ((name, value) for name, value in given if isinstance(value, int | float))
-        return next((name for name, value in plain if fields.get(name, value) != value), None)
     if not isinstance(obj, keras.layers.Layer) or objects.facts(type(obj)).base in objects.cores:
         return None
+    if fields.get("use_bias") is False and getattr(obj, "bias", None) is not None:
+        return "use_bias"
     if fields.get("_could_use_gpu_kernel"):
         return _ignored_by_fused_kernel(obj.cell)
     if "_is_causal" in fields and fields["_is_causal"] != (obj.padding == "causal"):
@@ -85,7 +100,7 @@ def _changed(objects: Objects, obj: Any) -> str | None:
         return None if abs(obj.get_config().get("alpha", 1.0) - obj.alpha) < 1e-6 else "alpha"
     if isinstance(obj, keras.layers.Bidirectional) and "layer" in objects.every_attribute(obj):
         return _changed_direction(objects, obj)
-    if type(obj).__name__ in ("MultiHeadAttention", "GroupedQueryAttention"):
+    if type(obj).__name__ in _ATTENTION:
         parts = (part for part in obj._flatten_layers() if hasattr(part, "activation"))
         is_linear = all(part.activation is keras.activations.linear for part in parts)
         return None if is_linear else "projection's activation"
@@ -111,8 +126,13 @@ def _changed_direction(objects: Objects, both: Any) -> str | None:
     if (given := vars(both).get("_backward_layer_config")) is not None:
         stored["backward_layer"] = given["config"]
     for side, layer in sides.items():
-        for name, value in layer.get_config().items():
-            is_setting = isinstance(value, str | int | float) and name not in _OF_EACH_DIRECTION
-            if is_setting and value != stored[side].get(name, value):
-                return f"{side}.{name}"
+        config = layer.get_config()
+        pairs = [(side, config, stored[side])]
+        if "cell" in config and "cell" in stored[side]:
+            pairs.append((f"{side}.cell", config["cell"]["config"], stored[side]["cell"]["config"]))
+        for path, now, then in pairs:
+            for name, value in now.items():
+                is_setting = isinstance(value, str | int | float) and name not in _OF_EACH_DIRECTION
+                if is_setting and value != then.get(name, value):
+                    return f"{path}.{name}"
     return None

@@ -62,7 +62,7 @@ class Export:
 
     def _require_true_configs(self) -> None:
         for node in self._walk.having(Role.LAYER):
-            if reason := changed_settings.obstacle(self._fw.objects, node.obj):
+            if reason := changed_settings.obstacle(self._fw.objects, node.obj, in_stock_keras=True):
                 raise UnsavableError(f"{printable(node.path)} {reason}.")
 
     def write_with_keras(self) -> Path:

@@ -1,5 +1,7 @@
 """After a setting is changed on a finished layer, a copy predicts the same or the save refuses."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ import kerchive
 from zoo.base import (
     IS_KERAS3,
     TOKENS,
+    X,
+    Y,
     assert_same,
     compiled,
     data,
@@ -27,6 +31,11 @@ CHANGES = {
     "resizing": (lambda: layers.Resizing(3, 7), IMAGES, "interpolation", "nearest", False),
     "flatten": (layers.Flatten, IMAGES, "data_format", "channels_first", True),
     "mask": (lambda: layers.Embedding(10, 4), TOKENS, "mask_zero", True, True),
+    "bias": (lambda: layers.Dense(4), SEQUENCES, "use_bias", False, True),
+    "cells": (
+        lambda: layers.Bidirectional(layers.RNN(layers.GRUCell(4))),
+        *(SEQUENCES, "forward_layer.cell.activation", RELU, False),
+    ),
     "both_ways": (
         lambda: layers.Bidirectional(layers.SimpleRNN(4)),
         *(SEQUENCES, "backward_layer.cell.activation", RELU, False),
@@ -80,10 +89,24 @@ def test_a_change_that_keras_takes_up_is_saved(path):
 
 @pytest.mark.only("torch")
 def test_keras_3_keeps_the_arguments_of_losses_and_of_elu(path):
-    (loss := keras.losses.BinaryCrossentropy()).from_logits = True
-    for model in compiled(mlp(), loss=loss), changed(layers.ELU(), SEQUENCES, "alpha", 2.0):
-        with pytest.raises(kerchive.UnsavableError, match="changed after it was made"):
-            kerchive.save(model, path)
+    (loss := keras.losses.CategoricalCrossentropy()).label_smoothing = 0.5
+    kerchive.save(model := compiled(mlp(), loss=loss), path)
+    assert kerchive.load(path).test_on_batch(X, Y) == model.test_on_batch(X, Y)
+    with pytest.raises(kerchive.UnsavableError, match="changed after it was made"):
+        kerchive.save(changed(layers.ELU(), SEQUENCES, "alpha", 2.0), path)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_a_new_rate_for_every_dropout_is_kept(path, rate):
+    def dropouts(model):
+        return [layer for layer in model._flatten_layers() if isinstance(layer, layers.Dropout)]
+
+    attention = layers.MultiHeadAttention(1, 2, dropout=0.1)
+    model = functional(layers.Dropout(0.1), lambda x: attention(x, x), shape=(4, 4))
+    for layer in dropouts(model):
+        layer.rate = rate
+    kerchive.save(model, path)
+    assert [layer.rate for layer in dropouts(kerchive.load(path))] == [rate, rate]
 
 
 class Head(layers.Layer):
@@ -104,6 +127,7 @@ class Head(layers.Layer):
     "change",
     [
         ("dense.activation", RELU),
+        pytest.param(("dense.activation", None), marks=pytest.mark.only("torch")),
         ("norm.epsilon", 2.0),
         ("last.keepdims", True),
         ("last.data_format", "channels_first"),
@@ -114,3 +138,17 @@ def test_a_change_inside_a_class_with_a_config_is_kept(change, path):
     kerchive.save(kerchive.load(path, custom_objects=[Head]), path)
     found = kerchive.load(path, custom_objects=[Head]).predict_on_batch(SEQUENCES)
     np.testing.assert_allclose(found, model.predict_on_batch(SEQUENCES), atol=1e-5)
+
+
+def test_such_a_change_is_refused_if_the_attributes_cannot_be_recorded(path):
+    class Locking(Head):
+        def __init__(self, units, **kwargs):
+            super().__init__(units, **kwargs)
+            self.lock = threading.Lock()
+
+        def get_config(self):
+            return super().get_config()
+
+    kerchive.save(functional(Locking(3), shape=(4, 4)), path)
+    with pytest.raises(kerchive.UnsavableError, match="other settings than it was made with"):
+        kerchive.save(changed(Locking(3), SEQUENCES, "dense.activation", RELU), path)

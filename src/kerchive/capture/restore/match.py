@@ -262,6 +262,8 @@ class Matcher:
             path in self._spare_stored
             or (optimizer is not None and optimizer not in self._matched_optimizers)
             or any(step in self._state.metrics for step in lineage)
+            # Keras gives a Dropout no generator if its rate is 0, as it may have been set to since.
+            or path.endswith("/seed_generator/state")
             # Earlier releases stored the caches of a library's layer too.
             or (path.endswith("@table") and not self._saving_themselves.isdisjoint(lineage))
             # Keras goes on tracking buffers that a wrapper has replaced and no longer uses.

@@ -130,15 +130,17 @@ class InstanceRecorder:
         if reason := changed_settings.obstacle(self._fw.objects, obj):
             raise CannotRecord(where, reason)
         try:
-            return self._fw.configs.get(obj, base)
+            config = self._fw.configs.get(obj, base)
         except KerchiveError:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             raise CannotRecord(where, f"has a get_config that failed ({cause})") from error
+        in_effect = changed_settings.in_effect(self._fw.objects, obj)
+        return config | {name: value for name, value in in_effect.items() if name in config}
 
     def _by_whole_config(self, obj: Any, index: int, where: str) -> Instance:
-        """Record by config, unless an argument or a change to one of its layers would be lost."""
+        """Record by config, if it has every argument. One left out would load as its default."""
         cls, facts = type(obj), self._fw.objects.facts(type(obj))
         first = next(c for c in facts.user_classes if vars(c).keys() & {"__init__", "get_config"})
         if not facts.defines("from_config") or "get_config" not in vars(first):
@@ -148,8 +150,6 @@ class InstanceRecorder:
                 given |= facts.library.init_parameters
             if left_out := set(named_parameters(cls)) - given:
                 raise CannotRecord(where, f"has a get_config that leaves out {min(left_out)}")
-        if not origins.is_library(cls.__module__) and self._has_changed_part(obj):
-            raise CannotRecord(where, "has a layer with other settings than it was made with")
         return self._by_config(obj, index, where)
 
     def _has_changed_part(self, obj: Any) -> bool:
@@ -161,6 +161,12 @@ class InstanceRecorder:
     def _by_config(self, obj: Any, index: int, where: str) -> Instance:
         """Record the config, the parts that it makes, and the attributes that came later."""
         cls, facts = type(obj), self._fw.objects.facts(type(obj))
+        if not origins.is_library(cls.__module__) and self._has_changed_part(obj):
+            raise CannotRecord(
+                where,
+                "has a layer with other settings than it was made with, which its config would "
+                "lose. Have its constructor give them",
+            )
         config = self._config(obj, None, where)
         if (
             not facts.is_keras
