@@ -67,7 +67,11 @@ def test_a_base_of_any_format_gives_a_model_that_trains_on_alike(tmp_path):
     other = network()
     before = weights(other)
     for name, delta in zip(names, deltas, strict=True):
-        kerchive.save(other, tmp_path / name)
+        with pytest.raises(kerchive.UsageError, match="is the base of"):
+            kerchive.save(other, tmp_path / name)
+        # As another program would replace it.
+        kerchive.save(other, tmp_path / f"other-{name}")
+        (tmp_path / f"other-{name}").replace(tmp_path / name)
         for read in kerchive.load, lambda source: kerchive.restore(other, source):
             with pytest.raises(kerchive.CorruptError, match="not the base"):
                 read(delta)
