@@ -13,6 +13,12 @@ import sentencepiece
 
 import kerchive
 
+if keras.backend.backend() == "torch":
+    import torch
+
+    # On some AMD CPUs, oneDNN corrupts the heap in the backward pass of the tiny ResNet below.
+    torch.backends.mkldnn.enabled = False
+
 models = keras_hub.models
 TEXTS = ["ab ba ab", "ba ab", "ab ab", "b a ba"]
 LABELS = np.array([0, 1, 1, 0])
