@@ -8,6 +8,7 @@ import pytest
 import kerchive
 from zoo.base import (
     IS_KERAS3,
+    RELEASE,
     TOKENS,
     X,
     Y,
@@ -109,6 +110,11 @@ def test_a_new_rate_for_every_dropout_is_kept(path, rate):
     assert [layer.rate for layer in dropouts(kerchive.load(path))] == [rate, rate]
 
 
+WITH_NO_ACTIVATION = pytest.mark.skipif(
+    RELEASE < (3, 16), reason="Its Dense has no config without an activation, so the save refuses"
+)
+
+
 class Head(layers.Layer):
     def __init__(self, units, **kwargs):
         super().__init__(**kwargs)
@@ -127,7 +133,7 @@ class Head(layers.Layer):
     "change",
     [
         ("dense.activation", RELU),
-        pytest.param(("dense.activation", None), marks=pytest.mark.only("torch")),
+        pytest.param(("dense.activation", None), marks=WITH_NO_ACTIVATION),
         ("norm.epsilon", 2.0),
         ("last.keepdims", True),
         ("last.data_format", "channels_first"),

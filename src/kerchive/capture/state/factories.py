@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import enum
 import functools
 import logging
@@ -43,8 +44,12 @@ class Ids:
 def _types() -> dict[str, type]:
     """The types that a file may name without consent, by their stored names."""
     builtin = bool, int, float, complex, str, bytes, list, tuple, dict, set
-    of_numpy = {f"numpy.{name}": dtype.type for name, dtype in dtypes.NUMERIC.items()}
-    return {kind.__name__: kind for kind in builtin} | of_numpy
+    found: dict[str, type] = {kind.__name__: kind for kind in builtin}
+    for name in dtypes.NUMERIC:
+        # An old ml_dtypes, such as the one that TensorFlow 2.15 needs, lacks some.
+        with contextlib.suppress(FormatError):
+            found[f"numpy.{name}"] = dtypes.NUMERIC[name].type
+    return found
 
 
 def recipe(value: Any) -> Recipe | None:
