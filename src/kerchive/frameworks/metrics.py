@@ -78,8 +78,9 @@ class LiveMetrics:
             name = name.removeprefix(f"{output}_")
         inner = getattr(metric, "_fn", metric)
         makers = (inner, *type(inner).__mro__, *type(metric).__mro__)
-        keras_names = tuple(m.__name__ for m in makers if _is_keras_own(m))
-        is_loss = any(".losses" in m.__module__ for m in makers if _is_keras_own(m))
+        keras_makers = [maker for maker in makers if _is_keras_own(maker)]
+        keras_names = tuple(maker.__name__ for maker in keras_makers)
+        is_loss = any(".losses" in maker.__module__ for maker in keras_makers)
         said = getattr(metric, "_direction", None) or ("down" if is_loss else None)
         if said is None:
             return LiveMetric(output, name, None, keras_names)

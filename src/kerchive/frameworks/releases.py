@@ -11,7 +11,8 @@ _NEWEST_TESTED = {2: (2, 22, 0), 3: (3, 16, 0)}
 
 def numbers(version: str) -> tuple[int, ...]:
     """A version's first three numbers, such as (3, 16, 0)."""
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+    # A version may come from a file, and `int` refuses a very long number.
+    return tuple(map(int, re.findall(r"\d{1,6}", version)[:3]))
 
 
 def generation(version: str) -> int:

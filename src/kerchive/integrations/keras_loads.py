@@ -154,17 +154,11 @@ class KerasLoads(KerasCalls):
                 raise _as_keras_raises(error) from error.__cause__
         if unknown := {name for name in kw.keys() - {"by_name", "options"} if kw[name]}:
             raise UsageError(f"{min(unknown)}= does not apply to this file. Use kerchive.restore.")
-
-        def with_keras(path: str) -> None:
-            stock_checks.check_file(path)
-            with patching.unpatched():
-                read(path)
-
         fill = functools.partial(
             weights.load_from,
             workers,
             model,
-            stock=with_keras,
+            stock=functools.partial(_check_and_read, read),
             by_name=bool(kw.get("by_name")),
             skip_mismatch=skip_mismatch,
         )
@@ -181,9 +175,7 @@ class KerasLoads(KerasCalls):
             stock_checks.check_readable(source, self._storage_options(source))
             return self._leave_to_keras(read, source)
         with self._local_path(source) as path:
-            stock_checks.check_file(path)
-            with patching.unpatched():
-                return read(path)
+            return _check_and_read(read, path)
 
     def _kind(self, workers: WorkerGroup, source: Any) -> str:
         """What the chief finds: "ours", "saved_model", "folder", "other" or "missing"."""
@@ -217,6 +209,13 @@ class KerasLoads(KerasCalls):
     def _local_path(self, source: Any) -> contextlib.AbstractContextManager[str]:
         filename = os.path.basename(locations.label(source).partition("?")[0])
         return weights.local_path(self._address(source), filename)
+
+
+def _check_and_read(read: Stock, path: str) -> Any:
+    """What Keras's own `read` gives for a local file that passes the checks."""
+    stock_checks.check_file(path)
+    with patching.unpatched():
+        return read(path)
 
 
 def _also_for_keras(custom_objects: Mapping[str, Any]) -> dict[str, Any]:

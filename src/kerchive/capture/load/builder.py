@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import re
 from typing import Any
 
 from kerchive.capture.load import new_attributes
@@ -13,7 +12,7 @@ from kerchive.capture.state.edges import EdgeFinder
 from kerchive.capture.state.locate import Locator
 from kerchive.display import printable
 from kerchive.errors import FormatError, KerchiveError, RebuildError
-from kerchive.frameworks import Framework, changed_settings
+from kerchive.frameworks import Framework, changed_settings, releases
 from kerchive.frameworks.base.configs import without_unknown_unset
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
 from kerchive.snapshot import Snapshot, codec, structs
@@ -35,11 +34,6 @@ from kerchive.snapshot.values import Ref, Serialized, Value, Wire
 _NAMING = frozenset({*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "__orig_class__"})
 
 
-def _release(version: str) -> list[int]:
-    """The first three numbers of a version."""
-    return [int(number) for number in re.findall(r"\d{1,6}", version)[:3]]
-
-
 class Builder(live_codec.LiveDecoder):
     """Makes each record's object on first use, by decoding the values that refer to it."""
 
@@ -57,7 +51,8 @@ class Builder(live_codec.LiveDecoder):
         self._name = snapshot.name
         self._records = records
         self._compile = compile
-        self._is_from_newer_keras = _release(snapshot.manifest.writer.keras) > _release(fw.version)
+        self._stored_release = releases.numbers(snapshot.manifest.writer.keras)
+        self._is_from_newer_keras = self._stored_release > releases.numbers(fw.version)
         self._code = CodeRunner(self.decode, snapshot.manifest.writer.python)
         self._under_way: set[int] = set()
         # Objects whose Keras base has still to be built, which a part of them may need first.
@@ -156,7 +151,7 @@ class Builder(live_codec.LiveDecoder):
     def _library(self, module: str) -> str:
         """The name here of a stored module. Keras 2 is `keras` up to 2.15, then `tf_keras`."""
         package, dot, rest = module.partition(".")
-        was_keras2 = package == "keras" and _release(self._manifest.writer.keras) < [2, 16]
+        was_keras2 = package == "keras" and self._stored_release < (2, 16)
         if self.fw.name == "keras2" and (package == "tf_keras" or was_keras2):
             return f"{self.fw.objects.keras.__name__}{dot}{rest}"
         return module

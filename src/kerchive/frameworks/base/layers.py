@@ -71,7 +71,7 @@ class Layers(ABC):
         """The `id`s of a layer, of the layers under it and of their weights."""
         if self._objects.role(obj) is not Role.LAYER:
             return set()
-        return set(map(id, (*obj._flatten_layers(), *obj.weights)))
+        return set(map(id, (*self.layers_under(obj), *obj.weights)))
 
     def is_lambda(self, obj: Any) -> bool:
         return isinstance(obj, self._keras.layers.Lambda)

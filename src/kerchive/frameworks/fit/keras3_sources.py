@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from kerchive.frameworks import releases
 from kerchive.frameworks.fit import grain_data, randomness
 from kerchive.frameworks.fit.loop import GENERATOR, pipeline_of
 from kerchive.frameworks.fit.own_state import OwnState
@@ -90,7 +91,7 @@ class DataSource:
 
     def _check_seeding(self, *, is_shuffled: bool) -> None:
         """Note if the adapter lacks the count of epochs that seeds its shuffle from Keras 3.16."""
-        release = tuple(map(int, self._fw.version.split(".")[:2]))
+        release = releases.numbers(self._fw.version)
         if is_shuffled and release >= (3, 16) and not hasattr(self._adapter, "_epoch"):
             self.reasons.append(unheeded(f"{type(self._adapter).__name__}._epoch"))
 
