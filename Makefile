@@ -19,7 +19,7 @@ INSTALL = $(UV) pip install --python .venv --constraint constraints.txt
 PYTEST = -m pytest -q --disable-warnings --durations 5
 # What each other release of Keras runs. `make test-versions LEG=` runs all the core and resume tests.
 LEG ?= -k '(again and (lora or tied or tile or vae or accumulating_wrapper)) or golden or (ends_the_same and arrays_and)'
-CORE := $(addprefix tests/integration/,formats/native capture runs training)
+CORE := $(addprefix tests/integration/,formats/native state runs training)
 AS_INSTALLED := tests/integration/test_pythons.py
 # The unit tests need no flavour, so `make test` runs them once, in `test-fast`.
 WITH_KERAS := tests/golden tests/integration

@@ -28,23 +28,23 @@ from kerchive.errors import (
 from kerchive.version import __version__
 
 if TYPE_CHECKING:
-    from kerchive.api.diff import diff
-    from kerchive.api.load import load
-    from kerchive.api.open import Archive, open
-    from kerchive.api.restore import restore
-    from kerchive.api.run import Run
-    from kerchive.api.save import save, save_async
-    from kerchive.api.verify import verify
     from kerchive.distributed import Cluster
     from kerchive.integrations.patch import patch_keras
+    from kerchive.loading.load import load
+    from kerchive.loading.restore import restore
     from kerchive.reports import DiffReport, RestoreReport, Saved, SaveReport, VerifyReport
     from kerchive.runs.keep import Keep
+    from kerchive.saving.save import save, save_async
     from kerchive.stores.drivers.command import CommandStore
     from kerchive.stores.drivers.hadoop import hadoop_store
     from kerchive.stores.registry import register_store
+    from kerchive.tools.diff import diff
+    from kerchive.tools.open import Archive, open
+    from kerchive.tools.verify import verify
     from kerchive.training.batches import Batches
     from kerchive.training.checkpoint import Checkpoint
     from kerchive.training.resumed import Resumed
+    from kerchive.training.run import Run
 
 __all__ = [
     "Archive",
@@ -93,13 +93,13 @@ __all__ = [
 
 # Imported on first use, so that a command starts quickly.
 _HOMES = {
-    "api.diff": ("diff",),
-    "api.load": ("load",),
-    "api.open": ("Archive", "open"),
-    "api.restore": ("restore",),
-    "api.run": ("Run",),
-    "api.save": ("save", "save_async"),
-    "api.verify": ("verify",),
+    "tools.diff": ("diff",),
+    "loading.load": ("load",),
+    "tools.open": ("Archive", "open"),
+    "loading.restore": ("restore",),
+    "training.run": ("Run",),
+    "saving.save": ("save", "save_async"),
+    "tools.verify": ("verify",),
     "distributed": ("Cluster",),
     "integrations.patch": ("patch_keras",),
     "reports": ("DiffReport", "RestoreReport", "Saved", "SaveReport", "VerifyReport"),
@@ -119,7 +119,7 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"kerchive.{name}")
         for module, names in _HOMES.items():
             if name in names:
-                from kerchive.saving import collector
+                from kerchive import collector
 
                 home = collector.pausing(importlib.import_module)(f"kerchive.{module}")
                 found = globals()[name] = getattr(home, name)

@@ -9,7 +9,7 @@ import numpy as np
 import usage
 
 import kerchive
-from kerchive.api.convert import ConvertOptions, convert
+from kerchive.tools.convert import ConvertOptions, convert
 from zoo.base import keras, layers, to_numpy
 
 WIDTH, COUNT = 2048, 18

@@ -10,13 +10,13 @@ import types
 import numpy as np
 
 from kerchive import frameworks
-from kerchive.capture.save.snapshot import LiveSnapshot
-from kerchive.capture.state.live_codec import LiveTensors
 from kerchive.frameworks.base.variables import VariableSpec
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import regions
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
 from kerchive.snapshot.values import Array
+from kerchive.state.live_codec import LiveTensors
+from kerchive.state.snapshot import LiveSnapshot
 
 WRITER = WriterInfo("0", "keras3", "3", "none", "3")
 

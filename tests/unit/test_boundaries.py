@@ -1,4 +1,4 @@
-"""The private names of Keras and its back ends stay in `frameworks/`."""
+"""The private names of Keras and its back ends stay in the adapters, loops and stand-ins."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ import kerchive
 
 SOURCE = Path(kerchive.__file__).parent
 # `stores/` and `spark/` never see Keras's objects, and use private names of their own libraries.
-EXEMPT = ("frameworks", "stores", "spark")
+EXEMPT = ("frameworks/", "training/loops/", "legacy/stand_ins/", "stores/", "spark/")
 OF_NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 
@@ -59,7 +59,7 @@ def test_no_private_name_is_used_outside_frameworks():
     found = {
         str(path): leaks((SOURCE / path).read_text())
         for path in files
-        if path.parts[0] not in EXEMPT
+        if not path.as_posix().startswith(EXEMPT)
     }
     assert len(found) > 50
     assert {path: names for path, names in found.items() if names} == {}

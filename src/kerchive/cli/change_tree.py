@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Iterator
 
-from kerchive.api.diff import Comparison
 from kerchive.cli import output, tree
 from kerchive.cli.output import Cell
 from kerchive.cli.tree import Node
 from kerchive.display import counted, natural, percent
 from kerchive.formats import statistics
 from kerchive.snapshot.paths import lineage
+from kerchive.tools.diff import Comparison
 
 _WEIGHT_ROWS, _STATE_ROWS, _ARCHITECTURE_ROWS = 40, 12, 10
 _MOST_SIBLINGS = 32

@@ -7,10 +7,9 @@ import sys
 
 import click
 
-from kerchive import locations
+from kerchive import locations, registry
 from kerchive.cli import options, output, runs
 from kerchive.errors import UsageError
-from kerchive.formats import registry
 from kerchive.locations import options_for_each
 from kerchive.runs.direction import Mode
 from kerchive.snapshot import rounding
@@ -100,8 +99,8 @@ def convert(
       kerchive convert --trust my_package model.h5 model.safetensors
       kerchive convert --format saved_model model.h5 serving/1
     """
-    from kerchive.api import convert as conversion
-    from kerchive.interop.comparison import UnfaithfulError
+    from kerchive.saving.export.comparison import UnfaithfulError
+    from kerchive.tools import convert as conversion
 
     _prepare_for_keras(trusts_modules=bool(trusted))
     wanted = conversion.ConvertOptions(

@@ -2,10 +2,10 @@
 
 import click
 
-from kerchive.api.diff import compare
 from kerchive.cli import options, output
 from kerchive.cli.change_tree import ChangeTree
 from kerchive.cli.output import Exit
+from kerchive.tools.diff import compare
 
 
 @click.command()

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from kerchive.cli.tree import Node
-from kerchive.formats.outline import Outline
 from kerchive.snapshot import paths
+from kerchive.tools.outline import Outline
 
 _LONGEST_BLOCK = 64
 # A layer's own few weights are each worth a row.

@@ -15,16 +15,16 @@ from kerchive.cli.output import Cell, Exit
 from kerchive.display import printable, size
 from kerchive.distributed import ALONE
 from kerchive.errors import FormatError
-from kerchive.formats import signature
 from kerchive.formats.base import ModelFile
-from kerchive.formats.keras.file import joined
-from kerchive.formats.keras.stored import ARCHITECTURE_JSON
-from kerchive.formats.outline import Outline, is_statistic, require_matches
 from kerchive.formats.statistics import TensorStats
+from kerchive.legacy.readers.file import joined
+from kerchive.legacy.readers.stored import ARCHITECTURE_JSON
+from kerchive.loading import sources
 from kerchive.locations import options_for_each
-from kerchive.runs import sources
 from kerchive.snapshot import paths
 from kerchive.stores import progress_bar
+from kerchive.tools import signature
+from kerchive.tools.outline import Outline, is_statistic, require_matches
 
 _MOST_PORTS = 8
 _STOCK = {"model": "opens the whole model", "weights": "opens the weights alone"}

@@ -7,8 +7,8 @@ from kerchive.cli.folding import Repeats
 from kerchive.cli.output import Cell
 from kerchive.cli.tree import Node
 from kerchive.display import counted, natural, size
-from kerchive.formats.outline import Outline, is_statistic
 from kerchive.formats.statistics import TensorStats
+from kerchive.tools.outline import Outline, is_statistic
 
 # With the facts above it, this is about two screens of 24 lines.
 _ROWS = 34

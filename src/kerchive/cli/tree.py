@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from kerchive.formats.outline import Name
 from kerchive.snapshot.summary import LayerSummary
+from kerchive.tools.outline import Name
 
 # More siblings than this are grouped by how their names begin.
 _MANY = 16

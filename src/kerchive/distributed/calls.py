@@ -10,15 +10,13 @@ from kerchive.frameworks.backends.base import gathering
 
 _WORKING_PACKAGES = tuple(
     f"kerchive.{name}."
-    for name in ("api", "capture", "distributed", "formats", "interop", "runs", "saving", "stores")
+    for name in (
+        *("architecture", "distributed", "formats", "legacy", "loading"),
+        *("runs", "saving", "state", "stores", "tools"),
+    )
 )
-# These wait for a write in the background, and leave all other work to the packages above.
-_WAITING_MODULES = (
-    "kerchive.saving.background",
-    "kerchive.api.run",
-    "kerchive.runs.catalogue",
-    "kerchive.runs.manager",
-)
+# It waits for a write in the background, and leaves all other work to the packages above.
+_WAITING_MODULES = ("kerchive.runs.catalogue",)
 
 
 @contextlib.contextmanager

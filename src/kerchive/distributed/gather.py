@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import msgspec
 from numpy.typing import NDArray
 
-from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.display import printable
 from kerchive.distributed import merge
 from kerchive.distributed.group import WorkerGroup
@@ -15,6 +14,7 @@ from kerchive.distributed.merge import Answer, WorkerSummary, WorkerTensors
 from kerchive.errors import UsageError
 from kerchive.snapshot import Tensors, part_of
 from kerchive.snapshot.regions import Region
+from kerchive.state.snapshot import LiveSnapshot
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 from numpy.typing import NDArray
 
-from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.distributed.group import WorkerGroup
 from kerchive.formats.native import layout, partition
 from kerchive.formats.native.layout import Checksums
@@ -18,6 +17,7 @@ from kerchive.formats.native.partition import Tiling
 from kerchive.snapshot import finite, regions
 from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Box, Region
+from kerchive.state.snapshot import LiveSnapshot
 
 # The checksums of what the last survey found finite, which spares looking at frozen weights again.
 _known_finite: set[tuple[str, tuple[int, ...]]] = set()

@@ -7,13 +7,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kerchive.capture.state.live_codec import LiveTensors
 from kerchive.display import printable
 from kerchive.errors import MismatchError
 from kerchive.formats.native import layout
 from kerchive.snapshot import dtypes, paths
 from kerchive.snapshot.manifest import Manifest, Rank
 from kerchive.snapshot.values import Value, array_paths
+from kerchive.state.live_codec import LiveTensors
 
 
 class VariableSummary(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import msgspec
 
+from kerchive import detect
 from kerchive.distributed.group import WorkerGroup
 from kerchive.errors import KerchiveError
-from kerchive.formats import detect
 from kerchive.formats.base import ModelFile
 from kerchive.formats.native.file import NativeFile
 from kerchive.stores.local import FileReader

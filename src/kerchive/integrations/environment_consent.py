@@ -7,7 +7,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from kerchive.capture.load.trust import Consent
+from kerchive.architecture.trust import Consent
 from kerchive.errors import TrustError
 
 TRUSTED_VARIABLE, RUN_CODE_VARIABLE = "KERCHIVE_TRUSTED", "KERCHIVE_RUN_CODE"

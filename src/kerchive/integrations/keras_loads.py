@@ -10,10 +10,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive import frameworks, locations
-from kerchive.api.load import load
-from kerchive.capture.load import model as loader
-from kerchive.capture.load.trust import Consent
+from kerchive import background, frameworks, locations, registry
+from kerchive.architecture.building import model as loader
+from kerchive.architecture.trust import Consent
 from kerchive.distributed import WorkerGroup, calls, worker_group
 from kerchive.errors import (
     ClusterError,
@@ -25,15 +24,14 @@ from kerchive.errors import (
     TrustError,
     UsageError,
 )
-from kerchive.formats import registry
 from kerchive.formats.base import NATIVE, RawFile
-from kerchive.formats.saved_model import GRAPH_FILE, SavedModelFolder
 from kerchive.frameworks import patching
 from kerchive.integrations import stock_checks, weights
 from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, is_url, name_of
-from kerchive.runs import sources
+from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
+from kerchive.loading import sources
+from kerchive.loading.load import load
 from kerchive.runs.directory import discover
-from kerchive.saving import background
 from kerchive.stores import resolve
 
 _AREAS = ("layers", "activations", "losses", "metrics", "optimizers", "regularizers", "constraints")

@@ -6,13 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive import frameworks, locations
-from kerchive.api.save import save
+from kerchive import frameworks, locations, registry
 from kerchive.distributed import worker_group
 from kerchive.errors import NotFoundError, UsageError
-from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
-from kerchive.formats.saved_model import GRAPH_FILE
 from kerchive.frameworks import exporting, patching
 from kerchive.integrations.keras_calls import (
     HDF5_EXTENSIONS,
@@ -22,8 +19,10 @@ from kerchive.integrations.keras_calls import (
     is_url,
     name_of,
 )
-from kerchive.runs.manager import as_number
+from kerchive.legacy.saved_model import GRAPH_FILE
+from kerchive.saving.save import save
 from kerchive.stores import resolve
+from kerchive.training.manager import as_number
 
 
 class KerasSaves(KerasCalls):

@@ -13,15 +13,15 @@ import mlflow
 from mlflow.models import Model
 
 from kerchive import frameworks
-from kerchive.api import checks
-from kerchive.api.load import load
-from kerchive.api.open import open as open_archive
-from kerchive.api.save import save
 from kerchive.display import printable
 from kerchive.errors import ExistsError, FormatError, FormatWarning, RebuildError, UnsavableError
 from kerchive.integrations import environment_consent, own_code
 from kerchive.integrations.mlflow_pyfunc import Predictor, signature_of
 from kerchive.introspection import origins
+from kerchive.loading import checks
+from kerchive.loading.load import load
+from kerchive.saving.save import save
+from kerchive.tools.open import open as open_archive
 from kerchive.version import __version__
 
 FLAVOR_NAME = "kerchive"

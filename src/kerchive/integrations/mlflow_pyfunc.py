@@ -8,10 +8,10 @@ from mlflow.models import ModelSignature, infer_signature
 from mlflow.types import Schema, TensorSpec
 
 from kerchive import frameworks
-from kerchive.capture.tracking import digests
 from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.frameworks import sample_run
+from kerchive.state.tracking import digests
 
 
 class Predictor:

@@ -4,11 +4,11 @@ import contextlib
 from typing import Any
 
 from kerchive import frameworks
-from kerchive.capture.save.recorder import Recorder
-from kerchive.capture.state.live_codec import LiveTensors
-from kerchive.capture.state.walk import Walk, synchronising
+from kerchive.architecture.recording.recorder import Recorder
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.records import Symbol
+from kerchive.state.live_codec import LiveTensors
+from kerchive.state.walk import Walk, synchronising
 
 
 def symbols_of(model: Any) -> list[tuple[Symbol, Any]]:

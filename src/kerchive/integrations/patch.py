@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from kerchive.api import checks
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
 from kerchive.errors import UsageError
 from kerchive.frameworks import patching
@@ -13,6 +12,7 @@ from kerchive.integrations import pickling
 from kerchive.integrations.keras_calls import PatchOptions
 from kerchive.integrations.keras_loads import KerasLoads
 from kerchive.integrations.keras_saves import KerasSaves
+from kerchive.loading import checks
 
 _MODEL_METHODS: dict[str, Any] = {
     "__reduce__": pickling.reduce,

@@ -6,11 +6,11 @@ import io
 import pickle
 from typing import Any
 
-from kerchive.api.load import load
-from kerchive.api.save import save
 from kerchive.errors import UnsavableError
 from kerchive.integrations import own_code
 from kerchive.introspection import origins
+from kerchive.loading.load import load
+from kerchive.saving.save import save
 
 
 def rebuild(content: bytes, classes: dict[str, Any]) -> Any:

@@ -13,8 +13,8 @@ import xxhash
 
 from kerchive.errors import FormatError, UsageError
 from kerchive.reports import Saved
-from kerchive.runs.manager import as_number
 from kerchive.training import checkpoint
+from kerchive.training.manager import as_number
 from kerchive.training.settings import CheckpointSettings
 
 # The arguments that Ray's own settings replace, each with the way out.

@@ -9,23 +9,22 @@ from typing import Any
 import h5py
 import numpy as np
 
-from kerchive import locations, stores
-from kerchive.capture.load.trust import Consent
-from kerchive.capture.state.walk import Walk
+from kerchive import detect, locations, stores
+from kerchive.architecture.trust import Consent
 from kerchive.display import printable
 from kerchive.errors import FormatError, TrustError
-from kerchive.formats import detect
 from kerchive.formats.base import ModelFile, reporting_damage
-from kerchive.formats.keras import hdf5
-from kerchive.formats.keras.file import KerasFile
-from kerchive.formats.keras.stored import KerasContent
 from kerchive.formats.native.layout import block_checksums
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
-from kerchive.interop import stock_configs
-from kerchive.interop.binding import pairing
+from kerchive.legacy import stock_configs
+from kerchive.legacy.binding import pairing
+from kerchive.legacy.readers import hdf5
+from kerchive.legacy.readers.file import KerasFile
+from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import paths
 from kerchive.snapshot.tensors import AnyArray
+from kerchive.state.walk import Walk
 
 
 def check_readable(source: Any, storage_options: locations.StorageOptions = None) -> None:

@@ -11,18 +11,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from kerchive import frameworks, stores
-from kerchive.api.restore import restore_snapshot
-from kerchive.capture.restore.apply import RestoreOptions
-from kerchive.capture.state import slots
-from kerchive.capture.state.locate import Locator
-from kerchive.capture.state.walk import Walk, synchronising
 from kerchive.display import table
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import FormatWarning, MismatchError
 from kerchive.formats.base import ModelFile
 from kerchive.frameworks.kinds import Role
-from kerchive.interop import importing
+from kerchive.legacy import importing
+from kerchive.loading.restore import restore_snapshot
 from kerchive.snapshot import paths, rank_view
+from kerchive.state import slots
+from kerchive.state.locate import Locator
+from kerchive.state.restore.apply import RestoreOptions
+from kerchive.state.walk import Walk, synchronising
 from kerchive.stores import download
 from kerchive.stores.local import LocalFile
 from kerchive.stores.upload import CHUNK_BYTES

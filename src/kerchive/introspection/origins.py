@@ -54,7 +54,7 @@ def current_module(module: str, name: str) -> str:
     is_ours = module.startswith("kerchive.")
     if is_ours and name.partition(".")[0] in sys.modules["kerchive"].__all__:
         return "kerchive"
-    return module
+    return module.replace("kerchive.frameworks.keras3.stand_ins.", "kerchive.legacy.stand_ins.")
 
 
 def follow(root: Any, qualified_name: str) -> Any:

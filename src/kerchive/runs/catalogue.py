@@ -10,20 +10,18 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from kerchive import display, locations
+from kerchive import background, display, locations, registry
 from kerchive.display import printable, size, table
 from kerchive.distributed import ALONE, TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, worker_group
 from kerchive.errors import CheckpointWarning, CorruptError, NotFoundError, UsageError
-from kerchive.formats import registry
 from kerchive.formats.base import NATIVE, ModelFile
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import direction, naming, newest, picture, retention
+from kerchive.runs import dependents, direction, naming, newest, picture, retention
 from kerchive.runs.commit import WentBack
 from kerchive.runs.direction import Mode
 from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
 from kerchive.runs.incremental import RunBases
 from kerchive.runs.keep import Keep, ranked
-from kerchive.saving import background, dependents
 
 Result = TypeVar("Result")
 

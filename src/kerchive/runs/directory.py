@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
+from kerchive import detect
 from kerchive.display import on_one_line, printable
 from kerchive.errors import (
     ChangedError,
@@ -21,14 +22,12 @@ from kerchive.errors import (
     UsageError,
     VersionError,
 )
-from kerchive.formats import detect
 from kerchive.formats.native import ArchiveFile
 from kerchive.locations import Folder
 from kerchive.reports import Saved
-from kerchive.runs import hidden_files, naming
+from kerchive.runs import dependents, hidden_files, naming
+from kerchive.runs.dependents import BASE_EXTENSION
 from kerchive.runs.naming import FilenameTemplate
-from kerchive.saving import dependents
-from kerchive.saving.dependents import BASE_EXTENSION
 from kerchive.snapshot import finite
 from kerchive.snapshot.manifest import CheckpointInfo, Rollback
 from kerchive.stores import Address, resolve

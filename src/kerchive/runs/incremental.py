@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Mapping
 from kerchive import stores
 from kerchive.display import on_one_line, printable
 from kerchive.errors import CheckpointWarning, FormatError, NotFoundError, StoreError, VersionError
+from kerchive.formats.native import delta
 from kerchive.formats.native.layout import Checksums
+from kerchive.runs import dependents
 from kerchive.runs.directory import RunDirectory
-from kerchive.saving import delta, dependents
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest
 

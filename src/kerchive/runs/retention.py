@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from kerchive.display import printable, table
 from kerchive.errors import CheckpointWarning
+from kerchive.runs import dependents
 from kerchive.runs.directory import UNKNOWN_TIME, Entry, RunDirectory, without_abandoned
 from kerchive.runs.keep import Keep
-from kerchive.saving import dependents
 from kerchive.snapshot.manifest import CheckpointInfo
 
 _log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""The path from live objects to a committed file, which every kind of save takes."""
+"""`save` and `save_async`: the path from live objects to a committed file."""

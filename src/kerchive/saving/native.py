@@ -6,19 +6,19 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.distributed import WorkerGroup, gather
 from kerchive.distributed.gather import GatherCoordinator
 from kerchive.distributed.holdings import Holdings, Survey
-from kerchive.formats.native import embedded
+from kerchive.formats.native import delta, embedded
 from kerchive.formats.native.layout import Checksums
 from kerchive.formats.native.partition import MOST_PARTS, Sharing
 from kerchive.formats.native.writer import ArchiveWriter
-from kerchive.saving import delta, joining
+from kerchive.saving import joining
 from kerchive.saving.shared import SharedWrite
 from kerchive.saving.target import Destination, SaveTarget
 from kerchive.saving.writes import ChiefWrite, FileWrite, Written
 from kerchive.snapshot import Snapshot
+from kerchive.state.snapshot import LiveSnapshot
 from kerchive.stores.base import SharedUpload
 
 # Unless it is sharded, a smaller state takes the chief less time than the workers' rounds would.

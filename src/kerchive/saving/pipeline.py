@@ -10,9 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kerchive import frameworks, stores
-from kerchive.capture.save import narrowing
-from kerchive.capture.save.snapshot import LiveSnapshot
+from kerchive import background, collector, frameworks, stores
+from kerchive.background import BackgroundWriter, Write
 from kerchive.display import size
 from kerchive.distributed import WorkerGroup, calls, gather, require_one_writer
 from kerchive.errors import UsageError
@@ -21,17 +20,18 @@ from kerchive.formats.native import embedded
 from kerchive.formats.native.writer import ArchiveWriter
 from kerchive.frameworks import interruptions
 from kerchive.reports import SaveReport
-from kerchive.saving import background, collector, dependents
-from kerchive.saving.background import BackgroundWriter, Write
+from kerchive.runs import dependents
 from kerchive.saving.native import NativeSave
 from kerchive.saving.request import SaveRequest, explaining_walk_failures
 from kerchive.saving.target import Destination, SaveTarget, publish_local
 from kerchive.saving.writes import ChiefWrite, FileWrite, Written
 from kerchive.snapshot import Snapshot, rounding, tensors
 from kerchive.snapshot.manifest import StockSupport
+from kerchive.state import narrowing
+from kerchive.state.snapshot import LiveSnapshot
 
 if TYPE_CHECKING:
-    from kerchive.interop.exporting import Export
+    from kerchive.saving.export.exporting import Export
 
 _log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class _Save:
         """Take and merge the snapshots, unless it is Keras that writes a local file."""
         request, format = self._request, self._target.format
         if format.name != NATIVE:
-            from kerchive.interop.exporting import Export
+            from kerchive.saving.export.exporting import Export
 
             with explaining_walk_failures():
                 self._export = Export(

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kerchive import frameworks
-from kerchive.capture import self_test
-from kerchive.capture.save.snapshot import LiveSnapshot, take
 from kerchive.errors import UnsavableError, UsageError
 from kerchive.frameworks import releases
+from kerchive.saving import self_test
+from kerchive.saving.snapshot import take
 from kerchive.snapshot.manifest import CheckpointInfo
+from kerchive.state.snapshot import LiveSnapshot
 from kerchive.version import __version__
 
 

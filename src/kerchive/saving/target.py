@@ -9,12 +9,12 @@ from typing import TypeAlias
 import h5py
 
 from kerchive import stores
-from kerchive.formats import saved_model
 from kerchive.formats.base import NATIVE, Format, RawFile
 from kerchive.formats.native import ArchiveFile, Native, embedded
+from kerchive.formats.native.delta import Bases
 from kerchive.formats.native.writer import ArchiveWriter
+from kerchive.legacy import saved_model
 from kerchive.locations import PathOrFile, StorageOptions
-from kerchive.saving.delta import Bases
 from kerchive.snapshot import Snapshot
 from kerchive.stores.digests import digest_of
 from kerchive.stores.upload import FilePayload, Uploader

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kerchive.capture.save.snapshot import LiveSnapshot
 from kerchive.distributed import WorkerGroup, gather
 from kerchive.distributed.gather import GatherCoordinator
 from kerchive.saving.staging import StagedCopy
 from kerchive.snapshot import Snapshot
+from kerchive.state.snapshot import LiveSnapshot
 
 
 @dataclass(frozen=True)

@@ -19,18 +19,16 @@ from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import SparkSession, functions
 
-from kerchive import stores
-from kerchive.api.run import Run
-from kerchive.api.save import save
+from kerchive import registry, stores
 from kerchive.display import printable
 from kerchive.errors import CheckpointWarning, UsageError
-from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.frameworks import bootstrap
 from kerchive.frameworks.metrics import LiveMetrics
 from kerchive.locations import label
 from kerchive.runs import direction, hidden_files
 from kerchive.runs.keep import Keep, require_count
+from kerchive.saving.save import save
 from kerchive.spark import compiling, horovod, launching, persistence, schema
 from kerchive.spark.column_mapping import ColumnMapping
 from kerchive.spark.horovod import Store
@@ -41,6 +39,7 @@ from kerchive.spark.serialized_model import SerializedModel
 from kerchive.stores.upload import BytesPayload, Uploader
 from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.resumed import Resumed
+from kerchive.training.run import Run
 
 _HELD_OUT = "from the validation files"
 _COUNTS = (

@@ -8,9 +8,9 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql.pandas.types import to_arrow_schema
 
-from kerchive.api.load import load
 from kerchive.display import printable
 from kerchive.errors import UsageError
+from kerchive.loading.load import load
 from kerchive.reports import Saved
 from kerchive.runs.keep import require_count
 from kerchive.spark import arrays, launching, persistence, schema

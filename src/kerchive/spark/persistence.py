@@ -8,11 +8,11 @@ from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from kerchive.capture.load.trust import Consent
+from kerchive.architecture.trust import Consent
 from kerchive.display import printable
 from kerchive.errors import TrustError
 from kerchive.integrations import environment_consent
-from kerchive.interop import stock_configs
+from kerchive.legacy import stock_configs
 from kerchive.spark import stored
 
 _ROW_BYTES = 16 << 20

@@ -11,11 +11,11 @@ import xxhash
 from pyspark import cloudpickle
 
 from kerchive import frameworks
-from kerchive.api.load import load
-from kerchive.api.open import open as open_archive
-from kerchive.api.save import save
-from kerchive.capture.load.trust import Consent
+from kerchive.architecture.trust import Consent
 from kerchive.errors import UnsavableError
+from kerchive.loading.load import load
+from kerchive.saving.save import save
+from kerchive.tools.open import open as open_archive
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import msgspec
 from pyspark import cloudpickle
 
 from kerchive import frameworks
-from kerchive.capture.load.trust import Consent
+from kerchive.architecture.trust import Consent
 from kerchive.display import printable
 from kerchive.errors import CorruptError, RebuildError, TrustError, VersionError
 from kerchive.frameworks import Framework
-from kerchive.interop import importing
+from kerchive.legacy import importing
 from kerchive.spark import pickled_stages, stored_values
 from kerchive.spark.horovod import Store
 from kerchive.spark.serialized_model import SerializedModel

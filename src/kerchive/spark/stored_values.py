@@ -4,14 +4,14 @@ import io
 import warnings
 from typing import Any
 
-from kerchive.api.load import load
-from kerchive.api.open import open as open_archive
-from kerchive.api.save import save
-from kerchive.capture.load.trust import Consent
+from kerchive.architecture.trust import Consent
 from kerchive.errors import FormatWarning
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
+from kerchive.loading.load import load
+from kerchive.saving.save import save
 from kerchive.spark import callback_recipes, compiling
+from kerchive.tools.open import open as open_archive
 
 
 def encode(fw: Framework, name: str, value: Any, model: Any) -> bytes | None:

@@ -13,12 +13,12 @@ from pyspark import cloudpickle
 
 from kerchive.errors import ClusterError, KerchiveError, StoreError
 from kerchive.frameworks.bootstrap import join
-from kerchive.runs.manager import as_number
 from kerchive.spark import agreement
 from kerchive.spark.event_files import EventFiles
 from kerchive.spark.feeding import Feed
 from kerchive.spark.job import Assignment, TrainingOutcome, encode_failure
 from kerchive.training.checkpoint import Checkpoint
+from kerchive.training.manager import as_number
 
 # How each framework says that another worker has gone.
 _PEER_LOST = re.compile(

@@ -1,1 +1,1 @@
-"""`Checkpoint`, the callback that saves a `fit` and resumes it."""
+"""`Run` and `Checkpoint`, which save a training run and resume it."""

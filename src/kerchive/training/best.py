@@ -8,23 +8,21 @@ from typing import Any
 
 import msgspec
 
-from kerchive import locations, stores
+from kerchive import background, locations, registry, stores
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup, worker_group
 from kerchive.errors import CheckpointWarning, UsageError
-from kerchive.formats import registry
 from kerchive.formats.base import NATIVE
 from kerchive.frameworks.metrics import LiveMetrics
-from kerchive.interop import runtimes
 from kerchive.locations import options_for_each
 from kerchive.runs import direction
-from kerchive.runs.manager import as_number
-from kerchive.saving import background
+from kerchive.saving.export import runtimes
 from kerchive.saving.pipeline import publish
 from kerchive.saving.request import SaveRequest
 from kerchive.saving.target import Destination, SaveTarget, destination_of
 from kerchive.training.best_file import BestFile
 from kerchive.training.journal import Journal
+from kerchive.training.manager import as_number
 from kerchive.training.progress import BestScore
 from kerchive.training.settings import CheckpointSettings
 

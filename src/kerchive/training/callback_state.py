@@ -7,18 +7,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kerchive.capture.state.branches import Branch
-from kerchive.capture.tracking.object_graph import SCRIPT, MemberKind, RootKind
-from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import callbacks as builtin
-from kerchive.frameworks.fit.csv_log import CsvLog
-from kerchive.frameworks.fit.schema import ObjectState, Path
+from kerchive.frameworks import callbacks as builtin
 from kerchive.frameworks.kinds import StateAccessor
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import State
 from kerchive.snapshot.values import Value
+from kerchive.state.branches import Branch
+from kerchive.state.tracking.changes import ObjectState, Path
+from kerchive.state.tracking.object_graph import SCRIPT, MemberKind, RootKind
+from kerchive.state.tracking.tracker import Tracker
+from kerchive.training.loops.csv_log import CsvLog
 from kerchive.training.progress import CALLBACK_KEY, CallbackRecord
 from kerchive.training.renaming import Renaming
 

@@ -7,23 +7,24 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Literal
 
 from kerchive import frameworks, locations
-from kerchive.api.restore import check_rename
-from kerchive.api.run import public_run
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice
 from kerchive.errors import CheckpointWarning, UsageError
-from kerchive.frameworks.fit import callbacks, running_fit
-from kerchive.frameworks.fit.public_loop import PublicLoop
+from kerchive.frameworks import callbacks
+from kerchive.loading.restore import check_rename
 from kerchive.reports import Saved
 from kerchive.runs import direction, naming
 from kerchive.runs.catalogue import DEFAULT_KEEP, whole_number
 from kerchive.runs.direction import Mode
 from kerchive.runs.keep import Keep, require_count
-from kerchive.runs.manager import RunManager
 from kerchive.stores import resolve
 from kerchive.training import signals as signal_handling
 from kerchive.training import tuning
 from kerchive.training.keras_base import LazyKerasBase
+from kerchive.training.loops import running_fit
+from kerchive.training.loops.public_loop import PublicLoop
+from kerchive.training.manager import RunManager
 from kerchive.training.resumed import Resumed
+from kerchive.training.run import public_run
 from kerchive.training.schedule import Schedule
 from kerchive.training.session import Session
 from kerchive.training.settings import CheckpointSettings

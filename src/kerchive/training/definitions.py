@@ -9,13 +9,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from kerchive.capture.state import live_codec
-from kerchive.capture.tracking import digests
-from kerchive.capture.tracking.object_graph import STEP_METHODS
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of, functions_in
+from kerchive.state import live_codec
+from kerchive.state.tracking import digests
+from kerchive.state.tracking.object_graph import STEP_METHODS
 
 # Ends the name of a method's code.
 CODE = "()"

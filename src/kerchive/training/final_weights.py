@@ -7,12 +7,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kerchive.capture.state import live_codec
 from kerchive.distributed import WorkerGroup, calls
 from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import Loop
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot.manifest import CheckpointInfo
+from kerchive.state import live_codec
+from kerchive.training.loops import Loop
 from kerchive.training.progress import Progress
 
 

@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive.capture.tracking.object_graph import ObjectGraph, RootKind
-from kerchive.capture.tracking.tracker import Tracker
-from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import Loop, Position, randomness
-from kerchive.frameworks.fit.own_state import OwnState, has_own_state
+from kerchive.frameworks import Framework, randomness
 from kerchive.frameworks.kinds import STATEFUL
+from kerchive.state.tracking.object_graph import ObjectGraph, RootKind
+from kerchive.state.tracking.tracker import Tracker
 from kerchive.training import script
 from kerchive.training.callback_state import OtherCallbacks
+from kerchive.training.loops import Loop, Position
+from kerchive.training.loops.own_state import OwnState, has_own_state
 from kerchive.training.progress import Progress
 from kerchive.training.script import Script
 from kerchive.training.sharing import Sharing

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import msgspec
 
 from kerchive.errors import StoreError, TakenOverError
-from kerchive.frameworks.fit.csv_log import Row
 from kerchive.runs import hidden_files
 from kerchive.runs.directory import RunDirectory
 from kerchive.stores.base import is_denied
+from kerchive.training.loops.csv_log import Row
 from kerchive.training.progress import BestScore
 
 # So many of the newest digests stay whatever the folder holds, as their saves may be under way.

@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from kerchive.frameworks.fit.csv_log import LogState
-from kerchive.frameworks.fit.schema import ObjectState, Path, Position
+from kerchive.state.tracking.changes import ObjectState, Path
+from kerchive.training.loops.csv_log import LogState
+from kerchive.training.loops.schema import Position
 
 KEY = "kerchive.fit"
 CALLBACK_KEY = "kerchive.callback.{}"

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from kerchive.frameworks.fit.schema import ObjectState, Path
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import State
 from kerchive.snapshot.values import Fields
+from kerchive.state.tracking.changes import ObjectState, Path
 
 
 class Renaming:

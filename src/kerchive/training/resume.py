@@ -10,26 +10,26 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kerchive.api.restore import restore_snapshot
-from kerchive.capture.restore import apply
-from kerchive.capture.state import live_codec
-from kerchive.capture.state.locate import Locator
-from kerchive.capture.state.walk import Walk
-from kerchive.capture.tracking.object_graph import MemberKind
-from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import CheckpointWarning, MismatchError, UsageError
 from kerchive.formats.base import ModelFile
-from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import Loop, randomness, schema
-from kerchive.frameworks.fit.loop import pipeline_of
-from kerchive.frameworks.fit.schema import ObjectState
+from kerchive.frameworks import Framework, randomness
 from kerchive.frameworks.kinds import Role
+from kerchive.loading.restore import restore_snapshot
 from kerchive.snapshot import Snapshot, paths, rank_view, regions, rereading
 from kerchive.snapshot.regions import Region
+from kerchive.state import live_codec
+from kerchive.state.locate import Locator
+from kerchive.state.restore import apply
+from kerchive.state.tracking.changes import ObjectState, Path
+from kerchive.state.tracking.object_graph import MemberKind
+from kerchive.state.tracking.tracker import Tracker
+from kerchive.state.walk import Walk
 from kerchive.training import progress, script
 from kerchive.training.fit_state import FitState
+from kerchive.training.loops import Loop, schema
+from kerchive.training.loops.loop import pipeline_of
 from kerchive.training.next_step import WeightSample
 from kerchive.training.progress import Progress
 from kerchive.training.renaming import Renaming
@@ -199,7 +199,7 @@ class Resumption:
             self._live.source_states[name].edited = edited
         self._reasons += self._shared_pipelines()
 
-    def _edited_values(self) -> dict[schema.Path, Any]:
+    def _edited_values(self) -> dict[Path, Any]:
         """The model's settings that the script has changed, as it now has them."""
         tracker = self._live.model
         members = {
@@ -301,7 +301,7 @@ class Resumption:
         for path, value in self._edited.items():
             live.model.set_value(path, value)
 
-    def _edited_paths(self) -> set[schema.Path]:
+    def _edited_paths(self) -> set[Path]:
         return {change.path for change in self._changes if change.tracker is self._live.model}
 
     def _may_differ(self, path: str) -> bool:

@@ -11,9 +11,9 @@ from kerchive.display import printable
 from kerchive.distributed import WorkerGroup, calls
 from kerchive.errors import CheckpointWarning
 from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import Loop, Position
 from kerchive.runs.newest import Found
 from kerchive.training.journal import Journal
+from kerchive.training.loops import Loop, Position
 from kerchive.training.next_step import WeightSample
 from kerchive.training.resume import Resumption
 from kerchive.training.resumed import Resumed

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from kerchive import background
 from kerchive.errors import (
     CheckpointWarning,
     ClusterError,
@@ -11,13 +12,12 @@ from kerchive.errors import (
     TakenOverError,
     UnsavableError,
 )
-from kerchive.frameworks.fit import schema
 from kerchive.reports import SaveReport
 from kerchive.runs.directory import Entry
-from kerchive.saving import background
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot.manifest import CheckpointInfo
 from kerchive.training import progress
+from kerchive.training.loops import schema
 from kerchive.training.progress import Progress
 from kerchive.training.settings import CheckpointSettings
 

@@ -12,18 +12,18 @@ from typing import Any
 
 import msgspec
 
-from kerchive.capture.tracking import digests
-from kerchive.capture.tracking.object_graph import SCRIPT, Member, MemberKind, ObjectGraph, RootKind
-from kerchive.capture.tracking.tracker import Tracker
 from kerchive.display import printable
 from kerchive.errors import FormatError
-from kerchive.frameworks import Framework, generators
-from kerchive.frameworks.fit import Loop, callbacks, grain_data, settings
-from kerchive.frameworks.fit.loop import pipeline_of
-from kerchive.frameworks.fit.schema import ObjectState, Path
+from kerchive.frameworks import Framework, callbacks, generators, settings
 from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.runs import hidden_files
+from kerchive.state.tracking import digests
+from kerchive.state.tracking.changes import ObjectState, Path
+from kerchive.state.tracking.object_graph import SCRIPT, Member, MemberKind, ObjectGraph, RootKind
+from kerchive.state.tracking.tracker import Tracker
 from kerchive.training import definitions
+from kerchive.training.loops import Loop, grain_data
+from kerchive.training.loops.loop import pipeline_of
 from kerchive.training.renaming import Renaming
 
 # The first part of each setting's key. The data has the names of `Loop.data`.

@@ -10,18 +10,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kerchive import frameworks
-from kerchive.capture import self_test
+from kerchive import background, frameworks
 from kerchive.display import printable
 from kerchive.distributed import calls, require_one_writer
 from kerchive.errors import KerchiveError, UsageError
 from kerchive.frameworks import Framework
-from kerchive.frameworks.fit import Loop, Position
-from kerchive.frameworks.fit.schema import DataPosition
 from kerchive.frameworks.metrics import LiveMetrics
-from kerchive.runs.manager import as_number
 from kerchive.runs.newest import Found
-from kerchive.saving import background
+from kerchive.saving import self_test
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import finite
 from kerchive.training import resume, signals, starting, tracing
@@ -29,6 +25,9 @@ from kerchive.training.best import BestModel
 from kerchive.training.final_weights import FinalWeights
 from kerchive.training.fit_state import FitState
 from kerchive.training.journal import Journal
+from kerchive.training.loops import Loop, Position
+from kerchive.training.loops.schema import DataPosition
+from kerchive.training.manager import as_number
 from kerchive.training.next_step import WeightSample
 from kerchive.training.resume import Resumption
 from kerchive.training.resume_check import ResumeCheck

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from kerchive import locations
 from kerchive.distributed import ClusterChoice
 from kerchive.runs.direction import Mode
-from kerchive.runs.manager import RunManager
+from kerchive.training.manager import RunManager
 from kerchive.training.schedule import Schedule
 
 

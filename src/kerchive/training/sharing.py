@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from kerchive.capture.state.branches import in_place
-from kerchive.frameworks.fit.schema import Path
 from kerchive.snapshot import structs
+from kerchive.state.branches import in_place
+from kerchive.state.tracking.changes import Path
 from kerchive.training.progress import Shared
 
 # A replay buffer has millions of items, and a script holds on to few.

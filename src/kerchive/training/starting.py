@@ -8,8 +8,8 @@ from kerchive.display import printable
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import ExistsError, NotFoundError
 from kerchive.formats.base import ModelFile
+from kerchive.loading import sources
 from kerchive.reports import Saved
-from kerchive.runs import sources
 from kerchive.runs.directory import Entry
 from kerchive.runs.newest import Found
 from kerchive.training.resume import Resumption

@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerchive.capture.tracking import digests
-from kerchive.capture.tracking.object_graph import Member, MemberKind
-from kerchive.capture.tracking.tracker import Tracker
 from kerchive.frameworks import Framework
-from kerchive.frameworks.fit.schema import Path
+from kerchive.state.tracking import digests
+from kerchive.state.tracking.changes import Path
+from kerchive.state.tracking.object_graph import Member, MemberKind
+from kerchive.state.tracking.tracker import Tracker
 
 TRAIN, TEST = "train_function", "test_function"
 

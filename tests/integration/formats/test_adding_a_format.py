@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 import kerchive
+from kerchive import registry
 from kerchive.cli.app import app
-from kerchive.formats import registry
 from places import ROOT
 from zoo.base import X, Y, assert_same, compiled, functional, keras, layers, mlp, values
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from kerchive.frameworks.fit.tf_graphs import Pipeline
+from kerchive.training.loops.tf_graphs import Pipeline
 from zoo.base import data
 
 Dataset = tf.data.Dataset

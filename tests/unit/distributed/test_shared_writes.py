@@ -17,7 +17,7 @@ from threads import on_workers, succeeding
 import kerchive
 from kerchive.distributed import ALONE
 from kerchive.formats.native import ArchiveFile, partition
-from kerchive.runs import sources
+from kerchive.loading import sources
 from kerchive.snapshot import regions
 from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Region

@@ -8,7 +8,7 @@ from threads import SIZE, on_workers
 
 import kerchive
 from kerchive.distributed import ALONE, worker_group
-from kerchive.runs import sources
+from kerchive.loading import sources
 from kerchive.runs.directory import RunDirectory
 from kerchive.snapshot import rank_view
 from places import OLD_FILES

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import kerchive
-from kerchive.formats import registry
-from kerchive.formats.detect import NotAFile, detect
-from kerchive.formats.saved_model import SavedModelFolder
+from kerchive import registry
+from kerchive.detect import NotAFile, detect
+from kerchive.legacy.saved_model import SavedModelFolder
 from places import GOLDEN_MODELS, OLD_FILES
 
 NATIVE_FILE = min(GOLDEN_MODELS.rglob("*.h5"))

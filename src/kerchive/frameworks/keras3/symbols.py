@@ -3,8 +3,8 @@
 from typing import Any
 
 from kerchive.frameworks.base.symbols import Symbols
-from kerchive.frameworks.keras3 import stand_ins
 from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.legacy import stand_ins
 from kerchive.snapshot.records import STAND_INS
 
 

@@ -1,1 +1,0 @@
-"""The public calls, each in a file of its name."""

@@ -1,0 +1,1 @@
+"""The records of an architecture to a new model."""

@@ -1,0 +1,1 @@
+"""Live objects to the records of an architecture."""

@@ -1,0 +1,224 @@
+"""Record classes, functions and modules: by name, and with their code where it is wanted."""
+
+import ast
+import base64
+import builtins
+import contextlib
+import copy
+import marshal
+import sys
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from kerchive.display import printable, size
+from kerchive.introspection import origins, source
+from kerchive.introspection.assignments import closure_of
+from kerchive.snapshot import paths
+from kerchive.snapshot.codec import CannotRecord
+from kerchive.snapshot.records import Code, Import, Symbol
+from kerchive.snapshot.values import Ref, Value, array_paths
+
+if TYPE_CHECKING:
+    from kerchive.architecture.recording.recorder import Recorder
+
+_LARGE_BYTES = 1_000_000
+
+
+class CodeRecorder:
+    """Records symbols and modules. With `everything`, all the user's come with their code."""
+
+    def __init__(self, recorder: "Recorder", *, everything: bool) -> None:
+        self._recorder = recorder
+        self._table = recorder.table
+        self._everything = everything
+        self._storing = everything
+        # Installed packages count as the user's own once the model has a class from them.
+        self._model_packages: set[str] = set()
+        # Notes for the report, by the id of what each is about.
+        self.redefined: dict[int, str] = {}
+        self.large_arrays: dict[int, str] = {}
+
+    @contextlib.contextmanager
+    def storing_source(self) -> Iterator[None]:
+        """Within the block, store the code of the user's symbols."""
+        previous, self._storing = self._storing, True
+        try:
+            yield
+        finally:
+            self._storing = previous
+
+    def _is_wanted(self, module: str) -> bool:
+        """Whether the code of a module's symbols is to be stored now."""
+        is_users = module.partition(".")[0] in self._model_packages or not origins.is_library(
+            module
+        )
+        return self._storing and is_users
+
+    def goes_by_name(self, obj: Any, *, has_recipe: bool) -> bool:
+        """Whether an object is recorded as a symbol, and not by a recipe or its attributes."""
+        if isinstance(obj, type | types.FunctionType):
+            return not has_recipe
+        if not callable(obj) or origins.importable_name(obj) is None:
+            return False
+        # A decorated function, such as a tf.function: its source comes through its recipe.
+        return not (has_recipe and self._is_wanted(obj.__module__))
+
+    def symbol(self, obj: Any, where: str, *, is_of_backend: bool = False) -> Ref:
+        """Record a class or a function by name, and with its code if that is wanted or needed.
+
+        `is_of_backend` is for a library that extends a back end, and never counts as the user's.
+        """
+        if (known := self._table.find(id(obj))) is not None:
+            return known
+        fw = self._recorder.fw
+        index = self._table.reserve(id(obj), obj)
+        if (own := fw.symbols.name_of(obj)) is not None:
+            return self._table.put(index, Symbol(*own))
+        module, importable = origins.module_of(obj), origins.importable_name(obj)
+        name = importable or obj.__qualname__
+        is_class = isinstance(obj, type)
+        is_users_class = is_class and not is_of_backend and not origins.is_framework(module)
+        if is_users_class and self._everything and fw.objects.facts(obj).base is not None:
+            self._model_packages.add(module.partition(".")[0])
+        if name.endswith("<lambda>"):
+            return self._table.put(index, self._function(obj, where))
+        if origins.is_redefined(obj):
+            note = (
+                f"{printable(name)} has been defined again since the model was made, and a load "
+                "will use the new definition. If that is not wanted, save with code=True and load "
+                "with run_code=True alone; otherwise build the model again."
+            )
+            self._table.remember(self.redefined, id(obj), note)
+        symbol = Symbol(module, name, fw.symbols.registered_name(obj))
+        is_only_way = origins.is_from_stored_code(obj) or not (is_class or importable)
+        if isinstance(obj, type | types.FunctionType) and (is_only_way or self._is_wanted(module)):
+            try:
+                symbol.code = self._table.attempt(self._definition, obj, where)
+            except CannotRecord:
+                if is_only_way or self._everything:
+                    raise
+        return self._table.put(index, symbol)
+
+    def _definition(self, obj: Any, where: str) -> int:
+        """Record the code of a class or a function, and return that record's index."""
+        if isinstance(obj, type) and _is_bare_namedtuple(obj):
+            fields: Any = obj._fields, list(obj._field_defaults.values())  # type: ignore[attr-defined]
+            arguments = [origins.module_of(obj), obj.__name__, *fields]
+            return self._recorder.made(object(), "namedtuple_class", arguments, where).id
+        index = self._table.reserve(("code", id(obj)), obj)
+        code = self._class(obj, where) if isinstance(obj, type) else self._function(obj, where)
+        return self._table.put(index, code).id
+
+    def _function(self, function: types.FunctionType, where: str) -> Code:
+        """A function's source or bytecode, with the globals, closure and defaults that it uses."""
+        code = Code("function", origins.module_of(function), function.__qualname__)
+        code.source = source.function_source(function)
+        if code.source is None:
+            code.bytecode = base64.b64encode(marshal.dumps(function.__code__)).decode()
+        mentioned = source.mentioned_names(function.__code__)
+        code.globals = self._scope(source.globals_of(function), mentioned, where)
+        code.closure = self._scope(closure_of(function), mentioned, where)
+        with self.storing_source():
+            code.defaults = self._recorder.encode(function.__defaults__, f"{where}/defaults")
+            code.keyword_defaults = self._recorder.encode(
+                function.__kwdefaults__, f"{where}/defaults"
+            )
+        return code
+
+    def _class(self, cls: type, where: str) -> Code:
+        """A class's source, changed to stand alone, with the globals that it uses."""
+        definition = source.class_definition(cls)
+        if definition is None:
+            raise CannotRecord(
+                where,
+                f"is a {cls.__qualname__}, whose source cannot be found or has been edited since "
+                "it was imported, so code=True cannot store it",
+            )
+        scope = source.scope_of(cls)
+        definition = copy.deepcopy(definition)
+        # Registering would put the stored class in the way of the installed one, process-wide.
+        definition.decorator_list = [
+            d
+            for d in definition.decorator_list
+            if "register_keras_serializable" not in ast.unparse(d)
+        ]
+        for position, base in enumerate(definition.bases):
+            # The names may be local to a function that has returned, or since given to the class.
+            names = {node.id for node in ast.walk(base) if isinstance(node, ast.Name)}
+            if cls.__name__ in names or not names <= scope.keys() | vars(builtins).keys():
+                scope[name := f"_base_{position}"] = cls.__bases__[position]
+                definition.bases[position] = ast.Name(name, ast.Load())
+        text = ast.unparse(definition)
+        try:
+            compiled = source.compile_source(text, "<check>")
+        except SyntaxError as error:
+            raise CannotRecord(
+                where, f"is a {cls.__qualname__}, which cannot stand alone: {error.msg}"
+            ) from error
+        absent = source.names_needed_to_define(compiled) - scope.keys() - vars(builtins).keys()
+        if absent:
+            raise CannotRecord(
+                where,
+                f"is a {cls.__qualname__}, whose definition uses the local name {min(absent)}",
+            )
+        names = set(source.global_names(compiled)) - {cls.__name__, "__name__"}
+        used = {name: value for name, value in scope.items() if name in names}
+        stored = self._scope(used, source.mentioned_names(compiled), where)
+        return Code("class", origins.module_of(cls), cls.__qualname__, text, globals=stored)
+
+    def _scope(
+        self, values: dict[str, Any], mentioned: frozenset[str], where: str
+    ) -> dict[str, Value]:
+        """Encode the names that stored code uses. `mentioned` is all that its bytecode names."""
+        scope: dict[str, Value] = {}
+        with self.storing_source():
+            for name, value in values.items():
+                path = paths.join(where, paths.escape(name))
+                if isinstance(value, types.ModuleType):
+                    scope[name] = self.module(value, mentioned, path)
+                elif name not in ("__name__", "__builtins__") and name.isidentifier():
+                    # A name that is no identifier is an import hook's, and not in the source.
+                    scope[name] = self._recorder.encode(value, path)
+                    self._note_size(name, value, scope[name], where)
+        return scope
+
+    def _note_size(self, name: str, value: Any, encoded: Value, where: str) -> None:
+        """Note a large array that code takes into the file, which may be a dataset by mistake."""
+        infos = self._recorder.tensors.infos
+        nbytes = sum(infos[path].nbytes for path in set(array_paths(encoded)))
+        if nbytes >= _LARGE_BYTES:
+            note = (
+                f"The code at {printable(where)} uses {printable(name)}, so the file holds its "
+                f"{size(nbytes)}. If it needs only a part or a statistic, work that out beforehand."
+            )
+            self._table.remember(self.large_arrays, id(value), note)
+
+    def module(self, module: types.ModuleType, mentioned: frozenset[str], where: str) -> Ref:
+        """Record a module: a library by its name, the user's own by the members that code uses."""
+        key = id(module), mentioned
+        if (known := self._table.find(key)) is not None:
+            return known
+        index = self._table.reserve(key, module)
+        name = self._recorder.fw.symbols.module_name(module)
+        if mentioned and (self._is_wanted(name) or name.startswith(origins.STORED_PACKAGE)):
+            members = {
+                member: value for member, value in vars(module).items() if member in mentioned
+            }
+            name = name.removeprefix(f"{origins.STORED_PACKAGE}.")
+            return self._table.put(
+                index, Code("module", name, name, globals=self._scope(members, mentioned, where))
+            )
+        return self._table.put(index, Import(name, sorted(_submodules(name, mentioned))))
+
+
+def _submodules(package: str, mentioned: frozenset[str]) -> Iterator[str]:
+    """The submodules that code reaches as attributes, which importing the package may not set."""
+    for name in mentioned:
+        if (submodule := f"{package}.{name}") in sys.modules:
+            yield submodule
+            yield from _submodules(submodule, mentioned)
+
+
+def _is_bare_namedtuple(cls: type) -> bool:
+    return cls.__bases__ == (tuple,) and hasattr(cls, "_fields") and not source.methods_of(cls)

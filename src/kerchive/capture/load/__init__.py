@@ -1,1 +1,0 @@
-"""A Snapshot to a new model."""

@@ -1,1 +1,0 @@
-"""Finding the state under live objects, and giving each piece of it a path."""

@@ -1,0 +1,144 @@
+"""Find out what a source is, by its content and never by its name."""
+
+import contextlib
+import errno
+import functools
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+
+from kerchive import registry, stores
+from kerchive.errors import FormatError, NotFoundError, StoreError
+from kerchive.formats.base import ModelFile, RawFile
+from kerchive.formats.native import ArchiveFile, embedded
+from kerchive.formats.native.reader import no_signature_error
+from kerchive.legacy.readers import formats as keras_formats
+from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
+from kerchive.stores import Address, Reader, resolve
+from kerchive.stores.local import LocalFile
+
+_TF_CHECKPOINT = (
+    "a TensorFlow checkpoint, which has no architecture. Build the model with tf_keras, fill it "
+    "with tf.train.Checkpoint(model).read(prefix), and save it with kerchive"
+)
+# Files that people mistake for a model, by their first bytes.
+_NOT_MODELS = {
+    rb"version https?://git-lfs": "a git-LFS pointer. Run `git lfs pull` to fetch the file itself",
+    rb"(?is)(\xef\xbb\xbf)?\s*(<!doctype html|<html|<head|<body|<!--)": (
+        "an HTML page. Download the raw file, and not the page that shows it"
+    ),
+    rb"\s*<\?xml": "XML, perhaps a server's error message. Download the file again",
+    rb"\x80[\x02-\x05]": "a pickle, which kerchive never runs",
+    rb"\x1f\x8b": "compressed with gzip. Unpack it first",
+    rb"(?s)....TFL3": "a TensorFlow Lite model, which cannot become a Keras model again",
+    rb"\x93NUMPY": "a NumPy array. Use numpy.load",
+    rb"model_checkpoint_path": "the index of a folder of TensorFlow checkpoints",
+    rb"(?s).*(_CHECKPOINTABLE_OBJECT_GRAPH|\.ATTRIBUTES/VARIABLE_VALUE)": _TF_CHECKPOINT,
+}
+
+
+@dataclass(frozen=True)
+class NotAFile:
+    """A path where there is nothing, or a folder of no format's. It may still be a run."""
+
+    # What opening it as a file gave.
+    error: StoreError
+
+
+def detect(
+    source: Any, storage_options: Mapping[str, Any] | None
+) -> ModelFile | SavedModelFolder | NotAFile:
+    """What a path, a URL, an open file or an h5py group is. A file comes back open.
+
+    It raises only for a store that fails, and for a file that no format can read.
+    """
+    if isinstance(source, h5py.Group):
+        return embedded.EmbeddedArchive(embedded.Group(source, storage_options))
+    location = stores.locate(source, storage_options)
+    if not resolve.has_path(source):
+        return open_file(location.name, location.open())
+    url = resolve.text_of(source)
+    options = storage_options or getattr(source, "storage_options", None)
+    # On Windows, a file:// URL may have backslashes too.
+    is_remote = "://" in url and not url.startswith("file:")
+    folder = url.rpartition("/")[0] if is_remote else os.path.dirname(url) or "."
+    if isinstance(location, LocalFile):
+        # Now, as the working folder may change before a sibling is needed.
+        folder = os.path.dirname(location.given)
+
+    def sibling(name: str) -> Address:
+        found = stores.address(f"{folder}/{name}", options)
+        if isinstance(location, LocalFile) and not os.path.lexists(f"{folder}/{name}"):
+            # What a link leads to may have it beside itself.
+            return LocalFile(str(location.path.parent)).child(name)
+        return found
+
+    try:
+        return open_file(location.name, location.open(), sibling)
+    except StoreError as error:
+        if not (isinstance(error, NotFoundError) or error.errno == errno.EISDIR):
+            raise
+        not_a_file = NotAFile(error)
+    return _detect_folder(url, options) or not_a_file
+
+
+def open_file(
+    name: str, reader: Reader, sibling: Callable[[str], Address] | None = None
+) -> ModelFile:
+    """Open one file in whichever format it has. `sibling` finds a file in the same folder."""
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(reader.close)
+        # All formats share the reader, as a pipe can be read only once.
+        raw = RawFile(name, reader, sibling)
+        for format in registry.FORMATS:
+            if (file := format.open(raw)) is not None:
+                if isinstance(file, ArchiveFile) and sibling is not None:
+                    file.bases.opener = functools.partial(open_base, sibling)
+                on_failure.pop_all()
+                return file
+    for pattern, what in _NOT_MODELS.items():
+        if re.match(pattern, raw.head):
+            raise FormatError(f"{raw.name} is {what}.")
+    raise no_signature_error(raw.name)
+
+
+def open_base(sibling: Callable[[str], Address], name: str) -> ModelFile:
+    """Open the base that a file names, in the folder where `sibling` looks."""
+    if not name:
+        raise NotFoundError("That was an open file, with no name.")
+    address = sibling(name)
+    try:
+        return open_file(address.name, address.open(), sibling)
+    except StoreError as error:
+        is_no_file = isinstance(error, NotFoundError) or error.errno == errno.EISDIR
+        if not is_no_file or (found := keras_formats.open_folder(address, address.names())) is None:
+            raise
+        return found
+
+
+def _detect_folder(
+    url: str, options: Mapping[str, Any] | None
+) -> ModelFile | SavedModelFolder | None:
+    """One of the folders that Keras and TensorFlow write, or None."""
+    folder, names = stores.address(url, options), []
+    with contextlib.suppress(StoreError):
+        names = folder.names()
+    if GRAPH_FILE in names:
+        return SavedModelFolder(folder)
+    if not names and _is_checkpoint_prefix(url, options):
+        raise FormatError(f"{folder.name} is {_TF_CHECKPOINT}.")
+    return keras_formats.open_folder(folder, names)
+
+
+def _is_checkpoint_prefix(url: str, options: Mapping[str, Any] | None) -> bool:
+    if "?" in url:
+        return False
+    try:
+        stores.address(f"{url}.index", options).open().close()
+    except StoreError:
+        return False
+    return True

@@ -1,1 +1,0 @@
-"""Other tools' formats, to and from a live model."""

@@ -1,0 +1,1 @@
+"""Other tools' files: reading them, translating their configs, and binding their weights."""

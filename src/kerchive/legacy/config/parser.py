@@ -1,0 +1,461 @@
+"""Read a config of any age into specs that the target Keras can make."""
+
+import functools
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+
+from kerchive.display import printable, table
+from kerchive.errors import RebuildError, TrustError
+from kerchive.introspection import lambdas
+from kerchive.legacy.config import bytecode, graphs, keras1, keras2, operations
+from kerchive.legacy.config.ir import (
+    BACKEND_NAMES,
+    Bytecode,
+    CallSpec,
+    Name,
+    Network,
+    ObjectSpec,
+    Operation,
+    Output,
+    TargetKeras,
+    calls_behind,
+    mapped,
+    outputs_in,
+)
+from kerchive.legacy.readers.stored import KerasContent
+from kerchive.snapshot import dtypes
+from kerchive.snapshot.records import STAND_INS
+
+_AREAS = {
+    "initializer": "initializers",
+    "regularizer": "regularizers",
+    "constraint": "constraints",
+    "activation": "activations",
+    "learning_rate": "optimizers.schedules",
+    "optimizer": "optimizers",
+    "dtype": "dtype_policies",
+}
+_PLAIN_GRAPHS = ("Model", "Functional", "Container", "Network")
+# What the config of any functional model has.
+_OF_GRAPHS = {"name", "trainable", "dtype", "layers", "input_layers", "output_layers"}
+_ANY_AREA = (
+    "layers",
+    *_AREAS.values(),
+    "losses",
+    "metrics",
+    "quantizers",
+    "random",
+    "src.ops.numpy",
+)
+# TensorFlow's own initialisers have the names and the configs of Keras's.
+_KERAS = re.compile(
+    r"(tf_keras|keras|tensorflow(\.python)?\.keras|tensorflow\.python\.ops\.init_ops_v2|builtins)"
+    r"(\.|$)"
+)
+_TF_NN = "tensorflow.nn"
+_TUPLES = ("__tuple__", "TensorShape", "__tensor_shape__")
+_ARRAYS = ("__numpy__", "__tensor__", "ndarray")
+_SIDE_BRANCHES = ("AddLoss", "AddMetric")
+
+
+class Parser:
+    """Parses one file's configs, and collects all that cannot be built for one error."""
+
+    def __init__(self, stored: KerasContent, target: TargetKeras) -> None:
+        self.stored, self.target = stored, target
+        self.is_old = stored.version < (3,)
+        self.converts = self.is_old and target.framework == "keras3"
+        # Every layer, by its name in the file. The model's own win over nested ones.
+        self.layers: dict[str, Any] = {}
+        # The author's losses that the caller has not given.
+        self.missing_losses: list[str] = []
+        self._shared: dict[Any, Any] = {}
+        self._names: dict[str, str] = {}
+        self._unknown: dict[str, str] = {}
+        self._unsupported: dict[str, str] = {}
+        self._foreign_lambdas: list[str] = []
+        self._graph_classes: list[str] = []
+
+    def name(
+        self,
+        name: str,
+        area: str,
+        module: Any = None,
+        registered: Any = None,
+        areas: tuple[str, ...] = _ANY_AREA,
+    ) -> Name:
+        """Find a class or a function, first in the part of Keras that `area` names."""
+        registered = registered if isinstance(registered, str) and ">" in registered else None
+        if ">" in name:
+            name, registered = name.rpartition(">")[2], name
+        if registered == f"kerchive>{name}" and self.target.has(STAND_INS, name):
+            return Name(STAND_INS, name)
+        is_users = isinstance(module, str) and not _KERAS.match(module)
+        if not is_users and (registered or "Custom>").startswith("Custom>"):
+            is_given = self.target.is_given(name) or self.target.is_given(registered or name)
+            # A user's class may have a name that Keras took later.
+            if module not in (None, "", "builtins") or not is_given:
+                for found in (area, *areas):
+                    if self.target.has(f"keras.{found}", name):
+                        self._warn_of_namesake(name)
+                        return Name(f"keras.{found}", name)
+            if module and self.target.has(module, name):
+                return Name(module, name)
+        if not (self.target.is_given(name) or self.target.is_given(registered or name)):
+            self._unknown[name] = "is not one of Keras's"
+        return Name(module if is_users else "", name, registered)
+
+    def _warn_of_namesake(self, name: str) -> None:
+        if self.is_old and name in keras2.ONLY_IN_KERAS3:
+            warnings.warn(
+                f"{self.stored.name} uses a {name}, which its Keras did not have. Keras 3's takes "
+                "its place, and may compute something else. Pass the author's in custom_objects=.",
+                stacklevel=2,
+            )
+
+    def layer_name(self, name: str) -> str:
+        """A name that the target takes. Keras 3 refuses slashes, and PyTorch dots."""
+        refused = r"[/.]" if self.target.backend == "torch" else "/"
+        if self.target.framework == "keras2" or not re.search(refused, name):
+            return name
+        if name not in self._names:
+            chosen = re.sub(refused, "_", name)
+            while chosen in self._names.values() or f'"{chosen}"' in self._config_text:
+                chosen += "_"
+            self._names[name] = chosen
+        return self._names[name]
+
+    @functools.cached_property
+    def _config_text(self) -> str:
+        return repr(self.stored.config).replace("'", '"')
+
+    def value(self, raw: Any, area: str = "layers") -> Any:
+        """Decode any value of a config."""
+        if isinstance(raw, list | tuple):
+            return type(raw)(self.value(item, area) for item in raw)
+        if not isinstance(raw, dict):
+            return raw
+        kind = raw.get("class_name", raw.get("type") if raw.keys() == {"type", "value"} else None)
+        content: Any = raw.get("config", raw.get("items", raw.get("value")))
+        if kind in _TUPLES:
+            return None if content is None else tuple(self.value(content, area))
+        if kind in _ARRAYS:
+            content = content if isinstance(content, dict) else {"value": content}
+            dtype = dtypes.NUMERIC.get(content.get("dtype", ""))
+            return np.array(self.value(content["value"]), dtype)
+        if kind == "__keras_tensor__":
+            return graphs.TensorRef(*content["keras_history"])
+        if kind == "__slice__":
+            return slice(*(self.value(content[key]) for key in ("start", "stop", "step")))
+        if kind in ("__ellipsis__", "__bytes__"):
+            return ... if kind == "__ellipsis__" else content["value"].encode()
+        if kind in ("__typespec__", "TypeSpec"):
+            return None
+        if kind == "function":
+            return self.name(content, area, raw.get("module"))
+        if isinstance(kind, str) and isinstance(content, dict | list):
+            return self.spec(raw, area)
+        return {key: self.value(item, area) for key, item in raw.items()}
+
+    def fields(self, config: dict[str, Any], area: str = "layers") -> dict[str, Any]:
+        areas = {key: next(filter(key.endswith, _AREAS), "") for key in config}
+        return {k: self.value(item, _AREAS.get(areas[k], area)) for k, item in config.items()}
+
+    def spec(self, raw: dict[str, Any], area: str = "layers") -> Any:
+        """The spec of a serialised object. One that is shared is parsed once."""
+        shared = raw.get("shared_object_id")
+        if shared not in self._shared:
+            found = self._new(raw, area)
+            return found if shared is None else self._shared.setdefault(shared, found)
+        return self._shared[shared]
+
+    def _new(self, raw: dict[str, Any], area: str) -> Any:
+        cls, config = raw["class_name"], raw["config"]
+        if cls == "Sequential":
+            return self._sequential(config)
+        if "input_layers" in config and "layers" in config:
+            network = self._functional(config)
+            if cls not in _PLAIN_GRAPHS:
+                self._give_class(network, raw)
+            return network
+        if area == "layers" and cls in ("TFOpLambda", "SlicingOpLambda"):
+            return Operation(config["function"], raw.get("name", config["name"]))
+        if area == "layers" and cls == "TensorFlowOpLayer":
+            return graphs.RawOperation(self.value(config))
+        stored_name = config.get("name") or ""
+        is_given = self.target.is_given(cls)
+        if area == "layers" and not is_given:
+            if self.stored.version < (2,) or cls in keras1.SURVIVORS:
+                is_ours = cls in keras1.SURVIVORS or self._is_known(keras1.layer(cls, config)[0])
+                cls, config = keras1.layer(cls, config) if is_ours else (cls, config)
+            if cls == "Lambda":
+                config = self._lambda(config)
+            if not self.is_old and "trainable" not in config and cls != "InputLayer":
+                area = "src.ops.numpy"
+        return self.made(raw | {"class_name": cls}, self.fields(config), area, stored_name)
+
+    def _is_known(self, cls: str) -> bool:
+        is_gone = cls in (*keras2.STOOD_IN, "ThresholdedReLU")
+        return is_gone or self.target.has("keras.layers", cls)
+
+    def made(self, raw: dict[str, Any], config: dict[str, Any], area: str, stored_name: str) -> Any:
+        """Rewrite an object whose config has been decoded."""
+        cls, module = raw["class_name"], raw.get("module")
+        is_keras = bool(_KERAS.match(module)) if module else not self.target.is_given(cls)
+        if self.is_old and cls in ("Policy", "PolicyV1"):
+            return config["name"]
+        if self.is_old and is_keras and config.get("name", "") is None:
+            del config["name"]
+        if self.is_old and is_keras and area == "layers":
+            cls, config = keras2.modern(cls, config)
+        elif self.is_old and is_keras and area == "initializers":
+            cls, config = keras2.initialiser(cls, config)
+        if is_keras and (cls in _SIDE_BRANCHES or (self.converts and cls == "ThresholdedReLU")):
+            name = Name("keras.layers", cls)
+        elif is_keras and self.converts and cls in keras2.STOOD_IN:
+            name = Name(STAND_INS, cls)
+        elif is_keras and self.is_old and cls in keras2.STOOD_IN[:3]:
+            raise RebuildError(
+                f"{self.stored.name} has Keras 1's {cls.removeprefix('Keras1')} in a form that "
+                'tf_keras lacks. Load it with into="keras3".'
+            )
+        else:
+            # A user's layer must not pass for a metric or an operation of its name.
+            areas = ("src.applications",) if "trainable" in config else _ANY_AREA
+            name = self.name(cls, area, module, raw.get("registered_name"), areas)
+        if not self.is_old and name.module == "keras.src.ops.numpy" and isinstance(module, str):
+            name = Name(module, cls) if self.target.has(module, cls) else name
+        for key, value in config.items():
+            if key.endswith("activation") and (name.is_keras or name.module == STAND_INS):
+                config[key] = self._activation(value)
+        spec = ObjectSpec(name, config, stored_name)
+        return self._layer(spec) if area == "layers" or area.startswith("src.ops") else spec
+
+    def _activation(self, value: Any) -> Any:
+        if isinstance(value, Name) and value.is_keras:
+            value = value.name
+        if not isinstance(value, str):
+            return value
+        if self.target.is_given(value):
+            return self.name(value, "")
+        value = keras2.ACTIVATIONS.get(value, value)
+        self._warn_of_namesake(value)
+        if value == "hard_sigmoid" and self.converts:
+            return Name(STAND_INS, value)
+        if self.target.has("keras.activations", value):
+            return value
+        # Keras 2 stores a function such as tf.nn.leaky_relu by its name alone.
+        is_tensorflows = self.target.framework == "keras2" and self.target.has(_TF_NN, value)
+        return Name(_TF_NN, value) if is_tensorflows else self.name(value, "")
+
+    def _layer(self, spec: ObjectSpec) -> ObjectSpec:
+        config = spec.config
+        if isinstance(config.get("name"), str):
+            config["name"] = self.layer_name(config["name"])
+        dtype = config.pop("input_dtype", None)
+        shape = config.pop("batch_input_shape", None)
+        if config.get("dtype", "") is None:
+            del config["dtype"]
+        if graphs.is_input(spec):
+            if dtype:
+                config["dtype"] = dtype
+            if shape is not None or self.is_old:
+                key = "batch_shape" if self.target.framework == "keras3" else "batch_input_shape"
+                config[key] = shape and tuple(shape)
+            if not config.get("ragged"):
+                config.pop("ragged", None)
+        elif self.converts and spec.cls.is_keras:
+            spec = keras2.for_keras3(spec, self.stored)
+        self.layers.setdefault(spec.stored_name, spec)
+        return spec
+
+    def _function(self, config: dict[str, Any], key: str, given_as: str) -> Any:
+        """A Lambda's "function" or its "mask". The caller's comes under the name `given_as`."""
+        function = config[key]
+        if isinstance(function, dict) and function.get("class_name") == "__lambda__":
+            function = [function["config"].get(key) for key in ("code", "defaults", "closure")]
+        function = self.value(function)
+        if self.target.is_given(given_as):
+            return Name("", given_as)
+        if isinstance(function, str) and config.get(f"{key}_type") != "lambda":
+            module = config.get("module" if key == "function" else f"{key}_module")
+            function = self.name(function, "activations", module)
+        if isinstance(function, Name):
+            return function
+        code, defaults, closure = (function, None, None) if isinstance(function, str) else function
+        raw, ended_masks = lambdas.decoded(code), False
+        if not lambdas.is_of_this_python(raw):
+            self._foreign_lambdas.append(given_as)
+        elif self.converts and self.target.runs_code:
+            for name in bytecode.attributes_read(raw, BACKEND_NAMES):
+                if f"keras.backend.{name}" not in self.target.operations:
+                    self._unsupported[f"K.{name}"] = f"has no stand-in; {given_as} uses it"
+            raw, ended_masks = bytecode.for_keras3(raw), bytecode.may_return_its_input(raw)
+        is_old = self.is_old or bytecode.OLD_MARK.encode() in raw
+        return Bytecode(given_as, raw, defaults, list(closure or ()), is_old, ended_masks)
+
+    def _lambda(self, config: dict[str, Any]) -> dict[str, Any]:
+        kept = ("name", "trainable", "dtype", "arguments", "batch_input_shape", "input_dtype")
+        found = {key: config[key] for key in kept if key in config}
+        function = self._function(config, "function", config["name"])
+        if config.get("mask") is not None:
+            found["mask"] = self._function(config, "mask", f"{config['name']}_mask")
+        shape = config.get("output_shape")
+        is_code = config.get("output_shape_type", "raw") != "raw" or "__lambda__" in str(shape)
+        if not is_code and not isinstance(shape := self.value(shape), Name) and shape is not None:
+            found["output_shape"] = tuple(shape) if all(map(np.isscalar, shape)) else shape
+        return found | {"function": function}
+
+    def _sequential(self, config: Any) -> Any:
+        config = {"layers": config} if isinstance(config, list) else config
+        entries, name = config["layers"], config.get("name") or "sequential"
+        if entries and "layers" in entries[0]["config"] and entries[0]["class_name"] == "Merge":
+            return self._merged(entries, name)
+        layers = [self.spec(entry) for entry in entries]
+        if layers and not graphs.is_input(layers[0]):
+            layers[:0] = self._input_for(entries[0], config.get("build_input_shape"), name)
+        return self.sequence(layers, name)
+
+    def sequence(self, layers: list[Any], name: str) -> ObjectSpec:
+        for layer in layers:
+            if isinstance(layer, Operation | graphs.RawOperation):
+                self._unsupported["an op layer"] = "has no stand-in inside a Sequential"
+        self.layers |= {layer.stored_name: layer for layer in layers if hasattr(layer, "config")}
+        self.layers |= {layer.stored_name: layer for layer in layers if isinstance(layer, Network)}
+        config = {"name": self.layer_name(name), "layers": layers}
+        return ObjectSpec(Name("keras", "Sequential"), config, name)
+
+    def _input_for(self, entry: dict[str, Any], built_for: Any, owner: str) -> list[ObjectSpec]:
+        config = entry["config"]
+        # A nested model, or a wrapper in Keras 1, has it further in.
+        while isinstance(config, list) or not config.get("batch_input_shape"):
+            inner = config if isinstance(config, list) else config.get("layers")
+            if not inner:
+                config = {"batch_input_shape": built_for}
+                break
+            config = inner[0]["config"]
+            if "batch_shape" in config:
+                config = {**config, "batch_input_shape": config["batch_shape"]}
+        if (shape := self.value(config["batch_input_shape"])) is None:
+            return []
+        dtype = config.get("input_dtype") or config.get("dtype")
+        found = {"name": f"{owner}_input", "batch_input_shape": shape}
+        found["dtype"] = dtype if isinstance(dtype, str) and "mixed" not in dtype else "float32"
+        return [self._layer(ObjectSpec(Name("keras.layers", "InputLayer"), found))]
+
+    def _merged(self, entries: list[dict[str, Any]], name: str) -> Network:
+        """Keras 1 let a Sequential start by merging others."""
+        inputs, ends = [], []
+        for number, branch in enumerate(entries[0]["config"]["layers"]):
+            layers = branch["config"]
+            inner = self._sequential({"layers": layers, "name": f"{name}_{number}"})
+            if isinstance(inner, Network):
+                inputs += outputs_in(inner.inputs)
+                ends.append(inner.outputs)
+                continue
+            first, *rest = inner.config["layers"]
+            inputs.append(end := Output(CallSpec(first)))
+            for layer in rest:
+                end = Output(CallSpec(layer, [end]))
+            ends.append(end)
+        output: Any = ends
+        for entry in entries:
+            output = Output(CallSpec(self.spec(entry), [output]))
+        return Network(name, inputs, output, name)
+
+    def _functional(self, config: dict[str, Any]) -> Network:
+        entries = config["layers"]
+        layers = {e.get("name") or e["config"]["name"]: self.spec(e) for e in entries}
+        for name, layer in layers.items():
+            layer.stored_name = name
+            if isinstance(layer, Network):
+                layer.name = self.layer_name(name)
+            elif isinstance(layer, ObjectSpec) and layer.cls.name == "Sequential":
+                layer.config["name"] = self.layer_name(name)
+        self.layers |= layers
+        return self.finished(graphs.network(config, layers, self.value))
+
+    def _give_class(self, network: Network, raw: dict[str, Any]) -> None:
+        """Note the author's class of a graph. Its `call` or `train_step` may be its own."""
+        found = self.name(raw["class_name"], "", raw.get("module"), raw.get("registered_name"), ())
+        network.cls, network.arguments = found, sorted(raw["config"].keys() - _OF_GRAPHS)
+        if found.name in self._unknown and not self.target.is_trusted(found.module, found.name):
+            self._graph_classes.append(found.name)
+
+    def finished(self, network: Network) -> Network:
+        """A network with its op layers, calls and losses rewritten for the target."""
+        network.name = self.layer_name(network.name)
+        calls = calls_behind([network.inputs, network.outputs, network.losses])
+        for call in calls:
+            if self.is_old and call.args and not isinstance(call.layer, Operation):
+                keras2.restore_constants(call.layer, call.args, call.kwargs)
+        if not self.converts:
+            return network
+        builder = operations.ExpressionBuilder()
+        for call in calls:
+            if not isinstance(call.layer, Operation) and call.kwargs.get("mask", ...) is None:
+                call.ignores_masks = True
+                del call.kwargs["mask"]
+            if isinstance(call.layer, Operation):
+                if operations.short_name(call.layer.function) not in self.target.operations:
+                    self._unsupported[f"tf.{call.layer.function}"] = "has no stand-in"
+            elif isinstance(call.layer, ObjectSpec) and call.args:
+                keras2.arguments_for_keras3(call.layer, call.args, call.kwargs)
+            builder.add(call, self.layer_name(call.layer.stored_name))
+        for call in calls:
+            layer = call.layer
+            if (
+                isinstance(layer, ObjectSpec)
+                and layer.cls.is_keras
+                and layer.cls.name.endswith("Attention")
+            ):
+                layer.config.pop("causal", None)
+        network.inputs, network.outputs, losses = builder.tensors(
+            [network.inputs, network.outputs, network.losses]
+        )
+        network.losses = []
+        if losses:
+            _attach_losses(network, losses)
+        return network
+
+    def forget(self, name: str) -> None:
+        """Take a name off the list of what is unknown, as the model does without it."""
+        self._unknown.pop(name, None)
+
+    def check(self) -> None:
+        """Raise one error for all that cannot be built."""
+        if self._unsupported:
+            raise RebuildError(
+                f"{self.stored.name} uses what Keras 3 does not have.\n"
+                f"{table(self._unsupported | self._unknown)}\n"
+                'Load it with into="tf_keras", or build the model yourself and use restore(). A '
+                "Lambda's function can be given in custom_objects=, under its layer's name."
+            )
+        if self._foreign_lambdas:
+            reasons = dict.fromkeys(self._foreign_lambdas, "is bytecode of another Python version")
+            pairs = ", ".join(f"{printable(ascii(name))}: ..." for name in self._foreign_lambdas)
+            raise TrustError(
+                f"{self.stored.name} has Lambda layers that cannot be run, even with run_code=True."
+                f"\n{table(reasons | self._unknown)}\n"
+                f"Pass each one's function under its layer's name: custom_objects={{{pairs}}}"
+            )
+        if self._graph_classes:
+            name = printable(self._graph_classes[0])
+            raise TrustError(
+                f"{self.stored.name} holds the graph of the class {name}, and not its methods.\n"
+                f"{table(self._unknown)}\n"
+                f'Pass the class: custom_objects={{"{name}": {name}}}. If its graph is all that '
+                f'you need, pass custom_objects={{"{name}": keras.Model}}.'
+            )
+
+
+def _attach_losses(network: Network, losses: list[Output]) -> None:
+    """Keras 3 runs only what an output depends on, so the first output takes the losses along."""
+    first = outputs_in(network.outputs)[0]
+    layer = ObjectSpec(Name(STAND_INS, "WithLosses"), {"name": f"{network.name}_losses"})
+    layer.stored_name = first.call.layer.stored_name
+    carrier = Output(CallSpec(layer, [[first, *losses]]))
+    network.outputs = mapped(lambda output: carrier if output == first else output, network.outputs)

@@ -1,0 +1,343 @@
+"""`load` and `restore` for files that another tool, or another Keras, wrote."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import io
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kerchive import frameworks, stores
+from kerchive.architecture.building import model as loader
+from kerchive.architecture.trust import Consent
+from kerchive.display import printable
+from kerchive.errors import KerchiveError, RebuildError, TrustError, UsageError, missing_loss_error
+from kerchive.formats.base import ModelFile, RawFile
+from kerchive.frameworks import Framework
+from kerchive.legacy import binding, completing
+from kerchive.legacy.config import converting
+from kerchive.legacy.config.ir import TargetKeras
+from kerchive.legacy.readers.file import KerasFile
+from kerchive.legacy.readers.formats import KerasArchive, KerasWeights
+from kerchive.legacy.readers.stored import KerasContent
+from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
+from kerchive.legacy.settings import SettingsComparison
+from kerchive.snapshot import Snapshot, paths
+from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
+from kerchive.state.roots import roots_of
+
+_GENERATIONS = {"keras3": "keras3", "keras2": "keras2", "tf_keras": "keras2"}
+# A JSON alone may build a model as large as weights of this size could fill: 2 billion values.
+_BYTES_OF_JSON = 1 << 28
+
+
+def generation(into: str | None) -> str | None:
+    """The name of the framework that `into=` stands for."""
+    if into is not None and into not in _GENERATIONS:
+        raise UsageError(f'into= takes "keras3" or "tf_keras", but got {printable(into)!r}.')
+    return into and _GENERATIONS[into]
+
+
+def _target(fw: Framework, consent: Consent) -> TargetKeras:
+    return TargetKeras(
+        fw.name,
+        fw.backend,
+        has=lambda module, name: fw.symbols.harmless(module, name) is not None,
+        is_given=lambda name: name in consent.custom_objects or bool(fw.symbols.registered(name)),
+        operations=fw.symbols.operations_with_stand_ins(),
+        is_trusted=functools.partial(_is_trusted, consent),
+        runs_code=consent.run_code,
+    )
+
+
+def _is_trusted(consent: Consent, module: str, name: str) -> bool:
+    """Whether the caller trusts a name's module, or any that has the name if none is known."""
+    if module:
+        return consent.trusts(module)
+    for trusted in consent.trusted:
+        with contextlib.suppress(Exception):
+            if hasattr(importlib.import_module(trusted), name):
+                return True
+    return False
+
+
+def default_framework() -> Framework:
+    """Keras 3 if that is installed, and otherwise Keras 2."""
+    try:
+        return frameworks.named("keras3")
+    except RebuildError as error:
+        try:
+            return frameworks.named("keras2")
+        except RebuildError:
+            raise error from None
+
+
+def is_architecture_alone(file: object) -> bool:
+    """Whether a file is a model's JSON, whose weights are in another."""
+    return isinstance(file, KerasFile) and file.has_architecture and not file.stored.has_weights
+
+
+def load_foreign(
+    file: ModelFile,
+    into: str | None,
+    consent: Consent,
+    *,
+    compile: bool,
+    weights: KerasFile | None = None,
+) -> Any:
+    """Build the model in a file that kerchive did not write, with its weights or with `weights`."""
+    fw = frameworks.named(into) if into else default_framework()
+    if not (isinstance(file, KerasFile) and file.has_architecture):
+        if isinstance(file, KerasFile) and not (file.stored.groups or file.stored.tree):
+            raise UsageError(
+                f"{file.name} holds an optimizer's state alone, with no architecture. Make the "
+                "model in code, and pass it to restore()."
+            )
+        raise UsageError(
+            f"{file.name} holds weights alone, with no architecture. If that is in a JSON file, "
+            'give both: load("model.json", weights=...), or on the command line `kerchive convert '
+            "model.json TARGET --weights ...`. Otherwise make the model in code, and pass it to "
+            "restore()."
+        )
+    filling = weights or file
+    model = _load_keras(
+        fw, file.stored, filling.stored, consent, compile=compile, file_bytes=filling.size
+    )
+    if weights is not None and weights.has_architecture:
+        _other_settings(fw, weights.stored, {"": model}, {})
+    if weights is not None:
+        _warn_of_other_order(file.stored, weights.stored)
+    return model
+
+
+def _layer_name(entry: dict[str, Any]) -> Any:
+    """A layer's name in a config. That of an early nested Sequential is a list, and has none."""
+    return entry.get("name") or (isinstance(entry["config"], dict) and entry["config"].get("name"))
+
+
+def _warn_of_other_order(architecture: KerasContent, weights: KerasContent) -> None:
+    """Warn if matching layers by name, as we do, and by order, as Keras does, would differ."""
+    config = architecture.config["config"]
+    layers = config.get("layers", []) if isinstance(config, dict) else config
+    stored = [name for name, group in (weights.groups or {}).items() if group]
+    listed = [name for layer in layers if (name := _layer_name(layer)) in stored]
+    if listed != stored and sorted(listed) == sorted(stored):
+        warnings.warn(
+            f"{weights.name} has its layers in another order than {architecture.name}, and they "
+            "were matched by name. If the names were generated, check that the files belong "
+            "together, or use restore() with rename=.",
+            stacklevel=2,
+        )
+
+
+def _load_keras(
+    fw: Framework,
+    stored: KerasContent,
+    weights: KerasContent,
+    consent: Consent,
+    *,
+    compile: bool,
+    file_bytes: int = 0,
+) -> Any:
+    converted = converting.from_keras(stored, weights, _target(fw, consent), compiled=compile)
+
+    def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:
+        completing.complete(fw, model, built, converted)
+        known = {name: built[index] for name, index in converted.layers.items() if index in built}
+        return binding.bind(fw, weights, {"": model}, known=known)
+
+    size = max(file_bytes, sum(array.nbytes for array in weights.arrays().values()))
+    return _build(fw, converted, consent, size if weights.has_weights else _BYTES_OF_JSON, bind)
+
+
+def _build(
+    fw: Framework,
+    converted: converting.ConvertedArchitecture,
+    consent: Consent,
+    stored_bytes: int,
+    bind: Callable[[Any, Mapping[int, Any]], Snapshot],
+) -> Any:
+    snapshot, missing = converted.snapshot, converted.missing_losses
+    if fw.name == "keras2":
+        given = {name: _failing_loss(name) for name in missing} | dict(consent.custom_objects)
+        consent = dataclasses.replace(consent, custom_objects=given)
+    model = loader.load(
+        fw, snapshot, consent, compile=converted.is_compiled, stored_bytes=stored_bytes, bind=bind
+    )
+    for name in missing:
+        warnings.warn(
+            f"The loss {printable(name)} in {snapshot.name} is not one of Keras's, so the model "
+            "can only predict. Pass it in custom_objects= to train or evaluate.",
+            stacklevel=2,
+        )
+    return model
+
+
+def _failing_loss(name: str) -> Callable[[Any, Any], Any]:
+    """What holds the place of a missing loss in Keras 2, which has no stand-ins."""
+
+    def missing_loss(y_true: Any, y_pred: Any) -> Any:
+        raise missing_loss_error(name)
+
+    missing_loss.__name__ = name
+    return missing_loss
+
+
+def load_from_tf_keras(snapshot: Snapshot, consent: Consent, *, compile: bool) -> Any:
+    """Build, in Keras 3, the model in a kerchive file from Keras 2."""
+    fw = frameworks.named("keras3")
+    converted = converting.from_tf_keras(snapshot, _target(fw, consent), compiled=compile)
+
+    def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:
+        completing.complete(fw, model, built, converted)
+        layers = {path: built[index] for path, index in converted.layers.items()}
+        return binding.from_tf_keras.bind(fw, snapshot, model, layers)
+
+    return _build(fw, converted, consent, snapshot.manifest.tensor_bytes(), bind)
+
+
+def load_saved_model(
+    found: SavedModelFolder, into: str | None, consent: Consent, *, compile: bool
+) -> Any:
+    """Have tf_keras load a SavedModel, which needs consent to run code, and move it `into`."""
+    if not any(map(importlib.util.find_spec, ("tf_keras", "tensorflow"))):
+        raise found.refusal()
+    if not consent.run_code:
+        raise TrustError(str(found.refusal()), run_code=True)
+    keras = frameworks.named("keras2").objects.keras
+    with found.local_copy() as copy:
+        # Before TensorFlow 2.5, the layers' configs were in the graph's own file.
+        files = (Path(copy, name) for name in ("keras_metadata.pb", GRAPH_FILE))
+        metadata = next(file for file in files if file.exists()).read_bytes()
+        if b'"class_name"' not in metadata:
+            raise UsageError(
+                f"{found.address.name} is a SavedModel for serving, with no Keras model in it. Use "
+                "tf.saved_model.load, or keras.layers.TFSMLayer."
+            )
+        # For Keras 3, the caller's classes are of Keras 3. tf_keras does without them.
+        given = {} if into == "keras3" else dict(consent.custom_objects)
+        try:
+            model = keras.models.load_model(copy, given, compile=compile)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {printable(error, 600)}"
+            advice = "\nIf that is about a loss or a metric, pass compile=False." if compile else ""
+            raise RebuildError(
+                f"tf_keras could not load {found.address.name}: {cause}{advice}"
+            ) from error
+        # Only now, as it imports TensorFlow.
+        from kerchive.frameworks.keras2 import saved_optimizer
+
+        if into != "keras3":
+            return model
+        if not saved_optimizer.restore(frameworks.of(model), model, copy):
+            raise RebuildError(
+                f"The optimizer's state in {found.address.name} belongs to other variables than "
+                "the model trains. Pass compile=False to load the model without it."
+            )
+        stored = _as_keras_file(model, copy, found.address.name)
+    # What a mask does depends on the release that wrote the SavedModel.
+    if version := re.search(rb'"keras_version": "(2\.[\w.-]{1,20})"', metadata):
+        stored.keras = version[1].decode()
+    return _load_keras(frameworks.named("keras3"), stored, stored, consent, compile=compile)
+
+
+def _as_keras_file(model: Any, folder: str, name: str) -> KerasContent:
+    """A tf_keras model as a file of Keras's holds it. `folder` is a copy of its SavedModel."""
+    fw = frameworks.of(model)
+    advice = 'Load it with into="tf_keras".'
+    if not fw.graphs.is_network(model):
+        raise RebuildError(
+            f"{name} holds a subclassed model, whose code it has only as a TensorFlow graph, so "
+            f"it cannot move to Keras 3. {advice}"
+        )
+    # Only an archive holds vocabularies, and only HDF5 the state of an optimizer of the old kind.
+    is_legacy = model.optimizer is not None and fw.optimizers.is_legacy(model.optimizer)
+    path = os.path.join(folder, "model.h5" if is_legacy else "model.keras")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model.save(path)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {printable(error, 600)}"
+        raise RebuildError(f"{name} cannot move to Keras 3: {cause}\n{advice}") from error
+    # In memory, as its weights are read after the folder has gone.
+    raw = RawFile(name, stores.locate(io.BytesIO(Path(path).read_bytes())).open())
+    file = (KerasWeights() if is_legacy else KerasArchive()).open(raw)
+    assert file is not None
+    return file.stored
+
+
+def snapshot_for(
+    obj: Any, file: ModelFile, state: Mapping[str, Any] | None, rename: Mapping[str, str] | None
+) -> Snapshot:
+    """The state in a file that kerchive did not write, under the paths that it has in `obj`.
+
+    `rename` is applied to a `KerasFile` alone, as the names in other files are paths already.
+    """
+    fw = frameworks.of(obj)
+    roots = roots_of(fw, obj, state)
+    if not getattr(roots.get(""), "built", True):
+        raise UsageError(
+            f"The model is not built, and {file.name} does not say how. Call it on a batch first."
+        )
+    if is_architecture_alone(file):
+        raise UsageError(
+            f"{file.name} holds an architecture alone. Restore from the file of its weights, or "
+            "give both to load(), the second as weights=."
+        )
+    if isinstance(file, KerasFile):
+        found = binding.bind(fw, file.stored, roots, rename=rename)
+        if not file.has_architecture:
+            return found
+        settings = _other_settings(fw, file.stored, roots, rename or {})
+        return dataclasses.replace(found, other_settings=settings)
+    binder = binding.Binder(fw, KerasContent(file.name), roots, is_loading=False)
+    links = file.manifest.state.links or _positions(binder, file)
+    infos, writer = file.manifest.tensors, WriterInfo("", fw.name, "", "", "")
+    manifest = Manifest(
+        FORMAT_VERSION, writer, "model", infos, State(dict.fromkeys(infos, True), links=links)
+    )
+    return Snapshot(manifest, file, file.name, unstored=binder.snapshot().unstored)
+
+
+def _other_settings(
+    fw: Framework, stored: KerasContent, roots: dict[str, Any], rename: Mapping[str, str]
+) -> tuple[str, ...]:
+    """The paths of the settings in which live objects differ from a file's config. It warns."""
+    binder = binding.Binder(fw, stored, roots, is_loading=False)
+    comparison = SettingsComparison(fw, binder.path_of, rename)
+    live = roots.get(paths.OPTIMIZER) or getattr(roots.get(""), "optimizer", None)
+    try:
+        model, optimizer = converting.specs_alone(stored, _target(fw, Consent({}, (), False)))
+        found = dict.fromkeys(comparison.of(model, roots[""]) if "" in roots else ())
+        of_optimizer = list(comparison.of(optimizer, live) if optimizer and live else ())
+    # A damaged config may have a value of any type in any place.
+    except (KerchiveError, TypeError, ValueError, LookupError, AttributeError):
+        warnings.warn(
+            f"The config in {stored.name} cannot be read, so the model's settings were not "
+            "compared with it.",
+            stacklevel=2,
+        )
+        return ()
+    if found:
+        warnings.warn(
+            f"The model has other settings than {stored.name}, and so may give other numbers: "
+            f"{printable(', '.join(found), 600)}. load() builds it with those of the file.",
+            stacklevel=2,
+        )
+    return (*found, *of_optimizer)
+
+
+def _positions(binder: binding.Binder, file: ModelFile) -> dict[str, str]:
+    """The links by which layers with generated names are found, for a file that has kept none.
+
+    Such names say little, so they count only if the file has every weight under its very name.
+    """
+    weights = getattr(binder.roots.get(""), "weights", ())
+    if not all(binder.path_of(weight) in file.manifest.tensors for weight in weights):
+        return {}
+    return {path: to for path, to in binder.state.links.items() if paths.is_unnamed(path)}

@@ -1,0 +1,20 @@
+"""What an old Lambda knows as `keras`: Keras 3, with the parts whose meaning has changed."""
+
+import types
+from typing import Any
+
+import keras
+
+from kerchive.legacy.stand_ins import backend, layers
+
+__all__ = ["activations", "backend"]
+
+activations = types.SimpleNamespace(
+    **vars(keras.activations) | {"hard_sigmoid": layers.hard_sigmoid}
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(keras, name)

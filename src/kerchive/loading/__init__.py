@@ -1,0 +1,1 @@
+"""`load` and `restore`, and finding the file that a source stands for."""

@@ -1,0 +1,1 @@
+"""Saving in another tool's format, and saying what that loses."""

@@ -1,0 +1,1 @@
+"""The state under live objects: finding it, taking a Snapshot of it, and restoring it."""

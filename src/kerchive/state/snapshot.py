@@ -1,0 +1,86 @@
+"""Describe the state of live objects for a manifest, without changing them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kerchive.display import printable
+from kerchive.errors import KerchiveError, UnsavableError
+from kerchive.frameworks import first_call
+from kerchive.frameworks.kinds import Role
+from kerchive.snapshot import Snapshot, paths
+from kerchive.snapshot.manifest import LayerInfo, State
+from kerchive.state import slots
+from kerchive.state.live_codec import LiveEncoder, LiveTensors
+from kerchive.state.walk import StateNode, Walk
+
+
+@dataclass(frozen=True)
+class LiveSnapshot(Snapshot):
+    """A snapshot whose variables are read only when they are written or copied."""
+
+    tensors: LiveTensors
+
+
+def describe(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:
+    """Describe the walk's state for the manifest, and add its variables to `tensors`."""
+    fw = walk.fw
+    state = State()
+    state.optimizers = {
+        node.path: slots.describe(walk, node) for node in walk.having(Role.OPTIMIZER)
+    }
+    state.metrics = [node.path for node in walk.having(Role.METRIC)]
+    state.links = {path: node.path for path, node in walk.links.items()}
+    for node in walk.having(Role.VARIABLE):
+        tensors.add_variable(node.path, node.obj)
+        state.variables[node.path] = fw.variables.is_trainable(node.obj)
+        if (order := fw.variables.axis_order(node.obj)) is not None:
+            state.axis_orders[node.path] = order
+    for node in walk.having(Role.OPTIMIZER):
+        for path, array in slots.carry_over(node, state.optimizers[node.path]).items():
+            tensors.add_array(path, array)
+            state.variables[path] = False
+    for node in walk:
+        if node.role is Role.LAYER:
+            state.layers[node.path] = _layer_info(walk, node, encoder)
+        elif node.is_accessor:
+            content = _content(node)
+            if not node.path.endswith(paths.ATTRIBUTES) or content:
+                state.values[node.path] = encoder.encode(content, node.path)
+    return state
+
+
+def _content(node: StateNode) -> Any:
+    """What an accessor's getter returns, which may be a user's method that fails."""
+    try:
+        return node.obj.get()
+    except KerchiveError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {printable(error, 400)}"
+        raise UnsavableError(f"Could not get {printable(node.path)}: {cause}") from error
+
+
+def _layer_info(walk: Walk, node: StateNode, encoder: LiveEncoder) -> LayerInfo:
+    """A layer's entry in the manifest."""
+    fw, layer = walk.fw, node.obj
+    settings = fw.layers.settings(layer)
+    info = LayerInfo(
+        cls=type(layer).__name__,
+        name=settings.name,
+        trainable=settings.trainable,
+        built=settings.built,
+        build=encoder.encode(settings.build, paths.join(node.path, "@build")),
+        scope=settings.scope,
+        policy=settings.policy,
+        quantization=encoder.encode(settings.quantization, paths.join(node.path, "@quantization")),
+        lora=settings.lora,
+    )
+    if not node.path:
+        info.signature = fw.graphs.signature(layer)
+    if fw.objects.is_model(layer) and walk.edges.compiled:
+        if fw.layers.compile_arguments(layer) is not None:
+            info.has_run = first_call.has_run(fw, layer)
+        for inner, flag in fw.layers.trainable_at_compile(layer):
+            if (found := walk.find(inner)) is not None:
+                info.trainable_at_compile[found.path] = flag
+    return info

@@ -1,0 +1,1 @@
+"""Looking at files and converting them: `open`, `verify`, `diff` and `convert`."""
