@@ -192,7 +192,7 @@ class Audit:
     def _moved(self, symbol: Symbol, *, is_gone: bool) -> Any:
         """The one object of the symbol's name in the trusted modules, if it has left its own.
 
-        An old file names no module, and so is always looked up here.
+        One of Keras's classic files names no module, and so is always looked up here.
         """
         if not self._consent.trusted or len(self._twins(symbol)) > 1:
             return None
@@ -246,9 +246,8 @@ class Audit:
             found = self._fw.symbols.lookup(symbol.module, symbol.name)
             if found is not None:
                 return found, ""
-        module = origins.current_module(symbol.module, symbol.name)
         try:
-            found = origins.follow(importlib.import_module(module), symbol.name)
+            found = origins.follow(importlib.import_module(symbol.module), symbol.name)
         except Exception as error:
             return None, f"cannot be imported ({type(error).__name__}: {error})"
         if found is None:
@@ -256,7 +255,7 @@ class Audit:
         home = getattr(found, "__module__", None)
         # Otherwise trusting a module would extend to all that it imports, `os` for one.
         is_trusted = isinstance(home, str) and self._consent.trusts(origins.module_of(found))
-        if not (any_origin or is_trusted or module != symbol.module):
+        if not (any_origin or is_trusted):
             return None, f"is not defined in a trusted module, but in {home}"
         return found, ""
 

@@ -22,6 +22,10 @@ def is_from_stored_code(symbol: Any) -> bool:
 def module_of(symbol: Any) -> str:
     """A symbol's module as a file names it, also for stored code and in a spawned process."""
     module: str = (symbol.__module__ or "__main__").removeprefix(f"{STORED_PACKAGE}.")
+    name = getattr(symbol, "__qualname__", "").partition(".")[0]
+    if module.startswith("kerchive.") and name in sys.modules["kerchive"].__all__:
+        # Our public names move between our modules.
+        return "kerchive"
     return "__main__" if module == "__mp_main__" else module
 
 
@@ -47,14 +51,6 @@ def _is_installed(location: Path, package: str) -> bool:
     if not {"site-packages", "dist-packages"}.isdisjoint(location.parts):
         return True
     return package.isidentifier() and any(location.parent.glob(f"{package}-*.dist-info"))
-
-
-def current_module(module: str, name: str) -> str:
-    """The module to import a stored name from. Our public names move between our modules."""
-    is_ours = module.startswith("kerchive.")
-    if is_ours and name.partition(".")[0] in sys.modules["kerchive"].__all__:
-        return "kerchive"
-    return module.replace("kerchive.frameworks.keras3.stand_ins.", "kerchive.legacy.stand_ins.")
 
 
 def follow(root: Any, qualified_name: str) -> Any:

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from kerchive.snapshot import dtypes, limits
-from kerchive.snapshot.records import Architecture, Symbol, Variable, references, values_of
+from kerchive.snapshot.records import Architecture, Record, Symbol, Variable, references, values_of
 from kerchive.snapshot.values import Value, array_paths
 
 # The version of every file that is written. Earlier ones are read too.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # What stock Keras can open of a file: the whole model, only its weights, or nothing.
 StockSupport = Literal["model", "weights"] | None
 
@@ -95,6 +95,11 @@ class State(_Section):
     cast_from: dict[str, str] = {}
     # Whether it was saved with `include_optimizer=False`, and so not to go on with its training.
     without_optimizer: bool = False
+    # Set by `migrations` alone. The kinds of state that the file's release did not store: that in
+    # other libraries' helper objects, and the attributes of a subclass of a container in `state=`.
+    gaps: list[Literal["helpers", "container_attributes"]] = []
+    # Set by `migrations` alone. Stored variables and values that the model may have no place for.
+    spare: list[str] = []
 
 
 class Rank(_Section):
@@ -180,8 +185,8 @@ class Manifest(_Section):
     ranks: list[Rank] = []
     # A digest of how the variables were spread over devices; empty if they were not.
     sharding: str = ""
-    # A digest of which weights were split in which way. Earlier releases have none.
-    splits: str = ""
+    # A digest of which weights were split in which way. None if that is not known.
+    splits: str | None = ""
     # The shape of the chunks, for each tensor that is not stored in one piece.
     chunks: dict[str, tuple[Annotated[int, msgspec.Meta(ge=1)], ...]] = {}
     # The names of the files that `references` lead into. Empty for one that had no name.
@@ -189,6 +194,12 @@ class Manifest(_Section):
     references: dict[str, Reference] = {}
     # The stock view that references keep the file from having, for a copy that stands alone.
     unwritten_view: StockView | None = None
+    # The older format version that it was first written in. 0 if it has never been upgraded.
+    upgraded_from: Count = 0
+
+    def records(self) -> list[Record]:
+        """The architecture's records. Empty if there is none."""
+        return self.architecture.records if self.architecture else []
 
     def tensor_bytes(self) -> int:
         return sum(info.nbytes for info in self.tensors.values())
@@ -228,9 +239,8 @@ class Manifest(_Section):
         values = [self.metadata, *self.state.values.values()]
         for layer in self.state.layers.values():
             values += (layer.build, layer.quantization)
-        records, indices = [], []
+        records, indices = self.records(), []
         if self.architecture is not None:
-            records = self.architecture.records
             indices = [self.architecture.root, *self.architecture.captured.values()]
         for record in records:
             values += values_of(record)

@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 from kerchive.errors import TrustError
-from kerchive.introspection import origins
+from kerchive.migrations.names import current_module
 
 # The first release pickled the model as an object of this class.
 _MODEL_CLASS = ("kerchive.spark.parcel", "Parcel")
@@ -27,7 +27,7 @@ class _Unpickler(pickle.Unpickler):
             return _PickledModel
         if not self.run_code and (module, name) not in _HARMLESS:
             raise TrustError(f"{module}.{name}", run_code=True)
-        return super().find_class(origins.current_module(module, name), name)
+        return super().find_class(current_module(module, name), name)
 
 
 def is_pickle(blob: bytes) -> bool:

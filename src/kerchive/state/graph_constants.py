@@ -12,10 +12,6 @@ import numpy as np
 
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role, StateAccessor
-from kerchive.snapshot import paths
-from kerchive.snapshot.manifest import Manifest
-from kerchive.snapshot.records import Instance, Node
-from kerchive.snapshot.values import Array, Fields, Items, Scalar, Value
 from kerchive.state import live_codec
 
 _ARRAYS = Role.ARRAY, Role.TENSOR
@@ -89,35 +85,3 @@ def _constants(fw: Framework, model: Any) -> dict[str, Any]:
 
 def _is_finite_float(value: Any) -> bool:
     return isinstance(value, float | np.floating) and bool(np.isfinite(value))
-
-
-def add_from_architecture(manifest: Manifest) -> None:
-    """Put into a manifest's state the constants that an earlier release kept only in its graphs."""
-    records = manifest.architecture.records if manifest.architecture else []
-
-    def within(value: Value) -> Iterator[Value]:
-        if isinstance(value, Fields | Items):
-            for item in value.items.values() if isinstance(value, Fields) else value.items:
-                yield from within(item)
-        elif isinstance(value, Array | float) or (
-            isinstance(value, Scalar) and value.dtype.startswith("float")
-        ):
-            yield value
-
-    def class_name(node: Node) -> str:
-        operation = records[node.operation]
-        if isinstance(operation, Instance):
-            return str(getattr(records[operation.cls], "name", "")).rpartition(".")[2]
-        return ""
-
-    for record in records:
-        if isinstance(record, Instance) and record.graph and record.place is not None:
-            nodes = [node for n in record.graph.nodes if isinstance(node := records[n], Node)]
-            found = _numbered(
-                (class_name(node), constant)
-                for node in nodes
-                for constant in within(Items("list", [node.args, node.kwargs]))
-            )
-            if found:
-                path = paths.join(record.place, paths.GRAPH_CONSTANTS)
-                manifest.state.values.setdefault(path, Fields(found))

@@ -59,6 +59,7 @@ class _Entries:
     def __init__(self, fw: Framework, stored: State | None) -> None:
         self._fw = fw
         self._stored = stored
+        self._may_lack_attributes = stored is not None and "container_attributes" in stored.gaps
         # The objects that a restore fills in place. Each can take only one entry's value.
         self._filled: set[int] = set()
 
@@ -86,10 +87,10 @@ class _Entries:
         if role is not Role.ATOM and (own := accessors.protocol(value)):
             return Branch(own)
         content, stored = _without_class(value), self._stored.values if self._stored else {}
-        # The first release stored a subclass's items alone.
+        is_items_alone = where in stored and self._may_lack_attributes
         if (
             content is not value
-            and where not in stored
+            and not is_items_alone
             and (own := self._attributes(value, content))
         ):
             return self.members({"items": content} | own, _setter_of(value), where, ancestors)

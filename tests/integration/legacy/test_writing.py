@@ -91,7 +91,7 @@ def test_the_format_can_be_named_on_any_store_and_is_recognised_by_content(model
     with pytest.raises(kerchive.ExistsError):
         kerchive.save(model, url, format="keras", overwrite=False)
     kerchive.save(model, f"{url}.keras", format="kerchive")
-    assert kerchive.open(f"{url}.keras").format_version == 2
+    assert kerchive.open(f"{url}.keras").format_version == 3
 
 
 @pytest.mark.only("torch")

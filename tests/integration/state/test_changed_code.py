@@ -133,6 +133,7 @@ def test_a_file_of_the_first_release_gains_attributes_too(write, path):
     with crafting.editing(path) as manifest:
         internals = crafting.instance_of(manifest, "Head")["internals"]
         del internals["parameters"], internals["unset"]
+        manifest["format_version"] = 1
     write("heads", AFTER.format(more="", factor=1))
     assert_same([kerchive.load(path, trusted="heads").predict_on_batch(X)], [expected])
 

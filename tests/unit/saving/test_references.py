@@ -41,7 +41,7 @@ def pair(model, tmp_path, monkeypatch):
 def test_tensors_are_matched_by_content(pair):
     assert held("delta.h5") == pair
     with kerchive.open("delta.h5") as archive:
-        assert (archive.references, archive.format_version) == ({"@state/renamed": "base.h5"}, 2)
+        assert (archive.references, archive.format_version) == ({"@state/renamed": "base.h5"}, 3)
     assert os.path.getsize("delta.h5") < 0.55 * os.path.getsize("base.h5")
     assert kerchive.verify("delta.h5").tensors == 3
 

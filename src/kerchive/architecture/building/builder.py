@@ -12,7 +12,6 @@ from kerchive.errors import FormatError, KerchiveError, RebuildError
 from kerchive.frameworks import Framework, changed_settings, releases
 from kerchive.frameworks.base.configs import without_unknown_unset
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
-from kerchive.introspection import origins
 from kerchive.snapshot import Snapshot, codec, structs
 from kerchive.snapshot.records import (
     Attached,
@@ -141,12 +140,8 @@ class Builder(live_codec.LiveDecoder):
                 raise FormatError(f"{self._name} uses the unknown maker {printable(record.maker)}.")
             built.setdefault(index, maker(*map(self.decode, record.args)))
         elif isinstance(record, Import):
-            # Our own submodules move between releases, and the public ones need no import.
-            submodules = () if record.module == "kerchive" else record.submodules
-            for name in (*submodules, record.module):
-                built[index] = importlib.import_module(
-                    origins.current_module(self._library(name), "")
-                )
+            for name in (*record.submodules, record.module):
+                built[index] = importlib.import_module(self._library(name))
         elif isinstance(record, Code):
             self._code.run(record, lambda obj: built.__setitem__(index, obj))
         elif isinstance(record, Symbol) and record.code is not None:

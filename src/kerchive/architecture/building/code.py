@@ -75,7 +75,7 @@ class CodeRunner:
         function.__defaults__ = self._decode(code.defaults)
         function.__kwdefaults__ = self._decode(code.keyword_defaults)
         self._fill(scope, code.globals)
-        # An old file has the values in order, without their names.
+        # Keras's files have the values in order, without their names.
         cells |= {f"#{number}": cell for number, cell in enumerate(cells.values())}
         for name, value in code.closure.items():
             if name in cells:

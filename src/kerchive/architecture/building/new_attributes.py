@@ -63,13 +63,14 @@ def _missing(fw: Framework, obj: Any, internals: Mapping[str, Any], *, is_built:
     """The attributes that the class's code assigns, but for those that the original lacked too."""
     facts, cls = fw.objects.facts(type(obj)), type(obj)
     names = set(fw.objects.assigned_at_setup(cls, is_built=is_built))
-    names -= {*fw.objects.every_attribute(obj), *internals.get("unset", ())}
-    if "parameters" in internals:
+    unset = internals.get("unset", ())
+    names -= {*fw.objects.every_attribute(obj), *(unset or ())}
+    if unset is not None:
         # A property keeps its value elsewhere.
         return {name for name in names if not hasattr(type(getattr(cls, name, None)), "__set__")}
     if not (names := {name for name in names if not hasattr(cls, name)}):
         return names
-    # An earlier release did not say what the original lacked.
+    # The record does not say what the original lacked, so count only what it cannot have lacked.
     arguments = internals.get("arguments")
     if arguments is not None and set(named_parameters(cls)) - {*arguments, "name"}:
         return names - facts.core_names

@@ -209,7 +209,9 @@ class CodeRecorder:
             return self._table.put(
                 index, Code("module", name, name, globals=self._scope(members, mentioned, where))
             )
-        return self._table.put(index, Import(name, sorted(_submodules(name, mentioned))))
+        # Our own submodules move between releases, and the public ones need no import.
+        submodules = [] if name == "kerchive" else sorted(_submodules(name, mentioned))
+        return self._table.put(index, Import(name, submodules))
 
 
 def _submodules(package: str, mentioned: frozenset[str]) -> Iterator[str]:

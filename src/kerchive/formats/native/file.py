@@ -10,6 +10,7 @@ import numpy as np
 from h5py import h5a, h5d, h5l, h5o
 from numpy.typing import NDArray
 
+from kerchive import migrations
 from kerchive.display import printable, table
 from kerchive.errors import (
     CorruptError,
@@ -175,6 +176,7 @@ class NativeFile(ModelFile):
             # Also stops links from making many tensors of one dataset.
             if (declared := sum(i.nbytes for i in manifest.stored().values())) > self.size:
                 raise ValueError(f"it declares {declared:,} bytes, in a file of {self.size:,}")
+            migrations.upgrade(manifest)
             return manifest
 
     def _read_checksums(self, blocks: int) -> list[int]:

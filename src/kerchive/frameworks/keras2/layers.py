@@ -87,7 +87,8 @@ class Keras2Layers(Layers):
             vars(layer)["_build_input_shape"] = tensor_shapes(config["input_shape"])
         if "input_specs" in config:
             specs = [tf.TensorSpec(*spec) for spec in config["input_specs"]]
-            _set_inputs_spec(layer, tf.nest.pack_sequence_as(config["input_structure"], specs))
+            spec = tf.nest.pack_sequence_as(config["input_structure"], specs)
+            vars(layer).update(_saved_model_inputs_spec=spec, _saved_model_arg_spec=([spec], {}))
         if "signature" in config and vars(layer).get("_built_from_signature") is False:
             with tf.name_scope(layer.name):
                 layer._build_from_signature(*map(tf.TensorShape, config["signature"]))
@@ -132,9 +133,6 @@ class Keras2Layers(Layers):
             layer._handle_weight_regularization(name, variable, regularizer)
         for loss in internals.get("losses", ()):
             layer.add_loss(loss)
-        if (spec := internals.get("inputs_spec")) is not None:
-            # Where an earlier release kept it.
-            _set_inputs_spec(layer, spec)
 
     def complete(self, obj: Any, stored_children: set[str]) -> None:
         if isinstance(obj, self._objects.random_generator):
@@ -199,7 +197,3 @@ class Keras2Layers(Layers):
         if isinstance(layer, self._keras.layers.Discretization):
             return None if layer.num_bins is None else "has a weight whose shape changes"
         return super().stock_obstacle(layer, depth)
-
-
-def _set_inputs_spec(model: Any, spec: Any) -> None:
-    vars(model).update(_saved_model_inputs_spec=spec, _saved_model_arg_spec=([spec], {}))

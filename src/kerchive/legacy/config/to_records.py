@@ -134,6 +134,8 @@ class SpecRecorder(Encoder):
         cls = self.index(Name(f"keras.src.{home}.functional", "Functional"))
         graph = Graph(self._value(network.inputs), self._value(network.outputs), nodes)
         record = Instance(cls, "attributes", self._value(internals), cls, graph)
+        # Keras's files do not say which of a subclass's attributes the original had.
+        record.internals = {"unset": None}
         if network.cls is not None:
             record.cls = self.index(network.cls)
             # The load works out the attributes that depend on none of these.

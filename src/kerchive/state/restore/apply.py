@@ -19,7 +19,7 @@ from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.structs import UnknownClass
 from kerchive.snapshot.values import Value, array_paths
-from kerchive.state import accessors, global_state, graph_constants, live_codec, slots
+from kerchive.state import accessors, global_state, live_codec, slots
 from kerchive.state.locate import Locator, Selection
 from kerchive.state.restore import nested_configs
 from kerchive.state.restore.layer_setup import LayerSetup
@@ -82,7 +82,6 @@ def restore(
     stored = replace(snapshot.manifest.state, values=dict(snapshot.manifest.state.values))
     snapshot = dataclasses.replace(snapshot, manifest=replace(snapshot.manifest, state=stored))
     manifest, rename, strict = snapshot.manifest, options.rename, options.strict
-    graph_constants.add_from_architecture(manifest)
     roots = roots_of(fw, obj, state, stored)
     locator = Locator(manifest.state, rename)
     wanted = Selection(options.only, locator)
@@ -147,11 +146,9 @@ def restore(
             options.before_changing()
         agree([])
         result = applier.apply()
-        knows_splits = manifest.splits or not manifest.sharding
         live = placement_digests(walk)
-        result.is_resharded = live.sharding != manifest.sharding or bool(
-            knows_splits and live.splits != manifest.splits
-        )
+        is_split_alike = manifest.splits in (None, live.splits)
+        result.is_resharded = live.sharding != manifest.sharding or not is_split_alike
         return result
     except BaseException:
         backup.roll_back()

@@ -74,7 +74,7 @@ class Matcher:
         self._spare_live: set[StateNode] = set()
         self._spare_stored: set[str] = set()
         self._matched_optimizers: set[str] = set()
-        self._saving_themselves: set[str | None] = set()
+        self._spare_in_old_file = set(self._state.spare)
 
     def enter_optimizer(self, walk: Walk, node: StateNode) -> None:
         """Build an optimizer whose stored counterpart was built, if its variables are known."""
@@ -140,11 +140,6 @@ class Matcher:
         for node in walk:
             if node.role is Role.VARIABLE or node.is_accessor:
                 self._compare_leaf(node)
-        self._saving_themselves = {
-            node.stored
-            for node in walk.having(Role.LAYER)
-            if self._fw.objects.facts(type(node.obj)).saves_itself
-        }
         for path in self._stored_leaves():
             if path not in self._accounted:
                 self._account_for_unused(path, root_is_model=root_is_model, entries=entries)
@@ -238,9 +233,9 @@ class Matcher:
                 return self._state.optimizers[above.stored or ""].variables is None
             is_seed = above.role is Role.HOLDER and self._fw.objects.is_keras(type(above.obj))
             is_spare = is_seed or above.role in (Role.OPTIMIZER, Role.METRIC)
-            # Earlier releases did not look into these.
-            is_new = above.stored is None and libraries.is_plain_or_scheduler(self._fw, above.obj)
-            if (is_spare or is_new) and not is_asked_for:
+            if above.stored is None and "helpers" in self._state.gaps:
+                is_spare |= libraries.is_plain_or_scheduler(self._fw, above.obj)
+            if is_spare and not is_asked_for:
                 return True
         return False
 
@@ -264,8 +259,7 @@ class Matcher:
             or any(step in self._state.metrics for step in lineage)
             # Keras gives a Dropout no generator if its rate is 0, as it may have been set to since.
             or path.endswith("/seed_generator/state")
-            # Earlier releases stored the caches of a library's layer too.
-            or (path.endswith("@table") and not self._saving_themselves.isdisjoint(lineage))
+            or path in self._spare_in_old_file
             # Keras goes on tracking buffers that a wrapper has replaced and no longer uses.
             or (
                 paths.is_unnamed(path)

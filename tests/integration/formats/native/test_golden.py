@@ -16,6 +16,7 @@ from places import GOLDEN_MODELS
 from zoo.base import FLAVOUR, X, Y, compiled, keras, layers
 
 SAME_KERAS = flavours.KERAS3 if FLAVOUR in flavours.KERAS3 else ("tf_keras",)
+VERSIONS = sorted({int(path.name[1]) for path in GOLDEN_MODELS.glob("v?-*.h5")} | {1, 2})
 
 
 def build():
@@ -42,7 +43,7 @@ def build():
     )
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("writer", SAME_KERAS)
 def test_a_golden_file_predicts_and_trains_on(version, writer):
     path = GOLDEN_MODELS / f"v{version}-{writer}.h5"

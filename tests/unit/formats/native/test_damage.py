@@ -65,7 +65,7 @@ def test_every_truncation_is_named(file):
 
 def test_a_newer_format_says_to_upgrade(file):
     with h5py.File(file, "r+") as opened:
-        opened["kerchive"].attrs["format_version"] = 3
+        opened["kerchive"].attrs["format_version"] = 4
         del opened["kerchive/manifest"]
     for action in (kerchive.load, kerchive.open, kerchive.verify):
         with pytest.raises(kerchive.VersionError, match="Upgrade kerchive"):
