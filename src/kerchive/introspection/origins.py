@@ -2,6 +2,7 @@
 
 import functools
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import re
 import sys
@@ -44,6 +45,31 @@ def is_library(module: str) -> bool:
     found = None if module == "__main__" else sys.modules.get(package)
     locations = [getattr(found, "__file__", None), *getattr(found, "__path__", ())]
     return any(_is_installed(Path(location), package) for location in filter(None, locations))
+
+
+@functools.lru_cache(1024)
+def is_users(module: str) -> bool:
+    """Whether a module is the user's: in their project, or installed from it with `pip install .`.
+
+    Only what came from a package index is somebody else's.
+    """
+    if is_framework(module):
+        return False
+    return not is_library(module) or not _is_from_index(module.partition(".")[0])
+
+
+@functools.cache
+def _is_from_index(package: str) -> bool:
+    # Listing all distributions takes a second, and most have the name of their package.
+    found = list(importlib.metadata.distributions(name=package)) or [
+        importlib.metadata.distribution(name)
+        for name in importlib.metadata.packages_distributions().get(package, ())
+    ]
+    # PEP 610: an installer records the folder, the wheel or the URL that it was given, if any.
+    return any(
+        each.read_text("direct_url.json") is None or "conda" in (each.read_text("INSTALLER") or "")
+        for each in found
+    )
 
 
 def _is_installed(location: Path, package: str) -> bool:

@@ -16,6 +16,8 @@ CAPTURED = "@captured"
 GRAPH_CONSTANTS = f"{CAPTURED}/constants"
 FINGERPRINTS = f"{CAPTURED}/fingerprints"
 RANDOM = "@random"
+# Above what the user's code reaches through globals and class attributes.
+SCRIPT = "@script"
 RANKS = "@ranks"
 GRADIENTS = "@gradients"
 METRICS = "@metrics"
