@@ -17,7 +17,7 @@ import numpy as np
 from kerchive.errors import FormatError
 from kerchive.frameworks import generators
 from kerchive.frameworks.kinds import Recipe
-from kerchive.introspection import origins
+from kerchive.introspection import named_parts, origins
 from kerchive.snapshot import dtypes
 
 _BIT_GENERATORS = {
@@ -78,6 +78,8 @@ def recipe(value: Any) -> Recipe | None:
     if cls in _GENERATOR_MAKERS:
         (accessor,) = generators.accessors(value).values()
         return _GENERATOR_MAKERS[cls], [accessor.get()]
+    if cls is named_parts.Fields:
+        return "namespace", ["simple", vars(value)]
     return next((("namespace", [n, vars(value)]) for n, k in _NAMESPACES.items() if cls is k), None)
 
 

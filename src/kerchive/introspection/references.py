@@ -1,17 +1,25 @@
-"""The library functions that some code may call, read from its bytecode."""
+"""What some code names, read from its bytecode: functions that it may call, and keys and fields."""
 
 import dis
 import functools
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of, code_objects, functions_in
 
 # A step may call these, but only to make something for the first time.
 _SETUP = frozenset({"__init__", "build", "compile", "from_config", "get_config"})
+_OUTER_LOADS = frozenset(
+    {
+        *("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"),
+        *("LOAD_FROM_DICT_OR_GLOBALS", "LOAD_FROM_DICT_OR_DEREF"),
+    }
+)
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 class Reference(NamedTuple):
@@ -63,53 +71,129 @@ def _functions_behind(value: Any) -> Iterator[types.FunctionType]:
 
 def _targets(function: types.FunctionType) -> Iterator[Any]:
     closure = closure_of(function)
-    for root, is_module, attributes in _chains(function.__code__):
+    for root, is_module, steps in _chains(function.__code__):
         if is_module:
             found = sys.modules.get(root)
         else:
             found = closure.get(root, function.__globals__.get(root))
-        for name in attributes:
-            if not isinstance(found, types.ModuleType | type):
+        for step in steps:
+            if step.kind == "item" or not isinstance(found, types.ModuleType | type):
                 break
-            found = getattr(found, name, None)
+            found = getattr(found, "get" if step.kind == "get" else step.key, None)
         if found is not None:
             yield found
 
 
+class Step(NamedTuple):
+    """One step into an object: `.key`, `[key]` or `.get(key)`. `key in x` counts as an item."""
+
+    kind: Literal["attribute", "item", "get"]
+    key: Any
+
+
+# The ways in which code goes into an object. An empty one means that it uses the whole object.
+Uses: TypeAlias = frozenset[tuple[Step, ...]]
+
+
+@functools.lru_cache(4096)
+def uses_by_name(code: types.CodeType) -> dict[str, Uses]:
+    """How the code, and the code nested in it, uses each global and each variable of a closure."""
+    found: dict[str, Uses] = {}
+    for root, is_module, steps in _chains(code):
+        if not is_module:
+            found[root] = found.get(root, frozenset()) | {steps}
+    return found
+
+
 class _Chain(NamedTuple):
-    """A dotted name, which starts at a variable of an outer scope or at a module."""
+    """A name such as `a.b["c"]`, which starts at a variable of an outer scope or at a module."""
 
     root: str
     is_module: bool
-    attributes: tuple[str, ...] = ()
+    steps: tuple[Step, ...] = ()
 
 
 @functools.lru_cache(4096)
 def _chains(outer: types.CodeType) -> frozenset[_Chain]:
-    found: set[_Chain | None] = set()
+    found: set[_Chain] = set()
     # The local variables that an import statement has set.
     imported: dict[str, _Chain] = {}
     for code in code_objects(outer):
-        chain, module = None, ""
-        for operation, argument in ((i.opname, i.argval) for i in dis.get_instructions(code)):
-            if operation in ("LOAD_ATTR", "LOAD_METHOD") and chain is not None:
-                chain = chain._replace(attributes=(*chain.attributes, argument))
-            elif operation == "IMPORT_NAME":
-                chain, module = _Chain(argument.partition(".")[0], True), argument
+        program = [i for i in dis.get_instructions(code) if i.opname not in ("PRECALL", "NOP")]
+        program = [i for i in program if i.opname != "EXTENDED_ARG" or i.is_jump_target]
+        module = ""
+        for index, instruction in enumerate(program):
+            operation, name = instruction.opname, instruction.argval
+            if isinstance(name, tuple) and "FAST" in operation:
+                name = name[-1]  # From Python 3.13, one instruction may load two variables.
+            if operation == "IMPORT_NAME":
+                start, module = _Chain(name.partition(".")[0], True), name
             elif operation == "IMPORT_FROM":
-                chain = _Chain(module, True, (argument,))
-            elif operation != "EXTENDED_ARG":
-                found.add(chain)
-                name = (
-                    argument[-1]
-                    if isinstance(argument, tuple) and "FAST" in operation
-                    else argument
-                )
-                if operation.startswith("STORE_") and chain is not None and chain.is_module:
-                    imported[name] = chain
-                chain = None
-                if operation.startswith(("LOAD_FAST", "LOAD_DEREF")) and name in imported:
-                    chain = imported[name]
-                elif operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
-                    chain = _Chain(name, False)
-    return frozenset(filter(None, found))
+                start = _Chain(module, True, (Step("attribute", name),))
+            elif operation in _OUTER_LOADS:
+                start = _Chain(name, False)
+            elif "LOAD_FAST" in operation and name in imported:
+                start = imported[name]
+            else:
+                continue
+            steps, end = _steps_after(program, index)
+            found.add(chain := start._replace(steps=start.steps + steps))
+            if operation == "LOAD_DEREF" and name in imported:
+                found.add(imported[name]._replace(steps=imported[name].steps + steps))
+            if chain.is_module and program[end].opname.startswith("STORE_"):
+                target = program[end].argval
+                imported[target[0] if isinstance(target, tuple) else target] = chain
+    return frozenset(found)
+
+
+def _steps_after(program: list[dis.Instruction], load: int) -> tuple[tuple[Step, ...], int]:
+    """The steps into the object that one instruction loads, and the index of what comes next."""
+    steps: list[Step] = []
+    index = load + 1
+    while True:
+        instruction = program[index]
+        if instruction.opname in _ATTRIBUTE_LOADS:
+            lookup = _call_of_get(program, index) if instruction.argval == "get" else None
+            step, index = lookup or (Step("attribute", instruction.argval), index + 1)
+        elif _is_key(instruction) and _is_subscript(program[index + 1]):
+            step, index = Step("item", instruction.argval), index + 2
+        else:
+            break
+        steps.append(step)
+    # A jump to the load would bring another key with it.
+    has_key_before = load > 0 and _is_key(program[load - 1]) and not program[load].is_jump_target
+    if instruction.opname == "CONTAINS_OP" and has_key_before:
+        steps.append(Step("item", program[load - 1].argval))
+    return tuple(steps), index
+
+
+def _is_key(instruction: dis.Instruction) -> bool:
+    return instruction.opname in _CONSTANT_LOADS and isinstance(instruction.argval, str | int)
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    is_newer_form = instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"
+    return instruction.opname == "BINARY_SUBSCR" or is_newer_form
+
+
+def _call_of_get(program: list[dis.Instruction], index: int) -> tuple[Step, int] | None:
+    """The step of `.get(key)` or `.get(key, default)`, and the index after the call.
+
+    None unless the first argument is a constant by itself.
+    """
+    index += 2 if program[index + 1].opname == "PUSH_NULL" else 1
+    if not _is_key(key := program[index]):
+        return None
+    arguments = 1
+    for position, instruction in enumerate(program[index + 1 :], index + 1):
+        is_call = instruction.opname == "CALL"
+        if is_call and instruction.argval == arguments:
+            return Step("get", key.argval), position + 1
+        if is_call:
+            arguments -= instruction.argval + 1
+        elif "JUMP" not in instruction.opname:
+            arguments += dis.stack_effect(instruction.opcode, instruction.arg)
+        # With fewer than two values left, the key has become a part of an expression.
+        if arguments < 2 or "JUMP" in instruction.opname:
+            break
+    return None

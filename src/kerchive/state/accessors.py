@@ -12,6 +12,7 @@ from kerchive.display import printable
 from kerchive.errors import FormatError
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import Role, StateAccessor
+from kerchive.introspection import named_parts
 from kerchive.snapshot import structs
 from kerchive.state import live_codec
 from kerchive.state.libraries import is_transient, without_working_data
@@ -120,7 +121,9 @@ class PlainAttributes:
         self._fw = fw
         self._obj = obj
         self._loading = loading
-        self._assigned = fw.objects.facts(type(obj)).user
+        # `obj` may be the few fields that a function names of another object.
+        self._origin = obj.__origin__ if isinstance(obj, named_parts.Fields) else obj
+        self._assigned = fw.objects.facts(type(self._origin)).user
 
     def accessor(self) -> StateAccessor:
         return StateAccessor(self._get, self._set, self._check, traced=True)
@@ -173,7 +176,8 @@ class PlainAttributes:
             if name in live:
                 is_data = live_codec.is_data(fw, live[name], structs.IMMUTABLE)
                 return is_data and not is_transient(fw, self._obj, name, live[name])
-            return not callable(getattr(type(self._obj), name, None))
+            is_whole = self._obj is self._origin
+            return is_whole and not callable(getattr(type(self._obj), name, None))
 
         return {
             name: value
@@ -196,4 +200,6 @@ class PlainAttributes:
 
     def _set(self, stored: dict[str, Any]) -> None:
         for name, value in self.changes(stored).items():
+            if self._origin is not self._obj:
+                named_parts.write_back(self._obj, name, value)
             self._fw.objects.set_attribute(self._obj, name, value)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
-from kerchive.introspection import origins, source
-from kerchive.introspection.assignments import closure_of
+from kerchive.introspection import named_parts, origins
 from kerchive.snapshot import codec, paths, structs
 from kerchive.state import accessors, fingerprints, graph_constants, libraries, live_codec
 from kerchive.state.branches import Branch
@@ -54,7 +53,7 @@ class EdgeFinder:
             return self._of_container(obj)
         if isinstance(obj, types.FunctionType):
             defaults = {"defaults": [obj.__defaults__, obj.__kwdefaults__]}
-            return self._with_fingerprints(closure_of(obj) | source.globals_of(obj) | defaults)
+            return self._with_fingerprints(named_parts.of(obj) | defaults)
         if isinstance(obj, types.MethodType):
             return self._named({"self": obj.__self__}, set())
         if isinstance(obj, functools.partial):

@@ -215,6 +215,7 @@ def test_stored_code_finds_our_public_names_where_an_earlier_release_had_them(pa
     scale = layers.Lambda(lambda x: x * keep(2).last * kerchive.Keep(3).last)
     kerchive.save(functional(scale), path)
     with crafting.editing(path) as manifest:
+        manifest["format_version"] = 1
         records = manifest["architecture"]["records"]
         (symbol,) = (r for r in records if r["t"] == "symbol" and r["name"] == "Keep")
         (package,) = (r for r in records if r["t"] == "import" and r["module"] == "kerchive")

@@ -8,12 +8,13 @@ import copy
 import marshal
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kerchive.display import printable, size
-from kerchive.introspection import origins, source
+from kerchive.introspection import named_parts, origins, references, source
 from kerchive.introspection.assignments import closure_of
+from kerchive.introspection.references import Uses
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.records import Code, Import, Symbol
@@ -117,8 +118,9 @@ class CodeRecorder:
         if code.source is None:
             code.bytecode = base64.b64encode(marshal.dumps(function.__code__)).decode()
         mentioned = source.mentioned_names(function.__code__)
-        code.globals = self._scope(source.globals_of(function), mentioned, where)
-        code.closure = self._scope(closure_of(function), mentioned, where)
+        uses = references.uses_by_name(function.__code__)
+        code.globals = self._scope(source.globals_of(function), mentioned, uses, where)
+        code.closure = self._scope(closure_of(function), mentioned, uses, where)
         with self.storing_source():
             code.defaults = self._recorder.encode(function.__defaults__, f"{where}/defaults")
             code.keyword_defaults = self._recorder.encode(
@@ -164,24 +166,35 @@ class CodeRecorder:
             )
         names = set(source.global_names(compiled)) - {cls.__name__, "__name__"}
         used = {name: value for name, value in scope.items() if name in names}
-        stored = self._scope(used, source.mentioned_names(compiled), where)
+        uses = references.uses_by_name(compiled)
+        stored = self._scope(used, source.mentioned_names(compiled), uses, where)
         return Code("class", origins.module_of(cls), cls.__qualname__, text, globals=stored)
 
     def _scope(
-        self, values: dict[str, Any], mentioned: frozenset[str], where: str
+        self,
+        values: dict[str, Any],
+        mentioned: frozenset[str],
+        uses: Mapping[str, Uses],
+        where: str,
     ) -> dict[str, Value]:
-        """Encode the names that stored code uses. `mentioned` is all that its bytecode names."""
+        """Encode the parts of `values` that code `uses`. `mentioned` is all that it names."""
         scope: dict[str, Value] = {}
         with self.storing_source():
             for name, value in values.items():
                 path = paths.join(where, paths.escape(name))
                 if isinstance(value, types.ModuleType):
-                    scope[name] = self.module(value, mentioned, path)
+                    scope[name] = self.module(value, mentioned, uses.get(name), path)
                 elif name not in ("__name__", "__builtins__") and name.isidentifier():
                     # A name that is no identifier is an import hook's, and not in the source.
-                    scope[name] = self._recorder.encode(value, path)
+                    part = named_parts.narrowed(value, uses.get(name), self._is_in_model)
+                    scope[name] = self._recorder.encode(part, path)
                     self._note_size(name, value, scope[name], where)
         return scope
+
+    def _is_in_model(self, value: Any) -> bool:
+        """Whether the model holds an object, which its code must then go on sharing."""
+        is_container = isinstance(value, dict | tuple)
+        return not is_container and self._recorder.walk.find(value) is not None
 
     def _note_size(self, name: str, value: Any, encoded: Value, where: str) -> None:
         """Note a large array that code takes into the file, which may be a dataset by mistake."""
@@ -194,9 +207,11 @@ class CodeRecorder:
             )
             self._table.remember(self.large_arrays, id(value), note)
 
-    def module(self, module: types.ModuleType, mentioned: frozenset[str], where: str) -> Ref:
+    def module(
+        self, module: types.ModuleType, mentioned: frozenset[str], uses: Uses | None, where: str
+    ) -> Ref:
         """Record a module: a library by its name, the user's own by the members that code uses."""
-        key = id(module), mentioned
+        key = id(module), mentioned, uses
         if (known := self._table.find(key)) is not None:
             return known
         index = self._table.reserve(key, module)
@@ -206,9 +221,15 @@ class CodeRecorder:
                 member: value for member, value in vars(module).items() if member in mentioned
             }
             name = name.removeprefix(f"{origins.STORED_PACKAGE}.")
-            return self._table.put(
-                index, Code("module", name, name, globals=self._scope(members, mentioned, where))
+            # `module.get(key)` calls a function of the module, and names none of its members.
+            known_uses = (
+                uses if uses and all(s and s[0].kind == "attribute" for s in uses) else None
             )
+            inner = {m: named_parts.uses_under(known_uses, m) for m in members if known_uses}
+            if known_uses:
+                members = {member: value for member, value in members.items() if inner[member]}
+            scope = self._scope(members, mentioned, inner, where)
+            return self._table.put(index, Code("module", name, name, globals=scope))
         # Our own submodules move between releases, and the public ones need no import.
         submodules = [] if name == "kerchive" else sorted(_submodules(name, mentioned))
         return self._table.put(index, Import(name, submodules))

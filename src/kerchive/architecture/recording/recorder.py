@@ -1,4 +1,4 @@
-"""Describe live objects as the records from which `load/builder.py` makes them again."""
+"""Describe live objects as the records from which `building/builder.py` makes them again."""
 
 import functools
 import types
@@ -11,10 +11,10 @@ from kerchive.architecture.recording.code import CodeRecorder
 from kerchive.architecture.recording.instances import InstanceRecorder
 from kerchive.architecture.recording.record_table import RecordTable
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
-from kerchive.introspection import origins
+from kerchive.introspection import named_parts, origins
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord, describe
-from kerchive.snapshot.records import Architecture, Graph, Made, Node, Variable
+from kerchive.snapshot.records import Architecture, Graph, Made, Node, Part, Variable
 from kerchive.snapshot.values import Ref, Serialized, Value, Wire
 from kerchive.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.state.walk import StateNode, Walk
@@ -40,9 +40,21 @@ class Recorder(LiveEncoder):
 
     def architecture(self, model: Any) -> Architecture:
         root = self.reference(model, "")
+        self._share_whole_objects()
         found = {node.path: self.table.find(self.key(node.obj)) for node in self._captured}
         captured = {path: ref.id for path, ref in found.items() if ref is not None}
         return Architecture(self.table.records, root.id, captured)
+
+    def _share_whole_objects(self) -> None:
+        """Give code the whole object in place of its named fields, if that is stored anyway.
+
+        Other code may change the object, and this code must see that.
+        """
+        for index, obj in enumerate(self.table.objects):
+            if not isinstance(obj, named_parts.Fields):
+                continue
+            if (whole := self.table.find(self.key(obj.__origin__))) is not None:
+                self.table.put(index, Part(whole.id, []))
 
     @functools.cached_property
     def _wrappers(self) -> dict[int, Any]:
@@ -94,7 +106,7 @@ class Recorder(LiveEncoder):
             options = self.encode(self.fw.variables.options(obj), where)
             return self.table.put(index, Variable(where, options))
         if isinstance(obj, types.ModuleType):
-            return self.code.module(obj, frozenset(), where)
+            return self.code.module(obj, frozenset(), None, where)
         if (
             type(obj) in self.object_types
             and role is not Role.WIRE
