@@ -1,10 +1,8 @@
 """Writing on another thread. Each run has a writer of its own, and `save_async` has one more.
 
-A signal's handler can raise on the calling thread after any call. That leaves a lock held if it
-happens inside `Thread.start`, a `Condition` or anything built on one, so later saves rely on none.
+An interruption can leave a future's lock held, as `threads.py` explains, so no save relies on one.
 """
 
-import _thread
 import atexit
 
 # Imported first, so that its threads are shut down after our last write and not before.
@@ -67,13 +65,11 @@ class Write(Future[Result]):
         self._outcome = outcome
         # An interrupted `concurrent.futures.wait` may hold the future's lock for good. A daemon
         # thread that is stuck on it does not keep the interpreter from exiting.
-        notifier = threading.Thread(target=notify, name="kerchive-notify", daemon=True)
-        if not threads.try_start(notifier.start):
-            notify()
-            return
-        if self._busy.acquire(timeout=_STUCK_SECONDS):
-            self._busy.release()
-            notifier.join()
+        with contextlib.closing(threads.Worker("kerchive-notify")) as notifier:
+            notifier.submit(notify)
+            if self._busy.acquire(timeout=_STUCK_SECONDS):
+                self._busy.release()
+                notifier.wait()
 
     def done(self) -> bool:
         return self._outcome is not None
@@ -126,11 +122,12 @@ class BackgroundWriter:
         # Held from before the state is copied until the write has started.
         self.turn = threading.RLock()
         self._write: Write[Any] | None = None
-        self._thread: threading.Thread | None = None
+        # The thread that is running the write, if one is.
+        self._thread: int | None = None
 
     def latest(self) -> Write[Any] | None:
         """The latest write, unless that is the caller, which must not wait for itself."""
-        return None if threading.current_thread() is self._thread else self._write
+        return None if threading.get_ident() == self._thread else self._write
 
     def settle(self) -> None:
         """Wait for `save_async`'s write, and for any that may go to this run's files."""
@@ -155,41 +152,38 @@ class BackgroundWriter:
         write: Write[Result] = Write()
         write.is_reported = on_failure is not None
 
-        def run() -> None:
-            try:
-                result = work()
-            except BaseException as error:
-                error.add_note("This was a save in the background.")
-                _log.info("A save in the background failed: %s", printable(error, 600))
-                if on_failure is not None:
-                    with contextlib.suppress(Exception):
-                        on_failure(error)
-                write.end(Outcome(None, error))
-            else:
-                write.end(Outcome(result, None))
-
-        thread = threading.Thread(target=run, name="kerchive-write")
         handing_over = threading.Lock()
 
-        def launch() -> None:
-            """Start the thread if the write was recorded. No signal interrupts this function."""
+        def run() -> None:
             with handing_over:
+                # An interruption may have kept the write from being recorded.
                 if self._write is not write:
                     return
-            if not threads.try_start(thread.start):
-                self._thread = threading.current_thread()
-                run()
+            self._thread = threading.get_ident()
+            outcome = _outcome_of(work, on_failure)
+            self._thread = None
+            write.end(outcome)
 
         with handing_over:
-            if threads.try_start(_thread.start_new_thread, launch, ()):
-                self._write, self._thread = write, thread
-                return write
-        self._write, self._thread = write, threading.current_thread()
-        try:
+            has_thread = threads.try_start(run, "kerchive-write", daemon=False)
+            self._write = write
+        if not has_thread:
             run()
-        finally:
-            self._thread = None
         return write
+
+
+def _outcome_of(
+    work: Callable[[], object], on_failure: Callable[[BaseException], None] | None
+) -> Outcome:
+    try:
+        return Outcome(work(), None)
+    except BaseException as error:
+        error.add_note("This was a save in the background.")
+        _log.info("A save in the background failed: %s", printable(error, 600))
+        if on_failure is not None:
+            with contextlib.suppress(Exception):
+                on_failure(error)
+        return Outcome(None, error)
 
 
 # Kept here, since a write, and its failure, may outlive the `Run` object that began it.
@@ -243,11 +237,25 @@ def finish_all() -> bool:
     return has_failed
 
 
+class _FailingExit:
+    """Ends the process with status 1 when it is freed."""
+
+    def __init__(self) -> None:
+        # Modules have lost their names by then.
+        self._exit, self._stdout = os._exit, sys.stdout
+
+    def __del__(self) -> None:
+        try:
+            self._stdout.flush()
+        finally:
+            self._exit(1)
+
+
 def _fail_if_lost() -> None:
     if finish_all():
-        sys.stdout.flush()
-        # An exit handler has no other way to change the exit status.
-        os._exit(1)
+        # Only `os._exit` can still change the exit status. Python clears `sys` last, once it has
+        # run all other exit handlers and closed the files that modules hold.
+        vars(sys)["_kerchive_failing_exit"] = _FailingExit()
 
 
 def _forget() -> None:

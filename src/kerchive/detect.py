@@ -11,7 +11,7 @@ from typing import Any
 
 import h5py
 
-from kerchive import registry, stores
+from kerchive import busy, registry, stores
 from kerchive.errors import FormatError, NotFoundError, StoreError
 from kerchive.formats.base import ModelFile, RawFile
 from kerchive.formats.native import ArchiveFile, embedded
@@ -90,7 +90,7 @@ def open_file(
     name: str, reader: Reader, sibling: Callable[[str], Address] | None = None
 ) -> ModelFile:
     """Open one file in whichever format it has. `sibling` finds a file in the same folder."""
-    with contextlib.ExitStack() as on_failure:
+    with busy.flag(), contextlib.ExitStack() as on_failure:
         on_failure.callback(reader.close)
         # All formats share the reader, as a pipe can be read only once.
         raw = RawFile(name, reader, sibling)

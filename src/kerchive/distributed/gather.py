@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import msgspec
 from numpy.typing import NDArray
 
 from kerchive.display import printable
@@ -18,21 +17,8 @@ from kerchive.state.snapshot import LiveSnapshot
 
 Result = TypeVar("Result")
 
-
-class _Gather(msgspec.Struct, tag=True):
-    """The chief's order to take part in gathering a tensor, by its index among the sharded."""
-
-    index: int
-
-
-class _Working(msgspec.Struct, tag=True):
-    """The chief's word that it is still at work."""
-
-
-class _Done(msgspec.Struct, tag=True):
-    """The chief's result."""
-
-    result: Any
+# The chief's orders, beside the index of a sharded tensor that all are to gather.
+_WORKING, _DONE = "working", "done"
 
 
 def merge_workers(workers: WorkerGroup, snapshot: LiveSnapshot) -> dict[str, str]:
@@ -73,37 +59,31 @@ class GatherCoordinator(Tensors):
         arrays = []
         for path, box in wanted:
             if path in self._sharded:
-                self.send(_Gather(self._sharded[path]))
+                self.send(self._sharded[path])
             arrays.append(part_of(self._live.tensor(path), box))
         return arrays
 
     def still_working(self) -> None:
         """Keep the other workers from timing out on a long write."""
         if time.monotonic() - self._last_order > self._workers.heartbeat_seconds:
-            self.send(_Working())
+            self.send(_WORKING)
 
-    def send(self, order: _Gather | _Working | _Done) -> None:
+    def send(self, order: int | str) -> None:
         self._workers.exchange(None, lambda _: order)
         self._last_order = time.monotonic()
 
 
 def on_chief(
-    workers: WorkerGroup,
-    live: LiveSnapshot | None,
-    work: Callable[[GatherCoordinator], Result],
-    returns: Any,
-) -> Result:
-    """Run `work` on the chief while the others serve it. All get its result, of type `returns`."""
+    workers: WorkerGroup, live: LiveSnapshot | None, work: Callable[[GatherCoordinator], Result]
+) -> Result | None:
+    """Run `work` on the chief, which alone gets the result. The others help it to gather."""
     if workers.is_chief:
         coordinator = GatherCoordinator(workers, live)
         result = work(coordinator)
-        coordinator.send(_Done(result))
+        coordinator.send(_DONE)
         return result
-    while True:
-        match workers.exchange(returns=_Gather | _Working | _Done):
-            case _Gather(index):
-                assert live is not None
-                live.tensor(live.tensors.sharded[index])
-            case _Done(sent):
-                received: Result = msgspec.convert(sent, returns)
-                return received
+    while (order := workers.exchange()) != _DONE:
+        if order != _WORKING:
+            assert live is not None
+            live.tensor(live.tensors.sharded[order])
+    return None

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from kerchive import errors
+from kerchive import busy, errors
 from kerchive.display import printable
 from kerchive.distributed.transports import (
     AllGatherTransport,
@@ -82,14 +82,15 @@ class WorkerGroup:
         finally:
             self._task = outer
             if not (outer or self._is_broken or isinstance(self._shared, KeyboardInterrupt)):
-                self._transport.part()
+                with busy.flag():
+                    self._transport.part()
 
     def _share(self, transport: Transport, error: BaseException) -> None:
         """Send a failure in place of this worker's next message, so that all stay in step."""
         self._shared = error
         message = msgspec.msgpack.encode(_Message(self._task, failure=self._describe(error)))
         patience = self.timeout if isinstance(error, Exception) else 0.0
-        with contextlib.suppress(Exception):
+        with busy.flag(), contextlib.suppress(Exception):
             transport.up(message, patience)
             transport.down(message, patience)
 
@@ -120,7 +121,8 @@ class WorkerGroup:
             return decide(msgspec.convert(contents, list[sends])) if decide else None
 
         try:
-            return msgspec.convert(self._round(self._transport, content, answer), returns)
+            with busy.flag():
+                return msgspec.convert(self._round(self._transport, content, answer), returns)
         except BaseException as error:
             self._shared = error
             raise

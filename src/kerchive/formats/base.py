@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from numpy.typing import NDArray
 
+from kerchive import busy
 from kerchive.display import printable
 from kerchive.errors import CorruptError, KerchiveError, UsageError
 from kerchive.snapshot import Snapshot, Tensors, summary
@@ -141,7 +142,8 @@ class Format(ABC):
 def reporting_damage(name: str) -> Iterator[None]:
     """Turn whatever a parser raises into a `CorruptError`."""
     try:
-        yield
+        with busy.flag():
+            yield
     except KerchiveError:
         raise
     except Exception as error:

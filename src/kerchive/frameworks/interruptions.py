@@ -40,7 +40,7 @@ def refusal(what: str) -> UsageError:
     )
 
 
-def module_of(frame: FrameType) -> str:
+def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
@@ -60,7 +60,7 @@ def has_interrupted(matches: Callable[[FrameType], bool]) -> bool:
             if any(map(_is_handler, inner)):
                 return True
             inner.clear()
-        if not module_of(frame).startswith(("kerchive.", "contextlib")):
+        if not _module_of(frame).startswith(("kerchive.", "contextlib")):
             inner.append(frame)
     return False
 
@@ -89,7 +89,7 @@ def _code_of(handler: Any) -> CodeType | None:
 
 def require_threads() -> None:
     """Refuse a handler's call that would wait for ever for a thread to start."""
-    if has_interrupted(lambda frame: frame.f_code.co_name in _LOCKING.get(module_of(frame), ())):
+    if has_interrupted(lambda frame: frame.f_code.co_name in _LOCKING.get(_module_of(frame), ())):
         raise refusal("A signal's handler has interrupted the start or the end of a thread")
 
 
@@ -102,14 +102,14 @@ def require_whole_state() -> None:
 
 
 def _changes_variables(frame: FrameType) -> bool:
-    module, name = module_of(frame), frame.f_code.co_name
+    module, name = _module_of(frame), frame.f_code.co_name
     if module.startswith("torch.optim."):
         return name in ("step", "wrapper")
     return name in _CHANGING and module.startswith(_KERAS)
 
 
 def _traces(frame: FrameType) -> bool:
-    module = module_of(frame)
+    module = _module_of(frame)
     if module.startswith("tensorflow."):
         return frame.f_code.co_name in _TRACING or not sys.modules["tensorflow"].executing_eagerly()
     return module == "torch._dynamo.convert_frame"

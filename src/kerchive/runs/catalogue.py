@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from kerchive import background, display, locations, registry
+from kerchive import background, busy, display, locations, registry
 from kerchive.display import printable, size, table
 from kerchive.distributed import ALONE, TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, worker_group
 from kerchive.errors import CheckpointWarning, CorruptError, NotFoundError, UsageError
@@ -132,7 +132,8 @@ class Catalogue:
         workers = self.team()
         with workers.together(f"{what} {self.folder.name}"):
             self.writer.settle()
-            return workers.from_chief(action, kind)
+            with busy.flag():
+                return workers.from_chief(action, kind)
 
     def _entries(self) -> builtins.list[Entry]:
         """All of the run's files, with a warning of those whose headers are damaged."""

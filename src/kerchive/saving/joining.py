@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 
+from kerchive import stores
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import KerchiveError
-from kerchive.saving.target import Destination, SaveTarget
-from kerchive.stores.base import Shareable, SharedUpload
+from kerchive.saving.target import SaveTarget
+from kerchive.stores.base import SharedUpload
 from kerchive.stores.timeouts import TimedCalls
 
 _JOIN_SECONDS = 20.0
@@ -16,18 +16,15 @@ _PAUSE_SECONDS = 600.0
 _silent_until: dict[str, float] = {}
 
 
-def upload_at(destination: Destination, target: SaveTarget) -> SharedUpload | None:
+def upload_to(target: SaveTarget) -> SharedUpload | None:
     """A shared upload that has not begun. None if the destination has no such thing."""
-    if not isinstance(destination, Shareable):
+    if not isinstance(target.destination, stores.Address):
         return None
-    return destination.shared(overwrite=target.overwrite, durable=target.durable)
+    return target.destination.shared(overwrite=target.overwrite, durable=target.durable)
 
 
 def join(
-    workers: WorkerGroup,
-    chiefs: SharedUpload | None,
-    find: Callable[[], Destination],
-    target: SaveTarget,
+    workers: WorkerGroup, chiefs: SharedUpload | None, target: SaveTarget
 ) -> SharedUpload | str:
     """This worker's end of the chief's upload, or else the reason why not all can write to it."""
 
@@ -39,7 +36,7 @@ def join(
         return None
 
     def joined(ticket: str) -> SharedUpload | None:
-        if (upload := upload_at(find(), target)) is not None:
+        if (upload := upload_to(target)) is not None:
             upload.join(ticket, workers.rank)
         return upload
 

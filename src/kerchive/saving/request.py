@@ -44,6 +44,12 @@ class SaveRequest:
             self.without_architecture(error)
             return snapshot
 
+    def weights_alone(self) -> "SaveRequest":
+        """The part of this request that a format of weights can hold."""
+        return SaveRequest(
+            self.obj, architecture=False, include_optimizer=False, only=self.only, dtype=self.dtype
+        )
+
     def extras(self) -> list[str]:
         """The arguments that were given and that only our own format holds."""
         given = {"state=": self.state, "metadata=": self.metadata is not None, "code=": self.code}

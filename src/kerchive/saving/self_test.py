@@ -1,6 +1,5 @@
 """A tiny round trip, made once before the first save with a Keras that is newer than our tests."""
 
-import threading
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ def require_working(fw: Framework) -> None:
     """Raise if this Keras is untested, and a small model does not come back from a snapshot."""
     if fw.name in _passed or not releases.is_untested(fw.objects.keras.__version__):
         return
-    problems = ["it did not finish"]
+    problems: list[str] = []
 
     def run() -> None:
         try:
@@ -30,11 +29,7 @@ def require_working(fw: Framework) -> None:
     # A new Keras may draw where ours do not, or import a library that does.
     states = randomness.of_data()
     # Keras keeps its scopes, its distribution and Keras 3 its counts of names for each thread.
-    thread = threading.Thread(target=run, name="kerchive-self-test", daemon=True)
-    if threads.try_start(thread.start):
-        thread.join()
-    else:
-        run()
+    threads.run(run, "kerchive-self-test")
     randomness.put_for_data(states)
     if problems:
         keras = fw.objects.keras

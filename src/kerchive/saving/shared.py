@@ -1,6 +1,7 @@
 """All workers write one file, each its own ranges, and the chief commits it."""
 
 import collections
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -18,8 +19,8 @@ from kerchive.errors import StoreError, UnsavableError
 from kerchive.formats.native import layout
 from kerchive.formats.native.partition import Assignment, Partition, Sharing
 from kerchive.formats.native.writer import ArchiveWriter, Cursor, blocks
-from kerchive.saving.staging import StagedCopy
-from kerchive.saving.writes import FileWrite, Written
+from kerchive.saving import staging
+from kerchive.saving.target import SaveTarget, Written
 from kerchive.snapshot import Snapshot, Tensors
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, TensorInfo, WriterInfo
 from kerchive.snapshot.regions import Region
@@ -73,8 +74,8 @@ class _Pieces(Tensors):
         return Snapshot(Manifest(FORMAT_VERSION, writer, "model", infos, State()), self)
 
 
-class SharedWrite(FileWrite):
-    """One worker's part in an upload that all have joined."""
+class SharedWrite:
+    """One worker's part in an upload that all have joined. Its methods are `ChiefWrite`'s."""
 
     def __init__(
         self,
@@ -82,12 +83,10 @@ class SharedWrite(FileWrite):
         holdings: Holdings,
         upload: SharedUpload,
         lay_out: Callable[[], tuple[Snapshot, Sharing]],
-        before_commit: Callable[[ArchiveWriter], None],
-        name: str,
+        target: SaveTarget,
     ) -> None:
-        """All workers make theirs together. The two functions are called on the chief alone."""
-        self._holdings, self._upload, self._before_commit = holdings, upload, before_commit
-        self._name = name
+        """All workers make theirs together. `lay_out` is called on the chief alone."""
+        self._holdings, self._upload, self._target = holdings, upload, target
         self._archive: ArchiveWriter | None = None
         self._plan: _Plan = workers.from_chief(lambda: self._planned(*lay_out()), _Plan)
         *ranges, last = self._plan.partition.ranges
@@ -96,7 +95,6 @@ class SharedWrite(FileWrite):
         self._ranges = [assignment for assignment in ranges if assignment.rank == workers.rank]
         self._pieces = self._own_pieces()
         self._source = _Pieces(self._pieces).snapshot()
-        self._staged: StagedCopy | None = None
 
     def _planned(self, snapshot: Snapshot, sharing: Sharing) -> _Plan:
         self._archive = archive = ArchiveWriter(snapshot, sharing)
@@ -147,9 +145,8 @@ class SharedWrite(FileWrite):
                     )
         return sorted(pieces, key=lambda piece: piece.offset)
 
-    def copy(self, workers: WorkerGroup) -> None:
-        self._staged = StagedCopy(self._source)
-        self._source = self._staged.snapshot
+    def copy(self, workers: WorkerGroup, cleanup: contextlib.ExitStack) -> None:
+        self._source = staging.copy(self._source, cleanup)
         self._holdings.release()
 
     def write(self, workers: WorkerGroup, *, quiet: bool) -> Written | None:
@@ -187,9 +184,8 @@ class SharedWrite(FileWrite):
                 cursor.write(plan.checksums_offset, finish())
             cursor.finish(own.stop)
 
-        with progress_bar.bar(
-            f"Saving {self._name}", total, quiet=quiet or not workers.is_chief
-        ) as show:
+        label = f"Saving {self._target.label}"
+        with progress_bar.bar(label, total, quiet=quiet or not workers.is_chief) as show:
             for own in self._ranges:
                 span, filling = range(own.start, own.stop), functools.partial(fill, own)
                 stored = self._upload.write(span, plan.size, plan.partition.part_bytes, filling)
@@ -200,7 +196,7 @@ class SharedWrite(FileWrite):
         theirs = workers.exchange(receipts, list)[(workers.rank + 1) % workers.size]
         is_whole = self._upload.holds([receipt for _, stored in theirs for receipt in stored])
         workers.exchange((is_whole, receipts), self._commit)
-        return None if archive is None else Written(plan.size, self._writers, archive.checksums)
+        return None if archive is None else Written(plan.size, self._writers, archive)
 
     def _write_pieces(self, own: Assignment, cursor: Cursor) -> list[tuple[int, int]]:
         """Write what lies in a range. Returns each block's place in the table, and its checksum."""
@@ -248,15 +244,10 @@ class SharedWrite(FileWrite):
         if not all(is_whole for is_whole, _ in sent):
             self._upload.distrust()
             raise StoreError(
-                f"Could not write {self._name}: the store has lost a range that a worker wrote, as "
-                "a mount does that keeps only the last handle to close. Whatever was there before "
-                "is unchanged. Save again, and the chief will write alone."
+                f"Could not write {self._target.label}: the store has lost a range that a worker "
+                "wrote, as a mount does that keeps only the last handle to close. Whatever was "
+                "there before is unchanged. Save again, and the chief will write alone."
             )
         in_order = sorted((pair for _, pairs in sent for pair in pairs), key=lambda pair: pair[0])
-        self._before_commit(self._archive)
+        self._target.committing(self._archive)
         self._upload.commit([receipt for _, receipts in in_order for receipt in receipts])
-
-    def close(self) -> None:
-        if self._staged is not None:
-            self._staged.release()
-            self._staged = None

@@ -1,26 +1,40 @@
-"""Where a save goes, and how."""
+"""Where a save goes, and the one way in which a file is sent there and committed."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import h5py
 
 from kerchive import stores
+from kerchive.errors import UsageError
 from kerchive.formats.base import NATIVE, Format, RawFile
 from kerchive.formats.native import ArchiveFile, Native, embedded
 from kerchive.formats.native.delta import Bases
 from kerchive.formats.native.writer import ArchiveWriter
 from kerchive.legacy import saved_model
 from kerchive.locations import PathOrFile, StorageOptions
+from kerchive.runs import dependents
 from kerchive.snapshot import Snapshot
 from kerchive.stores.digests import digest_of
 from kerchive.stores.upload import FilePayload, Uploader
 
 # A file on some store, or a group in an HDF5 file that the user has open.
 Destination: TypeAlias = stores.Location | embedded.Group
+# What is saved: a snapshot, or a local file or SavedModel that has the target's format already.
+Content: TypeAlias = Snapshot | Path
+
+
+class Written(NamedTuple):
+    """What the chief knows of a file that has been committed."""
+
+    nbytes: int
+    writers: int = 1
+    # None unless it is a whole file of our own format.
+    archive: ArchiveWriter | None = None
 
 
 def destination_of(target: PathOrFile, storage_options: StorageOptions) -> Destination:
@@ -29,9 +43,9 @@ def destination_of(target: PathOrFile, storage_options: StorageOptions) -> Desti
     return stores.locate(target, storage_options)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SaveTarget:
-    """Where a save goes. Other workers than the chief call only `find`, and may fail to."""
+    """Where one save goes. Only the chief is sure to reach the `destination`."""
 
     # The same on every worker, so that they can tell that they make the same call.
     label: str
@@ -41,9 +55,8 @@ class SaveTarget:
     format: Format = Native()  # noqa: RUF009 - A format has no state.
     # Sees the snapshot before it is laid out, and may add to its manifest.
     before: Callable[[Snapshot], None] = lambda snapshot: None
-    # May still call the save off, by raising, once all its bytes are written. It gets the file's
-    # writer if the format is ours.
-    before_commit: Callable[[ArchiveWriter | None], None] = lambda archive: None
+    # May still call the save off, by raising, once all its bytes are written.
+    before_commit: Callable[[], None] = lambda: None
     # If given, it is told the file's `digest` before the commit.
     on_digest: Callable[[str], None] | None = None
     after: Callable[[], None] = lambda: None
@@ -52,23 +65,62 @@ class SaveTarget:
     on_failure: Callable[[BaseException], None] | None = None
     # If given, the tensors that are found there are stored as references.
     bases: Bases | None = None
+    _found: Destination | None = field(default=None, init=False)
 
-    def committing(self, archive: ArchiveWriter) -> None:
-        """Run the hooks that precede the commit of a file in our own format."""
-        self.before_commit(archive)
-        if self.on_digest is not None:
-            self.on_digest(f"{archive.identity:016x}")
+    @property
+    def destination(self) -> Destination:
+        """What `find` gave when it was first needed. It raises if the format cannot go there."""
+        if self._found is None:
+            self._found = self._checked(self.find())
+        return self._found
 
-    def uploader(
-        self, on_progress: Callable[[], None], archive: ArchiveWriter | None, *, quiet: bool
-    ) -> Uploader:
-        """What sends the file, and runs the hooks. `archive` is None for another format."""
-        uploader = Uploader(self.overwrite, self.durable, quiet, on_progress)
-        if archive is not None:
-            return replace(uploader, before_commit=lambda: self.committing(archive))
-        return replace(
-            uploader, before_commit=lambda: self.before_commit(None), on_digest=self.on_digest
+    def _checked(self, found: Destination) -> Destination:
+        format = self.format
+        if isinstance(found, embedded.Group):
+            fits = format.name == NATIVE
+            if self.bases is not None:
+                raise UsageError(f"base= needs a file of its own, and not {found.name}.")
+        else:
+            fits = not format.is_folder or isinstance(found, stores.Address)
+        if not fits:
+            raise UsageError(f'The format "{format.name}" cannot go into {found.name}.')
+        return found
+
+    def send(
+        self,
+        content: Content,
+        on_progress: Callable[[], None] = lambda: None,
+        *,
+        quiet: bool = False,
+    ) -> Written:
+        """Write the file from this process alone, and commit it."""
+        where, overwrite, durable = self.destination, self.overwrite, self.durable
+        if isinstance(content, Snapshot):
+            self.before(content)
+        if isinstance(where, embedded.Group):
+            assert isinstance(content, Snapshot)
+            return Written(embedded.write(content, where, overwrite=overwrite, durable=durable))
+        payload = (
+            FilePayload(content) if isinstance(content, Path) else self.format.payload(content)
         )
+        archive = payload if isinstance(payload, ArchiveWriter) else None
+        committing = functools.partial(self.committing, archive)
+        # A file of our own format holds its digest, so its bytes need not be hashed again.
+        on_digest = self.on_digest if archive is None else None
+        uploader = Uploader(overwrite, durable, quiet, on_progress, committing, on_digest)
+        if isinstance(content, Path) and content.is_dir():
+            assert isinstance(where, stores.Address)
+            return Written(saved_model.publish(content, where, uploader))
+        return Written(uploader.send(payload, where), archive=archive)
+
+    def committing(self, archive: ArchiveWriter | None) -> None:
+        """The last checks before a commit. `archive` is None unless it has written the file."""
+        self.before_commit()
+        is_replacing = self.overwrite and not self.format.is_folder
+        if is_replacing and isinstance(self.destination, stores.Address):
+            dependents.check_replacing(self.destination, archive)
+        if archive is not None and self.on_digest is not None:
+            self.on_digest(f"{archive.identity:016x}")
 
 
 def digest(location: stores.Location, format: Format) -> str:
@@ -83,11 +135,3 @@ def digest(location: stores.Location, format: Format) -> str:
             return digest_of(reader, range(reader.size))
         with contextlib.closing(ArchiveFile(RawFile(location.name, reader))) as file:
             return f"{file.identity:016x}"
-
-
-def publish_local(source: Path, location: stores.Location, uploader: Uploader) -> int:
-    """Publish a file or a SavedModel that was written to a local disk, and return its size."""
-    if source.is_file():
-        return uploader.send(FilePayload(source), location)
-    assert isinstance(location, stores.Address)
-    return saved_model.publish(source, location, uploader)

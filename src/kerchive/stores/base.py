@@ -99,6 +99,9 @@ class Address(Location, Protocol):
     def delete(self) -> None:
         """Remove this file, if it is there."""
 
+    def shared(self, *, overwrite: bool, durable: bool) -> "SharedUpload | None":
+        """An upload that several processes make together. None if the store has no such thing."""
+
 
 class SharedUpload(ABC):
     """One file that several processes write, each its own ranges, and that the first commits."""
@@ -139,14 +142,6 @@ class SharedUpload(ABC):
     @abstractmethod
     def close(self) -> None:
         """On the first process: discard whatever is not the committed file."""
-
-
-@runtime_checkable
-class Shareable(Protocol):
-    """A location that several processes may be able to write together."""
-
-    def shared(self, *, overwrite: bool, durable: bool) -> SharedUpload | None:
-        """A new upload, or None if the store has no such thing."""
 
 
 def scatter(data: memoryview | bytes, buffers: Sequence[memoryview]) -> int:

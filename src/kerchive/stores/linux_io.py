@@ -1,6 +1,5 @@
 """Hints that make Linux write a file sooner. Where they are missing, it is only slower."""
 
-import _thread
 import contextlib
 import ctypes
 import errno
@@ -38,7 +37,7 @@ def start_write_back(descriptor: int, offset: int, count: int) -> None:
         _sync_file_range(descriptor, offset, count, _SYNC_FILE_RANGE_WRITE)
 
 
-def reserve(descriptor: int, size: int, offset: int = 0) -> None:
+def reserve(descriptor: int, size: int, offset: int) -> None:
     """Allocate a file's blocks now, or ext4 does so inside the rename that replaces another."""
     if _fallocate is None or size < LARGE_BYTES:
         return
@@ -50,13 +49,13 @@ def reserve(descriptor: int, size: int, offset: int = 0) -> None:
 @contextlib.contextmanager
 def freed_in_background(path: Path) -> Iterator[None]:
     """Hold a file that is about to go, so that the caller does not wait for its blocks."""
-    descriptor = None
-    with contextlib.suppress(OSError, AttributeError):
-        if path.stat().st_size >= LARGE_BYTES:
-            descriptor = os.open(path, os.O_PATH)
-    try:
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, AttributeError):
+            if path.stat().st_size >= LARGE_BYTES:
+                held.callback(_close_later, os.open(path, os.O_PATH))
         yield
-    finally:
-        start = _thread.start_new_thread
-        if descriptor is not None and not threads.try_start(start, os.close, (descriptor,)):
-            os.close(descriptor)
+
+
+def _close_later(descriptor: int) -> None:
+    if not threads.try_start(lambda: os.close(descriptor), "kerchive-free"):
+        os.close(descriptor)

@@ -28,7 +28,7 @@ from kerchive.stores.base import (
     folder_error,
 )
 from kerchive.stores.digests import DigestingWriter, digest_of
-from kerchive.stores.file_writer import FileWriter
+from kerchive.stores.file_writer import FileWriter, writing
 
 # What file systems answer when they do not have an operation at all.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY, errno.EPERM, errno.EACCES}
@@ -192,10 +192,8 @@ class LocalFile:
     @contextlib.contextmanager
     def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[FileWriter]:
         with self.staging(overwrite=overwrite, durable=durable) as file:
-            linux_io.reserve(file.fileno(), size)
-            with contextlib.closing(FileWriter(file, durable)) as writer:
+            with writing(file, size, durable=durable) as writer:
                 yield writer
-                writer.flush()
             if durable:
                 sync_if_supported(file.fileno())
 
@@ -340,10 +338,9 @@ class _SharedFile(SharedUpload):
         with self._explaining():
             file: io.BufferedWriter = io.BufferedWriter(io.FileIO(self._staged, "r+"), 1 << 20)
             with file:
-                linux_io.reserve(file.fileno(), len(span), file.seek(span.start))
-                with contextlib.closing(FileWriter(file, self._durable)) as writer:
+                file.seek(span.start)
+                with writing(file, len(span), durable=self._durable) as writer:
                     fill(digesting := DigestingWriter(writer))
-                    writer.flush()
                 if self._durable:
                     sync_if_supported(file.fileno())
         return [(span.start, span.stop, digesting.digest())]

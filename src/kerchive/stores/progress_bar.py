@@ -31,10 +31,9 @@ def bar(label: str, total: int | None, *, quiet: bool = False) -> Iterator[Calla
 
     # A transfer may be long without counting anything, as when a command makes it.
     alarm = threading.Timer(_QUIET_SECONDS, advance, (0, True))
-    alarm.daemon = True
     try:
         if is_wanted:
-            threads.try_start(alarm.start)
+            threads.try_start(alarm.run, "kerchive-progress")
         yield advance
     finally:
         alarm.cancel()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from kerchive import busy
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import remote_temp
 from kerchive.stores.base import (
@@ -178,7 +179,8 @@ class RemoteFile:
     def explaining(self, verb: str, outcome: str = "") -> Iterator[None]:
         """Turn a driver's error into ours. It is not chained, as it may hold a key."""
         try:
-            yield
+            with busy.flag():
+                yield
         except KerchiveError:
             raise
         except Exception as error:

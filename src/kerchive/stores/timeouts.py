@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -36,20 +35,15 @@ class TimedCalls:
         self.deadline = deadline
 
     def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-        future: Future[Result] = Future()
-        future.set_running_or_notify_cancel()
+        results: list[Result] = []
 
         def work() -> None:
-            try:
-                future.set_result(function(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
+            results.append(function(*args, **kwargs))
 
-        # Not a pool, whose threads the interpreter would wait for at exit.
-        thread = threading.Thread(target=work, name="kerchive-store", daemon=True)
-        if not threads.try_start(thread.start):
-            work()
-        return self.result(future)
+        # Not an executor, whose threads the interpreter would wait for at exit.
+        if not threads.run(work, "kerchive-store", self.deadline):
+            raise NoAnswer(self.deadline)
+        return results[0]
 
     def run_on(self, loop: Any, coroutine: Coroutine[Any, Any, Result]) -> Result:
         import asyncio

@@ -24,14 +24,13 @@ from kerchive.loading import sources
 from kerchive.loading.load import load
 from kerchive.loading.restore import restore
 from kerchive.locations import options_for_each
-from kerchive.runs import dependents
 from kerchive.saving.export import comparison
 from kerchive.saving.export.comparison import UnfaithfulError
 from kerchive.saving.save import save
-from kerchive.saving.target import publish_local
+from kerchive.saving.target import SaveTarget
 from kerchive.snapshot import Snapshot, buffers, paths, rounding, tensors
 from kerchive.stores.base import exists_error
-from kerchive.stores.upload import CHUNK_BYTES, Payload, Uploader
+from kerchive.stores.upload import CHUNK_BYTES, Payload
 from kerchive.tools.open import Archive
 from kerchive.tools.open import open as open_archive
 from kerchive.tools.verify import verify
@@ -124,12 +123,8 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
         staged = Path(folder, f"model{format.extension}")
         job = _Conversion(_Input(source, for_source), file, model, staged, format, options)
         checked = job.stage()
-
-        def spare_bases() -> None:
-            if overwrite and not format.is_folder:
-                dependents.check_replacing(destination)
-
-        nbytes = publish_local(staged, destination, Uploader(overwrite, before_commit=spare_bases))
+        where = SaveTarget(destination.name, lambda: destination, overwrite, format=format)
+        nbytes = where.send(staged).nbytes
     return ConvertReport(name, destination.name, format.name, nbytes, checked, tuple(job.notes))
 
 

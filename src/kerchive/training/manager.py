@@ -88,7 +88,7 @@ class RunManager(Catalogue):
             # Only now, once the write before this one has ended.
             commit.prepare(snapshot, self._went_back)
 
-        def check(archive: object) -> None:
+        def check() -> None:
             if check_owner is not None:
                 check_owner()
             if self._bases is not None:

@@ -17,7 +17,7 @@ from zoo.base import keras
 EVENTS = ("call", "return", "c_return")
 # Every place in the code where threads meet, and a sample of the others.
 CLOSELY = (
-    *("background.py", "copying.py", "writer.py", "collector.py"),
+    *("background.py", "staging.py", "threads.py", "writer.py", "collector.py"),
     *("threading.py", "queue.py", "_base.py"),
 )
 SAMPLE = 1 if flavours.IS_THOROUGH else 20

@@ -7,13 +7,11 @@ import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kerchive
-import without_keras
 
 # Large enough for each of a save's threads.
 STATE = {"filler": np.arange(3_000_000)}
@@ -86,7 +84,7 @@ del trainer
 
 
 def test_a_finaliser_can_save_while_the_interpreter_shuts_down(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(without_keras.__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = sys.executable, "-c", AT_THE_LAST_COLLECTION
     subprocess.run(command, cwd=tmp_path, env=environment, timeout=120, check=True)
     for name in "plain.h5", "background.h5":
@@ -116,3 +114,35 @@ def test_a_fork_during_another_threads_save_has_the_collector_as_the_script_set_
         saver.join()
         gc.enable()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == is_on
+
+
+FAILING_UNSEEN = """
+import atexit, logging.handlers, pathlib
+
+# Registered before kerchive's handler, so they run after it.
+atexit.register(lambda: open("early.txt", "a").write("ran"))
+held = logging.handlers.MemoryHandler(100, target=logging.FileHandler("log.txt"))
+logging.getLogger("own").addHandler(held)
+logging.getLogger("own").warning("buffered")
+
+import pytest, kerchive, without_keras
+without_keras.let_save_take_any_object(pytest.MonkeyPatch())
+pathlib.Path("file").touch()
+kerchive.save_async(object(), "file/below.h5")
+atexit.register(lambda: open("late.txt", "a").write("ran"))
+never_closed = open("notes.txt", "w")
+never_closed.write("kept")
+print("printed")
+"""
+
+
+def test_a_failure_at_exit_gives_status_1_and_lets_other_handlers_run_once(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = sys.executable, "-c", FAILING_UNSEEN
+    ended = subprocess.run(
+        command, cwd=tmp_path, env=environment, timeout=120, capture_output=True, text=True
+    )
+    assert "a save in the background failed" in ended.stderr
+    assert (ended.returncode, ended.stdout) == (1, "printed\n")
+    found = {path.stem: path.read_text() for path in tmp_path.glob("*.txt")}
+    assert found == {"early": "ran", "late": "ran", "log": "buffered\n", "notes": "kept"}

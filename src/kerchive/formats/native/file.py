@@ -10,7 +10,7 @@ import numpy as np
 from h5py import h5a, h5d, h5l, h5o
 from numpy.typing import NDArray
 
-from kerchive import migrations
+from kerchive import busy, migrations
 from kerchive.display import printable, table
 from kerchive.errors import (
     CorruptError,
@@ -135,7 +135,8 @@ class NativeFile(ModelFile):
     def _part(self, part: str) -> Iterator[None]:
         """Turn whatever h5py raises into an error that names the part being read."""
         try:
-            yield
+            with busy.flag():
+                yield
         except Exception as error:
             self._raise_store_failure()
             if isinstance(error, KerchiveError):

@@ -11,6 +11,7 @@ import h5py
 from h5py import h5l
 from numpy.typing import NDArray
 
+from kerchive import busy
 from kerchive.errors import CorruptError, FormatError
 from kerchive.formats.base import PIECE_ELEMENTS, RawFile
 from kerchive.formats.blocks import Block, BlockReader
@@ -79,7 +80,8 @@ class ArchiveFile(NativeFile):
         super().close()
         # First, so that other threads stop reading.
         self._reader.close()
-        self._resources.close()
+        with busy.flag():
+            self._resources.close()
 
     def view(self) -> StockView | None:
         self._fetch_records()

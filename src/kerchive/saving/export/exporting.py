@@ -1,5 +1,6 @@
 """A live model on its way to another tool's format."""
 
+import contextlib
 import math
 import tempfile
 import warnings
@@ -15,6 +16,7 @@ from kerchive.frameworks.kinds import Role
 from kerchive.legacy.readers import readable
 from kerchive.saving import self_test
 from kerchive.saving.export import comparison, lost_state, runtimes
+from kerchive.saving.request import SaveRequest
 from kerchive.snapshot.manifest import StockSupport
 from kerchive.state import slots
 from kerchive.state.walk import Walk, synchronising
@@ -25,11 +27,8 @@ _STOCK_VIEWS: dict[str, StockSupport] = {"keras": "model", "weights": "weights"}
 class Export:
     """What a format takes of a model, and what it loses."""
 
-    def __init__(
-        self, obj: Any, format: Format, *, left_out: list[str], include_optimizer: bool = True
-    ) -> None:
-        """`left_out` names what was given beside the model, and so is lost too."""
-        self._model = model = frameworks.unwrapped(obj)
+    def __init__(self, request: SaveRequest, format: Format) -> None:
+        self._model = model = frameworks.unwrapped(request.obj)
         self._fw = fw = frameworks.of(model)
         # Where a user has called Keras's own function, that decides what it takes.
         is_built = fw.objects.is_model(model) and model.built
@@ -42,17 +41,15 @@ class Export:
         self_test.require_working(fw)
         self._format = format
         self.stock_view = _STOCK_VIEWS.get(format.name)
-        self._walk = Walk(fw, compiled=include_optimizer, enter=synchronising(fw)).visit(
-            {"": model}
-        )
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        walk = Walk(fw, compiled=request.include_optimizer, enter=synchronising(fw))
+        self._walk = walk.visit({"": model})
         self.notes: list[str] = []
         self.weights = lost_state.weights_of(self._walk, model) if is_built else set()
         if not is_built:
             return
         if format.name == "keras":
             self._require_true_configs()
-        if lost := [*lost_state.lost(self._walk, model, format), *left_out]:
+        if lost := [*lost_state.lost(self._walk, model, format), *request.extras()]:
             self.notes.append(f'The format "{format.name}" does not hold: {", ".join(lost)}.')
         if format.name == "keras" and (names := lost_state.stand_ins(self._walk, model)):
             self.notes.append(
@@ -65,10 +62,10 @@ class Export:
             if reason := changed_settings.obstacle(self._fw.objects, node.obj, in_stock_keras=True):
                 raise UnsavableError(f"{printable(node.path)} {reason}.")
 
-    def write_with_keras(self) -> Path:
-        """Have Keras write the model, to a temporary path that lasts until `close`."""
-        self._folder = tempfile.TemporaryDirectory(prefix="kerchive-")
-        path = Path(self._folder.name, f"model{self._format.extension}")
+    def write_with_keras(self, cleanup: contextlib.ExitStack) -> Path:
+        """Have Keras write the model, to a temporary path that lasts until `cleanup`."""
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kerchive-"))
+        path = Path(folder, f"model{self._format.extension}")
         variables = slots.variables_and_slots(self._walk)
         try:
             with exporting.uncompiled([] if self._walk.edges.compiled else self._models()):
@@ -124,7 +121,3 @@ class Export:
         if self.notes:
             advice = "A kerchive file, such as model.h5, holds it all."
             warnings.warn(f"{' '.join(self.notes)} {advice}", FormatWarning, stacklevel=7)
-
-    def close(self) -> None:
-        if self._folder is not None:
-            self._folder.cleanup()
