@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
@@ -14,11 +15,13 @@ from kerchive.errors import TrustError
 from kerchive.integrations import environment_consent
 from kerchive.legacy import stock_configs
 from kerchive.spark import stored
+from kerchive.state.credentials import is_credential
 
 _ROW_BYTES = 16 << 20
 _PACKAGE = "kerchive.spark"
 # Credentials are never written, and a stage cannot give itself consent.
 _LEFT_OUT = ("storage_options", "trusted", "run_code")
+_URL_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]+@")
 
 
 def _is_json(value: Any) -> bool:
@@ -26,6 +29,11 @@ def _is_json(value: Any) -> bool:
         return bool(type(copy := json.loads(json.dumps(value))) is type(value) and copy == value)
     except (TypeError, ValueError):
         return False
+
+
+def _is_secret(variable: str, value: Any) -> bool:
+    """Whether an environment variable is a credential, or a URL with a password in it."""
+    return is_credential(variable, str(value)) or bool(_URL_WITH_PASSWORD.search(str(value)))
 
 
 def _import_name(cls: type) -> str:
@@ -46,6 +54,8 @@ class StageWriter(MLWriter):  # type: ignore[misc]
         stage, session = self._stage, self.sparkSession
         values = {p.name: stage.getOrDefault(p) for p in stage.params if stage.isSet(p)}
         values = {n: v for n, v in (values | self._replaced).items() if n not in _LEFT_OUT}
+        if isinstance(environment := values.get("backend_env"), Mapping):
+            values["backend_env"] = {n: v for n, v in environment.items() if not _is_secret(n, v)}
         plain = {name: value for name, value in values.items() if _is_json(value)}
         blob = stored.encode({n: value for n, value in values.items() if n not in plain})
         starts = range(0, len(blob), _ROW_BYTES)

@@ -127,6 +127,24 @@ def saved_and_loaded(folder, model, **params):
     return KerasEstimator.load(str(folder))
 
 
+@pytest.mark.parametrize("kind", ["KerasEstimator", "KerasModel"])
+def test_credentials_in_backend_env_are_not_stored(spark, tmp_path, kind):
+    from kerchive import spark as stages
+
+    harmless = {"OMP_NUM_THREADS": "2", "TOKENIZERS_PARALLELISM": "false"}
+    given = harmless | {
+        "AWS_SECRET_ACCESS_KEY": "hunter2",
+        "HF_TOKEN": "hunter2",
+        "DATABASE_URL": "postgres://me:hunter2@localhost/rows",
+    }
+    stage, folder = getattr(stages, kind)(mlp(), backend_env=given), tmp_path / "stage"
+    stage.save(str(folder))
+    metadata = b"".join(part.read_bytes() for part in folder.glob("metadata/part-*"))
+    assert b"OMP_NUM_THREADS" in metadata and b"hunter2" not in metadata + blob_of(folder)
+    assert type(stage).load(str(folder)).getBackendEnv() == harmless
+    assert stage.getBackendEnv() == given
+
+
 def test_objects_of_keras_own_classes_need_no_pickle(spark, tmp_path):
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 9))
     compiled(mlp(), optimizer).train_on_batch(X, Y)
