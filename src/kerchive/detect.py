@@ -97,7 +97,7 @@ def open_file(
         for format in registry.FORMATS:
             if (file := format.open(raw)) is not None:
                 if isinstance(file, ArchiveFile) and sibling is not None:
-                    file.bases.opener = functools.partial(open_base, sibling)
+                    file.bases.opener = functools.partial(_open_base, sibling)
                 on_failure.pop_all()
                 return file
     for pattern, what in _NOT_MODELS.items():
@@ -106,7 +106,14 @@ def open_file(
     raise no_signature_error(raw.name)
 
 
-def open_base(sibling: Callable[[str], Address], name: str) -> ModelFile:
+def open_archive(folder: Address, name: str) -> ArchiveFile:
+    """Open a file of our own format, whose bases are in the same folder."""
+    file = ArchiveFile(folder.child(name))
+    file.bases.opener = functools.partial(_open_base, folder.child)
+    return file
+
+
+def _open_base(sibling: Callable[[str], Address], name: str) -> ModelFile:
     """Open the base that a file names, in the folder where `sibling` looks."""
     if not name:
         raise NotFoundError("That was an open file, with no name.")

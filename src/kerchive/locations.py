@@ -28,9 +28,19 @@ def label(given: PathOrFile) -> str:
     return redaction.public_name(resolve.text_of(given))
 
 
+def name_of(given: PathOrFile) -> str:
+    """The `label` of a path or a URL, or else an open file's own name."""
+    return label(given) if resolve.has_path(given) else str(getattr(given, "name", ""))
+
+
+def is_url(given: PathOrFile) -> bool:
+    """Whether it is the URL of a remote place."""
+    return bool(re.match(r"(?!file:)[\w+.:-]{2,}://", label(given)))
+
+
 def options_for_each(options: StorageOptions, *given: PathOrFile) -> list[StorageOptions]:
     """Share one `storage_options` out: to the remote places, or to all if none is remote."""
-    remote = [re.match(r"(?!file:)[\w+.-]{2,}://", label(place)) for place in given]
+    remote = list(map(is_url, given))
     return [options if is_remote or not any(remote) else None for is_remote in remote]
 
 

@@ -34,6 +34,8 @@ class ModelFile(Tensors):
     format: str
     # What `verify` cannot check in this format.
     unchecked: tuple[str, ...] = ()
+    # None if it is not one file, but a folder or a group in another.
+    reader: Reader | None = None
 
     @abstractmethod
     def verify(self) -> None:
@@ -92,7 +94,10 @@ class ModelFile(Tensors):
 
     def raw(self, offset: int, count: int) -> bytearray:
         """The file's own bytes, unchecked, for a worker that cannot see the file."""
-        raise UsageError(f"{self.name} must hold the same archive on every worker.")
+        if self.reader is None:
+            raise UsageError(f"{self.name} must hold the same archive on every worker.")
+        self.reader.read_into(offset, [memoryview(content := bytearray(count))])
+        return content
 
 
 class RawFile:

@@ -35,7 +35,7 @@ class InMemoryFile(ModelFile):
         writer: WriterInfo = _UNKNOWN_WRITER,
     ) -> None:
         """`reader` is None for a folder. `links` are the manifest's, if the file has kept them."""
-        self.name, self.format, self._reader = name, format, reader
+        self.name, self.format, self.reader = name, format, reader
         self._arrays = arrays = {
             path: _checked(array, path, name) for path, array in arrays.items()
         }
@@ -58,31 +58,20 @@ class InMemoryFile(ModelFile):
             pass
 
     @functools.cached_property
-    def _digest(self) -> int:
+    def identity(self) -> int:
         digest = xxhash.xxh3_64(repr(self.manifest.tensors).encode())
         for _, array in self.snapshot().stream(map(Region, self._arrays)):
             digest.update(layout.to_bytes(array))
         return digest.intdigest()
-
-    @property
-    def identity(self) -> int:
-        return self._digest
 
     def optimizers(self) -> dict[str, str]:
         if any(path.partition("/")[0] == paths.OPTIMIZER for path in self._arrays):
             return {paths.OPTIMIZER: "unnamed"}
         return {}
 
-    def raw(self, offset: int, count: int) -> bytearray:
-        if self._reader is None:
-            return super().raw(offset, count)
-        content = bytearray(count)
-        self._reader.read_into(offset, [memoryview(content)])
-        return content
-
     def close(self) -> None:
-        if self._reader is not None:
-            self._reader.close()
+        if self.reader is not None:
+            self.reader.close()
 
 
 def _checked(array: AnyArray, path: str, name: str) -> AnyArray:

@@ -15,6 +15,7 @@ from kerchive.distributed import ClusterChoice
 from kerchive.errors import UsageError
 from kerchive.frameworks import patching
 from kerchive.integrations import attendance
+from kerchive.locations import is_url, name_of
 from kerchive.stores import resolve
 
 Stock = Callable[..., Any]
@@ -35,16 +36,6 @@ class PatchOptions:
     storage_options: Mapping[str, Any] | None
     cluster: ClusterChoice
     timeout: float
-
-
-def is_url(place: Any) -> bool:
-    return bool(re.match(r"(?!file:)[\w+.:-]{2,}://", locations.label(place)))
-
-
-def name_of(place: Any) -> str:
-    """A path or a URL, or else an open file's name."""
-    is_path = resolve.has_path(place)
-    return locations.label(place) if is_path else str(getattr(place, "name", ""))
 
 
 class KerasCalls:

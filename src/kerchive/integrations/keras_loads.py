@@ -27,10 +27,11 @@ from kerchive.errors import (
 from kerchive.formats.base import NATIVE, RawFile
 from kerchive.frameworks import patching
 from kerchive.integrations import stock_checks, weights
-from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, is_url, name_of
+from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock
 from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
 from kerchive.loading import sources
 from kerchive.loading.load import load
+from kerchive.locations import is_url, name_of
 from kerchive.runs.directory import discover
 from kerchive.stores import resolve
 

@@ -11,15 +11,9 @@ from kerchive.distributed import worker_group
 from kerchive.errors import NotFoundError, UsageError
 from kerchive.formats.base import NATIVE
 from kerchive.frameworks import exporting, patching
-from kerchive.integrations.keras_calls import (
-    HDF5_EXTENSIONS,
-    KerasCalls,
-    Stock,
-    in_checkpoint,
-    is_url,
-    name_of,
-)
+from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, in_checkpoint
 from kerchive.legacy.saved_model import GRAPH_FILE
+from kerchive.locations import is_url, name_of
 from kerchive.saving.save import save
 from kerchive.stores import resolve
 from kerchive.training.manager import as_number

@@ -79,7 +79,7 @@ class Checkpoint(checkpoint.Checkpoint):
     def _settings_for_fit(self) -> CheckpointSettings:
         """Fetch Ray's checkpoint into a new folder, which is then this `fit`'s run."""
         settings, self._unreported = self._settings, None
-        worker, workers = _Worker.find(), settings.run.team()
+        worker, workers = _Worker.find(), settings.run.workers()
         # Ray's workers need not have formed a cluster, and each then has a state of its own.
         is_apart = workers.size < worker.size
         if is_apart and settings.schedule.seconds:

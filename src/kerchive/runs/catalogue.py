@@ -59,7 +59,7 @@ class Catalogue:
             )
         self._cluster, self._timeout = cluster, timeout
         self.directory = RunDirectory(self.folder, self.template)
-        # With a view of its own, since it looks at the folder before the write does.
+        # It gets its own `RunDirectory`, since it lists the folder before the write does.
         self._bases = RunBases(self._reader()) if incremental else None
         # Files whose headers are whole, but which a restore has had to pass over.
         self._damaged: set[str] = set()
@@ -78,7 +78,7 @@ class Catalogue:
         shown = display.html_table(caption, ("Step", "Saved", "Size", *names), rows)
         return shown + picture.as_html(self._reader(), found)
 
-    def team(self) -> WorkerGroup:
+    def workers(self) -> WorkerGroup:
         """The workers that share this run."""
         return worker_group(self._cluster, self._timeout)
 
@@ -88,7 +88,7 @@ class Catalogue:
         return background.writer_of_run(self.folder, self.template.text)
 
     def _reader(self) -> RunDirectory:
-        """A view of its own, since a write in the background may be using `directory`."""
+        """A new `RunDirectory`, since a write in the background may be using `directory`."""
         return RunDirectory(self.folder, self.template)
 
     def prune(self, keep: Keep | None = None, *, dry_run: bool = False) -> builtins.list[Saved]:
@@ -129,7 +129,7 @@ class Catalogue:
 
     def _ask_chief(self, what: str, action: Callable[[], Result], kind: Any) -> Result:
         """Run `action` on the chief, once its write has ended, and give its result to all."""
-        workers = self.team()
+        workers = self.workers()
         with workers.together(f"{what} {self.folder.name}"):
             self.writer.settle()
             with busy.flag():
@@ -147,9 +147,6 @@ class Catalogue:
         """The checkpoints, oldest first, with or without those of abandoned branches."""
         entries = self._entries()
         return self.directory.described(entries if abandoned else without_abandoned(entries))
-
-    def steps(self) -> builtins.list[int]:
-        return [saved.step for saved in self.list()]
 
     def latest(self) -> Saved | None:
         """The newest whole and finite checkpoint, which it reads to find out. None if none is."""

@@ -35,7 +35,7 @@ class WentBack:
     """The step that training was restored to, until a checkpoint has recorded that."""
 
     step: int
-    # Otherwise it may have been restored only to be looked at, which the next save's step shows.
+    # False if it may have been restored only to be looked at. The next save's step then decides.
     is_certain: bool
 
 
@@ -50,13 +50,13 @@ class Commit:
     keep: Keep | None
     # The names of files that a restore has had to pass over.
     damaged: Collection[str]
-    # Whether no one else writes to the folder, so that the marks in memory are up to date.
+    # Whether no one else writes to the folder, so that the metadata in memory is up to date.
     is_sole_writer: bool
     # Whether `fit` has replaced the weights as it ended, so that its optimizers no longer count.
     is_final: bool
 
     def prepare(self, snapshot: Snapshot, went_back: WentBack | None) -> None:
-        """Complete the mark, or refuse a save that would replace what it must not."""
+        """Complete the metadata, or refuse a save that would replace what it must not."""
         directory, mark = self.directory, self.mark
         mark.non_finite = finite.first_non_finite(snapshot, with_optimizers=not self.is_final)
         self._failed_listing: StoreError | None = None
@@ -77,12 +77,12 @@ class Commit:
             self._check_replacing(replaced)
         self._add_rollbacks([*self._others, *filter(None, [replaced])], went_back)
         if replaced is not None and len(names) >= INDEXED_FROM:
-            # Or a kill just after the commit would leave the old file's mark in the index.
+            # Or a kill just after the commit would leave the old file's metadata in the index.
             directory.marks.pop(self.name, None)
             directory.write_index()
 
     def _entries(self, names: list[str]) -> list[Entry]:
-        """The other checkpoints. Where that is enough, one that is not indexed goes by its name."""
+        """The other checkpoints. If pruning needs only their steps, it takes those from names."""
         directory, template = self.directory, self.directory.template
         steps = {name: template.step_in(name) for name in names if name not in directory.marks}
         is_enough = (
@@ -120,7 +120,7 @@ class Commit:
             )
 
     def _add_rollbacks(self, entries: list[Entry], back: WentBack | None) -> None:
-        """Record in the new mark each rollback that still abandons a file in the folder."""
+        """Record in the new checkpoint each rollback that still abandons a file in the folder."""
         rollbacks = rollbacks_of(entries)
         marks = [entry.mark for entry in entries if entry.mark]
         if back is not None:

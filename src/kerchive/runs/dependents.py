@@ -1,8 +1,8 @@
 """Keep a base from being replaced or removed while a file in its folder needs it.
 
-A base does not know its dependents, and anyone may copy one, so the folder's files are asked.
+A base does not know its dependents, and anyone may copy one, so the folder's files are read.
 
-A save that is still under way has no file to ask. It raises a flag in the folder, and so does
+A save that is still under way has no file to read. It raises a flag in the folder, and so does
 whoever is about to remove a base. Each looks for the other's flag only after raising its own, so
 at least one of the two sees the other, and gives way.
 """
@@ -25,11 +25,11 @@ from kerchive.formats.native.writer import ArchiveWriter
 from kerchive.stores import Address, local_temp
 from kerchive.stores.base import is_denied
 from kerchive.stores.local import LocalFile
-from kerchive.stores.upload import BytesPayload, Uploader
+from kerchive.stores.upload import write_bytes
 
 BASE_EXTENSION = ".kerchive-base"
 
-# Where looking into a file means fetching all of it, this one says that the folder is worth it.
+# Some stores fetch a whole file to read any of it. There, only folders with this file are searched.
 _MARKER = ".kerchive-bases"
 # Of the files whose names do not say that they are HDF5, only so many are opened.
 _MOST_OTHER_FILES = 200
@@ -54,7 +54,7 @@ def relying_on(folder: Address, name: str) -> Iterator[bool]:
     It may also have gone just before, so the caller then checks that it is there.
     """
     if not (folder.reads_in_ranges or name.endswith(BASE_EXTENSION)):
-        Uploader(overwrite=True, quiet=True).send(BytesPayload(b"\n"), folder.child(_MARKER))
+        write_bytes(folder.child(_MARKER), b"\n")
     with folder.flag(_needed(name)):
         yield _going(name) not in folder.flags()
 
@@ -65,7 +65,7 @@ def removing(
 ) -> Iterator[dict[str, str]]:
     """Yield those of the files that must stay, each with what needs it. Remove the rest inside.
 
-    The `ignored` files are not asked.
+    The `ignored` files are not read.
     """
     with contextlib.ExitStack() as flags:
         for name in names:
@@ -101,7 +101,7 @@ def _in_use(
     is_cheap = folder.reads_in_ranges or any(name.endswith(BASE_EXTENSION) for name in names)
     if not (names and (is_cheap or folder.child(_MARKER).was_seen())):
         return {}
-    # Before the files, since a save lowers its flag only once its file is there.
+    # Flags are read before files, since a save lowers its flag only once its file is there.
     raised = folder.flags()
     under_way = {name: _UNDER_WAY for name in names if _needed(name) in raised}
     return under_way | _dependents(folder, names, ignored, successor)
@@ -137,18 +137,17 @@ def _dependents(
 
 
 def _real_name(folder: Address, name: str) -> str:
-    """What is the same for a file and for a link to it."""
+    """A name that is the same for a file and for a link to it."""
     return os.path.normcase(folder.child(name).path) if isinstance(folder, LocalFile) else name
 
 
 def _needs(folder: Address, name: str, base: str, successor: ArchiveWriter | None) -> bool:
     """Whether a file can be read with this base, and could not with `successor` in its place."""
     try:
-        with contextlib.closing(ArchiveFile(folder.child(name))) as file:
+        with contextlib.closing(detect.open_archive(folder, name)) as file:
             if base not in file.manifest.bases:
                 return False
             number = file.manifest.bases.index(base)
-            file.bases.opener = functools.partial(detect.open_base, folder.child)
             # This fails if its real base is another file of the same name.
             file.bases.file(number)
             return successor is None or not all(

@@ -35,7 +35,7 @@ from kerchive.stores.local import LocalFile
 
 # Beside its checkpoints, a run's folder often holds logs and other formats.
 _MOST_FILES_TRIED = 200
-# From this many checkpoints on, an index of their marks saves more requests than it costs.
+# From this many checkpoints on, an index of their metadata saves more requests than it costs.
 INDEXED_FROM = 8
 # A trainer may prune or replace a checkpoint between a listing and a read, even several times.
 ATTEMPTS = 50
@@ -61,13 +61,13 @@ def rollbacks_of(entries: Iterable[Entry]) -> set[Rollback]:
 
 
 def without_abandoned(entries: list[Entry]) -> list[Entry]:
-    """The entries, less those of the branches that the run has gone back from."""
+    """The entries that no rollback has abandoned."""
     rollbacks = rollbacks_of(entries)
     return [e for e in entries if not (e.mark and any(r.abandons(e.mark) for r in rollbacks))]
 
 
 class RunDirectory:
-    """The files of one run. It remembers each one's `CheckpointInfo`, or mark, and indexes them."""
+    """The files of one run. It keeps each one's checkpoint metadata in `marks`."""
 
     def __init__(self, folder: Folder, template: FilenameTemplate) -> None:
         self.folder = folder
@@ -85,9 +85,7 @@ class RunDirectory:
 
     def open(self, name: str) -> ArchiveFile:
         """One of the folder's files, which finds its bases in the folder too."""
-        file = ArchiveFile(self.file(name))
-        file.bases.opener = lambda base: detect.open_base(self.file, base)
-        return file
+        return detect.open_archive(self.folder.at, name)
 
     def hidden(self, kind: HiddenFile) -> Address:
         """One of the run's hidden files."""
@@ -147,7 +145,7 @@ class RunDirectory:
         raise self.changing_error()
 
     def entries_of(self, names: Iterable[str]) -> list[Entry]:
-        """The entries for these names. It reads only the files whose marks are not known."""
+        """The entries for these names. It reads only the files whose metadata is not known."""
         found = (Entry(n, self.marks[n]) if n in self.marks else self.entry(n) for n in names)
         return [entry for entry in found if entry is not None]
 
@@ -158,7 +156,7 @@ class RunDirectory:
         return StoreError(f"{self.folder.name} lists checkpoints that cannot be opened. Try again.")
 
     def read_index(self, names: list[str]) -> None:
-        """Take in the index's marks for these names, where they are later than those known."""
+        """Take the index's metadata for these names, where it is later than what is known."""
         if len(names) < INDEXED_FROM:
             return
         indexed: dict[str, CheckpointInfo] = (
@@ -182,18 +180,13 @@ class RunDirectory:
 
         return sorted(without_abandoned(self.entries(use_index=True)), key=age, reverse=True)
 
-    def check_finite(self, entries: list[Entry]) -> None:
-        """Read checkpoints whose marks do not say whether they are finite, up to one that is."""
-        for entry in entries:
-            name, mark = entry.name, entry.mark
-            if mark is not None and mark.non_finite is None:
-                with (
-                    contextlib.suppress(FormatError, NotFoundError, ChangedError),
-                    contextlib.closing(self.open(name)) as file,
-                ):
-                    mark.non_finite = finite.first_non_finite(file.snapshot())
-            if mark is not None and mark.non_finite == "":
-                return
+    def first_non_finite(self, name: str) -> str | None:
+        """Read a file to find a tensor with NaN: empty if none has, and None if unreadable."""
+        try:
+            with contextlib.closing(self.open(name)) as file:
+                return finite.first_non_finite(file.snapshot())
+        except (FormatError, NotFoundError, ChangedError):
+            return None
 
     def damage_in(self, name: str) -> str | None:
         """What is wrong with a file, read whole: empty if nothing is, and None if it has gone."""

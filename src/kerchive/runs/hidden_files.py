@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from kerchive.errors import ChangedError, NotFoundError
-from kerchive.stores import Address, timeouts
+from kerchive.stores import Address, timeouts, upload
 
 _MOST_BYTES = 64 << 20
 
@@ -31,9 +31,7 @@ def read(file: Address, kind: Any) -> Any:
 
 
 def write(file: Address, content: Any, *, durable: bool = False) -> None:
-    packed = pack(content)
-    with file.publish(len(packed), overwrite=True, durable=durable) as sink:
-        sink.write(packed)
+    upload.write_bytes(file, pack(content), durable=durable)
 
 
 def pack(content: Any) -> bytes:

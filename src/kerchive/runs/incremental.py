@@ -18,9 +18,9 @@ from kerchive.runs.directory import RunDirectory
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest
 
-# A base of which less is still in use is let go, as keeping it would take more room than it saves.
+# When less than 25% of a base is still needed, those tensors are written again and the base goes.
 _WORTHWHILE_SHARE = 0.25
-# Tensors that have lasted get a base once they are this much of what a checkpoint would store.
+# Unchanged tensors get a base once they are this share of what a checkpoint would store.
 _NEW_BASE_SHARE = 0.05
 _NEW_BASE_BYTES = 16 << 10
 
@@ -78,7 +78,7 @@ class RunBases(delta.Bases):
     ) -> tuple[str, list[str]]:
         previous, self._previous = self._previous, rest
         is_first = previous is None and not self._has_matched
-        # At first nothing has been seen to last. A wrong guess costs room, and never a value.
+        # The first save has nothing to compare with, so it guesses. A wrong guess only costs room.
         lasting = (
             _frozen(manifest, rest)
             if is_first

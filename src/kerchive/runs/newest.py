@@ -18,6 +18,7 @@ from kerchive.errors import (
 )
 from kerchive.formats.base import ModelFile
 from kerchive.formats.native.file import NativeFile
+from kerchive.migrations import divergence
 from kerchive.runs.directory import ATTEMPTS, Entry, RunDirectory
 
 Result = TypeVar("Result")
@@ -65,7 +66,8 @@ def use_newest(
     def look() -> list[Entry]:
         entries = directory.newest_first()
         if to_train:
-            directory.check_finite(entries)
+            readable = {entry.name: entry.mark for entry in entries if entry.mark}
+            divergence.fill_in(readable, directory.first_non_finite)
         return entries
 
     for _ in range(ATTEMPTS):

@@ -84,7 +84,7 @@ def _kept(directory: RunDirectory, keep: Keep, entries: list[Entry]) -> set[str]
     """The names that stay. Neither an abandoned nor a diverged checkpoint displaces another."""
     branch = without_abandoned(entries)
     finite = [entry for entry in branch if entry.mark and not entry.mark.non_finite]
-    # Each is part of the one before, and as a rule all three are the same.
+    # Each list is a subset of the one before, so two of one length are equal. Usually all are.
     groups = {len(group): group for group in (entries, branch, finite)}.values()
     return {saved.name for group in groups for saved in keep.select(directory.described(group))}
 

@@ -89,7 +89,7 @@ class GivenBase(delta.Bases):
     def _check_lasting(self, folder: str, name: str, file: ModelFile) -> None:
         """Refuse a base that its run is bound to replace, or would remove without asking."""
         mark = file.manifest.mark
-        # A copy under another name still has the mark, but is no longer the run's.
+        # A copy under another name still has checkpoint metadata, but is not the run's.
         is_checkpoint = mark is not None and FilenameTemplate(mark.filename).matches(name)
         is_of_run = is_checkpoint or name.endswith(dependents.BASE_EXTENSION)
         if mark is not None and mark.filename == name:

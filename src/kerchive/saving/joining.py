@@ -45,7 +45,7 @@ def join(
         if not all(has_joined):
             return f"worker {has_joined.index(False)} cannot write to the same store"
         with contextlib.suppress(OSError):
-            if chiefs.has_marks(range(1, workers.size)):
+            if chiefs.sees_probes(range(1, workers.size)):
                 return ""
         return "the workers do not see what the others write to the store"
 

@@ -1,6 +1,7 @@
 """`save` and `save_async`."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -10,13 +11,12 @@ from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
 from kerchive.errors import UsageError
 from kerchive.formats.base import NATIVE, Format
 from kerchive.loading import checks
-from kerchive.locations import PathOrFile, StorageOptions, label, options_for_each
+from kerchive.locations import PathOrFile, StorageOptions, label, name_of, options_for_each
 from kerchive.reports import SaveReport
 from kerchive.saving.pipeline import publish
 from kerchive.saving.request import SaveRequest
-from kerchive.saving.target import Destination, SaveTarget, destination_of
+from kerchive.saving.target import SaveTarget, destination_of
 from kerchive.snapshot import rounding
-from kerchive.stores import resolve
 
 
 def save(
@@ -136,20 +136,14 @@ def _target(
     overwrite: bool,
     durable: bool,
 ) -> SaveTarget:
-    name = label(target) if resolve.has_path(target) else str(getattr(target, "name", ""))
-    format = registry.for_target(name, format_name)
+    format = registry.for_target(name_of(target), format_name)
     if base is not None and format.name != NATIVE:
         raise UsageError(f'The format "{format.name}" cannot refer to a base. Save to a .h5.')
     for_target, for_base = options_for_each(options, target, base or target)
-
-    def find() -> Destination:
-        # The target may be a file that a run is writing.
-        background.settle_before_using(target, for_target)
-        return destination_of(target, for_target)
-
     bases = None
     if base is not None:
         from kerchive.saving.given_base import GivenBase
 
         bases = GivenBase(base, for_base, target, for_target)
+    find = functools.partial(destination_of, target, for_target)
     return SaveTarget(label(target), find, overwrite, durable, format, bases=bases)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import h5py
 
-from kerchive import stores
+from kerchive import background, stores
 from kerchive.errors import UsageError
 from kerchive.formats.base import NATIVE, Format, RawFile
 from kerchive.formats.native import ArchiveFile, Native, embedded
@@ -38,6 +38,8 @@ class Written(NamedTuple):
 
 
 def destination_of(target: PathOrFile, storage_options: StorageOptions) -> Destination:
+    """The place that a user has named, once no write in the background is replacing it."""
+    background.settle_before_using(target, storage_options)
     if isinstance(target, h5py.Group):
         return embedded.Group(target, storage_options)
     return stores.locate(target, storage_options)

@@ -36,7 +36,7 @@ from kerchive.spark.job import Job
 from kerchive.spark.model import KerasModel
 from kerchive.spark.params import DeclaredParams
 from kerchive.spark.serialized_model import SerializedModel
-from kerchive.stores.upload import BytesPayload, Uploader
+from kerchive.stores.upload import write_bytes
 from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.resumed import Resumed
 from kerchive.training.run import Run
@@ -225,7 +225,7 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         )
         outcome = launching.train(frame, job, serialized, workers)
         self._report_resume(outcome.resumed)
-        _restore_result(Run(**run, cluster=False), run["url"], model)
+        _restore_result(run, model)
         target = f"{folder}/{filename}"
         has_code = serialized.has_code and registry.for_target(filename).name == NATIVE
         save(model, target, code=has_code, storage_options=options, cluster=False)
@@ -265,9 +265,10 @@ def _parquet_at(path: str) -> Any:
         return None
 
 
-def _restore_result(run: Run, url: str, model: Any) -> None:
+def _restore_result(arguments: dict[str, Any], model: Any) -> None:
     """Restore the best or the last checkpoint. A load would run code from the store."""
-    best = run.best() if run.keep and run.keep.best else None
+    run, url = Run(**arguments, cluster=False), arguments["url"]
+    best = run.best() if arguments["keep"].best else None
     if run.restore(model, best.step if best else None) is None:
         raise UsageError(
             f"The driver sees no checkpoint in {label(url)}, where the workers saved theirs. "
@@ -279,4 +280,4 @@ def _write_log(file: stores.Address, history: dict[str, list[Any]]) -> None:
     rows = csv.writer(text := io.StringIO())
     rows.writerow(["epoch", *history])
     rows.writerows([n, *row] for n, row in enumerate(itertools.zip_longest(*history.values())))
-    Uploader(overwrite=True, quiet=True).send(BytesPayload(text.getvalue().encode()), file)
+    write_bytes(file, text.getvalue().encode())

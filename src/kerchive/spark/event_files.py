@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kerchive import stores
-from kerchive.stores.upload import BytesPayload, Uploader
+from kerchive.stores.upload import write_bytes
 
 
 class EventFiles:
@@ -28,5 +28,5 @@ class EventFiles:
             for name in file.relative_to(self._folder).parts:
                 target = target.child(name)
             # Read at once, as TensorBoard may still be adding to it.
-            Uploader(overwrite=True, quiet=True).send(BytesPayload(file.read_bytes()), target)
+            write_bytes(target, file.read_bytes())
         self._sent = sizes

@@ -11,7 +11,8 @@ from kerchive.display import printable
 from kerchive.errors import CorruptError, RebuildError, TrustError, VersionError
 from kerchive.frameworks import Framework
 from kerchive.legacy import importing
-from kerchive.spark import pickled_stages, stored_values
+from kerchive.migrations import spark_stages
+from kerchive.spark import stored_values
 from kerchive.spark.horovod import Store
 from kerchive.spark.serialized_model import SerializedModel
 
@@ -59,7 +60,7 @@ def encode(values: dict[str, Any]) -> bytes:
 def decode(blob: bytes, name: str, consent: Consent) -> dict[str, Any]:
     """What `encode` was given. `name` is the stage's, for errors."""
     try:
-        if pickled_stages.is_pickle(blob):
+        if spark_stages.is_pickle(blob):
             stage, values = _from_pickle(blob, name, consent)
         else:
             stage, values = _from_msgpack(blob, name), {}
@@ -95,13 +96,13 @@ def _from_pickle(blob: bytes, name: str, consent: Consent) -> tuple[StoredStage,
     """A stage of version 1, and its parameters but the model."""
     if not isinstance(values := _unpickled(blob, name, consent), dict):
         raise damaged(name, "its parameters are not a dict")
-    fields = {"version": 1, "model": pickled_stages.model_fields(values.pop("model", None))}
+    fields = {"version": 1, "model": spark_stages.model_fields(values.pop("model", None))}
     return msgspec.convert(fields, StoredStage, builtin_types=[bytes]), values
 
 
 def _unpickled(content: bytes, name: str, consent: Consent) -> Any:
     try:
-        return pickled_stages.unpickle(content, run_code=consent.run_code)
+        return spark_stages.unpickle(content, run_code=consent.run_code)
     except TrustError as error:
         raise _needs_consent(name, printable(error)) from None
     except (ImportError, AttributeError) as error:

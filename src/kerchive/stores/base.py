@@ -115,11 +115,11 @@ class SharedUpload(ABC):
 
     @abstractmethod
     def join(self, ticket: str, rank: int) -> None:
-        """On each other process: write a mark, which proves that it reaches the same upload."""
+        """On each other process: write a probe, which proves that it reaches the same upload."""
 
     @abstractmethod
-    def has_marks(self, ranks: range) -> bool:
-        """On the first process: whether it sees the marks of all these."""
+    def sees_probes(self, ranks: range) -> bool:
+        """On the first process: whether it sees the probe of each of these processes."""
 
     @abstractmethod
     def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:

@@ -124,7 +124,7 @@ class LocalFile:
 
     @contextlib.contextmanager
     def _listing(self) -> Iterator[None]:
-        """Explain a failure to list this folder. One that is missing is none."""
+        """Explain a failure to list this folder. A missing folder is no failure."""
         try:
             yield
         except FileNotFoundError:
@@ -229,7 +229,7 @@ class LocalFile:
         return _SharedFile(self, overwrite=overwrite, durable=durable)
 
     def _beside(self) -> Path:
-        """What to write the temporary file beside. It is not on a mount that would only copy it."""
+        """The path to write the temporary file beside: in TMPDIR, if the mount cannot rename."""
         if self._path.parent not in _without_rename:
             return self._path
         local_temp.clear_abandoned(folder := Path(tempfile.gettempdir()))
@@ -315,9 +315,9 @@ class _SharedFile(SharedUpload):
         with self._publishing.enter_context(staging) as file:
             self._staged = Path(file.name)
         # A bucket's mount may give each handle a copy of its own, and keep the last that is closed.
-        # This one stays open while the others write their marks, and would then undo them.
+        # This one stays open while the others write their probes, and would then undo them.
         with self._explaining():
-            self._probe = self._publishing.enter_context(io.FileIO(self._staged, "r+"))
+            self._held = self._publishing.enter_context(io.FileIO(self._staged, "r+"))
         return self._staged.name
 
     def join(self, ticket: str, rank: int) -> None:
@@ -326,13 +326,13 @@ class _SharedFile(SharedUpload):
             file.seek(rank * self.smallest_part)
             file.write(b"\1")
 
-    def has_marks(self, ranks: range) -> bool:
-        with self._probe:
-            self._probe.write(b"\1")
+    def sees_probes(self, ranks: range) -> bool:
+        with self._held:
+            self._held.write(b"\1")
         with self._staged.open("r+b", buffering=0) as file:
-            marks = [file.seek(rank * self.smallest_part) and file.read(1) for rank in ranks]
+            probes = [file.seek(rank * self.smallest_part) and file.read(1) for rank in ranks]
             file.truncate(0)
-        return all(mark == b"\1" for mark in marks)
+        return all(probe == b"\1" for probe in probes)
 
     def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
         with self._explaining():

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from kerchive.display import printable
 from kerchive.errors import KerchiveError, StoreError, UsageError
@@ -14,25 +14,28 @@ from kerchive.stores.drivers.command import CommandDriver, CommandStore
 from kerchive.stores.remote import Connection, RemoteFile, described
 from kerchive.stores.timeouts import DEADLINE_OPTION, DEADLINE_SECONDS, TimedCalls
 
-# For each scheme: our driver and its extra, which have one name, and the package that it needs.
+
+class _Driver(NamedTuple):
+    """One of our drivers."""
+
+    # Its module in `drivers/`, and also its extra.
+    name: str
+    package: str
+    # A pattern for the class that fsspec itself has for the driver's schemes.
+    stock_class: str = ""
+
+
+_HDFS = _Driver("hdfs", "hdfs_native", r"hdfs_native\.|fsspec\.implementations\.arrow\.")
+_HTTP = _Driver("http", "aiohttp", r"fsspec\.implementations\.http\.")
 _DRIVERS = {
-    **dict.fromkeys(("s3", "s3a"), ("s3", "s3fs")),
-    **dict.fromkeys(("gs", "gcs"), ("gcs", "gcsfs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "adlfs")),
-    **dict.fromkeys(("hdfs", "viewfs"), ("hdfs", "hdfs_native")),
-    **dict.fromkeys(("http", "https"), ("http", "aiohttp")),
-    "memory": ("memory", "fsspec"),
+    **dict.fromkeys(("s3", "s3a"), _Driver("s3", "s3fs", r"s3fs\.")),
+    **dict.fromkeys(("gs", "gcs"), _Driver("gcs", "gcsfs", r"gcsfs\.")),
+    **dict.fromkeys(("az", "abfs", "abfss"), _Driver("azure", "adlfs", r"adlfs\.")),
+    **dict.fromkeys(("hdfs", "viewfs"), _HDFS),
+    **dict.fromkeys(("http", "https"), _HTTP),
+    "memory": _Driver("memory", "fsspec", r"fsspec\.implementations\.memory\."),
 }
-# Where fsspec's own choices for those schemes come from.
-_STOCK_FILE_SYSTEMS = {
-    "s3": r"s3fs\.",
-    "gcs": r"gcsfs\.",
-    "azure": r"adlfs\.",
-    "hdfs": r"hdfs_native\.|fsspec\.implementations\.arrow\.",
-    "http": r"fsspec\.implementations\.http\.",
-    "memory": r"fsspec\.implementations\.memory\.",
-}
-_GENERIC = "generic", "fsspec"
+_GENERIC = _Driver("generic", "fsspec")
 # Schemes that name no file on a store, each with the way out.
 _NOT_STORES = {
     **dict.fromkeys(
@@ -62,7 +65,7 @@ def is_registered(scheme: str) -> bool:
 
 
 def refuse_as_path(scheme: str) -> None:
-    """Refuse a text that starts with `scheme:/` if that is known, as it is meant for no folder."""
+    """Refuse a path that starts with a known `scheme:/`, since it was not meant as a folder."""
     import fsspec
 
     local = f'For a local folder named "{scheme}:", give its absolute path.'
@@ -79,7 +82,7 @@ def refuse_as_path(scheme: str) -> None:
 def main_scheme(scheme: str) -> str:
     """One name for all the schemes of a store, such as "s3" for "s3a"."""
     scheme = scheme.removeprefix("hadoop+")
-    return _DRIVERS[scheme][0] if scheme in _DRIVERS else scheme
+    return _DRIVERS[scheme].name if scheme in _DRIVERS else scheme
 
 
 def remote(url: urls.Url, options: dict[str, Any]) -> RemoteFile:
@@ -104,7 +107,7 @@ def _connect(url: urls.Url, options: dict[str, Any], calls: TimedCalls) -> tuple
         if options:
             raise UsageError(f"A store run by a command takes no option but {DEADLINE_OPTION}.")
         return CommandDriver(store, calls), url.text.removeprefix("hadoop+")
-    extra, package = _driver_for(url)
+    extra, package, _ = _driver_for(url)
     if importlib.util.find_spec(package) is None:
         also = ", or put the hadoop command on the PATH" if extra == "hdfs" else ""
         raise StoreError(
@@ -118,19 +121,18 @@ def _connect(url: urls.Url, options: dict[str, Any], calls: TimedCalls) -> tuple
     return connected
 
 
-def _driver_for(url: urls.Url) -> tuple[str, str]:
-    """The driver's name and its package. A file system that a user has registered comes first."""
+def _driver_for(url: urls.Url) -> _Driver:
+    """The driver for a URL. A file system that a user has registered comes first."""
     from fsspec.registry import known_implementations, registry
 
     if url.is_chained or url.scheme not in _DRIVERS:
         return _GENERIC
-    extra, package = _DRIVERS[url.scheme]
+    driver = _DRIVERS[url.scheme]
     if chosen := registry.get(url.scheme):
         origin = f"{chosen.__module__}.{chosen.__name__}"
     else:
         origin = known_implementations.get(url.scheme, {}).get("class")
-    is_replaced = origin and not re.match(_STOCK_FILE_SYSTEMS[extra], origin)
-    return _GENERIC if is_replaced else (extra, package)
+    return _GENERIC if origin and not re.match(driver.stock_class, origin) else driver
 
 
 def _command_store(url: urls.Url) -> CommandStore | None:
@@ -141,12 +143,11 @@ def _command_store(url: urls.Url) -> CommandStore | None:
         return _registered[url.scheme]
     if url.scheme.startswith("hadoop+"):
         return hadoop.hadoop_store()
-    extra, package = _driver_for(url)
     is_unknown = url.scheme not in (*_DRIVERS, *fsspec.available_protocols(), *fsspec.registry)
     if is_unknown and url.scheme in _NOT_STORES:
         refuse_as_path(url.scheme)
-    lacks_driver = is_unknown or (extra == "hdfs" and importlib.util.find_spec(package) is None)
-    if lacks_driver and hadoop.installed():
+    lacks_hdfs = _driver_for(url) is _HDFS and importlib.util.find_spec(_HDFS.package) is None
+    if (is_unknown or lacks_hdfs) and hadoop.installed():
         return hadoop.hadoop_store()
     if is_unknown:
         raise UsageError(

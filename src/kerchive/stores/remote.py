@@ -21,6 +21,7 @@ from kerchive.stores.base import (
 )
 from kerchive.stores.drivers.base import Driver, NoBucket, Stat, join, split
 from kerchive.stores.redaction import public_name
+from kerchive.stores.upload import write_bytes
 
 _UNCHANGED = "Whatever was there before is unchanged."
 _OLD_OR_NEW = "It holds what it held before, or else the whole new file."
@@ -105,7 +106,7 @@ class RemoteFile:
     def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[Writer]:
         if self._path.endswith("/") or not self._path:
             raise StoreError(f"{self.name} names a folder. Add a file name to it.")
-        # Apart from the driver's errors, so that the caller's own reach it as they are.
+        # The caller's block is outside `explaining`, so that its own errors stay as they are.
         with contextlib.ExitStack() as upload:
             with self.explaining("write", _UNCHANGED):
                 sink = upload.enter_context(
@@ -139,11 +140,8 @@ class RemoteFile:
     def flag(self, label: str) -> Iterator[None]:
         file = self.child(remote_temp.flag_name(label))
         try:
-            with (
-                contextlib.suppress(StoreError),
-                file.publish(1, overwrite=True, durable=False) as sink,
-            ):
-                sink.write(b"\n")
+            with contextlib.suppress(StoreError):
+                write_bytes(file, b"\n", durable=False)
             yield
         finally:
             with contextlib.suppress(StoreError):
@@ -226,9 +224,9 @@ class _ExplainingUpload(SharedUpload):
         with self._file.explaining("write", _UNCHANGED):
             self._upload.join(ticket, rank)
 
-    def has_marks(self, ranks: range) -> bool:
+    def sees_probes(self, ranks: range) -> bool:
         with self._file.explaining("write", _UNCHANGED):
-            return self._upload.has_marks(ranks)
+            return self._upload.sees_probes(ranks)
 
     def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
         with self._file.explaining("write", _UNCHANGED):

@@ -44,6 +44,12 @@ class FilePayload:
                 advance(len(chunk))
 
 
+def write_bytes(location: Location, content: bytes, *, durable: bool = True) -> None:
+    """Commit a small file, in place of any that is there."""
+    with location.publish(len(content), overwrite=True, durable=durable) as sink:
+        sink.write(content)
+
+
 def write_in_chunks(data: memoryview, sink: Writer, advance: Callable[[int], None]) -> None:
     """Write `data`, and report progress between its chunks."""
     for start in range(0, len(data), CHUNK_BYTES):

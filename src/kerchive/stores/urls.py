@@ -17,7 +17,6 @@ _URL = re.compile(
 )
 # Hadoop and Databricks also write these with one slash.
 _SHORT = re.compile(r"(file|dbfs|hdfs|viewfs):/(?!/)", re.IGNORECASE)
-_COLLAPSED = re.compile(r"(s3a?|gc?s|az|abfss?|hdfs|viewfs|https?|memory|s?ftp):/(?!/)")
 _ENCODED = re.compile(r"(?:[\w/.~:@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 
@@ -35,13 +34,8 @@ class Url:
 
 def parse(text: str, *, from_path_object: bool = False) -> Url | None:
     """The URL in `text`, or None for a plain path."""
-    short, collapsed = _SHORT.match(text), _COLLAPSED.match(text)
-    if collapsed and (from_path_object or not short):
-        raise UsageError(
-            f'A {collapsed[1]} URL has two slashes, as in "{collapsed[1]}://...". '
-            "pathlib drops one of them, so pass the URL as a str."
-        )
-    if short:
+    # pathlib makes "hdfs:/host/path" of "hdfs://host/path", which would name another file.
+    if (short := _SHORT.match(text)) and not (from_path_object and short[1] in ("hdfs", "viewfs")):
         text = f"{short[1]}:///{text[short.end() :]}"
     if (found := _URL.fullmatch(text)) is None:
         return None

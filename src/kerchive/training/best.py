@@ -112,7 +112,6 @@ class BestModel:
             self._file.announce(score)
 
         def find() -> Destination:
-            background.settle_before_using(settings.best, self._options)
             return destination_of(settings.best, self._options)
 
         target = SaveTarget(self._name, find, format=self._format, on_digest=announce)

@@ -181,7 +181,7 @@ class Checkpoint(LazyKerasBase):
 
     def _settings_for_fit(self) -> CheckpointSettings:
         """The settings of the `fit` that is starting. In a search, each has a run of its own."""
-        subfolder = tuning.subfolder(self._settings.run.team())
+        subfolder = tuning.subfolder(self._settings.run.workers())
         return self._settings if subfolder is None else self._settings.for_trial(subfolder)
 
     def on_train_begin(self, logs: Any = None) -> None:

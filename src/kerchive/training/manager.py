@@ -33,7 +33,7 @@ class RunManager(Catalogue):
     def mark(
         self, step: int, epoch: int | None, metrics: Mapping[str, Any], live: LiveMetrics
     ) -> CheckpointInfo:
-        """What a checkpoint that is saved now records of itself."""
+        """The metadata of a checkpoint that is saved now."""
         if not isinstance(metrics, Mapping):
             raise UsageError('metrics= takes a dict of numbers, such as {"val_loss": 0.3}.')
         numbers: dict[str, Any] = {}
@@ -110,7 +110,7 @@ class RunManager(Catalogue):
             on_failure=on_failure,
             bases=self._bases,
         )
-        return publish(self.team(), request, target, self.writer, in_background=in_background)
+        return publish(self.workers(), request, target, self.writer, in_background=in_background)
 
     def go_back(self, step: int, *, is_certain: bool) -> None:
         """Have the next checkpoint abandon those after `step`. See `WentBack`."""
@@ -154,7 +154,7 @@ class RunManager(Catalogue):
             with contextlib.suppress(NotFoundError):
                 result = newest.use_checkpoint(workers, self.directory, name, if_of_step)
                 return newest.Found(result, name, {}, {})
-        steps = printable(", ".join(map(str, self.steps())) or "none")
+        steps = printable(", ".join(str(saved.step) for saved in self.list()) or "none")
         raise NotFoundError(f"{self.folder.name} has no step {step}. Its steps: {steps}.")
 
 

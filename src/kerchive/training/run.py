@@ -57,16 +57,6 @@ class Run:
     def _repr_html_(self) -> str:
         return self._manager.as_html()
 
-    @property
-    def keep(self) -> Keep | None:
-        """Which checkpoints stay after each save."""
-        return self._manager.keep
-
-    @property
-    def incremental(self) -> bool:
-        """Whether checkpoints share the tensors that do not change."""
-        return self._manager.incremental
-
     def save(
         self,
         step: int,
@@ -114,7 +104,7 @@ class Run:
         The report has the `step`. The other arguments are those of `kerchive.restore`.
         """
         run = self._manager
-        workers = run.team()
+        workers = run.workers()
         with calls.on_all_workers(workers, f"restore from {run.folder.name}"):
             action = restorer(
                 workers,
@@ -150,7 +140,7 @@ class Run:
 
     def steps(self) -> builtins.list[int]:
         """The steps of the checkpoints, oldest first."""
-        return self._manager.steps()
+        return [saved.step for saved in self._manager.list()]
 
     def latest(self) -> Saved | None:
         """The newest whole and finite checkpoint, which it reads to find out. None if none is."""

@@ -55,7 +55,7 @@ class Session:
         self._take_epoch_logs = take_epoch_logs
         self._fw, self._loop, self._owner = fw, loop, owner
         self._settings, self._run = settings, settings.run
-        self._workers = self._run.team()
+        self._workers = self._run.workers()
         self._check = ResumeCheck(fw, loop, settings, self._workers, on_resumed, self._say)
         self._position = Position(epoch=loop.initial_epoch)
         self._logs: Any = {}

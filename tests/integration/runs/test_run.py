@@ -119,14 +119,15 @@ def test_the_branch_that_a_run_goes_back_to_is_the_run(model, url):
         for step in steps:
             run.save(step, model, metadata=branch, metrics={"val_loss": -step}, durable=False)
 
-    save(run := Run(url, keep=Keep(last=3, every=40)), range(10, 260, 10), "first")
+    keep = Keep(last=3, every=40)
+    save(run := Run(url, keep=keep), range(10, 260, 10), "first")
     # To look at an old checkpoint and then go on is not to go back.
     run.restore(mlp(), 40)
     save(run, [260], "first")
     assert run.steps() == [40, 80, 120, 160, 200, 240, 250, 260]
     run.restore(model, 80)
     save(run, [85, 90], "second")
-    restarted = Run(url, keep=run.keep)
+    restarted = Run(url, keep=keep)
     assert restarted.restore(model).step == 90
     save(restarted, [95, 100], "second")
     assert (run.steps(), run.best().step) == ([40, 80, 90, 95, 100], 100)

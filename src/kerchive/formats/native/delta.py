@@ -68,7 +68,7 @@ def may_be_reference(manifest: Manifest, path: str) -> bool:
 
 
 def trust(base: ModelFile) -> None:
-    """Take the checksums of a native base that this process has just written at their word."""
+    """Note a base that this process has just written as whole, so that it is not read back."""
     known = base.found_whole()
     for path in base.manifest.stored():
         if (found := base.checksums(path)) is not None:
@@ -107,15 +107,15 @@ def find(
         del array
         tick()
 
-    holders = collections.defaultdict[tuple[str, Shape, Checksums], list[str]](list)
+    paths_by_content = collections.defaultdict[tuple[str, Shape, Checksums], list[str]](list)
     for path, chunks in grids.items():
         info = base.manifest.tensors[path]
         for chunk in chunks:
-            holders[info.dtype, info.shape, known[path, chunk]].append(path)
+            paths_by_content[info.dtype, info.shape, known[path, chunk]].append(path)
     matches = {}
     for path, found in checksums.items():
         info = manifest.tensors[path]
-        if equal := holders.get((info.dtype, info.shape, found)):
+        if equal := paths_by_content.get((info.dtype, info.shape, found)):
             theirs = path if path in grids and path in equal else equal[0]
             matches[path] = Match(name, theirs, known[theirs, base.manifest.chunks.get(theirs)])
     return matches

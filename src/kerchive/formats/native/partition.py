@@ -49,7 +49,7 @@ class Tiling(msgspec.Struct, array_like=True, frozen=True):
 def tiling(info: TensorInfo, holders: Mapping[Box, list[int]], turn: int) -> Tiling | None:
     """Chunks that each lie within one shard. None if the shards are not those of a regular grid.
 
-    `holders` has the workers that hold each shard. Several take turns, beginning with `turn`.
+    `holders` has the ranks that hold each shard. They own its chunks in turn, from `turn` on.
     """
     if not holders:
         return None

@@ -20,7 +20,7 @@ from kerchive.formats.native.file import ADVICE, NativeFile
 from kerchive.snapshot import StockView, dtypes, regions
 from kerchive.snapshot.manifest import StockSupport, TensorInfo
 from kerchive.snapshot.regions import Box, Region, Shape
-from kerchive.stores import Location
+from kerchive.stores import Location, Reader
 from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
 
 Result = TypeVar("Result")
@@ -46,6 +46,8 @@ def no_signature_error(name: str) -> FormatError:
 class ArchiveFile(NativeFile):
     """A native file on a store."""
 
+    reader: Reader
+
     def __init__(self, source: Location | RawFile) -> None:
         """If this fails, a `RawFile` stays open, for another format to try."""
         self.name = source.name
@@ -56,8 +58,8 @@ class ArchiveFile(NativeFile):
             if not isinstance(source, RawFile):
                 opened = resources.enter_context(contextlib.closing(source.open()))
                 source = RawFile(source.name, opened)
-            self._reader, self._stream = source.reader, source.pages
-            self.size = self._reader.size
+            self.reader, self._stream = source.reader, source.pages
+            self.size = self.reader.size
             self._check_signature(source.head)
             self._file = resources.enter_context(
                 self._with_h5py("the HDF5 header", lambda: h5py.File(self._stream, "r"))
@@ -79,7 +81,7 @@ class ArchiveFile(NativeFile):
     def close(self) -> None:
         super().close()
         # First, so that other threads stop reading.
-        self._reader.close()
+        self.reader.close()
         with busy.flag():
             self._resources.close()
 
@@ -89,10 +91,10 @@ class ArchiveFile(NativeFile):
 
     @property
     def is_remote(self) -> bool:
-        return self._reader.read_policy.is_remote or self.bases.is_remote
+        return self.reader.read_policy.is_remote or self.bases.is_remote
 
     def found_whole(self) -> dict[tuple[str, Shape | None], Any]:
-        version = getattr(self._reader, "version", None)
+        version = getattr(self.reader, "version", None)
         return {} if version is None else _found_whole(version, self.identity)
 
     def _raise_for(self, damage: dict[str, str]) -> None:
@@ -106,7 +108,7 @@ class ArchiveFile(NativeFile):
         indexed = self._index() if is_many else self._indexed or {}
         # Located first: that proves the file holds the bytes before memory is taken for them.
         offsets = [indexed.get(path) or self._locate(path) for path, _ in wanted]
-        reading = BlockReader(self._reader, self.name)
+        reading = BlockReader(self.reader, self.name)
         raw = [
             reading.want(infos[path], box, self._blocks(path, found, box))
             for (path, box), found in zip(wanted, offsets, strict=True)
@@ -141,19 +143,15 @@ class ArchiveFile(NativeFile):
         count = PIECE_ELEMENTS * dtypes.ITEM_BYTES[info.dtype] // layout.BLOCK_BYTES
         as_bytes = TensorInfo("uint8", (info.nbytes,), info.nbytes)
         while batch := list(itertools.islice(blocks, count)):
-            reading = BlockReader(self._reader, self.name)
+            reading = BlockReader(self.reader, self.name)
             span = batch[0].start, batch[-1].start + batch[-1].size
             raw = reading.want(as_bytes, (span,), batch)
             reading.run()
             self._raise_for(reading.damage)
             yield raw.view(dtypes.NUMERIC[info.dtype])
 
-    def raw(self, offset: int, count: int) -> bytearray:
-        self._reader.read_into(offset, [memoryview(content := bytearray(count))])
-        return content
-
     def verify(self) -> None:
-        reading = BlockReader(self._reader, self.name)
+        reading = BlockReader(self.reader, self.name)
         damage = reading.damage
         try:
             indexed = self._index()
@@ -233,7 +231,7 @@ class ArchiveFile(NativeFile):
         self._stream.raise_failure()
 
     def _check_unchanged(self) -> None:
-        self._reader.check_unchanged()
+        self.reader.check_unchanged()
 
     def _check_signature(self, head: bytes) -> None:
         if self.size == 0:

@@ -9,13 +9,7 @@ import adlfs
 
 from kerchive.stores.base import SharedUpload
 from kerchive.stores.drivers.base import NoBucket, Stat
-from kerchive.stores.drivers.buckets import (
-    BucketDriver,
-    SharedParts,
-    Upload,
-    bucket_and_key,
-    prefix_of,
-)
+from kerchive.stores.drivers.buckets import BucketDriver, SharedParts, Upload, bucket_and_key
 from kerchive.stores.timeouts import TimedCalls
 from kerchive.stores.urls import Url
 
@@ -66,22 +60,13 @@ class _AzureDriver(BucketDriver):
 
         return self.run(download())
 
-    def entries(self, folder: str) -> dict[str, bool]:
-        return {name: _is_folder(item) for name, item in self._listed(folder).items()}
-
-    def versions(self, folder: str) -> dict[str, object]:
-        listed = self._listed(folder)
-        return {name: item.etag for name, item in listed.items() if not _is_folder(item)}
-
-    def _listed(self, folder: str) -> dict[str, Any]:
-        prefix = prefix_of(folder)
-
-        async def walk() -> dict[str, Any]:
+    def objects(self, prefix: str) -> list[tuple[str, object]]:
+        async def walk() -> list[tuple[str, object]]:
             container = self.fs.service_client.get_container_client(self.bucket)
-            return {
-                item.name.removeprefix(prefix).rstrip("/"): item
+            return [
+                (f"{item.name}/", None) if _is_folder(item) else (item.name, item.etag)
                 async for item in container.walk_blobs(prefix, include=["metadata"])
-            }
+            ]
 
         return self.run(walk())
 
@@ -109,7 +94,7 @@ class _SharedBlocks(SharedParts):
         # All of a blob's ids must be of one length.
         self.driver.run(self.driver.blob(self.key).stage_block(f"{ticket}{rank:08}", b"\0"))
 
-    def has_marks(self, ranks: range) -> bool:
+    def sees_probes(self, ranks: range) -> bool:
         _, staged = self.driver.run(self.driver.blob(self.key).get_block_list("uncommitted"))
         return {f"{self._ticket}{rank:08}" for rank in ranks} <= {block.id for block in staged}
 

@@ -34,9 +34,9 @@ class Stat:
 class Driver(ABC):
     """One kind of store. It implements `stat` and `read`, or else a `fetch` that downloads."""
 
-    # Otherwise the old file is first set aside, and readers look for it there.
+    # If False, the old file is first set aside, and readers look for it there.
     replaces_atomically = True
-    # Otherwise `fetch` downloads the whole file.
+    # If False, `fetch` downloads the whole file.
     reads_in_ranges = True
 
     def stat(self, path: str) -> Stat:

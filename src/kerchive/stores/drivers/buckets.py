@@ -7,7 +7,7 @@ import functools
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -67,7 +67,7 @@ class BucketDriver(Driver):
         self.bucket = bucket
         self.calls = calls
         self._has_answered = False
-        # Whether the target of the latest upload was there, if that has looked.
+        # Whether the latest upload found its target to exist. Empty if it did not look.
         self._seen: dict[str, bool] = {}
         self._latest_listing: dict[str, dict[str, bool]] = {}
 
@@ -92,6 +92,25 @@ class BucketDriver(Driver):
     @abstractmethod
     def new_upload(self, key: str, size: int, *, overwrite: bool) -> Upload:
         """The requests that will store one file."""
+
+    @abstractmethod
+    def objects(self, prefix: str) -> Iterable[tuple[str, object]]:
+        """The key and the version of each object in a folder. A folder's key ends in a slash."""
+
+    def _listed(self, folder: str) -> dict[str, object]:
+        prefix = f"{folder.rstrip('/')}/".lstrip("/")
+        return {key.removeprefix(prefix): version for key, version in self.objects(prefix)}
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        names = self._listed(folder)
+        # An emulator may list the objects of a folder in place of the folder.
+        found = {name.partition("/")[0]: True for name in names if "/" in name}
+        found.update((name, False) for name in names if "/" not in name)
+        found.pop("", None)
+        return found
+
+    def versions(self, folder: str) -> dict[str, object]:
+        return {name: tag for name, tag in self._listed(folder).items() if name and "/" not in name}
 
     def _exists(self, key: str) -> bool:
         try:
@@ -135,7 +154,7 @@ class BucketDriver(Driver):
             # A client that repeats a commit whose answer was lost meets its own object.
             if not isinstance(error, NoAnswer | PermissionError) and self._has_stored(upload):
                 return
-            # Each store has its own way to tell the loser of a race.
+            # Each store has its own error for a writer that lost a race, so look at the file.
             if not overwrite and not isinstance(error, NoAnswer) and self._exists(path):
                 raise FileExistsError(path) from None
             raise
@@ -162,7 +181,7 @@ def _part_bytes(upload: Upload, size: int) -> int:
 class SharedParts(SharedUpload):
     """The base of uploads whose parts may come from any process."""
 
-    # Otherwise a part may have any size, and start anywhere.
+    # If False, a part may have any size, and start anywhere.
     has_numbered_parts = False
 
     def __init__(self, driver: BucketDriver, key: str, *, overwrite: bool) -> None:
@@ -265,7 +284,3 @@ def bucket_and_key(url: Url) -> tuple[str, str]:
             "storage_options."
         )
     return url.authority, url.path.lstrip("/")
-
-
-def prefix_of(folder: str) -> str:
-    return f"{folder.rstrip('/')}/".lstrip("/")

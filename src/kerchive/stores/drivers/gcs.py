@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gcsfs import core
@@ -11,7 +11,7 @@ from gcsfs import core
 from kerchive.stores import remote_temp
 from kerchive.stores.base import SharedUpload, Writer
 from kerchive.stores.drivers.base import NoBucket, Stat, split
-from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key, prefix_of
+from kerchive.stores.drivers.buckets import BucketDriver, Upload, bucket_and_key
 from kerchive.stores.timeouts import ATTEMPTS, TimedCalls
 from kerchive.stores.urls import Url
 
@@ -23,6 +23,10 @@ def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_Gcs
     bucket, key = bucket_and_key(url)
     # Not gcsfs's default class, whose uploads may take a gRPC route that ours cannot follow.
     return _GcsDriver(core.GCSFileSystem(**options), bucket, calls), key
+
+
+def _version(item: Any) -> object:
+    return item.get("generation"), item.get("crc32c")
 
 
 class _GcsDriver(BucketDriver):
@@ -52,7 +56,7 @@ class _GcsDriver(BucketDriver):
             except PermissionError:
                 raise missing from None
             raise
-        return Stat(int(found["size"]), (found.get("generation"), found.get("crc32c")))
+        return Stat(int(found["size"]), _version(found))
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         # gcsfs's own functions would take a "#" in the name for a generation.
@@ -61,31 +65,14 @@ class _GcsDriver(BucketDriver):
         request = self.fs._call("GET", url, self.bucket, path, alt="media", headers=headers)
         return bytes(self.run(request)[1])
 
-    def entries(self, folder: str) -> dict[str, bool]:
-        files, folders = self._listing(folder)
-        return dict.fromkeys(folders, True) | dict.fromkeys(files, False)
-
-    def versions(self, folder: str) -> dict[str, object]:
-        return self._listing(folder)[0]
-
-    def _listing(self, folder: str) -> tuple[dict[str, object], list[str]]:
-        """A folder's files with their versions, and its folders."""
-        prefix, items, inner, token = prefix_of(folder), [], [], None
+    def objects(self, prefix: str) -> Iterator[tuple[str, object]]:
+        token = None
         while True:
             page = self._page(prefix=prefix, pageToken=token)
-            items += page.get("items", [])
-            inner += page.get("prefixes", [])
+            yield from ((item["name"], _version(item)) for item in page.get("items", ()))
+            yield from ((folder, None) for folder in page.get("prefixes", ()))
             if not (token := page.get("nextPageToken")):
-                break
-        found = {
-            item["name"].removeprefix(prefix): (item.get("generation"), item.get("crc32c"))
-            for item in items
-        }
-        # An emulator may list the objects of a folder in place of its prefix.
-        deeper = (path.removeprefix(prefix) for path in (*inner, *(item["name"] for item in items)))
-        folders = [path.partition("/")[0] for path in deeper if "/" in path]
-        files: dict[str, object] = {n: v for n, v in found.items() if n and "/" not in n}
-        return files, list(filter(None, folders))
+                return
 
     def delete(self, path: str) -> None:
         self.run(self.fs._call("DELETE", "b/{}/o/{}", self.bucket, path))
@@ -121,12 +108,12 @@ class _ComposedUpload(SharedUpload):
 
     def join(self, ticket: str, rank: int) -> None:
         self._ticket = ticket
-        self._store(f"mark-{rank}", 1, lambda sink: sink.write(b"\0"))
+        self._store(f"probe-{rank}", 1, lambda sink: sink.write(b"\0"))
 
-    def has_marks(self, ranks: range) -> bool:
+    def sees_probes(self, ranks: range) -> bool:
         """Deleting them also proves that the ranges' objects can be removed afterwards."""
         for rank in ranks:
-            self._gcs.delete(self._hidden(f"mark-{rank}"))
+            self._gcs.delete(self._hidden(f"probe-{rank}"))
         return True
 
     def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:

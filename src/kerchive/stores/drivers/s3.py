@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import botocore
@@ -19,14 +19,13 @@ from kerchive.stores.drivers.buckets import (
     SharedParts,
     Upload,
     bucket_and_key,
-    prefix_of,
 )
 from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
 
 _VERSION = "?versionId="
 _ACCESS_POINT = re.compile(r"(arn:[^/]*(?:outpost/[^/]+/)?accesspoint[/:][^/]+)/*(.*)", re.DOTALL)
-# The store asks for patience, which botocore has for a few seconds, or has met another's write.
+# The store is busy, or has met another's write. botocore retries those for only a few seconds.
 _TRY_LATER = re.compile(
     r"SlowDown|Throttl|TooManyRequests|RequestLimitExceeded|ServiceUnavailable|^(429|503)$"
     r"|ConditionalRequestConflict|OperationAborted"
@@ -119,27 +118,15 @@ class _S3Driver(BucketDriver):
     def read(self, path: str, start: int, stop: int) -> bytes:
         return self._range(path, start, stop)[1]
 
-    def entries(self, folder: str) -> dict[str, bool]:
-        files, folders = self._listing(folder)
-        return dict.fromkeys(folders, True) | dict.fromkeys(files, False)
-
-    def versions(self, folder: str) -> dict[str, object]:
-        return self._listing(folder)[0]
-
-    def _listing(self, folder: str) -> tuple[dict[str, object], list[str]]:
-        """A folder's files with their versions, and its folders."""
-        prefix, items, inner = prefix_of(folder), [], []
-        where: dict[str, str] = {"Prefix": prefix, "Delimiter": "/"}
+    def objects(self, prefix: str) -> Iterator[tuple[str, object]]:
+        where = {"Prefix": prefix, "Delimiter": "/"}
         while True:
             page = self.run(self.call("list_objects_v2", **where))
-            items += page.get("Contents", [])
-            inner += page.get("CommonPrefixes", [])
+            yield from ((item["Key"], item.get("ETag")) for item in page.get("Contents", ()))
+            yield from ((item["Prefix"], None) for item in page.get("CommonPrefixes", ()))
             if not page.get("IsTruncated"):
-                break
+                return
             where["ContinuationToken"] = page["NextContinuationToken"]
-        found = {item["Key"].removeprefix(prefix): item.get("ETag") for item in items}
-        folders = (item["Prefix"].removeprefix(prefix).rstrip("/") for item in inner)
-        return {name: tag for name, tag in found.items() if name}, list(filter(None, folders))
 
     def delete(self, path: str) -> None:
         self.run(self.call("delete_object", **_object(path)))
@@ -172,7 +159,7 @@ class _SharedMultipart(SharedParts):
         # No file has this last part, so the commit drops it.
         self.driver.run(self.upload.send(MOST_PARTS - 1, 0, b"\0"))
 
-    def has_marks(self, ranks: range) -> bool:
+    def sees_probes(self, ranks: range) -> bool:
         """True, as only the store that began an upload takes a part of it."""
         return True
 

@@ -1,4 +1,4 @@
-"""Read the first form of a stored stage: one pickled dict of its parameters."""
+"""The pickles in older Spark stages. Version 1 was one pickled dict of all parameters."""
 
 import io
 import pickle
