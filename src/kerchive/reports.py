@@ -22,7 +22,7 @@ class SaveReport:
     seconds: float
     # What stock Keras can open: the whole "model", only its "weights", or nothing.
     stock_view: StockSupport
-    # What was left out of the stock view, why the save is not exact, and what made it large.
+    # What the file or its stock view lacks, why the save is not exact, and what made it large.
     notes: tuple[str, ...] = ()
     # Whether a copy takes the same next step, as far as is known. Never so for another format.
     exact: bool = True
@@ -59,7 +59,7 @@ class RestoreReport:
     mismatched: dict[str, str]
     # Paths in the file that an optimizer will take when it is first given its variables.
     deferred: tuple[str, ...]
-    # Plain attributes that differ from the stored ones, and were left as they are.
+    # The paths of the settings that differ from the stored ones, and were left as they are.
     other_settings: tuple[str, ...]
     # The entries of `state=` that were asked for and are plain data.
     state: dict[str, Any] = field(repr=False)

@@ -1,5 +1,6 @@
 """Decide what stock Keras may be shown: nothing that would give it other predictions."""
 
+import json
 import warnings
 import weakref
 from typing import Any
@@ -24,6 +25,7 @@ from kerchive.snapshot.records import (
     values_of,
 )
 from kerchive.snapshot.values import array_paths
+from kerchive.state.redaction import Redactor
 from kerchive.state.walk import StateNode, Walk
 
 _TOP_LEVEL = "top_level_model_weights"
@@ -33,7 +35,7 @@ _READABLE_DTYPES = {name for name in dtypes.NUMERIC if "float8" not in name and 
 _last_configs: dict[int, tuple[bytes, str]] = {}
 
 
-def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
+def view(walk: Walk, manifest: Manifest, redactor: Redactor) -> tuple[StockView | None, list[str]]:
     """What stock Keras is shown, if anything, and notes on what was left out of it."""
     fw, root = walk.fw, next(iter(walk))
     inside = _used_to_predict(walk, root)
@@ -57,8 +59,15 @@ def view(walk: Walk, manifest: Manifest) -> tuple[StockView | None, list[str]]:
         if members
     ]
     config, reason = _model_config(walk, manifest, inside, groups)
+    secrets = (text for texts in redactor.withheld.values() for text in texts)
+    if config is not None and any(json.dumps(_as_text(text)) in config for text in secrets):
+        config, reason = None, "its config holds a credential"
     notes = [f"Stock Keras can load the weights, but not the model: {reason}."] if reason else []
     return StockView(fw.version, fw.backend, groups, named(own), config), notes
+
+
+def _as_text(secret: str | bytes) -> str:
+    return secret if isinstance(secret, str) else secret.decode(errors="replace")
 
 
 def _model_config(

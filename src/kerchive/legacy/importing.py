@@ -29,6 +29,7 @@ from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
 from kerchive.legacy.settings import SettingsComparison
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
+from kerchive.snapshot.settings import warn_of_other_settings
 from kerchive.state.roots import roots_of
 
 _GENERATIONS = {"keras3": "keras3", "keras2": "keras2", "tf_keras": "keras2"}
@@ -323,12 +324,7 @@ def _other_settings(
             stacklevel=2,
         )
         return ()
-    if found:
-        warnings.warn(
-            f"The model has other settings than {stored.name}, and so may give other numbers: "
-            f"{printable(', '.join(found), 600)}. load() builds it with those of the file.",
-            stacklevel=2,
-        )
+    warn_of_other_settings(stored.name, list(found))
     return (*found, *of_optimizer)
 
 

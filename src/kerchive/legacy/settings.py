@@ -2,7 +2,6 @@
 
 import collections
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,14 +12,7 @@ from kerchive.legacy.config import masks
 from kerchive.legacy.config.ir import Name, Network, ObjectSpec, calls_behind, flattened, outputs_in
 from kerchive.snapshot import paths
 from kerchive.snapshot.records import STAND_INS
-
-# What has no effect on the numbers of a model that is built and has its weights.
-_WITHOUT_EFFECT = re.compile(
-    r"name|dtype|trainable|seed|\w+_initializer|unit_forget_bias|\w*(input|batch)_shape"
-    r"|layers|function|implementation|unroll|use_cudnn|jit_compile|vocabulary\w*|idf_weights"
-)
-# Keras fills these in when a layer is built, and not every release stores what it chose.
-_CHOSEN_LATER = ("value_dim", "attention_axes", "output_shape", "strides", "bin_boundaries")
+from kerchive.snapshot.settings import CHOSEN_LATER, WITHOUT_EFFECT
 
 
 def _name_of(symbol: Name) -> str:
@@ -53,10 +45,10 @@ def _is_same(stored: Any, live: Any) -> bool:
 def _differing(spec: ObjectSpec, config: Mapping[str, Any], rank: int | None) -> Iterator[str]:
     """The keys that differ between a stored and a live config, with those of objects in them."""
     for key, stored in spec.config.items():
-        if key not in config or _WITHOUT_EFFECT.fullmatch(key):
+        if key not in config or key == "function" or WITHOUT_EFFECT.fullmatch(key):
             continue
         live = config[key]
-        if key in _CHOSEN_LATER and (stored is None or live is None):
+        if key in CHOSEN_LATER and (stored is None or live is None):
             continue
         if key == "axis" and None not in (stored, live):
             if rank is None:
@@ -71,9 +63,8 @@ def _differing(spec: ObjectSpec, config: Mapping[str, Any], rank: int | None) ->
             elif not isinstance(other, dict) or "config" not in other:
                 yield key
             elif _class_of(inner) == masks.replaced_class(other["class_name"]).rpartition(">")[2]:
-                # Bidirectional sets that one by itself, and stores it or not.
                 found = _differing(inner, other["config"], None)
-                yield from (f"{key}/{name}" for name in found if name != "zero_output_for_mask")
+                yield from (f"{key}/{name}" for name in found)
             elif not key.endswith("regularizer"):
                 yield key
 

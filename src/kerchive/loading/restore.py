@@ -14,8 +14,9 @@ from kerchive.legacy.readers.file import KerasFile
 from kerchive.loading import checks, sources
 from kerchive.locations import PathOrFile, label, options_for_each
 from kerchive.reports import RestoreReport
-from kerchive.snapshot import Snapshot, paths, rank_view
+from kerchive.snapshot import Snapshot, paths, rank_view, settings
 from kerchive.snapshot.codec import Decoder
+from kerchive.snapshot.manifest import Manifest
 from kerchive.state.restore import apply
 
 _log = logging.getLogger(__name__)
@@ -107,12 +108,23 @@ def restorer(
             else:
                 snapshot = importing.snapshot_for(frameworks.unwrapped(obj), file, state, rename)
             left_to_rename = None if isinstance(file, KerasFile) else rename
-            options = apply.RestoreOptions(selected, left_to_rename, strict, cast, generators)
+            options = apply.RestoreOptions(
+                selected, left_to_rename, strict, cast, generators, compares_settings=file.is_native
+            )
             report = restore_snapshot(workers, snapshot, obj, state, options)
+        if file.is_native:
+            _warn_of_settings(report, snapshot.manifest)
         _log.info("Restored %d tensors from %s.", len(report.restored), report.source)
         return report
 
     return action
+
+
+def _warn_of_settings(report: RestoreReport, manifest: Manifest) -> None:
+    """Warn of the other settings that bear on predictions. An optimizer's are only reported."""
+    unwarned = {paths.STATE, paths.OPTIMIZER, *manifest.state.optimizers}
+    found = [path for path in report.other_settings if unwarned.isdisjoint(paths.lineage(path))]
+    settings.warn_of_other_settings(report.source, found)
 
 
 def restore_snapshot(
@@ -156,7 +168,7 @@ def restore_snapshot(
         unused=tuple(plan.unused),
         mismatched=plan.mismatched,
         deferred=tuple(path for tensors in plan.deferred.values() for path in tensors),
-        other_settings=(*outcome.other_settings, *snapshot.other_settings),
+        other_settings=tuple(dict.fromkeys((*outcome.other_settings, *snapshot.other_settings))),
         state={key: value for key, value in (state or {}).items() if paths.of_entry(key) in filled},
         metadata={} if metadata is None else metadata,
         step=manifest.mark.step if manifest.mark else None,

@@ -7,6 +7,7 @@ from typing import Any
 
 from kerchive.architecture import keras_view
 from kerchive.architecture.recording.recorder import Recorder
+from kerchive.display import printable
 from kerchive.errors import FormatWarning, UnsavableError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -14,7 +15,7 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, WriterInfo
 from kerchive.snapshot.records import Architecture
-from kerchive.state import exactness, global_state, selection
+from kerchive.state import exactness, global_state, live_settings, selection
 from kerchive.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.state.roots import STATE_ADVICE, roots_of
 from kerchive.state.snapshot import LiveSnapshot, describe
@@ -23,6 +24,10 @@ from kerchive.state.walk import Walk, placement_digests, synchronising
 _ARCHITECTURE_ADVICE = (
     "Give the class that holds it a get_config(), or pass architecture=False to store the state "
     "alone, for restore()."
+)
+_DOUBTFUL = (
+    "{} is stored as None, as its key is a credential's name. If it is an entry of a table of "
+    "words, keep the table as a list of pairs, which is stored whole."
 )
 _GENERATORS_NOTE = (
     "Training may draw from the process's random generators. To go on bit for bit, pass "
@@ -67,7 +72,7 @@ def take(
     global_state.add_gradients(walk)
     encoder = LiveEncoder(fw, tensors, lambda v: getattr(walk.find(v), "path", None))
     try:
-        stored = describe(walk, tensors, encoder)
+        stored = describe(walk, encoder, recorder.attached, recorder.redactor)
         stored.entries = list(state or ())
         stored.without_optimizer = not include_optimizer
         stored_metadata = encoder.encode(metadata, paths.METADATA)
@@ -80,12 +85,15 @@ def take(
         FORMAT_VERSION, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
     manifest.sharding, manifest.splits = placement_digests(walk)
+    manifest.settings = live_settings.to_store(walk, manifest, recorder.attached)
     if only is not None:
         selection.keep_only(walk, manifest, tensors, only)
     has_view = fw.objects.is_model(obj) and not stored.left_out
-    view, notes = keras_view.view(walk, manifest) if has_view else (None, [])
+    view, notes = keras_view.view(walk, manifest, recorder.redactor) if has_view else (None, [])
     for redefined in recorder.code.redefined.values():
         warnings.warn(redefined, FormatWarning, stacklevel=1)
+    if doubtful := ", ".join(map(printable, sorted(recorder.redactor.doubtful))):
+        warnings.warn(_DOUBTFUL.format(doubtful), FormatWarning, stacklevel=1)
     reasons = [*randomness.reasons(), *exactness.optimizer_reasons(walk)]
     if not include_optimizer:
         reasons = ["include_optimizer=False leaves out all that `compile` was given"]
@@ -95,5 +103,6 @@ def take(
     inexact += recorder.code.redefined.values()
     if not inexact and randomness.needs_generators():
         notes.append(_GENERATORS_NOTE)
+    notes += (*recorder.attached.notes(), *recorder.redactor.notes())
     notes += (*inexact, *recorder.code.large_arrays.values())
     return LiveSnapshot(manifest, tensors, stock_view=view, notes=notes, is_exact=not inexact)

@@ -95,6 +95,8 @@ class State(_Section):
     cast_from: dict[str, str] = {}
     # Whether it was saved with `include_optimizer=False`, and so not to go on with its training.
     without_optimizer: bool = False
+    # The values that have None in the place of a credential.
+    redacted: list[str] = []
     # Set by `migrations` alone. The kinds of state that the file's release did not store: that in
     # other libraries' helper objects, and the attributes of a subclass of a container in `state=`.
     gaps: list[Literal["helpers", "container_attributes"]] = []
@@ -194,6 +196,8 @@ class Manifest(_Section):
     references: dict[str, Reference] = {}
     # The stock view that references keep the file from having, for a copy that stands alone.
     unwritten_view: StockView | None = None
+    # The settings that neither the records nor the state hold. `stored_settings.of` gives all.
+    settings: dict[str, str] = {}
     # The older format version that it was first written in. 0 if it has never been upgraded.
     upgraded_from: Count = 0
 
@@ -233,34 +237,42 @@ class Manifest(_Section):
         if any(reference.base >= len(self.bases) for reference in self.references.values()):
             yield "a reference has no base"
 
-        needed = [*self.state.variables, *self.references]
-        if self.unwritten_view is not None:
-            needed += self.unwritten_view.paths()
+        for path, optimizer in self.state.optimizers.items():
+            if any(
+                len(slot) != len(optimizer.variables or ()) for slot in optimizer.slots.values()
+            ):
+                yield f"the slots of {path} do not match its variables"
+        values, records = self._values(), self.records()
+        indices = references(*values)
+        if self.architecture is not None:
+            indices += (self.architecture.root, *self.architecture.captured.values())
+        indices += (r.code for r in records if isinstance(r, Symbol) and r.code is not None)
+        needed = (*self.references, *self.needed_tensors(values))
+        yield from (f"there is no tensor {path}" for path in needed if path not in self.tensors)
+        yield from (f"there is no record {n}" for n in indices if not 0 <= n < len(records))
+
+    def _values(self) -> list[Value]:
+        """The values in the metadata, the state and the records."""
         values = [self.metadata, *self.state.values.values()]
         for layer in self.state.layers.values():
             values += (layer.build, layer.quantization)
-        records, indices = self.records(), []
-        if self.architecture is not None:
-            indices = [self.architecture.root, *self.architecture.captured.values()]
-        for record in records:
+        for record in self.records():
             values += values_of(record)
-            if isinstance(record, Variable):
-                needed.append(record.path)
-            elif isinstance(record, Symbol) and record.code is not None:
-                indices.append(record.code)
-        needed += array_paths(*values)
-        indices += references(*values)
+        return values
+
+    def needed_tensors(self, values: list[Value] | None = None) -> list[str]:
+        """The paths of the tensors that something in the manifest refers to."""
+        needed = [*self.state.variables, *array_paths(*values or self._values())]
+        needed += (record.path for record in self.records() if isinstance(record, Variable))
+        if self.unwritten_view is not None:
+            needed += self.unwritten_view.paths()
         for rank in self.ranks:
             needed += (*rank.tensors.values(), *rank.replicas.values())
             held = (path for value in rank.values.values() for path in array_paths(value))
             needed += (path for path in held if path not in rank.tensors)
-        for path, optimizer in self.state.optimizers.items():
-            for tensors in optimizer.slots.values():
-                needed += filter(None, tensors)
-                if len(tensors) != len(optimizer.variables or ()):
-                    yield f"the slots of {path} do not match its variables"
-        yield from (f"there is no tensor {path}" for path in needed if path not in self.tensors)
-        yield from (f"there is no record {n}" for n in indices if not 0 <= n < len(records))
+        for optimizer in self.state.optimizers.values():
+            needed += (path for slot in optimizer.slots.values() for path in slot if path)
+        return needed
 
 
 def _fits(chunk: tuple[int, ...], shape: tuple[int, ...]) -> bool:

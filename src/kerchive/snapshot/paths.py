@@ -27,6 +27,7 @@ OPTIMIZER = "optimizer"
 
 _SPECIAL = re.compile(r"[/%~\x00-\x1f\x7f-\x9f\ud800-\udfff]|^[@#]|^\.(?=\.?$)")
 _LONGEST_PART = 120
+_NUMBER = re.compile(r"_\d+$")
 
 
 def _percent(match: re.Match[str]) -> str:
@@ -81,3 +82,15 @@ def lineage(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]
+
+
+def is_generated(name: str, cls: str, is_model: bool) -> bool:
+    """Whether a layer's name is one that Keras makes up for its class, such as `dense_7`."""
+    stem = cls.replace("_", "").lower()
+    stems = (stem, f"private{stem}", *(("model", "functional") if is_model else ()))
+    return any(each.replace("_", "").lower() in stems for each in (_NUMBER.sub("", name), name))
+
+
+def alias(cls: str, position: int) -> str:
+    """What stands in a path for a generated name: the layer's class and place among its like."""
+    return f"#{escape(cls)}.{position}"

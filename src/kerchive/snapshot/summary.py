@@ -4,11 +4,10 @@ import collections
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-import xxhash
-
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest
 from kerchive.snapshot.records import Code, Import, Instance, Made, Node, Part, Record, Symbol
+from kerchive.snapshot.settings import differences, shortened
 from kerchive.snapshot.values import (
     Compound,
     Fields,
@@ -22,7 +21,6 @@ from kerchive.snapshot.values import (
     Wire,
 )
 
-_LONGEST = 300
 _DEEPEST = 12
 _SHOWN_ELSEWHERE = ("name", "trainable", "layers")
 COMPILE_SETTINGS = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
@@ -39,14 +37,6 @@ class LayerSummary:
     settings: dict[str, str] = field(default_factory=dict, repr=False)
     # The paths of the tensors that it holds itself.
     tensors: list[str] = field(default_factory=list)
-
-
-def shortened(text: str) -> str:
-    """Shorten a text, with a hash at its end so that different texts stay different."""
-    if len(text) <= _LONGEST:
-        return text
-    digest = xxhash.xxh32_hexdigest(text.encode(errors="replace"))
-    return f"{text[: _LONGEST - 12]}... {digest}"
 
 
 def listed(items: Iterable[str]) -> str:
@@ -138,7 +128,7 @@ def of(manifest: Manifest) -> list[LayerSummary]:
         if not path.startswith((paths.STATE, paths.CAPTURED))
     }
     layers = {path: LayerSummary(path, i.name, i.cls, i.trainable) for path, i in infos.items()}
-    records = manifest.architecture.records if manifest.architecture else []
+    records = manifest.records()
     formatter = _Formatter(records, manifest.state.layers)
     instances = [record for record in records if isinstance(record, Instance)]
     # In the graph's order, so that a long chain of operations is not spelled by recursion.
@@ -174,13 +164,10 @@ def changes(before: list[LayerSummary], after: list[LayerSummary]) -> list[str]:
     found = [f"{p or 'the model'}: {old[p].cls} removed" for p in old if p not in new]
     found += [f"{p or 'the model'}: {new[p].cls} added" for p in new if p not in old]
     for path, (was, now) in ((path, (old[path], new[path])) for path in old if path in new):
-        pairs = {"class": (was.cls, now.cls), "trainable": (str(was.trainable), str(now.trainable))}
+        first, second = ({"class": x.cls, "trainable": str(x.trainable)} for x in (was, now))
         if was.cls == now.cls:
-            for key in was.settings | now.settings:
-                pairs[key] = was.settings.get(key, "unset"), now.settings.get(key, "unset")
-        found += (
-            f"{path or 'the model'}: {key} was {first}, is {second}"
-            for key, (first, second) in pairs.items()
-            if first != second
-        )
+            unset = dict.fromkeys(was.settings | now.settings, "unset")
+            first, second = first | unset | was.settings, second | unset | now.settings
+        for key, texts in differences(first, second).items():
+            found.append(f"{path or 'the model'}: {key} was {texts[0]}, is {texts[1]}")
     return found

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,12 +15,13 @@ from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.introspection import named_parts
 from kerchive.snapshot import structs
-from kerchive.state import live_codec
-from kerchive.state.libraries import is_transient, without_working_data
+from kerchive.state import libraries, live_codec
 
 # A key among the own variables of a file of Keras's, which holds nothing else for the layer. No
 # real key is like it, as HDF5 allows no slash in a name.
 IS_WHOLE = "/is_whole"
+# Attributes that an unedited script may draw anew each time that it runs.
+_DRAWN = re.compile(r"(\w*_)?seed")
 
 
 def hooks(fw: Framework, obj: Any) -> dict[str, StateAccessor]:
@@ -132,7 +134,9 @@ class PlainAttributes:
         attributes = self._fw.objects.user_attributes(self._obj)
         return {
             name: value
-            for name, value in without_working_data(self._fw, self._obj, attributes).items()
+            for name, value in libraries.without_working_data(
+                self._fw, self._obj, attributes
+            ).items()
             if self.is_stored(name, value)
         }
 
@@ -162,7 +166,8 @@ class PlainAttributes:
 
     def other_settings(self, stored: dict[str, Any]) -> list[str]:
         """The settings that differ from the stored ones, and are left as they are."""
-        return [n for n, v in self._differing(stored).items() if not self._is_state(n, v)]
+        differing = self._differing(stored).items()
+        return [n for n, v in differing if not self._is_state(n, v) and not _DRAWN.fullmatch(n)]
 
     def _differing(self, stored: dict[str, Any]) -> dict[str, Any]:
         """The stored attributes that may be set, and that differ from the live ones."""
@@ -175,7 +180,7 @@ class PlainAttributes:
                 return False
             if name in live:
                 is_data = live_codec.is_data(fw, live[name], structs.IMMUTABLE)
-                return is_data and not is_transient(fw, self._obj, name, live[name])
+                return is_data and not libraries.is_transient(fw, self._obj, name, live[name])
             is_whole = self._obj is self._origin
             return is_whole and not callable(getattr(type(self._obj), name, None))
 

@@ -12,11 +12,12 @@ import xxhash
 
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role, StateAccessor
+from kerchive.snapshot import settings
 from kerchive.state import live_codec
 
 # A longer container is a dataset or a buffer, and not a constant.
 _MOST_ITEMS = 100
-# Of a larger array, an even sample is read.
+# Of a larger array, an even sample is read. Files hold such digests, so this cannot change.
 _MOST_ELEMENTS = 1 << 22
 
 
@@ -38,8 +39,7 @@ def accessor(fw: Framework, members: Mapping[str, Any]) -> StateAccessor:
         return {name: _digest(fw, value) for name, value in members.items()}
 
     def other_settings(stored: dict[str, str]) -> list[str]:
-        # One that only a side has may have been computed on first use.
-        return [name for name, digest in get().items() if stored.get(name, digest) != digest]
+        return list(settings.differences(stored, get()))
 
     return StateAccessor(get, lambda stored: None, other_settings=other_settings)
 

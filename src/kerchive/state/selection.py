@@ -6,7 +6,6 @@ from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import Manifest
-from kerchive.snapshot.values import array_paths
 from kerchive.state.live_codec import LiveTensors
 from kerchive.state.locate import Locator, Selection
 from kerchive.state.walk import Walk
@@ -34,8 +33,12 @@ def keep_only(walk: Walk, manifest: Manifest, tensors: LiveTensors, only: Sequen
     state.optimizers = {path: info for path, info in state.optimizers.items() if path in above}
     for info in state.optimizers.values():
         info.slots = {n: [p if p in kept else None for p in slot] for n, slot in info.slots.items()}
-    values = [manifest.metadata, *state.values.values()]
-    values += (
-        value for layer in state.layers.values() for value in (layer.build, layer.quantization)
-    )
-    tensors.keep({*state.variables, *array_paths(*values)})
+    # So that a file of adapters does not list the settings of the whole model.
+    dropped = {*state.layers, paths.OPTIMIZER} - above - kept
+    owners = dropped | above | kept
+    manifest.settings = {
+        path: text
+        for path, text in manifest.settings.items()
+        if next((step for step in paths.lineage(path) if step in owners), "") not in dropped
+    }
+    tensors.keep(set(manifest.needed_tensors()))

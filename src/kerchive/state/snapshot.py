@@ -10,7 +10,10 @@ from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.manifest import LayerInfo, State
 from kerchive.state import slots
+from kerchive.state.attached_data import AttachedData
+from kerchive.state.branches import Branch
 from kerchive.state.live_codec import LiveEncoder, LiveTensors
+from kerchive.state.redaction import Redactor
 from kerchive.state.walk import StateNode, Walk
 
 
@@ -21,15 +24,18 @@ class LiveSnapshot(Snapshot):
     tensors: LiveTensors
 
 
-def describe(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:
-    """Describe the walk's state for the manifest, and add its variables to `tensors`."""
-    fw = walk.fw
+def describe(walk: Walk, encoder: LiveEncoder, attached: AttachedData, redactor: Redactor) -> State:
+    """Describe the walk's state for the manifest, and add its variables to the encoder's tensors.
+
+    Attached data and credentials are left out.
+    """
+    fw, tensors, hidden = walk.fw, encoder.tensors, attached.hidden
     state = State()
     state.optimizers = {
         node.path: slots.describe(walk, node) for node in walk.having(Role.OPTIMIZER)
     }
     state.metrics = [node.path for node in walk.having(Role.METRIC)]
-    state.links = {path: node.path for path, node in walk.links.items()}
+    state.links = {path: node.path for path, node in walk.links.items() if node not in hidden}
     for node in walk.having(Role.VARIABLE):
         tensors.add_variable(node.path, node.obj)
         state.variables[node.path] = fw.variables.is_trainable(node.obj)
@@ -42,11 +48,28 @@ def describe(walk: Walk, tensors: LiveTensors, encoder: LiveEncoder) -> State:
     for node in walk:
         if node.role is Role.LAYER:
             state.layers[node.path] = _layer_info(walk, node, encoder)
-        elif node.is_accessor:
+        elif node.is_accessor and node not in hidden:
             content = _content(node)
+            if (owner := _owner_of_attributes(node)) is not None:
+                if node.path.endswith(paths.ATTRIBUTES):
+                    content = attached.without(owner.obj, content)
+                public = redactor.redacted(content, owner.path, in_structs=True)
+                if public is not content:
+                    state.redacted.append(node.path)
+                content = public
             if not node.path.endswith(paths.ATTRIBUTES) or content:
                 state.values[node.path] = encoder.encode(content, node.path)
     return state
+
+
+def _owner_of_attributes(node: StateNode) -> StateNode | None:
+    """The object whose plain attributes or `get_state` an accessor reads. None for any other.
+
+    What was given in `state=` has no such owner, and a vocabulary or an asset is neither.
+    """
+    is_own_data = node.path.endswith((paths.ATTRIBUTES, "@get_state", "@state_dict"))
+    is_given = node.parent is None or isinstance(node.parent.obj, Branch)
+    return node.parent if is_own_data and not is_given else None
 
 
 def _content(node: StateNode) -> Any:

@@ -12,7 +12,8 @@ from kerchive.formats.base import ModelFile
 from kerchive.loading import sources
 from kerchive.locations import PathOrFile, options_for_each
 from kerchive.reports import DiffReport
-from kerchive.snapshot import paths, summary
+from kerchive.snapshot import paths, settings, stored_settings, summary
+from kerchive.tools import pairing
 from kerchive.tools.outline import Outline, require_matches
 
 
@@ -33,7 +34,8 @@ def diff(
 ) -> DiffReport:
     """What changed from `a` to `b`. The report is false if nothing did.
 
-    `base` is as for `load`.
+    Layers with generated names, such as `dense_7`, are paired by class and position, and are
+    reported under their names in `b`. `base` is as for `load`.
     """
     return compare(a, b, (), storage_options, base).report
 
@@ -55,7 +57,7 @@ def compare(
             sources.use(ALONE, sources.find_with_base(source, base, options), hold)
             for source, options in zip((a, b), options_for_each(storage_options, a, b), strict=True)
         )
-        return _compare(first, second, only)
+        return _compare(pairing.named_like(first, second), second, only)
 
 
 def _compare(a: ModelFile, b: ModelFile, only: Sequence[str]) -> Comparison:
@@ -99,8 +101,27 @@ def _architecture_changes(
             [dataclasses.replace(x, settings={}) for x in side if x.cls != "InputLayer"]
             for side in (old, new)
         )
-    flags = _flag_changes(a, b, outlines, chosen)
-    return [*summary.changes(old, new), *_policy_changes(a, b, chosen), *flags]
+    elif a.has_architecture != b.has_architecture:
+        # One has only its table of settings.
+        old, new = ([dataclasses.replace(x, settings={}) for x in side] for side in (old, new))
+    return [
+        *summary.changes(old, new),
+        *_unrecorded_changes(a, b, outlines[1], chosen),
+        *_policy_changes(a, b, chosen),
+        *_flag_changes(a, b, outlines, chosen),
+    ]
+
+
+def _unrecorded_changes(
+    a: ModelFile, b: ModelFile, outline: Outline, chosen: set[str]
+) -> Iterator[str]:
+    """The changes of the settings that one of the files has in its table, and not in a record."""
+    listed = a.manifest.settings.keys() | b.manifest.settings.keys()
+    tables = (stored_settings.of(file.manifest) if listed else {} for file in (a, b))
+    for path, (was, now) in settings.differences(*tables).items():
+        layer = outline.parent(path)
+        if path in listed and layer in chosen:
+            yield f"{layer or 'the model'}: {path[len(layer) :].lstrip('/')} was {was}, is {now}"
 
 
 def _flag_changes(

@@ -80,7 +80,7 @@ ELSEWHERE = {
     "a learning rate": lambda model: model.optimizer.learning_rate.assign(0.5),
     "an optimizer's slots": lambda model: model.optimizer.build(model.trainable_variables),
     "a loss": lambda model: compiled(model, loss="mae"),
-    "a new attribute": setting("dense", "note", 3),
+    "a new attribute": setting("dense", "note", keras.activations.relu),
 }
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
+import flavours
 import forks
 import kerchive
 from training.own_loop import Counter, advance, loop_state, step
@@ -226,3 +227,26 @@ def test_plain_data_comes_back_exactly(model, tmp_path_factory, state, metadata)
     with kerchive.open(path) as archive:
         assert exactly(archive.state) == exactly(state)
         assert exactly(archive.metadata) == exactly([metadata])
+
+
+@pytest.mark.only("jax")
+def test_a_sharded_array_in_state_keeps_its_sharding(path):
+    program = """if True:
+        import collections, sys, jax, keras, numpy as np, kerchive
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        columns = NamedSharding(Mesh(np.array(jax.devices()), ("m",)), PartitionSpec(None, "m"))
+        Moments = collections.namedtuple("Moments", "count mu")
+
+        def state(fill):
+            mu = {"dense": [jax.device_put(np.full((3, 4), fill, "float32"), columns)]}
+            return {"optimizer": (Moments(jax.device_put(fill, jax.devices()[1]), mu), ())}
+
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        kerchive.save(model, sys.argv[1], state=state(5))
+        kerchive.restore(model, sys.argv[1], state=(filled := state(0)))
+        count, mu = filled["optimizer"][0]
+        assert count == 5 and count.devices() == {jax.devices()[1]}
+        assert mu["dense"][0].sum() == 60 and mu["dense"][0].sharding == columns
+    """
+    two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    flavours.run("-c", program, path, variables=two)

@@ -1,8 +1,11 @@
 """Which names and values count as credentials."""
 
+import collections
+
 import pytest
 
 from kerchive.state.credentials import is_credential
+from kerchive.state.redaction import Redactor
 
 
 @pytest.mark.parametrize(
@@ -26,3 +29,31 @@ def test_a_text_under_another_name_is_not(name):
 
 def test_a_vocabularys_marked_token_is_not():
     assert not is_credential("token", "[MASK]") and not is_credential("fill_token", "<|fim|>")
+
+
+@pytest.mark.parametrize("name", ["secret_activation", "password_file", "api_key_env", "auth_mode"])
+def test_a_text_about_a_credential_is_not_one(name):
+    assert not is_credential(name, "made-up")
+
+
+def test_a_url_with_a_password_is_one_under_any_name():
+    assert is_credential("database", "postgresql://ada:made-up@db.invalid/runs")
+    assert not is_credential("database", "postgresql://ada@db.invalid:5432/runs")
+
+
+def test_a_copy_has_none_for_each_credential_and_the_original_is_untouched():
+    pair = collections.namedtuple("Pair", "user password")
+    data = {"a": [{"Authorization": "x", "n": 1}], "b": pair("ada", "y"), "c": [1.0]}
+    data["self"] = data
+    redactor = Redactor()
+    public = redactor.redacted(data, "cfg")
+    assert (public["a"], public["b"]) == ([{"Authorization": None, "n": 1}], ("ada", None))
+    assert public["c"] is data["c"] and data["a"][0]["Authorization"] == "x"
+    assert redactor.withheld == {"cfg/a/0/Authorization": ["x"], "cfg/b/password": ["y"]}
+
+
+def test_a_table_of_words_stays_whole_but_for_a_key_that_is_no_word():
+    table = {f"word{letter}": letter for letter in "abcdefghijklmnop"} | {"password": "Passwort"}
+    assert Redactor().redacted(table, "table") is table
+    assert Redactor().redacted(table | {"api_key": "x"}, "table") == table | {"api_key": None}
+    assert Redactor().redacted(numbered := {"password": 3, "secret": 4}, "table") is numbered

@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from kerchive.architecture.recording import literals
 from kerchive.display import printable, size
 from kerchive.introspection import named_parts, origins, references, source
 from kerchive.introspection.assignments import closure_of
@@ -121,12 +122,21 @@ class CodeRecorder:
         uses = references.uses_by_name(function.__code__)
         code.globals = self._scope(source.globals_of(function), mentioned, uses, where)
         code.closure = self._scope(closure_of(function), mentioned, uses, where)
+        recorder, place = self._recorder, f"{where}/defaults"
         with self.storing_source():
-            code.defaults = self._recorder.encode(function.__defaults__, f"{where}/defaults")
-            code.keyword_defaults = self._recorder.encode(
-                function.__kwdefaults__, f"{where}/defaults"
-            )
+            code.defaults = recorder.encode(self._defaults(function, place), place)
+            code.keyword_defaults = recorder.public(function.__kwdefaults__, place)
         return code
+
+    def _defaults(self, function: types.FunctionType, where: str) -> tuple[Any, ...] | None:
+        """The defaults of a function's positional parameters, with None for each credential."""
+        if not (defaults := function.__defaults__):
+            return defaults
+        names = function.__code__.co_varnames[: function.__code__.co_argcount][-len(defaults) :]
+        return tuple(
+            self._recorder.redactor.named(name, value, paths.join(where, name))
+            for name, value in zip(names, defaults, strict=True)
+        )
 
     def _class(self, cls: type, where: str) -> Code:
         """A class's source, changed to stand alone, with the globals that it uses."""
@@ -151,6 +161,7 @@ class CodeRecorder:
             if cls.__name__ in names or not names <= scope.keys() | vars(builtins).keys():
                 scope[name := f"_base_{position}"] = cls.__bases__[position]
                 definition.bases[position] = ast.Name(name, ast.Load())
+        literals.redact(definition, self._recorder.redactor, where)
         text = ast.unparse(definition)
         try:
             compiled = source.compile_source(text, "<check>")
@@ -187,7 +198,7 @@ class CodeRecorder:
                 elif name not in ("__name__", "__builtins__") and name.isidentifier():
                     # A name that is no identifier is an import hook's, and not in the source.
                     part = named_parts.narrowed(value, uses.get(name), self._is_in_model)
-                    scope[name] = self._recorder.encode(part, path)
+                    scope[name] = self._recorder.public_member(name, part, path)
                     self._note_size(name, value, scope[name], where)
         return scope
 

@@ -109,7 +109,7 @@ class InstanceRecorder:
         with self.constructing(index):
             cls = self._recorder.code.symbol(type(obj), where, is_of_backend=True)
             record = Instance(cls.id, "config")
-            record.config = self._recorder.encode(arguments, where)
+            record.config = self._recorder.public(arguments, where)
         if self._recorder.walk.find(obj) is not None:
             self._claim_parts(obj, record, index, set())
         return self._table.put(index, record)
@@ -195,10 +195,15 @@ class InstanceRecorder:
     def _encode_config(self, obj: Any, config: dict[str, Any], where: str) -> Value:
         self._config_depth += 1
         try:
-            if not self._fw.layers.is_lambda(obj):
+            if self._fw.layers.is_lambda(obj):
+                with self._recorder.code.storing_source():
+                    return self._recorder.public(config, where)
+            if (
+                self._fw.objects.facts(type(obj)).is_keras
+                and self._fw.objects.role(obj) is Role.LAYER
+            ):
                 return self._recorder.encode(config, where)
-            with self._recorder.code.storing_source():
-                return self._recorder.encode(config, where)
+            return self._recorder.public(config, where)
         finally:
             self._config_depth -= 1
 
@@ -255,6 +260,7 @@ class InstanceRecorder:
             inherited = fw.layers.attributes_with_state(obj)
             attributes = {n: v for n, v in inherited.items() if n in attributes or n in from_build}
         attributes |= fw.objects.attributes_named_like_keras(obj)
+        attributes = self._recorder.attached.without(obj, attributes)
         # In the order of their assignment, which is that of the weights in Keras 2.
         in_order = {name: None for name in fw.objects.every_attribute(obj) if name in attributes}
         return {n: self._to_attach(obj, n, v) for n, v in (in_order | attributes).items()}
@@ -289,6 +295,7 @@ class InstanceRecorder:
         given = facts.user.constructed - facts.user.running - facts.user.compiled
         if fw.objects.role(obj) is Role.OPTIMIZER:
             given = facts.user.anywhere
+        attributes = self._recorder.attached.without(obj, attributes)
         attributes = libraries.without_working_data(fw, obj, attributes)
         return {
             name: value
@@ -319,7 +326,7 @@ class InstanceRecorder:
             target = attached.compiled_attributes if name in from_compile else attached.attributes
             try:
                 place = paths.join(where, paths.escape(name))
-                target[name] = self._table.attempt(recorder.encode, value, place)
+                target[name] = self._table.attempt(recorder.public_member, name, value, place)
             except CannotRecord:
                 # With a config, its author has said what matters; only state may not be dropped.
                 if name in required or any(
@@ -345,6 +352,8 @@ class InstanceRecorder:
             if keys or patterns:
                 nodes = self._recorder.walk.variables_by_key(obj)
                 internals["no_decay"] = [nodes[k].obj for k in keys if k in nodes], patterns
+        if internals.get("arguments"):
+            internals["arguments"] = self._recorder.redactor.redacted(internals["arguments"], where)
         if internals:
             record.internals = record.internals | self._recorder.fields(internals, where)
         if role in STATEFUL:

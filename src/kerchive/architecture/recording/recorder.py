@@ -16,7 +16,9 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord, describe
 from kerchive.snapshot.records import Architecture, Graph, Made, Node, Part, Variable
 from kerchive.snapshot.values import Ref, Serialized, Value, Wire
+from kerchive.state.attached_data import AttachedData
 from kerchive.state.live_codec import LiveEncoder, LiveTensors
+from kerchive.state.redaction import Redactor
 from kerchive.state.walk import StateNode, Walk
 
 _HEAP_TYPE = 1 << 9
@@ -35,6 +37,8 @@ class Recorder(LiveEncoder):
         self.table = RecordTable()
         self.code = CodeRecorder(self, everything=code)
         self.instances = InstanceRecorder(self)
+        self.attached = AttachedData(walk)
+        self.redactor = Redactor(walk.fw.objects.plain)
         self._wires: dict[int, Wire] = {}
         self._captured: list[StateNode] = []
 
@@ -113,7 +117,8 @@ class Recorder(LiveEncoder):
             and not self.code.goes_by_name(obj, has_recipe=False)
         ):
             return self.instances.record(obj, where)
-        recipe = factories.recipe(obj) or self.fw.objects.recipe(obj)
+        public = self.redactor.partial(obj, where) if type(obj) is functools.partial else obj
+        recipe = factories.recipe(public) or self.fw.objects.recipe(obj)
         if self.code.goes_by_name(obj, has_recipe=recipe is not None):
             return self.code.symbol(obj, where)
         if recipe is not None:
@@ -128,13 +133,21 @@ class Recorder(LiveEncoder):
             self.object_types.add(type(obj))
         return self.instances.record(obj, where)
 
+    def public(self, value: Any, where: str) -> Value:
+        """Encode a value of the user's, with None for each credential in it."""
+        return self.encode(self.redactor.redacted(value, where), where)
+
+    def public_member(self, name: str, value: Any, where: str) -> Value:
+        """Like `public`, for an attribute or a variable. `where` ends in its name."""
+        return self.encode(self.redactor.named(name, value, where), where)
+
     def made(self, obj: Any, maker: str, arguments: list[Any], where: str) -> Ref:
         """Record an object as a call of a known maker."""
         index = self.table.reserve(self.key(obj), obj)
         with self.instances.constructing(
             index, allow_reentry=maker.endswith(("method", "function"))
         ):
-            args = [self.encode(argument, where) for argument in arguments]
+            args = [self.public(argument, where) for argument in arguments]
         return self.table.put(index, Made(maker, args))
 
     def _is_made_of_attributes(self, obj: Any) -> bool:
@@ -165,8 +178,8 @@ class Recorder(LiveEncoder):
                 path = paths.join(where, paths.escape(call.operation.name))
                 node = Node(self.reference(call.operation, path).id)
                 if call.output_specs is not None:
-                    node.args = self.encode(call.args, path)
-                    node.kwargs = self.encode(call.kwargs, path) if call.kwargs else None
+                    node.args = self.public(call.args, path)
+                    node.kwargs = self.public(call.kwargs, path) if call.kwargs else None
                     node.outputs = self.encode(call.output_specs, path)
                 self.table.put(index, node)
                 for position, tensor in enumerate(call.outputs):

@@ -119,6 +119,10 @@ class Backend(ABC):
         """For a sparse or ragged tensor, the maker and the dense parts that make it again."""
         return None
 
+    def placed_like(self, tensor: Any, other: Any) -> Any:
+        """`tensor` on the devices that `other` is on, and split alike if the shapes agree."""
+        return tensor
+
     def refilled(self, tensor: Any, new: Any) -> Any:
         """`tensor` with the value of `new`, if this library's tensors can change. Else `new`."""
         return new

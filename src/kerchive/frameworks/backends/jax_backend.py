@@ -179,6 +179,18 @@ class _JaxBackend(Backend):
         with _keeping_64_bits():
             return list(jax.device_put(arrays))
 
+    def placed_like(self, tensor: Any, other: Any) -> Any:
+        # An array that is not committed follows whatever it is computed with.
+        if not isinstance(tensor, jax.Array) or not getattr(other, "committed", False):
+            return tensor
+        sharding = other.sharding
+        if tensor.shape != other.shape and not sharding.is_fully_replicated:
+            return tensor
+        with _keeping_64_bits():
+            if sharding.is_fully_addressable:
+                return jax.device_put(tensor, sharding)
+            return jax.make_array_from_callback(tensor.shape, sharding, tensor.__getitem__)
+
     def key_data(self, tensor: Any) -> NDArray[Any] | None:
         if not jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):
             return None

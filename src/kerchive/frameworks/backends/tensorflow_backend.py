@@ -193,6 +193,13 @@ class _TensorFlowBackend(VariableBackend):
         # Unlike numpy(), this does not copy. Writers copy a buffer that has other readers.
         return np.asarray(getattr(value, "_numpy", value.numpy)())
 
+    def placed_like(self, tensor: Any, other: Any) -> Any:
+        device = getattr(other, "backing_device", None)
+        if device is None or getattr(tensor, "backing_device", device) == device:
+            return tensor
+        with tf.device(device):
+            return tf.identity(tensor)
+
     def to_tensor(self, array: NDArray[Any]) -> Any:
         if array.dtype == object:
             return tf.constant(array, tf.string)

@@ -267,6 +267,16 @@ class _TorchBackend(VariableBackend):
         value = _local(variable).to("cpu", copy=True)
         return lambda: _local(variable).copy_(value)
 
+    def placed_like(self, tensor: Any, other: Any) -> Any:
+        if not _is_distributed(other):
+            return tensor if other.is_meta else tensor.to(other.device)
+        if tensor.shape != other.shape:
+            return tensor
+        from torch.distributed.tensor import distribute_tensor
+
+        # Each worker has read the whole tensor, so none sends anything.
+        return distribute_tensor(tensor, other.device_mesh, other.placements, src_data_rank=None)
+
     def refilled(self, tensor: Any, new: Any) -> Any:
         is_plain = type(tensor) is type(new) is torch.Tensor and tensor.is_leaf
         form = operator.attrgetter("shape", "dtype", "layout", "device")

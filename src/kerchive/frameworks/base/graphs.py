@@ -5,8 +5,6 @@ that is faster, runs none of the user's code, and takes any argument that a valu
 """
 
 import contextlib
-import functools
-import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -14,19 +12,7 @@ from typing import Any
 
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.kinds import LiveCall, LiveGraph
-
-_NUMBER = re.compile(r"_\d+$")
-
-
-def _letters(name: str) -> str:
-    return name.replace("_", "").lower()
-
-
-@functools.lru_cache(1024)
-def _stems(class_name: str, is_model: bool) -> frozenset[str]:
-    """The letters of the names that Keras makes up for the instances of a class."""
-    stem = _letters(class_name)
-    return frozenset({stem, f"private{stem}", *(("model", "functional") if is_model else ())})
+from kerchive.snapshot import paths
 
 
 class Graphs(ABC):
@@ -71,8 +57,7 @@ class Graphs(ABC):
 
     def has_generated_name(self, layer: Any) -> bool:
         """Whether the name is one that Keras makes up, and so depends on what was built before."""
-        stems = _stems(type(layer).__name__, self._objects.is_model(layer))
-        return _letters(_NUMBER.sub("", layer.name)) in stems or _letters(layer.name) in stems
+        return paths.is_generated(layer.name, type(layer).__name__, self._objects.is_model(layer))
 
     @abstractmethod
     def graph(self, model: Any) -> LiveGraph | None:

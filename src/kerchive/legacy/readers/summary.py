@@ -7,7 +7,8 @@ from typing import Any
 
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import paths
-from kerchive.snapshot.summary import COMPILE_SETTINGS, LayerSummary, listed, shortened
+from kerchive.snapshot.settings import shortened
+from kerchive.snapshot.summary import COMPILE_SETTINGS, LayerSummary, listed
 
 _SHOWN_ELSEWHERE = ("name", "trainable", "layers", "input_layers", "output_layers")
 

@@ -19,9 +19,9 @@ from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.structs import UnknownClass
 from kerchive.snapshot.values import Value, array_paths
-from kerchive.state import accessors, global_state, live_codec, slots
+from kerchive.state import accessors, global_state, live_codec, live_settings, slots
 from kerchive.state.locate import Locator, Selection
-from kerchive.state.restore import nested_configs
+from kerchive.state.restore import like_live, nested_configs
 from kerchive.state.restore.layer_setup import LayerSetup
 from kerchive.state.restore.match import Matcher, RestorePlan
 from kerchive.state.restore.optimizer_state import DeferredRestore
@@ -48,6 +48,8 @@ class RestoreOptions:
     generators: bool = False
     # For going on with a run: the optimizers must train the variables that they did.
     same_training: bool = False
+    # Whether the objects' settings are compared with the file's table of settings.
+    compares_settings: bool = False
     # Says which paths need not fit, as the caller sees to them. The report still lists them.
     may_differ: Callable[[str], bool] = lambda path: False
     # Called once the file is known to fit. It may still call the restore off.
@@ -61,7 +63,7 @@ class RestoreResult:
     plan: RestorePlan
     # Whether the variables are spread over the devices in another way than they were.
     is_resharded: bool = False
-    # Plain attributes that differ from the stored ones, and were left as they are.
+    # The paths of the settings that differ from the stored ones, and were left as they are.
     other_settings: list[str] = field(default_factory=list)
 
 
@@ -146,6 +148,9 @@ def restore(
             options.before_changing()
         agree([])
         result = applier.apply()
+        if options.compares_settings:
+            selected = [node for node in walk if node.stored is not None and wanted.has(node)]
+            result.other_settings += live_settings.differing(fw, manifest, selected)
         live = placement_digests(walk)
         is_split_alike = manifest.splits in (None, live.splits)
         result.is_resharded = live.sharding != manifest.sharding or not is_split_alike
@@ -221,6 +226,9 @@ class StateApplier:
             except UnknownClass as error:
                 plan.refuse(node.path, str(error))
                 continue
+            is_redacted = node.stored in state.redacted
+            if is_redacted or not self._loading:
+                content = like_live.completed(self._fw, node.obj, content, is_redacted=is_redacted)
             if node.obj.check is not None and (reason := node.obj.check(content)):
                 plan.refuse(node.path, reason)
             else:

@@ -4,7 +4,7 @@ from typing import Any
 
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
-from kerchive.state.walk import Walk
+from kerchive.state.walk import StateNode, Walk
 
 _DEPTH = 3
 
@@ -14,7 +14,10 @@ class AttributeBackup:
 
     def __init__(self, fw: Framework, walk: Walk) -> None:
         self._contents: dict[int, tuple[Any, Any]] = {}
+        all_built = all(node.obj.built for node in walk.having(Role.LAYER))
         for node in walk:
+            if all_built and _has_only_variables(walk, node):
+                continue
             is_object = node.role not in (Role.VARIABLE, Role.CONTAINER) and not node.is_accessor
             if is_object and hasattr(node.obj, "__dict__"):
                 for obj in (node.obj, *fw.objects.bookkeeping(node.obj)):
@@ -40,6 +43,15 @@ class AttributeBackup:
             else:
                 container.clear()
                 container.update(content)
+
+
+def _has_only_variables(walk: Walk, node: StateNode) -> bool:
+    """Whether it is one of Keras's layers of which a restore sets nothing but the variables."""
+    fw = walk.fw
+    if node.role is not Role.LAYER or not fw.objects.facts(type(node.obj)).is_keras:
+        return False
+    roles = {fw.objects.role(edge.child) for edge in node.edges}
+    return roles <= {Role.VARIABLE} and not fw.layers.derives_constants(node.obj)
 
 
 def _is_unchanged(container: Any, content: Any) -> bool:

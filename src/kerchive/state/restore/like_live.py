@@ -1,0 +1,54 @@
+"""Give stored data what only the live data knows: its credentials, and where its tensors lie."""
+
+import collections
+from typing import Any
+
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role, StateAccessor
+from kerchive.snapshot import structs
+from kerchive.state import live_codec
+from kerchive.state.credentials import is_credential
+from kerchive.state.redaction import with_members
+
+
+def completed(fw: Framework, accessor: StateAccessor, stored: Any, *, is_redacted: bool) -> Any:
+    """An accessor's stored content, with each tensor placed as the live one is.
+
+    If the content `is_redacted`, the live credentials take the places that the save left empty.
+    """
+    if not is_redacted and not _has_tensors(fw, stored):
+        return stored
+    try:
+        live = accessor.get()
+    except Exception:
+        return stored  # A user's getter may fail on a new object.
+    return _completed(fw, None, stored, live)
+
+
+def _has_tensors(fw: Framework, value: Any) -> bool:
+    return any(role is Role.TENSOR for _, role in live_codec.types_in(fw, value, structs.KINDS))
+
+
+def _completed(fw: Framework, name: Any, stored: Any, live: Any) -> Any:
+    objects = fw.objects
+    if stored is None:
+        return live if is_credential(name, live) else None
+    if objects.role(stored) is Role.TENSOR and objects.role(live) is Role.TENSOR:
+        backend = objects.backend_of(live)
+        return (
+            backend.placed_like(stored, live) if objects.backend_of(stored) is backend else stored
+        )
+    changed, theirs = {}, _members(live)
+    for key, item in _members(stored).items() if theirs else ():
+        if key in theirs and (new := _completed(fw, key, item, theirs[key])) is not item:
+            changed[key] = new
+    return with_members(stored, changed) if changed else stored
+
+
+def _members(value: Any) -> dict[Any, Any]:
+    """What a container or a struct holds, by key, index or field."""
+    if structs.kind_of(type(value)) not in ("", "enum"):
+        return structs.fields_of(value)
+    if isinstance(value, list | tuple | collections.deque):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}
