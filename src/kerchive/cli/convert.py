@@ -52,6 +52,7 @@ def _best_of(
 @click.option("--dtype", type=click.Choice(rounding.DTYPES), help="Round wider weights to this.")
 @options.base
 @click.option("--deploy", is_flag=True, help="Drop the optimizer and all other training state.")
+@click.option("--no-metadata", is_flag=True, help="Drop what was saved as metadata=.")
 @click.option(
     "--trust",
     "--trusted",
@@ -76,6 +77,7 @@ def convert(
     dtype: str | None,
     base: str | None,
     deploy: bool,
+    no_metadata: bool,
     trusted: tuple[str, ...],
     run_code: bool,
     into: str | None,
@@ -95,6 +97,7 @@ def convert(
       kerchive convert old.h5 model.keras
       kerchive convert model.json model.h5 --weights weights.h5
       kerchive convert --best --deploy runs/a s3://bucket/model.h5
+      kerchive convert --deploy --no-metadata model.h5 public.h5
       kerchive convert --dtype bfloat16 model.h5 half.h5
       kerchive convert --trust my_package model.h5 model.safetensors
       kerchive convert --format saved_model model.h5 serving/1
@@ -104,7 +107,17 @@ def convert(
 
     _prepare_for_keras(trusts_modules=bool(trusted))
     wanted = conversion.ConvertOptions(
-        format, deploy, trusted, run_code, into, model, storage, weights, base, dtype
+        format,
+        deploy,
+        trusted,
+        run_code,
+        into,
+        model,
+        storage,
+        weights,
+        base,
+        dtype,
+        not no_metadata,
     )
     if best:
         source = _best_of(source, monitor, mode, options_for_each(storage, source, target)[0])

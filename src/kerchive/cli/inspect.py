@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import kerchive
-from kerchive.cli import options, output
+from kerchive.cli import contents, options, output
 from kerchive.cli.model_tree import ModelTree
 from kerchive.cli.output import Cell, Exit
 from kerchive.display import printable, size
@@ -23,6 +23,7 @@ from kerchive.loading import sources
 from kerchive.locations import options_for_each
 from kerchive.snapshot import paths
 from kerchive.stores import progress_bar
+from kerchive.tools import contents as file_contents
 from kerchive.tools import signature
 from kerchive.tools.outline import Outline, is_statistic, require_matches
 
@@ -34,6 +35,7 @@ _STOCK = {"model": "opens the whole model", "weights": "opens the weights alone"
 @click.argument("source")
 @click.option("--stats", is_flag=True, help="Read every tensor: ranges, NaN and infinity.")
 @click.option("--all", "everything", is_flag=True, help="List every tensor, and fold nothing.")
+@click.option("--source", "with_source", is_flag=True, help="Print the stored code, and run none.")
 @options.opening_up
 @click.option("--weights", metavar="FILE", help="The weights, for a source that is a model's JSON.")
 @options.base
@@ -42,6 +44,7 @@ def inspect(
     source: str,
     stats: bool,
     everything: bool,
+    with_source: bool,
     only: tuple[str, ...],
     depth: int | None,
     weights: str | None,
@@ -51,6 +54,7 @@ def inspect(
 ) -> None:
     """Show what a file, or a run's latest checkpoint, holds.
 
+    It also lists the texts, arrays and code that the file holds beyond its weights.
     A large model is folded to suit a screen.
     With --stats, the exit code is 1 if a value is NaN or infinite.
 
@@ -59,6 +63,7 @@ def inspect(
       kerchive inspect model.h5
       kerchive inspect model.h5 --depth 2
       kerchive inspect model.h5 --only 'conv5_*'
+      kerchive inspect --source model.h5
       kerchive inspect --stats s3://bucket/run
       kerchive inspect model.json --weights weights.h5
       kerchive inspect --json model.keras
@@ -71,17 +76,23 @@ def inspect(
         chosen = outline.matching(only, [*outline.layers, *outline.tensors]) if only else None
         tensors = [path for path in outline.tensors if chosen is None or path in chosen]
         facts, found = _facts(archive), _stats(archive, tensors) if stats else {}
+        items = file_contents.of(file)
         if as_json:
+            facts["contents"] = contents.as_json(items, with_source=with_source)
             layers = [x for x in outline.layers.values() if chosen is None or x.path in chosen]
             output.as_json(facts | {"layers": layers, "tensors": _tensors(outline, tensors, found)})
         else:
             output.table(("", ""), _summary(facts, _model(file, outline)), "| ")
             output.line()
+            if not only:
+                contents.show(items, whole=everything)
             ModelTree(outline, found, chosen).show(
                 depth,
                 whole=everything or stats or bool(only),
                 with_state=everything or outline.names_state(only),
             )
+            if with_source:
+                contents.show_source(items)
     faulty = {path: s for path, s in found.items() if s.nan or s.infinite}
     if stats and not as_json:
         output.line()

@@ -86,6 +86,11 @@ def line(text: Cell = "") -> None:
     table(("",), [[text]])
 
 
+def verbatim(lines: Iterable[str]) -> None:
+    """Print lines whole and unwrapped, with each control character spelled out."""
+    _write("".join(f"{printable(text, sys.maxsize)}\n" for text in lines))
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], aligned: str = "") -> None:
     """Print a table. In `aligned`, ">" marks a column of numbers, and "|" one not to narrow."""
     from rich.segment import Segment, Segments

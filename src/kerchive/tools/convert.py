@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from kerchive import frameworks, locations, registry, stores
 from kerchive.display import printable, size
 from kerchive.distributed import ALONE
@@ -29,6 +31,7 @@ from kerchive.saving.export.comparison import UnfaithfulError
 from kerchive.saving.save import save
 from kerchive.saving.target import SaveTarget
 from kerchive.snapshot import Snapshot, buffers, paths, rounding, tensors
+from kerchive.snapshot.values import array_paths
 from kerchive.stores.base import exists_error
 from kerchive.stores.upload import CHUNK_BYTES, Payload
 from kerchive.tools.open import Archive
@@ -53,6 +56,7 @@ class ConvertOptions:
     # The source's base, if that is not beside it.
     base: str | None = None
     dtype: str | None = None
+    keeps_metadata: bool = True
 
 
 @dataclass(frozen=True)
@@ -168,7 +172,8 @@ class _Conversion:
             and is_native
             and not (self.options.deploy or self.options.into)
         ):
-            is_plain = not (file.manifest.references or self.options.dtype)
+            drops_metadata = file.manifest.metadata is not None and not self.options.keeps_metadata
+            is_plain = not (file.manifest.references or self.options.dtype or drops_metadata)
             return self._as_it_is(file) if is_plain else self._rewritten(file)
         if importing.is_architecture_alone(file):
             raise UsageError(f"{file.name} has no weights. Name their file with --weights.")
@@ -202,7 +207,7 @@ class _Conversion:
     def _tensors_alone(self, file: ModelFile) -> str:
         weights = {path for layer in file.layers() for path in layer.tensors}
         if not weights:
-            weights = set(file.manifest.tensors)
+            weights = set(self._wanted(file.snapshot()).manifest.tensors)
             if self.options.deploy:
                 weights = {path for path in weights if not path.startswith(paths.OPTIMIZER)}
         kept = tensors.numeric_subset(file.snapshot(), weights)
@@ -214,8 +219,17 @@ class _Conversion:
 
     def _rewritten(self, file: NativeFile) -> str:
         """Write the file again with all its tensors in it, and without building the model."""
-        snapshot = file.standalone()
+        snapshot = self._wanted(file.standalone())
         return self._write_tensors(snapshot, snapshot.manifest.state.variables)
+
+    def _wanted(self, whole: Snapshot) -> Snapshot:
+        """A snapshot, without its metadata and the arrays in that if they are to be dropped."""
+        if self.options.keeps_metadata:
+            return whole
+        manifest = msgspec.structs.replace(whole.manifest, metadata=None)
+        unused = set(array_paths(whole.manifest.metadata)).difference(manifest.needed_tensors())
+        manifest.tensors = {p: info for p, info in manifest.tensors.items() if p not in unused}
+        return dataclasses.replace(whole, manifest=manifest)
 
     def _write_tensors(self, snapshot: Snapshot, weights: Iterable[str]) -> str:
         """Write a snapshot, with `weights` rounded if that is wanted, and read it back."""
@@ -258,7 +272,8 @@ class _Conversion:
         if file is None or not file.is_native:
             return {}
         archive = Archive(file, closes=False)
-        found: dict[str, Any] = {"metadata": archive.metadata if file.manifest.metadata else None}
+        has_metadata = self.options.keeps_metadata and file.manifest.metadata is not None
+        found: dict[str, Any] = {"metadata": archive.metadata if has_metadata else None}
         if not self.options.deploy:
             found["state"] = archive.state
             if lost := [key for key in file.manifest.state.entries if key not in found["state"]]:
