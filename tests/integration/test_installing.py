@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -42,7 +43,9 @@ def test_the_wheel_and_a_git_url_install_and_work(tmp_path):
 
     call(sys.executable, "-m", "venv", tmp_path / "venv")
     python, command = (tmp_path / "venv" / "bin" / name for name in ("python", "kerchive"))
-    install = python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt"
+    pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["pins"]
+    (constraints := tmp_path / "constraints.txt").write_text("\n".join(pins))
+    install = python, "-m", "pip", "install", "--constraint", constraints
     env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "KERAS_BACKEND")}
     here = {"cwd": tmp_path, "env": env}
     call(*install, wheel, **here)
