@@ -85,7 +85,10 @@ def take(
         FORMAT_VERSION, writer, root, tensors.infos, stored, recorded, stored_metadata
     )
     manifest.sharding, manifest.splits = placement_digests(walk)
-    manifest.settings = live_settings.to_store(walk, manifest, recorder.attached)
+    table = live_settings.to_store(walk, manifest, recorder.attached)
+    manifest.settings = {
+        p: text for p, text in table.items() if not recorder.redactor.gives_away(text)
+    }
     if only is not None:
         selection.keep_only(walk, manifest, tensors, only)
     has_view = fw.objects.is_model(obj) and not stored.left_out

@@ -95,7 +95,7 @@ class State(_Section):
     cast_from: dict[str, str] = {}
     # Whether it was saved with `include_optimizer=False`, and so not to go on with its training.
     without_optimizer: bool = False
-    # The values that have None in the place of a credential.
+    # The paths of the credentials, in whose places the file has None.
     redacted: list[str] = []
     # Set by `migrations` alone. The kinds of state that the file's release did not store: that in
     # other libraries' helper objects, and the attributes of a subclass of a container in `state=`.

@@ -6,7 +6,7 @@ may be private, so a save leaves it out.
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerchive.display import printable
@@ -15,6 +15,7 @@ from kerchive.introspection.mentions import Mentions
 from kerchive.snapshot import paths
 from kerchive.state import live_codec
 from kerchive.state.credentials import is_credential
+from kerchive.state.edges import Edge
 from kerchive.state.walk import StateNode, Walk
 
 # A longer container holds data, and no functions.
@@ -74,19 +75,14 @@ class AttachedData:
         nodes = list(self._walk)
         if not self._names and not any(n.role is Role.OTHER and not n.is_accessor for n in nodes):
             return set()
-        pending = [node for node in nodes if node.parent is None or node.role in STATEFUL]
-        reached = set(pending)
-        while pending:
-            parent = pending.pop()
-            for edge, child in self._walk.children(parent):
-                is_secret = is_credential(edge.attribute or edge.name, edge.child)
-                is_attached = edge.attribute in self._names.get(parent, ())
-                if child not in reached and not is_attached and not is_secret:
-                    reached.add(child)
-                    pending.append(child)
+
+        def is_followed(owner: StateNode, edge: Edge) -> bool:
+            is_attached = edge.attribute in self._names.get(owner, ())
+            return not is_attached and not is_credential(edge.attribute or edge.name, edge.child)
+
         # Generators and gradients are added to a walk without edges that lead to them.
         linked = {child for node in nodes for _, child in self._walk.children(node)}
-        return linked - reached
+        return linked - _reached(self._walk, is_followed)
 
     def notes(self) -> list[str]:
         """The note for a save's report, if anything is left out."""
@@ -102,8 +98,7 @@ class AttachedData:
 
 def _holds_state(walk: Walk, owner: Any, value: Any) -> bool:
     """Whether a variable, a generator or a state hook is in a value, other than by its owner."""
-    leaves = [leaf for leaf, _ in live_codec.types_in(walk.fw, value, frozenset())]
-    if any(walk.fw.objects.role(leaf) in STATEFUL or callable(leaf) for leaf in leaves):
+    if any(role in STATEFUL for _, role in live_codec.types_in(walk.fw, value, frozenset())):
         return True
     top, start = walk.find(owner), walk.find(value)
     seen = set(top.lineage()) if top else set()
@@ -119,21 +114,34 @@ def _holds_state(walk: Walk, owner: Any, value: Any) -> bool:
 
 
 def _mentions_in(walk: Walk) -> tuple[Mentions, Mentions]:
-    """What the users' code in a walk mentions, and what Keras's classes in it do."""
-    if walk not in _mentions:
-        objects = walk.fw.objects
-        parts = list(_parts_with_code(walk))
-        ancestors = {cls for part in parts for cls in type(part).__mro__}
-        users = {cls for part in parts for cls in objects.facts(type(part)).user_classes}
-        of_keras = Mentions(filter(objects.is_keras, ancestors), None)
-        _mentions[walk] = Mentions(users, filter(callable, parts)), of_keras
+    """What the users' code in a walk mentions, and what Keras's classes in it do.
+
+    The code of an attached object, such as a trainer, counts only once other code names it.
+    """
+    if walk in _mentions:
+        return _mentions[walk]
+    objects, users = walk.fw.objects, Mentions((), ())
+    parts: list[Any] = []
+    while len(found := list(_parts_with_code(walk, users))) > len(parts):
+        parts = found
+        classes = {cls for part in parts for cls in objects.facts(type(part)).user_classes}
+        users = Mentions(classes, filter(callable, parts))
+    ancestors = {cls for part in parts for cls in type(part).__mro__}
+    _mentions[walk] = users, Mentions(filter(objects.is_keras, ancestors), None)
     return _mentions[walk]
 
 
-def _parts_with_code(walk: Walk) -> Iterator[Any]:
-    """The walk's objects, and the callables that they hold, such as activations and losses."""
+def _parts_with_code(walk: Walk, users: Mentions) -> Iterator[Any]:
+    """The model's objects, and the callables that they hold, such as activations and losses."""
+
+    def is_followed(owner: StateNode, edge: Edge) -> bool:
+        if owner.role not in _OWNERS or edge.attribute is None or callable(edge.child):
+            return True
+        is_users = edge.attribute in fw.objects.user_attributes(owner.obj)
+        return not is_users or users.may_read(type(owner.obj), edge.attribute)
+
     fw = walk.fw
-    for node in walk:
+    for node in _reached(walk, is_followed):
         if node.is_accessor or node.role in (Role.VARIABLE, Role.CONTAINER):
             continue
         yield node.obj
@@ -144,3 +152,16 @@ def _parts_with_code(walk: Walk) -> Iterator[Any]:
             is_short = fw.objects.role(value) is not Role.CONTAINER or len(value) <= _MOST_ITEMS
             leaves = live_codec.leaves(fw, value) if is_short else ()
             yield from (leaf for leaf, role in leaves if role is Role.OTHER and callable(leaf))
+
+
+def _reached(walk: Walk, is_followed: Callable[[StateNode, Edge], bool]) -> set[StateNode]:
+    """The roots and the nodes with variables, and all that the followed edges lead to."""
+    pending = [node for node in walk if node.parent is None or node.role in STATEFUL]
+    reached = set(pending)
+    while pending:
+        parent = pending.pop()
+        for edge, child in walk.children(parent):
+            if child not in reached and is_followed(parent, edge):
+                reached.add(child)
+                pending.append(child)
+    return reached

@@ -90,7 +90,8 @@ def differing(fw: Framework, manifest: Manifest, nodes: Iterable[StateNode]) -> 
             is_respelled = path.endswith(("axis", "class", "function", "reduction")) or (
                 "None" in texts and not path.endswith(("regularizer", "constraint"))
             )
-            if not (is_other_generation and is_respelled):
+            is_redacted = any(paths.is_within(p, path) for p in manifest.state.redacted)
+            if not is_redacted and not (is_other_generation and is_respelled):
                 found.append(paths.join(node.path, path[len(place) :].lstrip("/")))
     return found
 

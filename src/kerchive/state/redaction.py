@@ -18,6 +18,8 @@ _WORD = re.compile(r"[A-Za-z][a-z]*")
 # A mapping of this many words to texts is a vocabulary or a translation table, and no config.
 _FEWEST_WORDS = 16
 _SHARE_OF_WORDS = 0.8
+# A shorter text may be in another by chance.
+_SHORTEST_KNOWN, _LONGEST_START = 12, 64
 
 
 class Redactor:
@@ -30,11 +32,27 @@ class Redactor:
         self.withheld: dict[str, list[str | bytes]] = {}
         # The paths among those that may have been an entry of a short table of words.
         self.doubtful: set[str] = set()
+        # The credentials that are known to be in the model, and are withheld under any name.
+        self._known: set[str] = set()
         self._open: set[int] = set()
+
+    def learn(self, attributes: Mapping[str, Any]) -> None:
+        """Note the credentials among an object's attributes, which may have copies elsewhere."""
+        for name, value in attributes.items():
+            if (
+                isinstance(value, str)
+                and len(value) >= _SHORTEST_KNOWN
+                and is_credential(name, value)
+            ):
+                self._known.add(value)
+
+    def gives_away(self, text: str) -> bool:
+        """Whether a text has a known credential in it, or the start of a long one."""
+        return any(secret[:_LONGEST_START] in text for secret in self._known)
 
     def named(self, name: Any, value: Any, path: str, *, in_structs: bool = False) -> Any:
         """What to store for an attribute, an item or a variable. `path` ends in its name."""
-        if is_credential(name, value):
+        if is_credential(name, value) or (isinstance(value, str) and self.gives_away(value)):
             self.withheld[path] = texts_in(value)
             return None
         return self.redacted(value, path, in_structs=in_structs)

@@ -53,12 +53,10 @@ def describe(walk: Walk, encoder: LiveEncoder, attached: AttachedData, redactor:
             if (owner := _owner_of_attributes(node)) is not None:
                 if node.path.endswith(paths.ATTRIBUTES):
                     content = attached.without(owner.obj, content)
-                public = redactor.redacted(content, owner.path, in_structs=True)
-                if public is not content:
-                    state.redacted.append(node.path)
-                content = public
+                content = redactor.redacted(content, owner.path, in_structs=True)
             if not node.path.endswith(paths.ATTRIBUTES) or content:
                 state.values[node.path] = encoder.encode(content, node.path)
+    state.redacted = list(redactor.withheld)
     return state
 
 

@@ -41,6 +41,7 @@ from kerchive.snapshot.values import (
     Text,
     Value,
     array_paths,
+    descend,
 )
 
 # How many bytes of tensors are read to find the texts in them. The rest are listed as arrays.
@@ -279,6 +280,11 @@ class _Reader:
         elif isinstance(value, Compound) and value.kind in structs.KINDS:
             return value.parts[-1:]
         parts = value.parts if isinstance(value, Compound) else value
+        if isinstance(value, Compound) and value.kind == codec.PACKED:
+            parts = list(map(Array, held))
+            columns = (part.items for part in descend(value) if isinstance(part, Items))
+            if not any(column[:1] in (["str"], ["bytes"]) for column in columns):
+                return parts
         if (needed := sum(infos[path].nbytes for path in held)) > self._bytes_left:
             return parts
         self._bytes_left -= needed

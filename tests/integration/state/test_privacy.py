@@ -35,6 +35,7 @@ def predicted_elsewhere(path):
 class Trainer:
     def __init__(self, model):
         self.model, self.folder = model, "private-folder"
+        model.trainer, model.held_out = self, ROWS
 
 
 class Child(layers.Layer):
@@ -61,9 +62,9 @@ def test_attached_data_is_left_out_and_what_the_code_names_stays(path, architect
     model = Parent()
     model.child.by_text, model.child.by_parent, model.dense.on_keras_layer = 2.0, 3.0, 0.5
     expected = model.predict_on_batch(X)
-    model.held_out, model.child._people = ROWS, ["ada-lovelace"]
+    model.child._people = ["ada-lovelace", len]
     model.dense.options = types.SimpleNamespace(who="grace-hopper", rows=ROWS + 1)
-    model.trainer = Trainer(model)
+    Trainer(model)
     model.extra = types.SimpleNamespace(total=variable(7.0))
 
     notes = " ".join(kerchive.save(model, path, code=True, architecture=architecture).notes)
@@ -128,6 +129,28 @@ def test_a_credential_is_not_stored_and_the_live_one_stays(path, cls, architectu
     if architecture:
         loaded = kerchive.load(path, custom_objects=[cls, Client]).layers[-1]
         assert (loaded.api_key, loaded.client.password, loaded.mask_token) == (None, None, "-")
+
+
+class Renaming(layers.Layer):
+    def __init__(self, key, **options):
+        super().__init__(**options)
+        self.api_key, self.address = key, f"https://service.invalid/?k={key}"
+
+    def call(self, x):
+        return x
+
+
+class ConfiguredRenaming(Renaming):
+    def get_config(self):
+        return super().get_config() | {"key": self.api_key}
+
+
+@pytest.mark.parametrize("architecture", [True, False])
+@pytest.mark.parametrize("cls", [Renaming, ConfiguredRenaming])
+def test_a_credential_is_withheld_under_its_other_names_too(path, cls, architecture):
+    kerchive.save(model := functional(layer := cls(SECRET)), path, architecture=architecture)
+    assert not holds(path, SECRET)
+    assert not kerchive.restore(model, path).other_settings and layer.address.endswith(SECRET)
 
 
 def test_a_credential_in_metadata_or_state_is_stored(path):

@@ -39,6 +39,9 @@ class Recorder(LiveEncoder):
         self.instances = InstanceRecorder(self)
         self.attached = AttachedData(walk)
         self.redactor = Redactor(walk.fw.objects.plain)
+        for node in walk:
+            if not node.is_accessor and not self.fw.objects.facts(type(node.obj)).is_keras:
+                self.redactor.learn(self.fw.objects.user_attributes(node.obj))
         self._wires: dict[int, Wire] = {}
         self._captured: list[StateNode] = []
 

@@ -186,10 +186,9 @@ class _JaxBackend(Backend):
         sharding = other.sharding
         if tensor.shape != other.shape and not sharding.is_fully_replicated:
             return tensor
-        with _keeping_64_bits():
-            if sharding.is_fully_addressable:
-                return jax.device_put(tensor, sharding)
-            return jax.make_array_from_callback(tensor.shape, sharding, tensor.__getitem__)
+        if self.key_data(tensor) is not None:
+            return jax.device_put(tensor, sharding)
+        return self.like(np.asarray(tensor), other)
 
     def key_data(self, tensor: Any) -> NDArray[Any] | None:
         if not jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):

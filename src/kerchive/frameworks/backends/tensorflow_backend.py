@@ -53,10 +53,6 @@ def _new_function(function: Any, signature: Any, jit: Any, relax: bool, autograp
     return tf.function(function, signature, autograph, jit, reduce_retracing=relax)
 
 
-def _new_ragged_spec(shape: Any, dtype: Any, rank: int, splits_dtype: Any) -> Any:
-    return tf.RaggedTensorSpec(shape, dtype, rank, splits_dtype)
-
-
 def _new_ragged(values: Any, splits: Any, uniform_length: int | None) -> Any:
     splits = tf.constant(splits)
     if uniform_length is None:
@@ -99,7 +95,7 @@ class _TensorFlowBackend(VariableBackend):
             "tf.shape": tf.TensorShape,
             "tf.tensor_spec": tf.TensorSpec,
             "tf.sparse_spec": tf.SparseTensorSpec,
-            "tf.ragged_spec": _new_ragged_spec,
+            "tf.ragged_spec": tf.RaggedTensorSpec,
             "tf.sparse": tf.SparseTensor,
             "tf.ragged": _new_ragged,
             "tf.generator": _new_generator,

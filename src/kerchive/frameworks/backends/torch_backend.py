@@ -270,12 +270,7 @@ class _TorchBackend(VariableBackend):
     def placed_like(self, tensor: Any, other: Any) -> Any:
         if not _is_distributed(other):
             return tensor if other.is_meta else tensor.to(other.device)
-        if tensor.shape != other.shape:
-            return tensor
-        from torch.distributed.tensor import distribute_tensor
-
-        # Each worker has read the whole tensor, so none sends anything.
-        return distribute_tensor(tensor, other.device_mesh, other.placements, src_data_rank=None)
+        return _spread_like(tensor, other) if tensor.shape == other.shape else tensor
 
     def refilled(self, tensor: Any, new: Any) -> Any:
         is_plain = type(tensor) is type(new) is torch.Tensor and tensor.is_leaf

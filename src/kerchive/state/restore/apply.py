@@ -226,9 +226,8 @@ class StateApplier:
             except UnknownClass as error:
                 plan.refuse(node.path, str(error))
                 continue
-            is_redacted = node.stored in state.redacted
-            if is_redacted or not self._loading:
-                content = like_live.completed(self._fw, node.obj, content, is_redacted=is_redacted)
+            if state.redacted or not self._loading:
+                content = like_live.completed(self._fw, node, content, state.redacted)
             if node.obj.check is not None and (reason := node.obj.check(content)):
                 plan.refuse(node.path, reason)
             else:

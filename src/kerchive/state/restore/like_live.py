@@ -1,38 +1,41 @@
 """Give stored data what only the live data knows: its credentials, and where its tensors lie."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 from kerchive.frameworks import Framework
-from kerchive.frameworks.kinds import Role, StateAccessor
-from kerchive.snapshot import structs
+from kerchive.frameworks.kinds import Role
+from kerchive.snapshot import paths, structs
 from kerchive.state import live_codec
-from kerchive.state.credentials import is_credential
 from kerchive.state.redaction import with_members
+from kerchive.state.walk import StateNode
 
 
-def completed(fw: Framework, accessor: StateAccessor, stored: Any, *, is_redacted: bool) -> Any:
+def completed(fw: Framework, node: StateNode, stored: Any, redacted: Sequence[str]) -> Any:
     """An accessor's stored content, with each tensor placed as the live one is.
 
-    If the content `is_redacted`, the live credentials take the places that the save left empty.
+    The live credentials take the places that the save left empty, whose paths are `redacted`.
     """
-    if not is_redacted and not _has_tensors(fw, stored):
+    owner = (node.stored or "").rpartition("/")[0]
+    empty = {path for path in redacted if paths.is_within(path, owner)}
+    if not empty and not _has_tensors(fw, stored):
         return stored
     try:
-        live = accessor.get()
+        live = node.obj.get()
     except Exception:
         return stored  # A user's getter may fail on a new object.
-    return _completed(fw, None, stored, live)
+    return _completed(fw, stored, live, owner, empty)
 
 
 def _has_tensors(fw: Framework, value: Any) -> bool:
     return any(role is Role.TENSOR for _, role in live_codec.types_in(fw, value, structs.KINDS))
 
 
-def _completed(fw: Framework, name: Any, stored: Any, live: Any) -> Any:
+def _completed(fw: Framework, stored: Any, live: Any, path: str, empty: set[str]) -> Any:
     objects = fw.objects
     if stored is None:
-        return live if is_credential(name, live) else None
+        return live if path in empty else None
     if objects.role(stored) is Role.TENSOR and objects.role(live) is Role.TENSOR:
         backend = objects.backend_of(live)
         return (
@@ -40,7 +43,8 @@ def _completed(fw: Framework, name: Any, stored: Any, live: Any) -> Any:
         )
     changed, theirs = {}, _members(live)
     for key, item in _members(stored).items() if theirs else ():
-        if key in theirs and (new := _completed(fw, key, item, theirs[key])) is not item:
+        inner = paths.join(path, paths.escape(str(key))) if empty else path
+        if key in theirs and (new := _completed(fw, item, theirs[key], inner, empty)) is not item:
             changed[key] = new
     return with_members(stored, changed) if changed else stored
 
