@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 
 import kerchive
+from kerchive.snapshot.manifest import FORMAT_VERSION
 from places import TESTS
 from without_keras import Variable
 
@@ -24,7 +25,7 @@ def test_they_read_whole_and_the_run_goes_on(model, tmp_path):
     assert run.steps() == [1, 2] and kerchive.verify(tmp_path / "run").files == 2
     for saved in run:
         with kerchive.open(saved) as archive:
-            assert archive.format_version == 2
+            assert archive.format_version == (2 if saved.step == 1 else FORMAT_VERSION)
             assert archive.references == {"@state/frozen": base.name}
             for name, array in arrays(saved.step).items():
                 assert np.array_equal(archive.tensors[f"@state/{name}"], array)

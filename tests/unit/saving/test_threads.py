@@ -146,3 +146,13 @@ def test_a_failure_at_exit_gives_status_1_and_lets_other_handlers_run_once(tmp_p
     assert (ended.returncode, ended.stdout) == (1, "printed\n")
     found = {path.stem: path.read_text() for path in tmp_path.glob("*.txt")}
     assert found == {"early": "ran", "late": "ran", "log": "buffered\n", "notes": "kept"}
+
+
+def test_a_copy_that_fails_on_a_helper_thread_fails_the_save(model, tmp_path, monkeypatch):
+    def fail(*_):
+        raise MemoryError("no room for the copy")
+
+    monkeypatch.setattr(np, "copyto", fail)
+    with pytest.raises(MemoryError, match="no room"):
+        kerchive.save_async(model, tmp_path / "m.h5", state={"filler": np.ones(100_000)})
+    assert not os.listdir(tmp_path)
