@@ -52,7 +52,7 @@ class _ReadAhead(Tensors):
         rest = [region for region in wanted if region not in self._coming]
         ready = dict(zip(rest, self._file.read_regions(rest), strict=True))
         for region in self._coming.keys() & wanted:
-            # Handed out once, since whoever takes an array may change it.
+            # Each array is returned only once, as the caller may change it.
             future, index = self._coming.pop(region)
             ready[region] = future.result()[index]
         return [ready[region] for region in wanted]

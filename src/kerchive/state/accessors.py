@@ -128,7 +128,9 @@ class PlainAttributes:
         self._assigned = fw.objects.facts(type(self._origin)).user
 
     def accessor(self) -> StateAccessor:
-        return StateAccessor(self._get, self._set, self._check, traced=True)
+        return StateAccessor(
+            self._get, self._set, self._check, traced=True, other_settings=self._other_settings
+        )
 
     def _get(self) -> dict[str, Any]:
         attributes = self._fw.objects.user_attributes(self._obj)
@@ -164,7 +166,7 @@ class PlainAttributes:
         """The stored attributes that `set` would change."""
         return {n: v for n, v in self._differing(stored).items() if self._is_state(n, v)}
 
-    def other_settings(self, stored: dict[str, Any]) -> list[str]:
+    def _other_settings(self, stored: dict[str, Any]) -> list[str]:
         """The settings that differ from the stored ones, and are left as they are."""
         differing = self._differing(stored).items()
         return [n for n, v in differing if not self._is_state(n, v) and not _DRAWN.fullmatch(n)]

@@ -60,7 +60,7 @@ class _Entries:
         self._fw = fw
         self._stored = stored
         self._may_lack_attributes = stored is not None and "container_attributes" in stored.gaps
-        # The objects that a restore fills in place. Each can take only one entry's value.
+        # The objects that a restore fills in place. If two entries share one, one is replaced.
         self._filled: set[int] = set()
 
     def members(

@@ -312,6 +312,8 @@ class _Reader:
         if isinstance(value, int | float | complex | np.generic):
             item.numbers += 1
             return hex(value) if type(value) is int and value.bit_length() > 64 else str(value)
+        if value is None:
+            return "None"
         record = self._records[value.id] if isinstance(value, Ref) else None
         if isinstance(record, Symbol | Import):
             return record.label if isinstance(record, Symbol) else f"import {record.module}"

@@ -90,6 +90,12 @@ def _translated(path: str, moved: dict[str, str]) -> str:
     return path if above is None else moved[above] + path[len(above) :]
 
 
+def _top_names(file: KerasFile) -> tuple[str, str]:
+    """The names of the model and its optimizer, which a classic file has in its slots' paths."""
+    layers, optimizer = file.layers(), file.stored.optimizer
+    return layers[0].name if layers else "", str(optimizer.config.get("name")) if optimizer else ""
+
+
 class _Renamed(ModelFile):
     """A file whose layers, and all that is stored for them, have other paths."""
 
@@ -97,8 +103,8 @@ class _Renamed(ModelFile):
         self._file, self._moved = file, moved
         self.name, self.size, self.format = file.name, file.size, file.format
         self._names = {old.rpartition("/")[2]: new.rpartition("/")[2] for old, new in moved.items()}
-        if isinstance(file, KerasFile) and (own := file.layers()) and (theirs := other.layers()):
-            self._names.setdefault(own[0].name, theirs[0].name)
+        if isinstance(file, KerasFile) and isinstance(other, KerasFile):
+            self._names = dict(zip(_top_names(file), _top_names(other), strict=True)) | self._names
         self._sources = {self._path(path): path for path in file.manifest.tensors}
         self.manifest = self._renamed(copy.deepcopy(file.manifest))
 

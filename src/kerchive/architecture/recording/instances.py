@@ -245,7 +245,7 @@ class InstanceRecorder:
         fw, facts = self._fw, self._fw.objects.facts(type(obj))
         attributes = fw.objects.user_attributes(obj)
         if fw.objects.role(obj) is Role.OPTIMIZER:
-            # Its `build` does run again, and must find what it found the first time.
+            # An optimizer's `build` runs again on a load, so store its attributes as before that.
             for name in facts.user.built & attributes.keys():
                 if name not in facts.user.in_init:
                     del attributes[name]
@@ -328,7 +328,7 @@ class InstanceRecorder:
                 place = paths.join(where, paths.escape(name))
                 target[name] = self._table.attempt(recorder.public_member, name, value, place)
             except CannotRecord:
-                # With a config, its author has said what matters; only state may not be dropped.
+                # A class with a config can do without such an attribute, unless it holds state.
                 if name in required or any(
                     role in STATEFUL for _, role in live_codec.leaves(fw, value)
                 ):

@@ -330,9 +330,6 @@ class StateApplier:
             if node.path.endswith(paths.ATTRIBUTES) and owner is not None:
                 plain = accessors.PlainAttributes(fw, owner.obj, loading=False)
                 changed |= bool(plain.changes(content))
-                result.other_settings += (
-                    paths.join(owner.path, n) for n in plain.other_settings(content)
-                )
             elif node.obj.traced and owner is not None and owner.role is Role.LAYER:
                 changed = changed or not live_codec.same(fw, _current(fw, node), content)
             if node.obj.other_settings is not None and owner is not None:

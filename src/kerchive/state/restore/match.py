@@ -13,7 +13,7 @@ from kerchive.state.restore import compatibility
 from kerchive.state.restore.optimizer_state import cancel_deferred, pair_up, stored_slot
 from kerchive.state.walk import StateNode, Walk
 
-# What one side may have and the other lack, without either being wrong.
+# State under these is optional: the file or the model may lack it.
 _OPTIONAL = frozenset(
     {paths.METRICS, paths.LOSS, paths.ATTRIBUTES, paths.RANDOM, paths.GRADIENTS, paths.CAPTURED}
 )
@@ -47,8 +47,8 @@ class Matcher:
     `compare` pairs slots by the variables that they belong to, checks each live variable and
     accessor against its stored one, and accounts for what is stored and was not taken.
 
-    Much may be on one side only and be no problem: metrics, seeds, a whole optimizer, or the slots
-    of a frozen variable. `_may_be_missing` and `_account_for_unused` hold those rules.
+    Some state is optional, and the file or the model may lack it: metrics, seeds, an optimizer, or
+    the slots of a frozen variable. `_may_be_missing` and `_account_for_unused` hold those rules.
     """
 
     def __init__(
@@ -221,7 +221,7 @@ class Matcher:
             return True
         if self._unstored and not self._unstored.isdisjoint(paths.lineage(node.path)):
             return True
-        # In a file of a part of a model, the nearest object that it knows may lack anything.
+        # A file that was saved with `only=` may lack anything under an object that it has in part.
         nearest = next((above.stored for above in node.lineage() if above.stored is not None), None)
         if nearest in self._incomplete:
             return True

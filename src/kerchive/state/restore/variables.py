@@ -34,7 +34,7 @@ class VariableFiller:
         self._unfit: set[str] = set()
         self._dtypes: dict[StateNode, str] = {}
         wanted = [region for parts in self._regions.values() for region in parts]
-        # Nobody sees a new model whose load has failed, so one pass will do for that.
+        # A load that fails returns no model, so it need not verify before it assigns.
         self._needs_verifying = not (loading or snapshot.is_verified)
         self._snapshot = (
             rereading.for_two_passes(snapshot, wanted) if self._needs_verifying else snapshot
