@@ -1,5 +1,6 @@
 """Paths: readable, unique names for places in the object graph."""
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -84,6 +85,7 @@ def lineage(path: str) -> Iterator[str]:
         path = path.rpartition("/")[0]
 
 
+@functools.lru_cache(4096)
 def is_generated(name: str, cls: str, is_model: bool) -> bool:
     """Whether a layer's name is one that Keras makes up for its class, such as `dense_7`."""
     stem = cls.replace("_", "").lower()

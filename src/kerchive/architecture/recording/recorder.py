@@ -40,7 +40,8 @@ class Recorder(LiveEncoder):
         self.attached = AttachedData(walk)
         self.redactor = Redactor(walk.fw.objects.plain)
         for node in walk:
-            if not node.is_accessor and not self.fw.objects.facts(type(node.obj)).is_keras:
+            is_object = node.role is not Role.VARIABLE and not node.is_accessor
+            if is_object and not self.fw.objects.facts(type(node.obj)).is_keras:
                 self.redactor.learn(self.fw.objects.user_attributes(node.obj))
         self._wires: dict[int, Wire] = {}
         self._captured: list[StateNode] = []
