@@ -6,13 +6,10 @@ import contextlib
 import enum
 import functools
 import logging
-import random
 import re
 import types
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from kerchive.errors import FormatError
 from kerchive.frameworks import generators
@@ -20,14 +17,6 @@ from kerchive.frameworks.kinds import Recipe
 from kerchive.introspection import named_parts, origins
 from kerchive.snapshot import dtypes
 
-_BIT_GENERATORS = {
-    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-}
-_GENERATOR_MAKERS: dict[type, str] = {
-    np.random.Generator: "numpy_generator",
-    np.random.RandomState: "numpy_random_state",
-    random.Random: "python_generator",
-}
 _NAMESPACES: dict[str, type] = {"simple": types.SimpleNamespace, "argparse": argparse.Namespace}
 # The only methods of Keras's own classes that a file may hold without consent.
 HARMLESS_METHODS = ("call", "__call__")
@@ -75,9 +64,9 @@ def recipe(value: Any) -> Recipe | None:
         return "pattern", [value.pattern, int(value.flags)]
     if isinstance(value, logging.Logger):
         return "logger", [value.name]
-    if cls in _GENERATOR_MAKERS:
+    if (kind := generators.kind_of(value)) is not None:
         (accessor,) = generators.accessors(value).values()
-        return _GENERATOR_MAKERS[cls], [accessor.get()]
+        return kind, [accessor.get()]
     if cls is named_parts.Fields:
         return "namespace", ["simple", vars(value)]
     return next((("namespace", [n, vars(value)]) for n, k in _NAMESPACES.items() if cls is k), None)
@@ -121,16 +110,6 @@ def _container(cls: Any, content: Any, fields: dict[str, Any], is_own_dict: bool
     return container
 
 
-def _bits_for(state: dict[str, Any]) -> Any:
-    return _BIT_GENERATORS[state["bit_generator"]](0)
-
-
-def _with_state(generator: Any, state: Any) -> Any:
-    (accessor,) = generators.accessors(generator).values()
-    accessor.set(state)
-    return generator
-
-
 MAKERS: dict[str, Callable[..., Any]] = {
     "ids": lambda objects: set(map(id, objects)),
     "native_variable": lambda variable: variable.value,
@@ -146,8 +125,8 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "container": lambda cls, *rest: _container(_subclass(cls, (dict, list)), *rest),
     "pattern": re.compile,
     "logger": logging.getLogger,
-    "numpy_generator": lambda state: _with_state(np.random.Generator(_bits_for(state)), state),
-    "numpy_random_state": lambda state: _with_state(np.random.RandomState(_bits_for(state)), state),
-    "python_generator": lambda state: _with_state(random.Random(0), state),
+    "numpy_generator": functools.partial(generators.make, "numpy_generator"),
+    "numpy_random_state": functools.partial(generators.make, "numpy_random_state"),
+    "python_generator": functools.partial(generators.make, "python_generator"),
     "namespace": lambda kind, fields: _NAMESPACES[kind](**fields),
 }

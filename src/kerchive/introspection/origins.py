@@ -55,20 +55,42 @@ def is_users(module: str) -> bool:
     """
     if is_framework(module):
         return False
-    return not is_library(module) or not _is_from_index(module.partition(".")[0])
+    return not is_library(module) or _is_own_package(module.partition(".")[0])
+
+
+@functools.lru_cache(1024)
+def is_users_class(cls: type) -> bool:
+    """Whether a class is the user's, and extends no library's but Python's or a framework's."""
+    modules = [base.__module__ for base in cls.__mro__ if not is_framework(base.__module__)]
+    return bool(modules) and all(map(is_users, modules))
 
 
 @functools.cache
-def _is_from_index(package: str) -> bool:
+def _is_own_package(package: str) -> bool:
+    """Whether an installed package did not come from a package index."""
     # Listing all distributions takes a second, and most have the name of their package.
     found = list(importlib.metadata.distributions(name=package)) or [
         importlib.metadata.distribution(name)
         for name in importlib.metadata.packages_distributions().get(package, ())
     ]
+    if not found:
+        return _extends_a_framework(package)
     # PEP 610: an installer records the folder, the wheel or the URL that it was given, if any.
-    return any(
-        each.read_text("direct_url.json") is None or "conda" in (each.read_text("INSTALLER") or "")
+    return all(
+        each.read_text("direct_url.json") and "conda" not in (each.read_text("INSTALLER") or "")
         for each in found
+    )
+
+
+def _extends_a_framework(package: str) -> bool:
+    """Whether a package has layers, callbacks or datasets, as one that was copied into place may."""
+    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
+    return any(
+        base.__module__.partition(".")[0] in ("keras", "tf_keras", "torch")
+        for module in modules
+        for cls in list(getattr(module, "__dict__", {}).values())
+        if isinstance(cls, type) and cls.__module__.partition(".")[0] == package
+        for base in cls.__mro__
     )
 
 

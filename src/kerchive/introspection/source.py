@@ -7,6 +7,7 @@ import copy
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 import re
 import sys
@@ -95,6 +96,24 @@ def assigned_names(code: types.CodeType) -> set[str]:
     stores = ("STORE_GLOBAL", "STORE_DEREF")
     found = (i for inner in code_objects(code) for i in dis.get_instructions(inner))
     return {instruction.argval for instruction in found if instruction.opname in stores}
+
+
+@functools.lru_cache(4096)
+def assigned_globals(code: types.CodeType) -> frozenset[str]:
+    found = (i for inner in code_objects(code) for i in dis.get_instructions(inner))
+    return frozenset(step.argval for step in found if step.opname == "STORE_GLOBAL")
+
+
+@functools.lru_cache(4096)
+def only_appends_to(code: types.CodeType, name: str) -> bool:
+    """Whether the code does nothing with the list of this name but call its `append`."""
+    steps = [step for inner in code_objects(code) for step in instructions(inner)]
+    return all(
+        after == ("LOAD_ATTR", "append")
+        for (operation, argument), after in itertools.pairwise(steps)
+        if argument == name and operation.startswith(("LOAD", "STORE"))
+        if operation not in ("LOAD_CONST", "LOAD_CLOSURE")
+    )
 
 
 def instructions(code: types.CodeType) -> list[tuple[str, Any]]:

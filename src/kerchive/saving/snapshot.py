@@ -16,6 +16,7 @@ from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, WriterInfo
 from kerchive.snapshot.records import Architecture
 from kerchive.state import exactness, global_state, live_settings, selection
+from kerchive.state import exactness, global_state, script_state, selection
 from kerchive.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.state.roots import STATE_ADVICE, roots_of
 from kerchive.state.snapshot import LiveSnapshot, describe
@@ -65,6 +66,7 @@ def take(
         except CannotRecord as error:
             raise UnsavableError(f"{error}. {_ARCHITECTURE_ADVICE}") from error
 
+    script_state.add(walk)
     randomness = exactness.StepRandomness(walk)
     global_state.add_generators_to_save(
         walk, randomness.generators_to_save(), has_own_code=randomness.has_own_code

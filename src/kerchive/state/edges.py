@@ -3,14 +3,13 @@
 import enum
 import functools
 import types
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
 from kerchive.introspection import named_parts, origins
 from kerchive.snapshot import codec, paths, structs
-from kerchive.state import accessors, fingerprints, graph_constants, libraries, live_codec
+from kerchive.state import accessors, children, fingerprints, graph_constants, libraries, live_codec
 from kerchive.state.branches import Branch
 
 
@@ -57,8 +56,7 @@ class EdgeFinder:
         if isinstance(obj, types.MethodType):
             return self._named({"self": obj.__self__}, set())
         if isinstance(obj, functools.partial):
-            parts = {"func": obj.func, "args": obj.args, "keywords": obj.keywords}
-            return self._with_fingerprints(parts)
+            return self._with_fingerprints(dict(children.of(obj).items))
         if generators.is_generator(obj):
             return [Edge(name, accessor) for name, accessor in accessors.protocol(obj).items()]
         if role is Role.OTHER and not self._is_users(obj):
@@ -106,13 +104,13 @@ class EdgeFinder:
             self._asking.discard(id(value))
 
     def _is_users(self, value: Any) -> bool:
-        """Whether a plain object is of the project's own class, or extends one of Keras's."""
+        """Whether a plain object is of the user's own class, or extends one of Keras's."""
         facts = self._fw.objects.facts(type(value))
-        is_ours = facts.base is not None or not origins.is_library(type(value).__module__)
+        is_ours = facts.base is not None or origins.is_users(type(value).__module__)
         return (is_ours and not facts.is_keras) or isinstance(value, types.SimpleNamespace)
 
     def _of_helper(self, helper: Any) -> list[Edge]:
-        """Edges from a library's plain object. Its seeds may be on one side of a restore alone."""
+        """Edges from a library's plain object. The file or the model may lack its seeds."""
         if not libraries.is_helper(self._fw, helper):
             return []
         objects = self._fw.objects
@@ -134,15 +132,9 @@ class EdgeFinder:
     def _of_container(self, container: Any) -> list[Edge]:
         if isinstance(container, set | frozenset):
             return []  # No order to go by; Keras's own lists lead to any layers in it.
-        items = container.items() if isinstance(container, dict) else enumerate(container)
-        taken: set[str] = set()
-        edges = []
-        for position, (key, value) in enumerate(items):
-            if self.may_hold_state(value):
-                is_text = live_codec.is_data(self._fw, key)
-                name = paths.escape(str(key)) if is_text else f"#{position}"
-                edges.append(Edge(paths.unique(name, taken), value))
-        return edges
+        items = children.of(container).items
+        named = zip(children.names(items), items.values(), strict=True)
+        return [Edge(name, value) for name, value in named if self.may_hold_state(value)]
 
     def _named(self, members: dict[str, Any], taken: set[str]) -> list[Edge]:
         """Edges to the members that may hold state, under names that are not yet `taken`."""
@@ -153,19 +145,6 @@ class EdgeFinder:
                 public = attribute.lstrip("_")
                 name = attribute if not public or public in members else public
                 edges.append(Edge(paths.unique(paths.escape(name), taken), value, None, attribute))
-        return edges
-
-    def _by_layer_name(self, objects: Iterable[Any], taken: set[str]) -> list[Edge]:
-        """Edges to a network's layers. One whose name Keras made up also gets an alias."""
-        counts: dict[str, int] = {}
-        edges = []
-        for obj in objects:
-            alias = None
-            if self._fw.graphs.has_generated_name(obj):
-                kind = type(obj).__name__
-                counts[kind] = counts.get(kind, -1) + 1
-                alias = f"#{paths.escape(kind)}.{counts[kind]}"
-            edges.append(Edge(paths.unique(paths.escape(obj.name), taken), obj, alias))
         return edges
 
     def _of_object(self, obj: Any, role: Role) -> list[Edge]:
@@ -205,7 +184,10 @@ class EdgeFinder:
 
     def _of_network(self, model: Any, taken: set[str]) -> list[Edge]:
         """Edges to a network's layers, and to the variables and constants in its graph."""
-        edges = self._by_layer_name(model.layers, taken)
+        edges = [
+            Edge(paths.unique(paths.escape(layer.name), taken), layer, alias)
+            for layer, alias in libraries.layers_with_aliases(self._fw, model)
+        ]
         arguments = self._fw.graphs.arguments(model)
         leaves = live_codec.leaves(self._fw, arguments)
         if variables := [leaf for leaf, role in leaves if role is Role.VARIABLE]:

@@ -14,6 +14,7 @@ from kerchive.frameworks.base.configs import named_parameters
 from kerchive.frameworks.kinds import Role
 from kerchive.introspection import origins, references, source
 from kerchive.snapshot import paths
+from kerchive.state import script_state
 from kerchive.state.walk import Walk
 
 _STEP_METHODS = ("call", "__call__", "train_step", "compute_loss", "update_step")
@@ -103,16 +104,17 @@ class StepRandomness:
                 self._users.setdefault("numpy", user)
             if names & held_generators:
                 self._users.setdefault("held", user)
-            if "get_global_generator" in names or self._is_unsaved_generator(target):
+            is_generator = script_state.is_generator(fw, target) and not inspect.ismodule(target)
+            saved = self._walk.find(target) if is_generator else None
+            if "get_global_generator" in names or (is_generator and saved is None):
                 self._users.setdefault("module", user)
+            elif saved is not None and saved.path.startswith(paths.SCRIPT):
+                self._users.setdefault("script", user)
+                if generators.is_generator(target):
+                    self._users.setdefault("held", user)
         self.has_own_code |= bool(classes)
         if has_distribution and samplers:
             self._users.setdefault("tensorflow", samplers[0])
-
-    def _is_unsaved_generator(self, value: Any) -> bool:
-        is_generator = bool(generators.accessors(value)) and not inspect.ismodule(value)
-        is_generator |= type(value).__name__ in ("SeedGenerator", "Generator")
-        return is_generator and self._walk.find(value) is None
 
     def _note(self, function: Any, user: str) -> None:
         if not callable(function):
@@ -143,7 +145,7 @@ class StepRandomness:
         """Whether a step may draw from any of the process's generators that the walk has."""
         nodes = list(self._walk)
         saved = {node.path for node in nodes if node.parent and node.parent.path == paths.RANDOM}
-        if self.generators_to_save() or (saved and self._names_a_draw):
+        if self.generators_to_save() or "script" in self._users or (saved and self._names_a_draw):
             return True
         # PyTorch's generator also serves its own modules, and Keras's dropout without a seed.
         return paths.join(paths.RANDOM, "torch") in saved and any(

@@ -1,13 +1,20 @@
 """Which attributes of another library's layers are state, and which only its working data."""
 
+import collections
 import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import STATEFUL, Role
 from kerchive.frameworks.settings import holds_ids
 from kerchive.introspection import origins
-from kerchive.state import accessors, live_codec
+from kerchive.snapshot import paths
+from kerchive.state import accessors, children, live_codec
+
+# How far `state_within` looks: a longer container is a dataset, and is judged by its first item.
+_DEEPEST, _MOST_ITEMS = 4, 100
 
 
 def without_working_data(fw: Framework, obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
@@ -64,6 +71,15 @@ def _is_surely_state(fw: Framework, value: Any, *, is_changing: bool) -> bool:
     return False
 
 
+def layers_with_aliases(fw: Framework, network: Any) -> Iterator[tuple[Any, str | None]]:
+    """A network's layers. One whose name Keras made up comes with its class and position."""
+    counts = collections.Counter[str]()
+    for layer in network.layers:
+        kind, is_unnamed = type(layer).__name__, fw.graphs.has_generated_name(layer)
+        yield layer, f"#{paths.escape(kind)}.{counts[kind]}" if is_unnamed else None
+        counts[kind] += is_unnamed
+
+
 def is_helper(fw: Framework, value: Any) -> bool:
     """Whether it is a library's object that is no layer, such as a sampler or a distribution."""
     role, cls = fw.objects.role(value), type(value)
@@ -73,7 +89,11 @@ def is_helper(fw: Framework, value: Any) -> bool:
         return False
     package = cls.__module__.partition(".")[0]
     is_pythons = package in sys.stdlib_module_names or package == "kerchive"
-    return hasattr(value, "__dict__") and origins.is_library(cls.__module__) and not is_pythons
+    return (
+        bool(children.attributes_of(value))
+        and origins.is_library(cls.__module__)
+        and not is_pythons
+    )
 
 
 def is_plain_or_scheduler(fw: Framework, value: Any) -> bool:
@@ -84,13 +104,56 @@ def is_plain_or_scheduler(fw: Framework, value: Any) -> bool:
 
 
 def members_of_helper(fw: Framework, helper: Any) -> dict[str, Any]:
-    """What a helper is made from. Of one that says nothing about that, only its arrays.
+    """What a helper is made from. Of one that does not say, only its arrays and its variables.
 
     The rest of such an object is left alone, as it may hold connections and credentials.
     """
     if (arguments := fw.objects.arguments(helper)) is not None:
         return arguments
-    attributes = dict(vars(helper))
+    attributes = children.attributes_of(helper)
     if hasattr(type(helper), "get_config") or fw.objects.recipe(helper):
         return attributes
-    return {n: v for n, v in attributes.items() if fw.objects.role(v) in (Role.ARRAY, Role.TENSOR)}
+    return {
+        name: value
+        for name, value in attributes.items()
+        if fw.objects.role(value) in (Role.ARRAY, Role.TENSOR)
+        or any(state_within(fw, {name: value}))
+    }
+
+
+def state_within(
+    fw: Framework, roots: Mapping[Any, Any], follow: Callable[[Any], Any] = lambda obj: None
+) -> Iterator[tuple[str, Any]]:
+    """The variables, layers and generators in and under plain objects, with their paths.
+
+    `follow` may give one more child of each object, whose own children count as further roots.
+    """
+    pending = collections.deque([("", 0, roots)])
+    seen: dict[int, Any] = {}
+    while pending:
+        above, depth, items = pending.popleft()
+        for name, value in zip(children.names(items), items.values(), strict=True):
+            role, path = fw.objects.role(value), paths.join(above, name)
+            if role in (Role.ATOM, Role.ARRAY, Role.TENSOR) or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if role in STATEFUL or generators.is_generator(value):
+                yield path, value
+            elif depth < _DEEPEST and _may_lead_to_state(fw, value):
+                pending.append((path, depth + 1, children.of(value).items))
+                if (script := follow(value)) is not None:
+                    pending.append(("", 0, children.of(script).items))
+
+
+def _may_lead_to_state(fw: Framework, value: Any) -> bool:
+    role = fw.objects.role(value)
+    if role is Role.CONTAINER and len(value) > _MOST_ITEMS:
+        return (
+            fw.objects.role(next(iter(value.values() if isinstance(value, dict) else value)))
+            in STATEFUL
+        )
+    if role is not Role.OTHER or children.has_own_rule(value):
+        return role in (Role.CONTAINER, Role.OTHER) and not isinstance(value, set | frozenset)
+    return isinstance(value, types.SimpleNamespace) or not origins.is_framework(
+        type(value).__module__
+    )

@@ -15,8 +15,9 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import State
 from kerchive.snapshot.values import Value
 from kerchive.state.branches import Branch
-from kerchive.state.tracking.changes import ObjectState, Path
-from kerchive.state.tracking.object_graph import SCRIPT, MemberKind, RootKind
+from kerchive.state.tracking import restorer
+from kerchive.state.tracking.changes import ObjectState
+from kerchive.state.tracking.members import Boundary, Kind, RootKind
 from kerchive.state.tracking.tracker import Tracker
 from kerchive.training.loops.csv_log import CsvLog
 from kerchive.training.progress import CALLBACK_KEY, CallbackRecord
@@ -24,9 +25,6 @@ from kerchive.training.renaming import Renaming
 
 # What tells two callbacks of one class apart, apart from a name.
 _FILES = ("filepath", "filename", "log_dir")
-# The names of the cells that hold an object's whole state, and not some of its attributes.
-_OWN_STATE = "@get_state"
-_GETTERS = (_OWN_STATE, "@numpy_generator", "@python_generator")
 
 
 def _identity(callback: Any) -> list[str]:
@@ -45,30 +43,36 @@ def _identity(callback: Any) -> list[str]:
     return [type(callback).__name__, text("name"), text("monitor"), file or " ".join(hooks)]
 
 
+def _values_name(identity: list[str]) -> str:
+    """Where in its entry a callback has its values, so that `ls` finds the history."""
+    return f"@{paths.escape(identity[0])}"
+
+
 def _label(identity: list[str]) -> str:
     cls, name, monitor = identity[:3]
     return printable(f"{cls}({name or monitor})" if name or monitor else cls)
 
 
-def _tree(leaves: Mapping[Path, Any]) -> dict[str, Any]:
+def _tree(leaves: Mapping[str, Any]) -> dict[str, Any]:
     """The children of a Branch that has each of `leaves` at its path."""
     top: dict[str, Any] = {}
     for path, leaf in leaves.items():
+        *above, name = (paths.escape(urllib.parse.unquote(part)) for part in path.split("/"))
         children = top
-        for part in path[:-1]:
-            children = children.setdefault(paths.escape(str(part)), Branch({})).children
-        children[paths.escape(str(path[-1]))] = leaf
+        for part in above:
+            children = children.setdefault(part, Branch({})).children
+        children[name] = leaf
     return top
 
 
 class CallbackState:
     """One callback, and once it is matched, what a checkpoint has for it."""
 
-    def __init__(self, fw: Framework, callback: Any, outside: Mapping[int, str]) -> None:
+    def __init__(self, fw: Framework, callback: Any, boundary: Boundary) -> None:
         self.callback = callback
         self.identity = _identity(callback)
         builtin.prepare(callback)
-        self.tracker = Tracker(fw, callback, RootKind.CALLBACK, outside)
+        self.tracker = Tracker(fw, callback, RootKind.CALLBACK, boundary)
         is_logger = isinstance(callback, fw.objects.keras.callbacks.CSVLogger)
         self.log = CsvLog(fw.objects.keras, callback) if is_logger else None
         self.key = ""
@@ -78,44 +82,21 @@ class CallbackState:
     def take(self, *, copied: bool) -> tuple[Branch, CallbackRecord]:
         """The callback's entry for `state=`, and its record."""
         state, walked = self.tracker.state(copied=copied), self.tracker.walked()
-        name = f"@{paths.escape(self.identity[0])}"
-        content = {p[0] if len(p) == 1 else p: value for p, value in state.values.items()}
-        if () in state.values:
-            name, content = _OWN_STATE, state.values[()]
-        entry = Branch({name: StateAccessor(lambda: content, lambda _: None), **_tree(walked)})
-        has_state = bool(walked) or any(SCRIPT not in path for path in state.values)
+        values = StateAccessor(lambda: state.values, lambda _: None)
+        entry = Branch({_values_name(self.identity): values, **_tree(walked)})
+        has_state = bool(walked) or any(paths.SCRIPT not in path for path in state.values)
         log = self.log.state() if self.log else None
         rest, mode = replace(state, values={}), builtin.mode_of(self.callback)
         return entry, CallbackRecord(self.identity, has_state, log, rest, mode=mode)
-
-    def read(self, record: CallbackRecord, cells: Mapping[str, Callable[[], Any]]) -> None:
-        """Take in a record, and the cells of its entry by their paths in that."""
-        self.record = record
-        self.stored = state = record.state or ObjectState(is_complete=False)
-        walked = ["/".join(paths.escape(str(p)) for p in path) for path in self.tracker.walked()]
-        for where, decode in cells.items():
-            if any(paths.is_within(where, prefix) for prefix in walked):
-                continue
-            # The first release gave each helper object a cell of its own.
-            *parts, name = where.split("/")
-            owner = tuple(map(urllib.parse.unquote, parts))
-            if name in _GETTERS:
-                state.values[owner] = decode()
-                state.cells.append(owner)
-            elif isinstance(content := decode(), dict):
-                for key, value in content.items():
-                    state.values[owner + (key if isinstance(key, tuple) else (key,))] = value
-        if record.state is None:
-            state.in_place = list(state.values)
 
 
 class OtherCallbacks:
     """All the callbacks of a `fit` but the Checkpoint and the progress bar."""
 
-    def __init__(self, fw: Framework, others: list[Any], outside: Mapping[int, str]) -> None:
+    def __init__(self, fw: Framework, others: list[Any], boundary: Boundary) -> None:
         self._fw = fw
         bar = fw.objects.keras.callbacks.ProgbarLogger
-        self.all = [CallbackState(fw, c, outside) for c in others if not isinstance(c, bar)]
+        self.all = [CallbackState(fw, c, boundary) for c in others if not isinstance(c, bar)]
         self.matched: list[CallbackState] = []
 
     def take(self, *, copied: bool) -> tuple[dict[str, Any], list[CallbackRecord]]:
@@ -145,14 +126,11 @@ class OtherCallbacks:
         self.matched = list(pairs.values())
         for number, other in pairs.items():
             other.key = CALLBACK_KEY.format(number)
-            prefix = f"{paths.of_entry(other.key)}/"
-            cells = {
-                path.removeprefix(prefix): lambda value=value: decode(value)
-                for path, value in stored.values.items()
-                if path.startswith(prefix)
-            }
-            other.read(records[number], cells)
-            other.stored = renaming.state(other.stored, other.tracker.first_digests)
+            other.record = record = records[number]
+            where = paths.join(paths.of_entry(other.key), _values_name(record.identity))
+            if where in stored.values:
+                record.state.values = decode(stored.values[where])
+            other.stored = renaming.state(record.state, other.tracker.baseline.by_path)
         reasons = [
             f"the callback {_label(other.identity)} is new, and starts afresh"
             for other in free
@@ -162,8 +140,6 @@ class OtherCallbacks:
             name = _label(record.identity)
             if number not in pairs and record.has_state:
                 reasons.append(f"the callback {name} is gone")
-            elif number in pairs and record.lost:
-                reasons.append(_not_restored(f"{name}.{printable(record.lost[0])}"))
         return reasons
 
     def targets(self) -> dict[str, Any]:
@@ -178,15 +154,15 @@ class OtherCallbacks:
         reasons: list[str] = []
         for other in self.matched:
             tracker, prefix = other.tracker, f"{paths.of_entry(other.key)}/"
-            failed = tracker.put(other.stored)
-            failed += ((p.removeprefix(prefix),) for p in left_out if p.startswith(prefix))
+            failed = restorer.put(tracker, other.stored)
+            failed += (p.removeprefix(prefix) for p in left_out if p.startswith(prefix))
             reasons += (_not_restored(tracker.label(path)) for path in failed[:1])
         return reasons
 
     def data_sources(self) -> list[Any]:
         """The objects that the callbacks refer to, among which may be the `fit`'s pipelines."""
-        members = (member for c in self.all for member in c.tracker.first_members.values())
-        return [member.value for member in members if member.kind is MemberKind.OBJECT]
+        members = (member for c in self.all for member in c.tracker.members().values())
+        return [member.value for member in members if member.kind is Kind.OBJECT]
 
 
 def _not_restored(name: str) -> str:

@@ -13,9 +13,8 @@ from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 from kerchive.introspection import origins, source
 from kerchive.introspection.assignments import closure_of, functions_in
-from kerchive.state import live_codec
-from kerchive.state.tracking import digests
-from kerchive.state.tracking.object_graph import STEP_METHODS
+from kerchive.state import digests, live_codec
+from kerchive.state.tracking.members import STEP_METHODS
 
 # Ends the name of a method's code.
 CODE = "()"
@@ -24,7 +23,7 @@ CODE = "()"
 def of(fw: Framework, obj: Any, *, with_constants: bool) -> Iterator[tuple[str, str]]:
     """The name and the text of each such setting of one object."""
     if isinstance(obj, types.FunctionType):
-        if with_constants and not origins.is_library(obj.__module__ or "__main__"):
+        if with_constants and origins.is_users(obj.__module__ or "__main__"):
             yield from _constants_of(obj)
         return
     yield from _methods_of(fw, type(obj))
@@ -49,7 +48,7 @@ def _methods_of(fw: Framework, cls: type) -> Iterator[tuple[str, str]]:
     for owner in reversed(fw.objects.facts(cls).user_classes):
         for name in vars(owner).keys() & {*STEP_METHODS, "__getitem__"}:
             for function in functions_in(vars(owner)[name]):
-                if function.__name__ == name and not origins.is_library(owner.__module__):
+                if function.__name__ == name and origins.is_users(owner.__module__):
                     yield name + CODE, digests.of(fw, function)
 
 

@@ -1,13 +1,17 @@
 """All that a checkpoint takes from a running `fit`: the model, the data and the callbacks."""
 
+import collections
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from kerchive.frameworks import Framework, randomness
-from kerchive.frameworks.kinds import STATEFUL
-from kerchive.state.tracking.object_graph import ObjectGraph, RootKind
+from kerchive.frameworks.kinds import STATEFUL, Role
+from kerchive.state import attached_data, live_codec, script_state
+from kerchive.state.tracking.members import Boundary, RootKind
 from kerchive.state.tracking.tracker import Tracker
+from kerchive.state.walk import Walk
 from kerchive.training import script
 from kerchive.training.callback_state import OtherCallbacks
 from kerchive.training.loops import Loop, Position
@@ -37,33 +41,50 @@ class FitState:
         # Each object is followed from one root alone. Those in state= are restored as they are.
         roots = [checkpoint, checkpoint.run, *loop.callbacks, *sources.values()]
         roots += (state, *state.values())
-        self._outside = {id(root): type(root).__name__ for root in roots}
-        self.model = Tracker(fw, loop.model, RootKind.MODEL, dict(self._outside))
+        boundary = Boundary({id(root): type(root).__name__ for root in roots})
+        boundary.samples = [
+            x for x, role in live_codec.leaves(fw, [*loop.data.values()]) if role is Role.ARRAY
+        ]
+        boundary.is_followed_as_data = lambda m: any(t.follows(m) for t in self.sources.values())
+        self._boundary = boundary
+        of_model = dataclasses.replace(boundary, outside=dict(boundary.outside))
         self._note_parts_of_model()
-        self.sources = {n: Tracker(fw, s, RootKind.DATA, self._outside) for n, s in sources.items()}
+        self.script = Script(fw, loop, metadata)
+        # The data first, as the others leave its samples alone.
+        self.sources = {n: Tracker(fw, s, RootKind.DATA, boundary) for n, s in sources.items()}
         self.source_states = {name: OwnState(tracker) for name, tracker in self.sources.items()}
+        self.model = Tracker(fw, loop.model, RootKind.MODEL, of_model)
+        for name, tracker in (*self.sources.items(), (script.MODEL, self.model)):
+            self.script.add(name, tracker, tracker.add_new_members())
         others = [callback for callback in loop.callbacks if callback is not checkpoint]
-        self.callbacks = OtherCallbacks(fw, others, self._outside)
+        self.callbacks = OtherCallbacks(fw, others, boundary)
+        self.script.add_callbacks(
+            {c.tracker: c.tracker.add_new_members() for c in self.callbacks.all}
+        )
         self.sharing = Sharing(state)
         self.traced = TracedSettings(fw, loop.model, self.model)
-        self.script = Script(fw, loop, metadata)
-        self.script.add(script.MODEL, self.model)
-        for name, tracker in self.sources.items():
-            self.script.add(name, tracker)
-        self.script.add_callbacks([other.tracker for other in self.callbacks.all])
 
     def _note_parts_of_model(self) -> None:
-        """Keep the other trackers out of the layers and optimizers that the model's follows."""
-        graph = ObjectGraph(self._fw, self._loop.model, RootKind.MODEL, {})
-        for path, member in graph.members().items():
-            if member.access.is_walked and self._fw.objects.role(member.value) in STATEFUL:
-                self._outside.setdefault(id(member.value), "/".join(map(str, ("model", *path))))
+        """Keep the trackers away from the layers and optimizers that are saved with the model."""
+        walk = Walk(self._fw).visit({"": self._loop.model})
+        script_state.add(walk)
+        self._boundary.attached.update(
+            (id(node.obj), name)
+            for node in walk.having(Role.LAYER)
+            for name, value in self._fw.objects.user_attributes(node.obj).items()
+            if attached_data.is_left_out(walk, node.obj, name, value)
+        )
+        counts = collections.Counter[str]()
+        for obj in (node.obj for node in walk if node.role in STATEFUL):
+            counts[kind := type(obj).__name__] += 1
+            self._boundary.walked.add(id(obj))
+            self._boundary.outside.setdefault(id(obj), f"the model's {kind} {counts[kind]}")
 
     def model_was_built(self) -> None:
         """Take in the parts that TensorFlow makes in a model's first step."""
         if self._fw.backend == "tensorflow":
-            self.model.add_new_members()
             self._note_parts_of_model()
+            self.model.add_new_members()
 
     def take(self, position: Position, *, copied: bool) -> tuple[Progress, dict[str, Any]]:
         """The progress, and the callbacks' entries. `copied`: later changes do not reach them."""

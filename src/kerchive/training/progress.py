@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from kerchive.state.tracking.changes import ObjectState, Path
+from kerchive.state.tracking.changes import ObjectState
 from kerchive.training.loops.csv_log import LogState
 from kerchive.training.loops.schema import Position
 
@@ -19,10 +19,8 @@ class CallbackRecord(Struct):
     identity: list[str]
     has_state: bool = field(name="has state")
     log: LogState | None
-    # All but the values. None in a checkpoint of the first release, which has `lost` instead.
-    state: ObjectState | None = None
-    # Attributes that had changed, and were not plain data.
-    lost: list[str] = []
+    # All but the values.
+    state: ObjectState
     # Whether its monitor is better when low or when high.
     mode: Literal["auto", "min", "max"] = "auto"
 
@@ -30,9 +28,9 @@ class CallbackRecord(Struct):
 class Shared(Struct):
     """One container or array in `state=`, and all the paths that lead to it."""
 
-    paths: list[Path]
+    paths: list[str]
     # A path at which it has been since training began, if there is one.
-    first: Path | None
+    first: str | None
 
 
 class BestScore(Struct):
@@ -72,10 +70,10 @@ class Progress(Struct):
     # What has changed on the model's layers and optimizers since.
     model: ObjectState = field(default_factory=ObjectState)
     # For each compiled step function, those changes as they stood when it was traced.
-    traced: dict[str, dict[Path, Any]] = {}
+    traced: dict[str, dict[str, Any]] = {}
     # The `rename=` that its names already follow.
     renamed: dict[str, str] = {}
-    # None in a checkpoint of the first release.
+    # None if it is not known.
     shared: list[Shared] | None = None
     best: BestScore | None = None
     # The epochs that ended in a validation, from 1, which Keras's history does not say.

@@ -17,13 +17,15 @@ from kerchive.formats.base import ModelFile
 from kerchive.frameworks import Framework, randomness
 from kerchive.frameworks.kinds import Role
 from kerchive.loading.restore import restore_snapshot
+from kerchive.migrations import training as older
 from kerchive.snapshot import Snapshot, paths, rank_view, regions, rereading
 from kerchive.snapshot.regions import Region
 from kerchive.state import live_codec
 from kerchive.state.locate import Locator
 from kerchive.state.restore import apply
-from kerchive.state.tracking.changes import ObjectState, Path
-from kerchive.state.tracking.object_graph import MemberKind
+from kerchive.state.tracking import restorer
+from kerchive.state.tracking.changes import ObjectState
+from kerchive.state.tracking.members import Kind
 from kerchive.state.tracking.tracker import Tracker
 from kerchive.state.walk import Walk
 from kerchive.training import progress, script
@@ -99,9 +101,11 @@ class Resumption:
                 "the callback a URL of its own, and start from the file with kerchive.restore."
             )
         decode = apply.decoder(fw, self._snapshot).decode
-        self.progress = schema.from_data(
-            decode(stored.values[paths.of_entry(progress.KEY)]), Progress
-        )
+        content = decode(stored.values[paths.of_entry(progress.KEY)])
+        self._is_older = bool(snapshot.manifest.upgraded_from)
+        if self._is_older:
+            older.upgrade(content, stored, decode, loop.data)
+        self.progress = schema.from_data(content, Progress)
         self._find_names()
         self._reasons = self.progress.reasons + live.callbacks.match(
             self.progress.callbacks, stored, decode, self._renaming
@@ -131,7 +135,9 @@ class Resumption:
     def _find_names(self) -> None:
         """Work out `rename=` for this checkpoint, and each object's stored counterpart."""
         stored = self._snapshot.manifest.state
-        self._renaming = renaming = Renaming(self._settings.rename, self.progress.renamed)
+        self._renaming = renaming = Renaming(
+            self._settings.rename, self.progress.renamed, is_older=self._is_older
+        )
         renaming.apply_to_attributes(stored)
         known = Locator(stored)
         # The others are of callbacks, data sources and plain attributes.
@@ -143,14 +149,14 @@ class Resumption:
                 renaming.names[stored.layers[node.stored].cls] = type(node.obj).__name__
         live = self._live
         self._states: dict[Tracker, ObjectState] = {
-            live.model: renaming.state(self.progress.model, live.model.first_digests)
+            live.model: renaming.state(self.progress.model, live.model.baseline.by_path)
         }
         data = self.progress.position.data
         sides = {"x": (data.source or data.sequence, "own"), "val_x": (data, "validation")}
         for name, tracker in live.sources.items():
             holder, field = sides.get(name, (None, ""))
             if isinstance(state := getattr(holder, field, None), ObjectState):
-                self._states[tracker] = renaming.state(state, tracker.first_digests)
+                self._states[tracker] = renaming.state(state, tracker.baseline.by_path)
                 setattr(holder, field, self._states[tracker])
 
     def _find_changes(self) -> list[script.SettingChange]:
@@ -159,8 +165,9 @@ class Resumption:
         states = self._states | {c.tracker: c.stored for c in self._live.callbacks.matched}
         # With another number of workers, each has other data, and the restore says so.
         has_same_size = max(1, len(self._snapshot.manifest.ranks)) == self._workers.size
+        texts = self._live.script.unpacked(self.progress.script, is_older=self._is_older)
         return self._live.script.changes_since(
-            self.progress.script, states, self._renaming, with_data=has_same_size
+            texts, states, self._renaming, with_data=has_same_size
         )
 
     def _is_stopped(self) -> bool:
@@ -199,16 +206,14 @@ class Resumption:
             self._live.source_states[name].edited = edited
         self._reasons += self._shared_pipelines()
 
-    def _edited_values(self) -> dict[Path, Any]:
+    def _edited_values(self) -> dict[str, Any]:
         """The model's settings that the script has changed, as it now has them."""
-        tracker = self._live.model
-        members = {
-            c.path: tracker.first_members[c.path] for c in self._changes if c.tracker is tracker
-        }
+        edited = self._edited_paths()
+        members = self._live.model.members() if edited else {}
         return {
             path: live_codec.detached(self._fw, member.value)
             for path, member in members.items()
-            if member.kind in (MemberKind.DATA, MemberKind.VARIABLE)
+            if path in edited and member.kind in (Kind.DATA, Kind.VARIABLE)
         }
 
     def _report_changes(self) -> None:
@@ -292,21 +297,21 @@ class Resumption:
         stored = self._snapshot.manifest.state.variables
         left_out = [*report.mismatched, *(path for path in report.unused if path in stored)]
         self._unrestored = live.callbacks.put(left_out)
-        failed = live.model.put(self._states[live.model], leaving=self._edited_paths())
+        failed = restorer.put(live.model, self._states[live.model], leaving=self._edited_paths())
         self._unrestored += (
             f"{live.model.label(path)} was changed during training, and is not plain data; make "
             "that change in a callback's on_epoch_begin at every epoch"
             for path in failed[:1]
         )
-        for path, value in self._edited.items():
-            live.model.set_value(path, value)
+        if self._edited:
+            restorer.put(live.model, ObjectState(self._edited, is_complete=False))
 
-    def _edited_paths(self) -> set[Path]:
+    def _edited_paths(self) -> set[str]:
         return {change.path for change in self._changes if change.tracker is self._live.model}
 
     def _may_differ(self, path: str) -> bool:
         """Whether one side may lack a variable: a callback's, or a rate now on a schedule."""
-        has_other_rate = any(change.path[-1:] == ("learning_rate",) for change in self._changes)
+        has_other_rate = any(change.path.endswith("learning_rate") for change in self._changes)
         is_rate = has_other_rate and path.endswith("learning_rate")
         return is_rate or path.startswith(paths.OWN_STATE)
 
@@ -339,7 +344,8 @@ class Resumption:
             traced = self.progress.traced
             self._live.traced.put({name: found | self._edited for name, found in traced.items()})
         randomness.put_all(self._fw, self.progress.random)
-        followed = {path[-1] for path in (*self._states[self._live.model].values, *self._edited)}
+        changed = (*self._states[self._live.model].values, *self._edited)
+        followed = {part for path in changed for part in path.split("/")[-2:]}
         settings = [
             f"{printable(name)} has been changed"
             for name in self._report.other_settings

@@ -6,16 +6,17 @@ episode both in a list and by itself, needs the objects to be the same again aft
 
 import collections
 import copy
-import itertools
+import functools
+import operator
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from kerchive.snapshot import structs
+from kerchive.snapshot import paths, structs
+from kerchive.state import children
 from kerchive.state.branches import in_place
-from kerchive.state.tracking.changes import Path
 from kerchive.training.progress import Shared
 
 # A replay buffer has millions of items, and a script holds on to few.
@@ -29,18 +30,18 @@ class Sharing:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state
         # A restore itself fills the entries in place.
-        inner = {path: value for path, _, value in _mutables(state) if len(path) > 1}
+        inner = {path: value for path, value, _ in _mutables(state) if "/" in path}
         arrays = {path: value for path, value in inner.items() if isinstance(value, np.ndarray)}
         # An array that the script has let go of may be large.
-        self._first = collections.ChainMap[Path, Any](
+        self._first = collections.ChainMap[str, Any](
             weakref.WeakValueDictionary(arrays), {p: inner[p] for p in inner.keys() - arrays.keys()}
         )
 
     def take(self) -> list[Shared]:
         """The objects that have several names, or that the script may have held from the start."""
-        names = collections.defaultdict[int, list[Path]](list)
-        first: dict[int, Path] = {}
-        for path, _, value in _mutables(self._state):
+        names = collections.defaultdict[int, list[str]](list)
+        first: dict[int, str] = {}
+        for path, value, _ in _mutables(self._state):
             names[id(value)].append(path)
             if self._first.get(path) is value:
                 first.setdefault(id(value), path)
@@ -51,49 +52,40 @@ class Sharing:
     def put(self, shared: list[Shared]) -> None:
         """Make the restored values share as they did, and no more than that."""
         groups = {path: group for group in shared for path in group.paths}
-        objects: dict[Path, Any] = {}
+        objects: dict[str, Any] = {}
         taken: dict[int, Any] = {}
-        for path, owner, value in _mutables(self._state):
+        for path, value, replace in _mutables(self._state):
             group = groups.get(path) or Shared([path], None)
             if group.paths[0] not in objects:
                 chosen = copy.copy(value) if id(value) in taken else value
-                first = self._first.get(group.first or (), chosen)
+                first = self._first.get(group.first or "", chosen)
                 if first is not chosen and id(first) not in taken:
                     chosen = in_place(first, chosen)
                 objects[group.paths[0]] = taken[id(chosen)] = chosen
-            if (chosen := objects[group.paths[0]]) is not value:
-                if _is_struct(owner):
-                    object.__setattr__(owner, path[-1], chosen)
-                else:
-                    owner[path[-1]] = chosen
+            if objects[group.paths[0]] is not value:
+                replace(objects[group.paths[0]])
 
 
-def _is_struct(value: Any) -> bool:
-    return structs.kind_of(type(value)) in structs.MUTABLE
-
-
-def _members(owner: Any) -> dict[Any, Any]:
-    """The items at both ends of a container, or a struct's fields."""
-    if isinstance(owner, list | collections.deque):
-        count = len(owner)
-        ends = range(min(count, _ITEMS_AT_EACH_END)), range(count)[-_ITEMS_AT_EACH_END:]
-        return {index: owner[index] for index in itertools.chain(*ends)}
-    if isinstance(owner, Mapping):
-        items = itertools.islice(owner.items(), 2 * _ITEMS_AT_EACH_END)
-        return {key: value for key, value in items if type(key) in (int, str)}
-    return structs.fields_of(owner) if _is_struct(owner) else {}
-
-
-def _mutables(state: Mapping[str, Any]) -> Iterator[tuple[Path, Any, Any]]:
-    """The path, the owner and the value of each mutable thing. The caller may replace the value."""
-    pending, entered = collections.deque[tuple[Path, Any]]([((), state)]), dict[int, Any]()
+def _mutables(state: Mapping[str, Any]) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+    """The path and the value of each mutable thing, and a function that replaces it."""
+    top = children.Children(dict(state), functools.partial(operator.setitem, state))
+    pending, entered = collections.deque([("", top)]), dict[int, Any]()
     while pending and len(entered) < _MOST_OBJECTS:
-        path, owner = pending.popleft()
-        for key, value in _members(owner).items():
-            is_data = isinstance(value, list | dict | set | collections.deque | np.ndarray)
-            if is_data or _is_struct(value):
-                yield (*path, key), owner, value
-                now = getattr(owner, key) if _is_struct(owner) else owner[key]
-                if id(now) not in entered:
-                    entered[id(now)] = now
-                    pending.append(((*path, key), now))
+        path, group = pending.popleft()
+        keys = list(group.items)
+        ends = dict.fromkeys(keys[:_ITEMS_AT_EACH_END] + keys[-_ITEMS_AT_EACH_END:])
+        now = {key: group.items[key] for key in ends if children.is_plain_key(key)}
+        for name, key in zip(children.names(now), now, strict=True):
+            is_parent = isinstance(now[key], list | dict | collections.deque)
+            is_parent |= structs.kind_of(type(now[key])) in structs.MUTABLE
+            if is_parent or isinstance(now[key], set | np.ndarray):
+                yield paths.join(path, name), now[key], functools.partial(_replace, group, now, key)
+            if is_parent and id(now[key]) not in entered:
+                entered[id(now[key])] = now[key]
+                pending.append((paths.join(path, name), children.of(now[key])))
+
+
+def _replace(group: children.Children, now: dict[Any, Any], key: Any, value: Any) -> None:
+    assert group.assign is not None
+    group.assign(key, value)
+    now[key] = value

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerchive.frameworks import Framework
-from kerchive.state.tracking import digests
-from kerchive.state.tracking.changes import Path
-from kerchive.state.tracking.object_graph import Member, MemberKind
+from kerchive.state import children, digests
+from kerchive.state.tracking.members import Member
 from kerchive.state.tracking.tracker import Tracker
 
 TRAIN, TEST = "train_function", "test_function"
@@ -26,13 +25,13 @@ class TracedSettings:
         self._is_compiled = fw.backend != "torch" and not getattr(model, "run_eagerly", False)
         # Weak, as JAX uses an old function's trace for a new one while the old one lives.
         self._functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._settings: dict[str, dict[Path, Any]] = {}
+        self._settings: dict[str, dict[str, Any]] = {}
         self._originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # A batch of a new shape is traced anew, and most shapes have come by the end of an epoch.
         self._is_first_epoch = False
-        self._unsure: set[Path] = set()
+        self._unsure: set[str] = set()
 
-    def _changed(self) -> dict[Path, Any]:
+    def _changed(self) -> dict[str, Any]:
         return self._tracker.changed_data(self._tracker.members())
 
     def _is_current(self, name: str) -> bool:
@@ -56,7 +55,7 @@ class TracedSettings:
             first, second = ({p: digests.of(self._fw, v) for p, v in s.items()} for s in sides)
             self._unsure.update(path for path, _ in first.items() ^ second.items())
 
-    def settings(self) -> dict[str, dict[Path, Any]]:
+    def settings(self) -> dict[str, dict[str, Any]]:
         return {name: found for name, found in self._settings.items() if self._is_current(name)}
 
     def reasons(self) -> list[str]:
@@ -67,7 +66,7 @@ class TracedSettings:
             for path in sorted(self._unsure, key=str)[:1]
         ]
 
-    def put(self, stored: dict[str, dict[Path, Any]]) -> None:
+    def put(self, stored: dict[str, dict[str, Any]]) -> None:
         """Have each function see the attributes that it was traced with, whenever it is called."""
         if not self._is_compiled:
             return
@@ -92,21 +91,21 @@ class TracedSettings:
 
         return step
 
-    def _differences(self, traced: dict[Path, Any]) -> list[tuple[Member, Any, Any]]:
-        """Each slot whose value was another at the trace, with its key and that value."""
+    def _differences(self, traced: dict[str, Any]) -> list[tuple[Member, Any]]:
+        """Each member whose value was another at the trace, with that value."""
         members, found = self._tracker.members(), []
         changed = self._tracker.changed_data(members)
         for path, member in members.items():
             if path not in changed and path not in traced:
                 continue
             try:
-                value = traced[path] if path in traced else self._tracker.first_content(path)
-                _value_of(member, path[-1])
+                value = traced[path] if path in traced else self._tracker.first_content(member)
+                _value_of(member)
             except (KeyError, AttributeError):
                 continue
             is_same = digests.of(self._fw, value) == digests.of(self._fw, member.value)
-            if member.kind is MemberKind.DATA and member.assign is not None and not is_same:
-                found.append((member, path[-1], value))
+            if member.group.assign is not None and not is_same:
+                found.append((member, value))
         return found
 
     def release(self) -> None:
@@ -116,16 +115,17 @@ class TracedSettings:
             vars(self._model)[name] = self._originals.get(function, function)
 
 
-def _value_of(member: Member, key: Any) -> Any:
-    return (
-        member.owner[key] if isinstance(member.owner, dict | list) else getattr(member.owner, key)
-    )
+def _value_of(member: Member) -> Any:
+    owner = member.owner
+    if isinstance(owner, dict | list) or children.has_own_rule(owner):
+        return children.of(owner).items[member.key]
+    return getattr(owner, member.key)
 
 
 @contextlib.contextmanager
-def _set_to(values: list[tuple[Member, Any, Any]]) -> Iterator[None]:
-    """Give attributes other values for the time of the block."""
-    present = [(member, key, _value_of(member, key)) for member, key, _ in values]
+def _set_to(values: list[tuple[Member, Any]]) -> Iterator[None]:
+    """Give members other values for the time of the block."""
+    present = [(member, _value_of(member)) for member, _ in values]
     try:
         _assign(values)
         yield
@@ -133,8 +133,8 @@ def _set_to(values: list[tuple[Member, Any, Any]]) -> Iterator[None]:
         _assign(present)
 
 
-def _assign(values: list[tuple[Member, Any, Any]]) -> None:
+def _assign(values: list[tuple[Member, Any]]) -> None:
     # A layer's flag also sets its children's, so those come later.
-    for member, key, value in values:
-        if member.assign is not None:
-            member.assign(key, value)
+    for member, value in values:
+        if member.group.assign is not None:
+            member.group.assign(member.key, value)

@@ -265,7 +265,8 @@ def test_only_several_failures_in_a_row_or_the_last_one_end_training(tmp_path, b
 
 
 @ONE
-def test_large_samples_stay_out_of_a_checkpoint_and_are_named_if_they_differ(tmp_path):
+@pytest.mark.parametrize("edited", [1, 1_500_000])
+def test_large_samples_stay_out_of_a_checkpoint_and_are_restored_or_named(tmp_path, edited):
     class Large(stateful.Rows):
         def __init__(self):
             super().__init__()
@@ -273,12 +274,14 @@ def test_large_samples_stay_out_of_a_checkpoint_and_are_named_if_they_differ(tmp
 
     def train(epochs):
         source, checkpoint = Large(), Checkpoint(tmp_path)
-        spoil = calls.LambdaCallback(on_epoch_end=lambda epoch, _: source.samples.put(epoch, 1))
+        spoil = calls.LambdaCallback(on_epoch_end=lambda *_: source.samples[:edited].__iadd__(1))
         fits.small().fit(source, epochs=epochs, verbose=0, callbacks=[spoil, checkpoint])
-        return checkpoint
+        return checkpoint, source.samples[0]
 
-    assert train(1).run.latest().nbytes < 1_000_000
-    assert "Large.samples is not what it was" in str(train(2).resumed)
+    assert train(1)[0].run.latest().nbytes < 1_000_000
+    checkpoint, first = train(2)
+    assert (first == 2) is checkpoint.resumed.exact is (edited == 1)
+    assert edited == 1 or "Large.samples is not what it was" in str(checkpoint.resumed)
 
 
 @ONE

@@ -6,6 +6,7 @@ process resumes from the copies. Run as a program, this is either of the two.
 
 import collections
 import dataclasses
+import functools
 import json
 import os
 import random
@@ -21,6 +22,8 @@ import flavours
 SAID = "said not exact"
 # The same, although it did end bit for bit.
 CAUTIOUS = "said not exact, but was"
+# The stop came before the first checkpoint or after the last, so the script does not count.
+NO_RESUME = "did not resume"
 
 
 def generated_runs(folder, saver, count):
@@ -39,6 +42,7 @@ def generated_runs(folder, saver, count):
                     print(f"  {flavour} {line}", flush=True)
         found = collections.Counter(line.partition(":")[0] for line in output.splitlines())
         print(f"  {flavour:<12}{dict(found.most_common())}", flush=True)
+        del found[NO_RESUME]
         outcomes += found
     return outcomes
 
@@ -46,7 +50,7 @@ def generated_runs(folder, saver, count):
 def _source(pick, flavour):
     """The arguments of `fit` that give it data, and the callbacks that go with those."""
     import kerchive
-    from training import fits, stateful
+    from training import fits, hidden, stateful
 
     def pool():
         return {"x": (source := stateful.Pool()), "callbacks": [stateful.Curriculum(source)]}
@@ -75,6 +79,7 @@ def _source(pick, flavour):
         "random layer": lambda: {"x": stateful.WithRandomLayer()},
         "wrapped": lambda: {"x": stateful.Wrapping(stateful.Reshuffling())},
         "curriculum": pool,
+        **{f"mining {kind}": functools.partial(hidden.mining, kind) for kind in hidden.SAMPLES},
         "generator": lambda: {
             "x": ((fits.X[:8] + n % 5, fits.Y[:8]) for n in range(999)),
             "steps_per_epoch": 6,
@@ -97,12 +102,13 @@ def _source(pick, flavour):
 
 def _script(number, at_event):
     """A model, the arguments of `fit` and of its Checkpoint, and all that in words."""
-    from training import fits, stateful
+    from training import fits, hidden, stateful
     from zoo.base import FLAVOUR, keras
 
     pick, calls = random.Random(f"{FLAVOUR} {number}"), keras.callbacks
     fits.seed_everything(number)
     stateful.seed_globals()
+    hidden.reset()
     name, options = _source(pick, FLAVOUR)
     compiled = pick.choice([{}, {}, {}, {"steps_per_execution": 2}, {"run_eagerly": True}])
     has_no_length = name == "generator" or (FLAVOUR == "tf_keras" and name.startswith("shards"))
@@ -123,6 +129,7 @@ def _script(number, at_event):
         "log": lambda: calls.CSVLogger("log.csv", append=pick.random() < 0.5),
         "twin": lambda: stateful.Averaging(stateful.tunable() if is_tunable else fits.network()),
     }
+    place = pick.choice(sorted(hidden.PLACES))
     if is_tunable:
         others["retuning"] = lambda: stateful.Retuning(retraces=pick.random() < 0.5)
     if pick.random() < 0.1:
@@ -131,6 +138,9 @@ def _script(number, at_event):
         )
     chosen = pick.sample(sorted(others), pick.randint(0, 4))
     options["callbacks"] = options.get("callbacks", []) + [others[key]() for key in chosen]
+    if pick.random() < 0.5:
+        chosen.append(place)
+        options["callbacks"].append(hidden.Steering(hidden.PLACES[place]()))
     validation = pick.choice([None, "arrays", "sequence"])
     if validation and not {"validation_data", "validation_split"} & options.keys():
         given = fits.VALIDATION if validation == "arrays" else stateful.Reshuffling()
@@ -194,7 +204,9 @@ def resume(folder, number):
     os.chdir(folder / "killed")
     outcome, resumed, words = _fit(number, lambda *_: None)
     is_same = outcome == json.loads((folder / "expected.json").read_text())
-    if resumed is None or resumed.exact:
+    if resumed is None or resumed.finished:
+        verdict = NO_RESUME if is_same else "wrong"
+    elif resumed.exact:
         verdict = RIGHT if is_same else "wrong"
     else:
         verdict = CAUTIOUS if is_same else SAID

@@ -13,7 +13,7 @@ import numpy as np
 
 import flavours
 import kerchive
-from training import stateful
+from training import hidden, stateful
 from zoo.base import FLAVOUR, IS_KERAS3, RELEASE, data, keras, layers, values
 
 X, Y = data(44, 4), data(44, 2, seed=1)
@@ -316,6 +316,34 @@ def state_on_a_function_and_in_another_module():
     return small(), batches() | {"callbacks": [*schedulers, keras.callbacks.Callback()]}
 
 
+def add_case(name, make, **options):
+    make.__name__ = name.replace(" ", "_").replace(".", "_")
+    fit_case(**options)(make)
+
+
+for place, make_rates in hidden.PLACES.items():
+    add_case(
+        f"state in {place}",
+        lambda make=make_rates: (small(), batches() | {"callbacks": [hidden.Steering(make())]}),
+        on=("torch", "tf_keras") if place == "global" else ("torch",),
+        steps=(14,),
+        inexact=hidden.NAMED.get(place),
+    )
+for kind in hidden.SAMPLES:
+    add_case(f"mining {kind}", lambda kind=kind: (small(), hidden.mining(kind)), on=("torch",))
+
+
+@fit_case(on=("torch", "jax"))
+def global_that_a_layer_reads():
+    class Warming(layers.Layer):
+        def call(self, x):
+            return x * (1 + hidden.count)
+
+    model = keras.Sequential([keras.Input((4,)), Warming(), layers.Dense(2)])
+    model.compile("sgd", "mse")
+    return model, batches() | {"callbacks": [hidden.Steering(hidden.counting)]}
+
+
 @fit_case(on=("torch",), steps=(14,), inexact="Queueing.batches.queue changes")
 def callback_with_a_queue():
     return small(), batches() | {"callbacks": [stateful.Queueing()]}
@@ -376,6 +404,7 @@ def outcome(model, history):
 def run(name, checkpoint, *, first=True, **changes):
     seed_everything()
     stateful.seed_globals()
+    hidden.reset()
     model, options = FITS[name].make()
     others = options.pop("callbacks", [])
     ours = [checkpoint] if checkpoint else []

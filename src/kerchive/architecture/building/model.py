@@ -2,18 +2,20 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerchive.architecture.building.builder import Builder
 from kerchive.architecture.trust import Audit, Consent
-from kerchive.errors import FormatError, LimitError, UsageError
+from kerchive.display import printable
+from kerchive.errors import FormatError, FormatWarning, LimitError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.base.variables import PendingInitialisers
 from kerchive.frameworks.kinds import Role
-from kerchive.snapshot import Snapshot, limits
+from kerchive.snapshot import Snapshot, limits, paths
 from kerchive.snapshot.records import Architecture, Symbol
-from kerchive.state import global_state
+from kerchive.state import global_state, script_state
 from kerchive.state.locate import Locator, Selection
 from kerchive.state.restore.apply import StateApplier, mismatch
 from kerchive.state.restore.match import Matcher, RestorePlan
@@ -172,8 +174,10 @@ def _plan(
             # Again, as a parent's constructor may have frozen or thawed it since.
             fw.layers.set_trainable(node.obj, state.layers[node.stored].trainable)
 
+    shared = _shared_with_script(fw, snapshot, roots, compile=compile, generators=generators)
     walk = Walk(fw, loading=True, locate=locator, enter=enter)
     walk.visit(roots)
+    script_state.add(walk, shared)
     if compile:
         global_state.add_gradients(walk)
     if generators:
@@ -187,6 +191,32 @@ def _plan(
         if first.setdefault(node.stored, node) is not node:
             plan.problems[node.path] = f"was shared with {first[node.stored].path}, and is not now"
     return walk, plan
+
+
+def _shared_with_script(
+    fw: Framework, snapshot: Snapshot, roots: dict[str, Any], *, compile: bool, generators: bool
+) -> dict[str, Any]:
+    """The globals that a load fills: those of the model's code that no other model depends on."""
+    state, model = snapshot.manifest.state, roots[""]
+    if not script_state.is_in(state):
+        return {}
+    walk = Walk(fw, compiled=compile, loading=True).visit(roots)
+    found = script_state.to_fill(walk, state, with_generators=generators)
+    found = {name: value for name, value in found.items() if walk.find(value) is None}
+    for name in sorted(script_state.in_use_by_others(fw, model, found)):
+        if script_state.differs(fw, snapshot, name, found.pop(name)):
+            warnings.warn(
+                f"The model's code uses {printable(name)} from the script, and so does another "
+                f"model. It was left as it is, and is not what {snapshot.name} has. To set it too, "
+                "call restore() on the model that it belongs to.",
+                FormatWarning,
+                stacklevel=1,
+            )
+    for name, value in found.items():
+        if state.links.get(paths.join(paths.SCRIPT, name)) == paths.OPTIMIZER:
+            # The original was compiled with this very optimizer.
+            vars(model)["optimizer"] = value
+    return found
 
 
 def _initialise_unfilled(pending: PendingInitialisers, plan: RestorePlan) -> None:

@@ -20,6 +20,7 @@ from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.structs import UnknownClass
 from kerchive.snapshot.values import Value, array_paths
 from kerchive.state import accessors, global_state, live_codec, live_settings, slots
+from kerchive.state import accessors, global_state, live_codec, script_state, slots
 from kerchive.state.locate import Locator, Selection
 from kerchive.state.restore import like_live, nested_configs
 from kerchive.state.restore.layer_setup import LayerSetup
@@ -124,6 +125,9 @@ def restore(
         walk = Walk(fw, locate=locator, enter=enter)
         with fw.objects.backend.scope_of(obj):
             walk.visit(roots)
+            script_state.add(
+                walk, script_state.to_fill(walk, stored, with_generators=options.generators)
+            )
         if is_model:
             global_state.add_gradients(walk)
         if is_model and options.generators:

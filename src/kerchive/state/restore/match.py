@@ -15,7 +15,15 @@ from kerchive.state.walk import StateNode, Walk
 
 # State under these is optional: the file or the model may lack it.
 _OPTIONAL = frozenset(
-    {paths.METRICS, paths.LOSS, paths.ATTRIBUTES, paths.RANDOM, paths.GRADIENTS, paths.CAPTURED}
+    {
+        paths.METRICS,
+        paths.LOSS,
+        paths.ATTRIBUTES,
+        paths.RANDOM,
+        paths.GRADIENTS,
+        paths.CAPTURED,
+        paths.SCRIPT,
+    }
 )
 
 
@@ -113,7 +121,9 @@ class Matcher:
         is_complete = all(path in live for path in info.variables or ())
         if is_complete and self._is_frozen_alike(walk):
             return [live[path] for path in info.variables or () if path is not None]
-        if model is None or not model.built:
+        # The script's variables join the walk later.
+        is_for_script = any((path or "").startswith(paths.SCRIPT) for path in info.variables or ())
+        if model is None or not model.built or is_for_script:
             return None
         is_its_own = any(node.obj is vars(model).get("optimizer") for node in optimizer.lineage())
         return list(model.trainable_variables) if is_its_own else None
@@ -160,7 +170,7 @@ class Matcher:
         return {
             path: "is in the file, but not in the model"
             for path in self._state.optimizers
-            if path not in live and not path.startswith((paths.STATE, paths.CAPTURED))
+            if path not in live and not path.startswith((paths.STATE, paths.CAPTURED, paths.SCRIPT))
         }
 
     def _stored_leaves(self) -> list[str]:

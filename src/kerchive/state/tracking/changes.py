@@ -4,25 +4,55 @@ from typing import Any
 
 from msgspec import Struct
 
-# The names and keys that lead from an object to a member under it.
-Path = tuple[Any, ...]
+
+class Order(Struct):
+    """A collection whose rows are those of another, or its own, in another order."""
+
+    # The path that the rows had when training began.
+    source: str
+    # For each row, its place among those rows, once they are sorted by their digests.
+    ranks: Any
+
+
+class Edit(Struct):
+    """The numbers that have changed in one column of a collection, or in an array."""
+
+    column: str
+    # None stands for all of the column.
+    positions: Any
+    numbers: Any
 
 
 class ObjectState(Struct):
-    """What has changed under a model, a data source or a callback since training began."""
+    """What has changed under a model, a data source or a callback since training began.
 
-    values: dict[Path, Any] = {}
-    # Members that were not there at first.
-    added: list[Path] = []
-    # Containers and arrays that are still the first ones, which others may share.
-    in_place: list[Path] = []
-    # Lists of indices, whose values are stored as arrays.
-    lists: list[Path] = []
-    # Members whose values are what a getter gave, as for a random generator.
-    cells: list[Path] = []
-    # Members that now hold the object that another member had at first.
-    moved: dict[Path, Path] = {}
-    # Members whose content cannot be stored. Each must come back to this digest by other means.
-    digests: dict[Path, str] = {}
-    # False if only the object's own attributes were looked at.
+    Each path leads from that object to a member.
+    """
+
+    # The content of plain data and variables, and what the getters of accessors gave.
+    values: dict[str, Any] = {}
+    orders: dict[str, Order] = {}
+    edits: dict[str, list[Edit]] = {}
+    # What each member must come back to whose content is not in `values`.
+    digests: dict[str, str] = {}
+    # The members whose values are what a getter gave.
+    accessors: list[str] = []
+    # The key of each member that was not there at first.
+    added: dict[str, Any] = {}
+    removed: list[str] = []
+    # For a dict whose keys have another order now, their names.
+    key_orders: dict[str, list[str]] = {}
+    # The members that hold a new object. Others may still hold the first one.
+    replaced: list[str] = []
+    # For a member that had no such object at first: an empty container, or a generator's kind.
+    made: dict[str, Any] = {}
+    # For a member that holds the object that another had at first, and one that another has now.
+    moved: dict[str, str] = {}
+    links: dict[str, str] = {}
+    # False if it does not list all changes, so that those that it lacks are not taken back.
     is_complete: bool = True
+
+    def paths(self) -> set[str]:
+        """The members that have changed."""
+        contents = *self.values, *self.orders, *self.edits, *self.digests
+        return {*contents, *self.made, *self.moved, *self.links}

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kerchive.frameworks import randomness
-from kerchive.state.tracking.changes import ObjectState, Path
+from kerchive.state.tracking import restorer
+from kerchive.state.tracking.changes import ObjectState
 from kerchive.state.tracking.tracker import Tracker
-from kerchive.training.loops import released_sources
-from kerchive.training.loops.schema import SourceState
 
 
 def is_loader(source: Any) -> bool:
@@ -28,28 +27,25 @@ class OwnState:
         self._tracker = tracker
         self.name = type(tracker.root).__name__
         # The members that the script now gives other values, which a checkpoint must not replace.
-        self.edited: set[Path] = set()
+        self.edited: set[str] = set()
 
     def get(self) -> ObjectState:
         return self._tracker.state()
 
-    def put(self, stored: SourceState | None) -> list[str]:
+    def put(self, stored: ObjectState | None) -> list[str]:
         """Restore the source, and return why it is not what it was, if it is not."""
         if stored is None:
             return []
-        if isinstance(stored, list):
-            names = released_sources.put(self._tracker.root, stored)
-        else:
-            names = list(map(self._tracker.label, self._tracker.put(stored, leaving=self.edited)))
+        failed = restorer.put(self._tracker, stored, leaving=self.edited)
         return [
-            f"{name} is not what it was; seed what makes or shuffles it, or give {self.name} "
-            "get_state and set_state"
-            for name in names[:1]
+            f"{self._tracker.label(path)} is not what it was; seed what makes or shuffles it, or "
+            f"give {self.name} get_state and set_state"
+            for path in failed[:1]
         ]
 
     def changes_on(self, action: Callable[[], object]) -> bool:
         """Whether `action` changes this state or the global generators. It undoes the change."""
         before = randomness.of_data()
-        is_changed = self._tracker.changes_on(action) or before != randomness.of_data()
+        is_changed = restorer.changes_on(self._tracker, action) or before != randomness.of_data()
         randomness.put_for_data(before)
         return is_changed

@@ -10,8 +10,6 @@ from kerchive.errors import FormatError
 from kerchive.state.tracking.changes import ObjectState
 
 Record = TypeVar("Record", bound=Struct)
-# A list is the form of the first release, which `released_sources` reads.
-SourceState = ObjectState | list[dict[str, Any]]
 
 
 class ShuffleState(Struct):
@@ -20,7 +18,7 @@ class ShuffleState(Struct):
     # The number of passes that Keras's adapter has counted, if it seeds its shuffles by that.
     epoch: int | None
     random: dict[str, bytes]
-    own: SourceState | None = None
+    own: ObjectState | None = None
 
 
 class SequenceState(Struct):
@@ -28,7 +26,7 @@ class SequenceState(Struct):
 
     # The calls of its epoch hooks, in MessagePack.
     calls: bytes
-    own: SourceState
+    own: ObjectState
 
 
 class Passes(Struct):
@@ -41,7 +39,7 @@ class Passes(Struct):
     begun: ShuffleState | None
     seeds: list[int] = []
     calls: bytes = b""
-    own: SourceState | None = None
+    own: ObjectState | None = None
     # The state of Grain's iterator over the last pass, in JSON.
     iterator: str | None = None
 
@@ -53,7 +51,7 @@ class DataPosition(Struct):
     # The batches in an epoch, if known. Keras 2 counts them in a NumPy integer.
     length: Any = None
     evaluations: int = 0
-    validation: SourceState | None = None
+    validation: ObjectState | None = None
     validation_seeds: list[int] = field(default=[], name="validation seeds")
     # Keras 3.
     source: Passes | None = None
@@ -92,6 +90,8 @@ def as_data(value: Any) -> Any:
         return {name: as_data(item) for name, item in names}
     if type(value) is list and any(isinstance(item, Struct) for item in value):
         return [as_data(item) for item in value]
+    if type(value) is dict and any(isinstance(item, Struct | list) for item in value.values()):
+        return {key: as_data(item) for key, item in value.items()}
     return value
 
 

@@ -1,0 +1,167 @@
+"""State is saved wherever the model's code keeps it: in globals, and in installed packages."""
+
+import importlib
+import os
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flavours
+import forks
+import kerchive
+import zoo
+from zoo.base import X, Y, assert_same, values
+
+pytestmark = pytest.mark.only("torch", "tf_keras")
+
+GLOBALS = """
+    from zoo.base import FLAVOUR, X, Y, keras, layers, variable
+
+    optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
+    encoder = layers.Dense(3, name="encoder")
+    factor = variable(1.0)
+
+    def encode(x):
+        return encoder(x) * factor
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.head = layers.Dense(2)
+
+        def call(self, x):
+            return self.head(encode(x))
+
+        def train_step(self, batch):
+            weights = self.trainable_weights + encoder.trainable_weights
+            if FLAVOUR == "torch":
+                import torch
+
+                error = ((self(batch[0]) - batch[1]) ** 2).mean()
+                gradients = torch.autograd.grad(error, [weight.value for weight in weights])
+                with torch.no_grad():
+                    optimizer.apply(gradients, weights)
+            else:
+                import tensorflow as tf
+
+                with tf.GradientTape() as tape:
+                    error = tf.reduce_mean((self(batch[0]) - batch[1]) ** 2)
+                optimizer.apply_gradients(zip(tape.gradient(error, weights), weights))
+            return {"loss": error}
+
+    def make():
+        (model := Net())(X)
+        model.compile(optimizer)
+        return model
+
+    def step(model):
+        model.train_on_batch(X, Y)
+        return model.predict_on_batch(X)
+"""
+
+
+@pytest.fixture
+def net(tmp_path, monkeypatch):
+    flavours.script(tmp_path / "net.py", GLOBALS)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("net")
+    del sys.modules["net"]
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "model = kerchive.load(path, trusted='net')",
+        "model = kerchive.load(path, run_code=True)",
+        "kerchive.restore(model := net.make(), path)",
+    ],
+)
+def test_a_copy_takes_the_same_steps_with_a_global_optimizer_layer_and_variable(net, path, way):
+    net.step(model := net.make())
+    net.factor.assign(0.5)
+    net.step(model)
+    assert kerchive.save(model, path, code="run_code" in way).exact
+    program = f"""
+        import sys, numpy, kerchive
+        sys.path.insert(0, {str(Path(net.__file__).parent)!r})
+        import net
+        path = {str(path)!r}
+        {way}
+        numpy.save(path + ".npy", [net.step(model), net.step(model)])
+    """
+    forks.run(flavours.script(path.with_name("copy.py"), program))
+    np.testing.assert_array_equal(np.load(f"{path}.npy"), [net.step(model), net.step(model)])
+
+
+def test_a_load_leaves_alone_the_globals_that_another_model_uses(net, path, recwarn):
+    net.step(model := net.make())
+    kerchive.save(model, path)
+    kerchive.load(path, trusted="net")
+    assert not [w for w in recwarn if w.category is kerchive.FormatWarning]
+    saved = model.predict_on_batch(X)
+    later = net.step(model)
+    with pytest.warns(kerchive.FormatWarning, match="encoder from the script.*restore"):
+        kerchive.load(path, trusted="net")
+    assert_same([model.predict_on_batch(X)], [later])
+    kerchive.restore(model, path)
+    assert_same([model.predict_on_batch(X)], [saved])
+
+
+def test_a_file_for_serving_has_only_the_globals_that_predict(net, path):
+    net.step(model := net.make())
+    kerchive.save(model, path, include_optimizer=False)
+    with kerchive.open(path) as archive:
+        shared = {name.split("/")[1] for name in archive.tensors if name.startswith("@script")}
+    assert shared == {"encoder", "factor"}
+
+
+def install(site, package, *, from_index):
+    """Give a package in `site` the metadata that pip would."""
+    (info := site / f"{package}-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+    if not from_index:
+        (info / "direct_url.json").write_text('{"url": "file:///project", "dir_info": {}}')
+
+
+HELPERS = """
+    from zoo.base import keras, layers, variable
+
+    class Average:
+        __slots__ = ("parts",)
+
+        def __init__(self):
+            self.parts = {"mean": [variable(0.0)]}
+
+    class Block(layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.average = Average()
+
+        def call(self, x):
+            return x + self.average.parts["mean"][0]
+
+        def get_config(self):
+            return super().get_config()
+
+    def make():
+        return keras.Sequential([keras.Input((4,)), Block()])
+"""
+
+
+@pytest.mark.parametrize("how", ["copied", "from_folder", "from_index"])
+def test_a_variable_in_a_helper_is_saved_however_its_class_was_installed(tmp_path, path, how):
+    (site := tmp_path / "site-packages").mkdir()
+    flavours.script(site / "blocks.py", HELPERS)
+    if how != "copied":
+        install(site, "blocks", from_index=how == "from_index")
+    start = f"import sys, kerchive; sys.path.insert(0, {str(site)!r}); import blocks\n"
+    save = "(model := blocks.make()).layers[0].average.parts['mean'][0].assign(5.0)\n"
+    save += f"kerchive.save(model, {str(path)!r})"
+    load = f"model = kerchive.load({str(path)!r}, trusted='blocks')\n"
+    load += "import numpy; assert (model.predict_on_batch(numpy.ones((1, 4))) == 6).all()"
+    for half in save, load:
+        forks.run(flavours.script(tmp_path / "half.py", start + half))
