@@ -51,7 +51,7 @@ def get_default_pip_requirements(model: Any) -> list[str]:
 def _save_file(model: Any, file: Path, *, code: bool | None, **options: Any) -> None:
     """Save, by default with the source of those classes that no package would bring."""
     symbols = own_code.symbols_of(model) if code is None else []
-    if any(not origins.is_library(symbol.module) for symbol, _ in symbols):
+    if any(origins.is_users(symbol.module) for symbol, _ in symbols):
         try:
             save(model, file, code=True, **options)
             return

@@ -33,7 +33,7 @@ class Mentions:
         self._reads_anything = callables is not None and any(
             "other" in _dynamic_owners(function)
             for function in functions
-            if function.__name__ not in _SETUP and not origins.is_library(_module_of(function))
+            if function.__name__ not in _SETUP and origins.is_users(_module_of(function))
         )
 
     def may_read(self, cls: type, name: str) -> bool:
@@ -63,7 +63,7 @@ def _reached(classes: set[type], callables: Iterable[Any]) -> set[types.Function
         reached = list(references.reached(fresh, methods, callables))
         found.update(function for function, _ in reached)
         named = (t if isinstance(t, type) else type(t) for _, t in reached)
-        fresh = {c for cls in named for c in cls.__mro__ if not origins.is_library(c.__module__)}
+        fresh = {c for cls in named for c in cls.__mro__ if origins.is_users(c.__module__)}
         fresh, callables = fresh - known, []
         known |= fresh
     return found

@@ -15,6 +15,9 @@ from kerchive.introspection.assignments import functions_in
 STORED_PACKAGE = "_kerchive_stored"
 _FRAMEWORKS = frozenset({"keras", "tf_keras", "tensorflow", "jax", "jaxlib", "torch", "numpy"})
 
+# People often install these from their repositories.
+_KERAS_LIBRARIES = frozenset({"keras_hub", "keras_nlp", "keras_cv", "keras_rs", "keras_tuner"})
+
 
 def is_from_stored_code(symbol: Any) -> bool:
     return (symbol.__module__ or "").startswith(f"{STORED_PACKAGE}.")
@@ -37,25 +40,22 @@ def is_framework(module: str) -> bool:
 
 
 @functools.lru_cache(1024)
-def is_library(module: str) -> bool:
-    """Whether a module is installed, as opposed to being the user's own project."""
-    if is_framework(module):
-        return True
-    package = module.partition(".")[0]
-    found = None if module == "__main__" else sys.modules.get(package)
-    locations = [getattr(found, "__file__", None), *getattr(found, "__path__", ())]
-    return any(_is_installed(Path(location), package) for location in filter(None, locations))
-
-
-@functools.lru_cache(1024)
 def is_users(module: str) -> bool:
     """Whether a module is the user's: in their project, or installed from it with `pip install .`.
 
-    Only what came from a package index is somebody else's.
+    Any other is a *library*: Python's own, a framework's, or one from a package index.
     """
     if is_framework(module):
         return False
-    return not is_library(module) or _is_own_package(module.partition(".")[0])
+    package = module.partition(".")[0]
+    found = None if module == "__main__" else sys.modules.get(package)
+    locations = [getattr(found, "__file__", None), *getattr(found, "__path__", ())]
+    is_installed = any(_is_installed(Path(path), package) for path in filter(None, locations))
+    return not is_installed or _is_own_package(package)
+
+
+def is_library(module: str) -> bool:
+    return not is_users(module)
 
 
 @functools.lru_cache(1024)
@@ -68,6 +68,8 @@ def is_users_class(cls: type) -> bool:
 @functools.cache
 def _is_own_package(package: str) -> bool:
     """Whether an installed package did not come from a package index."""
+    if package in _KERAS_LIBRARIES:
+        return False
     # Listing all distributions takes a second, and most have the name of their package.
     found = list(importlib.metadata.distributions(name=package)) or [
         importlib.metadata.distribution(name)
@@ -83,8 +85,10 @@ def _is_own_package(package: str) -> bool:
 
 
 def _extends_a_framework(package: str) -> bool:
-    """Whether a package has layers, callbacks or datasets, as one that was copied into place may."""
-    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
+    """Whether a package without metadata has layers, callbacks or datasets of its own."""
+    modules = (
+        module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package
+    )
     return any(
         base.__module__.partition(".")[0] in ("keras", "tf_keras", "torch")
         for module in modules

@@ -48,7 +48,7 @@ def reached(
     while pending:
         for function in _functions_behind(pending.pop()):
             module = function.__globals__.get("__name__") or "__main__"
-            is_followed = module.partition(".")[0] in packages or not origins.is_library(module)
+            is_followed = module.partition(".")[0] in packages or origins.is_users(module)
             if function in seen or not is_followed:
                 continue
             seen.add(function)

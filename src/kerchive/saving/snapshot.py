@@ -15,8 +15,7 @@ from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, WriterInfo
 from kerchive.snapshot.records import Architecture
-from kerchive.state import exactness, global_state, live_settings, selection
-from kerchive.state import exactness, global_state, script_state, selection
+from kerchive.state import exactness, global_state, live_settings, script_state, selection
 from kerchive.state.live_codec import LiveEncoder, LiveTensors
 from kerchive.state.roots import STATE_ADVICE, roots_of
 from kerchive.state.snapshot import LiveSnapshot, describe

@@ -253,7 +253,7 @@ class Reducer:
             code = of(fw, value) if isinstance(value, types.FunctionType) else None
             return [code, getattr(value, "__name__", None), *children.of(value).items.values()]
         attributes = children.attributes_of(value)
-        if not origins.is_users(cls.__module__) and not isinstance(value, types.SimpleNamespace):
+        if origins.is_library(cls.__module__) and not isinstance(value, types.SimpleNamespace):
             # Another library's object may fill its private attributes as it is read.
             return [v for name, v in attributes.items() if name[0] != "_"] or _pickled(value)
         self._is_record[cls] = all("__slots__" not in vars(base) for base in cls.__mro__)

@@ -86,7 +86,7 @@ class StepRandomness:
         classes.update(
             cls
             for cls in of_callables
-            if not origins.is_library(cls.__module__) and not origins.is_framework(cls.__module__)
+            if origins.is_users(cls.__module__) and not origins.is_framework(cls.__module__)
         )
         samplers = []
         for function, target in references.reached(classes, _STEP_METHODS, callables):

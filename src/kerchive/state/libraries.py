@@ -46,7 +46,9 @@ def is_transient(fw: Framework, obj: Any, name: str, value: Any) -> bool:
         return is_ids and value <= fw.layers.ids_under(obj)
     if isinstance(value, set | dict):
         return bool(value) and holds_ids(value)
-    is_tool = (callable(value) or is_helper(fw, value)) and fw.objects.role(value) is Role.OTHER
+    packages = {cls.__module__.partition(".")[0] for cls in facts.user_classes}
+    is_foreign = is_helper(fw, value) and type(value).__module__.partition(".")[0] not in packages
+    is_tool = (callable(value) or is_foreign) and fw.objects.role(value) is Role.OTHER
     is_setting = hasattr(value, "get_config") or name in facts.library.init_parameters
     return (
         is_tool

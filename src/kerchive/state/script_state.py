@@ -70,10 +70,13 @@ def _functions_of(walk: Walk, obj: Any) -> list[Any]:
     ]
 
 
-def add(walk: Walk, found: dict[str, Any] | None = None) -> None:
-    """Add that state to a finished walk: all of it, or else what is in `found`."""
-    if found := find(walk) if found is None else found:
-        walk.visit({paths.SCRIPT: Branch(found)})
+def as_roots(found: dict[str, Any]) -> dict[str, Any]:
+    return {paths.SCRIPT: Branch(found)} if found else {}
+
+
+def add(walk: Walk) -> None:
+    """Add that state to a finished walk."""
+    walk.visit(as_roots(find(walk)))
 
 
 def is_in(stored: State) -> bool:
@@ -87,7 +90,7 @@ def differs(fw: Framework, snapshot: Snapshot, name: str, value: Any) -> bool:
     if fw.objects.role(value) is Role.METRIC:
         return False  # Each call of `fit` or `evaluate` resets it.
     stored = snapshot.manifest.state
-    walk = Walk(fw, locate=Locator(stored)).visit({paths.SCRIPT: Branch({name: value})})
+    walk = Walk(fw, locate=Locator(stored)).visit(as_roots({name: value}))
     return not all(
         live_codec.same(
             fw, np.asarray(fw.variables.read(node.obj)), snapshot.tensor(node.stored or "")
@@ -109,7 +112,11 @@ def to_fill(walk: Walk, stored: State, *, with_generators: bool) -> dict[str, An
     for name, value in find(walk).items():
         target = stored.links.get(paths.join(paths.SCRIPT, name), paths.SCRIPT)
         is_own = target.startswith((paths.SCRIPT, paths.CAPTURED)) or target == paths.OPTIMIZER
-        if is_own and (with_generators or not is_generator(walk.fw, value)):
+        if (
+            is_own
+            and walk.find(value) is None
+            and (with_generators or not is_generator(walk.fw, value))
+        ):
             wanted[name] = value
     return wanted
 
@@ -126,7 +133,7 @@ def in_use_by_others(fw: Framework, model: Any, found: dict[str, Any]) -> set[st
     """The names in `found` of what another model of this process depends on, or trains with."""
     if not found:
         return set()
-    own = {id(node.obj) for node in Walk(fw).visit({"": model, paths.SCRIPT: Branch(found)})}
+    own = {id(node.obj) for node in Walk(fw).visit({"": model} | as_roots(found))}
     gc.collect()
     # By type, as `isinstance` would wake lazy modules and dead proxies.
     models = [x for x in gc.get_objects() if issubclass(type(x), fw.objects.keras.Model)]

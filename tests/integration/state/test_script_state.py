@@ -1,7 +1,7 @@
 """State is saved wherever the model's code keeps it: in globals, and in installed packages."""
 
 import importlib
-import os
+import json
 import shutil
 import sys
 import textwrap
@@ -13,8 +13,8 @@ import pytest
 import flavours
 import forks
 import kerchive
-import zoo
-from zoo.base import X, Y, assert_same, values
+from zoo import trips
+from zoo.base import CASES, X, assert_same
 
 pytestmark = pytest.mark.only("torch", "tf_keras")
 
@@ -55,6 +55,7 @@ GLOBALS = """
 
     def make():
         (model := Net())(X)
+        optimizer.build(model.trainable_weights + encoder.trainable_weights)
         model.compile(optimizer)
         return model
 
@@ -93,7 +94,7 @@ def test_a_copy_takes_the_same_steps_with_a_global_optimizer_layer_and_variable(
         {way}
         numpy.save(path + ".npy", [net.step(model), net.step(model)])
     """
-    forks.run(flavours.script(path.with_name("copy.py"), program))
+    forks.run("-c", textwrap.dedent(program))
     np.testing.assert_array_equal(np.load(f"{path}.npy"), [net.step(model), net.step(model)])
 
 
@@ -164,4 +165,26 @@ def test_a_variable_in_a_helper_is_saved_however_its_class_was_installed(tmp_pat
     load = f"model = kerchive.load({str(path)!r}, trusted='blocks')\n"
     load += "import numpy; assert (model.predict_on_batch(numpy.ones((1, 4))) == 6).all()"
     for half in save, load:
-        forks.run(flavours.script(tmp_path / "half.py", start + half))
+        forks.run("-c", start + half)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("from_index", [False, True])
+def test_the_zoo_comes_back_as_well_when_it_is_installed(tmp_path, from_index):
+    shutil.copytree(Path(trips.__file__).parent, (site := tmp_path / "site-packages") / "zoo")
+    install(site, "zoo", from_index=from_index)
+    names = list(CASES)[from_index :: 1 if flavours.IS_THOROUGH else 6]
+    start = f"import pathlib, sys; sys.path.insert(0, {str(site)!r}); from zoo import trips\n"
+    start += f"assert 'site-packages' in trips.__file__; folder = pathlib.Path({str(tmp_path)!r})\n"
+    forks.run("-c", f"{start}for name in {names}: trips.save(name, folder)")
+    wanted = [f"{way}:{name}" for way in ("load", "restore") for name in names]
+    forks.run("-c", f"{start}trips.main(folder, *{wanted})")
+    assert json.loads((tmp_path / "errors.torch.json").read_text()) == {}
+    differing = []
+    for way, name in (trip.split(":") for trip in wanted):
+        original, copy = (
+            np.load(tmp_path / f"{name}.{n}.npz") for n in ("original", f"{way}.torch")
+        )
+        if any(original[key].tobytes() != copy[key].tobytes() for key in original):
+            differing.append(f"{way}:{name}")
+    assert differing == []

@@ -176,8 +176,7 @@ def _plan(
 
     shared = _shared_with_script(fw, snapshot, roots, compile=compile, generators=generators)
     walk = Walk(fw, loading=True, locate=locator, enter=enter)
-    walk.visit(roots)
-    script_state.add(walk, shared)
+    walk.visit(roots | script_state.as_roots(shared))
     if compile:
         global_state.add_gradients(walk)
     if generators:
@@ -202,7 +201,6 @@ def _shared_with_script(
         return {}
     walk = Walk(fw, compiled=compile, loading=True).visit(roots)
     found = script_state.to_fill(walk, state, with_generators=generators)
-    found = {name: value for name, value in found.items() if walk.find(value) is None}
     for name in sorted(script_state.in_use_by_others(fw, model, found)):
         if script_state.differs(fw, snapshot, name, found.pop(name)):
             warnings.warn(

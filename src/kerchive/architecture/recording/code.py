@@ -52,9 +52,7 @@ class CodeRecorder:
 
     def _is_wanted(self, module: str) -> bool:
         """Whether the code of a module's symbols is to be stored now."""
-        is_users = module.partition(".")[0] in self._model_packages or not origins.is_library(
-            module
-        )
+        is_users = module.partition(".")[0] in self._model_packages or origins.is_users(module)
         return self._storing and is_users
 
     def goes_by_name(self, obj: Any, *, has_recipe: bool) -> bool:

@@ -162,7 +162,7 @@ class InstanceRecorder:
     def _by_config(self, obj: Any, index: int, where: str) -> Instance:
         """Record the config, the parts that it makes, and the attributes that came later."""
         cls, facts = type(obj), self._fw.objects.facts(type(obj))
-        if not origins.is_library(cls.__module__) and self._has_changed_part(obj):
+        if origins.is_users(cls.__module__) and self._has_changed_part(obj):
             raise CannotRecord(
                 where,
                 "has a layer with other settings than it was made with, which its config would "

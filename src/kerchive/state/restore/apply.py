@@ -19,8 +19,7 @@ from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.structs import UnknownClass
 from kerchive.snapshot.values import Value, array_paths
-from kerchive.state import accessors, global_state, live_codec, live_settings, slots
-from kerchive.state import accessors, global_state, live_codec, script_state, slots
+from kerchive.state import accessors, global_state, live_codec, live_settings, script_state, slots
 from kerchive.state.locate import Locator, Selection
 from kerchive.state.restore import like_live, nested_configs
 from kerchive.state.restore.layer_setup import LayerSetup
@@ -89,7 +88,11 @@ def restore(
     locator = Locator(manifest.state, rename)
     wanted = Selection(options.only, locator)
     matcher = Matcher(fw, snapshot, locator, wanted, cast=options.cast)
-    backup = AttributeBackup(fw, Walk(fw, enter=synchronising(fw)).visit(roots))
+    before = Walk(fw, enter=synchronising(fw)).visit(roots)
+    shared = script_state.as_roots(
+        script_state.to_fill(before, stored, with_generators=options.generators)
+    )
+    backup = AttributeBackup(fw, before.visit(shared))
     layer_setup = LayerSetup(fw, manifest.state, decoder(fw, snapshot).decode)
     is_model = "" in roots
 
@@ -124,10 +127,7 @@ def restore(
     try:
         walk = Walk(fw, locate=locator, enter=enter)
         with fw.objects.backend.scope_of(obj):
-            walk.visit(roots)
-            script_state.add(
-                walk, script_state.to_fill(walk, stored, with_generators=options.generators)
-            )
+            walk.visit(roots | shared)
         if is_model:
             global_state.add_gradients(walk)
         if is_model and options.generators:

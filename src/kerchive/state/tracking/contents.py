@@ -14,7 +14,7 @@ from kerchive.errors import KerchiveError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import codec
-from kerchive.state import children, credentials, digests, live_codec
+from kerchive.state import children, digests, live_codec
 from kerchive.state.redaction import Redactor
 from kerchive.state.tracking import rows
 from kerchive.state.tracking.baseline import Baseline, First
@@ -239,5 +239,3 @@ def without_class(value: Any) -> Any:
     if isinstance(value, collections.deque):
         return collections.deque(value, value.maxlen)
     return next((kind(value) for kind in (dict, list, set) if isinstance(value, kind)), value)
-
-

@@ -536,7 +536,7 @@ def _is_handle(value: Any) -> bool:
     """Whether a value is a file, a lock, a thread or a connection."""
     if isinstance(value, io.IOBase) or _package(value) in ("threading", "_thread", "concurrent"):
         return True
-    is_library = not origins.is_users(type(value).__module__)
+    is_library = origins.is_library(type(value).__module__)
     return is_library and hasattr(type(value), "close") and not isinstance(value, Iterator)
 
 

@@ -235,7 +235,10 @@ class Tracker:
         if member.kind is Kind.OBJECT:
             section, found = state.made, _empty_like(fw, member)
         else:
-            section, found = state.values, contents.storable(fw, contents.without_credentials(fw, _content(member)))
+            section, found = (
+                state.values,
+                contents.storable(fw, contents.without_credentials(fw, _content(member))),
+            )
         if found is UNSTORABLE:
             return False
         section[path] = found
@@ -303,7 +306,9 @@ def _position_of(iterator: Any) -> Any:
         state = inspect.getgeneratorstate(iterator)
         return state if state in (inspect.GEN_CREATED, inspect.GEN_CLOSED) else None
     is_built_in = type(iterator).__module__ == "builtins"
-    return iterator.__length_hint__() if is_built_in and hasattr(iterator, "__length_hint__") else None
+    return (
+        iterator.__length_hint__() if is_built_in and hasattr(iterator, "__length_hint__") else None
+    )
 
 
 def _empty_like(fw: Framework, member: Member) -> Any:
