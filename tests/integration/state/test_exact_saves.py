@@ -127,9 +127,16 @@ class Holds(layers.Layer):
         return x * self.rng.random()
 
 
-def test_a_generator_that_is_not_saved_or_is_drawn_from_only_when_traced_is_reported(path):
-    assert "a generator that no layer holds" in kerchive.save(after(Borrows()), path).notes[-1]
+def test_a_generator_is_saved_unless_it_is_drawn_from_only_when_traced(path):
     assert kerchive.save(after(Holds()), path).exact == (FLAVOUR == "torch")
+    report = kerchive.save(after(Borrows()), path)
+    assert report.exact == (FLAVOUR == "torch")
+    assert ("generators=True" if report.exact else "only as the step is traced") in report.notes[-1]
+    first = OF_THE_MODULE.random()
+    kerchive.restore(after(Borrows()), path)
+    assert OF_THE_MODULE.random() != first
+    kerchive.restore(after(Borrows()), path, generators=True)
+    assert OF_THE_MODULE.random() == first
 
 
 @on_tensorflow

@@ -54,6 +54,8 @@ def everything_about(model):
 
 def save(name, folder):
     case = CASES[name]
+    # With some first weights, Adam turns another back end's rounding into a visible difference.
+    random.seed(name)
     model = case.make()
     for _ in range(STEPS):
         case.train(model)

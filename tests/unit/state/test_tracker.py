@@ -570,3 +570,16 @@ def test_any_edits_to_nested_data_come_back_with_what_is_shared(seeds):
         assert restorer.put(later, stored(tracker)[0]) == [] and picture(third) == picture(root), (
             seed
         )
+
+
+def test_a_credential_in_what_get_state_returns_stays_out():
+    class Client(Thing):
+        def get_state(self):
+            return dict(vars(self))
+
+        def set_state(self, state):
+            vars(self).update(state)
+
+    state, content = stored(tracker_of(Client(api_key="first-secret", sent=4), CALLBACK))
+    assert restorer.put(tracker_of(live := Client(api_key="second", sent=0), CALLBACK), state) == []
+    assert vars(live) == {"api_key": "second", "sent": 4} and b"secret" not in content

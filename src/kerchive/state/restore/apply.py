@@ -231,7 +231,8 @@ class StateApplier:
                 plan.refuse(node.path, str(error))
                 continue
             if state.redacted or not self._loading:
-                content = like_live.completed(self._fw, node, content, state.redacted)
+                owner = (node.stored or "").rpartition("/")[0]
+                content = like_live.completed(self._fw, node.obj, content, owner, state.redacted)
             if node.obj.check is not None and (reason := node.obj.check(content)):
                 plan.refuse(node.path, reason)
             else:

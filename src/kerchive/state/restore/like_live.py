@@ -5,24 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerchive.frameworks import Framework
-from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.kinds import Role, StateAccessor
 from kerchive.snapshot import paths, structs
 from kerchive.state import live_codec
 from kerchive.state.redaction import with_members
-from kerchive.state.walk import StateNode
 
 
-def completed(fw: Framework, node: StateNode, stored: Any, redacted: Sequence[str]) -> Any:
+def completed(
+    fw: Framework, accessor: StateAccessor, stored: Any, owner: str, redacted: Sequence[str]
+) -> Any:
     """An accessor's stored content, with each tensor placed as the live one is.
 
     The live credentials take the places that the save left empty, whose paths are `redacted`.
+    `owner` is the stored path of the object that the accessor belongs to.
     """
-    owner = (node.stored or "").rpartition("/")[0]
     empty = {path for path in redacted if paths.is_within(path, owner)}
     if not empty and not _has_tensors(fw, stored):
         return stored
     try:
-        live = node.obj.get()
+        live = accessor.get()
     except Exception:
         return stored  # A user's getter may fail on a new object.
     return _completed(fw, stored, live, owner, empty)

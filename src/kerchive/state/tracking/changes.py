@@ -37,6 +37,8 @@ class ObjectState(Struct):
     digests: dict[str, str] = {}
     # The members whose values are what a getter gave.
     accessors: list[str] = []
+    # The places in those values where None stands for a credential.
+    redacted: list[str] = []
     # The key of each member that was not there at first.
     added: dict[str, Any] = {}
     removed: list[str] = []

@@ -218,18 +218,13 @@ def storable(fw: Framework, value: Any) -> Any:
     """Data without the class of its container, if a file can hold that. Else `UNSTORABLE`."""
     if fw.objects.role(value) is Role.CONTAINER:
         value = without_class(fw.objects.plain(value))
-    if without_credentials(fw, value) is not value:
+    if Redactor(fw.objects.plain).redacted(value, "", in_structs=True) is not value:
         return UNSTORABLE
     try:
         live_codec.LiveEncoder(fw, live_codec.LiveTensors(fw), lambda _: None).encode(value, "")
     except (KerchiveError, RuntimeError):
         return UNSTORABLE
     return value
-
-
-def without_credentials(fw: Framework, value: Any) -> Any:
-    """Data with None in the place of each credential. `value` itself if it has none."""
-    return Redactor(fw.objects.plain).redacted(value, "", in_structs=True)
 
 
 def without_class(value: Any) -> Any:

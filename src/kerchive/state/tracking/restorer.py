@@ -232,7 +232,9 @@ class _Restorer(Visitor):
         if not member.scope.is_writable or (is_for_accessor and member.accessor is None):
             raise AttributeError(member.path)
         if is_for_accessor and member.accessor is not None:
-            member.accessor.set(like_live.completed(fw, member.accessor, value, is_redacted=True))
+            member.accessor.set(
+                like_live.completed(fw, member.accessor, value, member.path, self._state.redacted)
+            )
         elif member.kind is Kind.VARIABLE:
             array = np.asarray(value).astype(fw.variables.spec(member.value).dtype)
             fw.variables.write(member.value, array.reshape(tuple(member.value.shape)))

@@ -14,6 +14,7 @@ from kerchive.frameworks import Framework, generators, settings
 from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import paths, structs
 from kerchive.state import children, credentials, digests, live_codec
+from kerchive.state.redaction import Redactor
 from kerchive.state.tracking import contents
 from kerchive.state.tracking.baseline import Baseline
 from kerchive.state.tracking.changes import ObjectState
@@ -230,23 +231,25 @@ class Tracker:
         if member.kind is Kind.VARIABLE:
             state.values[path] = np.asarray(fw.variables.read(value))
             return True
-        if member.kind is Kind.ITERATOR:
-            return False
-        if member.kind is Kind.OBJECT:
-            section, found = state.made, _empty_like(fw, member)
-        else:
-            section, found = (
-                state.values,
-                contents.storable(fw, contents.without_credentials(fw, _content(member))),
-            )
-        if found is UNSTORABLE:
-            return False
-        section[path] = found
         if member.kind is Kind.ACCESSOR:
-            state.accessors.append(path)
-            first, kind = self.baseline.of(member), generators.kind_of(value)
-            if kind is not None and (first is None or first.cls is not type(value)):
-                state.made[path] = kind
+            return self._store_accessor(state, member)
+        if member.kind is Kind.OBJECT and (empty := _empty_like(fw, member)) is not UNSTORABLE:
+            state.made[path] = empty
+        return path in state.made
+
+    def _store_accessor(self, state: ObjectState, member: Member) -> bool:
+        path, redactor = member.path, Redactor(self.fw.objects.plain)
+        content = contents.storable(
+            self.fw, redactor.redacted(_content(member), path, in_structs=True)
+        )
+        if content is UNSTORABLE:
+            return False
+        state.values[path] = content
+        state.accessors.append(path)
+        state.redacted += redactor.withheld
+        first, kind = self.baseline.of(member), generators.kind_of(member.value)
+        if kind is not None and (first is None or first.cls is not type(member.value)):
+            state.made[path] = kind
         return True
 
     def _is_unknown(self, member: Member) -> bool:
