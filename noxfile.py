@@ -275,7 +275,15 @@ def bench(session: nox.Session) -> None:
     add_spark(session)
     for flavour in FLAVOURS:
         run(session, MAIN_PYTHON, "bench/compare.py", "--keras", flavour)
-    for script in "growth", "background", "replay_buffer", "sharded", "s3", "spark_transform":
+    for script in (
+        "growth",
+        "background",
+        "replay_buffer",
+        "tracking",
+        "sharded",
+        "s3",
+        "spark_transform",
+    ):
         run(session, MAIN_PYTHON, f"bench/{script}.py")
 
 

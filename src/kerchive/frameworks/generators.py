@@ -3,7 +3,6 @@
 import functools
 import random
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -93,15 +92,13 @@ def pack(generator: Any) -> bytes:
     return msgspec.msgpack.encode(state, enc_hook=lambda array: array.tolist())
 
 
-def unpack(
-    generator: Any, raw: bytes, *, decode: Callable[[bytes], Any] = msgspec.msgpack.decode
-) -> None:
+def unpack(generator: Any, raw: bytes) -> None:
     """Give a generator the state that `pack` returned."""
     ((name, accessor),) = accessors(generator).items()
     if name == "@torch_generator":
         accessor.set(np.frombuffer(raw, np.uint8))
     elif name == "@python_generator":
-        version, words, gauss = decode(raw)
+        version, words, gauss = msgspec.msgpack.decode(raw)
         accessor.set((version, tuple(words), gauss))
     else:
-        accessor.set(decode(raw))
+        accessor.set(msgspec.msgpack.decode(raw))

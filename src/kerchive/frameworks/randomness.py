@@ -1,4 +1,4 @@
-"""List the process-wide random generators, and save and restore them for a checkpoint."""
+"""The process's random generators. A save and a checkpoint both take them from `accessors`."""
 
 import random
 import sys
@@ -8,43 +8,43 @@ import numpy as np
 
 from kerchive.frameworks import generators
 from kerchive.frameworks.framework import Framework
+from kerchive.frameworks.kinds import StateAccessor
 
 
-def _data_generators() -> dict[str, Any]:
-    """The global generators that data sources draw from, by their names in a checkpoint."""
-    found: dict[str, Any] = {"python": random, "numpy": np.random}
-    if (torch := sys.modules.get("torch")) is not None:
-        found["torch"] = torch.default_generator
+def accessors(fw: Framework, *, may_make: bool) -> dict[str, StateAccessor]:
+    """The process's generators, by their names in a file, in the order in which to set them.
+
+    Keras and TensorFlow make theirs on first use. Without `may_make`, those that are not made yet
+    are left out, as making one draws its seed from the others.
+    """
+    found = fw.layers.global_generators(None) if may_make else fw.layers.generators_in_use()
+    module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
+    if module is not None and (may_make or module.global_generator is not None):
+        found["tensorflow"] = StateAccessor(
+            lambda: fw.variables.snapshot(module.get_global_generator().state),
+            lambda state: module.get_global_generator().reset(state),
+        )
+    for name, generator in (_seed_makers(fw) | _data_generators()).items():
+        # "torch" is that of the back end, which has the accelerators' generators too.
+        (found["torch cpu" if name == "torch" else name],) = generators.accessors(
+            generator
+        ).values()
     return found
 
 
-def _pack(named: dict[str, Any]) -> dict[str, bytes]:
-    return {name: generators.pack(generator) for name, generator in named.items()}
+def of_all(fw: Framework) -> dict[str, Any]:
+    """The states of all the process's generators that exist."""
+    return {name: accessor.get() for name, accessor in accessors(fw, may_make=False).items()}
 
 
-def _unpack(named: dict[str, Any], states: dict[str, Any]) -> None:
-    for name, generator in named.items():
+def put_all(fw: Framework, states: dict[str, Any]) -> None:
+    """Restore the states that `of_all` returned."""
+    for name, accessor in accessors(fw, may_make=True).items():
         if name in states:
-            generators.unpack(generator, states[name])
+            accessor.set(states[name])
 
 
-def of_data() -> dict[str, bytes]:
-    """The states of the global generators that data sources draw from."""
-    return _pack(_data_generators())
-
-
-def put_for_data(states: dict[str, Any]) -> None:
-    """Restore those of the states from `of_data` that `states` has."""
-    _unpack(_data_generators(), states)
-
-
-def _tensorflows_generator() -> Any:
-    """TensorFlow's global generator, or None until it is used. The public getter makes one."""
-    module = sys.modules.get("tensorflow.python.ops.stateful_random_ops")
-    return None if module is None else module.global_generator
-
-
-def _seed_makers(fw: Framework) -> dict[str, random.Random]:
+def _seed_makers(fw: Framework) -> dict[str, Any]:
     """What TensorFlow and Keras 2 draw new seeds from, once a global seed is set."""
     found = {}
     eager = sys.modules.get("tensorflow.python.eager.context")
@@ -56,22 +56,21 @@ def _seed_makers(fw: Framework) -> dict[str, random.Random]:
     return {name: maker for name, maker in found.items() if isinstance(maker, random.Random)}
 
 
-def of_all(fw: Framework) -> dict[str, Any]:
-    """The states of all global generators that exist, by their names in a checkpoint."""
-    states: dict[str, Any] = _pack(_data_generators() | _seed_makers(fw))
-    if (generator := _tensorflows_generator()) is not None:
-        states["tensorflow"] = fw.variables.snapshot(generator.state)
-    states["keras"] = {n: accessor.get() for n, accessor in fw.layers.generators_in_use().items()}
-    return states
+def _data_generators() -> dict[str, Any]:
+    """The global generators that data sources draw from."""
+    found: dict[str, Any] = {"python": random, "numpy": np.random}
+    if (torch := sys.modules.get("torch")) is not None:
+        found["torch"] = torch.default_generator
+    return found
 
 
-def put_all(fw: Framework, states: dict[str, Any]) -> None:
-    """Restore the states that `of_all` returned."""
-    if "tensorflow" in states and (tf := sys.modules.get("tensorflow")) is not None:
-        tf.random.get_global_generator().reset(states["tensorflow"])
-    for name, accessor in fw.layers.global_generators(None).items():
-        if name in states["keras"]:
-            accessor.set(states["keras"][name])
-    _unpack(_seed_makers(fw), states)
-    # Last, as making a generator above draws its seed from these.
-    put_for_data(states)
+def of_data() -> dict[str, bytes]:
+    """The states of those generators as bytes, which are quick to compare and small to log."""
+    return {name: generators.pack(generator) for name, generator in _data_generators().items()}
+
+
+def put_for_data(states: dict[str, bytes]) -> None:
+    """Restore those of the states from `of_data` that `states` has."""
+    for name, generator in _data_generators().items():
+        if name in states:
+            generators.unpack(generator, states[name])

@@ -11,7 +11,7 @@ from kerchive import frameworks
 from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.frameworks import sample_run
-from kerchive.state.tracking import digests
+from kerchive.state import digests
 
 
 class Predictor:

@@ -25,6 +25,12 @@ def upgrade(
     fit: dict[str, Any], stored: State, decode: Callable[[Value], Any], sources: Mapping[str, Any]
 ) -> None:
     """Bring a checkpoint's entry to today's form. `sources` is the live data, by `fit`'s names."""
+    random = fit["random"]
+    fit["random"] = {
+        "torch cpu" if name == "torch" else name: _generator(state, msgspec.msgpack.decode)
+        for name, state in random.items()
+        if name != "keras"
+    } | random["keras"]
     fit["model"] = _object_state(fit.get("model", {}))
     for name, traced in fit.get("traced", {}).items():
         fit["traced"][name] = {_path(keys): value for keys, value in traced.items()}
@@ -145,7 +151,9 @@ def _from_parts(stored: list[dict[str, Any]], source: Any) -> dict[str, Any]:
 def _add_attributes(
     state: dict[str, Any], keys: tuple[str, ...], part: Any, old: dict[str, Any]
 ) -> None:
-    found = old["numbers"] | {name: _generator(raw) for name, raw in old["generators"].items()}
+    found = old["numbers"] | {
+        name: _generator(raw, msgspec.json.decode) for name, raw in old["generators"].items()
+    }
     for name, order in old["orders"].items():
         found[name] = order.tolist() if isinstance(vars(part).get(name), list) else order
     state["cells"] += ((*keys, name) for name in old["generators"])
@@ -156,10 +164,12 @@ def _add_attributes(
         state[section] |= {(*keys, name): items[name] for name in public}
 
 
-def _generator(raw: bytes) -> Any:
-    """A generator's state: Python's and NumPy's were JSON, and PyTorch's was its own bytes."""
+def _generator(raw: Any, decode: Callable[[bytes], Any]) -> Any:
+    """A generator's state. Python's and NumPy's were encoded, and PyTorch's was its own bytes."""
+    if not isinstance(raw, bytes):
+        return raw
     try:
-        state = msgspec.json.decode(raw)
+        state = decode(raw)
     except (msgspec.DecodeError, UnicodeError):
         return np.frombuffer(raw, np.uint8)
     return (state[0], tuple(state[1]), state[2]) if isinstance(state, list) else state

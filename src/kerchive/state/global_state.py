@@ -1,17 +1,12 @@
 """Training state that no object of the model holds: global generators, and kept gradients."""
 
-import random
 from collections.abc import Collection
 
-import numpy as np
-
-from kerchive.frameworks import generators
-from kerchive.frameworks.kinds import Role, StateAccessor
+from kerchive.frameworks import randomness
+from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import paths
 from kerchive.state.branches import Branch
 from kerchive.state.walk import StateNode, Walk
-
-_MODULES = {"numpy": np.random, "python": random}
 
 
 def add_generators_to_save(walk: Walk, drawn_from: Collection[str], *, has_own_code: bool) -> None:
@@ -20,25 +15,16 @@ def add_generators_to_save(walk: Walk, drawn_from: Collection[str], *, has_own_c
     Of "numpy" and "python", those are the ones in `drawn_from`. With `has_own_code`, as for
     a loss of the user's, it also adds the framework's.
     """
-    found = walk.fw.layers.global_generators([node.obj for node in walk.having(Role.LAYER)])
-    if has_own_code:
-        found |= walk.fw.layers.generators_in_use()
-    walk.visit({paths.RANDOM: Branch(found | _of_modules(drawn_from))})
+    layers = walk.fw.layers
+    names = {*layers.global_generators([node.obj for node in walk.having(Role.LAYER)]), *drawn_from}
+    names.update(layers.generators_in_use() if has_own_code else ())
+    found = randomness.accessors(walk.fw, may_make=False)
+    walk.visit({paths.RANDOM: Branch({name: found[name] for name in found if name in names})})
 
 
 def add_all_generators(walk: Walk) -> None:
     """Add all of the process's generators to a finished walk, so that a restore sets them."""
-    found = walk.fw.layers.global_generators(None) | _of_modules(_MODULES)
-    walk.visit({paths.RANDOM: Branch(found)})
-
-
-def _of_modules(names: Collection[str]) -> dict[str, StateAccessor]:
-    return {
-        name: accessor
-        for name, module in _MODULES.items()
-        if name in names
-        for accessor in generators.accessors(module).values()
-    }
+    walk.visit({paths.RANDOM: Branch(randomness.accessors(walk.fw, may_make=True))})
 
 
 def add_gradients(walk: Walk) -> None:

@@ -29,6 +29,7 @@ from kerchive.state.tracking.members import Kind
 from kerchive.state.tracking.tracker import Tracker
 from kerchive.state.walk import Walk
 from kerchive.training import progress, script
+from kerchive.training.decision import Decision
 from kerchive.training.fit_state import FitState
 from kerchive.training.loops import Loop, schema
 from kerchive.training.loops.loop import pipeline_of
@@ -37,7 +38,6 @@ from kerchive.training.progress import Progress
 from kerchive.training.renaming import Renaming
 from kerchive.training.settings import CheckpointSettings
 
-_MOST_CHANGES_SHOWN = 20
 _SHARED_BYTES = 4 << 20
 
 # For each model that this process has trained: the run, and a digest of the weights that it left.
@@ -119,18 +119,20 @@ class Resumption:
         own = [_SentChange(str(c), c.is_in(script.CALLBACKS)) for c in self._changes]
         sent = workers.exchange(own, list, returns=list[list[_SentChange]])
         every = [change for of_worker in sent for change in of_worker]
-        self.changes = tuple(dict.fromkeys(change.text for change in every))
-        # A run that was stopped early goes on if only what stopped it has been edited.
-        only_callbacks = bool(every) and all(change.is_of_callback for change in every)
-        self.is_finished = self._has_finished(may_stop_otherwise=only_callbacks)
-        # This may be the first of several calls of `fit` in a script, so it is not refused.
-        self._is_past_the_end = self.progress.position.is_past(loop.epochs)
-        if self._is_past_the_end:
-            self.changes += (f"fit.epochs: {self.progress.epochs} -> {loop.epochs}",)
-        elif self._is_stopped() and not self.changes:
-            self._reasons.append(
-                "a callback had stopped the run, and one left alone would have ended there"
-            )
+        has_all_callbacks = len(live.callbacks.matched) == len(self.progress.callbacks)
+        self._decision = decision = Decision(
+            name=self.name,
+            epoch=self.progress.position.epoch,
+            batch=self.progress.position.batch,
+            stored_epochs=self.progress.epochs,
+            epochs=loop.epochs,
+            was_stopped=self.progress.is_stopped and has_all_callbacks,
+            edits=tuple(dict.fromkeys(change.text for change in every)),
+            edits_only_callbacks=bool(every) and all(change.is_of_callback for change in every),
+            is_strict=settings.on_change == "error",
+        )
+        self.changes, self.is_finished = decision.changes, decision.is_finished
+        self._reasons += decision.reasons()
 
     def _find_names(self) -> None:
         """Work out `rename=` for this checkpoint, and each object's stored counterpart."""
@@ -170,16 +172,6 @@ class Resumption:
             texts, states, self._renaming, with_data=has_same_size
         )
 
-    def _is_stopped(self) -> bool:
-        """Whether a callback had stopped the run, and this `fit` has all the same callbacks."""
-        has_all = len(self._live.callbacks.matched) == len(self.progress.callbacks)
-        return self.progress.is_stopped and has_all
-
-    def _has_finished(self, *, may_stop_otherwise: bool) -> bool:
-        stored, limit = self.progress, self._loop.epochs
-        is_stopped = self._is_stopped() and not may_stop_otherwise
-        return stored.position.epoch >= limit or (is_stopped and limit <= stored.epochs)
-
     def start(self) -> None:
         """Restore the model and the callbacks. If the checkpoint does not fit, nothing changes."""
         loop, position = self._loop, self.progress.position
@@ -218,49 +210,12 @@ class Resumption:
 
     def _report_changes(self) -> None:
         """Warn or refuse, once the checkpoint is known to fit and before anything is replaced."""
-        is_strict = self._settings.on_change == "error"
-        afresh = "For a new run, use another URL, or call Run(url).clear() first"
-        listed = "".join(f"\n  {change}" for change in self.changes[:_MOST_CHANGES_SHOWN])
-        if len(self.changes) > _MOST_CHANGES_SHOWN:
-            listed += f"\n  and {len(self.changes) - _MOST_CHANGES_SHOWN:,} more"
-        problems = dict(change.partition(": ")[::2] for change in self.changes)
-        if self.changes and self.is_finished and not self._is_past_the_end:
-            raise MismatchError(
-                f"The run of {self.name} has finished, and this fit has other data or settings, so "
-                f"that result is not this one's. Nothing was changed.{listed}\n{afresh}. To train "
-                "on with the changes, raise epochs. For the old result, use kerchive.load.",
-                problems,
-            )
-        if self.changes and is_strict:
-            raise MismatchError(
-                f'The script has changed since {self.name}, and on_change="error" refuses that. '
-                f"Nothing was changed.{listed}\n{afresh}.",
-                problems,
-            )
-        if self._settings.resume_from is None and self._has_trained_further():
-            message = (
-                f"The model in memory has changed or trained further since {self.name}, and "
-                "resuming takes it back to that. To keep it, train it with another URL, or call "
-                "Run(url).clear() first."
-            )
-            if is_strict:
-                raise MismatchError(f"{message} Nothing was changed.")
+        messages = self._decision.check(
+            has_trained_further=self._settings.resume_from is None and self._has_trained_further(),
+            has_generator=self.is_finished and any(p.has_generator for p in self._pipelines()),
+        )
+        for message in messages:
             warnings.warn(message, CheckpointWarning, stacklevel=1)
-        if self._is_past_the_end:
-            message = (
-                f"{self.name} lies past the last epoch of this fit, which trains nothing and "
-                f"leaves the model with those later weights.{listed}\n{afresh}."
-            )
-        elif self.changes:
-            message = f"The script has changed since {self.name}. The new values hold.{listed}"
-        elif self.is_finished and any(pipeline.has_generator for pipeline in self._pipelines()):
-            message = (
-                f"The run of {self.name} has finished, so this fit trains nothing. Its data comes "
-                f"from a Python generator, and cannot be compared with that run's. {afresh}."
-            )
-        else:
-            return
-        warnings.warn(message, CheckpointWarning, stacklevel=1)
 
     def _has_trained_further(self) -> bool:
         """Whether the model in memory is ahead of the checkpoint."""

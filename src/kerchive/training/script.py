@@ -20,7 +20,7 @@ from kerchive.migrations import digests as older_digests
 from kerchive.migrations import training as older
 from kerchive.runs import hidden_files
 from kerchive.snapshot import paths, structs
-from kerchive.snapshot.settings import Table, is_same
+from kerchive.snapshot.settings import Table, differences, is_same
 from kerchive.state import digests, live_codec
 from kerchive.state.branches import Branch
 from kerchive.state.tracking import rows
@@ -250,20 +250,18 @@ class Script:
         old = {renaming.text(key): renaming.text(text) for key, text in stored.items()}
         old = {key: text for key, text in stored.items() if key in self.texts} | old
         changes = []
-        has_metadata = all(any(k.startswith(METADATA) for k in side) for side in (old, self.texts))
-        for key in dict.fromkeys([*self.texts, *old]):
+        new = dict(self.texts)
+        # Among the metadata alone, a key that comes or goes is an edit.
+        if all(any(key.startswith(METADATA) for key in side) for side in (old, new)):
+            absent = {key: _ABSENT for key in old | new if key.partition("/")[0] == METADATA}
+            old, new = absent | old, new | dict.fromkeys(absent.keys() - new.keys(), _ABSENT)
+        for key, (before, now) in differences(old, new).items():
             section = key.partition("/")[0]
             is_of_data = section in self._data_sections
             if key.endswith(_ANY_ORDER) or (not with_data and (is_of_data or section == FIT)):
                 continue
             if key.endswith(definitions.CODE) and renaming.entries:
                 continue  # The code has the new names.
-            # Another release of Keras has other attributes, so one that comes or goes is no edit.
-            if not (key in old and key in self.texts) and not (
-                section == METADATA and has_metadata
-            ):
-                continue
-            before, now = old.get(key, _ABSENT), self.texts.get(key, _ABSENT)
             if now == stored.get(key) or _are_alike(before, now):
                 continue
             tracker, path = self._places.get(key, (None, ""))
