@@ -155,7 +155,7 @@ def _holds_only_data(cls: type) -> bool:
         return False
     return all(
         base in _PLAIN_BASES
-        or base.__module__ in _MODULES_OF_PLAIN_BASES
-        or not origins.is_framework(base.__module__)
+        or origins.home_of(base) in _MODULES_OF_PLAIN_BASES
+        or not origins.is_framework(origins.home_of(base))
         for base in cls.__mro__
     )

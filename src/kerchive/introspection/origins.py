@@ -19,6 +19,15 @@ _FRAMEWORKS = frozenset({"keras", "tf_keras", "tensorflow", "jax", "jaxlib", "to
 _KERAS_LIBRARIES = frozenset({"keras_hub", "keras_nlp", "keras_cv", "keras_rs", "keras_tuner"})
 
 
+def home_of(cls: type) -> str:
+    """The name of a class's module. The type of Cython's functions has none, and is Python's."""
+    return cls.__module__ if isinstance(cls.__module__, str) else "builtins"
+
+
+def package_of(cls: type) -> str:
+    return home_of(cls).partition(".")[0]
+
+
 def is_from_stored_code(symbol: Any) -> bool:
     return (symbol.__module__ or "").startswith(f"{STORED_PACKAGE}.")
 
@@ -61,8 +70,24 @@ def is_library(module: str) -> bool:
 @functools.lru_cache(1024)
 def is_users_class(cls: type) -> bool:
     """Whether a class is the user's, and extends no library's but Python's or a framework's."""
-    modules = [base.__module__ for base in cls.__mro__ if not is_framework(base.__module__)]
+    modules = [module for module in map(home_of, cls.__mro__) if not is_framework(module)]
     return bool(modules) and all(map(is_users, modules))
+
+
+def is_from_index(module: str) -> bool:
+    """Whether a module is known to be a library's. One that was copied into place is not."""
+    return is_framework(module) or (
+        is_library(module) and bool(_distributions(module.partition(".")[0]))
+    )
+
+
+@functools.cache
+def _distributions(package: str) -> list[importlib.metadata.Distribution]:
+    # Listing all distributions takes a second, and most have the name of their package.
+    return list(importlib.metadata.distributions(name=package)) or [
+        importlib.metadata.distribution(name)
+        for name in importlib.metadata.packages_distributions().get(package, ())
+    ]
 
 
 @functools.cache
@@ -70,12 +95,7 @@ def _is_own_package(package: str) -> bool:
     """Whether an installed package did not come from a package index."""
     if package in _KERAS_LIBRARIES:
         return False
-    # Listing all distributions takes a second, and most have the name of their package.
-    found = list(importlib.metadata.distributions(name=package)) or [
-        importlib.metadata.distribution(name)
-        for name in importlib.metadata.packages_distributions().get(package, ())
-    ]
-    if not found:
+    if not (found := _distributions(package)):
         return _extends_a_framework(package)
     # PEP 610: an installer records the folder, the wheel or the URL that it was given, if any.
     return all(
@@ -90,10 +110,10 @@ def _extends_a_framework(package: str) -> bool:
         module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package
     )
     return any(
-        base.__module__.partition(".")[0] in ("keras", "tf_keras", "torch")
+        package_of(base) in ("keras", "tf_keras", "torch")
         for module in modules
         for cls in list(getattr(module, "__dict__", {}).values())
-        if isinstance(cls, type) and cls.__module__.partition(".")[0] == package
+        if isinstance(cls, type) and package_of(cls) == package
         for base in cls.__mro__
     )
 

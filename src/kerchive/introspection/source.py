@@ -105,6 +105,13 @@ def assigned_globals(code: types.CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(4096)
+def imported_names(code: types.CodeType) -> frozenset[str]:
+    """The modules that the code imports as it runs."""
+    found = (i for inner in code_objects(code) for i in dis.get_instructions(inner))
+    return frozenset(step.argval for step in found if step.opname == "IMPORT_NAME")
+
+
+@functools.lru_cache(4096)
 def only_appends_to(code: types.CodeType, name: str) -> bool:
     """Whether the code does nothing with the list of this name but call its `append`."""
     steps = [step for inner in code_objects(code) for step in instructions(inner)]

@@ -5,6 +5,7 @@ Each function takes `current`, which gives today's digest, for the values whose 
 
 import collections
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,8 @@ def without_order(value: Any, current: Current) -> str | None:
 
 
 def _text(value: Any, current: Current, is_thorough: bool) -> str:
+    if isinstance(value, np.ufunc | types.BuiltinFunctionType):
+        return "ufunc" if isinstance(value, np.ufunc) else "builtin_function_or_method"
     if isinstance(value, _CONTAINERS):
         return _of_container(value, current, is_thorough)
     if _is_table(value):

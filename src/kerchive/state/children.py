@@ -4,26 +4,33 @@ Every walk over live objects gets them here. Nothing here knows of Keras.
 """
 
 import collections
+import contextvars
 import ctypes
 import enum
 import functools
 import gc
+import importlib
 import itertools
 import queue
+import re
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kerchive.frameworks import generators
 from kerchive.introspection import origins, source
-from kerchive.introspection.assignments import closure_of
+from kerchive.introspection.assignments import closure_of, code_objects
 from kerchive.snapshot import codec, paths
 
 _CACHE = type(functools.cache(len))
+_METHODS = types.MethodType | types.BuiltinMethodType | types.MethodWrapperType
 # A cache with more entries remembers results, and is no factory of a few objects.
 _MOST_FACTORY_ENTRIES = 16
+_MOST_ENTRIES = 1000
 
 
 class Children(NamedTuple):
@@ -33,7 +40,8 @@ class Children(NamedTuple):
     # Takes a key and a value, and replaces or adds that child.
     assign: Callable[[Any, Any], object] | None = None
     remove: Callable[[Any], object] | None = None
-    # Takes a key, and has the object make that child itself, as a cached function does.
+    # Takes a key, and has the object make that child itself, as a cached function does. A
+    # LookupError means that it cannot.
     make: Callable[[Any], Any] | None = None
 
 
@@ -76,27 +84,50 @@ def of(obj: Any) -> Children:
         return Children(dict(enumerate(obj)))
     if isinstance(obj, types.FunctionType):
         return _of_function(obj)
-    if isinstance(obj, types.MethodType | types.BuiltinMethodType):
+    if isinstance(obj, _METHODS):
         return Children({"self": obj.__self__, "func": getattr(obj, "__func__", None)})
     if isinstance(obj, functools.partial):
         return Children({"func": obj.func, "args": obj.args, "keywords": obj.keywords})
     if isinstance(obj, _CACHE):
         return _of_cache(obj)
-    if isinstance(obj, queue.Queue):
-        # It is only looked at, as another thread may be waiting on it.
-        return Children({"queue": list(obj.queue)})
-    if _is_shared_number(obj):
-        return Children({"value": obj.value}, functools.partial(setattr, obj))
     if isinstance(obj, type | types.ModuleType):
         return _of_namespace(obj)
-    return of_attributes(obj, attributes_of(obj))
+    if _is_decorated(obj):
+        return Children({"__wrapped__": obj.__wrapped__})
+    return _of_shared(obj) or of_attributes(obj, attributes_of(obj))
 
 
 def has_own_rule(obj: Any) -> bool:
     """Whether `of` knows an object's kind, and does not just take its attributes."""
-    functions = types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial
-    others = Script, _CACHE, queue.Queue, type, types.ModuleType
-    return isinstance(obj, (*functions, *others)) or _is_shared_number(obj)
+    known = types.FunctionType, _METHODS, functools.partial, Script, _CACHE, type, types.ModuleType
+    return isinstance(obj, known) or _is_decorated(obj) or _of_shared(obj) is not None
+
+
+def _is_decorated(obj: Any) -> bool:
+    """Whether it is a function under a framework's decorator, such as `tf.function`."""
+    is_frameworks = callable(obj) and origins.is_framework(origins.home_of(type(obj)))
+    return is_frameworks and isinstance(getattr(obj, "__wrapped__", None), types.FunctionType)
+
+
+def _of_shared(obj: Any) -> Children | None:
+    """The content of an object that threads or processes share. None for any other object.
+
+    One that another thread may be waiting on is only looked at.
+    """
+    if isinstance(obj, threading.local):
+        return Children(dict(vars(obj)), functools.partial(setattr, obj))
+    if isinstance(obj, contextvars.ContextVar):
+        return Children({"value": obj.get(None)}, lambda _, value: obj.set(value))
+    if isinstance(obj, queue.Queue | queue.SimpleQueue):
+        return Children({"queue": list(obj.queue) if hasattr(obj, "queue") else obj.qsize()})
+    if isinstance(obj, threading.Event):
+        return Children({"is_set": obj.is_set()})
+    if isinstance(obj, ctypes._SimpleCData):
+        return Children({"value": obj.value}, functools.partial(setattr, obj))
+    if origins.home_of(type(obj)) == "multiprocessing.sharedctypes":
+        is_number = isinstance(inner := obj.get_obj(), ctypes._SimpleCData)
+        return _of_shared(inner) if is_number else Children({"value": inner})
+    return None
 
 
 def attributes_of(obj: Any) -> dict[str, Any]:
@@ -131,13 +162,6 @@ def _set_or_append(sequence: Any, index: int, item: Any) -> None:
         sequence[index] = item
 
 
-def _is_shared_number(value: Any) -> bool:
-    """Whether it is a `multiprocessing.Value`, through which a script talks to its data workers."""
-    cls = type(value)
-    is_synchronized = cls.__module__.startswith("multiprocessing.") and hasattr(cls, "value")
-    return is_synchronized or isinstance(value, ctypes._SimpleCData)
-
-
 def is_users_function(function: types.FunctionType) -> bool:
     # Not by `__module__`, which a library's decorator copies from the function that it wraps.
     return origins.is_users(function.__globals__.get("__name__") or "__main__")
@@ -150,8 +174,10 @@ def _cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
 def _of_function(function: types.FunctionType) -> Children:
     """The closure, the attributes and the defaults of a function of the user's."""
     if not is_users_function(function):
-        wrapped = vars(function).get("__wrapped__")
-        return Children({} if wrapped is None else {"__wrapped__": wrapped})
+        # `functools.singledispatch` has further functions in its registry.
+        overloads = list(vars(function).get("registry", {}).values())
+        inner = {"__wrapped__": vars(function).get("__wrapped__"), "registry": overloads}
+        return Children({name: value for name, value in inner.items() if value})
     cells = _cells_of(function)
 
     def assign(name: str, value: Any) -> None:
@@ -175,30 +201,37 @@ def _of_cache(function: Any) -> Children:
     # Only the garbage collector is shown the cache. A bounded one has each result after its key.
     held = gc.get_referents(function)
     cache = next(x for x in reversed(held) if type(x) is dict and x is not vars(function))
-    items: dict[Any, Any] = {"__wrapped__": function.__wrapped__}
-    if len(cache) > _MOST_FACTORY_ENTRIES:
-        return Children(items)
     following = {id(key): result for key, result in itertools.pairwise(held)}
-    for key, entry in list(cache.items()):
+    items: dict[Any, Any] = {"__wrapped__": function.__wrapped__}
+    for key, entry in list(cache.items())[:_MOST_ENTRIES]:
         result = following.get(id(key)) if function.cache_info().maxsize else entry
-        arguments = key if isinstance(key, tuple) else (key,)
-        is_result = type(result) in (*codec.ATOMS, tuple) or hasattr(result, "shape")
-        if not arguments or (not is_result and all(map(is_label, arguments))):
-            items[arguments] = result
-    return Children(items, make=lambda arguments: function(*arguments))
+        is_fixed = type(result) in codec.ATOMS or (type(result) is tuple and key != ())
+        if generators.is_generator(result) or (
+            len(cache) <= _MOST_FACTORY_ENTRIES and not is_fixed
+        ):
+            items[_call_of(key)] = result
+    return Children(items, make=lambda call: function(*call[0], **dict(call[1])))
+
+
+def _call_of(key: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The positional and the named arguments in a cache's key, which has a mark between them."""
+    parts = tuple(key) if isinstance(key, tuple | list) else (key,)
+    mark = next((n for n, part in enumerate(parts) if type(part) is object), len(parts))
+    named = parts[mark + 1 :]
+    return parts[:mark], tuple(zip(named[::2], named[1::2], strict=False))
 
 
 def is_label(key: Any) -> bool:
-    """Whether it is a whole number or a short word, as opposed to a file's name or a sentence."""
+    """Whether it is a whole number or a short word, and no file's name, sentence or id."""
     if isinstance(key, str):
-        return len(key) <= 32 and (not key or key.replace("-", "_").isidentifier())
+        return re.fullmatch(r"[A-Za-z_-]{0,32}", key) is not None
     return isinstance(key, int | np.integer | enum.Enum)
 
 
 def _of_namespace(obj: type | types.ModuleType) -> Children:
     """The data among the attributes of a class or a module of the user's."""
     is_module = isinstance(obj, types.ModuleType)
-    module = obj.__name__ if is_module else obj.__module__
+    module = origins.home_of(obj) if isinstance(obj, type) else obj.__name__
     # A notebook's `__main__` has all that its cells have ever made.
     is_followed = module != "__main__" if is_module else not isinstance(obj, enum.EnumType)
     if not (is_followed and origins.is_users(module)):
@@ -206,7 +239,9 @@ def _of_namespace(obj: type | types.ModuleType) -> Children:
     items = {
         name: value
         for name, value in vars(obj).items()
-        if not (_is_special(name) or hasattr(type(value), "__get__"))
+        if not (
+            _is_special(name) or (hasattr(type(value), "__get__") and type(value) is not _CACHE)
+        )
         and not (is_module and isinstance(value, type | types.ModuleType))
     }
     return Children(items, functools.partial(setattr, obj), functools.partial(delattr, obj))
@@ -216,21 +251,15 @@ class Script:
     """What some of the user's code shares with the script: globals, closures and classes."""
 
     def __init__(self) -> None:
+        self.functions: list[types.FunctionType] = []
+        self.classes: dict[str, type] = {}
+        self._cells: dict[str, types.CellType] = {}
         # For each name, the dict that has the variable and its key there, or else its cell.
         self._places: dict[str, tuple[dict[str, Any], str] | types.CellType] = {}
-        self._classes: dict[str, type] = {}
-        self.functions: list[types.FunctionType] = []
-
-    def add_globals(self, function: types.FunctionType) -> None:
-        """Add the globals that a function names, also those in the user's other modules."""
-        self.functions.append(function)
-        self._places |= _global_places(function)
+        self._modules_seen = 0
 
     def add_closure(self, function: types.FunctionType) -> None:
-        self._places |= _cells_of(function)
-
-    def add_class(self, cls: type) -> None:
-        self._classes[cls.__name__] = cls
+        self._cells |= _cells_of(function)
 
     def place_of(self, name: str) -> tuple[int, str] | None:
         """What tells a variable from all others, whichever function names it."""
@@ -240,6 +269,11 @@ class Script:
         return None if place is None else (id(place), "")
 
     def children(self) -> Children:
+        # A function may have imported one of the user's modules since the last look.
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            places = (pair for f in self.functions for pair in _global_places(f).items())
+            self._places = {**dict(places), **self._cells}
         items: dict[str, Any] = {}
         for name, place in self._places.items():
             try:
@@ -248,7 +282,7 @@ class Script:
                 continue  # A built-in name, or one that is not assigned yet.
             if not (isinstance(value, types.ModuleType) or name.startswith("__")):
                 items[name] = value
-        return Children(self._classes | items, self._assign)
+        return Children(self.classes | items, self._assign, make=self._import)
 
     def _assign(self, name: str, value: Any) -> None:
         place = self._places[name]
@@ -257,20 +291,34 @@ class Script:
         else:
             place.cell_contents = value
 
+    def _import(self, name: str) -> Any:
+        """A variable of a module that the code imports as it runs, and has not imported yet."""
+        module = name.rpartition(".")[0]
+        if any(module in source.imported_names(function.__code__) for function in self.functions):
+            importlib.import_module(module)
+        return self.children().items[name]
+
 
 def _global_places(function: types.FunctionType) -> dict[str, tuple[dict[str, Any], str]]:
+    """The globals that a function names, also those in the user's other modules."""
     code, scope = function.__code__, function.__globals__
+    mentioned = source.mentioned_names(code)
     named = [*source.global_names(code), *sorted(source.assigned_globals(code))]
+    if "globals" in mentioned:
+        named += (c for inner in code_objects(code) for c in inner.co_consts if type(c) is str)
     places = {name: (scope, name) for name in named}
-    mentioned = sorted(source.mentioned_names(code))
-    # A function may import a module itself, which then is no global.
-    pending = [(name, scope.get(name, sys.modules.get(name))) for name in mentioned]
+    pending = [(name, scope.get(name)) for name in named]
+    pending += ((name, sys.modules.get(name)) for name in sorted(source.imported_names(code)))
+    # Code that works a name out may reach any of a module's data.
+    is_dynamic = not mentioned.isdisjoint(("getattr", "setattr", "vars"))
     seen = set()
     for prefix, module in pending:
-        is_users = isinstance(module, types.ModuleType) and origins.is_users(module.__name__)
-        if is_users and id(module) not in seen:
+        if not isinstance(module, types.ModuleType):
+            continue
+        if origins.is_users(module.__name__) and id(module) not in seen:
             seen.add(id(module))
-            for name in filter(vars(module).__contains__, mentioned):
+            found = mentioned.union(_of_namespace(module).items if is_dynamic else ())
+            for name in sorted(found & vars(module).keys()):
                 places[f"{prefix}.{name}"] = vars(module), name
                 pending.append((f"{prefix}.{name}", vars(module)[name]))
     return places
@@ -279,7 +327,7 @@ def _global_places(function: types.FunctionType) -> dict[str, tuple[dict[str, An
 @functools.lru_cache(1024)
 def users_classes(cls: type) -> list[type]:
     """Those of a class and its ancestors that are the user's."""
-    return [base for base in cls.__mro__ if origins.is_users(base.__module__)]
+    return [base for base in cls.__mro__ if origins.is_users(origins.home_of(base))]
 
 
 _methods_of = functools.lru_cache(256)(source.methods_of)
@@ -294,13 +342,13 @@ def script_of(obj: Any, methods: Callable[[str], bool] = lambda name: True) -> S
     if isinstance(obj, types.FunctionType):
         if not is_users_function(obj):
             return None
-        script.add_globals(obj)
+        script.functions.append(obj)
         return script
     classes = users_classes(obj if isinstance(obj, type) else type(obj))
     for cls in classes:
-        script.add_class(cls)
+        script.classes[cls.__name__] = cls
         for method in _methods_of(cls):
             if methods(method.__name__):
-                script.add_globals(method)
+                script.functions.append(method)
                 script.add_closure(method)
     return script if classes else None

@@ -9,6 +9,7 @@ import enum
 import functools
 import itertools
 import math
+import pathlib
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -55,6 +56,8 @@ def of(fw: Framework, value: Any, known: Iterable[int] = (), depth: int = 0) -> 
     if role is Role.ATOM:
         text = _of_scalar(value) if isinstance(value, np.number | np.bool_) else repr(value)
         return text if len(text) <= _LONGEST_SHOWN else hashed(text)
+    if role is Role.OTHER and isinstance(value, np.ma.MaskedArray):
+        return _of_container(fw, [np.ma.getdata(value), np.ma.getmaskarray(value)], known, depth)
     if role in (Role.ARRAY, Role.TENSOR, Role.VARIABLE) or isinstance(value, np.ndarray):
         return _of_array(fw, value)
     if role is Role.CONTAINER and depth < _DEEPEST:
@@ -73,7 +76,8 @@ def of(fw: Framework, value: Any, known: Iterable[int] = (), depth: int = 0) -> 
         return _of_function(fw, value)
     if isinstance(value, enum.Enum):
         return str(value)
-    return str(value.__name__ if isinstance(value, type) else type(value).__name__)
+    is_named = isinstance(value, type | np.ufunc | types.BuiltinFunctionType)
+    return str(value.__name__ if is_named else type(value).__name__)
 
 
 def deep(fw: Framework, value: Any, known: Iterable[int] = ()) -> str:
@@ -219,6 +223,8 @@ class Reducer:
         cls = type(value)
         if cls in _SIMPLE:
             return value
+        if isinstance(value, pathlib.PurePath):
+            return str(value)
         if id(value) in self._done:
             return self._done[id(value)][0]
         parts = self._parts_of(value) if depth < _DEEPEST else []
@@ -253,7 +259,9 @@ class Reducer:
             code = of(fw, value) if isinstance(value, types.FunctionType) else None
             return [code, getattr(value, "__name__", None), *children.of(value).items.values()]
         attributes = children.attributes_of(value)
-        if origins.is_library(cls.__module__) and not isinstance(value, types.SimpleNamespace):
+        if origins.is_library(origins.home_of(cls)) and not isinstance(
+            value, types.SimpleNamespace
+        ):
             # Another library's object may fill its private attributes as it is read.
             return [v for name, v in attributes.items() if name[0] != "_"] or _pickled(value)
         self._is_record[cls] = all("__slots__" not in vars(base) for base in cls.__mro__)

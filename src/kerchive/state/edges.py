@@ -106,7 +106,7 @@ class EdgeFinder:
     def _is_users(self, value: Any) -> bool:
         """Whether a plain object is of the user's own class, or extends one of Keras's."""
         facts = self._fw.objects.facts(type(value))
-        is_ours = facts.base is not None or origins.is_users(type(value).__module__)
+        is_ours = facts.base is not None or not origins.is_from_index(origins.home_of(type(value)))
         return (is_ours and not facts.is_keras) or isinstance(value, types.SimpleNamespace)
 
     def _of_helper(self, helper: Any) -> list[Edge]:

@@ -46,8 +46,8 @@ def is_transient(fw: Framework, obj: Any, name: str, value: Any) -> bool:
         return is_ids and value <= fw.layers.ids_under(obj)
     if isinstance(value, set | dict):
         return bool(value) and holds_ids(value)
-    packages = {cls.__module__.partition(".")[0] for cls in facts.user_classes}
-    is_foreign = is_helper(fw, value) and type(value).__module__.partition(".")[0] not in packages
+    packages = {origins.package_of(cls) for cls in facts.user_classes}
+    is_foreign = is_helper(fw, value) and origins.package_of(type(value)) not in packages
     is_tool = (callable(value) or is_foreign) and fw.objects.role(value) is Role.OTHER
     is_setting = hasattr(value, "get_config") or name in facts.library.init_parameters
     return (
@@ -89,11 +89,11 @@ def is_helper(fw: Framework, value: Any) -> bool:
         return fw.objects.arguments(value) is not None
     if role is not Role.OTHER or fw.objects.facts(cls).base or fw.objects.is_keras(cls):
         return False
-    package = cls.__module__.partition(".")[0]
+    package = origins.package_of(cls)
     is_pythons = package in sys.stdlib_module_names or package == "kerchive"
     return (
         bool(children.attributes_of(value))
-        and origins.is_library(cls.__module__)
+        and origins.is_library(origins.home_of(cls))
         and not is_pythons
     )
 
@@ -157,5 +157,5 @@ def _may_lead_to_state(fw: Framework, value: Any) -> bool:
     if role is not Role.OTHER or children.has_own_rule(value):
         return role in (Role.CONTAINER, Role.OTHER) and not isinstance(value, set | frozenset)
     return isinstance(value, types.SimpleNamespace) or not origins.is_framework(
-        type(value).__module__
+        origins.home_of(type(value))
     )

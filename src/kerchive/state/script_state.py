@@ -1,21 +1,24 @@
-"""The variables, layers and optimizers that a model's code reaches through the script.
+"""The state that a model's code reaches through the script, such as a global optimizer.
 
 They are globals, class attributes and variables of enclosing functions. A file has them under
 `@script`. Unlike the rest of a model, they are shared with whatever else the script does.
 """
 
 import gc
+import inspect
 import types
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from kerchive.frameworks import Framework, generators
-from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.kinds import Role, StateAccessor
+from kerchive.introspection import named_parts, source
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.manifest import State
-from kerchive.state import children, libraries, live_codec
-from kerchive.state.branches import Branch
+from kerchive.state import children, digests, libraries, live_codec
+from kerchive.state.branches import Branch, in_place
 from kerchive.state.locate import Locator
 from kerchive.state.walk import Walk
 
@@ -25,49 +28,126 @@ _TO_TRAIN = (
     *("train_step", "test_step", "compute_loss", "compute_metrics", "metrics"),
     *("update_state", "result", "update_step", "apply", "apply_gradients"),
 )
+_MOST_FUNCTIONS = 100
 
 
-def find(walk: Walk) -> dict[str, Any]:
-    """What the code of a finished walk's objects reaches, by the names that lead to each."""
+def find(walk: Walk, skipping: Container[int] = ()) -> dict[str, Any]:
+    """What the code of a finished walk's objects reaches, by the names that lead to each.
+
+    That is each variable, layer and generator itself, and an accessor for each piece of data. The
+    objects whose ids are in `skipping` do not count.
+    """
     fw, steps = walk.fw, _TO_TRAIN if walk.edges.compiled else _TO_PREDICT
+    found: dict[str, Any] = {}
+    places: set[Any] = set()
 
     def script_of(obj: Any) -> children.Script | None:
         facts = fw.objects.facts(obj if isinstance(obj, type) else type(obj))
-        if facts.base is None:
-            return children.script_of(obj, lambda name: not name.endswith("init__"))
-        return children.script_of(obj, facts.user.mentioned_from(steps).__contains__)
+        reached = facts.user.mentioned_from(steps) if facts.base else None
+        script = children.script_of(
+            obj, lambda n: n in reached if reached else not n.endswith("init__")
+        )
+        if script is not None and isinstance(obj, types.FunctionType) and walk.find(obj) is None:
+            script.add_closure(obj)
+        for name, place, accessor in _data_in(fw, script) if script else ():
+            if place not in places:
+                places.add(place)
+                found[paths.unique(name, set(found))] = accessor
+        return script
 
+    # One object of each class, and each function by its id.
     code: dict[Any, Any] = {}
     for node in walk:
-        if node.role is not Role.VARIABLE and not node.path.startswith(paths.STATE):
-            code[type(node.obj)] = node.obj
-            code |= {id(function): function for function in _functions_of(walk, node.obj)}
-    found: dict[str, Any] = {}
-    taken: set[str] = set()
-    for obj in code.values():
-        if (script := script_of(obj)) is None:
-            continue
-        own = children.of(obj).items if isinstance(obj, types.FunctionType) else {}
-        for path, value in libraries.state_within(
-            fw, {**own, **children.of(script).items}, script_of
-        ):
-            if not any(value is other for other in found.values()):
-                found[paths.unique(path.replace("/", "."), taken)] = value
+        is_skipped = id(node.obj) in skipping or node.path.startswith(paths.STATE)
+        if not (is_skipped or node.is_accessor or node.role is Role.VARIABLE):
+            code |= {type(node.obj): node.obj} | {id(f): f for f in _callables_of(walk, node.obj)}
+    for key, obj in code.items():
+        if isinstance(key, int):
+            roots: Mapping[Any, Any] = {_name_of(obj): obj}
+        else:
+            script = script_of(obj)
+            roots = children.of(script).items if script else {}
+        for path, value in libraries.state_within(fw, roots, script_of):
+            if id(value) not in places and not _is_the_models(walk, value):
+                places.add(id(value))
+                found[paths.unique(path.replace("/", "."), set(found))] = value
     return found
 
 
-def _functions_of(walk: Walk, obj: Any) -> list[Any]:
-    """The user's functions and callable objects that one object holds, such as its loss."""
+def _name_of(function: Any) -> str:
+    named = function if isinstance(function, types.FunctionType) else type(function)
+    return named.__name__
+
+
+def _is_the_models(walk: Walk, value: Any) -> bool:
+    """Whether the model holds it too. A load must know of an optimizer that is both."""
+    node = walk.find(value)
+    is_held = node is not None and not node.path.startswith((paths.CAPTURED, paths.SCRIPT))
+    return is_held and walk.fw.objects.role(value) is not Role.OPTIMIZER
+
+
+def _callables_of(walk: Walk, obj: Any) -> Iterator[Any]:
+    """The functions and their like that one object holds, such as its activation or its losses."""
     fw = walk.fw
-    held = [obj, *getattr(obj, "__dict__", {}).values()]
+    pending = [obj, *getattr(obj, "__dict__", {}).values()]
+    if not fw.objects.facts(type(obj)).is_keras:
+        own = fw.objects.user_attributes(obj).values()
+        short = [v for v in own if isinstance(v, list | tuple | dict) and len(v) <= _MOST_FUNCTIONS]
+        pending += (leaf for leaf, _ in live_codec.leaves(fw, short))
     if fw.objects.is_model(obj) and walk.edges.compiled:
-        arguments = fw.layers.compile_arguments(obj) or {}
-        held += (leaf for leaf, _ in live_codec.leaves(fw, list(arguments.values())))
-    return [
-        value
-        for value in held
-        if type(value) is types.FunctionType and children.is_users_function(value)
-    ]
+        given = list((fw.layers.compile_arguments(obj) or {}).values())
+        leaves = [leaf for leaf, _ in live_codec.leaves(fw, given)]
+        # Keras's own loss or metric may wrap a function.
+        pending += (*leaves, *(getattr(leaf, "fn", None) for leaf in filter(callable, leaves)))
+    for value in filter(callable, pending):
+        if isinstance(value, types.FunctionType):
+            if children.is_users_function(value):
+                yield value
+        elif fw.objects.role(value) is Role.OTHER:
+            code = value.__func__ if inspect.ismethod(value) else type(value)
+            if not fw.objects.is_keras(code):
+                yield value
+
+
+def _data_in(fw: Framework, script: children.Script) -> Iterator[tuple[str, Any, StateAccessor]]:
+    """The name, place and accessor of each array that code reads, and each number that it sets."""
+    codes = [function.__code__ for function in script.functions]
+    assigned = {name for code in codes for name in source.assigned_names(code)}
+    mentioned = {name for code in codes for name in source.mentioned_names(code)}
+    # Code that needs only an array's shape does not read it.
+    read = {id(v) for function in script.functions for v in named_parts.of(function).values()}
+    group = script.children()
+    for name, value in group.items.items():
+        if _is_state(fw, value, is_read=id(value) in read, is_assigned=name in assigned):
+            yield name, script.place_of(name), _accessor(fw, script, name)
+    for cls in script.classes.values():
+        changing = fw.objects.facts(cls).user.running
+        for name, value in children.of(cls).items.items():
+            if _is_state(fw, value, is_read=name in mentioned, is_assigned=name in changing):
+                yield f"{cls.__name__}.{name}", (cls, name), _accessor(fw, cls, name)
+
+
+def _is_state(fw: Framework, value: Any, *, is_read: bool, is_assigned: bool) -> bool:
+    role = fw.objects.role(value)
+    if role is Role.TENSOR:
+        return is_read and not fw.objects.backend_of(value).is_symbolic(value)
+    if role is Role.ARRAY:
+        return is_read and value.dtype.kind in "biuf" and not digests.is_on_disk(value)
+    return is_assigned and isinstance(value, int | float | np.number)
+
+
+def _accessor(fw: Framework, owner: Any, name: str) -> StateAccessor:
+    def get() -> Any:
+        return children.of(owner).items[name]
+
+    def put(stored: Any) -> None:
+        old, assign = get(), children.of(owner).assign
+        if assign is not None and not live_codec.same(fw, old, stored):
+            is_tensor = fw.objects.role(old) is fw.objects.role(stored) is Role.TENSOR
+            refill = fw.objects.backend_of(old).refilled if is_tensor else in_place
+            assign(name, refill(old, stored))
+
+    return StateAccessor(get, put, traced=True)
 
 
 def as_roots(found: dict[str, Any]) -> dict[str, Any]:
@@ -86,39 +166,37 @@ def is_in(stored: State) -> bool:
 
 
 def differs(fw: Framework, snapshot: Snapshot, name: str, value: Any) -> bool:
-    """Whether the variables under one of the script's objects are not the stored ones."""
+    """Whether the state under one of the script's objects is not the stored one."""
     if fw.objects.role(value) is Role.METRIC:
         return False  # Each call of `fit` or `evaluate` resets it.
-    stored = snapshot.manifest.state
-    walk = Walk(fw, locate=Locator(stored)).visit(as_roots({name: value}))
-    return not all(
-        live_codec.same(
-            fw, np.asarray(fw.variables.read(node.obj)), snapshot.tensor(node.stored or "")
-        )
-        for node in walk.having(Role.VARIABLE)
-        if node.stored in stored.variables
-    )
+    stored, decode = snapshot.manifest.state, live_codec.LiveDecoder(fw, snapshot.tensor).decode
+    for node in Walk(fw, locate=Locator(stored)).visit(as_roots({name: value})):
+        if node.role is Role.VARIABLE and node.stored in stored.variables:
+            live, then = np.asarray(fw.variables.read(node.obj)), snapshot.tensor(node.stored)
+        elif node.is_accessor and node.stored in stored.values:
+            live, then = node.obj.get(), decode(stored.values[node.stored])
+        else:
+            continue
+        if not live_codec.same(fw, live, then):
+            return True
+    return False
 
 
 def to_fill(walk: Walk, stored: State, *, with_generators: bool) -> dict[str, Any]:
-    """What a restore sets: all that the file has, but for the parts of the model that was saved.
+    """What a restore sets: all that the file has too, and that the model does not hold itself.
 
-    A global that led into that model does not lead into this one, unless it is its optimizer. Like
-    the process's generators, the script's are set only `with_generators`.
+    Like the process's generators, the script's are set only `with_generators`.
     """
     if not is_in(stored):
         return {}
-    wanted = {}
-    for name, value in find(walk).items():
-        target = stored.links.get(paths.join(paths.SCRIPT, name), paths.SCRIPT)
-        is_own = target.startswith((paths.SCRIPT, paths.CAPTURED)) or target == paths.OPTIMIZER
-        if (
-            is_own
-            and walk.find(value) is None
-            and (with_generators or not is_generator(walk.fw, value))
-        ):
-            wanted[name] = value
-    return wanted
+    locator = Locator(stored)
+    return {
+        name: value
+        for name, value in find(walk).items()
+        if locator.resolve(paths.join(paths.SCRIPT, name)) is not None
+        and walk.find(value) is None
+        and (with_generators or not is_generator(walk.fw, value))
+    }
 
 
 def is_generator(fw: Framework, value: Any) -> bool:
@@ -139,10 +217,12 @@ def in_use_by_others(fw: Framework, model: Any, found: dict[str, Any]) -> set[st
     models = [x for x in gc.get_objects() if issubclass(type(x), fw.objects.keras.Model)]
     built = (m for m in models if id(m) not in own and getattr(m, "built", False))
     others = Walk(fw).visit({str(id(other)): other for other in built})
-    used = {id(value) for value in find(others).values()} | {id(node.obj) for node in others}
+    theirs = find(others, skipping=own)
+    used = {*map(id, theirs.values()), *(id(node.obj) for node in others)}
     return {
         name
         for name, value in found.items()
         if id(value) in used
+        or (isinstance(value, StateAccessor) and name in theirs)
         or (fw.objects.role(value) is Role.OPTIMIZER and fw.optimizers.keys(value) is not None)
     }

@@ -42,9 +42,9 @@ class FitState:
         roots = [checkpoint, checkpoint.run, *loop.callbacks, *sources.values()]
         roots += (state, *state.values())
         boundary = Boundary({id(root): type(root).__name__ for root in roots})
-        boundary.samples = [
-            x for x, role in live_codec.leaves(fw, [*loop.data.values()]) if role is Role.ARRAY
-        ]
+        leaves = live_codec.leaves(fw, [*loop.data.values()])
+        self._arrays = [leaf for leaf, role in leaves if role is Role.ARRAY]
+        boundary.is_sample = self._is_sample
         boundary.is_followed_as_data = lambda m: any(t.follows(m) for t in self.sources.values())
         self._boundary = boundary
         of_model = dataclasses.replace(boundary, outside=dict(boundary.outside))
@@ -52,6 +52,7 @@ class FitState:
         self.script = Script(fw, loop, metadata)
         # The data first, as the others leave its samples alone.
         self.sources = {n: Tracker(fw, s, RootKind.DATA, boundary) for n, s in sources.items()}
+        boundary.data.update({name: tracker.baseline for name, tracker in self.sources.items()})
         self.source_states = {name: OwnState(tracker) for name, tracker in self.sources.items()}
         self.model = Tracker(fw, loop.model, RootKind.MODEL, of_model)
         for name, tracker in (*self.sources.items(), (script.MODEL, self.model)):
@@ -63,6 +64,11 @@ class FitState:
         )
         self.sharing = Sharing(state)
         self.traced = TracedSettings(fw, loop.model, self.model)
+
+    def _is_sample(self, value: Any) -> bool:
+        """Whether a value is an array of `fit` or of a data source, or what `fit` has split."""
+        is_given = any(value is array or value is array.base for array in self._arrays)
+        return is_given or any(t.arrays.get(id(value)) is value for t in self.sources.values())
 
     def _note_parts_of_model(self) -> None:
         """Keep the trackers away from the layers and optimizers that are saved with the model."""

@@ -250,8 +250,13 @@ class Resumption:
         if before_changing is not None:
             live.model_was_built()
         stored = self._snapshot.manifest.state.variables
-        left_out = [*report.mismatched, *(path for path in report.unused if path in stored)]
-        self._unrestored = live.callbacks.put(left_out)
+        self._left_out = [*report.mismatched, *(path for path in report.unused if path in stored)]
+        self._put_changes()
+
+    def _put_changes(self) -> None:
+        """Restore what training has changed under the callbacks and the model."""
+        live = self._live
+        self._unrestored = live.callbacks.put(self._left_out)
         failed = restorer.put(live.model, self._states[live.model], leaving=self._edited_paths())
         self._unrestored += (
             f"{live.model.label(path)} was changed during training, and is not plain data; make "
@@ -294,6 +299,9 @@ class Resumption:
                     "this epoch's metrics start again, as the training step cannot be traced; "
                     "save by epochs"
                 )
+        elif self._live.sources:
+            # The data's hooks have run again, and may have changed what the others share with it.
+            self._put_changes()
         self._close()
         if not self.is_finished:
             traced = self.progress.traced

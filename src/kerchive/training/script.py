@@ -25,7 +25,8 @@ from kerchive.state import digests, live_codec
 from kerchive.state.branches import Branch
 from kerchive.state.tracking import rows
 from kerchive.state.tracking.changes import ObjectState
-from kerchive.state.tracking.members import Boundary, Kind, Member, MemberFinder, RootKind
+from kerchive.state.tracking.finder import MemberFinder
+from kerchive.state.tracking.members import Boundary, Kind, Member, RootKind
 from kerchive.state.tracking.tracker import Tracker
 from kerchive.training import definitions
 from kerchive.training.loops import Loop, grain_data
@@ -210,8 +211,12 @@ class Script:
 
     def packed(self) -> bytes:
         """The settings as a checkpoint stores them."""
-        self._packed, self._values = self._packed or hidden_files.pack(self.texts), {}
+        self._packed = self._packed or hidden_files.pack(self.texts)
         return self._packed
+
+    def release(self) -> None:
+        """Let go of the values once they have been compared, as a shuffle may replace them."""
+        self._values.clear()
 
     def unpacked(self, packed: bytes, *, is_older: bool) -> Table:
         """A checkpoint's settings. `is_older`: it has an earlier format version."""

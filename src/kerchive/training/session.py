@@ -114,6 +114,7 @@ class Session:
                 self._position = found.result.progress.position
                 self._validated = list(found.result.progress.validated)
             self._prepare_logs()
+            live.script.release()
         self._signals = Signals(settings.signals, loop.is_running, loop.is_waiting_for_data)
         loop.when_gone(self._signals.release)
         self._clock = Clock(settings.schedule.seconds, workers, self._signals)

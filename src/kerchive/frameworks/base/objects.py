@@ -148,7 +148,7 @@ class Objects(ABC):
 
     def _facts(self, ancestry: tuple[type, ...]) -> ClassFacts:
         cls = ancestry[0]
-        theirs = [c for c in cls.__mro__ if c.__module__.partition(".")[0] in _FRAMEWORK_PACKAGES]
+        theirs = [c for c in cls.__mro__ if origins.package_of(c) in _FRAMEWORK_PACKAGES]
         mine = tuple(c for c in cls.__mro__ if c not in theirs)
         core = [c for c in theirs if any(issubclass(bare, c) for bare in self.cores)]
         user, concrete = Assignments(mine), Assignments(c for c in theirs if c not in core)

@@ -18,7 +18,7 @@ from kerchive.saving import self_test
 from kerchive.saving.export import comparison, lost_state, runtimes
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot.manifest import StockSupport
-from kerchive.state import slots
+from kerchive.state import script_state, slots
 from kerchive.state.walk import Walk, synchronising
 
 _STOCK_VIEWS: dict[str, StockSupport] = {"keras": "model", "weights": "weights"}
@@ -43,6 +43,7 @@ class Export:
         self.stock_view = _STOCK_VIEWS.get(format.name)
         walk = Walk(fw, compiled=request.include_optimizer, enter=synchronising(fw))
         self._walk = walk.visit({"": model})
+        script_state.add(walk)
         self.notes: list[str] = []
         self.weights = lost_state.weights_of(self._walk, model) if is_built else set()
         if not is_built:

@@ -281,6 +281,7 @@ class StateApplier:
     def _prepare_first_calls(self) -> None:
         """Have each compiled model that was filled go on as its original would."""
         fw, state = self._fw, self._snapshot.manifest.state
+        drawn_from = [n.obj for n in self._plan.accessors if n.path.endswith("_generator")]
         filled = {above for node in self._plan.variables for above in node.lineage()}
         for node in self._walk.having(Role.LAYER):
             is_filled = node in filled and fw.objects.is_model(node.obj)
@@ -292,7 +293,7 @@ class StateApplier:
             if has_run is None:
                 optimizer = state.optimizers.get(paths.join(node.stored or "", paths.OPTIMIZER))
                 has_run = optimizer is not None and optimizer.variables is not None
-            first_call.prepare(fw, node.obj, metrics, original_has_run=has_run)
+            first_call.prepare(fw, node.obj, metrics, drawn_from, original_has_run=has_run)
 
     def _set_axis_orders(self) -> None:
         """Lay out in memory as they were the variables that were not in row order."""
@@ -335,7 +336,11 @@ class StateApplier:
             if node.path.endswith(paths.ATTRIBUTES) and owner is not None:
                 plain = accessors.PlainAttributes(fw, owner.obj, loading=False)
                 changed |= bool(plain.changes(content))
-            elif node.obj.traced and owner is not None and owner.role is Role.LAYER:
+            elif (
+                node.obj.traced
+                and owner
+                and (owner.role is Role.LAYER or owner.path == paths.SCRIPT)
+            ):
                 changed = changed or not live_codec.same(fw, _current(fw, node), content)
             if node.obj.other_settings is not None and owner is not None:
                 names = node.obj.other_settings(content)

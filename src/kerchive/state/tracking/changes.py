@@ -4,11 +4,14 @@ from typing import Any
 
 from msgspec import Struct
 
+# The one key of a dict in `ObjectState.made` that stands for an object. It has its class's path.
+INSTANCE_OF = "@instance of"
+
 
 class Order(Struct):
     """A collection whose rows are those of another, or its own, in another order."""
 
-    # The path that the rows had when training began.
+    # The path that the rows had when training began. A data source's is below "@x" or "@val_x".
     source: str
     # For each row, its place among those rows, once they are sorted by their digests.
     ranks: Any
@@ -33,11 +36,13 @@ class ObjectState(Struct):
     values: dict[str, Any] = {}
     orders: dict[str, Order] = {}
     edits: dict[str, list[Edit]] = {}
+    # Each table as its columns.
+    tables: dict[str, Any] = {}
     # What each member must come back to whose content is not in `values`.
     digests: dict[str, str] = {}
     # The members whose values are what a getter gave.
     accessors: list[str] = []
-    # The places in those values where None stands for a credential.
+    # The places in the values where None stands for a credential.
     redacted: list[str] = []
     # The key of each member that was not there at first.
     added: dict[str, Any] = {}
@@ -46,7 +51,8 @@ class ObjectState(Struct):
     key_orders: dict[str, list[str]] = {}
     # The members that hold a new object. Others may still hold the first one.
     replaced: list[str] = []
-    # For a member that had no such object at first: an empty container, or a generator's kind.
+    # For a member that had no such object at first: an empty container, a generator's kind, or
+    # an `INSTANCE_OF`.
     made: dict[str, Any] = {}
     # For a member that holds the object that another had at first, and one that another has now.
     moved: dict[str, str] = {}

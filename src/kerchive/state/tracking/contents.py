@@ -19,7 +19,7 @@ from kerchive.state.redaction import Redactor
 from kerchive.state.tracking import rows
 from kerchive.state.tracking.baseline import Baseline, First
 from kerchive.state.tracking.changes import Edit, ObjectState, Order
-from kerchive.state.tracking.members import Member
+from kerchive.state.tracking.members import Member, is_progress
 
 EPOCH_HOOKS = ("on_epoch_begin", "on_epoch_end")
 UNSTORABLE: Any = object()
@@ -33,30 +33,40 @@ class Contents:
     """Puts the changed data under one root into an `ObjectState`."""
 
     def __init__(
-        self, fw: Framework, baseline: Baseline, members: dict[str, Member], known: tuple[int, ...]
+        self,
+        fw: Framework,
+        baseline: Baseline,
+        members: dict[str, Member],
+        known: tuple[int, ...],
+        pools: dict[str, First],
     ) -> None:
-        self._fw, self._baseline, self._members, self._known = fw, baseline, members, known
+        """`known` is as for `digests.of`, and `pools` is what `Tracker.pools` gives."""
+        self._fw, self._baseline, self._members = fw, baseline, members
+        self._known, self._pools = known, pools
 
     def add(self, state: ObjectState, member: Member, *, prefers_whole: bool) -> bool:
         """Add a member's data in the first form that fits. Returns whether that was whole."""
-        first, path = self._baseline.of(member), member.path
-        found = rows.of(self._fw, member.value, self._known)
-        has_samples = member.scope.has_samples
+        first, path, value = self._baseline.of(member), member.path, member.value
+        found = None if is_progress(self._fw, member) else rows.of(self._fw, value, self._known)
         if found is not None and len(found) and not (prefers_whole and self.may_store(member)):
-            if (order := self._order(found, first, may_borrow=has_samples)) is not None:
+            if (order := self._order(member, found, first)) is not None:
                 state.orders[path] = order
                 return False
             # Unlike edits, a whole value does not depend on the first one.
-            is_array = isinstance(member.value, np.ndarray)
-            is_large = is_array and member.value.size > digests.MANY_ITEMS
-            if (has_samples or is_large) and (edits := self._edits(member, found, first)):
+            is_large = isinstance(value, np.ndarray) and value.size > digests.MANY_ITEMS
+            if (member.scope.has_samples or is_large) and (
+                edits := self._edits(member, found, first)
+            ):
                 state.edits[path] = edits
                 return False
-        if (value := self.whole(member)) is not UNSTORABLE:
-            state.values[path] = value
+        if self.may_store(member) and add_whole(self._fw, state, path, value):
             return True
         if found is not None and (edits := self._edits(member, found, first)):
             state.edits[path] = edits
+        elif digests.is_table(value) and not member.scope.has_samples:
+            columns = storable(self._fw, rows.as_columns(value))
+            if columns is not UNSTORABLE:
+                state.tables[path] = columns
         return False
 
     def whole(self, member: Member) -> Any:
@@ -83,16 +93,24 @@ class Contents:
     def _is_about_samples(self, member: Member, numbers: Any) -> bool:
         """Whether numbers under a data source say something about its samples, and are not any."""
         if numbers.size <= _FEW_NUMBERS:
-            return True
+            # An array that has been added to a container is a cached sample.
+            is_new = isinstance(member.owner, dict | list) and self._baseline.of(member) is None
+            return not is_new or self._fw.objects.role(member.value) is Role.CONTAINER
         if numbers.ndim != 1:
             return False
         if are_distinct_positions(numbers):
             return True
         if numbers.nbytes > _MOST_VECTOR_BYTES:
             return False
-        lengths = {n for path, n in self._lengths_that_stay.items() if path != member.path}
+        if not self._is_loaded(member):
+            return True
+        others = [pair for path, pair in self._collections.items() if path != member.path]
+        # Numbers that came with other samples are their labels.
+        if (len(numbers), False) in others and not self._are_alone(member, len(numbers)):
+            return False
+        lengths = {length for length, has_first_rows in others if has_first_rows}
         are_positions = numbers.dtype.kind in "iu" and numbers.max() < max(lengths, default=0)
-        return len(numbers) in lengths or bool(are_positions) or not self._is_loaded(member)
+        return len(numbers) in lengths or bool(are_positions)
 
     def _is_loaded(self, member: Member) -> bool:
         """Whether the source's own code may have put it there, as it does samples that it loads."""
@@ -102,18 +120,24 @@ class Contents:
         return member.key in code.running or member.key in code.mentioned_from(EPOCH_HOOKS)
 
     @functools.cached_property
-    def _lengths_that_stay(self) -> dict[str, int]:
-        """The length of each collection that has its first rows, in any order."""
-        lengths = {}
+    def _collections(self) -> dict[str, tuple[int, bool]]:
+        """The length of each collection, and whether it has its first rows, in any order."""
+        found = {}
         for path, member in self._members.items():
             first = self._baseline.of(member)
-            if first is not None and first.length and member.link is None:
-                found = rows.of(self._fw, member.value, self._known)
-                if found is not None and found.unordered() == first.unordered:
-                    lengths[path] = first.length
-        return lengths
+            now = first and first.length and rows.of(self._fw, member.value, self._known)
+            if first and isinstance(now, rows.Rows) and member.link is None:
+                found[path] = len(now), now.unordered() == first.unordered
+        return found
 
-    def _order(self, found: rows.Rows, first: First | None, *, may_borrow: bool) -> Order | None:
+    def _are_alone(self, member: Member, length: int) -> bool:
+        """Whether all other collections of this length that have changed are numbers too."""
+        changed = (
+            self._members[p] for p, found in self._collections.items() if found == (length, False)
+        )
+        return all(_is_vector(other.value) for other in changed)
+
+    def _order(self, member: Member, found: rows.Rows, first: First | None) -> Order | None:
         """The rows as an order of those that a collection had at first, if they are one."""
         if (
             first is not None
@@ -121,11 +145,13 @@ class Contents:
             and found.unordered() == first.unordered
         ):
             return Order(first.path, found.ranks_in(found))
-        others = dict.fromkeys(self._baseline.by_path.values()) if may_borrow else ()
-        for source in (source for source in others if source.length):
-            pool = first_rows(self._fw, source, self._members, self._known, like=found.value)
+        if _is_vector(member.value) and not member.scope.has_samples:
+            return None
+        for path, source in self._pools.items():
+            held = getattr(self._members.get(path), "value", None)
+            pool = first_rows(self._fw, source, held, self._known, like=member.value)
             if pool is not None and (ranks := found.ranks_in(pool)) is not None:
-                return Order(source.path, ranks)
+                return Order(path, ranks)
         return None
 
     def _edits(self, member: Member, found: rows.Rows, first: First | None) -> list[Edit]:
@@ -143,6 +169,10 @@ class Contents:
                 continue
             if (positions := _few_changes(before, numbers)) is not None:
                 edits.append(Edit(column, positions, numbers.flat[positions]))
+            elif before is not None and np.array_equal(
+                np.sort(before, None), np.sort(numbers, None)
+            ):
+                continue  # The samples' own numbers, in another order.
             elif numbers is not member.value and numbers.nbytes <= 16 * _MOST_VECTOR_BYTES:
                 edits.append(Edit(column, None, np.array(numbers)))
         # Where samples were replaced, most columns have changed.
@@ -153,14 +183,13 @@ class Contents:
 
 
 def first_rows(
-    fw: Framework,
-    first: First,
-    members: dict[str, Member],
-    known: tuple[int, ...],
-    like: Any = None,
+    fw: Framework, first: First, held: Any, known: tuple[int, ...], like: Any = None
 ) -> rows.Rows | None:
-    """A collection's first rows, in any order, if they are still to be had and are `like` some."""
-    for value in first.content(), getattr(members.get(first.path), "value", None):
+    """A collection's first rows, in any order, if they are still to be had and are `like` some.
+
+    `held` is what its member holds now.
+    """
+    for value in first.content(), held:
         if like is not None and _form(value) != _form(like):
             continue
         found = rows.of(fw, value, known)
@@ -171,6 +200,13 @@ def first_rows(
         ):
             return found
     return None
+
+
+def _is_vector(value: Any) -> bool:
+    """Whether each row of a collection is one number, to judge by the first."""
+    if hasattr(value, "shape"):
+        return len(value.shape) == 1 and getattr(value.dtype, "kind", "f") in "biuf"
+    return isinstance(next(iter(value), None), int | float | np.number)
 
 
 def _form(value: Any) -> Any:
@@ -212,6 +248,16 @@ def are_distinct_positions(value: Any) -> bool:
         return False
     has_room = len(value) > 1 and int(value.max()) - int(value.min()) >= len(value) - 1
     return has_room and len(np.unique(value)) == len(value)
+
+
+def add_whole(fw: Framework, state: ObjectState, path: str, value: Any) -> bool:
+    """Put data into `state`, with None for each credential. False if a file cannot hold it."""
+    redactor = Redactor(fw.objects.plain)
+    content = storable(fw, redactor.redacted(value, path, in_structs=True))
+    if content is not UNSTORABLE:
+        state.values[path] = content
+        state.redacted += redactor.withheld
+    return content is not UNSTORABLE
 
 
 def storable(fw: Framework, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Put an `ObjectState` back, member by member, in the order in which it was taken."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from kerchive.frameworks import generators
-from kerchive.frameworks.kinds import STATEFUL, Role
+from kerchive.frameworks.kinds import STATEFUL, Role, StateAccessor
+from kerchive.introspection import origins
 from kerchive.migrations import digests as older
 from kerchive.snapshot import paths
 from kerchive.state import children, digests, live_codec
@@ -18,7 +20,7 @@ from kerchive.state.branches import in_place, refill
 from kerchive.state.children import Children, Script
 from kerchive.state.restore import like_live
 from kerchive.state.tracking import contents, rows
-from kerchive.state.tracking.changes import ObjectState
+from kerchive.state.tracking.changes import INSTANCE_OF, ObjectState
 from kerchive.state.tracking.members import (
     MISSING,
     Kind,
@@ -32,7 +34,9 @@ from kerchive.state.tracking.tracker import Tracker
 
 def put(tracker: Tracker, state: ObjectState, *, leaving: Collection[str] = ()) -> list[str]:
     """Restore all but the paths in `leaving`. Returns those that are not what they were."""
-    return _Restorer(tracker, state, leaving).run()
+    failed = _Restorer(tracker, state, leaving).run()
+    tracker.lost = set(failed)
+    return failed
 
 
 def changes_on(tracker: Tracker, action: Callable[[], object]) -> bool:
@@ -41,7 +45,7 @@ def changes_on(tracker: Tracker, action: Callable[[], object]) -> bool:
     before = tracker.state()
     action()
     after = tracker.state()
-    put(tracker, before)
+    _Restorer(tracker, before, ()).run()
     tracker.changed, tracker.restored_whole = changed, whole
     sides = [[s.values, s.digests, s.removed, s.links] for s in (before, after)]
     return len({digests.deep(tracker.fw, side) for side in sides}) > 1
@@ -134,7 +138,7 @@ class _Restorer(Visitor):
                 self._failed.append(member.path)
         if member.value is not MISSING:
             self._visited[member.path] = member
-            if self._tracker.finder.has_identity(member):
+            if self._tracker.classifier.has_identity(member):
                 self._restored.add(id(member.value))
 
     def _restore(self, member: Member) -> None:
@@ -148,6 +152,8 @@ class _Restorer(Visitor):
         self._put_object(member)
         if path in state.values:
             self._put_value(member, live_codec.detached(self._fw, state.values[path]))
+        elif path in state.tables:
+            self._assign(member, rows.from_columns(state.tables[path]))
         elif path in state.orders or path in state.edits:
             is_there = member.value is not MISSING
             if is_there and self._tracker.proof(member, is_moved=False) == state.digests[path]:
@@ -177,8 +183,9 @@ class _Restorer(Visitor):
         """Have a member hold the object that it held at the checkpoint, or one to be filled."""
         state, path, baseline = self._state, member.path, self._baseline
         if member.value is MISSING and member.group.make is not None:
-            member.value = member.group.make(member.key)
-            self._tracker.finder.classify(member, self)
+            with contextlib.suppress(LookupError):
+                member.value = member.group.make(member.key)
+            self._tracker.classifier.classify(member, self)
         if path in state.links:
             self._assign(member, self._visited[state.links[path]].value)
         elif path in state.moved:
@@ -208,6 +215,11 @@ class _Restorer(Visitor):
         if isinstance(made, str):
             if generators.kind_of(member.value) != made:
                 self._assign(member, generators.make(made, self._state.values[member.path]))
+        elif isinstance(made, dict) and INSTANCE_OF in made:
+            cls = self._baseline.by_path[made[INSTANCE_OF]].value()
+            assert origins.is_users_class(cls)
+            if type(member.value) is not cls or self._baseline.home_of(member.value):
+                self._assign(member, object.__new__(cls))
         elif type(member.value) is not type(made) or member.path in self._replaced:
             self._assign(member, copy.deepcopy(made))
 
@@ -224,7 +236,7 @@ class _Restorer(Visitor):
         else:
             assign(member.key, value)
         member.value = value
-        self._tracker.finder.classify(member, self)
+        self._tracker.classifier.classify(member, self)
 
     def _put_value(self, member: Member, value: Any) -> None:
         fw = self._fw
@@ -239,7 +251,17 @@ class _Restorer(Visitor):
             array = np.asarray(value).astype(fw.variables.spec(member.value).dtype)
             fw.variables.write(member.value, array.reshape(tuple(member.value.shape)))
         elif member.kind is not Kind.IGNORED:
+            if any(paths.is_within(place, member.path) for place in self._state.redacted):
+                value = self._with_credentials(member, value)
             self._fill(member, value)
+
+    def _with_credentials(self, member: Member, stored: Any) -> Any:
+        """Stored data with the live credentials. It raises if the live data has none."""
+        live = StateAccessor(lambda: member.value, lambda _: None)
+        value = like_live.completed(self._fw, live, stored, member.path, self._state.redacted)
+        if value is stored:
+            raise LookupError(member.path)
+        return value
 
     def _fill(self, member: Member, value: Any) -> None:
         """Give a member new data, in the object that it holds where that can be done."""
@@ -247,7 +269,7 @@ class _Restorer(Visitor):
         is_container = isinstance(old, dict | list | collections.deque | set)
         if is_container and isinstance(old, type(value)):
             refill(old, value)
-            self._tracker.finder.classify(member, self)
+            self._tracker.classifier.classify(member, self)
         elif objects.role(old) is objects.role(value) is Role.TENSOR:
             self._assign(member, objects.backend_of(old).refilled(old, value))
         else:
@@ -255,8 +277,8 @@ class _Restorer(Visitor):
 
     def _put_order(self, member: Member) -> None:
         order, tracker = self._state.orders[member.path], self._tracker
-        source = self._baseline.by_path[order.source]
-        pool = contents.first_rows(self._fw, source, self._before, tracker.known)
+        held = getattr(self._before.get(order.source), "value", None)
+        pool = contents.first_rows(self._fw, tracker.pools()[order.source], held, tracker.known)
         assert pool is not None
         value = pool.at_ranks(order.ranks)
         expected = self._state.digests[member.path]

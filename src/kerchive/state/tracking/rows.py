@@ -250,3 +250,21 @@ def of(fw: Framework, value: Any, known: Iterable[int] = ()) -> Rows | None:
     is_dense = role is Role.ARRAY or (role is Role.TENSOR and not fw.variables.parts(value))
     has_rows = is_dense and len(value.shape) > 0 and 0 not in tuple(value.shape)
     return _Array(fw, value, known) if has_rows and not digests.is_on_disk(value) else None
+
+
+def as_columns(table: Any) -> dict[str, Any]:
+    """A DataFrame or a Series as plain data."""
+    columns = [
+        (name, str(column.dtype), column.to_numpy()) for name, column in digests.columns_of(table)
+    ]
+    index = table.index.to_numpy(), str(table.index.dtype)
+    return {"columns": columns, "index": index, "is_series": table.ndim == 1}
+
+
+def from_columns(stored: dict[str, Any]) -> Any:
+    """The table that `as_columns` was given."""
+    import pandas
+
+    index = pandas.Index(*stored["index"])
+    columns = {name: pandas.Series(data, index, dtype) for name, dtype, data in stored["columns"]}
+    return columns[""] if stored["is_series"] else pandas.DataFrame(columns, index)

@@ -5,6 +5,7 @@ What is as it was when training began will be so again, and need not be stored.
 
 import inspect
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,18 @@ import numpy as np
 from kerchive.display import printable
 from kerchive.frameworks import Framework, generators, settings
 from kerchive.frameworks.kinds import Role
-from kerchive.snapshot import paths, structs
+from kerchive.introspection import origins
+from kerchive.snapshot import paths
 from kerchive.state import children, credentials, digests, live_codec
-from kerchive.state.redaction import Redactor
 from kerchive.state.tracking import contents
-from kerchive.state.tracking.baseline import Baseline
-from kerchive.state.tracking.changes import ObjectState
+from kerchive.state.tracking.baseline import Baseline, First
+from kerchive.state.tracking.changes import INSTANCE_OF, ObjectState
 from kerchive.state.tracking.contents import EPOCH_HOOKS, UNSTORABLE, Contents
+from kerchive.state.tracking.finder import MemberFinder
 from kerchive.state.tracking.members import (
     Boundary,
     Kind,
     Member,
-    MemberFinder,
     RootKind,
     holds_variables,
     is_progress,
@@ -43,11 +44,16 @@ class Tracker:
         self.fw, self.root, self.root_kind, self._boundary = fw, root, root_kind, boundary
         self.name = type(root).__name__
         self.finder = MemberFinder(fw, root, root_kind, boundary)
+        self.classifier = self.finder.classifier
         self.baseline = Baseline(fw)
         # Once a member has changed or been restored, its first value proves nothing any more.
         self.changed: set[str] = set()
         self.restored_whole: set[str] = set()
+        # The members that the last restore did not bring back. No later one can make up for that.
+        self.lost: set[str] = set()
         self._places_of_collections: set[Any] = set()
+        # The arrays that it held when its state was last taken, by id.
+        self.arrays = weakref.WeakValueDictionary[int, Any]()
 
     @property
     def known(self) -> tuple[int, ...]:
@@ -65,10 +71,12 @@ class Tracker:
             if member.link is not None and member.link.path in first:
                 first[path] = first[member.link.path]
                 continue
-            has_identity = self.finder.has_identity(member)
+            has_identity = self.classifier.has_identity(member)
             self.baseline.add(member, self.digest(member), known, has_identity=has_identity)
         collections = (m for m in members.values() if m.kind is Kind.DATA)
-        self._places_of_collections = {m.place for m in collections if self.finder.has_identity(m)}
+        self._places_of_collections = {
+            m.place for m in collections if self.classifier.has_identity(m)
+        }
         return members
 
     def follows(self, member: Member) -> bool:
@@ -116,7 +124,7 @@ class Tracker:
             return f"{type(member.value).__name__} {_position_of(member.value)}"
         if member.kind is Kind.IGNORED:
             return repr(None)
-        if member.kind is Kind.OBJECT and self.finder.is_outside(member):
+        if member.kind is Kind.OBJECT and self.classifier.is_outside(member):
             return self._boundary.outside[id(member.value)]
         if member.kind is Kind.OBJECT and self.fw.objects.role(member.value) is Role.CONTAINER:
             return "a container"
@@ -154,7 +162,7 @@ class Tracker:
     def state(self, *, copied: bool = True) -> ObjectState:
         """What has changed. Without `copied`, its arrays and containers are the live ones."""
         state, members = ObjectState(), self.members()
-        data = Contents(self.fw, self.baseline, members, self.known)
+        data = self._contents(members)
         for path, member in members.items():
             if member.scope.is_setting or member.kind is Kind.IGNORED or member.starts_walk:
                 continue
@@ -164,21 +172,42 @@ class Tracker:
                 self._add_keys(state, member)
             if path in state.moved and path not in state.values:
                 state.digests[path] = self.proof(member, is_moved=True)
+        state.digests |= dict.fromkeys(self.lost & members.keys(), _UNKNOWN)
+        self.arrays.update(
+            (id(m.value), m.value) for m in members.values() if type(m.value) is np.ndarray
+        )
         stored = state.paths()
         for member in (member for path, member in members.items() if path in stored):
             if self.baseline.at_place_of(member) is None and children.is_plain_key(member.key):
                 state.added[member.path] = member.key
         if copied:
-            state.values = {p: live_codec.detached(self.fw, v) for p, v in state.values.items()}
+            for path, value in state.values.items():
+                if not generators.is_generator(members[path].value):
+                    state.values[path] = live_codec.detached(self.fw, value)
         return state
+
+    def _contents(self, members: dict[str, Member]) -> Contents:
+        return Contents(self.fw, self.baseline, members, self.known, self.pools())
+
+    def pools(self) -> dict[str, First]:
+        """The collections whose first rows an order may refer to: its own, and the data's."""
+        baselines = {"": self.baseline} | {f"@{name}": b for name, b in self._boundary.data.items()}
+        return {
+            paths.join(name, first.path): first
+            for name, baseline in baselines.items()
+            for first in baseline.by_path.values()
+            if first.length and (not name or baseline is not self.baseline)
+        }
 
     def _add_identity(self, state: ObjectState, member: Member) -> None:
         """Note if a member holds another object than it did at first."""
         first = self.baseline.at_place_of(member)
         can_change = member.group.assign is not None or isinstance(member.owner, tuple)
-        if not (can_change and member.scope.is_writable and self.finder.has_identity(member)):
+        if not (can_change and member.scope.is_writable and self.classifier.has_identity(member)):
             return
-        if (first is not None and first.value() is member.value) or self.finder.is_outside(member):
+        if (first is not None and first.value() is member.value) or self.classifier.is_outside(
+            member
+        ):
             return
         if member.link is not None:
             state.links[member.path] = member.link.path
@@ -233,20 +262,41 @@ class Tracker:
             return True
         if member.kind is Kind.ACCESSOR:
             return self._store_accessor(state, member)
-        if member.kind is Kind.OBJECT and (empty := _empty_like(fw, member)) is not UNSTORABLE:
+        if member.kind is Kind.OBJECT and (empty := self._empty_like(member)) is not UNSTORABLE:
             state.made[path] = empty
         return path in state.made
 
+    def _empty_like(self, member: Member) -> Any:
+        """What a restore makes for a new object, before it fills in the members under that."""
+        value, cls = member.value, type(member.value)
+        fields = children.of(value).items
+        has_credential = any(credentials.is_credential(*field) for field in fields.items())
+        if has_credential or holds_variables(self.fw, value):
+            return UNSTORABLE
+        if self.fw.objects.role(value) is Role.CONTAINER and not isinstance(value, tuple):
+            plain = self.fw.objects.plain(value)
+            if contents.without_class(plain) is not plain or not all(
+                map(children.is_plain_key, fields)
+            ):
+                return UNSTORABLE
+            (empty := plain.copy()).clear()
+            return empty
+        if member.scope.has_samples:
+            return UNSTORABLE
+        # The code that has made an object names its class, so the class is a member too.
+        home = self.baseline.home_of(cls)
+        has_own_new = any("__new__" in vars(base) for base in cls.__mro__[:-1])
+        if home and not has_own_new and self.classifier.is_inert(value, 0):
+            return {INSTANCE_OF: home.path}
+        return contents.storable(self.fw, value)
+
     def _store_accessor(self, state: ObjectState, member: Member) -> bool:
-        path, redactor = member.path, Redactor(self.fw.objects.plain)
-        content = contents.storable(
-            self.fw, redactor.redacted(_content(member), path, in_structs=True)
-        )
-        if content is UNSTORABLE:
+        path, content = member.path, _content(member)
+        if generators.is_generator(member.value):
+            state.values[path] = content
+        elif not contents.add_whole(self.fw, state, path, content):
             return False
-        state.values[path] = content
         state.accessors.append(path)
-        state.redacted += redactor.withheld
         first, kind = self.baseline.of(member), generators.kind_of(member.value)
         if kind is not None and (first is None or first.cls is not type(member.value)):
             state.made[path] = kind
@@ -259,7 +309,7 @@ class Tracker:
             return not member.scope.is_walked and fw.variables.is_sharded(member.value)
         if member.kind is not Kind.OBJECT or self.root_kind is not RootKind.DATA:
             return member.kind is Kind.ITERATOR and _position_of(member.value) is None
-        is_layer = fw.objects.role(member.value) is Role.LAYER and not self.finder.is_outside(
+        is_layer = fw.objects.role(member.value) is Role.LAYER and not self.classifier.is_outside(
             member
         )
         return is_layer and bool(fw.layers.unsaved_randomness(member.value))
@@ -273,7 +323,7 @@ class Tracker:
 
     def changed_data(self, members: dict[str, Member]) -> dict[str, Any]:
         """Copies of the plain data among `members` that is not what it was at first."""
-        data, found = Contents(self.fw, self.baseline, members, self.known), {}
+        data, found = self._contents(members), {}
         for path, member in members.items():
             if member.kind is Kind.DATA and member.link is None:
                 digest = self.digest(member)
@@ -308,27 +358,7 @@ def _position_of(iterator: Any) -> Any:
     if inspect.isgenerator(iterator):
         state = inspect.getgeneratorstate(iterator)
         return state if state in (inspect.GEN_CREATED, inspect.GEN_CLOSED) else None
-    is_built_in = type(iterator).__module__ == "builtins"
+    is_built_in = origins.home_of(type(iterator)) == "builtins"
     return (
         iterator.__length_hint__() if is_built_in and hasattr(iterator, "__length_hint__") else None
     )
-
-
-def _empty_like(fw: Framework, member: Member) -> Any:
-    """What a restore makes for a new container or struct, before it fills in the members."""
-    value = member.value
-    fields = children.of(value).items.items()
-    if holds_variables(fw, value) or any(credentials.is_credential(*field) for field in fields):
-        return UNSTORABLE
-    if structs.kind_of(type(value)) in structs.MUTABLE or isinstance(value, tuple):
-        return UNSTORABLE if member.scope.has_samples else contents.storable(fw, value)
-    if fw.objects.role(value) is not Role.CONTAINER or not all(
-        children.is_plain_key(k) for k, _ in fields
-    ):
-        return UNSTORABLE
-    plain = fw.objects.plain(value)
-    if contents.without_class(plain) is not plain:
-        return UNSTORABLE
-    empty = plain.copy()
-    empty.clear()
-    return empty
