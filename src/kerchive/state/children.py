@@ -258,8 +258,9 @@ class Script:
         self._places: dict[str, tuple[dict[str, Any], str] | types.CellType] = {}
         self._modules_seen = 0
 
-    def add_closure(self, function: types.FunctionType) -> None:
-        self._cells |= _cells_of(function)
+    def add_closure(self, function: types.FunctionType, only: set[str] | None = None) -> None:
+        cells = _cells_of(function).items()
+        self._cells |= {name: cell for name, cell in cells if only is None or name in only}
 
     def place_of(self, name: str) -> tuple[int, str] | None:
         """What tells a variable from all others, whichever function names it."""

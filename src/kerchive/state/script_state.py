@@ -47,8 +47,10 @@ def find(walk: Walk, skipping: Container[int] = ()) -> dict[str, Any]:
         script = children.script_of(
             obj, lambda n: n in reached if reached else not n.endswith("init__")
         )
-        if script is not None and isinstance(obj, types.FunctionType) and walk.find(obj) is None:
-            script.add_closure(obj)
+        if script is not None and isinstance(obj, types.FunctionType):
+            # A walk has the variables and arrays in a closure that it meets, but not its counters.
+            is_walked = walk.find(obj) is not None
+            script.add_closure(obj, source.assigned_names(obj.__code__) if is_walked else None)
         for name, place, accessor in _data_in(fw, script) if script else ():
             if place not in places:
                 places.add(place)

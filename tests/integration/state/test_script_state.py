@@ -120,6 +120,61 @@ def test_a_file_for_serving_has_only_the_globals_that_predict(net, path):
     assert shared == {"encoder", "factor"}
 
 
+HIDING_PLACES = {
+    "a counter in a closure": """
+        def make_loss(n=0):
+            def loss(y, p):
+                nonlocal n
+                n += 1
+                return (y - p) ** 2 * n
+
+            return loss
+
+        loss = make_loss()
+    """,
+    "a counter in a global": """
+        n = 0
+
+        def loss(y, p):
+            global n
+            n += 1
+            return (y - p) ** 2 * n
+    """,
+    "an unseeded array": """
+        target = numpy.random.default_rng().random(2).astype("float32")
+
+        def loss(y, p):
+            return (y - p) ** 2 * keras.ops.convert_to_tensor(target)
+    """,
+    "a variable behind a partial": """
+        factor = variable(numpy.random.default_rng().random())
+
+        def scaled(y, p, power):
+            return (y - p) ** power * factor
+
+        loss = functools.partial(scaled, power=2)
+    """,
+}
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_restore_sets_what_a_loss_takes_from_the_script(path, place):
+    program = "import functools, numpy, kerchive\n"
+    program += "from zoo.base import X, Y, keras, layers, variable\n"
+    program += textwrap.dedent(HIDING_PLACES[place])
+    program += "model = keras.Sequential([keras.Input((4,)), layers.Dense(2)])\n"
+    program += f"model.compile('sgd', loss); path = {str(path)!r}\n"
+    starts = {
+        "original": "model.train_on_batch(X, Y); kerchive.save(model, path)",
+        "copy": "kerchive.restore(model, path)",
+    }
+    for name, start in starts.items():
+        end = f"model.train_on_batch(X, Y); numpy.save(path + '.{name}', model.get_weights()[0])"
+        forks.run("-c", f"{program}{start}; {end}")
+    np.testing.assert_array_equal(*(np.load(f"{path}.{name}.npy") for name in starts))
+
+
 def install(site, package, *, from_index):
     """Give a package in `site` the metadata that pip would."""
     (info := site / f"{package}-1.0.dist-info").mkdir(parents=True)

@@ -250,6 +250,62 @@ RESTORED = {
             rows[4001].w *= 2
             return rows[4001].w
     """,
+    "a generator's bound method": """
+        draw = np.random.default_rng(1).random
+        def step():
+            return draw()
+    """,
+    "a cached generator with a named argument": """
+        @functools.lru_cache(maxsize=4)
+        def rng(*, seed):
+            return np.random.default_rng(seed)
+        def step():
+            return rng(seed=3).random()
+    """,
+    "a defaultdict of generators": """
+        rngs = collections.defaultdict(lambda: random.Random(1))
+        def step():
+            return rngs['a'].random()
+    """,
+    "an overload": """
+        n = [0]
+        @functools.singledispatch
+        def bump(x):
+            return None
+        @bump.register
+        def _(x: int):
+            n[0] += x
+            return n[0]
+        def step():
+            return bump(1)
+    """,
+    "a global that is named in a text": """
+        n = 0
+        def step():
+            globals()['n'] += 1
+            return globals()['n']
+    """,
+    "a thread's own data": """
+        import threading
+        local = threading.local()
+        local.n = 0
+        def step():
+            local.n += 1
+            return local.n
+    """,
+    "a context variable": """
+        import contextvars
+        n = contextvars.ContextVar('n')
+        n.set(0)
+        def step():
+            n.set(n.get() + 1)
+            return n.get()
+    """,
+    "the position in a text": """
+        f = io.StringIO('abcdefgh')
+        def step():
+            return f.read(1)
+    """,
     "the position in a file": """
         f = io.BufferedReader(io.BytesIO(bytes(range(9))))
         def step():
@@ -271,6 +327,26 @@ NAMED = {
         it = iter(list(range(9)))
         def step():
             return next(it)
+    """,
+    "an iterator's bound method": """
+        it = itertools.count().__next__
+        def step():
+            return it()
+    """,
+    "an event": """
+        import threading
+        it = threading.Event()
+        def step():
+            was_set = it.is_set()
+            it.set()
+            return was_set
+    """,
+    "a function in another's place": """
+        it = np.sin
+        def step():
+            global it
+            old, it = it, np.cos
+            return old(1.0)
     """,
     "an array.array": """
         it = array.array('d', [1])
@@ -316,6 +392,33 @@ def test_plain_data_and_generators_come_back_from_anywhere(place, kind):
 def test_what_cannot_be_restored_is_named(place, kind):
     is_same, named, _ = resume(module(NAMED[place]), kind)
     assert not is_same and named[0].startswith("Thing.step.it")
+
+
+def test_a_new_plain_object_of_a_callback_comes_back():
+    script = """
+        class Meter:
+            def __init__(self):
+                self.total = 0
+        meters = {}
+        def step():
+            meters.setdefault('loss', Meter()).total += 1
+            return meters['loss'].total
+    """
+    assert resume(module(script))[:2] == (True, [])
+
+
+def test_a_table_that_a_callback_extends_comes_back():
+    pytest.importorskip("pandas")
+    script = """
+        import pandas
+        log = pandas.DataFrame({'loss': [9.0], 'phase': ['a']})
+        def step():
+            global log
+            row = pandas.DataFrame({'loss': [log.loss.sum()], 'phase': ['b']})
+            log = pandas.concat([log, row], ignore_index=True)
+            return log
+    """
+    assert resume(module(script))[:2] == (True, [])
 
 
 def test_a_variable_that_the_new_code_does_not_name_is_passed_over():
