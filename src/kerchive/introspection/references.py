@@ -19,6 +19,8 @@ _OUTER_LOADS = frozenset(
     }
 )
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_EDITING_METHODS = ("append", "extend", "insert", "pop", "setdefault", "update")
+AN_ITEM = "[]"
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -77,7 +79,7 @@ def _targets(function: types.FunctionType) -> Iterator[Any]:
         else:
             found = closure.get(root, function.__globals__.get(root))
         for step in steps:
-            if step.kind == "item" or not isinstance(found, types.ModuleType | type):
+            if step.kind in ("item", "in", "len") or not isinstance(found, types.ModuleType | type):
                 break
             found = getattr(found, "get" if step.kind == "get" else step.key, None)
         if found is not None:
@@ -85,9 +87,9 @@ def _targets(function: types.FunctionType) -> Iterator[Any]:
 
 
 class Step(NamedTuple):
-    """One step into an object: `.key`, `[key]` or `.get(key)`. `key in x` counts as an item."""
+    """One step into an object: `.key`, `[key]`, `.get(key)`, `key in x`, `getattr` or `len`."""
 
-    kind: Literal["attribute", "item", "get"]
+    kind: Literal["attribute", "item", "get", "in", "getattr", "len"]
     key: Any
 
 
@@ -96,13 +98,25 @@ Uses: TypeAlias = frozenset[tuple[Step, ...]]
 
 
 @functools.lru_cache(4096)
-def uses_by_name(code: types.CodeType) -> dict[str, Uses]:
-    """How the code, and the code nested in it, uses each global and each variable of a closure."""
+def uses_by_name(code: types.CodeType, parameters: tuple[str, ...] = ()) -> dict[str, Uses]:
+    """How code, and that nested in it, uses its globals, its closure and these parameters."""
     found: dict[str, Uses] = {}
-    for root, is_module, steps in _chains(code):
+    for root, is_module, steps in _chains(code, parameters):
         if not is_module:
             found[root] = found.get(root, frozenset()) | {steps}
     return found
+
+
+@functools.lru_cache(4096)
+def written_by(outer: types.CodeType) -> frozenset[str]:
+    """The attributes and outer variables that code sets, and `AN_ITEM` if it edits a container."""
+    written = set()
+    for instruction in (i for code in code_objects(outer) for i in dis.get_instructions(code)):
+        if instruction.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+            written.add(instruction.argval)
+        elif instruction.opname == "STORE_SUBSCR" or instruction.argval in _EDITING_METHODS:
+            written.add(AN_ITEM)
+    return frozenset(written)
 
 
 class _Chain(NamedTuple):
@@ -114,7 +128,7 @@ class _Chain(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _chains(outer: types.CodeType) -> frozenset[_Chain]:
+def _chains(outer: types.CodeType, parameters: tuple[str, ...] = ()) -> frozenset[_Chain]:
     found: set[_Chain] = set()
     # The local variables that an import statement has set.
     imported: dict[str, _Chain] = {}
@@ -125,12 +139,14 @@ def _chains(outer: types.CodeType) -> frozenset[_Chain]:
         for index, instruction in enumerate(program):
             operation, name = instruction.opname, instruction.argval
             if isinstance(name, tuple) and "FAST" in operation:
-                name = name[-1]  # From Python 3.13, one instruction may load two variables.
+                # From Python 3.13, one instruction may load two variables.
+                first, name = name
+                found.update([_Chain(first, False)] if first in parameters else [])
             if operation == "IMPORT_NAME":
                 start, module = _Chain(name.partition(".")[0], True), name
             elif operation == "IMPORT_FROM":
                 start = _Chain(module, True, (Step("attribute", name),))
-            elif operation in _OUTER_LOADS:
+            elif operation in _OUTER_LOADS or ("LOAD_FAST" in operation and name in parameters):
                 start = _Chain(name, False)
             elif "LOAD_FAST" in operation and name in imported:
                 start = imported[name]
@@ -153,17 +169,26 @@ def _steps_after(program: list[dis.Instruction], load: int) -> tuple[tuple[Step,
     while True:
         instruction = program[index]
         if instruction.opname in _ATTRIBUTE_LOADS:
-            lookup = _call_of_get(program, index) if instruction.argval == "get" else None
+            first = index + (2 if program[index + 1].opname == "PUSH_NULL" else 1)
+            lookup = _lookup("get", program, first, 1) if instruction.argval == "get" else None
             step, index = lookup or (Step("attribute", instruction.argval), index + 1)
         elif _is_key(instruction) and _is_subscript(program[index + 1]):
             step, index = Step("item", instruction.argval), index + 2
         else:
             break
         steps.append(step)
-    # A jump to the load would bring another key with it.
-    has_key_before = load > 0 and _is_key(program[load - 1]) and not program[load].is_jump_target
-    if instruction.opname == "CONTAINS_OP" and has_key_before:
-        steps.append(Step("item", program[load - 1].argval))
+    # A jump to the load would bring another key or function with it.
+    if load == 0 or program[load].is_jump_target:
+        return tuple(steps), index
+    before = program[load - 1]
+    is_called = before.opname == "LOAD_GLOBAL" and bool((before.arg or 0) & 1)
+    called = before.argval if is_called else None
+    if instruction.opname == "CONTAINS_OP" and _is_key(before):
+        steps.append(Step("in", before.argval))
+    elif called == "len" and (instruction.opname, instruction.argval) == ("CALL", 1):
+        steps.append(Step("len", None))
+    elif called in ("getattr", "hasattr") and (lookup := _lookup("getattr", program, index, 2)):
+        steps.append(lookup[0])
     return tuple(steps), index
 
 
@@ -176,24 +201,25 @@ def _is_subscript(instruction: dis.Instruction) -> bool:
     return instruction.opname == "BINARY_SUBSCR" or is_newer_form
 
 
-def _call_of_get(program: list[dis.Instruction], index: int) -> tuple[Step, int] | None:
-    """The step of `.get(key)` or `.get(key, default)`, and the index after the call.
+def _lookup(
+    kind: Literal["get", "getattr"], program: list[dis.Instruction], index: int, arguments: int
+) -> tuple[Step, int] | None:
+    """The step of a call with a key and maybe a default, and the index after the call.
 
-    None unless the first argument is a constant by itself.
+    The key is loaded at `index`, and is the last of `arguments`. None unless it is a constant.
     """
-    index += 2 if program[index + 1].opname == "PUSH_NULL" else 1
     if not _is_key(key := program[index]):
         return None
-    arguments = 1
+    with_default = arguments + 1
     for position, instruction in enumerate(program[index + 1 :], index + 1):
         is_call = instruction.opname == "CALL"
         if is_call and instruction.argval == arguments:
-            return Step("get", key.argval), position + 1
+            return Step(kind, key.argval), position + 1
         if is_call:
             arguments -= instruction.argval + 1
         elif "JUMP" not in instruction.opname:
             arguments += dis.stack_effect(instruction.opcode, instruction.arg)
-        # With fewer than two values left, the key has become a part of an expression.
-        if arguments < 2 or "JUMP" in instruction.opname:
+        # With fewer values left, the key has become a part of an expression.
+        if arguments < with_default or "JUMP" in instruction.opname:
             break
     return None

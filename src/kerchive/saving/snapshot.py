@@ -108,5 +108,5 @@ def take(
     if not inexact and randomness.needs_generators():
         notes.append(_GENERATORS_NOTE)
     notes += (*recorder.attached.notes(), *recorder.redactor.notes())
-    notes += (*inexact, *recorder.code.large_arrays.values())
+    notes += (*inexact, *recorder.code.notes.values())
     return LiveSnapshot(manifest, tensors, stock_view=view, notes=notes, is_exact=not inexact)

@@ -14,6 +14,9 @@ from kerchive.snapshot.values import Fields, Items, Ref, Tagged, Value, Wire, de
 STAND_INS = "kerchive.stand_ins"
 _LINKS = Ref, Wire
 
+# The one field of a namespace through which stored functions share a global, such as a dict.
+SHARED = "@shared"
+
 
 class Symbol(Tagged, tag="symbol"):
     """A class or a function, by name."""

@@ -29,6 +29,8 @@ WITHOUT_EFFECT = re.compile(
 )
 # Keras fills these in when a layer is built, and not every release stores what it chose.
 CHOSEN_LATER = ("value_dim", "attention_axes", "output_shape", "strides", "bin_boundaries")
+# The setting of a network that lists its layers' classes in order.
+LAYERS = "@layers"
 _SPELLED_OUT = frozenset({bool, int, float, str, type(None)})
 _LONGEST, _DEEPEST, _MOST_MEMBERS = 300, 5, 64
 

@@ -3,7 +3,7 @@
 import inspect
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -202,7 +202,8 @@ def _functions_among(fw: Framework, values: list[Any]) -> Iterator[Any]:
 
 
 def _name_of(value: Any) -> str:
-    return str(getattr(value, "__name__", ""))
+    # A dict whose keys are also its attributes raises a KeyError for one that it lacks.
+    return "" if isinstance(value, Mapping) else str(getattr(value, "__name__", ""))
 
 
 def _is_function(fw: Framework, value: Any) -> bool:

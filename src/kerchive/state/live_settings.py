@@ -4,14 +4,15 @@ import contextlib
 import enum
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
-from kerchive.introspection import named_parts, origins, source
+from kerchive.introspection import named_parts, origins, references, source
+from kerchive.introspection.assignments import functions_in
 from kerchive.snapshot import paths, settings, stored_settings
 from kerchive.snapshot.manifest import Manifest
 from kerchive.snapshot.records import Instance, Node, Record, Symbol
@@ -25,6 +26,8 @@ from kerchive.state.walk import StateNode, Walk
 
 # A larger array in a config is data, and no setting.
 _MOST_ELEMENTS = 1 << 16
+_PLAIN = (bool, int, float, str)
+_NUMBERS_AND_FUNCTIONS = (bool, int, float, types.FunctionType, types.BuiltinFunctionType)
 # The config of a risky layer holds a pickle or a path.
 _WITHOUT_SETTINGS = frozenset({"InputLayer", *RISKY_LAYERS})
 
@@ -41,16 +44,27 @@ def to_store(walk: Walk, manifest: Manifest, attached: AttachedData) -> Table:
     """The settings that a manifest's records do not hold already."""
     fw, records = walk.fw, manifest.records()
     reader, table = _Reader(fw, attached), Table()
+    for node in walk.having(Role.LAYER):
+        table |= _layers_of(fw, node.obj, node.path)
     if records and not manifest.state.entries and _is_all_keras(manifest):
-        return {}
+        return table
     recorded = {r.place: r for r in records if isinstance(r, Instance) and r.place is not None}
     places = set()
     for node in filter(reader.has_settings, walk):
         if node.path not in recorded or not _says_everything(recorded[node.path], records):
             table |= reader.table(node.obj, node.path)
             places.add(node.path)
-    known = stored_settings.of(manifest, places) if table else {}
+    known = stored_settings.of(manifest, places) if places else {}
     return {path: text for path, text in table.items() if known.get(path) != text}
+
+
+def _layers_of(fw: Framework, obj: Any, path: str) -> Table:
+    """The classes of a network's layers, which show an edit to those that have no weights."""
+    if not fw.graphs.is_network(obj):
+        return {}
+    classes = (type(layer).__name__ for layer in obj.layers)
+    text = ", ".join(name for name in classes if name != "InputLayer")
+    return {paths.join(path, settings.LAYERS): settings.shortened(text)}
 
 
 def _is_all_keras(manifest: Manifest) -> bool:
@@ -77,8 +91,13 @@ def _says_everything(record: Record, records: list[Record], depth: int = 0) -> b
     return True
 
 
-def differing(fw: Framework, manifest: Manifest, nodes: Iterable[StateNode]) -> list[str]:
-    """The live paths of the settings in which these nodes differ from their stored counterparts."""
+def differing(
+    fw: Framework, manifest: Manifest, nodes: Sequence[StateNode], *, is_whole: bool
+) -> list[str]:
+    """The live paths of the settings in which these nodes differ from their stored counterparts.
+
+    Unless the restore `is_whole`, the model may have other layers on purpose.
+    """
     if manifest.architecture is None and not manifest.settings:
         return []
     stored, reader, found = stored_settings.of(manifest), _Reader(fw), list[str]()
@@ -93,6 +112,11 @@ def differing(fw: Framework, manifest: Manifest, nodes: Iterable[StateNode]) -> 
             is_redacted = any(paths.is_within(p, path) for p in manifest.state.redacted)
             if not is_redacted and not (is_other_generation and is_respelled):
                 found.append(paths.join(node.path, path[len(place) :].lstrip("/")))
+    # A layer of another class has been named already, and more exactly.
+    if is_whole and not is_other_generation and not any(p.endswith("/class") for p in found):
+        for node in nodes:
+            if settings.differences(stored, _layers_of(fw, node.obj, node.stored or "")):
+                found.append(paths.join(node.path, settings.LAYERS))
     return found
 
 
@@ -146,9 +170,22 @@ class _Reader:
         objects = {
             name: value
             for name, value in attributes.items()
-            if self._objects.role(value) is Role.OTHER and name not in facts.user.running
+            if self._is_of_objects(value) and name not in facts.user.running
         }
-        return _without_credentials(objects | config)
+        of_class = {
+            name: settings.digest(value) if isinstance(value, str) else value
+            for name in _class_constants(type(obj)) & facts.user.mentioned_outside_constructors
+            if name not in attributes and not is_credential(name, value := getattr(obj, name))
+        }
+        return _without_credentials(dict(sorted(of_class.items())) | objects | config)
+
+    def _is_of_objects(self, value: Any) -> bool:
+        """Whether a value is an object, or a container of functions."""
+        role = self._objects.role
+        if role(value) is not Role.CONTAINER:
+            return role(value) is Role.OTHER
+        items = value.values() if isinstance(value, dict) else value
+        return bool(value) and all(callable(x) and role(x) is Role.OTHER for x in items)
 
     def _describe(self, value: Any, *, with_layers: bool) -> Any:
         role = self._objects.role(value)
@@ -176,7 +213,10 @@ class _Reader:
         if isinstance(value, types.FunctionType) and value.__name__ == "<lambda>":
             if (text := source.function_source(value)) is None:
                 return None
-            return Described(settings.digest(text), _numbers_in(named_parts.of(value)))
+            return Described(settings.digest(text), _captured_by(value))
+        if isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
+            is_users = origins.is_users(origins.module_of(value))
+            return Described(self._name_of(value), _captured_by(value) if is_users else {})
         if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
             return Described(self._name_of(value))
         if isinstance(value, functools.partial):
@@ -199,8 +239,40 @@ def _without_credentials(members: dict[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in members.items() if not is_credential(key, value)}
 
 
+def _class_constants(cls: type) -> frozenset[str]:
+    """The names of the plain attributes of the user's classes that none of their methods sets."""
+    classes = [c for c in cls.__mro__ if origins.is_users(c.__module__)]
+    members = {name: member for c in reversed(classes) for name, member in vars(c).items()}
+    if not (plain := {n for n, m in members.items() if type(m) in _PLAIN and n[:2] != "__"}):
+        return frozenset()
+    functions = (f for c in classes for member in vars(c).values() for f in functions_in(member))
+    return frozenset(plain).difference(*(references.written_by(f.__code__) for f in functions))
+
+
+def _captured_by(function: types.FunctionType) -> dict[Any, Any]:
+    """The settings in a function's globals, closure and defaults, without what it changes."""
+    scope = named_parts.of(function) | named_parts.defaults(function)
+    written = references.written_by(function.__code__)
+    if references.AN_ITEM in written:
+        scope = {name: value for name, value in scope.items() if not isinstance(value, list | dict)}
+    return _numbers_in({name: value for name, value in scope.items() if name not in written})
+
+
 def _numbers_in(members: dict[Any, Any], depth: int = 0) -> dict[Any, Any]:
-    """The numbers among some members, and in their dicts. Texts may be private, and stay out."""
-    found = {key: value for key, value in members.items() if type(value) in (bool, int, float)}
-    inner = {k: v for k, v in members.items() if type(v) is dict and depth < 3}
-    return found | {key: _numbers_in(value, depth + 1) for key, value in inner.items()}
+    """The numbers and functions among some members, and in their dicts. Texts may be private."""
+    found: dict[Any, Any] = {}
+    for key, value in members.items():
+        if type(value) in _NUMBERS_AND_FUNCTIONS or isinstance(value, np.integer | np.floating):
+            found[key] = value
+        elif type(value) is dict and depth < 3:
+            found[key] = _numbers_in(value, depth + 1)
+        elif type(value) in (list, tuple) and (numbers := _flat_numbers(value[:_MOST_ELEMENTS])):
+            # A list may be data, so only a digest is kept.
+            found[f"{key}[:]"] = settings.digest(np.array(numbers, "float64").tobytes())
+    return found
+
+
+def _flat_numbers(items: Any, depth: int = 0) -> list[Any]:
+    if isinstance(items, list | tuple) and depth < 4:
+        return [number for item in items for number in _flat_numbers(item, depth + 1)]
+    return [items] if isinstance(items, int | float | np.integer | np.floating) else []

@@ -5,13 +5,14 @@ import copy
 import functools
 import inspect
 import itertools
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerchive.display import printable
 from kerchive.snapshot import codec, paths, structs
-from kerchive.state.credentials import is_credential, texts_in
+from kerchive.state.credentials import is_credential, is_secret_name, parsed, texts_in
 
 _CONTAINERS = (dict, list, tuple, collections.deque)
 _WORD = re.compile(r"[A-Za-z][a-z]*")
@@ -38,13 +39,11 @@ class Redactor:
 
     def learn(self, attributes: Mapping[str, Any]) -> None:
         """Note the credentials among an object's attributes, which may have copies elsewhere."""
+        finder = Redactor(self._plain)
         for name, value in attributes.items():
-            if (
-                isinstance(value, str)
-                and len(value) >= _SHORTEST_KNOWN
-                and is_credential(name, value)
-            ):
-                self._known.add(value)
+            finder.named(name, value, name, in_structs=True)
+        single = (texts[0] for texts in finder.withheld.values() if len(texts) == 1)
+        self._known.update(t for t in single if isinstance(t, str) and len(t) >= _SHORTEST_KNOWN)
 
     def gives_away(self, text: str) -> bool:
         """Whether a text has a known credential in it, or the start of a long one."""
@@ -54,7 +53,10 @@ class Redactor:
         """What to store for an attribute, an item or a variable. `path` ends in its name."""
         if is_credential(name, value) or (isinstance(value, str) and self.gives_away(value)):
             self.withheld[path] = texts_in(value)
-            return None
+            # A config in JSON keeps its other entries, which a constructor needs.
+            data = parsed(value) if isinstance(value, str) and not is_secret_name(str(name)) else {}
+            public = self.redacted(data, path)
+            return None if public is data else json.dumps(public)
         return self.redacted(value, path, in_structs=in_structs)
 
     def redacted(self, value: Any, path: str, *, in_structs: bool = False) -> Any:
@@ -85,11 +87,14 @@ class Redactor:
         changed = {}
         for name, item in members.items():
             is_entry = is_of_words and _is_word(name)
-            if is_entry and len(members) >= _FEWEST_WORDS:
+            if is_entry and len(members) >= _FEWEST_WORDS and not is_credential(None, item):
                 continue
             if not isinstance(item, int | float | None):
                 where = paths.join(path, paths.escape(str(name)))
-                if (new := self.named(name, item, where, in_structs=in_structs)) is not item:
+                # A bare "key" says what it is by its section, as in `{"wandb": {"key": ...}}`.
+                section = f"{path.rpartition('/')[2]} key"
+                full = section if name == "key" and is_secret_name(section) else name
+                if (new := self.named(full, item, where, in_structs=in_structs)) is not item:
                     changed[name] = new
                     self.doubtful.update([where] if is_entry else [])
         return with_members(plain, changed) if changed else value

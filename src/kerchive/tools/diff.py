@@ -116,7 +116,8 @@ def _unrecorded_changes(
     a: ModelFile, b: ModelFile, outline: Outline, chosen: set[str]
 ) -> Iterator[str]:
     """The changes of the settings that one of the files has in its table, and not in a record."""
-    listed = a.manifest.settings.keys() | b.manifest.settings.keys()
+    # The layers that were added, removed or replaced are reported one by one.
+    listed = {p for f in (a, b) for p in f.manifest.settings if not p.endswith(settings.LAYERS)}
     tables = (stored_settings.of(file.manifest) if listed else {} for file in (a, b))
     for path, (was, now) in settings.differences(*tables).items():
         layer = outline.parent(path)

@@ -115,6 +115,11 @@ class _Renamed(ModelFile):
             return path if self._file.stored.tree is not None else self._with_new_names(path)
         if path in self._moved:
             return self._moved[path]
+        owner, metrics, metric = path.partition(f"{paths.METRICS}/")
+        if metrics:
+            # Keras names the metrics of several outputs after the outputs' layers.
+            name, slash, rest = metric.partition("/")
+            path = owner + metrics + self._with_new_names(name) + slash + rest
         optimizers = self._file.manifest.state.optimizers
         head = next((p for p in paths.lineage(path) if p.rpartition("/")[0] in optimizers), "")
         if path.startswith((paths.CONSTANTS, paths.GRADIENTS)):
@@ -125,7 +130,7 @@ class _Renamed(ModelFile):
         return "/".join(_translated(part, self._moved) for part in parts)
 
     def _with_new_names(self, path: str) -> str:
-        """A classic file's path. An optimizer's slot has names between underscores."""
+        """A classic file's path or a metric's name, which have names between underscores."""
         names = "|".join(map(re.escape, sorted(filter(None, self._names), key=len, reverse=True)))
         pattern = rf"(?<![^/_])({names})(?![^/_]|_\d)"
         return re.sub(pattern, lambda found: self._names[found[0]], path)

@@ -138,3 +138,70 @@ def test_diff_pairs_generated_names_by_class_and_position(tmp_path, suffix):
         kerchive.save(edited := unnamed("tanh"), b, architecture=False)
         change = f"{edited.layers[1].name}: activation was relu, is tanh"
         assert change in kerchive.diff(a, b).architecture
+
+
+def stack(*middle):
+    return functional(layers.Dense(3, name="body"), *(make() for make in middle))
+
+
+@each_way
+def test_other_layers_without_weights_are_reported_unless_the_restore_is_partial(
+    path, architecture
+):
+    kerchive.save(stack(layers.ReLU, layers.Softmax), path, architecture=architecture)
+    assert not kerchive.restore(stack(layers.ReLU, layers.Softmax), path).other_settings
+    for middle in (layers.ELU, layers.Softmax), (layers.Softmax, layers.ReLU), (layers.ReLU,):
+        with pytest.warns(UserWarning, match="other settings"):
+            assert kerchive.restore(stack(*middle), path).other_settings == ("@layers",)
+    for options in {"only": "body"}, {"strict": False}:
+        assert not kerchive.restore(stack(layers.ELU), path, **options).other_settings
+
+
+def capturing(mean=0.0, spread=1.0, default=1.0, squash="relu", gain=1.0, listed="relu", shift=0):
+    means, std, function = [mean] * 4, np.float64(spread), keras.activations.get(squash)
+    calls = 0
+
+    def scale(x):
+        nonlocal calls
+        calls += 1
+        return x * gain
+
+    class Shifted(Bare):
+        offset = shift
+
+        def call(self, x):
+            return self.function[0](x) + self.offset
+
+    return functional(
+        layers.Lambda(lambda x, k=default: function(x * k - sum(means)) / float(std), name="f"),
+        layers.Activation(scale, name="g"),
+        Shifted([keras.activations.get(listed)]),
+    )
+
+
+@each_way
+def test_what_functions_capture_and_classes_hold_is_compared(path, architecture):
+    (model := capturing()).predict_on_batch(X)
+    kerchive.save(model, path, architecture=architecture)
+    assert not kerchive.restore(capturing(), path).other_settings
+    for setting, edit in {
+        "f/function/means[:]": {"mean": 1.0},
+        "f/function/std": {"spread": 2.0},
+        "f/function/k": {"default": 2.0},
+        "f/function/function": {"squash": "tanh"},
+        "g/activation/gain": {"gain": 2.0},
+        "bare/function/0": {"listed": "tanh"},
+        "bare/offset": {"shift": 1},
+    }.items():
+        with pytest.warns(UserWarning, match="other settings"):
+            assert kerchive.restore(capturing(**edit), path).other_settings == (setting,)
+
+
+def test_diff_pairs_the_metrics_that_are_named_after_outputs(tmp_path):
+    for name in "ab":
+        inputs = keras.Input((4,))
+        outputs = [layers.Dense(2, kernel_initializer="ones")(inputs) for _ in range(2)]
+        (model := keras.Model(inputs, outputs)).compile("sgd", ["mse", "mae"])
+        model.train_on_batch(X, [Y, Y])
+        kerchive.save(model, tmp_path / f"{name}.h5")
+    assert not (report := kerchive.diff(tmp_path / "a.h5", tmp_path / "b.h5")), str(report)

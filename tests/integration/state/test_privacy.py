@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import json
 import types
 
 import numpy as np
@@ -232,3 +233,113 @@ def test_code_that_reads_a_field_goes_on_seeing_what_other_code_writes(path):
     kerchive.save(model, path)
     (loaded := kerchive.load(path, run_code=True)).double()
     assert loaded.layers[-1].function(1.0) == 2
+
+
+class InJson(layers.Layer):
+    def __init__(self, text, **options):
+        super().__init__(**options)
+        self.text, self.options = text, json.loads(text)
+
+    def call(self, x):
+        return x * self.options["gain"]
+
+    def get_config(self):
+        return super().get_config() | {"text": json.dumps(dict(self.options))}
+
+
+def test_a_config_in_json_loses_only_its_credential(path):
+    text = json.dumps({"gain": 2.0, "api_key": SECRET})
+    kerchive.save(model := functional(layer := InJson(text)), path)
+    assert not holds(path, SECRET)
+    assert_same([kerchive.load(path, custom_objects=[InJson]).predict_on_batch(X)], [2 * X])
+    assert not kerchive.restore(model, path).other_settings and layer.text == text
+
+
+class Keys(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_lengths_indices_defaults_and_getattr_take_no_more_than_they_read(path):
+    arguments, files, keys = ["unnamed-one", 2.0], ["unnamed-two"] * 3, Keys(gain=3.0)
+    options = argparse.Namespace(a=2.0, host="unnamed-three", rows=ROWS, pair=[ROWS + 1, X[0]])
+    model = functional(
+        layers.Lambda(lambda x: x * arguments[-1] / len(files) + len(ROWS) * keys.gain),
+        layers.Lambda(lambda x: x * getattr(options, "a", 1) + getattr(options, "absent", 5)),
+        layers.Lambda(lambda x, c=NESTED: x * c["net"]["gain"] + len(options.rows)),
+        layers.Lambda(lambda x: x + options.pair[1]),
+    )
+    notes = " ".join(kerchive.save(model, path).notes)
+    assert not any(holds(path, mark) for mark in ("unnamed-", ROWS, ROWS + 1))
+    assert "uses options, so the file holds its 16 B" in notes
+    assert_same([predicted_elsewhere(path)], [model.predict_on_batch(X)])
+
+    options.pair[1] = np.zeros(4, "float32")
+    kerchive.restore(model, path)
+    assert_same([*options.pair, options.rows], [ROWS + 1, X[0], ROWS])
+
+
+def test_a_dataframes_shape_is_stored_without_its_rows(path):
+    frame = pytest.importorskip("pandas").DataFrame({"a": ["unnamed-one"], "b": [1]})
+    kerchive.save(functional(layers.Lambda(lambda x: x / frame.shape[1])), path)
+    assert not holds(path, "unnamed-")
+    assert_same([kerchive.load(path, run_code=True).predict_on_batch(X)], [X / 2])
+
+
+COUNTS = {"calls": 1, "inner": {"calls": 1}}
+
+
+class Counting(layers.Layer):
+    def count(self):
+        COUNTS["calls"] += 1
+        COUNTS["inner"]["calls"] += 10
+
+    def call(self, x):
+        return x
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_stored_code_goes_on_sharing_a_dict(path, order):
+    reader = layers.Lambda(lambda x: x * COUNTS["calls"] + COUNTS["inner"]["calls"], name="reader")
+    model = functional(*[reader, Counting(name="counter")][::order])
+    assert "Counting.count may change COUNTS" in str(kerchive.save(model, path, code=True))
+    (loaded := kerchive.load(path, run_code=True)).get_layer("counter").count()
+    assert loaded.get_layer("reader").function(100) == 211 and COUNTS["calls"] == 1
+
+
+class Experiment:
+    def __init__(self):
+        self.weight, self.examples = 2.0, ROWS
+
+    def weighted(self, error):
+        return self.weight * error
+
+    def loss(self, y, predicted):
+        return self.weighted((y - predicted) ** 2)
+
+    def run(self, model):
+        model.fit(self.examples, self.examples)
+
+
+class Numbered(layers.Layer):
+    def __init__(self):
+        super().__init__(name="numbered")
+        self.client = Client(None)
+
+    def call(self, x):
+        return x * getattr(self, f"gain_{self.client.retries}")
+
+
+def test_data_beside_what_the_code_needs_is_left_out(path):
+    (layer := Numbered()).gain_3 = np.full(4, 2.0, "float32")
+    (model := functional(layer)).compile("sgd", Experiment().loss)
+    layer.x_val, layer.client.y_val = ROWS + 1, ROWS + 2
+    model.held_back = {"x": ROWS + 3, "rng": np.random.default_rng(0)}
+    report = kerchive.save(model, path)
+    assert not any(holds(path, ROWS + n) for n in range(4))
+    assert "set from outside: numbered/gain_3." in " ".join(report.notes)
+    loaded = kerchive.load(path, custom_objects=[Numbered, Client, Experiment])
+    assert_same([loaded.predict_on_batch(X)], [2 * X])
+    assert loaded.loss(3.0, 1.0) == 8
+    assert loaded.held_back["rng"].random() == model.held_back["rng"].random()
+    kerchive.restore(model, path)
+    assert_same([model.held_back["x"]], [ROWS + 3])

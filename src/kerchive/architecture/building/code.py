@@ -16,7 +16,7 @@ import xxhash
 from kerchive.display import printable
 from kerchive.errors import RebuildError
 from kerchive.introspection import origins, source
-from kerchive.snapshot.records import Code
+from kerchive.snapshot.records import SHARED, Code
 from kerchive.snapshot.values import Value
 
 
@@ -48,7 +48,11 @@ class CodeRunner:
         """Decode into `scope` the names that it lacks."""
         for name, value in values.items():
             if name not in scope:
-                scope[name] = self._decode(value)
+                scope[name] = self._variable(value)
+
+    def _variable(self, value: Value) -> Any:
+        made = self._decode(value)
+        return vars(made).get(SHARED, made) if type(made) is types.SimpleNamespace else made
 
     def _class(self, code: Code, scope: dict[str, Any], publish: Callable[[Any], None]) -> None:
         text = code.source or ""
@@ -79,7 +83,7 @@ class CodeRunner:
         cells |= {f"#{number}": cell for number, cell in enumerate(cells.values())}
         for name, value in code.closure.items():
             if name in cells:
-                cells[name].cell_contents = self._decode(value)
+                cells[name].cell_contents = self._variable(value)
 
     def _compiled(self, code: Code) -> types.CodeType:
         """A function's code object, from its source or else from its bytecode."""

@@ -8,6 +8,7 @@ import copy
 import marshal
 import sys
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +19,17 @@ from kerchive.introspection.assignments import closure_of
 from kerchive.introspection.references import Uses
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord
-from kerchive.snapshot.records import Code, Import, Symbol
-from kerchive.snapshot.values import Ref, Value, array_paths
+from kerchive.snapshot.records import SHARED, Code, Import, Instance, Made, Symbol, values_of
+from kerchive.snapshot.values import Array, Fields, Items, Ref, Value, descend
 
 if TYPE_CHECKING:
     from kerchive.architecture.recording.recorder import Recorder
 
-_LARGE_BYTES = 1_000_000
+
+_SPLIT = (
+    "{} may change {}, which a lambda reads. A loaded lambda has its own copy, and sees no such "
+    "change, unless you save with code=True and load with run_code=True alone."
+)
 
 
 class CodeRecorder:
@@ -37,9 +42,11 @@ class CodeRecorder:
         self._storing = everything
         # Installed packages count as the user's own once the model has a class from them.
         self._model_packages: set[str] = set()
+        # How all the code so far uses each value that it may share, by the value's id.
+        self._shared_uses: dict[int, Uses] = {}
         # Notes for the report, by the id of what each is about.
         self.redefined: dict[int, str] = {}
-        self.large_arrays: dict[int, str] = {}
+        self.notes: dict[int | str, str] = {}
 
     @contextlib.contextmanager
     def storing_source(self) -> Iterator[None]:
@@ -120,21 +127,14 @@ class CodeRecorder:
         uses = references.uses_by_name(function.__code__)
         code.globals = self._scope(source.globals_of(function), mentioned, uses, where)
         code.closure = self._scope(closure_of(function), mentioned, uses, where)
-        recorder, place = self._recorder, f"{where}/defaults"
-        with self.storing_source():
-            code.defaults = recorder.encode(self._defaults(function, place), place)
-            code.keyword_defaults = recorder.public(function.__kwdefaults__, place)
+        defaults = {
+            name: self._encoded(name, value, value, f"{where}/defaults")
+            for name, value in named_parts.defaults(function, self._is_in_model).items()
+        }
+        keywords = {name: defaults.pop(name) for name in function.__kwdefaults__ or ()}
+        code.defaults = Items("tuple", list(defaults.values())) if defaults else None
+        code.keyword_defaults = Fields(keywords) if keywords else None
         return code
-
-    def _defaults(self, function: types.FunctionType, where: str) -> tuple[Any, ...] | None:
-        """The defaults of a function's positional parameters, with None for each credential."""
-        if not (defaults := function.__defaults__):
-            return defaults
-        names = function.__code__.co_varnames[: function.__code__.co_argcount][-len(defaults) :]
-        return tuple(
-            self._recorder.redactor.named(name, value, paths.join(where, name))
-            for name, value in zip(names, defaults, strict=True)
-        )
 
     def _class(self, cls: type, where: str) -> Code:
         """A class's source, changed to stand alone, with the globals that it uses."""
@@ -195,26 +195,75 @@ class CodeRecorder:
                     scope[name] = self.module(value, mentioned, uses.get(name), path)
                 elif name not in ("__name__", "__builtins__") and name.isidentifier():
                     # A name that is no identifier is an import hook's, and not in the source.
-                    part = named_parts.narrowed(value, uses.get(name), self._is_in_model)
-                    scope[name] = self._recorder.public_member(name, part, path)
-                    self._note_size(name, value, scope[name], where)
+                    scope[name] = self._variable(name, value, uses.get(name), where)
         return scope
+
+    def _variable(self, name: str, value: Any, uses: Uses | None, where: str) -> Value:
+        """Encode a global or a closure's variable.
+
+        Data that may change gets one record, with the parts that any of the code names, so that
+        each function of a copy goes on seeing what the others write.
+        """
+        key, table = ("shared", id(value)), self._table
+        ref, uses = table.find(key), uses or frozenset({()})
+        uses |= self._shared_uses.get(id(value), frozenset())
+        part = named_parts.narrowed(value, uses, self._is_in_model)
+        may_change = isinstance(value, dict | list | set | deque) or part is not value
+        if (ref and not table.is_finished(ref.id)) or not (ref or may_change):
+            return self._encoded(name, value, part, where)
+        if ref is None or uses != self._shared_uses[id(value)]:
+            index = ref.id if ref else table.reserve(key, value)
+            table.remember(self._shared_uses, id(value), uses)
+            content = Fields({SHARED: self._encoded(name, value, part, where)})
+            ref = table.put(index, Made("namespace", ["simple", content]))
+        return ref
+
+    def note_split_globals(self) -> None:
+        """Note each global that a lambda has a copy of, and that a class's method edits."""
+        objects = self._table.objects
+        lambdas = (f for f in objects if type(f) is types.FunctionType and f.__name__ == "<lambda>")
+        copied = {id(value) for f in lambdas for value in source.globals_of(f).values()}
+        classes = (c for c in objects if isinstance(c, type) and origins.is_users(c.__module__))
+        for method in (m for cls in classes for m in source.methods_of(cls)) if copied else ():
+            edits = references.AN_ITEM in references.written_by(method.__code__)
+            for name, value in source.globals_of(method).items() if edits else ():
+                if id(value) in copied and isinstance(value, dict | list):
+                    self.notes[name] = _SPLIT.format(method.__qualname__, printable(name))
 
     def _is_in_model(self, value: Any) -> bool:
         """Whether the model holds an object, which its code must then go on sharing."""
         is_container = isinstance(value, dict | tuple)
         return not is_container and self._recorder.walk.find(value) is not None
 
-    def _note_size(self, name: str, value: Any, encoded: Value, where: str) -> None:
-        """Note a large array that code takes into the file, which may be a dataset by mistake."""
-        infos = self._recorder.tensors.infos
-        nbytes = sum(infos[path].nbytes for path in set(array_paths(encoded)))
-        if nbytes >= _LARGE_BYTES:
+    def _encoded(self, name: str, value: Any, part: Any, where: str) -> Value:
+        """Encode the `part` of a value. Note its arrays and lists, which may be a dataset."""
+        with self.storing_source():
+            encoded = self._recorder.public_member(
+                name, part, paths.join(where, paths.escape(name))
+            )
+        infos, held = self._recorder.tensors.infos, self._data_in(encoded)
+        nbytes = sum(infos[path].nbytes for path in {x.path for x in held if isinstance(x, Array)})
+        lists = (x for x in held if isinstance(x, Items) and x.kind in ("list", "set"))
+        count = sum(item is not None for each in lists for item in each.items)
+        if nbytes or count > 1:
             note = (
                 f"The code at {printable(where)} uses {printable(name)}, so the file holds its "
-                f"{size(nbytes)}. If it needs only a part or a statistic, work that out beforehand."
+                f"{size(nbytes) if nbytes else f'{count} items'}. If it needs only a part or a "
+                "statistic, work that out beforehand."
             )
-            self._table.remember(self.large_arrays, id(value), note)
+            self._table.remember(self.notes, id(value), note)
+        return encoded
+
+    def _data_in(self, encoded: Value) -> list[Value]:
+        """All the parts of a value, and of the plain objects in it. Code has notes of its own."""
+        parts, seen = list(descend(encoded)), set[int]()
+        for part in parts:
+            if isinstance(part, Ref) and part.id not in seen:
+                seen.add(part.id)
+                record = self._table.records[part.id]
+                if isinstance(record, Made) or (isinstance(record, Instance) and not record.place):
+                    parts += descend(*values_of(record))
+        return parts
 
     def module(
         self, module: types.ModuleType, mentioned: frozenset[str], uses: Uses | None, where: str

@@ -49,6 +49,7 @@ class Recorder(LiveEncoder):
     def architecture(self, model: Any) -> Architecture:
         root = self.reference(model, "")
         self._share_whole_objects()
+        self.code.note_split_globals()
         found = {node.path: self.table.find(self.key(node.obj)) for node in self._captured}
         captured = {path: ref.id for path, ref in found.items() if ref is not None}
         return Architecture(self.table.records, root.id, captured)

@@ -95,6 +95,7 @@ def restore(
     backup = AttributeBackup(fw, before.visit(shared))
     layer_setup = LayerSetup(fw, manifest.state, decoder(fw, snapshot).decode)
     is_model = "" in roots
+    is_whole = strict and wanted.everything and not rename
 
     def enter(node: StateNode) -> None:
         if node.role is Role.OPTIMIZER:
@@ -113,7 +114,6 @@ def restore(
             return
         elif settings.built and (wanted.has(node) or node.parent is None):
             # Stored shapes are right only for the very model that they came from.
-            is_whole = strict and wanted.everything and not rename
             is_plain = nested_configs.is_inert(manifest.state.layers[node.stored].build)
             if not (is_whole and is_plain):
                 raise UsageError(
@@ -154,7 +154,9 @@ def restore(
         result = applier.apply()
         if options.compares_settings:
             selected = [node for node in walk if node.stored is not None and wanted.has(node)]
-            result.other_settings += live_settings.differing(fw, manifest, selected)
+            result.other_settings += live_settings.differing(
+                fw, manifest, selected, is_whole=is_whole
+            )
         live = placement_digests(walk)
         is_split_alike = manifest.splits in (None, live.splits)
         result.is_resharded = live.sharding != manifest.sharding or not is_split_alike

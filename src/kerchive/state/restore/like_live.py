@@ -35,8 +35,8 @@ def _has_tensors(fw: Framework, value: Any) -> bool:
 
 def _completed(fw: Framework, stored: Any, live: Any, path: str, empty: set[str]) -> Any:
     objects = fw.objects
-    if stored is None:
-        return live if path in empty else None
+    if path in empty and isinstance(stored, str | None):
+        return live
     if objects.role(stored) is Role.TENSOR and objects.role(live) is Role.TENSOR:
         backend = objects.backend_of(live)
         return (
