@@ -37,7 +37,8 @@ def parts(function):
         (lambda x: TABLE.get("absent", TABLE["gain"] + 1), {"gain": 2.0}),
         (lambda x: [TABLE["gain"] * n for n in (1, 2)], {"gain": 2.0}),
         (lambda x: "gain" in TABLE and "absent" not in TABLE, {"gain": 2.0}),
-        (lambda x: len(TABLE["net"]), {"net": TABLE["net"]}),
+        (lambda x: len(TABLE["net"]), {"net": range(len(TABLE["net"]))}),
+        (lambda x: sorted(TABLE["net"]), {"net": TABLE["net"]}),
         (lambda x: (OTHER if x else TABLE)["gain"], {"gain": 2.0}),
         (lambda x: TABLE["gain"] + len(TABLE), WHOLE),
         (lambda x: TABLE["gain" + x], WHOLE),
@@ -106,7 +107,8 @@ def test_other_containers_keep_their_kind():
 
 def test_the_shape_of_an_array_comes_without_its_values():
     rows = np.ones((9, 4))
-    assert vars(parts(lambda x: rows.shape[1])["rows"]) == {"shape": (9, 4)}
+    assert vars(parts(lambda x: rows.shape)["rows"]) == {"shape": (9, 4)}
+    assert vars(parts(lambda x: rows.shape[1])["rows"]) == {"shape": (None, 4)}
     assert parts(lambda x: rows.mean() * rows.size)["rows"] is rows
 
 

@@ -20,7 +20,7 @@ from kerchive.introspection.references import Uses
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import CannotRecord
 from kerchive.snapshot.records import SHARED, Code, Import, Instance, Made, Symbol, values_of
-from kerchive.snapshot.values import Array, Fields, Items, Ref, Value, descend
+from kerchive.snapshot.values import Array, Fields, Items, Ref, Tagged, Value, descend
 
 if TYPE_CHECKING:
     from kerchive.architecture.recording.recorder import Recorder
@@ -254,7 +254,7 @@ class CodeRecorder:
             self._table.remember(self.notes, id(value), note)
         return encoded
 
-    def _data_in(self, encoded: Value) -> list[Value]:
+    def _data_in(self, encoded: Value) -> list[Tagged]:
         """All the parts of a value, and of the plain objects in it. Code has notes of its own."""
         parts, seen = list(descend(encoded)), set[int]()
         for part in parts:
