@@ -270,7 +270,7 @@ def test_lengths_indices_defaults_and_getattr_take_no_more_than_they_read(path):
     )
     notes = " ".join(kerchive.save(model, path).notes)
     assert not any(holds(path, mark) for mark in ("unnamed-", ROWS, ROWS + 1))
-    assert "uses options, so the file holds its 16 B" in notes
+    assert "uses options, so the file holds its 16 bytes" in notes
     assert_same([predicted_elsewhere(path)], [model.predict_on_batch(X)])
 
     options.pair[1] = np.zeros(4, "float32")
