@@ -58,6 +58,14 @@ class Folder:
     def at(self) -> stores.Address:
         return stores.address(self.url, self.options)
 
+    def below(self, name: str) -> "Folder":
+        """A folder or a file in this folder."""
+        if hasattr(self.url, "joinpath"):
+            return Folder(self.url.joinpath(name), self.options)
+        text = os.fsdecode(self.url)
+        path, mark, query = text.partition("?") if "://" in text else (text, "", "")
+        return Folder(f"{path.rstrip('/')}/{name}{mark}{query}", self.options)
+
     def canonical_name(self) -> str:
         """A name that is the same however the folder is spelled."""
         # Once it has been reached, a relative path no longer follows the working directory.

@@ -15,10 +15,10 @@ from kerchive.cli.output import Cell
 from kerchive.display import printable, size
 from kerchive.errors import NotFoundError, UsageError
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import direction, history, picture
+from kerchive.runs import comparison, direction, history, picture
 from kerchive.runs.direction import Mode
 from kerchive.runs.directory import RunDirectory
-from kerchive.runs.history import Course, Point
+from kerchive.runs.history import Course
 
 _MOST_METRICS = 3
 # The width of the step, the age, the size and the marks.
@@ -60,12 +60,12 @@ def ls(
     )
     metric = _metric(courses, monitor)
     # One run's best is the one that `prune --best` keeps.
-    is_one = "" in found
+    is_one = list(found) == [""]
     by = runs.criterion(courses[0].checkpoints, None) if is_one and not monitor else metric
     if mode and by:
         # The plot shows what --mode is about.
         metric = by
-    mode = mode or next((m for c in courses if (m := c.mode(by or "")) != "auto"), "auto")
+    mode = mode or comparison.common_mode(courses, by)
     if monitor:
         direction.of_saved(monitor, mode, ())
     best = {c.name: saved for c in courses if (saved := c.best(by, mode))}
@@ -92,8 +92,7 @@ def _metric(courses: list[Course], monitor: str | None) -> str | None:
     """The metric to plot: the one that was asked for, or the one that most runs monitor."""
     names = list(dict.fromkeys(name for course in courses for name in course.curves))
     runs.require_metric(monitor, names)
-    votes = collections.Counter(filter(None, (course.monitored() for course in courses)))
-    return monitor or max(votes, key=votes.__getitem__, default=None)
+    return monitor or comparison.common_metric(courses)
 
 
 def _write(content: bytes, url: str) -> None:
@@ -154,29 +153,23 @@ def _show_bases(directory: RunDirectory, checkpoints: list[Saved]) -> None:
 
 def _show_runs(courses: list[Course], metric: str | None, mode: Mode) -> None:
     """A row for each run, the best first, and one plot of them all."""
-    sign = 0 if mode == "auto" else direction.sign(mode)
-
-    def peak(course: Course) -> Point | None:
-        points = (p for p in course.curves.get(metric or "", ()) if not math.isnan(p.value))
-        return min(points, key=lambda p: sign * p.value, default=None) if sign else None
-
-    courses = sorted(courses, key=lambda c: sign * p.value if (p := peak(c)) else math.inf)
-    symbols = dict(zip(courses, string.ascii_lowercase, strict=False))
+    is_ranked, ranking = mode != "auto", comparison.ranking(courses, metric, mode)
+    symbols = dict(zip((run.course for run in ranking), string.ascii_lowercase, strict=False))
     rows: list[list[Cell]] = []
-    for course in courses:
-        latest, points = course.checkpoints[-1], course.curves.get(metric or "")
+    for run in ranking:
+        course, latest = run.course, run.course.checkpoints[-1]
         row: list[Cell] = [symbols.get(course, ""), course.name, f"{latest.step:,}", _age(latest)]
-        row += str(len(course.checkpoints)), f"{points[-1].value:.4g}" if points else ""
-        if found := peak(course):
-            is_kept = any(course.x(saved) == found.x for saved in course.checkpoints)
-            row += f"{found.value:.4g}", text_plot.position(found.x), "" if is_kept else "not kept"
+        row += str(len(course.checkpoints)), f"{run.latest.value:.4g}" if run.latest else ""
+        if run.peak:
+            row += f"{run.peak.value:.4g}", text_plot.position(run.peak.x)
+            row.append("" if run.is_peak_kept else "not kept")
         rows.append(row)
     header = ["", "Run", "Step", "Age", "Kept", printable(metric or "", 40)]
-    header += ("Best", courses[0].unit.title(), "") if sign else ()
+    header += ("Best", courses[0].unit.title(), "") if is_ranked else ()
     output.table(header, rows, "| >>>>>>|"[: len(header)])
-    if metric and not sign:
+    if metric and not is_ranked:
         output.line(f"To rank them by {metric}, give --mode min or --mode max.")
-    if sign and not all(course.history.curves for course in courses):
+    if is_ranked and not all(course.history.curves for course in courses):
         output.line("Of a run with no history, only the kept checkpoints count.")
     plotted = {symbol: course for course, symbol in symbols.items()}
     _show_plot(metric, plotted, [], "Each letter is a run, and # is where they meet.")

@@ -7,14 +7,11 @@ import click
 
 from kerchive import locations
 from kerchive.cli import options, output
-from kerchive.display import natural, printable
+from kerchive.display import printable
 from kerchive.errors import KerchiveError, NotFoundError, UsageError
 from kerchive.reports import Saved, metric_names
-from kerchive.runs import directory
+from kerchive.runs import comparison, directory
 from kerchive.runs.catalogue import Catalogue
-
-# How deep runs are looked for, as in `runs/a/checkpoints`.
-_LEVELS = 2
 
 
 def arguments(command: Callable[..., None]) -> Callable[..., None]:
@@ -47,29 +44,24 @@ def find(
 
 
 def find_all(
-    url: str, filename: str | None, storage: options.Storage, levels: int = _LEVELS
+    url: str, filename: str | None, storage: options.Storage
 ) -> dict[str, tuple[Catalogue, list[Saved]]]:
-    """The run in a folder, under the name "", or else those below it, by their relative paths."""
-    try:
-        return {"": find(url, filename, storage)}
-    except NotFoundError:
-        found: dict[str, tuple[Catalogue, list[Saved]]] = {}
-        for name in sorted(
-            locations.Folder(url, storage).at.folders() if levels else (), key=natural
-        ):
-            if name.startswith("."):
-                continue
-            try:
-                below = find_all(f"{url.rstrip('/')}/{name}", filename, storage, levels - 1)
-            except NotFoundError:
-                continue
-            except KerchiveError as error:
-                output.complain("warning", f"Left out {name}: {error}")
-                continue
-            found |= {f"{name}/{inner}".rstrip("/"): run for inner, run in below.items()}
-        if not found:
-            raise
-        return found
+    """The run in a folder, under the name "", and those below it, by their relative paths."""
+
+    def leave_out(name: str, error: KerchiveError) -> None:
+        output.complain("warning", f"Left out {name}: {error}")
+
+    found = {}
+    for name, run in comparison.find(locations.Folder(url, storage), filename, leave_out).items():
+        try:
+            found[name] = find(run.folder.url, run.template.text, storage)
+        except NotFoundError:
+            continue
+        except KerchiveError as error:
+            if not name:
+                raise
+            leave_out(name, error)
+    return found or {"": find(url, filename, storage)}
 
 
 def require_metric(monitor: str | None, names: list[str]) -> None:

@@ -49,8 +49,8 @@ def traced_step_draws(model: Any) -> bool | None:
     return any(_drawing_graphs[graph] for graph in graphs) if graphs else None
 
 
-def trace_step(model: Any, element_spec: Any) -> list[str]:
-    """Trace a training step without running it. Returns why its results cannot be repeated."""
+def trace_step(model: Any, element_spec: Any) -> bool:
+    """Trace a training step without running it. Returns whether it draws from such a generator."""
 
     def step(data: Any) -> None:
         data = tf.nest.map_structure(
@@ -62,11 +62,5 @@ def trace_step(model: Any, element_spec: Any) -> list[str]:
         graph = tf.function(step).get_concrete_function(element_spec).graph
     except Exception:
         # A step that only runs eagerly. The caller reports any state that found no variable.
-        return []
-    if not draws(_operations(graph)):
-        return []
-    return [
-        "the training step uses TensorFlow's stateful random operations, whose state cannot be "
-        "read; draw from a seed generator, and on tf_keras call "
-        "keras.backend.experimental.enable_tf_random_generator() before building the model"
-    ]
+        return False
+    return draws(_operations(graph))

@@ -13,6 +13,7 @@ import xxhash
 
 from kerchive.errors import FormatError, UsageError
 from kerchive.reports import Saved
+from kerchive.runs.keep import Keep
 from kerchive.training import checkpoint
 from kerchive.training.manager import as_number
 from kerchive.training.settings import CheckpointSettings
@@ -24,6 +25,8 @@ _RAYS_OWN = {
     "incremental": "Ray prunes each checkpoint by itself, so they can share no file.",
     "background": "Ray needs all workers to report at the same step.",
 }
+# For each model: this worker's scratch folder, and the folder of its run.
+_folders: weakref.WeakKeyDictionary[Any, tuple[Path, str]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,14 +73,16 @@ class Checkpoint(checkpoint.Checkpoint):
     def __init__(self, *, every_epochs: int | None = 1, **options: Any) -> None:
         for name in sorted(_RAYS_OWN.keys() & options.keys()):
             raise UsageError(f"kerchive.ray.Checkpoint takes no {name}=. {_RAYS_OWN[name]}")
-        # Each fit gets a folder in place of this one, where files wait for Ray to take them.
-        unused = tempfile.gettempdir()
-        super().__init__(unused, every_epochs=every_epochs, keep=None, background=False, **options)
+        if options.get("on_change") == "new":
+            raise UsageError('In place of on_change="new", give the Ray run a new name.')
+        # Each model gets a folder in place of this one, where files wait for Ray to take them.
+        unused, keep = tempfile.gettempdir(), Keep(last=1)
+        super().__init__(unused, every_epochs=every_epochs, keep=keep, background=False, **options)
         # The number and the logs of an epoch that has ended, until they are reported.
         self._unreported: tuple[int, dict[str, Any]] | None = None
 
     def _settings_for_fit(self) -> CheckpointSettings:
-        """Fetch Ray's checkpoint into a new folder, which is then this `fit`'s run."""
+        """Fetch Ray's checkpoint into a new folder, which is then the run of the model's `fit`s."""
         settings, self._unreported = self._settings, None
         worker, workers = _Worker.find(), settings.run.workers()
         # Ray's workers need not have formed a cluster, and each then has a state of its own.
@@ -89,18 +94,25 @@ class Checkpoint(checkpoint.Checkpoint):
             )
         self._part = f"rank-{worker.rank}" if is_apart and worker.rank else ""
         self._has_files = workers.is_chief
-        self._scratch = scratch = Path(tempfile.mkdtemp(prefix="kerchive-ray-"))
-        weakref.finalize(self, shutil.rmtree, scratch, True)
-        with workers.together("fetch Ray's checkpoint"):
-            folder = workers.from_chief(lambda: self._fetch(worker.api.get_checkpoint()), str)
+        if self.model not in _folders:
+            scratch = Path(tempfile.mkdtemp(prefix="kerchive-ray-"))
+            weakref.finalize(self.model, shutil.rmtree, scratch, True)
+            with workers.together("fetch Ray's checkpoint"):
+                found = workers.from_chief(lambda: self._fetch(worker, scratch), str)
+            _folders[self.model] = scratch, found
+        self._scratch, folder = _folders[self.model]
+        if worker.api is not ray.train:
+            # A scheduler may hand a trial another's checkpoint, and other hyperparameters.
+            on_change = settings.on_change or "warn"
+            settings = dataclasses.replace(settings, on_change=on_change, compares_start=False)
         ranks = dict.fromkeys([worker.rank, *range(worker.size)] if is_apart else [0])
         records = tuple(f".kerchive-best-{worker.run_id(settings.best)}-{rank}" for rank in ranks)
         settings = dataclasses.replace(settings.in_folder(folder), best_records=records)
         self._directory = settings.run.directory
         return settings
 
-    def _fetch(self, found: Any) -> str:
-        folder = self._scratch / "run"
+    def _fetch(self, worker: _Worker, scratch: Path) -> str:
+        folder, found = scratch / "run", worker.api.get_checkpoint()
         if found is not None:
             found.to_directory(str(folder))
             if not any((folder / self._part).glob("step-*.h5")):
@@ -118,8 +130,11 @@ class Checkpoint(checkpoint.Checkpoint):
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             # One that has diverged must not displace the last finite one, which Ray would prune.
             is_given = self._has_files and not self._directory.marks[saved.name].non_finite
-            if self._has_files:
-                os.renames(saved.url, Path(folder, self._part, saved.name))
+            if is_given:
+                Path(folder, self._part).mkdir(exist_ok=True)
+                # Beside it, the run has the last checkpoint of each earlier phase.
+                for file in Path(saved.url).parent.glob("step-*.h5"):
+                    os.link(file, Path(folder, self._part, file.name))
             api.report(
                 metrics, checkpoint=api.Checkpoint.from_directory(folder) if is_given else None
             )

@@ -8,18 +8,34 @@ import operator
 import typing
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from kerchive import background, busy, display, locations, registry
-from kerchive.display import printable, size, table
+from kerchive import background, busy, locations, registry
+from kerchive.display import printable, table
 from kerchive.distributed import ALONE, TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, worker_group
-from kerchive.errors import CheckpointWarning, CorruptError, NotFoundError, UsageError
+from kerchive.errors import (
+    CheckpointWarning,
+    CorruptError,
+    KerchiveError,
+    NotFoundError,
+    UsageError,
+)
 from kerchive.formats.base import NATIVE, ModelFile
-from kerchive.reports import Saved, metric_names
-from kerchive.runs import dependents, direction, naming, newest, picture, retention
+from kerchive.reports import Saved
+from kerchive.runs import (
+    comparison,
+    dependents,
+    direction,
+    history,
+    naming,
+    newest,
+    notebook,
+    retention,
+)
 from kerchive.runs.commit import WentBack
 from kerchive.runs.direction import Mode
 from kerchive.runs.directory import ATTEMPTS, Entry, HiddenFile, RunDirectory, without_abandoned
+from kerchive.runs.history import Course
 from kerchive.runs.incremental import RunBases
 from kerchive.runs.keep import Keep, ranked
 
@@ -67,16 +83,64 @@ class Catalogue:
 
     def as_html(self) -> str:
         """The table and the picture that a notebook shows."""
-        # Not `list`, for which the other workers would have to show the run too.
-        found = self.directory.described(without_abandoned(self._reader().entries()))
-        names = metric_names(found)
-        rows = (
-            (s.step, f"{s.time:%Y-%m-%d %H:%M} UTC", size(s.nbytes), *(_shown(s, n) for n in names))
-            for s in sorted(found, key=lambda saved: -saved.step)
+        # Not through the chief, for which the other workers would have to show the run too.
+        runs = {"": self._reader()} | self._below()
+        courses = (comparison.course_of(n or self.folder.name, run) for n, run in runs.items())
+        return notebook.as_html(self.folder.name, [course for course in courses if course])
+
+    def _below(self) -> dict[str, RunDirectory]:
+        """The runs in the folders below this one, by their relative paths."""
+
+        def leave_out(name: str, error: KerchiveError) -> None:
+            warnings.warn(f"Left out {printable(name)}: {error}", CheckpointWarning, stacklevel=1)
+
+        filename = None if self.template.text == naming.DEFAULT else self.template.text
+        found = comparison.find(self.folder, filename, leave_out)
+        return {name: run for name, run in found.items() if name}
+
+    def ranked_runs(self, monitor: str | None, mode: Mode | None) -> dict[str, Self]:
+        """The runs in and below the folder, the best first. Its own has the name "."."""
+
+        def rank() -> dict[str, str]:
+            runs = {".": self._reader()} | self._below()
+            found = (comparison.course_of(name, run) for name, run in runs.items())
+            courses = history.on_one_axis([course for course in found if course])
+            metric = monitor or comparison.common_metric(courses)
+            way = mode or comparison.common_mode(courses, metric)
+            if monitor and courses:
+                if not any(monitor in course.curves for course in courses):
+                    raise UsageError(f"No run in {self.folder.name} has {printable(monitor)}.")
+                way = direction.of_saved(monitor, way, ())
+            names = (run.course.name for run in comparison.ranking(courses, metric, way))
+            return {name: runs[name].template.text for name in names}
+
+        direction.check(monitor or DEFAULT_KEEP.monitor, mode or "auto")
+        return {
+            name: self if name == "." else self._run_below(name, filename)
+            for name, filename in self._ask_chief("compare", rank, dict[str, str]).items()
+        }
+
+    def _run_below(self, name: str, filename: str) -> Self:
+        return type(self)(
+            self.folder.below(name).url,
+            keep=self.keep if naming.FilenameTemplate(filename).fields else None,
+            filename=filename,
+            storage_options=self.folder.options,
+            cluster=self._cluster,
+            timeout=self._timeout,
         )
-        caption = f"{self.folder.name}: {len(found)} checkpoints"
-        shown = display.html_table(caption, ("Step", "Saved", "Size", *names), rows)
-        return shown + picture.as_html(self._reader(), found)
+
+    def history(self) -> dict[str, builtins.list[float]]:
+        """Each metric's values along the run."""
+
+        def read() -> dict[str, builtins.list[str]]:
+            course = comparison.course_of("", self._reader())
+            curves = (course.history.curves or course.curves) if course else {}
+            # As texts, since a message between workers has no NaN.
+            return {name: [repr(p.value) for p in points] for name, points in curves.items()}
+
+        found = self._ask_chief("read the history of", read, dict[str, list[str]])
+        return {name: [float(text) for text in texts] for name, texts in found.items()}
 
     def workers(self) -> WorkerGroup:
         """The workers that share this run."""
@@ -186,13 +250,43 @@ class Catalogue:
                 damaged[saved.name] = problem
             raise CorruptError(f"Every rated checkpoint is damaged.\n{table(damaged)}", [*damaged])
 
+        monitor = monitor or keep.monitor
         for _ in range(ATTEMPTS):
-            if not (order := ranked(self.list(), monitor or keep.monitor, mode)):
+            if not (listed := self.list()):
+                return self._best_below(monitor, mode)
+            if not (order := ranked(listed, monitor, mode)):
                 return None
             index = self._ask_chief("find the best of", functools.partial(find, order), int | None)
             if index is not None:
+                self._warn_if_not_kept(listed, order[0], monitor, mode)
                 return order[index]
         raise self.directory.changing_error()
+
+    def _best_below(self, monitor: str, mode: Mode) -> Saved | None:
+        """The best checkpoint of the runs that lie below a folder with none of its own."""
+        runs = (run for run in self.ranked_runs(None, None).values() if run is not self)
+        found = [saved for run in runs if (saved := run.best(monitor, mode))]
+        return next(iter(ranked(found, monitor, mode)), None)
+
+    def _warn_if_not_kept(
+        self, listed: builtins.list[Saved], best: Saved, monitor: str, mode: Mode
+    ) -> None:
+        """Warn if the run's history has a better epoch than its best checkpoint."""
+
+        def describe() -> str:
+            course = Course("", listed, history.read(self._reader(), listed[-1]))
+            way = direction.of_saved(monitor, mode, listed)
+            peak, kept = comparison.ranking([course], monitor, way)[0].peak, best.metrics[monitor]
+            if peak is None or direction.sign(way) * (kept - peak.value) <= 0:
+                return ""
+            return (
+                f"The best {printable(monitor)} in {self.folder.name} was {peak.value:.6g}, after "
+                f"epoch {peak.x:g}, and that epoch was not kept. The best checkpoint has "
+                f"{kept:.6g}. To keep the best, give Checkpoint keep=Keep(last=3, best=1) or best=."
+            )
+
+        if message := self._ask_chief("find the best of", describe, str):
+            warnings.warn(message, CheckpointWarning, stacklevel=4)
 
     def delete(self, step: int | Saved) -> None:
         """Remove one checkpoint, even if it is damaged or the last."""
@@ -234,10 +328,6 @@ class Catalogue:
 
         self._ask_chief("clear", remove, None)
         self._damaged, self._went_back = set(), None
-
-
-def _shown(saved: Saved, metric: str) -> str:
-    return f"{saved.metrics[metric]:.4g}" if metric in saved.metrics else ""
 
 
 def whole_number(name: str, value: Any) -> int:

@@ -89,6 +89,7 @@ class Commit:
             len(steps) >= INDEXED_FROM
             and all(step is not None and step < self.mark.step for step in steps.values())
             and not (self.keep and self.keep.best)
+            and self.mark.phase.number == 1
             and not (self.mark.non_finite or any(m.rollbacks for m in directory.marks.values()))
         )
         if not is_enough:

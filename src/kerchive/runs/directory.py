@@ -66,6 +66,13 @@ def without_abandoned(entries: list[Entry]) -> list[Entry]:
     return [e for e in entries if not (e.mark and any(r.abandons(e.mark) for r in rollbacks))]
 
 
+def phase_ends(branch: Iterable[Entry]) -> dict[int, Entry]:
+    """By a phase's number, the checkpoint at which the next phase began, if it is still there."""
+    marks = sorted(((e.mark, e) for e in branch if e.mark), key=lambda pair: pair[0].time)
+    ends = {(mark.phase.number - 1, mark.phase.first_step) for mark, _ in marks}
+    return {mark.phase.number: e for mark, e in marks if (mark.phase.number, mark.step) in ends}
+
+
 class RunDirectory:
     """The files of one run. It keeps each one's checkpoint metadata in `marks`."""
 
@@ -127,7 +134,8 @@ class RunDirectory:
         if entry is None or entry.mark is None:
             return entry
         mark = entry.mark
-        if self.template.name(mark.step, mark.epoch or 0, mark.numbers()) != name:
+        own = self.template.name(mark.step, mark.epoch or 0, mark.numbers())
+        if name not in (own, self.template.name_of_phase(mark.phase.number)):
             return Entry(name, None, 0, "is a checkpoint under another's name", is_foreign=True)
         self.marks[name] = mark
         return entry

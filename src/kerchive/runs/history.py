@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,23 +58,44 @@ def read(directory: RunDirectory, saved: Saved) -> History:
 
 
 def _history(logged: dict[str, Any], fit: dict[str, Any]) -> History:
-    epochs = [int(epoch) + 1 for epoch in logged.get("epoch", ())]
     watching = sorted(fit["callbacks"], key=lambda each: not each["identity"][2].startswith("val_"))
     found = History(monitors={each["identity"][2]: each.get("mode", "auto") for each in watching})
-    if not epochs:
-        return found
-    steps, rest = divmod(fit["position"]["step"] - fit["position"]["batch"], len(epochs))
-    found.first_epoch, found.epoch_steps = epochs[0] - 1, None if rest else steps or None
-    for name, values in logged.get("history", {}).items():
-        if not all(isinstance(v, numbers.Real) or getattr(v, "shape", None) == () for v in values):
-            continue
-        is_sparse = len(values) != len(epochs) and name.startswith("val_")
-        at = fit.get("validated", ()) if is_sparse else epochs
-        if len(at) == len(values):
-            found.curves[name] = [Point(x, float(v)) for x, v in zip(at, values, strict=True)]
-        else:
-            found.notes.append(f"The history does not say in which epochs {name} was logged.")
+    phase, validated = fit.get("phase", {}), fit.get("validated", ())
+    curves = joined(phase.get("earlier", {}), logged, validated, phase.get("epoch_offset", 0))
+    found.curves = {name: [Point(*pair) for pair in pairs] for name, pairs in curves.items()}
+    found.notes = [
+        f"The history does not say in which epochs {name} was logged."
+        for name, values in logged.get("history", {}).items()
+        if name not in curves and _are_numbers(values)
+    ]
+    if epochs := {int(point.x) for points in found.curves.values() for point in points}:
+        steps, rest = divmod(fit["position"]["step"] - fit["position"]["batch"], len(epochs))
+        found.first_epoch, found.epoch_steps = min(epochs) - 1, None if rest else steps or None
     return found
+
+
+def joined(
+    earlier: Mapping[str, list[list[float]]],
+    logged: Mapping[str, Any],
+    validated: Sequence[int],
+    offset: int,
+) -> dict[str, list[list[float]]]:
+    """Each metric's pairs of an epoch and a value: those of earlier phases, and then a `fit`'s.
+
+    `logged` has the attributes of that `fit`'s `History`, and `validated` its epochs that ended in
+    a validation. `offset` is added to its epochs.
+    """
+    curves, epochs = dict(earlier), [int(epoch) + 1 for epoch in logged.get("epoch", ())]
+    for name, values in logged.get("history", {}).items():
+        at = validated if len(values) != len(epochs) and name.startswith("val_") else epochs
+        if len(at) == len(values) and _are_numbers(values):
+            own = [[offset + epoch, float(value)] for epoch, value in zip(at, values, strict=True)]
+            curves[name] = [*curves.get(name, ()), *own]
+    return curves
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return all(isinstance(v, numbers.Real) or getattr(v, "shape", None) == () for v in values)
 
 
 class Course:

@@ -33,7 +33,7 @@ class FilenameTemplate:
             pattern += re.escape(literal)
             if field is not None:
                 pattern += f"({_NUMBER})"
-        self._pattern = re.compile(pattern)
+        self._pattern = re.compile(pattern if self.fields else rf"(?:phase-\d+-)?{pattern}")
         is_plain = sample not in ("", ".", "..") and not re.search(r"[/\\\0]", sample)
         if not is_plain or not self.matches(sample) or self.step_in(sample) not in (None, 1234):
             raise UsageError(
@@ -46,6 +46,15 @@ class FilenameTemplate:
             raise UsageError(f"The file name {printable(self.text)} needs epoch=.")
         values: dict[str, Any] = collections.defaultdict(lambda: math.nan, metrics)
         return self.text.format_map(values | {"step": step, "epoch": epoch})
+
+    def name_of_phase(self, number: int) -> str | None:
+        """Where a run with one fixed name keeps a phase's last checkpoint. None for other runs."""
+        return None if self.fields else f"phase-{number}-{self.name(0, None, {})}"
+
+    @property
+    def suits_any_step(self) -> bool:
+        """Whether a checkpoint from the middle of an epoch gets a name that does not mislead."""
+        return set(self.fields) in (set(), {"step"}, {"step", "epoch"})
 
     def matches(self, name: str) -> bool:
         """Whether this template could have made the name."""

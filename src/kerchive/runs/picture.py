@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from kerchive.display import printable
 from kerchive.errors import KerchiveError
 from kerchive.reports import Saved
-from kerchive.runs import history
-from kerchive.runs.directory import RunDirectory
 from kerchive.runs.history import Course
 
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
@@ -112,17 +110,13 @@ def _panel(
     axes.grid(alpha=0.3)
 
 
-def as_html(directory: RunDirectory, checkpoints: list[Saved]) -> str:
-    """A run's picture for a notebook. Empty if there is no metric, and advice if no matplotlib."""
-    if not checkpoints:
+def as_html(courses: Sequence[Course], metric: str | None) -> str:
+    """A picture for a notebook. Empty if there is no metric, and advice if no matplotlib."""
+    if metric is None:
         return ""
-    name = directory.folder.name
-    course = Course(name, checkpoints, history.read(directory, checkpoints[-1]))
-    if (metric := course.monitored()) is None:
-        return ""
-    best = course.best(metric)
+    best = {course.name: saved for course in courses if (saved := course.best(metric))}
     try:
-        png = draw([course], metric, Best(metric, {name: best} if best else {}), "png")
+        png = draw(courses, metric, Best(metric, best), "png")
     except (KerchiveError, ValueError, OverflowError) as error:
         return f"<p>{html.escape(printable(error))}</p>"
     data = base64.b64encode(png).decode()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from kerchive.display import printable, table
 from kerchive.errors import CheckpointWarning
 from kerchive.runs import dependents
-from kerchive.runs.directory import UNKNOWN_TIME, Entry, RunDirectory, without_abandoned
+from kerchive.runs.directory import UNKNOWN_TIME, Entry, RunDirectory, phase_ends, without_abandoned
 from kerchive.runs.keep import Keep
 from kerchive.snapshot.manifest import CheckpointInfo
 
@@ -86,7 +86,9 @@ def _kept(directory: RunDirectory, keep: Keep, entries: list[Entry]) -> set[str]
     finite = [entry for entry in branch if entry.mark and not entry.mark.non_finite]
     # Each list is a subset of the one before, so two of one length are equal. Usually all are.
     groups = {len(group): group for group in (entries, branch, finite)}.values()
-    return {saved.name for group in groups for saved in keep.select(directory.described(group))}
+    kept = {saved.name for group in groups for saved in keep.select(directory.described(group))}
+    # A restart replays each finished phase from its last checkpoint.
+    return kept | {entry.name for entry in phase_ends(branch).values()}
 
 
 def _kept_and_verified(directory: RunDirectory, keep: Keep, entries: list[Entry]) -> set[str]:

@@ -126,6 +126,17 @@ class Rollback(msgspec.Struct, frozen=True):
         return mark.step > self.step and mark.time <= self.time
 
 
+class PhaseInfo(msgspec.Struct, frozen=True):
+    """One of the `fit`s that a model has gone through in a run."""
+
+    # From 1.
+    number: int = 1
+    # A random name, which its resumes keep.
+    id: str = ""
+    # The step at which the phase before it ended.
+    first_step: int = 0
+
+
 class CheckpointInfo(_Section):
     """What makes a file one of a run's checkpoints. Files, and so the code, call it a `mark`."""
 
@@ -147,6 +158,7 @@ class CheckpointInfo(_Section):
     bases: list[str] = []
     # Which way each of its metrics is better, as far as the live metrics said.
     directions: dict[str, Literal["min", "max"]] = {}
+    phase: PhaseInfo = PhaseInfo()
 
     def numbers(self) -> dict[str, float]:
         return {name: float(value) for name, value in self.metrics.items()}

@@ -242,7 +242,7 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
     def _report_resume(self, resumed: Resumed | None) -> None:
         if resumed is None:
             return
-        if resumed.finished or not resumed.exact or resumed.passed_over:
+        if resumed.finished or resumed.exact is False or resumed.passed_over:
             damaged = "".join(
                 f" {printable(name)} was passed over." for name in resumed.passed_over
             )

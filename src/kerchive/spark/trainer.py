@@ -1,5 +1,6 @@
 """The child process of a barrier task, which joins the others and runs `fit`."""
 
+import dataclasses
 import os
 import pickle
 import re
@@ -19,6 +20,7 @@ from kerchive.spark.feeding import Feed
 from kerchive.spark.job import Assignment, TrainingOutcome, encode_failure
 from kerchive.training.checkpoint import Checkpoint
 from kerchive.training.manager import as_number
+from kerchive.training.settings import CheckpointSettings
 
 # How each framework says that another worker has gone.
 _PEER_LOST = re.compile(
@@ -60,6 +62,13 @@ def _failure(error: Exception) -> str:
             time.sleep(_DEFERENCE_SECONDS)
         return f"{type(error).__name__}: {error}"
     return encode_failure(error, f"Training failed on a worker.\n{traceback.format_exc()}")
+
+
+class _WorkerCheckpoint(Checkpoint):
+    """The Checkpoint of a worker. It loads its model, and so cannot tell initial weights."""
+
+    def _settings_for_fit(self) -> CheckpointSettings:
+        return dataclasses.replace(self._settings, compares_start=False)
 
 
 def _train(work: Assignment) -> TrainingOutcome:
@@ -109,8 +118,8 @@ def _train(work: Assignment) -> TrainingOutcome:
     validation = feed(1, job.val_batch_size, job.validation_steps) if job.validation else {}
     # A resume compares this, and so notices other rows, however they are ordered or dealt out.
     rows = {"hash of the rows": f"{sum(peer.hashes for peer in peers) % 2**64:016x}"}
-    checkpoint = Checkpoint(
-        **job.checkpoint, metadata=rows, code=serialized.has_code, verbose=False
+    checkpoint = _WorkerCheckpoint(
+        **job.checkpoint, metadata=rows, code=serialized.has_code, verbose=False, on_change="warn"
     )
     # Under a strategy, the last two need every worker, and see to it that only one writes.
     writers = (calls.CSVLogger, calls.TensorBoard, calls.ModelCheckpoint)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from kerchive.stores import progress_bar
-from kerchive.stores.base import Reader
+from kerchive.stores.base import Address, Reader
 from kerchive.stores.local import FileReader
 
 _CHUNK_BYTES = 16 << 20
@@ -64,3 +64,14 @@ def as_local(reader: Reader, name: str) -> Iterator[IO[bytes]]:
 def as_stream(reader: Reader) -> IO[bytes]:
     """A reader as a seekable file object, which makes a request for each read."""
     return _Stream(reader)  # type: ignore[return-value]
+
+
+def duplicate(source: Address, target: Address) -> None:
+    """Copy a file through this process, and replace the target at once when it is whole."""
+    with (
+        contextlib.closing(source.open()) as reader,
+        target.publish(reader.size, overwrite=True, durable=True) as sink,
+    ):
+        stream = as_stream(reader)
+        while chunk := stream.read(_CHUNK_BYTES):
+            sink.write(memoryview(chunk))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -20,9 +20,9 @@ from kerchive.saving.export import runtimes
 from kerchive.saving.pipeline import publish
 from kerchive.saving.request import SaveRequest
 from kerchive.saving.target import Destination, SaveTarget, destination_of
+from kerchive.snapshot.manifest import CheckpointInfo
 from kerchive.training.best_file import BestFile
 from kerchive.training.journal import Journal
-from kerchive.training.manager import as_number
 from kerchive.training.progress import BestScore
 from kerchive.training.settings import CheckpointSettings
 
@@ -79,10 +79,10 @@ class BestModel:
             return None
         return msgspec.structs.replace(found, sign=self._sign)
 
-    def consider(self, model: Any, logs: Mapping[str, Any], *, architecture: bool) -> None:
+    def consider(self, model: Any, mark: CheckpointInfo, *, architecture: bool) -> None:
         """Replace the file if this epoch is the best. A failure is raised: there is no next try."""
         settings = self._settings
-        own = as_number(logs.get(settings.monitor))
+        own = mark.numbers().get(settings.monitor)
         value = self._workers.poll("train", own, lambda sent: sent[0])
         self._has_seen_metric |= value is not None
         if value is None or not math.isfinite(value):
@@ -98,13 +98,17 @@ class BestModel:
         with self._workers.together(f"save {self._name}"):
             if self._journal is not None:
                 self._journal.check_owner()
-        self.score = self._save(model, score, architecture=architecture)
+        self.score = self._save(model, score, mark, architecture=architecture)
 
-    def _save(self, model: Any, score: BestScore, *, architecture: bool) -> BestScore:
+    def _save(
+        self, model: Any, score: BestScore, mark: CheckpointInfo, *, architecture: bool
+    ) -> BestScore:
         """Replace the file, and return the score with its digest."""
         settings, request = self._settings, SaveRequest(model, architecture=architecture)
         if self._format.name == NATIVE:
-            request = dataclasses.replace(request, metadata=settings.metadata, code=settings.code)
+            request = dataclasses.replace(
+                request, metadata=settings.metadata, code=settings.code, mark=mark
+            )
 
         def announce(digest: str) -> None:
             assert self._file is not None

@@ -18,7 +18,6 @@ from kerchive.formats.base import Format
 from kerchive.runs import hidden_files
 from kerchive.saving import target
 from kerchive.stores import download
-from kerchive.stores.upload import CHUNK_BYTES
 from kerchive.training.progress import BestScore
 
 _MOST_RECORDED = 1000
@@ -86,13 +85,7 @@ class BestFile:
     def _keep_copy(self, digest: str) -> None:
         folder, name = self._address.places()[-1]
         copy = folder.child(f"earlier-{digest[:8]}-{name}")
-        with (
-            contextlib.closing(self._address.open()) as reader,
-            copy.publish(reader.size, overwrite=True, durable=True) as sink,
-        ):
-            stream = download.as_stream(reader)
-            while chunk := stream.read(CHUNK_BYTES):
-                sink.write(memoryview(chunk))
+        download.duplicate(self._address, copy)
         warnings.warn(
             f"An earlier release did not record who wrote {self._address.name}. It is being "
             f"replaced, and its model is kept as {copy.name}.",

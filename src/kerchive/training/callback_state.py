@@ -3,7 +3,7 @@
 import os
 import urllib.parse
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -66,7 +66,7 @@ def _tree(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class CallbackState:
-    """One callback, and once it is matched, what a checkpoint has for it."""
+    """One of the running `fit`'s callbacks."""
 
     def __init__(self, fw: Framework, callback: Any, boundary: Boundary) -> None:
         self.callback = callback
@@ -75,9 +75,6 @@ class CallbackState:
         self.tracker = Tracker(fw, callback, RootKind.CALLBACK, boundary)
         is_logger = isinstance(callback, fw.objects.keras.callbacks.CSVLogger)
         self.log = CsvLog(fw.objects.keras, callback) if is_logger else None
-        self.key = ""
-        self.record: CallbackRecord | None = None
-        self.stored = ObjectState()
 
     def take(self, *, copied: bool) -> tuple[Branch, CallbackRecord]:
         """The callback's entry for `state=`, and its record."""
@@ -97,7 +94,6 @@ class OtherCallbacks:
         self._fw = fw
         bar = fw.objects.keras.callbacks.ProgbarLogger
         self.all = [CallbackState(fw, c, boundary) for c in others if not isinstance(c, bar)]
-        self.matched: list[CallbackState] = []
 
     def take(self, *, copied: bool) -> tuple[dict[str, Any], list[CallbackRecord]]:
         """Entries for `state=`, and a record of each. `copied`: later changes do not reach them."""
@@ -111,8 +107,8 @@ class OtherCallbacks:
         stored: State,
         decode: Callable[[Value], Any],
         renaming: Renaming,
-    ) -> list[str]:
-        """Pair callbacks with stored ones. Returns why the run will not be the same."""
+    ) -> "Matches":
+        """Pair the callbacks with a checkpoint's."""
         pairs: dict[int, CallbackState] = {}
         free = list(self.all)
         # A folder's name may hold the time, so files count only where they tell twins apart.
@@ -123,14 +119,14 @@ class OtherCallbacks:
                 if same and number not in pairs:
                     pairs[number] = same[0]
                     free.remove(same[0])
-        self.matched = list(pairs.values())
+        found = []
         for number, other in pairs.items():
-            other.key = CALLBACK_KEY.format(number)
-            other.record = record = records[number]
-            where = paths.join(paths.of_entry(other.key), _values_name(record.identity))
+            key, record = CALLBACK_KEY.format(number), records[number]
+            where = paths.join(paths.of_entry(key), _values_name(record.identity))
             if where in stored.values:
                 record.state.values = decode(stored.values[where])
-            other.stored = renaming.state(record.state, other.tracker.baseline.by_path)
+            state = renaming.state(record.state, other.tracker.baseline.by_path)
+            found.append(Pair(other, key, record, state))
         reasons = [
             f"the callback {_label(other.identity)} is new, and starts afresh"
             for other in free
@@ -140,11 +136,33 @@ class OtherCallbacks:
             name = _label(record.identity)
             if number not in pairs and record.has_state:
                 reasons.append(f"the callback {name} is gone")
-        return reasons
+        return Matches(found, reasons)
+
+    def data_sources(self) -> list[Any]:
+        """The objects that the callbacks refer to, among which may be the `fit`'s pipelines."""
+        members = (member for c in self.all for member in c.tracker.members().values())
+        return [member.value for member in members if member.kind is Kind.OBJECT]
+
+
+class Pair(NamedTuple):
+    """A live callback, and what a checkpoint has for it."""
+
+    live: CallbackState
+    # Its entry of `state=`.
+    key: str
+    record: CallbackRecord
+    stored: ObjectState
+
+
+class Matches(NamedTuple):
+    """The callbacks that a checkpoint has too, and what the others mean for a resume."""
+
+    pairs: list[Pair]
+    reasons: list[str]
 
     def targets(self) -> dict[str, Any]:
-        """The entries of `state=` that restore the variables of the callbacks that were paired."""
-        return {c.key: Branch(_tree(c.tracker.walked())) for c in self.matched}
+        """The entries of `state=` that restore the callbacks' variables."""
+        return {pair.key: Branch(_tree(pair.live.tracker.walked())) for pair in self.pairs}
 
     def put(self, left_out: Collection[str]) -> list[str]:
         """Restore their other state. `left_out` are the variables that a restore did not match.
@@ -152,17 +170,12 @@ class OtherCallbacks:
         Returns why they are not what they were.
         """
         reasons: list[str] = []
-        for other in self.matched:
-            tracker, prefix = other.tracker, f"{paths.of_entry(other.key)}/"
-            failed = restorer.put(tracker, other.stored)
+        for pair in self.pairs:
+            tracker, prefix = pair.live.tracker, f"{paths.of_entry(pair.key)}/"
+            failed = restorer.put(tracker, pair.stored)
             failed += (p.removeprefix(prefix) for p in left_out if p.startswith(prefix))
             reasons += (_not_restored(tracker.label(path)) for path in failed[:1])
         return reasons
-
-    def data_sources(self) -> list[Any]:
-        """The objects that the callbacks refer to, among which may be the `fit`'s pipelines."""
-        members = (member for c in self.all for member in c.tracker.members().values())
-        return [member.value for member in members if member.kind is Kind.OBJECT]
 
 
 def _not_restored(name: str) -> str:

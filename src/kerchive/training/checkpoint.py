@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
-from typing import Any, Literal
+from typing import Any
 
 from kerchive import frameworks, locations
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice
@@ -27,16 +27,17 @@ from kerchive.training.resumed import Resumed
 from kerchive.training.run import public_run
 from kerchive.training.schedule import Schedule
 from kerchive.training.session import Session
-from kerchive.training.settings import CheckpointSettings
+from kerchive.training.settings import CheckpointSettings, OnChange
 
 
 class Checkpoint(LazyKerasBase):
     """A Keras callback that makes `fit` safe to kill: run the script again, and it goes on.
 
-    It saves at each epoch's end by default, on SIGTERM or Ctrl-C, and when training ends.
+    By default it saves at each epoch's end, and every ten minutes of a longer epoch. It also saves
+    on SIGTERM or Ctrl-C, and when training ends.
 
     Args:
-        url: The run's folder, on any store. Each `fit` needs its own.
+        url: The run's folder, on any store. The `fit`s of one model there are the run's phases.
         every_steps: Save after every so many batches.
         every_epochs: Save after every so many epochs.
         every_seconds: Save when this long has passed since the last save.
@@ -55,7 +56,9 @@ class Checkpoint(LazyKerasBase):
         resume_from: A step of this run, or any Checkpoint's file, to go on from in place of the
             latest. The new branch is then the run, and a restart of the same script resumes that.
         rename: Maps the old name of a class, a layer or an attribute to its new one.
-        on_change: "warn" goes on with an edited script's new values, and "error" refuses it.
+        on_change: What to do if the script is not the run's. "error" refuses it, "warn" goes on
+            from the checkpoint with the new values, and "new" gives it a run of its own below the
+            URL. By default it is refused, unless `resume_from` names the checkpoint.
         max_failures: So many failed checkpoints in a row end training. Fewer only warn.
         signals: Signals to treat like SIGTERM, such as `signal.SIGUSR1`.
         verbose: False leaves out the line that says where it resumed.
@@ -64,7 +67,7 @@ class Checkpoint(LazyKerasBase):
         timeout: Seconds to wait for another worker.
 
     Attributes:
-        run: The `Run` that holds the checkpoints.
+        run: The `Run` that holds the last `fit`'s checkpoints.
         resumed: Where the last `fit` went on from, and whether exactly. None if it started afresh.
     """
 
@@ -91,7 +94,7 @@ class Checkpoint(LazyKerasBase):
         resume: bool = True,
         resume_from: "int | locations.PathOrFile | None" = None,
         rename: Mapping[str, str] | None = None,
-        on_change: Literal["warn", "error"] = "warn",
+        on_change: OnChange | None = None,
         max_failures: int = 3,
         signals: Iterable[int] = (),
         verbose: bool = True,
@@ -107,8 +110,10 @@ class Checkpoint(LazyKerasBase):
             raise UsageError(
                 'state= takes a dict with text keys that do not start with "kerchive.".'
             )
-        if on_change not in ("warn", "error"):
-            raise UsageError(f'on_change= takes "warn" or "error", but got {on_change!r}.')
+        if on_change not in (None, "error", "warn", "new"):
+            raise UsageError(f'on_change= takes "error", "warn" or "new", but got {on_change!r}.')
+        if resume_from is not None and on_change == "new":
+            raise UsageError("To begin a new run at a checkpoint, give it a URL and resume_from=.")
         if resume_from is not None and not resume:
             raise UsageError("resume_from= names a checkpoint to resume. Leave resume=False out.")
         is_file = resolve.has_path(resume_from) or isinstance(resume_from, Saved)
@@ -199,8 +204,7 @@ class Checkpoint(LazyKerasBase):
             raise UsageError("A fit can resume from one run only. Pass it one Checkpoint.")
         settings = self._settings_for_fit()
         self.run = public_run(settings.run)
-        on_resumed = functools.partial(setattr, self, "resumed")
-        loop.attach(Session(fw, loop, self, settings, on_resumed, self._take_epoch_logs))
+        loop.attach(Session(fw, loop, self, settings, self._take_epoch_logs))
 
     def _take_epoch_logs(self) -> dict[str, Any]:
         logs, self._epoch_logs = self._epoch_logs, {}

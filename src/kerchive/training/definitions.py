@@ -3,21 +3,28 @@
 Each is a text, as in `script`, under a name that goes below the path of the object that has it.
 """
 
+import collections
 import contextlib
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
-from kerchive.introspection import origins, source
+from kerchive.introspection import origins, references, source
 from kerchive.introspection.assignments import closure_of, functions_in
+from kerchive.snapshot import paths
 from kerchive.state import digests, live_codec
-from kerchive.state.tracking.members import STEP_METHODS
+from kerchive.state.tracking.changes import ObjectState
+from kerchive.state.tracking.members import STEP_METHODS, Member
 
 # Ends the name of a method's code.
 CODE = "()"
+# Under this name lie the functions that a step calls, and the numbers that they read.
+CALLED = "@called"
+_COMPUTING = (*STEP_METHODS, "__getitem__")
+_DRAWING = frozenset({"make_default_seed", "randint", "randrange", "integers", "getrandbits"})
 
 
 def of(fw: Framework, obj: Any, *, with_constants: bool) -> Iterator[tuple[str, str]]:
@@ -35,6 +42,45 @@ def of(fw: Framework, obj: Any, *, with_constants: bool) -> Iterator[tuple[str, 
             yield "graph", _graph_of(fw, obj)
 
 
+def called_by(fw: Framework, objects: list[Any], *, with_constants: bool) -> dict[str, str]:
+    """The code of the user's functions that these objects' steps call, and its constants."""
+    given = {obj for obj in objects if isinstance(obj, types.FunctionType)}
+    classes = {cls for obj in objects for cls in fw.objects.facts(type(obj)).user_classes}
+    classes = {cls for cls in classes if origins.is_users(cls.__module__)}
+    # Several functions may have one name, as lambdas do.
+    texts = collections.defaultdict[str, set[str]](set)
+    reached: set[Any] = {x.function for x in references.reached(classes, _COMPUTING, given)}
+    for function in reached:
+        if function in given or not origins.is_users(function.__module__ or "__main__"):
+            continue
+        name = f"{CALLED}/{function.__qualname__.rpartition('<locals>.')[2]}"
+        if function.__name__ not in _COMPUTING:
+            texts[name + CODE].add(digests.of(fw, function))
+            numbers = [x for x in function.__defaults__ or () if type(x) in (int, float, bool)]
+            texts[f"{name}/defaults"].add(repr(numbers))
+        for constant, text in _constants_of(function) if with_constants else ():
+            texts[f"{name}/{constant}"].add(text)
+    return {name: ", ".join(sorted(found)) for name, found in texts.items()}
+
+
+def is_changed_by_training(key: str, states: Iterable[ObjectState]) -> bool:
+    """Whether a setting is a number in the script that training assigns, such as a counter."""
+    ending = f"{paths.SCRIPT}/{key.rpartition('/')[2]}"
+    return CALLED in key and any(path.endswith(ending) for s in states for path in s.paths())
+
+
+def is_drawn_seed(fw: Framework, member: Member) -> bool:
+    """Whether a member is a seed that its owner may have drawn, in a script that sets none."""
+    if not (isinstance(member.key, str) and member.key.endswith("seed")):
+        return False
+    facts = fw.objects.facts(type(member.owner))
+    mentioned = facts.user.mentioned_from(["__init__"]) | facts.concrete.mentioned_from(
+        ["__init__"]
+    )
+    is_repeated = isinstance(member.value, int) and fw.seeds.follows_from_script(member.value)
+    return not (_DRAWING.isdisjoint(mentioned) or is_repeated)
+
+
 def _constants_of(function: types.FunctionType) -> Iterator[tuple[str, str]]:
     """The numbers outside a function that it reads and does not assign."""
     assigned = source.assigned_names(function.__code__)
@@ -46,7 +92,7 @@ def _constants_of(function: types.FunctionType) -> Iterator[tuple[str, str]]:
 def _methods_of(fw: Framework, cls: type) -> Iterator[tuple[str, str]]:
     """The user's methods that compute a step or load its batch."""
     for owner in reversed(fw.objects.facts(cls).user_classes):
-        for name in vars(owner).keys() & {*STEP_METHODS, "__getitem__"}:
+        for name in vars(owner).keys() & set(_COMPUTING):
             for function in functions_in(vars(owner)[name]):
                 if function.__name__ == name and origins.is_users(owner.__module__):
                     yield name + CODE, digests.of(fw, function)

@@ -6,13 +6,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kerchive.frameworks import Framework, randomness
+from kerchive.frameworks import Framework, randomness, reduction_order
 from kerchive.frameworks.kinds import STATEFUL, Role
 from kerchive.state import attached_data, live_codec, script_state
 from kerchive.state.tracking.members import Boundary, RootKind
 from kerchive.state.tracking.tracker import Tracker
 from kerchive.state.walk import Walk
-from kerchive.training import script
+from kerchive.training import script, start
 from kerchive.training.callback_state import OtherCallbacks
 from kerchive.training.loops import Loop, Position
 from kerchive.training.loops.own_state import OwnState, has_own_state
@@ -34,7 +34,7 @@ class FitState:
         metadata: Any,
         rename: Mapping[str, str],
     ) -> None:
-        self._fw, self._loop, self._rename = fw, loop, dict(rename)
+        self.fw, self.loop, self._rename = fw, loop, dict(rename)
         sources = {name: source for name, source in loop.data.items() if has_own_state(source)}
         if sources.get("val_x") is sources.get("x"):
             sources.pop("val_x", None)
@@ -57,6 +57,7 @@ class FitState:
         self.model = Tracker(fw, loop.model, RootKind.MODEL, of_model)
         for name, tracker in (*self.sources.items(), (script.MODEL, self.model)):
             self.script.add(name, tracker, tracker.add_new_members())
+        self.script.data.finish()
         others = [callback for callback in loop.callbacks if callback is not checkpoint]
         self.callbacks = OtherCallbacks(fw, others, boundary)
         self.script.add_callbacks(
@@ -72,12 +73,12 @@ class FitState:
 
     def _note_parts_of_model(self) -> None:
         """Keep the trackers away from the layers and optimizers that are saved with the model."""
-        walk = Walk(self._fw).visit({"": self._loop.model})
+        walk = Walk(self.fw).visit({"": self.loop.model})
         script_state.add(walk)
         self._boundary.attached.update(
             (id(node.obj), name)
             for node in walk.having(Role.LAYER)
-            for name, value in self._fw.objects.user_attributes(node.obj).items()
+            for name, value in self.fw.objects.user_attributes(node.obj).items()
             if attached_data.is_left_out(walk, node.obj, name, value)
         )
         counts = collections.Counter[str]()
@@ -88,20 +89,38 @@ class FitState:
 
     def model_was_built(self) -> None:
         """Take in the parts that TensorFlow makes in a model's first step."""
-        if self._fw.backend == "tensorflow":
+        if self.fw.backend == "tensorflow":
             self._note_parts_of_model()
             self.model.add_new_members()
 
+    def weights(self) -> list[str]:
+        """A digest of each layer's weights."""
+        return start.digests_of(self.fw, self.loop.model)
+
+    def steps(self) -> int:
+        return start.steps_of(self.fw, self.loop.model)
+
+    def first_start(self) -> start.Start:
+        """The start of a model that has not been through a `fit` of this run."""
+        return start.of_first_phase(self.fw, self.loop.model)
+
+    def later_start(self, left: list[str], *, has_best: bool) -> start.Start:
+        """The start of a model whose last phase left weights with the digests `left`."""
+        writer = self.fw.objects.keras.callbacks.ModelCheckpoint
+        may_reload = has_best or any(isinstance(other, writer) for other in self.loop.callbacks)
+        return start.of_later_phase(self.fw, self.loop.model, left, may_reload=may_reload)
+
     def take(self, position: Position, *, copied: bool) -> tuple[Progress, dict[str, Any]]:
         """The progress, and the callbacks' entries. `copied`: later changes do not reach them."""
-        model = self._loop.model
+        model = self.loop.model
         entries, records = self.callbacks.take(copied=copied)
-        progress = Progress(position, randomness.of_all(self._fw), records, self._loop.epochs)
+        progress = Progress(position, randomness.of_all(self.fw), records, self.loop.epochs)
         progress.is_stopped = bool(getattr(model, "stop_training", False))
         progress.id, progress.script = os.urandom(8).hex(), self.script.packed()
         progress.model, progress.renamed = self.model.state(), self._rename
         progress.traced, progress.shared = self.traced.settings(), self.sharing.take()
-        progress.reasons += [*self.traced.reasons(), *self.script.reasons()]
+        progress.reasons += [*self.traced.reasons(), *self.script.data.reasons()]
+        progress.reduction_order = reduction_order.of(model)
         return progress, entries
 
     def remember_how_left(self) -> None:

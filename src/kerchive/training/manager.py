@@ -23,6 +23,7 @@ from kerchive.saving.request import SaveRequest
 from kerchive.saving.target import SaveTarget
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.manifest import CheckpointInfo
+from kerchive.stores import download
 
 Result = TypeVar("Result")
 
@@ -111,6 +112,13 @@ class RunManager(Catalogue):
             bases=self._bases,
         )
         return publish(self.workers(), request, target, self.writer, in_background=in_background)
+
+    def keep_end_of_phase(self, number: int) -> None:
+        """Copy a run's one file, which the next phase will replace, for a restart to replay."""
+        if number and (name := self.template.name_of_phase(number)):
+            own = self.template.name(0, None, {})
+            if (mark := self.directory.marks.get(own)) and mark.phase.number == number:
+                download.duplicate(self.directory.file(own), self.directory.file(name))
 
     def go_back(self, step: int, *, is_certain: bool) -> None:
         """Have the next checkpoint abandon those after `step`. See `WentBack`."""

@@ -4,9 +4,11 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from kerchive.snapshot.manifest import PhaseInfo
 from kerchive.state.tracking.changes import ObjectState
 from kerchive.training.loops.csv_log import LogState
 from kerchive.training.loops.schema import Position
+from kerchive.training.start import Start
 
 KEY = "kerchive.fit"
 CALLBACK_KEY = "kerchive.callback.{}"
@@ -50,6 +52,20 @@ class BestScore(Struct):
         return self.has_diverged, self.sign * self.value
 
 
+class Phase(Struct):
+    """Where in its run a `fit` stands, and how it began."""
+
+    info: PhaseInfo = PhaseInfo()
+    # The id of the phase before it, which may be that of the run above.
+    previous: str = ""
+    # What to add to its own epochs to count them along the run.
+    epoch_offset: int = 0
+    # The history of the earlier phases: each metric's values, as pairs of an epoch and a number.
+    earlier: dict[str, list[list[Any]]] = {}
+    # None if it is not to be compared, as in a run of release 0.1.
+    start: Start | None = None
+
+
 class Progress(Struct):
     """The entry of `state=` under `KEY`: all that a resume needs beside the model."""
 
@@ -78,3 +94,6 @@ class Progress(Struct):
     best: BestScore | None = None
     # The epochs that ended in a validation, from 1, which Keras's history does not say.
     validated: list[int] = []
+    phase: Phase = field(default_factory=Phase)
+    # The order in which PyTorch's DistributedDataParallel sums the gradients.
+    reduction_order: list[int] = []

@@ -17,7 +17,6 @@ from kerchive.training.loops import Loop, Position
 from kerchive.training.next_step import WeightSample
 from kerchive.training.resume import Resumption
 from kerchive.training.resumed import Resumed
-from kerchive.training.settings import CheckpointSettings
 
 _OTHER_STEP = (
     "the first step differs from the one that followed the checkpoint, so something that training "
@@ -48,21 +47,21 @@ class ResumeCheck:
         self,
         fw: Framework,
         loop: Loop,
-        settings: CheckpointSettings,
         workers: WorkerGroup,
         on_resumed: Callable[[Resumed], None],
         say: Callable[[str], None],
     ) -> None:
-        self._fw, self._loop, self._settings, self._workers = fw, loop, settings, workers
+        self._fw, self._loop, self._workers = fw, loop, workers
         self._on_resumed, self._say = on_resumed, say
         # A resume whose first step is still to come, and the id of its checkpoint.
         self._unconfirmed: tuple[Resumed, str] | None = None
         # The id and the name of a checkpoint whose next step is still to come.
         self._awaiting_step: tuple[str, str] | None = None
 
-    def resumed(self, found: Found[Resumption], position: Position) -> None:
+    def resumed(self, found: Found[Resumption], run: str, position: Position, phases: int) -> None:
         """Complete a resume, and work out all that is known of it before its first step."""
-        resumption = found.result
+        resumption, changes = found.result, found.result.stored.decision.changes
+        phase = resumption.progress.phase.info.number
         with calls.on_all_workers(self._workers, "resume training"):
             every = self._workers.exchange(
                 resumption.complete() + self._loop.reasons, lambda sent: sent
@@ -70,20 +69,22 @@ class ResumeCheck:
         reasons = list(dict.fromkeys(reason for sent in every for reason in sent))
         if resumption.is_finished:
             reasons = []
-        if resumption.changes:
-            more = len(resumption.changes) - 1
-            listed = resumption.changes[0] + (f", and {more} more" if more else "")
+        if changes:
+            more = len(changes) - 1
+            listed = changes[0] + (f", and {more} more" if more else "")
             reasons.insert(0, f"the script has changed ({listed})")
-        folder = self._settings.run.folder.name.rstrip("/")
+        folder = run.rstrip("/")
         resumed = Resumed(
-            f"{folder}/{printable(found.name)}" if found.name else resumption.name,
+            f"{folder}/{printable(found.name)}" if found.name else resumption.stored.name,
             step=position.step,
             epoch=position.epoch,
             batch=position.batch,
             finished=resumption.is_finished,
             reasons=tuple(reasons),
             passed_over=(*found.damaged, *found.diverged),
-            changes=resumption.changes,
+            changes=changes,
+            phase=phase,
+            phases=max(phase, phases),
         )
         self._on_resumed(resumed)
         self._unconfirmed = resumed, resumption.progress.id
@@ -97,7 +98,7 @@ class ResumeCheck:
         self._awaiting_step = checkpoint, name
         self._sample = WeightSample(self._fw, self._loop.model)
 
-    def step_computed(self, logs: Any, journal: Journal | None) -> None:
+    def step_computed(self, logs: Any, journal: Journal | None, *, wait: bool) -> None:
         """Compare this step or note it, if it follows a checkpoint. The chief has the `journal`."""
         if self._unconfirmed is not None:
             self._confirm(logs, journal, *self._unconfirmed)
@@ -105,7 +106,6 @@ class ResumeCheck:
             (checkpoint, name), self._awaiting_step = self._awaiting_step, None
             digest = self._workers.poll("train", self._sample.digest(logs), " ".join)
             if journal is not None:
-                wait = not self._settings.background
                 journal.add_next_step(checkpoint, name, digest, wait=wait)
 
     def _confirm(
@@ -124,15 +124,14 @@ class ResumeCheck:
         verdict = self._workers.poll("train", own, compare, sends=_FirstStep, returns=_Verdict)
         confirmed = verdict.confirmed
         reasons = tuple(dict.fromkeys([*resumed.reasons, *verdict.reasons]))
-        if confirmed is False and not reasons:
-            reasons = (_OTHER_STEP,)
+        is_unexplained = confirmed is False and not reasons
+        reasons = (_OTHER_STEP,) if is_unexplained else reasons
         resumed = dataclasses.replace(resumed, confirmed=confirmed, reasons=reasons)
         self._on_resumed(resumed)
-        self._unconfirmed = resumed, checkpoint
-        self.announce()
-        # An edited script has had its warning.
-        if confirmed is False and not resumed.changes:
+        self._unconfirmed = None if is_unexplained else (resumed, checkpoint)
+        if is_unexplained:
             warnings.warn(str(resumed), CheckpointWarning, stacklevel=1)
+        self.announce()
 
     def announce(self) -> None:
         """Say how the resume went, once."""

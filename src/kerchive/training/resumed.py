@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from kerchive.training.loops.loop import NEW_DRAWS
+
 
 @dataclass(frozen=True)
 class Resumed:
@@ -22,22 +24,41 @@ class Resumed:
     confirmed: bool | None = None
     # What the script now sets otherwise, each as "name: old -> new".
     changes: tuple[str, ...] = ()
+    # Which of the model's `fit`s on this URL it is, from 1, and how many the run has.
+    phase: int = 1
+    phases: int = 1
 
     @property
-    def exact(self) -> bool:
-        return not (self.reasons or self.changes) and self.confirmed is not False
+    def exact(self) -> bool | None:
+        """True if the next step was compared and matched. None if nothing could be compared."""
+        return False if self.reasons or self.changes else self.confirmed
 
     def __str__(self) -> str:
         where = f"step {self.step} ({self.source})"
+        if self.phase < self.phases and self.finished:
+            return (
+                f"Phase {self.phase} of {self.phases} had finished at {where}. The model is as "
+                "that fit left it, and its next fit goes on with the run."
+            )
         if self.finished:
-            return f"Training had finished at {where}. Raise epochs to go on."
+            return f"Training had finished at {where}. The model is as it was left there."
         when = (
             f"batch {self.batch} of epoch {self.epoch + 1}" if self.batch else f"epoch {self.epoch}"
         )
-        if not self.exact:
-            verdict = f"not exact: {'. Also, '.join(self.reasons)}"
-        elif self.confirmed:
-            verdict = "exact, confirmed by the next step"
-        else:
-            verdict = "exact, but not confirmed"
-        return f"Resumed from {where}, after {when}: {verdict}."
+        when += f" of phase {self.phase}" if self.phase > 1 else ""
+        return f"Resumed from {where}, after {when}: {self._verdict()}."
+
+    def _verdict(self) -> str:
+        if self.exact:
+            return "exact, confirmed by the next step"
+        if self.exact is None:
+            return "nothing is known to differ, but there is no next step to compare"
+        if not all(reason.startswith(NEW_DRAWS) for reason in self.reasons):
+            return f"not exact: {'. Also, '.join(self.reasons)}"
+        parts = [reason.removeprefix(NEW_DRAWS).partition("; ") for reason in self.reasons]
+        places = ", and in ".join(place for place, _, _ in parts)
+        advice = "; ".join(dict.fromkeys(way_out for _, _, way_out in parts))
+        return (
+            f"no progress is lost, but it is not exact, as {NEW_DRAWS}{places}. To repeat those "
+            f"too: {advice}"
+        )

@@ -147,8 +147,26 @@ class Run:
         return self._manager.latest()
 
     def best(self, monitor: str | None = None, mode: Mode | None = None) -> Saved | None:
-        """The best checkpoint that is whole, by `keep`'s metric unless another is named."""
+        """The best checkpoint that is whole, by `keep`'s metric unless another is named.
+
+        It warns if a better epoch was not kept. On a folder of runs, it gives the best of them all.
+        """
         return self._manager.best(monitor, mode)
+
+    def history(self) -> dict[str, builtins.list[float]]:
+        """Each metric's value after each epoch, as in Keras's `History.history`, over all phases.
+
+        A loop of your own has no epochs, and gives the metrics of the kept checkpoints.
+        """
+        return self._manager.history()
+
+    def runs(self, monitor: str | None = None, mode: Mode | None = None) -> "dict[str, Run]":
+        """The runs in and below the folder by their paths, the best first, as `ls` ranks them.
+
+        A run in the folder itself has the path ".".
+        """
+        ranked = self._manager.ranked_runs(monitor, mode)
+        return {name: public_run(manager) for name, manager in ranked.items()}
 
     def prune(self, keep: Keep | None = None, *, dry_run: bool = False) -> builtins.list[Saved]:
         """Remove what `keep`, or the run's own rule, does not keep, and return those.

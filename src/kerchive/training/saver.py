@@ -53,6 +53,8 @@ class Saver:
         self.has_architecture = settings.architecture
         self._writing: list[_Pending] = []
         self._failures = 0
+        # The step of the latest save that has begun, or of the checkpoint that was resumed.
+        self.step = 0
         # The failure of the latest save that has ended, if it failed.
         self.error: BaseException | None = None
 
@@ -88,6 +90,7 @@ class Saver:
         is_final: bool = False,
     ) -> None:
         """Start a write. Its failure is a warning for now, and `raise_if_fatal` sees to more."""
+        self.step = mark.step
         try:
             write = self._run.publish(
                 self.request({progress.KEY: schema.as_data(stored), **entries}, mark),
@@ -130,6 +133,10 @@ class Saver:
                 callback.on_checkpoint(saved)
         return bool(self._writing)
 
+    def tell_no_one(self) -> None:
+        """Tell the callbacks of no more checkpoints. They expect that on the training thread."""
+        self._told = []
+
     def wait(self) -> None:
         for write, _ in self._writing:
             write.exception()
@@ -153,4 +160,5 @@ class Saver:
 
     def last_failure(self) -> BaseException | None:
         """Wait for the write under way, and tell no callback of it."""
-        return self._writing[-1].write.exception() if self._writing else None
+        last = self._writing[-1:]
+        return last[0].write.exception() if last else None

@@ -10,8 +10,10 @@ import msgspec
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import UsageError
 from kerchive.runs.keep import require_count
+from kerchive.runs.naming import FilenameTemplate
 from kerchive.training.signals import Signals, most_urgent
 
+_LONGEST_UNSAVED_SECONDS = 600
 # Asking after every step would slow short steps down.
 _POLL_SECONDS = 0.25
 _MOST_STEPS_BETWEEN_POLLS = 50
@@ -31,6 +33,11 @@ class Schedule:
         is_number = isinstance(self.seconds, int | float) and not isinstance(self.seconds, bool)
         if self.seconds is not None and not (is_number and 0 < self.seconds < math.inf):
             raise UsageError(f"every_seconds= takes a positive number, but got {self.seconds!r}.")
+
+    def longest_gap(self, template: FilenameTemplate) -> float | None:
+        """The seconds after which to save. With no schedule, a long epoch is saved in between."""
+        is_default = not (self.steps or self.epochs or self.seconds)
+        return _LONGEST_UNSAVED_SECONDS if is_default and template.suits_any_step else self.seconds
 
     def is_due_between(self, earlier: int, step: int) -> bool:
         return self.steps is not None and step // self.steps > earlier // self.steps

@@ -1,21 +1,22 @@
 """What a script gives to a `fit`, and how that differs from what it gave when a run began."""
 
 import contextlib
+import datetime
 import functools
-import inspect
 import re
+import time
 import weakref
 import zlib
-from collections.abc import Mapping, Sized
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from kerchive.display import printable
 from kerchive.errors import FormatError
-from kerchive.frameworks import Framework, callbacks, generators, settings
-from kerchive.frameworks.kinds import Role, StateAccessor
+from kerchive.frameworks import Framework, callbacks, settings
+from kerchive.frameworks.kinds import Role
 from kerchive.migrations import digests as older_digests
 from kerchive.migrations import training as older
 from kerchive.runs import hidden_files
@@ -23,14 +24,13 @@ from kerchive.snapshot import paths, structs
 from kerchive.snapshot.settings import Table, differences, is_same
 from kerchive.state import digests, live_codec
 from kerchive.state.branches import Branch
-from kerchive.state.tracking import rows
 from kerchive.state.tracking.changes import ObjectState
-from kerchive.state.tracking.finder import MemberFinder
-from kerchive.state.tracking.members import Boundary, Kind, Member, RootKind
+from kerchive.state.tracking.members import Kind, Member, RootKind
 from kerchive.state.tracking.tracker import Tracker
-from kerchive.training import definitions
-from kerchive.training.loops import Loop, grain_data
-from kerchive.training.loops.loop import pipeline_of
+from kerchive.training import data_settings, definitions
+from kerchive.training.data_settings import DataSettings
+from kerchive.training.loops import Loop
+from kerchive.training.loops.loop import new_draws
 from kerchive.training.renaming import Renaming
 
 # The first part of each setting's key. The data has the names of `Loop.data`.
@@ -38,10 +38,13 @@ MODEL, FIT, METADATA, CALLBACKS = "model", "fit", "metadata", "callbacks"
 _ANY_ORDER = "/@in any order"
 _ABSENT = "absent"
 _DEFAULT_BATCH_SIZE = 32
-_DATA_NAMES = {"val_x": "validation x", "val_y": "validation y"}
+_HASH = re.compile(r"(\(Python [\d.]+\) )?#[0-9a-f]{16}")
+_RECENT_SECONDS = 6 * 3600
 
 # For objects that a `fit` of this process has used: the texts of what it changed, as it left them.
 _left_by_fit: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
+# For the same objects: the paths that a replay of a finished `fit` could not bring back.
+_not_replayed: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,30 @@ class SettingChange:
     # Where it lives, if a restore could overwrite it.
     tracker: Tracker | None = None
     path: str = ""
+    is_of_data: bool = False
 
     def __str__(self) -> str:
-        return printable(f"{self.label}: {self.old} -> {self.new}", 300)
+        old, new = (_HASH.sub("", text).strip() for text in (self.old, self.new))
+        if old == new:
+            is_code = digests.CODE in self.new
+            old, new = old or "its content", "other code" if is_code else "other content"
+        return printable(f"{self.label}: {old or 'a long text'} -> {new or 'a long text'}", 300)
 
     def is_in(self, section: str) -> bool:
         return self.key.partition("/")[0] == section
+
+
+@dataclass
+class Comparison:
+    """How a script differs from a checkpoint's."""
+
+    changes: list[SettingChange] = field(default_factory=list)
+    # What is no edit, and still keeps a resume from being exact.
+    reasons: list[str] = field(default_factory=list)
+    # Whether the same rows are split otherwise into training and validation data.
+    is_split_anew: bool = False
+    # The stored texts of what differs by use alone. Later checkpoints go on comparing with these.
+    first_texts: Table = field(default_factory=dict)
 
 
 class Script:
@@ -72,12 +93,12 @@ class Script:
         # The names that layers have now, by their keys.
         self._layer_names: dict[str, str] = {}
         self._data_sections = set(loop.data)
-        self._is_repeatable = True
-        # The generators that a Grain dataset's functions can reach, each with its first state.
-        self._generators: list[tuple[StateAccessor, str]] = []
         self.texts: Table = {}
         # What the texts were made from, until they have been compared with a checkpoint's.
         self._values: dict[str, Any] = {}
+        self.data = DataSettings(fw, self.texts, self._put)
+        # Where the script has a seed and `fit` does not shuffle, the rows' order is its choice.
+        self._has_chosen_order = bool(fw.seeds.of_script()) and not loop.options.get("shuffle")
         self._add_metadata(METADATA, metadata)
         options = dict(loop.options)
         if options:
@@ -85,7 +106,7 @@ class Script:
         for name, value in options.items():
             self._put(f"{FIT}/{name}", value)
         for name, source in loop.data.items():
-            self._add_data(name, source)
+            self.data.add(name, source)
         self._packed = b""
 
     def _put(self, key: str, value: Any, text: str | None = None) -> None:
@@ -96,74 +117,43 @@ class Script:
         if isinstance(value, Mapping):
             for name, item in value.items():
                 self._add_metadata(f"{key}/{name}", item)
+        elif _is_the_time(value):
+            self._put(key, value, "the time")
         elif value is not None or key != METADATA:
             self._put(key, value)
-
-    def _add_data(self, name: str, source: Any) -> None:
-        if pipeline := pipeline_of(source):
-            for key, value in pipeline.fingerprint().items():
-                text = digests.of(self._fw, value)
-                self._put(f"{name}/{key}", value, text if key == "stages" else _private(text))
-        elif grain_data.is_dataset(source):
-            self.texts |= self._of_grain(name, source)
-        elif inspect.isgenerator(source) and source.gi_frame is not None:
-            # It has begun, and so may have shuffled what it was given.
-            given = inspect.getargvalues(source.gi_frame)
-            for argument in given.args:
-                if found := rows.of(self._fw, given.locals.get(argument)):
-                    self._put(f"{name}/{argument}", found.value, found.unordered())
-        elif isinstance(source, dict):
-            for key, part in source.items():
-                self._put(f"{name}/{key}", part)
-        else:
-            self._put(name, source)
-
-    def _of_grain(self, name: str, dataset: Any) -> dict[str, str]:
-        """A Grain dataset's length and first batch, which it reads twice to see that it repeats."""
-        texts = {name: digests.of(self._fw, dataset)}
-        if isinstance(dataset, Sized):
-            texts[f"{name}/length"] = str(len(dataset))
-        stages = Branch({str(n): stage for n, stage in enumerate(grain_data.stages(dataset))})
-        members = MemberFinder(self._fw, stages, RootKind.DATA, Boundary()).members()
-        self._generators += (
-            (accessor, digests.of(self._fw, accessor.get()))
-            for path, member in members.items()
-            for accessor in generators.accessors(member.value).values()
-            if grain_data.RESEEDED not in path
-        )
-        reads = [grain_data.first_batch(dataset) for _ in range(2)]
-        first, second = (digests.hashed(digests.of(self._fw, batch)) for batch, _ in reads)
-        if first != second or any(draws for _, draws in reads):
-            self._is_repeatable = False
-            return texts
-        return texts | {f"{name}/first batch": first}
-
-    def reasons(self) -> list[str]:
-        """Why a resume from here would not be exact, as far as the data has shown."""
-        has_drawn = any(digests.of(self._fw, g.get()) != first for g, first in self._generators)
-        return [grain_data.UNREPEATABLE] if has_drawn or not self._is_repeatable else []
 
     def add(self, section: str, tracker: Tracker, members: dict[str, Member]) -> None:
         """Add the settings among the first members of a model, a data source or a callback."""
         is_data = tracker.root_kind is RootKind.DATA
+        code = []
         for path, member in members.items():
-            if member.scope.is_script or not self._is_setting(tracker, member):
+            if not self._is_setting(tracker, member):
                 continue
             key, first = paths.join(section, path).rstrip("/"), tracker.baseline.by_path[path]
             if member.kind is Kind.OBJECT:
                 found = definitions.of(self._fw, member.value, with_constants=not is_data)
                 self.texts |= {f"{key}/{name}": text for name, text in found}
+                code.append(member.value)
             if path and self._fw.objects.role(member.value) is Role.LAYER:
                 self._layer_names[key] = member.value.name
             self._places[key] = tracker, path
             text = self._text(member, is_data=is_data) or first.digest
-            self._put(key, member.value, _private(text) if is_data else text)
+            self._put(key, member.value, data_settings.private(text) if is_data else text)
+            if is_data and member.kind is Kind.DATA and member.link is None:
+                self.data.note(key, member.value)
             if first.unordered and tracker.root_kind is not RootKind.MODEL:
                 self._put(key + _ANY_ORDER, member.value, first.unordered)
+        called = definitions.called_by(self._fw, code, with_constants=not is_data)
+        self.texts |= {f"{section}/{name}": text for name, text in called.items()}
 
     def _is_setting(self, tracker: Tracker, member: Member) -> bool:
-        if member.kind is Kind.IGNORED:
+        if member.kind is Kind.IGNORED or definitions.is_drawn_seed(self._fw, member):
             return False
+        if member.key == "__wrapped__" and self._fw.objects.is_keras(member.value):
+            return False  # The function around it has the same name.
+        if member.scope.is_script:
+            # The script's other variables may be its clocks, counters and logs.
+            return tracker.root_kind is RootKind.DATA and digests.is_array_like(member.value)
         if tracker.root_kind is RootKind.CALLBACK:
             name = member.path.partition("/")[0]
             if not name or name in callbacks.PROGRESS | {"verbose"}:
@@ -211,7 +201,8 @@ class Script:
 
     def packed(self) -> bytes:
         """The settings as a checkpoint stores them."""
-        self._packed = self._packed or hidden_files.pack(self.texts)
+        if self.data.forget_written_files() or not self._packed:
+            self._packed = hidden_files.pack(self.texts)
         return self._packed
 
     def release(self) -> None:
@@ -243,18 +234,18 @@ class Script:
         own = [item for item in self.texts.items() if item[0].startswith((MODEL, FIT, CALLBACKS))]
         return digests.hashed(repr(sorted(own)))
 
-    def changes_since(
+    def compare(
         self,
         stored: Table,
         states: Mapping[Tracker, ObjectState],
         renaming: Renaming,
         *,
         with_data: bool,
-    ) -> list[SettingChange]:
+    ) -> Comparison:
         """How this script differs from a checkpoint's. `states` are what training had changed."""
         old = {renaming.text(key): renaming.text(text) for key, text in stored.items()}
         old = {key: text for key, text in stored.items() if key in self.texts} | old
-        changes = []
+        found = Comparison(is_split_anew=with_data and self.data.is_split_anew(old))
         new = dict(self.texts)
         # Among the metadata alone, a key that comes or goes is an edit.
         if all(any(key.startswith(METADATA) for key in side) for side in (old, new)):
@@ -263,26 +254,36 @@ class Script:
         for key, (before, now) in differences(old, new).items():
             section = key.partition("/")[0]
             is_of_data = section in self._data_sections
-            if key.endswith(_ANY_ORDER) or (not with_data and (is_of_data or section == FIT)):
+            if key.endswith(_ANY_ORDER) or data_settings.is_explanation(key):
+                continue
+            if not with_data and (is_of_data or section == FIT):
                 continue
             if key.endswith(definitions.CODE) and renaming.entries:
                 continue  # The code has the new names.
-            if now == stored.get(key) or _are_alike(before, now):
+            if now == stored.get(key) or _are_alike(before, now) or self.data.has_moved(key, old):
                 continue
             tracker, path = self._places.get(key, (None, ""))
             state = states.get(tracker) if tracker else None
-            if tracker and state and not self._is_edit(key, tracker, state, old):
-                # Later checkpoints go on comparing with what a fresh process would have.
-                self.texts |= {k: old[k] for k in (key, key + _ANY_ORDER) if k in old}
-                continue
-            changes.append(SettingChange(key, self._label(key), before, now, tracker, path))
-        return changes
+            is_by_use = tracker and state and not self._is_edit(key, tracker, state, old)
+            if is_by_use or definitions.is_changed_by_training(key, states.values()):
+                found.first_texts |= {k: old[k] for k in (key, key + _ANY_ORDER) if k in old}
+            elif self.data.is_reordered(key, old) and not self._has_chosen_order:
+                advice = "give a seed to what shuffles or lists them before fit"
+                found.reasons.append(new_draws("the order of the data's rows", advice))
+            else:
+                label = data_settings.label(key) if is_of_data else self._label(key)
+                change = SettingChange(key, label, before, now, tracker, path, is_of_data)
+                found.changes.append(change)
+        return found
 
     def _is_edit(
         self, key: str, tracker: Tracker, state: ObjectState, old: Mapping[str, str]
     ) -> bool:
         """Whether a value that differs from the first one does so by an edit, and not by use."""
         path, now = self._places[key][1], self.texts[key]
+        with contextlib.suppress(TypeError):
+            if not _not_replayed.get(tracker.root, set()).isdisjoint(paths.lineage(path)):
+                return False
         changed = state.paths() | set(state.removed)
         has_other_keys = any(p.rpartition("/")[0] == path for p in (*state.added, *state.removed))
         if changed.isdisjoint(paths.lineage(path)) and not has_other_keys:
@@ -302,11 +303,11 @@ class Script:
     def _label(self, key: str) -> str:
         """What a message calls a setting."""
         section, *parts = key.split("/")
+        if definitions.CALLED in parts:
+            return ".".join(parts[parts.index(definitions.CALLED) + 1 :])
         if section == MODEL and parts:
             layer = self._layer_names.get(key.rpartition("/")[0])
             return ".".join([layer, parts[-1]] if layer else parts)
-        if section in self._data_sections:
-            return f"the data ({'.'.join([_DATA_NAMES.get(section, section), *parts])})"
         return ".".join(parts if section == CALLBACKS and parts else [section, *parts])
 
 
@@ -315,6 +316,7 @@ def remember_how_left(tracker: Tracker) -> None:
     with contextlib.suppress(TypeError):
         left = _left_by_fit.setdefault(tracker.root, {})
         left.clear()
+        _not_replayed.setdefault(tracker.root, set()).update(tracker.lost)
         for path, member in tracker.members().items():
             is_setting = member.kind in (Kind.DATA, Kind.OBJECT) or member.scope.is_walked
             if is_setting and not member.scope.is_script:
@@ -328,9 +330,15 @@ def _is_as_left(tracker: Tracker, state: ObjectState, path: str) -> bool:
     return digests.hashed(tracker.baseline.by_path[path].digest) == state.digests.get(path)
 
 
-def _private(text: str) -> str:
-    """The text, or its hash if it quotes a string: one among the data may be private."""
-    return digests.hashed(text) if re.search("['\"]", text) else text
+def _is_the_time(value: Any) -> bool:
+    """Whether a value says when the script began, and so differs at each start."""
+    if isinstance(value, str) and ":" in value:
+        with contextlib.suppress(ValueError):
+            value = datetime.datetime.fromisoformat(value)
+    if isinstance(value, datetime.datetime):
+        # Without a zone it may be in UTC or in local time.
+        return abs(value.replace(tzinfo=None) - datetime.datetime.now()).days < 1
+    return isinstance(value, int | float) and abs(value - time.time()) < _RECENT_SECONDS
 
 
 def _are_alike(old: str, new: str) -> bool:

@@ -10,17 +10,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kerchive import background, frameworks
+from kerchive import frameworks
 from kerchive.display import printable
 from kerchive.distributed import calls, require_one_writer
 from kerchive.errors import KerchiveError, UsageError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.metrics import LiveMetrics
+from kerchive.runs import history
 from kerchive.runs.newest import Found
 from kerchive.saving import self_test
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import finite
-from kerchive.training import resume, signals, starting, tracing
+from kerchive.snapshot.manifest import CheckpointInfo
+from kerchive.training import phases, starting, tracing
 from kerchive.training.best import BestModel
 from kerchive.training.final_weights import FinalWeights
 from kerchive.training.fit_state import FitState
@@ -28,14 +30,13 @@ from kerchive.training.journal import Journal
 from kerchive.training.loops import Loop, Position
 from kerchive.training.loops.schema import DataPosition
 from kerchive.training.manager import as_number
-from kerchive.training.next_step import WeightSample
 from kerchive.training.resume import Resumption
 from kerchive.training.resume_check import ResumeCheck
-from kerchive.training.resumed import Resumed
+from kerchive.training.run import public_run
 from kerchive.training.saver import Saver
 from kerchive.training.schedule import Clock, Due
 from kerchive.training.settings import CheckpointSettings
-from kerchive.training.signals import Signals
+from kerchive.training.stopping import Stopper
 
 _log = logging.getLogger(__name__)
 
@@ -49,30 +50,29 @@ class Session:
         loop: Loop,
         owner: Any,
         settings: CheckpointSettings,
-        on_resumed: Callable[[Resumed], None],
         take_epoch_logs: Callable[[], dict[str, Any]],
     ) -> None:
         self._take_epoch_logs = take_epoch_logs
         self._fw, self._loop, self._owner = fw, loop, owner
+        # Those that were given, until the `fit` has found its run.
         self._settings, self._run = settings, settings.run
-        self._workers = self._run.workers()
-        self._check = ResumeCheck(fw, loop, settings, self._workers, on_resumed, self._say)
+        self._workers, self._identity = self._run.workers(), settings.identity
+        on_resumed = functools.partial(setattr, owner, "resumed")
+        self._check = ResumeCheck(fw, loop, self._workers, on_resumed, self._say)
         self._position = Position(epoch=loop.initial_epoch)
         self._logs: Any = {}
         self._is_overdue = self._is_over = self._has_begun = self._has_stepped = False
-        self._saved_step = 0
+        self._is_finished = False
         self._validated: list[int] = []
         self._found: Found[Resumption] | None = None
         self._journal: Journal | None = None
         self._best: BestModel | None = None
         self._final: FinalWeights | None = None
-        self._signals: Signals | None = None
+        self._stopper: Stopper | None = None
 
     def training_began(self) -> None:
         """Find the checkpoint to resume, restore it, claim the run, and move the loop there."""
         loop, settings, workers = self._loop, self._settings, self._workers
-        others = [callback for callback in loop.callbacks if callback is not self._owner]
-        self._saver = Saver(settings, loop.model, [*others, self._owner], self._check_owner)
         with calls.on_all_workers(workers, f"start training with {self._run.folder.name}"):
             # What would fail each save should show now, and not after an epoch.
             require_one_writer(workers)
@@ -82,13 +82,10 @@ class Session:
                 self._fw, loop, self._owner, settings.state, settings.metadata, settings.rename
             )
             loop.install(live.source_states)
-            self._origin = workers.from_chief(
-                lambda: starting.origin_of(settings, live.script.digest())
-            )
-            read = functools.partial(Resumption, self._fw, workers, loop, live, settings)
-            self._found = found = starting.find(
-                settings, workers, self._origin, read, self._is_finite
-            )
+            self._begin(starting.Finder(settings, workers, live, self._is_finite).find())
+            settings, found = self._settings, self._found
+            if found is not None:
+                found.result.refuse_if_changed()
             if workers.is_chief:
                 self._journal = Journal(self._run.directory)
             # A fit that had finished writes no best file, so it does not matter whose that is.
@@ -110,17 +107,24 @@ class Session:
             self._saver.request(entries, None).snapshot()
             if self._journal is not None and not (found and found.result.is_finished):
                 self._journal.claim()
+                if found is None:
+                    self._run.keep_end_of_phase(self._phase.info.number - 1)
             if found is not None:
                 self._position = found.result.progress.position
                 self._validated = list(found.result.progress.validated)
             self._prepare_logs()
             live.script.release()
-        self._signals = Signals(settings.signals, loop.is_running, loop.is_waiting_for_data)
-        loop.when_gone(self._signals.release)
-        self._clock = Clock(settings.schedule.seconds, workers, self._signals)
-        self._has_begun = True
+        self._stopper = Stopper(
+            loop, workers, settings.signals, self._saver, self._journal, self._say_last
+        )
+        seconds = settings.schedule.longest_gap(self._run.template)
+        self._clock = Clock(seconds, workers, self._stopper.signals)
+        self._has_begun, self._saver.step = True, self._position.step
+        self._steps_before = live.steps() - self._position.step
+        # An exception in a step may end `fit` with no word to any callback.
+        self._remember(weights=None)
+        loop.mark_data_used()
         if found is not None:
-            self._saved_step = self._position.step
             if found.result.is_finished:
                 loop.skip_to_end(self._position, is_stopped=found.result.progress.is_stopped)
             else:
@@ -128,6 +132,20 @@ class Session:
         elif settings.saves_at_start and loop.epochs > loop.initial_epoch:
             loop.build()
             self._save({})
+
+    def _begin(self, beginning: starting.Beginning) -> None:
+        """Take the run, the phase and the checkpoint that were found."""
+        self._beginning, self._phase, self._found = beginning, beginning.phase, beginning.found
+        self._settings, self._run = beginning.settings, beginning.settings.run
+        self._position.step = self._phase.info.first_step
+        self._is_past_the_end = bool(self._found and self._found.result.is_past_the_end)
+        self._owner.run = public_run(self._run)
+        if beginning.subfolder and beginning.found is None and beginning.phases == 0:
+            self._say(f"This script is a new experiment, and saves to {self._run.folder.name}.")
+        told = [callback for callback in self._loop.callbacks if callback is not self._owner]
+        self._saver = Saver(
+            self._settings, self._loop.model, [*told, self._owner], self._check_owner
+        )
 
     def _metrics(self) -> LiveMetrics:
         return LiveMetrics(self._loop.model, self._settings.state.values(), self._loop.callbacks)
@@ -143,24 +161,27 @@ class Session:
 
     def _prepare_logs(self) -> None:
         """Take this run's later rows out of each CSV log, and record those that it adds."""
-        journal = self._journal
+        journal, number = self._journal, self._phase.info.number
+        pairs = self._found.result.stored.callbacks.pairs if self._found else []
         for other in self._live.callbacks.all:
             if (log := other.log) is None:
                 continue
-            stored = other.record.log if self._found and other.record else None
+            stored = next((pair.record.log for pair in pairs if pair.live is other), None)
             if journal is None or not log.appends:
                 log.put(stored, None)
                 log.watch(lambda row: None)
                 continue
-            log.put(stored, journal.take_rows_from(log.filename, self._position.epoch))
+            # Each phase counts its own epochs.
+            name = log.filename if number == 1 else f"{log.filename} in phase {number}"
+            log.put(stored, journal.take_rows_from(name, self._position.epoch))
             journal.flush()
-            log.watch(functools.partial(journal.add_row, log.filename))
+            log.watch(functools.partial(journal.add_row, name))
 
     def positioned(self) -> None:
         """Complete a resume, now that the loop is in position, and work out its verdict."""
         assert self._found is not None
         found, self._found = self._found, None
-        self._check.resumed(found, self._position)
+        self._check.resumed(found, self._run.folder.name, self._position, self._beginning.phases)
         self._clock.restart()
 
     def _say(self, line: str) -> None:
@@ -168,12 +189,18 @@ class Session:
         if self._settings.verbose and self._workers.is_chief:
             print(f"kerchive: {line}", file=sys.stderr, flush=True)
 
+    def _say_last(self, line: str) -> None:
+        self._check.announce()
+        self._say(line)
+
     def step_computed(self, logs: Any) -> None:
         if not self._has_stepped:
             self._has_stepped = True
             self._live.model_was_built()
         self._live.traced.note(tracing.TRAIN)
-        self._check.step_computed(logs, self._journal)
+        self._check.step_computed(logs, self._journal, wait=not self._settings.background)
+        assert self._stopper is not None
+        self._stopper.step_computed()
 
     def step_ended(self, batch: int, logs: Any) -> None:
         position, length = self._position, self._loop.steps_in_epoch
@@ -201,6 +228,10 @@ class Session:
     def validation_began(self) -> None:
         self._live.traced.note(tracing.TEST)
 
+    def validation_step_ended(self) -> None:
+        assert self._stopper is not None
+        self._stopper.validation_step_ended()
+
     def steps_ended(self) -> None:
         self._live.traced.steps_ended()
 
@@ -219,7 +250,8 @@ class Session:
         monitors = {"Keep": keep.monitor} if keep and keep.best else {}
         if self._best is not None:
             monitors["best="] = self._settings.monitor
-            self._best.consider(self._loop.model, logs, architecture=self._saver.has_architecture)
+            architecture = self._saver.has_architecture
+            self._best.consider(self._loop.model, self._mark(logs), architecture=architecture)
         lacking = [(who, name) for who, name in monitors.items() if self._lacks(logs, name)]
         is_due = is_due or self._is_overdue or self._settings.schedule.is_due_after(position.epoch)
         # Saves by steps or seconds would seldom meet a validation.
@@ -265,32 +297,44 @@ class Session:
         position = msgspec.structs.replace(self._position, logs={}, data=DataPosition())
         if position.batch:
             position.logs = _plain(logs)
-        if position.batch or (position.step and not inexact):
+        if position.batch or (self._has_trained and not inexact):
             position.data = self._loop.data_position()
         stored, entries = self._live.take(position, copied=is_last)
-        stored.validated = list(self._validated)
+        stored.validated, stored.phase = list(self._validated), self._phase
         stored.best = self._best.score if self._best else None
         if inexact:
             stored.reasons.append(inexact)
-        numbers = {name: as_number(value) for name, value in logs.items()}
-        metrics = {name: number for name, number in numbers.items() if number is not None}
-        epoch = position.epoch + bool(position.batch)
-        mark = self._run.mark(position.step, epoch, metrics, self._metrics())
-        mark.origin = self._origin
+        mark = self._mark(logs)
+        mark.origin, mark.phase = self._beginning.origin, self._phase.info
         if self._best is not None and mark.best_by is None:
             mark.best_by = self._settings.monitor, self._best.direction
         self._saver.save(stored, entries, mark, prunes=prunes)
-        self._is_overdue, self._saved_step = False, position.step
+        self._is_overdue = False
         if is_last:
             self._final = FinalWeights(self._fw, self._workers, self._loop, stored, entries, mark)
         elif self._loop.sees_steps:
             name = self._run.template.name(mark.step, mark.epoch, mark.numbers())
             self._check.saved(stored.id, name)
         self._clock.restart()
-        if signal:
-            self._obey(signal)
+        assert self._stopper is not None
+        # After the last epoch, `training_ended` obeys the signal.
+        if signal and not is_last:
+            self._stopper.after_next_step(signal)
         elif not (is_last or self._saver.is_writing() or self._workers.size > 1):
             self._saver.raise_if_fatal()
+
+    @property
+    def _has_trained(self) -> bool:
+        """Whether this phase has taken a step, in this process or before."""
+        return self._position.step > self._phase.info.first_step
+
+    def _mark(self, logs: dict[str, Any]) -> CheckpointInfo:
+        """The run's step and epoch, and the numbers among the logs."""
+        position = self._position
+        numbers = {name: as_number(value) for name, value in logs.items()}
+        metrics = {name: number for name, number in numbers.items() if number is not None}
+        epoch = self._phase.epoch_offset + position.epoch + bool(position.batch)
+        return self._run.mark(position.step, epoch, metrics, self._metrics())
 
     def _settle_other_saves(self, *, is_urgent: bool) -> None:
         """Raise the failure of a save that the user made in the background, as any save does."""
@@ -302,38 +346,17 @@ class Session:
                 raise
             print(f"kerchive: A save in the background failed: {error}", file=sys.stderr)
 
-    def _obey(self, signal: int) -> None:
-        """Wait for the checkpoint, and then let a signal take its course."""
-        assert self._signals is not None
-        self._saver.wait()
-        self._check.announce()
-        what = f"step {self._position.step} on {signals.name_of(signal)}"
-        if self._saver.error is None:
-            self._say(f"Saved {what}.")
-        else:
-            failure = f"kerchive: Could not save {what}: {self._saver.error}"
-            print(failure, file=sys.stderr, flush=True)
-        self._signals.obey(signal, self._before_exit)
-
-    def _before_exit(self) -> None:
-        # Other runs of this process may be writing.
-        background.finish_all()
-        if self._journal is not None:
-            self._journal.close(wait=True)
-        if self._loop.workers is not None:
-            self._loop.workers.kill()
-
     def loading_failed(self, *, in_validation: bool) -> None:
         """Save the last step that ended, if a signal or the death of a data worker is the cause."""
-        assert self._signals is not None
-        loop, position = self._loop, self._position
+        assert self._stopper is not None
+        loop, position, signals = self._loop, self._position, self._stopper.signals
         death = loop.workers.death if loop.workers is not None else None
-        if self._is_over or self._workers.size > 1 or not (death or self._signals.pending):
+        if self._is_over or self._workers.size > 1 or not (death or signals.pending):
             return
         if death is not None and (error := sys.exception()) is not None:
             error.add_note(str(death))
         is_inside = not in_validation and 0 < position.batch < (loop.steps_in_epoch or sys.maxsize)
-        if position.step != self._saved_step:
+        if position.step != self._saver.step:
             if position.batch and not is_inside:
                 position.epoch, position.batch = min(position.epoch + 1, loop.epochs - 1), 0
             # Only on PyTorch is a batch loaded before the callbacks hear of its step.
@@ -341,13 +364,13 @@ class Session:
             inexact = "it was saved while the data had failed, and not at the end of a step"
             self._save(self._logs, inexact="" if is_exact else inexact)
         self._saver.wait()
-        if self._signals.pending:
-            self._obey(self._signals.pending)
+        if signals.pending:
+            self._stopper.obey(signals.pending)
 
     def training_ended(self) -> None:
         if self._best is not None:
             self._best.training_ended()
-        if self._position.step and self._final is None and self._logs:
+        if self._has_trained and self._final is None and self._logs:
             # The data ran out, so no epoch was known to be the last.
             self._save({})
         elif self._final is not None and self._final.note_changes():
@@ -357,8 +380,10 @@ class Session:
         self._saver.wait()
         with self._workers.together("end training"):
             signal = self._clock.look(is_writing=False, now=True).signal
+        self._is_finished = self._saver.error is None and not self._is_past_the_end
         if signal:
-            self._obey(signal)
+            assert self._stopper is not None
+            self._stopper.obey(signal)
         self._saver.finish()
         self._close(wait=True)
 
@@ -368,7 +393,10 @@ class Session:
         error = sys.exception()
         is_patient = not isinstance(error, KeyboardInterrupt)
         try:
-            lost = self._saver.last_failure() if is_patient else None
+            if self._stopper is not None and is_patient:
+                # Its checkpoint is taken, and the step after it was only to check a resume.
+                self._stopper.obey_if_waiting()
+            lost = self._saver.last_failure() if is_patient and self._has_begun else None
             if error is not None and lost is not None and lost is not error:
                 error.add_note(f"The last checkpoint also failed: {lost}")
         finally:
@@ -384,12 +412,33 @@ class Session:
             self._live.traced.release()
             # In mid-step, JAX's variables have no values.
             with contextlib.suppress(KerchiveError):
-                self._fw.layers.synchronise(model := self._loop.model)
+                self._fw.layers.synchronise(self._loop.model)
                 self._live.remember_how_left()
-                digest = WeightSample(self._fw, model).digest()
-                resume.weights_left[model] = self._run.folder.name, digest
-        if self._signals is not None:
-            self._signals.pass_on()
+                self._remember(self._live.weights())
+        if self._stopper is not None:
+            self._stopper.signals.pass_on()
+
+    def _remember(self, weights: list[str] | None) -> None:
+        """Note this `fit` for the model's next one on the same URL."""
+        phase, model = self._phase, self._loop.model
+        if self._is_finished and not self._has_trained:
+            phases.remember(model, self._identity, self._beginning.last)
+            return
+        logged = getattr(model, "history", None) if self._is_finished else None
+        last = phases.LastFit(
+            subfolder=self._beginning.subfolder,
+            phase=phase,
+            is_finished=self._is_finished,
+            position=self._position,
+            steps_before=self._steps_before,
+            history=history.joined(
+                phase.earlier, vars(logged) if logged else {}, self._validated, phase.epoch_offset
+            ),
+            weights=weights,
+            source=self._settings.source,
+            origin=self._beginning.origin,
+        )
+        phases.remember(model, self._identity, last)
 
 
 def _has_validation(logs: dict[str, Any]) -> bool:

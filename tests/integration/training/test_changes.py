@@ -10,7 +10,7 @@ import kerchive
 from kerchive import Checkpoint
 from training import fits, stateful
 from training.kit import ONE, ONE_OF_EACH, Crash, CrashAt, calls, fit, network, said
-from zoo.base import CASES, IS_KERAS3, assert_same, keras, layers, to_numpy, values, variable
+from zoo.base import CASES, IS_KERAS3, keras, layers, to_numpy, variable
 
 X, Y = fits.X, fits.Y
 schedules = keras.optimizers.schedules
@@ -49,7 +49,9 @@ def train(
     stack = [first, Weighted(weight), *more_layers, layers.Dense(2)]
     model = keras.Sequential([keras.Input((4,)), *stack])
     model.compile(keras.optimizers.Adam(rate, **optimizer or {}), loss)
-    saver = Checkpoint(folder, **{"metadata": {"size": "small"}} | (checkpoint or {}))
+    saver = Checkpoint(
+        folder, **{"metadata": {"size": "small"}, "on_change": "warn"} | (checkpoint or {})
+    )
     options = {"x": X, "y": Y, "batch_size": 22, "shuffle": False, "verbose": 0} | options
     model.fit(epochs=epochs, callbacks=[calls.EarlyStopping("loss", 0, patience), saver], **options)
     return model, saver.resumed
@@ -108,16 +110,16 @@ def test_an_edit_becomes_the_run_and_more_epochs_are_none(run):
     train(run, 3, rate=0.5)
     with said() as warned:
         model, resumed = train(run, 4, rate=0.5)
-    assert (resumed.changes, resumed.exact, warned, rate_of(model)) == ((), True, [], 0.5)
+    assert (resumed.changes, resumed.reasons, warned, rate_of(model)) == ((), (), [], 0.5)
 
 
 @ONE
-def test_a_finished_run_and_a_strict_one_refuse_an_edit_and_change_nothing(run):
+def test_a_finished_run_and_by_default_any_run_refuse_an_edit_and_change_nothing(run):
     files = {file: file.read_bytes() for file in run.iterdir()}
     with pytest.raises(kerchive.MismatchError, match=r"(?s)has finished.*the data \(x\).*clear"):
         train(run, 2, x=X[::-1])
-    with pytest.raises(kerchive.MismatchError, match=r"(?s)on_change.*0\.01 -> 0\.02"):
-        train(run, 3, rate=0.02, checkpoint={"on_change": "error"})
+    with pytest.raises(kerchive.MismatchError, match=r'(?s)0\.01 -> 0\.02.*"new".*"warn"'):
+        train(run, 3, rate=0.02, checkpoint={"on_change": None})
     assert {file: file.read_bytes() for file in run.iterdir()} == files
     kerchive.Run(run).clear()
     assert train(run, 2, x=X[::-1])[1] is None
@@ -180,7 +182,7 @@ DEEP_EDITS = {
     r"x\.steps\): 1 steps -> 2": lambda new: {"x": Transformed([np.sin, np.cos][: 1 + new])},
     r"x\.table\)": lambda new: {"x": Table(X[new : new + 9])},
     r"\(x\): sparse": lambda new: sparse(X + new),
-    "graph: #": lambda new: graph(skips=new),
+    "graph: its content": lambda new: graph(skips=new),
     "graph: ": lambda new: graph(scale=255.0 if new else 1.0),
     "a.kernel_initializer: Ones -> Zeros": lambda new: graph(initializer=["ones", "zeros"][new]),
     r"own\.call\(\)": lambda new: graph(code="x - 1" if new else "x + 1"),
@@ -202,7 +204,7 @@ def test_a_finished_run_is_not_passed_off_as_that_of_other_code(tmp_path, change
         return checkpoint.resumed
 
     script(is_edited=False)
-    assert script(is_edited=False).exact
+    assert script(is_edited=False).finished
     with pytest.raises(kerchive.MismatchError, match=change):
         script(is_edited=True)
 
@@ -221,7 +223,7 @@ def test_operands_and_comparisons_are_code_and_the_names_of_variables_are_not(
     tmp_path, edited, is_change
 ):
     def changes(code, epochs):
-        model, checkpoint = fits.small(), Checkpoint(tmp_path)
+        model, checkpoint = fits.small(), Checkpoint(tmp_path, on_change="warn")
         model.compile("sgd", eval(code, {"__name__": "__main__"}))
         with said():
             fit(model, checkpoint, epochs=epochs)
@@ -232,7 +234,7 @@ def test_operands_and_comparisons_are_code_and_the_names_of_variables_are_not(
 
 
 @ONE
-def test_a_run_that_is_past_the_end_of_a_fit_says_so_and_a_later_fit_goes_on(tmp_path):
+def test_a_loop_of_fits_is_replayed_and_fewer_epochs_are_an_edit(tmp_path):
     def script(folder, crash=9):
         model, resumes = network(), []
         for epoch in range(4):
@@ -247,8 +249,12 @@ def test_a_run_that_is_past_the_end_of_a_fit_says_so_and_a_later_fit_goes_on(tmp
     with said() as warned:
         found, first = script("killed")
     assert found == script("whole")[0]
-    assert "fit.epochs: 3 -> 1" in first.changes and not first.exact
-    assert "lies past the last epoch" in warned[0]
+    assert (first.finished, first.phases, warned) == (True, 3, [])
+    fit(network(), Checkpoint(tmp_path / "long"), epochs=3)
+    with pytest.raises(kerchive.MismatchError, match=r"fit\.epochs: 3 -> 1"):
+        fit(network(), Checkpoint(tmp_path / "long"), epochs=1)
+    with pytest.warns(kerchive.CheckpointWarning, match="lies past the last epoch"):
+        fit(network(), Checkpoint(tmp_path / "long", on_change="warn"), epochs=1)
 
 
 @ONE
@@ -327,29 +333,13 @@ def test_a_rate_that_training_has_changed_is_no_edit_for_a_used_or_a_loaded_mode
     with pytest.raises(Crash):
         fit(model := network(), halving(), CrashAt(2, 3), Checkpoint(tmp_path / "a"), epochs=4)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    for folder, used, warnings in ("a", model, 1), ("b", kerchive.load(tmp_path / "b"), 0):
+    for folder, used in ("a", model), ("b", kerchive.load(tmp_path / "b")):
         with said() as warned:
             checkpoint = Checkpoint(tmp_path / folder)
             history = fit(used, halving(), CrashAt(9), checkpoint, epochs=4)
         assert checkpoint.resumed.changes == ()
         assert fits.outcome(used, history) == expected
-        assert ["trained further" in message for message in warned] == [True] * warnings
-
-
-@ONE
-def test_a_model_that_has_trained_further_is_not_taken_back_in_silence(tmp_path):
-    fit(model := network(), Checkpoint(tmp_path), epochs=1)
-    with said() as warned:
-        fit(model, Checkpoint(tmp_path), epochs=2)
-    assert warned == []
-    fit(model, epochs=1)
-    further = values(model.weights)
-    with pytest.raises(kerchive.MismatchError, match="trained further"):
-        fit(model, Checkpoint(tmp_path, on_change="error"), epochs=2)
-    assert_same(values(model.weights), further)
-    model.compile("adam", "mse", metrics=["mae"])
-    with pytest.warns(kerchive.CheckpointWarning, match="trained further"):
-        fit(model, Checkpoint(tmp_path), epochs=2)
+        assert warned == []
 
 
 UNSEEN = {"loads": 0}
@@ -380,9 +370,9 @@ def test_the_next_step_shows_state_that_nothing_else_can_see(tmp_path, capsys, b
     assert "exact, confirmed by the next step" in line
     resumed, warned, line = resume("other", 1)
     assert (resumed.confirmed, resumed.exact, len(warned)) == (False, False, 1)
-    assert "not exact: the first step differs" in line
+    assert "not exact: the first step differs" in warned[0] and "not exact" not in line
     resumed, warned, line = resume("copied", 0)
-    assert (resumed.confirmed, warned) == (None, []) and "not confirmed" in line
+    assert (resumed.exact, warned) == (None, []) and "no next step to compare" in line
 
 
 @ONE
@@ -393,7 +383,7 @@ def test_a_keras_that_pays_no_heed_to_the_epoch_is_refused_with_a_way_out(tmp_pa
     with pytest.raises(kerchive.UsageError, match="initial_epoch=2"):
         fit(network(), Checkpoint(tmp_path))
     fit(model := network(), checkpoint := Checkpoint(tmp_path), initial_epoch=2)
-    assert (int(model.optimizer.iterations), checkpoint.resumed.exact) == (18, True)
+    assert (int(model.optimizer.iterations), checkpoint.resumed.reasons) == (18, ())
 
 
 @pytest.mark.only("tf_keras")
@@ -471,6 +461,7 @@ def test_no_model_of_the_zoo_is_taken_for_an_edit_of_itself(tmp_path):
     for name, case in CASES.items():
         for epochs in (1, 2) if case.step is None else ():
             fits.seed_everything(epochs)
+            stateful.forget_seeds()
             model, checkpoint = case.make(), Checkpoint(tmp_path / name, verbose=False)
             model.fit(
                 case.x, case.y, epochs=epochs, shuffle=False, verbose=0, callbacks=[checkpoint]

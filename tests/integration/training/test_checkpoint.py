@@ -159,7 +159,7 @@ def test_a_model_that_cannot_be_recorded_warns_once_and_still_resumes(tmp_path):
     assert sum(warning.category is kerchive.CheckpointWarning for warning in caught) == 1
     with pytest.warns(kerchive.CheckpointWarning):
         fit(model(), checkpoint := Checkpoint(tmp_path))
-    assert (checkpoint.resumed.step, checkpoint.resumed.exact) == (12, True)
+    assert (checkpoint.resumed.step, checkpoint.resumed.reasons) == (12, ())
 
 
 @ONE
@@ -238,7 +238,7 @@ def test_tensorboard_goes_on_from_its_step(tmp_path):
 def test_other_data_starts_the_epoch_again_and_says_so(tmp_path):
     with pytest.raises(Crash):
         fit(network(), Checkpoint(tmp_path, every_steps=4), CrashAt(1, 3))
-    history = fit(network(), checkpoint := Checkpoint(tmp_path), batch_size=4)
+    history = fit(network(), checkpoint := Checkpoint(tmp_path, on_change="warn"), batch_size=4)
     assert history.epoch == [0, 1, 2]
     assert "was 6 batches of 8" in str(checkpoint.resumed)
     assert checkpoint.run.latest().step == 8 + 2 * 11

@@ -48,6 +48,8 @@ def test_a_script_that_is_killed_again_and_again_ends_as_one_left_alone(tmp_path
     output, errors, status = run_until(folder, 99, None)
     assert status == 0, errors
     (line,) = (line for line in errors.splitlines() if line.startswith("kerchive:"))
-    assert line.endswith("step-000000051.h5), after batch 3 of epoch 9: exact, but not confirmed.")
+    assert line.endswith(
+        "step-000000051.h5), after batch 3 of epoch 9: exact, confirmed by the next step."
+    )
     assert json.loads((folder / "outcome.json").read_text()) == expected
     assert sorted(os.listdir(folder / "run")) == sorted(os.listdir(alone / "run"))

@@ -280,7 +280,7 @@ def test_large_samples_stay_out_of_a_checkpoint_and_are_restored_or_named(tmp_pa
 
     assert train(1)[0].run.latest().nbytes < 1_000_000
     checkpoint, first = train(2)
-    assert (first, checkpoint.resumed.exact) == ((2, True) if edited == 1 else (1, False))
+    assert (first, checkpoint.resumed.exact) == ((2, None) if edited == 1 else (1, False))
     assert edited == 1 or "Large.samples is not what it was" in str(checkpoint.resumed)
 
 

@@ -55,7 +55,7 @@ def test_a_seeded_shuffle_inside_a_stage_resumes_bit_for_bit(cases, tmp_path, na
 
 def test_an_unseeded_shuffle_inside_a_stage_is_not_exact(cases, tmp_path):
     ((_, _, resumed),) = resumes(cases, lambda: cases.deep(None), tmp_path, (8,))
-    assert "without a fixed seed" in resumed.reasons[0]
+    assert "pass seed= to shuffle" in resumed.reasons[0]
 
 
 @on_one
@@ -67,16 +67,16 @@ def test_what_does_not_repeat_itself_is_a_hazard_at_any_depth(cases):
         return " ".join(pipeline.hazards((stored or pipeline).seeds))
 
     for make in cases.SHUFFLING.values():
-        assert "without a fixed seed" in hazard(make(None))
-        assert "without a fixed seed" in hazard(make(1), stored=Pipeline(make(2)))
+        assert "pass seed= to shuffle" in hazard(make(None))
+        assert "pass seed= to shuffle" in hazard(make(1), stored=Pipeline(make(2)))
 
     def numbers():
         return Dataset.range(4)
 
     kinds = [
-        ("fixed seed", Dataset.random),
+        ("pass seed=", Dataset.random),
         ("generator", lambda: Dataset.from_generator(lambda: iter([1]), tf.int64)),
-        ("random state", lambda: numbers().map(lambda _: tf.random.normal(()))),
+        ("set_random_seed", lambda: numbers().map(lambda _: tf.random.normal(()))),
         ("any order", lambda: numbers().map(abs, num_parallel_calls=2, deterministic=False)),
         ("any order", lambda: numbers().interleave(Dataset.range, 2, 1, 2, deterministic=False)),
     ]
@@ -90,8 +90,7 @@ def test_what_does_not_repeat_itself_is_a_hazard_at_any_depth(cases):
         assert "several threads" in hazard(make(7200, num_parallel_calls=2))
     used = cases.captured(7201)
     Pipeline(used).mark_used()
-    assert "read before" in hazard(used)
-    assert hazard(cases.captured(7201)) == ""
+    assert [Pipeline(made).times_used() for made in (used, cases.captured(7201))] == [1, 0]
 
 
 @on_one

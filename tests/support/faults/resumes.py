@@ -206,7 +206,7 @@ def resume(folder, number):
     is_same = outcome == json.loads((folder / "expected.json").read_text())
     if resumed is None or resumed.finished:
         verdict = NO_RESUME if is_same else "wrong"
-    elif resumed.exact:
+    elif resumed.exact is not False:
         verdict = RIGHT if is_same else "wrong"
     else:
         verdict = CAUTIOUS if is_same else SAID

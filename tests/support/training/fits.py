@@ -234,11 +234,37 @@ def tf_data_of_unknown_length():
     return small(), {"x": dataset().cache().filter(lambda x, y: True)}
 
 
-@fit_case(on=ON_TF, steps=(14,), inexact="stateless")
+@fit_case(on=ON_TF)
 def tf_data_that_augments():
     import tensorflow as tf
 
     return small(), {"x": dataset().map(lambda x, y: (x + tf.random.normal(()), y))}
+
+
+def with_random_layer(arrays=(X, Y), **options):
+    import tensorflow as tf
+
+    layer = layers.RandomBrightness(0.1, value_range=(-9, 9))
+
+    def augment(x, y):
+        return layer(x[:, None, :, None], training=True)[:, 0, :, 0], y
+
+    return dataset(arrays).map(augment, **options).prefetch(tf.data.AUTOTUNE)
+
+
+@fit_case(on=ON_TF)
+def tf_data_with_a_random_layer():
+    return small(), {"x": with_random_layer(), "validation_data": with_random_layer(VALIDATION)}
+
+
+@fit_case(on=ON_TF)
+def repeating_tf_data_with_a_random_layer():
+    return small(), {"x": with_random_layer().repeat(), "steps_per_epoch": 4}
+
+
+@fit_case(on=ON_TF, steps=(14,), inexact="leave num_parallel_calls out")
+def tf_data_that_augments_on_several_threads():
+    return small(), {"x": with_random_layer(num_parallel_calls=2)}
 
 
 def loader(**options):
@@ -381,7 +407,7 @@ def generator():
     return small(), {"x": forever, "steps_per_epoch": 6}
 
 
-@fit_case(on=("tf_keras",), steps=(14,), inexact="kerchive.Batches")
+@fit_case(on=("tf_keras",))
 def shuffled_arrays():
     return small(), {"x": X, "y": Y, "batch_size": BATCH}
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import queue
 import random
+import sys
 import types
 
 import numpy as np
@@ -291,3 +292,17 @@ def split_after_shuffle():
 
     rows = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(len(X), seed=2)
     return {"x": rows.take(36).batch(6), "validation_data": rows.skip(36).batch(4)}
+
+
+def forget_seeds():
+    """Leave the process as one in which no script has set a seed."""
+    random.seed()
+    np.random.seed()
+    if state := sys.modules.get("keras.src.backend.common.global_state"):
+        state.set_global_attribute("global_random_seed", None)
+    if tf := sys.modules.get("tensorflow"):
+        tf.random.set_seed(None)
+    if backend := sys.modules.get(f"{keras.__name__}.src.backend"):
+        vars(getattr(backend, "_SEED_GENERATOR", random.Random())).pop("generator", None)
+    if torch := sys.modules.get("torch"):
+        torch.seed()

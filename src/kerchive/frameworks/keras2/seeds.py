@@ -24,3 +24,8 @@ class Keras2Seeds(Seeds):
     def draw_anew(self, generator: Any) -> None:
         if generator._built and generator._generator is not None:
             generator._generator.reset_from_seed(generator._create_seed(None))
+
+    def of_initializer(self, initializer: Any) -> int | None:
+        generator: Any = getattr(initializer, "_random_generator", None)
+        is_stateless = self.is_generator(generator) and generator._rng_type == "stateless"
+        return generator._seed if is_stateless and generator._built else None

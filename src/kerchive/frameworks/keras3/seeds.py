@@ -24,3 +24,7 @@ class Keras3Seeds(Seeds):
 
     def draw_anew(self, generator: Any) -> None:
         generator.state.assign(np.array([self._new_seed(), 0], generator.state.dtype))
+
+    def of_initializer(self, initializer: Any) -> int | None:
+        seed = getattr(initializer, "seed", None)
+        return seed if isinstance(seed, int) else None

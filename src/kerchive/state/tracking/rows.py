@@ -252,6 +252,21 @@ def of(fw: Framework, value: Any, known: Iterable[int] = ()) -> Rows | None:
     return _Array(fw, value, known) if has_rows and not digests.is_on_disk(value) else None
 
 
+def joint_sum(columns: list[Rows]) -> int:
+    """The sum of the digests of rows that span several collections of one length.
+
+    Shuffling all of them alike leaves it as it is.
+    """
+    joint = np.zeros(len(columns[0]), np.uint32)
+    for column in columns:
+        start = 0
+        for block in column._blocks_of_digests():
+            part = joint[start : start + len(block)]
+            part[:] = _mixed(_mixed(part.astype(np.uint64)) + block) >> np.uint64(32)
+            start += len(block)
+    return int(joint.sum(dtype=np.uint64))
+
+
 def as_columns(table: Any) -> dict[str, Any]:
     """A DataFrame or a Series as plain data."""
     columns = [

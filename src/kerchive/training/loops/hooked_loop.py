@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 from kerchive.errors import UsageError
 from kerchive.frameworks.framework import Framework
 from kerchive.training.loops import data_workers, own_state
-from kerchive.training.loops.loop import Listener, Loop, is_tf_dataset, pipeline_of
+from kerchive.training.loops.loop import Listener, Loop, is_tf_dataset, new_draws, pipeline_of
 from kerchive.training.loops.own_state import OwnState
 from kerchive.training.loops.private_names import PrivateNames, unheeded
 from kerchive.training.loops.schema import DataPosition, Position, SequenceState
@@ -25,6 +25,17 @@ _OPTIONS = (
     *("batch_size", "shuffle", "class_weight", "steps_per_epoch", "validation_split"),
     *("validation_steps", "validation_batch_size", "validation_freq"),
 )
+_DRAWS_IN_STEP = {
+    "keras2": new_draws(
+        "the training step, as in Dropout",
+        "call keras.backend.experimental.enable_tf_random_generator() before building the model, "
+        "and have your own code draw from a tf.random.Generator",
+    ),
+    "keras3": new_draws(
+        "the training step's tf.random operations",
+        "use keras.random with a SeedGenerator that is an attribute of the layer",
+    ),
+}
 
 
 class _FrameToken:
@@ -82,6 +93,9 @@ class HookedLoop(Loop):
         # Where `go_to` has sent the loop, until it has been seen there.
         self._expected_epoch: int | None = None
         self._expected_batch = 0
+        pipelines = {name: pipeline_of(self.data[name]) for name in ("x", "val_x")}
+        self._pipelines = {name: found for name, found in pipelines.items() if found}
+        self._fits_before = {name: found.times_used() for name, found in self._pipelines.items()}
 
     @property
     def callbacks(self) -> list[Any]:
@@ -105,6 +119,10 @@ class HookedLoop(Loop):
     def when_gone(self, action: Callable[[], object]) -> None:
         if (token := self._token()) is not None:
             weakref.finalize(token, action).atexit = False
+
+    def mark_data_used(self) -> None:
+        for pipeline in self._pipelines.values():
+            pipeline.mark_used()
 
     def detach(self) -> None:
         self._private.undo()
@@ -149,6 +167,7 @@ class HookedLoop(Loop):
         self._follow("on_train_batch_begin", lambda *_, **__: None)
         self._follow("on_train_batch_end", self._step_ended, self._step_computed)
         self._follow("on_test_begin", self._validation_began)
+        self._follow("on_test_batch_end", lambda *_, **__: listener.validation_step_ended())
         self._follow("on_epoch_end", listener.epoch_ended, lambda *_, **__: listener.steps_ended())
         self._follow("on_train_end", lambda logs=None: listener.training_ended())
         self._watch_loading(self._feed, in_validation=False)
@@ -219,9 +238,16 @@ class HookedLoop(Loop):
             self._watch_loading(feed, in_validation=True)
         count, self._evaluations_to_replay = self._evaluations_to_replay, 0
         if count and is_tf_dataset(self.data["val_x"]):
-            self._replay_validation(feed, count)
+            self._replay_shuffles(feed, count)
         self._evaluations += 1
         self._listener.validation_began()
+
+    def _replay_shuffles(self, feed: Any, count: int) -> None:
+        """Replay validations, and leave the pipeline's random layers as they are."""
+        pipeline = self._pipelines["val_x"]
+        seeds = pipeline.layer_seeds()
+        self._replay_validation(feed, count)
+        pipeline.set_layer_seeds(seeds)
 
     @abstractmethod
     def _replay_validation(self, feed: Any, count: int) -> None:
@@ -252,7 +278,8 @@ class HookedLoop(Loop):
         if self._fw.backend == "tensorflow":
             from kerchive.frameworks import tf_steps
 
-            self.reasons += tf_steps.trace_step(self.model, self._element_spec())
+            if tf_steps.trace_step(self.model, self._element_spec()):
+                self.reasons.append(_DRAWS_IN_STEP[self._fw.name])
 
     @abstractmethod
     def _element_spec(self) -> Any:
@@ -264,6 +291,8 @@ class HookedLoop(Loop):
             position.validation = self._states["val_x"].get()
         if pipeline := pipeline_of(self.data["val_x"]):
             position.validation_seeds = pipeline.seeds
+        position.fits_before = self._fits_before
+        position.layer_seeds = {name: p.layer_seeds() for name, p in self._pipelines.items()}
         return position
 
     @abstractmethod
@@ -284,10 +313,25 @@ class HookedLoop(Loop):
                 self._states["x"].put(source.own)
         if stored.validation is not None and "val_x" in self._states:
             self._states["val_x"].put(stored.validation)
+        if stored.shape and self._pipelines:
+            self._replay_pipelines(stored)
         super().skip_to_end(position, is_stopped=is_stopped)
         # Keras 2 ends a Sequence's epoch after the callbacks, and so after the checkpoint.
         if stored.sequence is not None and not is_stopped:
             self.data["x"].on_epoch_end()
+
+    def _replay_pipelines(self, stored: DataPosition) -> None:
+        """Move the shuffles and the random layers of tf.data on, as a whole `fit` did."""
+        if "val_x" in self._pipelines and stored.evaluations:
+            self._replay_validation(self._new_validation_feed(), stored.evaluations)
+        if "x" in self._pipelines and self._pipelines["x"].reshuffles:
+            self._replay_training(stored)
+        for name, pipeline in self._pipelines.items():
+            pipeline.set_layer_seeds(stored.layer_seeds.get(name, []))
+
+    @abstractmethod
+    def _replay_training(self, stored: DataPosition) -> None:
+        """Begin each of the stored passes over a tf.data pipeline again."""
 
     def go_to(self, position: Position) -> None:
         stored, shape = position.data, self._first_shape
@@ -304,8 +348,12 @@ class HookedLoop(Loop):
         self._evaluations = self._evaluations_to_replay = stored.evaluations
         if "val_x" in self._states:
             self.reasons += self._states["val_x"].put(stored.validation)
+        if any(count != stored.fits_before.get(n, count) for n, count in self._fits_before.items()):
+            advice = "make the dataset anew before fit, as reading it moves its shuffle on"
+            self.reasons.append(new_draws("the shuffle of a dataset that was read before", advice))
         if validation := pipeline_of(self.data["val_x"], "validation dataset"):
             self.reasons += validation.hazards(stored.validation_seeds)
+            validation.set_layer_seeds(stored.layer_seeds.get("val_x", []))
             training = pipeline_of(self.data["x"])
             if training and stored.evaluations and training.shares_shuffle_with(validation):
                 self._replay_shared_shuffle(training, validation)
@@ -324,7 +372,7 @@ class HookedLoop(Loop):
             )
             return
         count, self._evaluations_to_replay = self._evaluations_to_replay, 0
-        self._replay_validation(self._new_validation_feed(), count)
+        self._replay_shuffles(self._new_validation_feed(), count)
 
     @abstractmethod
     def _new_validation_feed(self) -> Any:

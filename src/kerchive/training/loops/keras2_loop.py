@@ -6,11 +6,12 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+from tensorflow.python.eager import context as tf_context
 
 from kerchive.frameworks import generators
 from kerchive.frameworks.framework import Framework
 from kerchive.training.loops.hooked_loop import HookedLoop
-from kerchive.training.loops.loop import GENERATOR, pipeline_of
+from kerchive.training.loops.loop import GENERATOR, new_draws, pipeline_of
 from kerchive.training.loops.own_state import OwnState
 from kerchive.training.loops.schema import DataPosition, Position
 from kerchive.training.loops.sequences import WatchedSequence
@@ -48,6 +49,7 @@ class Keras2Loop(HookedLoop):
         # The batches taken in each epoch, and Python's generator as the last one began.
         self._taken: list[int] = []
         self._begun = b""
+        self._opened: list[Any] = []
         self._start: Position | int | None = None
 
     @property
@@ -104,6 +106,7 @@ class Keras2Loop(HookedLoop):
         position.begun, position.length = self._begun, self._feed._inferred_steps
         position.counter = int(self._fw.variables.read(self.model._train_counter))
         position.seeds = self._pipeline.seeds if self._pipeline else []
+        position.opened = self._opened
         position.sequence = self._watched.state() if self._watched is not None else None
         return position
 
@@ -123,10 +126,12 @@ class Keras2Loop(HookedLoop):
         first = []
         if isinstance(start, Position):
             self._guarded(lambda: first.append(self._resumed(epochs, start)))
-        if self._pipeline is not None:
-            self._pipeline.mark_used()
         yield from first
-        yield from epochs
+        for epoch in epochs:
+            is_new_pass = feed._adapter.should_recreate_iterator() or not self._taken
+            if self._pipeline is not None and is_new_pass:
+                self._opened = self._pipeline.layer_seeds()
+            yield epoch
 
     def _resumed(self, epochs: Iterator[tuple[int, Any]], position: Position) -> tuple[int, Any]:
         """The first epoch's number and its iterator, which stands at `position`."""
@@ -141,28 +146,41 @@ class Keras2Loop(HookedLoop):
         elif self._watched is not None:
             iterator = self._into_sequence(epochs, self._watched, position)
         else:
-            iterator = next(epochs)[1]
-            self._into_other(iterator, position)
+            iterator = self._into_other(epochs, position)
         if position.batch:
             self._after_epoch_begin = lambda: self._enter_epoch(position)
         elif self._watched is None:
             self._listener.positioned()
         return position.epoch, iterator
 
-    def _into_other(self, iterator: Any, position: Position) -> None:
-        """Skip the batches that are done, in arrays or a generator."""
-        adapter = self._feed._adapter
-        if adapter.get_size() is None:
+    def _into_other(self, epochs: Iterator[Any], position: Position) -> Any:
+        """An iterator past the batches that are done, in arrays or a generator."""
+        feed, done = self._feed, sum(self._taken)
+        if (size := feed._adapter.get_size()) is None:
             self.reasons.append(GENERATOR)
-            if not self._feed._steps_per_epoch:
-                _drop(iterator, position.batch)
+            _drop(iterator := next(epochs)[1], 0 if feed._steps_per_epoch else position.batch)
+            return iterator
+        is_shuffled = getattr(feed._adapter, "_shuffle", True)
+        if not is_shuffled or tf_context.global_seed() is None:
+            if is_shuffled:
+                advice = "call keras.utils.set_random_seed first"
+                self.reasons.append(new_draws("the shuffle of the arrays", advice))
+            done %= size
+        # One iterator serves all epochs, and with a seed it draws the same orders again.
+        if hasattr(feed._dataset, "skip"):
+            feed._dataset, done = feed._dataset.skip(done), 0
+        _drop(iterator := next(epochs)[1], done)
+        return iterator
+
+    def _replay_training(self, stored: DataPosition) -> None:
+        pipeline, taken = self._pipelines["x"], stored.taken.tolist()
+        # Keras makes one iterator before the first epoch, and may make another for each.
+        iterator = iter(self._feed._dataset)
+        if not self._feed._adapter.should_recreate_iterator():
+            _drop(iterator, pipeline.batches_to_replay(sum(taken)))
             return
-        _drop(iterator, sum(self._taken) % adapter.get_size())
-        if getattr(adapter, "_shuffle", True):
-            self.reasons.append(
-                "tf_keras shuffles arrays with stateful operations; pass kerchive.Batches(x, y) "
-                "to fit in their place, or shuffle=False"
-            )
+        for count in taken:
+            _drop(iter(self._feed._dataset), pipeline.batches_to_replay(count))
 
     def _into_dataset(self, epochs: Iterator[Any], pipeline: Pipeline, position: Position) -> Any:
         """An iterator at `position` in a tf.data pipeline, after replaying the earlier epochs."""
@@ -170,9 +188,15 @@ class Keras2Loop(HookedLoop):
         earlier = self._taken[:-1] if position.batch else self._taken
         self._feed._initial_epoch -= len(earlier)
         is_restarted = self._feed._adapter.should_recreate_iterator()
+        is_open = position.batch or not is_restarted
+        self._opened = position.data.opened if is_open else position.data.layer_seeds.get("x", [])
+        pipeline.set_layer_seeds(self._opened)
         for taken in earlier:
             _drop(next(epochs)[1], pipeline.batches_to_replay(taken) if is_restarted else taken)
-        _drop(iterator := next(epochs)[1], position.batch)
+        iterator = next(epochs)[1]
+        if is_restarted:
+            pipeline.set_layer_seeds(self._opened)
+        _drop(iterator, position.batch)
         return iterator
 
     def _into_sequence(

@@ -103,8 +103,14 @@ class Keras3Loop(HookedLoop):
         iterator = self._source.rewind(stored, is_over=not goes_on, in_epoch=False)
         if goes_on:
             self._continue_pass(iterator, self._source.passes[-1])
+        elif "x" in self._pipelines:
+            self._pipelines["x"].set_layer_seeds(position.data.layer_seeds.get("x", []))
         self._source.settle(stored)
         self._start_at(position.epoch)
+
+    def _replay_training(self, stored: DataPosition) -> None:
+        assert stored.source is not None
+        self._source.rewind(stored.source, is_over=True, in_epoch=False)
 
     def _continue_pass(self, iterator: Any, batches_seen: int) -> None:
         """Have the feed go on with a pass that spans epochs, as with `steps_per_epoch`."""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from kerchive.frameworks import randomness, releases
 from kerchive.frameworks.framework import Framework
 from kerchive.training.loops import grain_data
-from kerchive.training.loops.loop import GENERATOR, pipeline_of
+from kerchive.training.loops.loop import GENERATOR, new_draws, pipeline_of
 from kerchive.training.loops.own_state import OwnState
 from kerchive.training.loops.private_names import PrivateNames, unheeded
 from kerchive.training.loops.schema import Passes, SequenceState, ShuffleState
@@ -161,9 +161,8 @@ class _ArraySource(DataSource):
         self._check_seeding(is_shuffled=bool(self._adapter._shuffle))
         is_seeded = hasattr(self._adapter, "_epoch") or self._fw.backend != "tensorflow"
         if self._adapter._shuffle and not is_seeded:
-            self.reasons.append(
-                "this Keras shuffles arrays with stateful operations; use kerchive.Batches"
-            )
+            advice = "upgrade Keras, or pass kerchive.Batches(x, y) to fit"
+            self.reasons.append(new_draws("the shuffle of the arrays", advice))
 
     def _resumed(self, taken: int) -> Any:
         if self._fw.backend != "jax":
@@ -188,9 +187,13 @@ class _TfDataSource(DataSource):
     def _prepare(self) -> None:
         self._pipeline = pipeline_of(self._adapter._dataset)
 
-    def open(self) -> Any:
-        self._pipeline.mark_used()
-        return super().open()
+    def _shuffle_state(self) -> ShuffleState:
+        return replace(super()._shuffle_state(), layer_seeds=self._pipeline.layer_seeds())
+
+    def _return_to(self, state: ShuffleState | None) -> None:
+        super()._return_to(state)
+        if state is not None:
+            self._pipeline.set_layer_seeds(state.layer_seeds)
 
     def state(self) -> Passes:
         return replace(super().state(), seeds=self._pipeline.seeds)
@@ -200,7 +203,6 @@ class _TfDataSource(DataSource):
         if self._pipeline.reshuffles:
             for taken in self.passes if is_over else self.passes[:-1]:
                 self.drop(iter(self._open()), self._pipeline.batches_to_replay(taken))
-        self._pipeline.mark_used()
 
 
 class _GrainSource(DataSource):
@@ -385,10 +387,8 @@ class _DataLoaderSource(DataSource):
             # Only the first pass starts the workers, and draws their seed.
             iter(self._loader)
             if self._own.changes_on(self._load_one):
-                self.reasons.append(
-                    "the DataLoader's persistent workers keep random state of their own; leave "
-                    "persistent_workers out"
-                )
+                where = "the DataLoader's persistent workers"
+                self.reasons.append(new_draws(where, "leave persistent_workers out"))
 
     def _load_one(self) -> None:
         dataset = self._loader.dataset
@@ -411,10 +411,8 @@ class _DataLoaderSource(DataSource):
             _drop(iterator, taken)
         is_ahead = self._loader.num_workers == 0 and self._reads_ahead()
         if is_ahead and self._own.changes_on(self._load_one):
-            self.reasons.append(
-                "Keras loads the DataLoader's batches ahead, and its dataset draws random numbers; "
-                "give it num_workers=1"
-            )
+            where = "the DataLoader's dataset, as Keras loads its batches ahead"
+            self.reasons.append(new_draws(where, "give it num_workers=1"))
         self._private.patch(self._adapter, "_dataloader", _ResumedLoader(self._loader, iterator))
         return iter(self._open())
 

@@ -26,6 +26,8 @@ class Listener(Protocol):
 
     def validation_began(self) -> None: ...
 
+    def validation_step_ended(self) -> None: ...
+
     def steps_ended(self) -> None:
         """Called before any callback has seen the epoch's end."""
 
@@ -95,6 +97,9 @@ class Loop(ABC):
     def install(self, states: Mapping[str, OwnState]) -> None:
         """Begin to follow `fit`. `states` are those of the sources in `data` that have any."""
 
+    def mark_data_used(self) -> None:
+        """Note that this `fit` reads its data, whose shuffles a later one finds moved on."""
+
     def detach(self) -> None:
         """Take back what `install` did."""
 
@@ -125,6 +130,15 @@ def pipeline_of(source: Any, name: str = "dataset") -> Any:
     from kerchive.training.loops.tf_graphs import Pipeline
 
     return Pipeline(source, name)
+
+
+# How a reason begins if all that is lost is a sequence of random numbers.
+NEW_DRAWS = "random draws start afresh in "
+
+
+def new_draws(where: str, advice: str) -> str:
+    """The reason for a resume that loses no progress, and only draws other random numbers."""
+    return f"{NEW_DRAWS}{where}; {advice}"
 
 
 GENERATOR = (

@@ -19,6 +19,8 @@ class ShuffleState(Struct):
     epoch: int | None
     random: dict[str, bytes]
     own: ObjectState | None = None
+    # The states of the random layers in a tf.data pipeline.
+    layer_seeds: list[Any] = []
 
 
 class SequenceState(Struct):
@@ -53,6 +55,10 @@ class DataPosition(Struct):
     evaluations: int = 0
     validation: ObjectState | None = None
     validation_seeds: list[int] = field(default=[], name="validation seeds")
+    # For the tf.data pipelines "x" and "val_x": how many `fit`s had read each before this one, and
+    # the states of its random layers.
+    fits_before: dict[str, int] = {}
+    layer_seeds: dict[str, list[Any]] = {}
     # Keras 3.
     source: Passes | None = None
     is_open: bool = field(default=False, name="is open")
@@ -63,6 +69,8 @@ class DataPosition(Struct):
     counter: int = 0
     seeds: list[int] = []
     sequence: SequenceState | None = None
+    # The states of the pipeline's random layers as its last iterator was made.
+    opened: list[Any] = []
 
 
 class Position(Struct):

@@ -1,5 +1,6 @@
 """What the graphs of a tf.data pipeline say about exactness."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,14 +8,17 @@ import tensorflow as tf
 
 from kerchive.frameworks.tf_steps import draws
 from kerchive.training.loops import tf_pipelines
+from kerchive.training.loops.loop import new_draws
 from kerchive.training.loops.tf_pipelines import Shuffle, contents_of, kind_of
 
 _STATE_OPS = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
 # These start their input again, or later, so its shuffles move on as batches are read.
 _RESTARTING = ("Repeat", "Cache", "Concatenate", "DirectedInterleave")
 
-# The shuffles that an earlier `fit` of this process has moved on.
-_used: set[Shuffle] = set()
+_MOST_SEED_WORDS = 8
+
+# How many `fit`s of this process have moved each shuffle on.
+_used = collections.Counter[Shuffle]()
 
 
 class Pipeline:
@@ -38,8 +42,28 @@ class Pipeline:
                 self._moving.append((shuffle, is_restarted))
 
     def mark_used(self) -> None:
-        """Note that this process has moved the pipeline's shuffles on."""
-        _used.update(shuffle for shuffle, _ in self._moving)
+        """Note that a `fit` moves the pipeline's shuffles on."""
+        _used.update({shuffle for shuffle, _ in self._moving})
+
+    def times_used(self) -> int:
+        """How often `fit`s of this process have moved the pipeline's shuffles on."""
+        return sum(count for shuffle, count in _used.items() if self._has_any([shuffle]))
+
+    def _seed_variables(self) -> list[Any]:
+        """The state of each generator that its functions draw from, as Keras's random layers do."""
+        found = {id(v): v for contents in self._contents for v in contents.variables if _is_seed(v)}
+        return list(found.values())
+
+    def layer_seeds(self) -> list[Any]:
+        """The values of those states."""
+        return [variable.numpy() for variable in self._seed_variables()]
+
+    def set_layer_seeds(self, values: list[Any]) -> None:
+        """Put back what `layer_seeds` gave, unless the pipeline has other generators now."""
+        variables = self._seed_variables()
+        if [(v.shape, v.dtype) for v in variables] == [(v.shape, v.dtype) for v in values]:
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
 
     def _has_any(self, shuffles: list[Shuffle]) -> bool:
         return any(ours.may_be(theirs) for ours, _ in self._moving for theirs in shuffles)
@@ -72,7 +96,6 @@ class Pipeline:
     def hazards(self, stored_seeds: list[int]) -> list[str]:
         """The reasons why the pipeline may not repeat the order that it had with `stored_seeds`."""
         contents = self._contents + self._serialised_interleaves()
-        operations = {op for found in contents for op in found.operations}
         is_unseeded = any(found.is_unseeded for found in contents) or any(
             tf_pipelines.own_seeds(stage) == [0, 0] for stage in self._stages
         )
@@ -81,16 +104,15 @@ class Pipeline:
             or any(getattr(stage, "_deterministic", None) == "false" for stage in self._stages)
             or (self._is_known and self._root.options().deterministic is False)
         )
-        found = {
-            "shuffles without a fixed seed; pass seed= to shuffle": (
+        drawn = {
+            (f"the {self._name}'s shuffle", self._advice_on_shuffle()): (
                 is_unseeded or self.seeds != stored_seeds
             ),
-            "has been read before in this process, which moves its shuffle on; make it anew": (
-                self._has_any(list(_used))
-            ),
-            "maps a function with random state; use tf.random.stateless_* operations": (
-                draws(operations) or not operations.isdisjoint(_STATE_OPS)
-            ),
+        }
+        for stage, held in zip(self._stages, self._contents, strict=True):
+            if advice := _advice_on_draws(stage, held):
+                drawn[f"the {self._name}'s {kind_of(type(stage).__name__).lower()}", advice] = True
+        found = {
             "comes from a Python generator, which may not repeat itself; use a PyDataset or "
             "Sequence": self.has_generator,
             "yields its elements in any order; leave deterministic=False out": is_unordered,
@@ -100,7 +122,15 @@ class Pipeline:
                 found.is_unreadable for found in contents
             ),
         }
-        return [f"the {self._name} {hazard}" for hazard, is_there in found.items() if is_there]
+        reasons = [new_draws(*texts) for texts, is_there in drawn.items() if is_there]
+        return reasons + [f"the {self._name} {why}" for why, is_there in found.items() if is_there]
+
+    def _advice_on_shuffle(self) -> str:
+        # Keras's functions that read a folder leave these attributes on what they return.
+        is_from_folder = any(hasattr(stage, "file_paths") for stage in self._stages)
+        if is_from_folder:
+            return "pass seed= to the function that reads the folder"
+        return "call keras.utils.set_random_seed before making it, or pass seed= to shuffle"
 
     def _serialised_interleaves(self) -> list[tf_pipelines.StageContents]:
         """The graphs' contents for parallel `interleave` stages, which alone say if order holds."""
@@ -130,14 +160,46 @@ class Pipeline:
         """
         if not self._is_known:
             return {"stages": "unknown"}
-        kinds: list[str] = []
-        found: dict[str, Any] = {}
-        for stage, contents in zip(self._stages[::-1], self._contents[::-1], strict=True):
-            kind = kind_of(type(stage).__name__)
-            if kind not in tf_pipelines.TRANSPARENT:
-                found |= {f"{len(kinds)}.{kind}.{k}": v for k, v in contents.settings.items()}
-                kinds.append(kind)
+        kinds = [kind for _, kind, _ in self._numbered()]
+        found = {
+            f"{name}.{k}": v for name, _, held in self._numbered() for k, v in held.settings.items()
+        }
         return {"stages": " ".join(kinds), **found}
+
+    def strings(self) -> dict[str, Any]:
+        """The arrays of strings of which `fingerprint` has a digest, under the same names."""
+        return {
+            f"{name}.{key}": tensor.numpy()
+            for name, _, held in self._numbered()
+            for key, tensor in held.strings.items()
+        }
+
+    def _numbered(self) -> Iterator[tuple[str, str, tf_pipelines.StageContents]]:
+        """The name, the kind and the contents of each stage that changes the elements."""
+        kinds = (kind_of(type(stage).__name__) for stage in self._stages[::-1])
+        pairs = zip(kinds, self._contents[::-1], strict=True)
+        changing = (pair for pair in pairs if pair[0] not in tf_pipelines.TRANSPARENT)
+        return ((f"{n}.{kind}", kind, held) for n, (kind, held) in enumerate(changing))
+
+
+def _is_seed(variable: Any) -> bool:
+    return bool(variable.dtype.is_integer and variable.shape.num_elements() <= _MOST_SEED_WORDS)
+
+
+def _advice_on_draws(stage: Any, held: tf_pipelines.StageContents) -> str:
+    """What would make the random numbers of a stage's function repeat. Empty if they do.
+
+    With a seed, an operation of tf.random begins its sequence again in each pass.
+    """
+    has_state = not held.operations.isdisjoint(_STATE_OPS)
+    if not (has_state or draws(held.operations)):
+        return ""
+    calls = getattr(stage, "_num_parallel_calls", None)
+    if calls is not None and int(calls) != 1:
+        return "its threads draw in any order even without a stop, so leave num_parallel_calls out"
+    if has_state and not any(map(_is_seed, held.variables)):
+        return "the variables that it assigns are not saved, so pass them in state="
+    return "call keras.utils.set_random_seed before making it" if held.draws_unseeded else ""
 
 
 def _is_parallel_interleave(stage: Any) -> bool:

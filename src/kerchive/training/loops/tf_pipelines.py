@@ -18,6 +18,8 @@ import xxhash
 from tensorflow.core.framework.dataset_options_pb2 import Options
 from tensorflow.python.framework import op_def_registry
 
+from kerchive.frameworks.tf_steps import draws
+
 # Stages that change neither the elements nor their order.
 TRANSPARENT = ("Prefetch", "Options")
 _RESHUFFLE_FLAGS = ("reshuffle_each_iteration", "rerandomize_each_iteration")
@@ -70,11 +72,17 @@ class StageContents:
     # Not the shuffles that a function makes: those are new at each call, and so repeat themselves.
     shuffles: list[Shuffle] = field(default_factory=list)
     is_unseeded: bool = False
+    # Whether one of its functions has a stateful random operation without a seed.
+    draws_unseeded: bool = False
     is_unordered: bool = False
     is_unreadable: bool = False
     has_parallel_interleave: bool = False
     # What it was made from, by name.
     settings: dict[str, Any] = field(default_factory=dict)
+    # The tensors of many strings among those, of which `settings` has a digest.
+    strings: dict[str, Any] = field(default_factory=dict)
+    # The variables that its own function uses.
+    variables: list[Any] = field(default_factory=list)
 
     def add_dataset(self, variant: Any) -> str:
         """Take in the dataset in a variant tensor, and return its digest."""
@@ -100,6 +108,7 @@ class StageContents:
             graphs = _GraphReader(self, value.function.graph.as_graph_def().library)
             self.settings[name] = graphs.function_digest(value.function.function_def)
             self.add(f"{name}.captured", value.function.captured_inputs)
+            self.variables += value.function.variables
         elif isinstance(value, tf.RaggedTensor | tf.SparseTensor):
             self.add(name, tf.nest.flatten(value, expand_composites=True))
         elif isinstance(value, tf.Tensor) and value.dtype == tf.variant:
@@ -107,6 +116,8 @@ class StageContents:
             self.settings[name] = _digest([self.add_dataset(dataset) for dataset in datasets])
         elif isinstance(value, tf.Tensor) and value.dtype != tf.resource:
             self.settings[name] = _plain(value)
+            if value.dtype == tf.string and value.shape.rank:
+                self.strings[name] = value
 
 
 def _plain(tensor: Any) -> Any:
@@ -219,6 +230,9 @@ class _GraphReader:
         signature = function.signature
         if signature.name not in self._digests:
             self._found.operations.update(node.op for node in function.node_def)
+            self._found.draws_unseeded |= any(
+                draws({node.op}) and not _has_seed_attribute(node) for node in function.node_def
+            )
             results = [function.ret[result.name] for result in signature.output_arg]
             arguments = [argument.name for argument in signature.input_arg]
             self._digests[signature.name] = self.digest(function.node_def, results, arguments)
@@ -295,6 +309,10 @@ class _GraphReader:
             holder = inputs.get("seed_generator")
             handles = holder.attr["value"].tensor.resource_handle_val if holder else []
             found.shuffles.append(Shuffle(seeds, generator=handles[0].name if handles else None))
+
+
+def _has_seed_attribute(node: Any) -> bool:
+    return any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
 
 
 def _producer(source: str) -> str:

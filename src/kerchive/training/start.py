@@ -1,0 +1,211 @@
+"""What a model was when a `fit` began: the script's seeds, its weights, and its count of steps.
+
+Initial weights that a script draws anew at each start are no part of that. Keras's initializers
+repeat their draw, which tells those from weights that were loaded or trained.
+"""
+
+import math
+import warnings
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from kerchive import frameworks
+from kerchive.display import printable
+from kerchive.errors import KerchiveError
+from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role
+from kerchive.state import digests
+
+# Where a layer's weights come from:
+#   drawn    its initializer, with a seed that differs at each start
+#   seeded   its initializer, with a seed that the script decides
+#   trained  that draw, changed since
+#   given    elsewhere, such as a file
+#   unknown  it has no initializer that can tell
+#   left     the phase before, unchanged since
+#   changed  the phase before, changed since
+Origin = Literal["drawn", "seeded", "trained", "given", "unknown", "left", "changed"]
+_INITIAL = ("drawn", "seeded", "unknown")
+_MOST_DRAWN_AGAIN = 1 << 24
+_MOST_LAYERS_NAMED = 3
+WEIGHTS = "the starting weights"
+
+
+class LayerStart(Struct):
+    """One layer's weights."""
+
+    origin: Origin
+    digest: str
+    # Whether the script gives it the same weights at each start.
+    repeats: bool
+
+
+class Start(Struct):
+    """A model as a `fit` began. Files hold these names."""
+
+    seeds: list[int]
+    steps: int
+    layers: list[LayerStart]
+
+    @property
+    def is_seeded(self) -> bool:
+        return bool(self.seeds) and all(layer.origin != "drawn" for layer in self.layers)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the model has training in it that no file may hold."""
+        return self.steps > 0 or any(x.origin in ("trained", "changed") for x in self.layers)
+
+
+def _layers_of(fw: Framework, model: Any) -> list[tuple[Any, list[Any]]]:
+    """Each layer that has weights of its own, with those. Seeds and metrics are none."""
+    found = []
+    for layer in fw.layers.layers_under(model):
+        tracked = fw.objects.tracked(layer) if fw.objects.role(layer) is Role.LAYER else {}
+        own = (*tracked.get("trainable", ()), *tracked.get("non_trainable", ()))
+        if weights := [weight for weight in own if not fw.variables.is_seed(weight)]:
+            found.append((layer, weights))
+    return found
+
+
+def weights_of(fw: Framework, model: Any) -> list[Any]:
+    """The model's weights, without its seeds and its metrics."""
+    return [weight for _, weights in _layers_of(fw, model) for weight in weights]
+
+
+def digests_of(fw: Framework, model: Any) -> list[str]:
+    """A digest of each layer's weights."""
+    return [_digest(fw, weights) for _, weights in _layers_of(fw, model)]
+
+
+def _digest(fw: Framework, weights: list[Any]) -> str:
+    return digests.hashed(" ".join(digests.of(fw, weight) for weight in weights))
+
+
+def steps_of(fw: Framework, model: Any) -> int:
+    """The steps of the model's optimizer. 0 too if an exception has left JAX's without a value."""
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    counter = None if optimizer is None else fw.optimizers.counter(optimizer)
+    try:
+        return 0 if counter is None else int(fw.variables.read(counter))
+    except KerchiveError:
+        return 0
+
+
+def of_first_phase(fw: Framework, model: Any) -> Start:
+    """The start of a model that has not been through a `fit` of this run."""
+    layers = _layers_of(fw, model)
+    start = Start(fw.seeds.of_script(), steps_of(fw, model), [])
+    for layer, weights in layers:
+        start.layers.append(LayerStart(_origin(fw, layer, weights), _digest(fw, weights), True))
+    is_seeded = start.is_seeded
+    for found, (layer, weights) in zip(start.layers, layers, strict=True):
+        if found.origin == "drawn":
+            found.repeats = False
+        elif found.origin == "trained":
+            found.repeats = is_seeded and _is_on_cpu(fw, weights[0])
+        elif found.origin == "unknown":
+            found.repeats = is_seeded or not layer.trainable
+    return start
+
+
+def of_later_phase(fw: Framework, model: Any, left: list[str], *, may_reload: bool) -> Start:
+    """The start of a model whose last phase left weights with the digests `left`.
+
+    `may_reload`: the `fit` writes a file of weights. A script that loads that file between its
+    phases finds later weights in it after a restart.
+    """
+    start, unchanged = Start(fw.seeds.of_script(), steps_of(fw, model), []), set(left)
+    for _, weights in _layers_of(fw, model):
+        digest = _digest(fw, weights)
+        if digest in unchanged or may_reload:
+            start.layers.append(LayerStart("left", digest, repeats=False))
+        else:
+            start.layers.append(LayerStart("changed", digest, _is_on_cpu(fw, weights[0])))
+    return start
+
+
+def _is_on_cpu(fw: Framework, weight: Any) -> bool:
+    """Whether training repeats bit for bit where a weight lies. On an accelerator it may not."""
+    return "cpu" in str(getattr(fw.variables.native(weight), "device", "")).lower()
+
+
+def _origin(fw: Framework, layer: Any, weights: list[Any]) -> Origin:
+    """Where a layer's weights come from, by drawing its kernel again."""
+    for name, initializer in vars(layer).items():
+        seed = fw.seeds.of_initializer(initializer) if name.endswith("_initializer") else None
+        if seed is None or not fw.objects.is_keras(type(initializer)):
+            continue
+        for weight in weights:
+            is_its_own = weight.name.rpartition("/")[2].startswith(name.partition("_")[0])
+            if is_its_own and (drawn := _drawn_again(fw, initializer, weight)) is not None:
+                now = np.asarray(fw.variables.read(weight), np.float64).ravel()
+                if not np.allclose(now, drawn, rtol=1e-6, atol=0):
+                    return "trained" if _descends_from(now, drawn) else "given"
+                is_given = initializer.get_config().get("seed") is not None
+                return "seeded" if is_given or fw.seeds.follows_from_script(seed) else "drawn"
+    is_constant = type(getattr(layer, "embeddings_initializer", None)).__name__ == "Constant"
+    return "given" if is_constant else "unknown"
+
+
+def _drawn_again(fw: Framework, initializer: Any, weight: Any) -> Any:
+    """The numbers that an initializer gave a weight. None if that cannot be repeated cheaply."""
+    shape, dtype = fw.variables.spec(weight).shape, fw.variables.spec(weight).dtype
+    is_plain = dtype.startswith(("float", "bfloat")) and not fw.variables.is_sharded(weight)
+    if (
+        not is_plain
+        or not shape
+        or None in shape
+        or math.prod(filter(None, shape)) > _MOST_DRAWN_AGAIN
+    ):
+        return None
+    with warnings.catch_warnings():
+        # tf_keras warns that a second call gives the same numbers.
+        warnings.simplefilter("ignore")
+        try:
+            drawn = initializer(shape, dtype=dtype)
+        except ValueError:
+            return None  # The layer has not used it for this weight.
+    return np.asarray(frameworks.as_numpy(drawn), np.float64).ravel()
+
+
+def _descends_from(now: Any, drawn: Any) -> bool:
+    """Whether weights are much closer to a draw than those of any other draw would be."""
+    size, product = np.linalg.norm(drawn), float(now @ drawn)
+    is_near = np.linalg.norm(now - drawn) < size / 2
+    # Independent weights have a cosine of about 1 / sqrt(n).
+    return bool(is_near or product * math.sqrt(now.size) > 5 * size * np.linalg.norm(now))
+
+
+def changes(fw: Framework, model: Any, old: Start, new: Start) -> list[str]:
+    """How the start of this `fit` differs from that of a checkpoint's, as "name: old -> new"."""
+    if old.seeds != new.seeds:
+        sides = (", ".join(map(str, start.seeds)) or "none" for start in (old, new))
+        return [f"the random seed: {' -> '.join(sides)}"]
+    if old.steps != new.steps:
+        return [f"the optimizer's steps before this fit: {old.steps} -> {new.steps}"]
+    if len(old.layers) == len(new.layers):
+        differs = [_differs(*pair) for pair in zip(old.layers, new.layers, strict=True)]
+    else:
+        # One of the two was not built yet, or they have other layers.
+        known = {layer.digest for layer in old.layers}
+        differs = [x.origin not in _INITIAL and x.digest not in known for x in new.layers]
+    layers = _layers_of(fw, model)
+    names = [layer.name for (layer, _), is_other in zip(layers, differs, strict=True) if is_other]
+    if not names:
+        return []
+    listed, more = ", ".join(names[:_MOST_LAYERS_NAMED]), len(names) - _MOST_LAYERS_NAMED
+    listed += f" and {more} more" if more > 0 else ""
+    return [f"{WEIGHTS} of {printable(listed)}: those of the run -> others"]
+
+
+def _differs(old: LayerStart, new: LayerStart) -> bool:
+    if old.digest == new.digest:
+        return False
+    # A seed in another place of the script's stream may or may not be recognised.
+    if {old.origin, new.origin} <= set(_INITIAL):
+        return old.repeats and new.repeats
+    return old.origin != new.origin or (old.repeats and new.repeats)
