@@ -6,7 +6,7 @@ repeat their draw, which tells those from weights that were loaded or trained.
 
 import math
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -19,15 +19,14 @@ from kerchive.frameworks.kinds import Role
 from kerchive.state import digests
 
 # Where a layer's weights come from:
-#   drawn    its initializer, with a seed that differs at each start
-#   seeded   its initializer, with a seed that the script decides
+#   drawn    its initializer
 #   trained  that draw, changed since
 #   given    elsewhere, such as a file
 #   unknown  it has no initializer that can tell
 #   left     the phase before, unchanged since
 #   changed  the phase before, changed since
-Origin = Literal["drawn", "seeded", "trained", "given", "unknown", "left", "changed"]
-_INITIAL = ("drawn", "seeded", "unknown")
+Origin = Literal["drawn", "trained", "given", "unknown", "left", "changed"]
+_INITIAL, _FROM_A_DRAW = ("drawn", "unknown"), ("drawn", "trained")
 _MOST_DRAWN_AGAIN = 1 << 24
 _MOST_LAYERS_NAMED = 3
 WEIGHTS = "the starting weights"
@@ -50,10 +49,6 @@ class Start(Struct):
     layers: list[LayerStart]
 
     @property
-    def is_seeded(self) -> bool:
-        return bool(self.seeds) and all(layer.origin != "drawn" for layer in self.layers)
-
-    @property
     def is_trained(self) -> bool:
         """Whether the model has training in it that no file may hold."""
         return self.steps > 0 or any(x.origin in ("trained", "changed") for x in self.layers)
@@ -65,13 +60,14 @@ def _layers_of(fw: Framework, model: Any) -> list[tuple[Any, list[Any]]]:
     for layer in fw.layers.layers_under(model):
         tracked = fw.objects.tracked(layer) if fw.objects.role(layer) is Role.LAYER else {}
         own = (*tracked.get("trainable", ()), *tracked.get("non_trainable", ()))
-        if weights := [weight for weight in own if not fw.variables.is_seed(weight)]:
+        # A scalar is compared as a setting.
+        if weights := [w for w in own if w.shape != () and not fw.variables.is_seed(w)]:
             found.append((layer, weights))
     return found
 
 
 def weights_of(fw: Framework, model: Any) -> list[Any]:
-    """The model's weights, without its seeds and its metrics."""
+    """The model's weights, without its seeds, its scalars and its metrics."""
     return [weight for _, weights in _layers_of(fw, model) for weight in weights]
 
 
@@ -97,18 +93,21 @@ def steps_of(fw: Framework, model: Any) -> int:
 
 def of_first_phase(fw: Framework, model: Any) -> Start:
     """The start of a model that has not been through a `fit` of this run."""
-    layers = _layers_of(fw, model)
-    start = Start(fw.seeds.of_script(), steps_of(fw, model), [])
-    for layer, weights in layers:
-        start.layers.append(LayerStart(_origin(fw, layer, weights), _digest(fw, weights), True))
-    is_seeded = start.is_seeded
-    for found, (layer, weights) in zip(start.layers, layers, strict=True):
-        if found.origin == "drawn":
-            found.repeats = False
-        elif found.origin == "trained":
-            found.repeats = is_seeded and _is_on_cpu(fw, weights[0])
-        elif found.origin == "unknown":
-            found.repeats = is_seeded or not layer.trainable
+    layers, seeds = _layers_of(fw, model), fw.seeds.of_script()
+    kernels = [_kernel_of(fw, layer, weights) for layer, weights in layers]
+    # A layer may have been given a copy of another's kernel, as a teacher is given its student's.
+    own = {kernel.norm: kernel for kernel in kernels if kernel.origin in _FROM_A_DRAW}
+    kernels = [own.get(k.norm, k) if k.origin == "given" else k for k in kernels]
+    is_seeded = bool(seeds) and all(kernel.is_seeded for kernel in own.values())
+    start = Start(seeds, steps_of(fw, model), [])
+    for (layer, weights), kernel in zip(layers, kernels, strict=True):
+        repeats = {
+            "drawn": kernel.is_seeded,
+            "trained": is_seeded and _is_on_cpu(fw, weights[0]),
+            "given": True,
+            "unknown": is_seeded or not layer.trainable,
+        }
+        start.layers.append(LayerStart(kernel.origin, _digest(fw, weights), repeats[kernel.origin]))
     return start
 
 
@@ -133,22 +132,33 @@ def _is_on_cpu(fw: Framework, weight: Any) -> bool:
     return "cpu" in str(getattr(fw.variables.native(weight), "device", "")).lower()
 
 
-def _origin(fw: Framework, layer: Any, weights: list[Any]) -> Origin:
-    """Where a layer's weights come from, by drawing its kernel again."""
+class _Kernel(NamedTuple):
+    """What drawing a layer's kernel again has shown."""
+
+    origin: Origin
+    # Whether the script decides the seed of that draw.
+    is_seeded: bool = False
+    # The same for a copy, also a transposed one.
+    norm: str = ""
+
+
+def _kernel_of(fw: Framework, layer: Any, weights: list[Any]) -> _Kernel:
     for name, initializer in vars(layer).items():
         seed = fw.seeds.of_initializer(initializer) if name.endswith("_initializer") else None
         if seed is None or not fw.objects.is_keras(type(initializer)):
             continue
         for weight in weights:
             is_its_own = weight.name.rpartition("/")[2].startswith(name.partition("_")[0])
-            if is_its_own and (drawn := _drawn_again(fw, initializer, weight)) is not None:
-                now = np.asarray(fw.variables.read(weight), np.float64).ravel()
-                if not np.allclose(now, drawn, rtol=1e-6, atol=0):
-                    return "trained" if _descends_from(now, drawn) else "given"
-                is_given = initializer.get_config().get("seed") is not None
-                return "seeded" if is_given or fw.seeds.follows_from_script(seed) else "drawn"
+            if not is_its_own or (drawn := _drawn_again(fw, initializer, weight)) is None:
+                continue
+            now = np.asarray(fw.variables.read(weight), np.float64).ravel()
+            origin: Origin = "trained" if _descends_from(now, drawn) else "given"
+            origin = "drawn" if np.allclose(now, drawn, rtol=1e-6, atol=0) else origin
+            has_own_seed = initializer.get_config().get("seed") is not None
+            is_seeded = has_own_seed or fw.seeds.follows_from_script(seed)
+            return _Kernel(origin, is_seeded, f"{np.linalg.norm(now):.9g}")
     is_constant = type(getattr(layer, "embeddings_initializer", None)).__name__ == "Constant"
-    return "given" if is_constant else "unknown"
+    return _Kernel("given" if is_constant else "unknown")
 
 
 def _drawn_again(fw: Framework, initializer: Any, weight: Any) -> Any:
@@ -203,9 +213,5 @@ def changes(fw: Framework, model: Any, old: Start, new: Start) -> list[str]:
 
 
 def _differs(old: LayerStart, new: LayerStart) -> bool:
-    if old.digest == new.digest:
-        return False
-    # A seed in another place of the script's stream may or may not be recognised.
-    if {old.origin, new.origin} <= set(_INITIAL):
-        return old.repeats and new.repeats
-    return old.origin != new.origin or (old.repeats and new.repeats)
+    is_comparable = old.origin != new.origin or (old.repeats and new.repeats)
+    return is_comparable and old.digest != new.digest

@@ -31,8 +31,8 @@ _SPLIT = (
     "validate. Give the split a seed, such as random_state=0 or seed=0."
 )
 _NO_SEED = (
-    "The script sets no seed. If it draws {} at random, call keras.utils.set_random_seed(0) before "
-    "it does, or each start will differ."
+    "The script sets no seed. If it makes {} with random numbers, each start will differ: call "
+    "keras.utils.set_random_seed(0) first."
 )
 
 
@@ -191,10 +191,8 @@ class StoredFit:
     def _seed_advice(self, of_start: list[str]) -> str:
         if self.comparison.is_split_anew:
             return _SPLIT
-        drawn = ["its data or its order"] * any(c.is_of_data for c in self.comparison.changes)
-        drawn += ["weights, or trains them before this fit,"] * any(
-            change.startswith(start.WEIGHTS) for change in of_start
-        )
+        drawn = ["its data"] * any(c.is_of_data for c in self.comparison.changes)
+        drawn += ["these weights"] * any(change.startswith(start.WEIGHTS) for change in of_start)
         is_missing = drawn and not self._fw.seeds.of_script()
         return _NO_SEED.format(" or ".join(drawn)) if is_missing else ""
 

@@ -148,8 +148,13 @@ def test_what_would_fail_at_the_first_save_fails_when_training_starts(tmp_path):
 
 @ONE
 def test_a_model_that_cannot_be_recorded_warns_once_and_still_resumes(tmp_path):
+    class Locking(fits.Unbuilt):
+        def call(self, x):
+            with self.lock:
+                return super().call(x)
+
     def model():
-        made = fits.Unbuilt()
+        made = Locking()
         made.lock = threading.Lock()
         made.compile("adam", "mse")
         return made

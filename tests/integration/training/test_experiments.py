@@ -96,7 +96,7 @@ def many_kinds():
     x = inputs = keras.Input((6, 6, 3))
     for layer in *image_layers(), layers.SeparableConv2D(4, 2), layers.Conv2DTranspose(4, 1):
         x = layer(x)
-    x = layers.Reshape((9, 4))(layers.BatchNormalization()(x))
+    x = layers.RepeatVector(3)(layers.GlobalMaxPooling2D()(layers.BatchNormalization()(x)))
     x = layers.MultiHeadAttention(2, 2, dropout=0.1)(x, x)
     x = layers.Bidirectional(layers.LSTM(2))(x)
     x = layers.Dense(2)(Projection()(layers.Dense(4, trainable=False)(x)))

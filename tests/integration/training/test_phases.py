@@ -94,12 +94,12 @@ def test_the_phases_are_one_run(tmp_path, filename, capsys):
 @ONE
 def test_an_edit_of_the_last_phase_is_refused_there_or_gets_its_own_run(tmp_path):
     fine_tune(Checkpoint(tmp_path))
-    with pytest.raises(kerchive.MismatchError, match=r"learning_rate: 0.01 -> 0.5"):
-        fine_tune(Checkpoint(tmp_path), rate=0.5)
+    with pytest.raises(kerchive.MismatchError, match=r"learning_rate: 0.01 -> 0.02"):
+        fine_tune(Checkpoint(tmp_path), rate=0.02)
     with pytest.raises(Crash):
-        fine_tune(Checkpoint(tmp_path, on_change="new"), rate=0.5, crash=(2, 1, 2))
-    found = fine_tune(checkpoint := Checkpoint(tmp_path, on_change="new"), rate=0.5)
-    assert checkpoint.resumed.step == 30 and found == fine_tune(None, rate=0.5)
+        fine_tune(Checkpoint(tmp_path, on_change="new"), rate=0.02, crash=(2, 1, 2))
+    found = fine_tune(checkpoint := Checkpoint(tmp_path, on_change="new"), rate=0.02)
+    assert checkpoint.resumed.step == 30 and found == fine_tune(None, rate=0.02)
     assert (checkpoint.run.steps(), len(checkpoint.run.history()["loss"])) == ([30, 36], 6)
     assert fine_tune(Checkpoint(tmp_path)) == fine_tune(None)
 

@@ -283,7 +283,12 @@ class StateApplier:
     def _prepare_first_calls(self) -> None:
         """Have each compiled model that was filled go on as its original would."""
         fw, state = self._fw, self._snapshot.manifest.state
-        drawn_from = [n.obj for n in self._plan.accessors if n.path.endswith("_generator")]
+        # Building a loss calls it, which may draw a number or count the call.
+        drawn_from = [
+            node.obj
+            for node in self._plan.accessors
+            if node.path.endswith("_generator") or node.path.startswith(paths.SCRIPT)
+        ]
         filled = {above for node in self._plan.variables for above in node.lineage()}
         for node in self._walk.having(Role.LAYER):
             is_filled = node in filled and fw.objects.is_model(node.obj)
