@@ -5,32 +5,40 @@ workers or more rounds otherwise when they are packed otherwise, so a resume mus
 first step with the first packing.
 """
 
+import contextlib
 import re
 from typing import Any
 
 
 def of(model: Any) -> list[int]:
     """The positions of the parameters, as they are packed. Empty before the first step."""
-    if (wrapper := getattr(model, "ddp_model", None)) is None:
-        return []
-    # Its next step would begin with this. All workers come here together.
-    wrapper.reducer._rebuild_buckets()
-    wrapper.logger.set_runtime_stats_and_log()
-    packed = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
-    return [int(number) for number in re.findall(r"\d+", packed)]
+    # Without a wrapper, or with other private names, the next step's digest is the only check.
+    with contextlib.suppress(AttributeError):
+        wrapper = model.ddp_model
+        # Its next step would begin with this. All workers come here together.
+        wrapper.reducer._rebuild_buckets()
+        wrapper.logger.set_runtime_stats_and_log()
+        packed = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+        return [int(number) for number in re.findall(r"\d+", packed)]
+    return []
 
 
 def put(model: Any, order: list[int]) -> None:
     """Have a model that has taken no step pack its gradients in this order."""
-    if (wrapper := getattr(model, "ddp_model", None)) is None or of(model):
+    if not order or of(model):
         return
-    parameters, _ = wrapper._build_parameters_for_reducer()
-    if sorted(order) != list(range(len(parameters))):
-        return
+    with contextlib.suppress(AttributeError):
+        parameters, _ = model.ddp_model._build_params_for_reducer()
+        if sorted(order) == list(range(len(parameters))):
+            _rehearse(model.ddp_model.reducer, [parameters[position] for position in order])
+
+
+def _rehearse(reducer: Any, parameters: list[Any]) -> None:
+    """Have gradients come in this order, and then put the earlier ones back."""
     gradients = [parameter.grad for parameter in parameters]
-    wrapper.reducer.prepare_for_backward([])
-    for position in order:
-        parameters[position].grad = None
-        parameters[position].sum().backward()
+    reducer.prepare_for_backward([])
+    for parameter in parameters:
+        parameter.grad = None
+        parameter.sum().backward()
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient

@@ -100,12 +100,15 @@ def of_first_phase(fw: Framework, model: Any) -> Start:
     kernels = [own.get(k.norm, k) if k.origin == "given" else k for k in kernels]
     is_seeded = bool(seeds) and all(kernel.is_seeded for kernel in own.values())
     start = Start(seeds, steps_of(fw, model), [])
-    for (layer, weights), kernel in zip(layers, kernels, strict=True):
+    pairs = list(zip(layers, kernels, strict=True))
+    # Frozen layers are pretrained ones, unless some of them are seen to be new.
+    freezes_draws = any(k.origin in _FROM_A_DRAW and not x.trainable for (x, _), k in pairs)
+    for (layer, weights), kernel in pairs:
         repeats = {
             "drawn": kernel.is_seeded,
             "trained": is_seeded and _is_on_cpu(fw, weights[0]),
             "given": True,
-            "unknown": is_seeded or not layer.trainable,
+            "unknown": is_seeded or not (layer.trainable or freezes_draws),
         }
         start.layers.append(LayerStart(kernel.origin, _digest(fw, weights), repeats[kernel.origin]))
     return start
@@ -148,15 +151,14 @@ def _kernel_of(fw: Framework, layer: Any, weights: list[Any]) -> _Kernel:
         if seed is None or not fw.objects.is_keras(type(initializer)):
             continue
         for weight in weights:
-            is_its_own = weight.name.rpartition("/")[2].startswith(name.partition("_")[0])
+            own_name = weight.name.rpartition("/")[2].partition(":")[0].removesuffix("_kernel")
+            is_its_own = own_name == name.removesuffix("_initializer")
             if not is_its_own or (drawn := _drawn_again(fw, initializer, weight)) is None:
                 continue
             now = np.asarray(fw.variables.read(weight), np.float64).ravel()
-            origin: Origin = "trained" if _descends_from(now, drawn) else "given"
-            origin = "drawn" if np.allclose(now, drawn, rtol=1e-6, atol=0) else origin
             has_own_seed = initializer.get_config().get("seed") is not None
             is_seeded = has_own_seed or fw.seeds.follows_from_script(seed)
-            return _Kernel(origin, is_seeded, f"{np.linalg.norm(now):.9g}")
+            return _Kernel(_origin_of(now, drawn), is_seeded, f"{np.linalg.norm(now):.9g}")
     is_constant = type(getattr(layer, "embeddings_initializer", None)).__name__ == "Constant"
     return _Kernel("given" if is_constant else "unknown")
 
@@ -182,12 +184,17 @@ def _drawn_again(fw: Framework, initializer: Any, weight: Any) -> Any:
     return np.asarray(frameworks.as_numpy(drawn), np.float64).ravel()
 
 
-def _descends_from(now: Any, drawn: Any) -> bool:
-    """Whether weights are much closer to a draw than those of any other draw would be."""
-    size, product = np.linalg.norm(drawn), float(now @ drawn)
+def _origin_of(now: Any, drawn: Any) -> Origin:
+    """Whether weights are a draw, or much closer to it than those of any other draw would be."""
+    size, own_size = np.linalg.norm(drawn), np.linalg.norm(now)
+    # Some layers and scripts scale the draw.
+    scale = own_size / size if own_size and size and now.size > 1 else 1.0
+    if np.allclose(now, scale * drawn, rtol=1e-5, atol=0):
+        return "drawn"
     is_near = np.linalg.norm(now - drawn) < size / 2
     # Independent weights have a cosine of about 1 / sqrt(n).
-    return bool(is_near or product * math.sqrt(now.size) > 5 * size * np.linalg.norm(now))
+    is_aligned = float(now @ drawn) * math.sqrt(now.size) > 5 * size * own_size
+    return "trained" if is_near or is_aligned else "given"
 
 
 def changes(fw: Framework, model: Any, old: Start, new: Start) -> list[str]:
