@@ -66,7 +66,7 @@ class Decision:
 
     def reasons(self) -> list[str]:
         """Why going on is not exact, apart from the changes."""
-        if self.was_stopped and not self.changes:
+        if self.was_stopped and not (self.changes or self.is_finished):
             return ["a callback had stopped the run, and one left alone would have ended there"]
         return []
 

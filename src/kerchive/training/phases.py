@@ -29,6 +29,8 @@ class LastFit:
     history: dict[str, list[list[Any]]]
     # A digest of each layer's weights as it left them. None if its end was not seen.
     weights: list[str] | None
+    # Why its replay is not what the `fit` itself would have left.
+    left_behind: tuple[str, ...]
     # Its `resume_from=`, and what its checkpoints record of that.
     source: str
     origin: str

@@ -53,6 +53,8 @@ class ResumeCheck:
     ) -> None:
         self._fw, self._loop, self._workers = fw, loop, workers
         self._on_resumed, self._say = on_resumed, say
+        # What the replay of a finished `fit` has not brought back. It matters to the next phases.
+        self.left_behind: tuple[str, ...] = ()
         # A resume whose first step is still to come, and the id of its checkpoint.
         self._unconfirmed: tuple[Resumed, str] | None = None
         # The id and the name of a checkpoint whose next step is still to come.
@@ -68,7 +70,9 @@ class ResumeCheck:
             )
         reasons = list(dict.fromkeys(reason for sent in every for reason in sent))
         if resumption.is_finished:
-            reasons = []
+            self.left_behind, reasons = (*self.left_behind, *reasons), []
+        else:
+            reasons, self.left_behind = list(dict.fromkeys([*self.left_behind, *reasons])), ()
         if changes:
             more = len(changes) - 1
             listed = changes[0] + (f", and {more} more" if more else "")
@@ -92,6 +96,15 @@ class ResumeCheck:
             self.announce()
         else:
             self._sample = WeightSample(self._fw, self._loop.model)
+
+    def phase_began(self, run: str, position: Position, phase: int) -> None:
+        """Say so if a phase begins after a replay that has not brought everything back."""
+        if self.left_behind:
+            reasons, self.left_behind = tuple(dict.fromkeys(self.left_behind)), ()
+            where = position.step, position.epoch, position.batch
+            resumed = Resumed(run, *where, False, reasons, (), phase=phase, phases=phase)
+            self._on_resumed(resumed)
+            self._say(str(resumed))
 
     def saved(self, checkpoint: str, name: str) -> None:
         """Have the next step noted for the checkpoint of this id and name."""

@@ -45,7 +45,12 @@ class Resumed:
         when = (
             f"batch {self.batch} of epoch {self.epoch + 1}" if self.batch else f"epoch {self.epoch}"
         )
-        when += f" of phase {self.phase}" if self.phase > 1 else ""
+        if self.phase > 1:
+            when = (
+                f"{when} of phase {self.phase}"
+                if self.epoch or self.batch
+                else f"phase {self.phase - 1}"
+            )
         return f"Resumed from {where}, after {when}: {self._verdict()}."
 
     def _verdict(self) -> str:

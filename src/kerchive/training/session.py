@@ -129,7 +129,9 @@ class Session:
                 loop.skip_to_end(self._position, is_stopped=found.result.progress.is_stopped)
             else:
                 loop.go_to(self._position)
-        elif settings.saves_at_start and loop.epochs > loop.initial_epoch:
+            return
+        self._check.phase_began(self._run.folder.name, self._position, self._phase.info.number)
+        if settings.saves_at_start and loop.epochs > loop.initial_epoch:
             loop.build()
             self._save({})
 
@@ -140,6 +142,7 @@ class Session:
         self._position.step = self._phase.info.first_step
         self._is_past_the_end = bool(self._found and self._found.result.is_past_the_end)
         self._owner.run = public_run(self._run)
+        self._check.left_behind = beginning.last.left_behind if beginning.last else ()
         if beginning.subfolder and beginning.found is None and beginning.phases == 0:
             self._say(f"This script is a new experiment, and saves to {self._run.folder.name}.")
         told = [callback for callback in self._loop.callbacks if callback is not self._owner]
@@ -435,6 +438,7 @@ class Session:
                 phase.earlier, vars(logged) if logged else {}, self._validated, phase.epoch_offset
             ),
             weights=weights,
+            left_behind=self._check.left_behind,
             source=self._settings.source,
             origin=self._beginning.origin,
         )

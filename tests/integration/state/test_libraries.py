@@ -77,4 +77,4 @@ def test_its_caches_and_ids_are_neither_saved_nor_reported(library, path, tmp_pa
         assert_same([copy.predict_on_batch(X)], [model.predict_on_batch(X)])
         assert copy.generate(X).shape == Y.shape
     resumed = fit(make(2.0), epochs=2)
-    assert resumed.exact, resumed.reasons
+    assert resumed.reasons == ()

@@ -1,10 +1,12 @@
 """Generated training scripts, killed at a generated point and resumed, on every Keras.
 
-One process trains each script to its end, and copies its folder at the moment of the kill. A fresh
-process resumes from the copies. Run as a program, this is either of the two.
+One process trains each script to its end, without a Checkpoint and with one, and copies its folder
+at the moment of the kill. A fresh process resumes from the copies, and then edits each script.
+Run as a program, this is either of the two.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import json
@@ -33,7 +35,7 @@ def generated_runs(folder, saver, count):
             arguments = "-m", "faults.resumes", phase, folder / flavour, 0, count
             with flavours.start(*arguments, flavour=flavour) as process:
                 try:
-                    output, errors = process.communicate(timeout=120 + 30 * count)
+                    output, errors = process.communicate(timeout=120 + 60 * count)
                 finally:
                     process.kill()
             assert process.returncode == 0, errors[-6000:]
@@ -100,13 +102,13 @@ def _source(pick, flavour):
     return name, sources[name]()
 
 
-def _script(number, at_event):
+def _script(number, at_event, seed):
     """A model, the arguments of `fit` and of its Checkpoint, and all that in words."""
     from training import fits, hidden, stateful
     from zoo.base import FLAVOUR, keras
 
     pick, calls = random.Random(f"{FLAVOUR} {number}"), keras.callbacks
-    fits.seed_everything(number)
+    fits.seed_everything(seed)
     stateful.seed_globals()
     hidden.reset()
     name, options = _source(pick, FLAVOUR)
@@ -116,7 +118,7 @@ def _script(number, at_event):
         compiled.pop("steps_per_execution", None)
     if name.startswith("loader"):
         # Keras seeds PyTorch only if that is its back end.
-        sys.modules["torch"].manual_seed(number)
+        sys.modules["torch"].manual_seed(seed)
     is_tunable = pick.random() < 0.5
     model = stateful.tunable(**compiled) if is_tunable else fits.network(**compiled)
     others = {
@@ -153,23 +155,62 @@ def _script(number, at_event):
     saving["background"] = pick.random() < 0.7
     hook = pick.choice(["on_batch_end", "on_batch_end", "on_epoch_begin", "on_epoch_end"])
     last = 2 * options["epochs"] if hook == "on_batch_end" else options["epochs"]
-    kill = pick.randint(2, last * (1 + (hook == "on_batch_end"))), pick.random() < 0.25
+    between = pick.choices(sorted(_BETWEEN_FITS), k=pick.choice([0, 0, 1, 2]))
+    last *= (1 + (hook == "on_batch_end")) * (1 + len(between))
+    kill = pick.randint(2, last), pick.random() < 0.25
     killer = calls.LambdaCallback(**{hook: lambda *_, **__: at_event(*kill)})
     options["callbacks"].insert(pick.randint(0, len(chosen)), killer)
     shown = {key: value for key, value in options.items() if isinstance(value, int | float)}
-    return model, options, saving, f"{name} {chosen} {compiled} {shown} {saving} {hook} {kill}"
+    words = f"{name} {chosen} {compiled} {shown} {saving} {between} {hook} {kill}"
+    return model, options, saving, between, words
 
 
-def _fit(number, at_event):
+def _compile_anew(model):
+    from zoo.base import keras
+
+    model.layers[0].trainable = not model.layers[0].trainable
+    model.compile(keras.optimizers.SGD(0.01, 0.5), "mse", run_eagerly=model.run_eagerly)
+
+
+def _lower_the_rate(model):
+    model.optimizer.learning_rate.assign(0.002)
+
+
+def _evaluate(model):
+    from training import fits
+
+    model.evaluate(*fits.VALIDATION, verbose=0)
+
+
+# What a script or a notebook does before its next `fit`.
+_BETWEEN_FITS = {
+    "the cell again": lambda model: None,
+    "unfreeze": _compile_anew,
+    "rate": _lower_the_rate,
+    "evaluate": _evaluate,
+}
+
+
+def _fit(number, at_event, *, has_checkpoint=True, edit=None):
+    """What each `fit` of a script gives, and how its Checkpoint has resumed."""
     import kerchive
     from training import fits
 
-    model, options, saving, words = _script(number, at_event)
+    model, options, saving, between, words = _script(number, at_event, number + (edit == "seed"))
+    if edit == "rate":
+        _lower_the_rate(model)
     checkpoint = kerchive.Checkpoint("run", verbose=False, **saving)
-    options["callbacks"].insert(number % (len(options["callbacks"]) + 1), checkpoint)
-    found = fits.outcome(model, model.fit(**options, verbose=0))
-    found["log"] = Path("log.csv").read_text() if Path("log.csv").exists() else ""
-    return json.loads(json.dumps(found)), checkpoint.resumed, words
+    if has_checkpoint:
+        options["callbacks"].insert(number % (len(options["callbacks"]) + 1), checkpoint)
+    found, resumes = [], []
+    for action in ["the cell again", *between]:
+        _BETWEEN_FITS[action](model)
+        found.append(fits.outcome(model, model.fit(**options, verbose=0)))
+        resumes.append(checkpoint.resumed)
+    found.append(Path("log.csv").read_text() if Path("log.csv").exists() else "")
+    resumed = next((one for one in resumes if one and not one.finished), None)
+    # As a text, in which NaN equals NaN.
+    return json.dumps(found), resumed, words
 
 
 def _copy(source, target):
@@ -184,6 +225,9 @@ def _copy(source, target):
 def train(folder, number):
     whole, killed, events = folder / "whole", folder / "killed", []
     whole.mkdir(parents=True)
+    (folder / "alone").mkdir()
+    os.chdir(folder / "alone")
+    (folder / "alone.json").write_text(_fit(number, lambda *_: None, has_checkpoint=False)[0])
     os.chdir(whole)
 
     def at_event(count, by_signal):
@@ -195,21 +239,29 @@ def train(folder, number):
     signal.signal(signal.SIGINT, lambda *_: _copy(whole, killed))
     outcome = _fit(number, at_event)[0]
     _copy(whole, killed)
-    (folder / "expected.json").write_text(json.dumps(outcome))
+    (folder / "expected.json").write_text(outcome)
 
 
 def resume(folder, number):
+    import kerchive
     from faults.harness import RIGHT
 
     os.chdir(folder / "killed")
     outcome, resumed, words = _fit(number, lambda *_: None)
-    is_same = outcome == json.loads((folder / "expected.json").read_text())
-    if resumed is None or resumed.finished:
+    expected, alone = ((folder / f"{name}.json").read_text() for name in ("expected", "alone"))
+    is_same = outcome == expected
+    if resumed is None:
         verdict = NO_RESUME if is_same else "wrong"
     elif resumed.exact is not False:
         verdict = RIGHT if is_same else "wrong"
     else:
         verdict = CAUTIOUS if is_same else SAID
+    # Threads that load ahead keep some scripts from repeating themselves at all.
+    if alone != expected and verdict != SAID and not words.startswith("threads"):
+        verdict, words = "wrong", f"with the callback: {words}"
+    with contextlib.suppress(kerchive.MismatchError):
+        _fit(number, lambda *_: None, edit=("seed", "rate")[number % 2])
+        verdict, words = "wrong", f"when edited: {words}"
     print(f"{verdict}: {number} {words} {resumed and dataclasses.astuple(resumed)[1:]}", flush=True)
 
 

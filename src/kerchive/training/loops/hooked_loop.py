@@ -13,7 +13,14 @@ from typing import Any, ClassVar, Self
 from kerchive.errors import UsageError
 from kerchive.frameworks.framework import Framework
 from kerchive.training.loops import data_workers, own_state
-from kerchive.training.loops.loop import Listener, Loop, is_tf_dataset, new_draws, pipeline_of
+from kerchive.training.loops.loop import (
+    GENERATOR,
+    Listener,
+    Loop,
+    is_tf_dataset,
+    new_draws,
+    pipeline_of,
+)
 from kerchive.training.loops.own_state import OwnState
 from kerchive.training.loops.private_names import PrivateNames, unheeded
 from kerchive.training.loops.schema import DataPosition, Position, SequenceState
@@ -308,11 +315,13 @@ class HookedLoop(Loop):
         if (source := stored.sequence or stored.source) and source.own is not None:
             if source.calls:
                 watched = WatchedSequence(self.data["x"], self._states["x"])
-                watched.rewind(SequenceState(source.calls, source.own))
+                self.reasons += watched.rewind(SequenceState(source.calls, source.own))
             else:
-                self._states["x"].put(source.own)
+                self.reasons += self._states["x"].put(source.own)
         if stored.validation is not None and "val_x" in self._states:
-            self._states["val_x"].put(stored.validation)
+            self.reasons += self._states["val_x"].put(stored.validation)
+        if isinstance(self.data["x"], Iterator):
+            self.reasons.append(GENERATOR)
         if stored.shape and self._pipelines:
             self._replay_pipelines(stored)
         super().skip_to_end(position, is_stopped=is_stopped)

@@ -50,6 +50,7 @@ class Keras2Loop(HookedLoop):
         self._taken: list[int] = []
         self._begun = b""
         self._opened: list[Any] = []
+        self._is_replayed = False
         self._start: Position | int | None = None
 
     @property
@@ -120,6 +121,8 @@ class Keras2Loop(HookedLoop):
     def _epochs(self) -> Iterator[tuple[int, Any]]:
         """Stand in for the feed's `enumerate_epochs`, and begin where `go_to` said."""
         feed, start = self._feed, self._start
+        if self._is_replayed:
+            return  # Keras would make one more iterator, which moves a shuffle on.
         if isinstance(start, int):
             feed._initial_epoch = start
         epochs = type(feed).enumerate_epochs(feed)
@@ -175,7 +178,7 @@ class Keras2Loop(HookedLoop):
     def _replay_training(self, stored: DataPosition) -> None:
         pipeline, taken = self._pipelines["x"], stored.taken.tolist()
         # Keras makes one iterator before the first epoch, and may make another for each.
-        iterator = iter(self._feed._dataset)
+        iterator, self._is_replayed = iter(self._feed._dataset), True
         if not self._feed._adapter.should_recreate_iterator():
             _drop(iterator, pipeline.batches_to_replay(sum(taken)))
             return
