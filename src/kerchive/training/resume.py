@@ -113,6 +113,12 @@ class Resumption:
         """Raise if the resume is refused. The error also says whether the checkpoint would fit."""
         if not self._decision.is_refused:
             return
+        for pair in self.stored.callbacks.pairs:
+            # Keras has emptied the run's log by now.
+            log, is_same_file = pair.live.log, pair.live.identity == pair.record.identity
+            if log is not None and is_same_file and not log.appends:
+                log.put(pair.record.log, None)
+                log.release()
         refusal = self._decision.refusal()
 
         def refuse() -> None:

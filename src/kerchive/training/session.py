@@ -413,6 +413,8 @@ class Session:
             self._journal.close(wait=wait)
         if self._has_begun:
             self._live.traced.release()
+            for log in filter(None, (other.log for other in self._live.callbacks.all)):
+                log.release()
             # In mid-step, JAX's variables have no values.
             with contextlib.suppress(KerchiveError):
                 self._fw.layers.synchronise(self._loop.model)

@@ -225,3 +225,20 @@ def test_a_run_that_was_cleared_begins_again_and_resume_from_goes_back_once(tmp_
     back.run.clear()
     fit(model, checkpoint, epochs=1)
     assert (checkpoint.run.steps(), int(model.optimizer.iterations)) == ([6], 30)
+
+
+@ONE_OF_EACH
+def test_a_log_that_each_fit_begins_anew_keeps_its_header_and_outlasts_a_refusal(tmp_path):
+    def script(folder, second_crash=9, **options):
+        logger = calls.CSVLogger(str(tmp_path / f"{folder}.csv"))
+        model, checkpoint = network(**options), Checkpoint(tmp_path / folder)
+        for crash in 9, second_crash:
+            fit(model, logger, CrashAt(crash), checkpoint, epochs=2)
+        return (tmp_path / f"{folder}.csv").read_text()
+
+    with pytest.raises(Crash):
+        script("killed", 0)
+    assert script("killed") == script("whole")
+    with pytest.raises(kerchive.MismatchError):
+        script("killed", optimizer="sgd")
+    assert (tmp_path / "killed.csv").read_text().startswith("epoch,loss")

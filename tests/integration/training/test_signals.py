@@ -15,8 +15,11 @@ TERMINATED = -signal.SIGTERM
 SCRIPTS = {"group_with_a_pool": (TERMINATED, [STEP + 1], "Saved step 10 on SIGTERM")}
 if FLAVOUR in ("jax", "torch"):
     SCRIPTS["group_with_a_loader"] = TERMINATED, [STEP], "Saved step 9 on SIGTERM"
+if FLAVOUR in ("tensorflow", "torch"):
+    SCRIPTS["data_stalls_after_the_signal"] = TERMINATED, [STEP], "Saved step 9 on SIGTERM"
 if FLAVOUR == "torch":
     SCRIPTS |= {
+        "second_signal": (TERMINATED, [STEP], "Saved step 9 on SIGTERM"),
         "workers_die_first": (TERMINATED, [STEP], "Saved step 9 on SIGTERM"),
         "data_never_comes": (TERMINATED, [STEP], "Saved step 9 on SIGTERM"),
         "another_signal": (-signal.SIGUSR1, [STEP], "Saved step 9 on SIGUSR1"),

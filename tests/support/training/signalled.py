@@ -87,6 +87,28 @@ def data_never_comes():
     train(Stuck(), int)
 
 
+def data_stalls_after_the_signal():
+    class Stuck(Slow):
+        def __getitem__(self, index):
+            if index == STEP:
+                time.sleep(600)
+            return super().__getitem__(index % 5)
+
+    train(Stuck(), lambda: signal.raise_signal(signal.SIGTERM))
+
+
+def second_signal():
+    def before_step(batch, logs):
+        if batch == STEP:
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(600)
+
+    waiting = keras.callbacks.LambdaCallback(on_train_batch_begin=before_step)
+    stop = at_step(lambda: signal.raise_signal(signal.SIGTERM))
+    callbacks = [waiting, stop, kerchive.Checkpoint("run")]
+    fits.small().fit(Slow(), shuffle=False, verbose=0, callbacks=callbacks)
+
+
 def another_signal():
     train(Slow(), lambda: signal.raise_signal(signal.SIGUSR1), signals=[signal.SIGUSR1])
 

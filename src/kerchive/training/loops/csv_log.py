@@ -118,6 +118,11 @@ class CsvLog:
         if stored is not None:
             self._logger.keys = stored.keys
 
+    def release(self) -> None:
+        """Have a logger that begins its file anew write a header again in its next `fit`."""
+        if self._is_rewritten and not self.appends:
+            self._logger.append_header = True
+
     def _rewrite(self, content: bytes, wanted: bytes) -> None:
         """Change the file from `content` to `wanted`, and have the logger open it again."""
         logger = self._logger
