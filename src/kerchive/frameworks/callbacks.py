@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from kerchive.introspection.assignments import Assignments
 
-_HOOKS = [
+HOOKS = [
     f"on_{part}_{moment}"
     for part in ("train", "epoch", "batch", "train_batch")
     for moment in ("begin", "end")
@@ -45,9 +45,9 @@ def accept_device_logs(callback: Any) -> None:
 
 def sets_rate(code: Assignments) -> bool:
     """Whether the methods of a user's callback give the optimizer a learning rate."""
-    mentioned, rates = code.mentioned_from(_HOOKS), {"learning_rate", "lr"}
+    mentioned, rates = code.mentioned_from(HOOKS), {"learning_rate", "lr"}
     has_setter = bool(mentioned & rates and mentioned & {"assign", "set_value"})
-    return "optimizer" in mentioned and (has_setter or bool(code.assigned_from(_HOOKS) & rates))
+    return "optimizer" in mentioned and (has_setter or bool(code.assigned_from(HOOKS) & rates))
 
 
 def steers_training(keras: Any, callback: Any) -> bool:

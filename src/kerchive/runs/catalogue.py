@@ -282,7 +282,8 @@ class Catalogue:
             return (
                 f"The best {printable(monitor)} in {self.folder.name} was {peak.value:.6g}, after "
                 f"epoch {peak.x:g}, and that epoch was not kept. The best checkpoint has "
-                f"{kept:.6g}. To keep the best, give Checkpoint keep=Keep(last=3, best=1) or best=."
+                f"{kept:.6g}. keep=Keep(last=3, best=1) keeps the best checkpoint, and a file of "
+                "best= has the best model."
             )
 
         if message := self._ask_chief("find the best of", describe, str):

@@ -13,6 +13,7 @@ from typing import Any
 
 from kerchive.frameworks import Framework, generators
 from kerchive.frameworks.kinds import StateAccessor
+from kerchive.snapshot import paths
 from kerchive.snapshot.settings import Table
 from kerchive.state import digests
 from kerchive.state.branches import Branch
@@ -20,18 +21,19 @@ from kerchive.state.tracking import contents, rows
 from kerchive.state.tracking.finder import MemberFinder
 from kerchive.state.tracking.members import Boundary, RootKind
 from kerchive.training import named_files
-from kerchive.training.loops import grain_data
+from kerchive.training.loops import grain_data, own_state
 from kerchive.training.loops.loop import pipeline_of
 
 # The last parts of keys. Only `FILES` is a setting: the others explain why one differs.
 FILES, _RELATIVE, _ROWS = "/@files", "/@without folders", "/@rows"
+_ROUNDED = "/@rounded"
 _NAMES = {"val_x": "validation x", "val_y": "validation y"}
 _NAMES |= {"val_sample_weight": "validation sample_weight"}
 _STAGES = {"TensorSlice": "from_tensor_slices", "Tensor": "from_tensors"}
 
 
 def is_explanation(key: str) -> bool:
-    return key.endswith(_RELATIVE) or _ROWS in key
+    return key.endswith((_RELATIVE, _ROUNDED)) or _ROWS in key
 
 
 def private(text: str) -> str:
@@ -42,7 +44,7 @@ def private(text: str) -> str:
 def label(key: str) -> str:
     """What a message calls one of the data's settings."""
     section, *parts = key.removesuffix(FILES).split("/")
-    where = ".".join([_NAMES.get(section, section), *parts])
+    where = ".".join([_NAMES.get(section, section), *(p for p in parts if p != paths.SCRIPT)])
     if stage := re.fullmatch(r"\d+\.(\w+)\.(\w+)(?:\.(\d+))?.*", "".join(parts)):
         kind, name, index = stage.groups()
         call = _STAGES.get(kind) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower()
@@ -73,6 +75,10 @@ class DataSettings:
 
     def add(self, name: str, source: Any) -> None:
         """Add one of `fit`'s arguments."""
+        generator = source.generator if own_state.is_loader(source) else None
+        # Without a seed, PyTorch takes one of over 32 bits.
+        if generator is not None and generator.initial_seed() < 2**32:
+            self._put(f"{name}/shuffle seed", generator.initial_seed())
         if pipeline := pipeline_of(source):
             for key, value in pipeline.fingerprint().items():
                 text = digests.of(self._fw, value)
@@ -80,6 +86,9 @@ class DataSettings:
                 self.note(f"{name}/{key}", value)
             for key, strings in pipeline.strings().items():
                 self.note(f"{name}/{key}", strings)
+            self._texts |= {f"{name}/{k}{_ROUNDED}": v for k, v in pipeline.rounded().items()}
+            if seeds := pipeline.chosen_seeds():
+                self._put(f"{name}/shuffle seed", seeds)
         elif grain_data.is_dataset(source):
             self._texts |= self._of_grain(name, source)
         elif inspect.isgenerator(source) and source.gi_frame is not None:
@@ -146,8 +155,8 @@ class DataSettings:
         self._texts |= {key: f"x{rows.joint_sum(group):x}" for key, group in groups.items()}
 
     def _add_files(self) -> None:
-        paths = {key: named_files.as_path(value) for key, value in self._values.items()}
-        folders = {key: path for key, path in paths.items() if path and os.path.isdir(path)}
+        texts = {key: named_files.as_path(value) for key, value in self._values.items()}
+        folders = {key: path for key, path in texts.items() if path and os.path.isdir(path)}
         for key, value in self._values.items():
             columns = named_files.columns_of_texts(value)
             found = [f for c in columns if (f := named_files.of(c, list(folders.values())))]
@@ -156,7 +165,7 @@ class DataSettings:
             self._texts[key + FILES] = ", ".join(files.content for files in found)
             rest = named_files.without_folders(value, [files.folder for files in found])
             self._texts[key + _RELATIVE] = digests.deep(self._fw, rest)
-            if (path := paths[key]) and os.path.isfile(path):
+            if (path := texts[key]) and os.path.isfile(path):
                 self._single_files[key] = path, os.stat(path).st_mtime_ns
             else:
                 section = key.partition("/")[0]
@@ -176,6 +185,11 @@ class DataSettings:
         section = key.partition("/")[0]
         is_known = any(k.endswith(FILES) and k.partition("/")[0] == section for k in old)
         return has_same_files or (key in self._folders and is_known)
+
+    def is_rounded_otherwise(self, key: str, old: Table) -> bool:
+        """Whether a pipeline's function differs only by rounding, in a script with no seed."""
+        is_close = old.get(key + _ROUNDED, "") == self._texts.get(key + _ROUNDED)
+        return is_close and not self._fw.seeds.of_script()
 
     def is_reordered(self, key: str, old: Table) -> bool:
         """Whether a setting is a collection that has the same rows as before, in another order."""

@@ -6,8 +6,8 @@ from kerchive.errors import MismatchError
 
 _MOST_CHANGES_SHOWN = 20
 _NEW = (
-    'To train this as a new experiment and keep the old one, pass on_change="new" to Checkpoint, '
-    "or use another URL. To delete the old one, call Run(url).clear()."
+    'To train this model as a new experiment and keep the old one, pass on_change="new" to '
+    "Checkpoint, or use another URL. To delete the old one, call Run(url).clear()."
 )
 
 
@@ -27,6 +27,7 @@ class Decision:
     was_stopped: bool = False
     # Whether the run has a later phase, which began at this checkpoint.
     is_followed: bool = False
+    phase: int = 1
     # What the script now sets otherwise, each as "name: old -> new".
     edits: tuple[str, ...] = ()
     edits_only_callbacks: bool = False
@@ -100,6 +101,8 @@ class Decision:
             )
         if misfit is not None and not self.has_other_training:
             go_on = f'on_change="warn" cannot go on from it. {misfit}'
+        if self.phase > 1:
+            cause += f". That is phase {self.phase}: a restart must repeat the run's fits in order"
         problems = dict(change.partition(": ")[::2] for change in self.changes)
         lines = [f"{cause}. Nothing was changed.{self._listed()}", self.seed_advice, _NEW, go_on]
         return MismatchError("\n".join(filter(None, lines)), problems)

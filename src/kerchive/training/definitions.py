@@ -10,12 +10,14 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kerchive.frameworks import Framework
+import numpy as np
+
+from kerchive.frameworks import Framework, callbacks
 from kerchive.frameworks.kinds import Role
-from kerchive.introspection import origins, references, source
+from kerchive.introspection import named_parts, origins, references, source
 from kerchive.introspection.assignments import closure_of, functions_in
 from kerchive.snapshot import paths
-from kerchive.state import digests, live_codec
+from kerchive.state import children, digests, live_codec
 from kerchive.state.tracking.changes import ObjectState
 from kerchive.state.tracking.members import STEP_METHODS, Member
 
@@ -24,6 +26,7 @@ CODE = "()"
 # Under this name lie the functions that a step calls, and the numbers that they read.
 CALLED = "@called"
 _COMPUTING = (*STEP_METHODS, "__getitem__")
+_NUMBERS = (int, float, bool)
 _DRAWING = frozenset({"make_default_seed", "randint", "randrange", "integers", "getrandbits"})
 
 
@@ -47,26 +50,48 @@ def called_by(fw: Framework, objects: list[Any], *, with_constants: bool) -> dic
     given = {obj for obj in objects if isinstance(obj, types.FunctionType)}
     classes = {cls for obj in objects for cls in fw.objects.facts(type(obj)).user_classes}
     classes = {cls for cls in classes if origins.is_users(cls.__module__)}
+    methods = (*_COMPUTING, *callbacks.HOOKS) if with_constants else _COMPUTING
+    reached: set[Any] = {x.function for x in references.reached(classes, methods, given)}
     # Several functions may have one name, as lambdas do.
     texts = collections.defaultdict[str, set[str]](set)
-    reached: set[Any] = {x.function for x in references.reached(classes, _COMPUTING, given)}
     for function in reached:
-        if function in given or not origins.is_users(function.__module__ or "__main__"):
+        if not origins.is_users(function.__module__ or "__main__"):
             continue
         name = f"{CALLED}/{function.__qualname__.rpartition('<locals>.')[2]}"
-        if function.__name__ not in _COMPUTING:
+        if function not in given and function.__name__ not in _COMPUTING:
             texts[name + CODE].add(digests.of(fw, function))
-            numbers = [x for x in function.__defaults__ or () if type(x) in (int, float, bool)]
+            numbers = [x for x in function.__defaults__ or () if type(x) in _NUMBERS]
             texts[f"{name}/defaults"].add(repr(numbers))
-        for constant, text in _constants_of(function) if with_constants else ():
+        if not with_constants:
+            continue
+        own = {} if function in given else dict(_constants_of(function))
+        for constant, text in (own | dict(_parts_of_globals(fw, function))).items():
             texts[f"{name}/{constant}"].add(text)
     return {name: ", ".join(sorted(found)) for name, found in texts.items()}
 
 
+def _parts_of_globals(fw: Framework, function: types.FunctionType) -> Iterator[tuple[str, str]]:
+    """The numbers that a function names in a global, such as `args.rate`, and the arrays."""
+    named, found = named_parts.of(function), source.globals_of(function)
+    pending = [(n, named[n], found[n]) for n in found if type(found[n]) not in _NUMBERS]
+    for name, part, whole in pending:
+        if type(part) in _NUMBERS:
+            yield name, repr(part)
+        elif isinstance(part, np.ndarray) and fw.seeds.of_script():
+            # Without a seed, it may be drawn anew at each start. A resume then restores it.
+            yield name, digests.of(fw, part)
+        elif part is not whole and isinstance(part, dict | list | tuple | named_parts.Fields):
+            items = children.of(part).items.items()
+            pending += ((f"{name}.{key}", item, None) for key, item in items)
+
+
 def is_changed_by_training(key: str, states: Iterable[ObjectState]) -> bool:
     """Whether a setting is a number in the script that training assigns, such as a counter."""
-    ending = f"{paths.SCRIPT}/{key.rpartition('/')[2]}"
-    return CALLED in key and any(path.endswith(ending) for s in states for path in s.paths())
+    if CALLED not in key:
+        return False
+    own = key.rpartition("/")[2] + "."
+    changed = (path.rpartition(f"{paths.SCRIPT}/") for s in states for path in s.paths())
+    return any(own.startswith(name.replace("/", ".") + ".") for _, found, name in changed if found)
 
 
 def is_drawn_seed(fw: Framework, member: Member) -> bool:
@@ -85,7 +110,7 @@ def _constants_of(function: types.FunctionType) -> Iterator[tuple[str, str]]:
     """The numbers outside a function that it reads and does not assign."""
     assigned = source.assigned_names(function.__code__)
     for name, value in (source.globals_of(function) | closure_of(function)).items():
-        if type(value) in (int, float, bool) and name not in assigned:
+        if type(value) in _NUMBERS and name not in assigned:
             yield name, repr(value)
 
 

@@ -3,7 +3,6 @@
 That tells a run's next phase, and a `fit` that was just interrupted, from a restart.
 """
 
-import os
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -35,9 +34,9 @@ class LastFit:
     source: str
     origin: str
 
-    def next_phase(self, initial_epoch: int) -> Phase:
+    def next_phase(self, id: str, initial_epoch: int) -> Phase:
         """The phase of a `fit` that follows this one."""
-        info = PhaseInfo(self.phase.info.number + 1, _new_id(), self.position.step)
+        info = PhaseInfo(self.phase.info.number + 1, id, self.position.step)
         offset = max(0, self.phase.epoch_offset + self.position.epoch - initial_epoch)
         return Phase(info, self.phase.info.id, offset, self.history)
 
@@ -48,14 +47,6 @@ class LastFit:
         # An exception may have cut a step short, and a GAN's own optimizer never counts.
         expected = self.steps_before + self.position.step
         return steps in (0, expected, expected + 1)
-
-
-def first_phase() -> Phase:
-    return Phase(PhaseInfo(id=_new_id()))
-
-
-def _new_id() -> str:
-    return os.urandom(8).hex()
 
 
 _last_fits: weakref.WeakKeyDictionary[Any, dict[str, LastFit | None]] = weakref.WeakKeyDictionary()

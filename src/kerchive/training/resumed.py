@@ -57,7 +57,7 @@ class Resumed:
         if self.exact:
             return "exact, confirmed by the next step"
         if self.exact is None:
-            return "nothing is known to differ, but there is no next step to compare"
+            return "nothing is known to differ, but no step was recorded to compare with"
         if not all(reason.startswith(NEW_DRAWS) for reason in self.reasons):
             return f"not exact: {'. Also, '.join(self.reasons)}"
         parts = [reason.removeprefix(NEW_DRAWS).partition("; ") for reason in self.reasons]

@@ -64,7 +64,7 @@ class SettingChange:
         old, new = (_HASH.sub("", text).strip() for text in (self.old, self.new))
         if old == new:
             is_code = digests.CODE in self.new
-            old, new = old or "its content", "other code" if is_code else "other content"
+            old, new = old or "as in the run", "other code" if is_code else "other content"
         return printable(f"{self.label}: {old or 'a long text'} -> {new or 'a long text'}", 300)
 
     def is_in(self, section: str) -> bool:
@@ -125,7 +125,7 @@ class Script:
     def add(self, section: str, tracker: Tracker, members: dict[str, Member]) -> None:
         """Add the settings among the first members of a model, a data source or a callback."""
         is_data = tracker.root_kind is RootKind.DATA
-        code = []
+        code = [tracker.root]
         for path, member in members.items():
             if not self._is_setting(tracker, member):
                 continue
@@ -267,6 +267,9 @@ class Script:
             is_by_use = tracker and state and not self._is_edit(key, tracker, state, old)
             if is_by_use or definitions.is_changed_by_training(key, states.values()):
                 found.first_texts |= {k: old[k] for k in (key, key + _ANY_ORDER) if k in old}
+            elif self.data.is_rounded_otherwise(key, old):
+                label = data_settings.label(key)
+                found.reasons.append(f"numbers in {label} are rounded otherwise; set a seed")
             elif self.data.is_reordered(key, old) and not self._has_chosen_order:
                 advice = "give a seed to what shuffles or lists them before fit"
                 found.reasons.append(new_draws("the order of the data's rows", advice))

@@ -364,7 +364,9 @@ class Session:
                 position.epoch, position.batch = min(position.epoch + 1, loop.epochs - 1), 0
             # Only on PyTorch is a batch loaded before the callbacks hear of its step.
             is_exact = is_inside and death is not None and self._fw.backend == "torch"
-            inexact = "it was saved while the data had failed, and not at the end of a step"
+            inexact = (
+                "it was saved while the data had failed or stalled, and not at the end of a step"
+            )
             self._save(self._logs, inexact="" if is_exact else inexact)
         self._saver.wait()
         if signals.pending:

@@ -216,7 +216,7 @@ def changes(fw: Framework, model: Any, old: Start, new: Start) -> list[str]:
         return []
     listed, more = ", ".join(names[:_MOST_LAYERS_NAMED]), len(names) - _MOST_LAYERS_NAMED
     listed += f" and {more} more" if more > 0 else ""
-    return [f"{WEIGHTS} of {printable(listed)}: those of the run -> others"]
+    return [f"{WEIGHTS} of {printable(listed)}: as in the run -> other weights"]
 
 
 def _differs(old: LayerStart, new: LayerStart) -> bool:

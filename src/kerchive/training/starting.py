@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from kerchive.reports import Saved
 from kerchive.runs import comparison, newest
 from kerchive.runs.directory import Entry, phase_ends
 from kerchive.runs.newest import Found
+from kerchive.snapshot.manifest import PhaseInfo
 from kerchive.training import phases
 from kerchive.training.fit_state import FitState
 from kerchive.training.phases import LastFit
@@ -98,10 +100,11 @@ class Finder:
     def _phase(self) -> Phase:
         """The phase that this `fit` is, with how it begins."""
         last, live = self._last, self._live
+        new_id = self._workers.from_chief(lambda: os.urandom(8).hex(), str)
         if last is None:
-            phase, start = phases.first_phase(), live.first_start()
+            phase, start = Phase(PhaseInfo(id=new_id)), live.first_start()
         elif last.is_finished:
-            phase = last.next_phase(live.loop.initial_epoch)
+            phase = last.next_phase(new_id, live.loop.initial_epoch)
             start = live.later_start(last.weights or [], has_best=self._settings.best is not None)
         elif self._workers.exchange(last.has_left(live.weights(), live.steps()), all):
             self._may_replace_weights = True
@@ -188,7 +191,7 @@ class Finder:
                     return beginning
         # With the id, two experiments that begin at the same time get two folders.
         number = max((int(name.split("-")[1]) for name in names), default=1) + 1
-        name = self._workers.from_chief(lambda: f"run-{number}-{phase.info.id[:4]}", str)
+        name = f"run-{number}-{phase.info.id[:4] or 0}"
         return Beginning(self._settings.below(name), name, phase, "")
 
     def _from_source(self, beginning: Beginning, entries: list[Entry]) -> Beginning:

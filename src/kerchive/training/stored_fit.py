@@ -166,6 +166,7 @@ class StoredFit:
             epochs=self._live.loop.epochs,
             was_stopped=stored.is_stopped and has_all_callbacks,
             is_followed=is_followed,
+            phase=stored.phase.info.number,
             edits=edits,
             edits_only_callbacks=bool(edits) and all(sent.are_of_callbacks for sent in every),
             has_other_training=bool(workers.exchange(is_trained or is_ahead, any)),

@@ -182,7 +182,7 @@ DEEP_EDITS = {
     r"x\.steps\): 1 steps -> 2": lambda new: {"x": Transformed([np.sin, np.cos][: 1 + new])},
     r"x\.table\)": lambda new: {"x": Table(X[new : new + 9])},
     r"\(x\): sparse": lambda new: sparse(X + new),
-    "graph: its content": lambda new: graph(skips=new),
+    "graph: as in the run": lambda new: graph(skips=new),
     "graph: ": lambda new: graph(scale=255.0 if new else 1.0),
     "a.kernel_initializer: Ones -> Zeros": lambda new: graph(initializer=["ones", "zeros"][new]),
     r"own\.call\(\)": lambda new: graph(code="x - 1" if new else "x + 1"),
@@ -372,7 +372,7 @@ def test_the_next_step_shows_state_that_nothing_else_can_see(tmp_path, capsys, b
     assert (resumed.confirmed, resumed.exact, len(warned)) == (False, False, 1)
     assert "not exact: the first step differs" in warned[0] and "not exact" not in line
     resumed, warned, line = resume("copied", 0)
-    assert (resumed.exact, warned) == (None, []) and "no next step to compare" in line
+    assert (resumed.exact, warned) == (None, []) and "no step was recorded" in line
 
 
 @ONE

@@ -1,5 +1,6 @@
 """No experiment gets another's result, and an unedited script is never refused."""
 
+import argparse
 import datetime
 import shutil
 import time
@@ -241,12 +242,17 @@ def test_a_folder_of_images_with_its_defaults_resumes_and_a_new_label_is_an_edit
         (("SCALE = 2", "SCALE = 3"), "inner.SCALE: 2 -> 3"),
         (("inner(x) - 1", "inner(x) - 2"), r"Own.part\(\)"),
         (("SHIFT = 1", "SHIFT = 0"), "Own.call.SHIFT: 1 -> 0"),
+        (("'gain': 1.5", "'gain': 2.5"), "Own.call.CONFIG.net.gain: 1.5 -> 2.5"),
+        (("bias = 1", "bias = 2"), "Own.call.Options.bias: 1 -> 2"),
     ],
 )
 def test_the_functions_that_call_uses_are_compared(tmp_path, edit, change):
     code = """if True:
         SCALE = 2
         SHIFT = 1
+        CONFIG = {'net': {'gain': 1.5}, 'unused': 1}
+        class Options:
+            bias = 1
         def inner(x):
             return x * SCALE
         def unused():
@@ -255,7 +261,7 @@ def test_the_functions_that_call_uses_are_compared(tmp_path, edit, change):
             def part(self, x):
                 return inner(x) - 1
             def call(self, x):
-                return self.part(x) + SHIFT
+                return self.part(x) * CONFIG['net']['gain'] + SHIFT + Options.bias
     """
 
     def script(text):
@@ -265,9 +271,51 @@ def test_the_functions_that_call_uses_are_compared(tmp_path, edit, change):
         return train(tmp_path, model).resumed
 
     script(code)
-    assert script(code.replace("return 1", "return 2")).finished
+    assert script(code.replace("return 1", "return 2").replace("': 1}", "': 2}")).finished
     with refused(change):
         script(code.replace(*edit))
+
+
+@ONE
+@pytest.mark.parametrize(
+    "callback",
+    [
+        "calls.LearningRateScheduler(lambda epoch: args.rate)",
+        "Setting()",
+    ],
+)
+def test_a_rate_that_a_callback_takes_from_the_arguments_is_compared(tmp_path, callback):
+    code = """if True:
+        class Setting(calls.Callback):
+            def on_epoch_begin(self, epoch, logs=None):
+                self.model.optimizer.learning_rate.assign(args.rate)
+    """
+
+    def script(**given):
+        scope = {"__name__": "__main__", "calls": calls, "args": argparse.Namespace(**given)}
+        exec(code, scope)
+        fit(network(), eval(callback, scope), Checkpoint(tmp_path), epochs=1)
+
+    script(rate=0.1, job=1)
+    script(rate=0.1, job=2)
+    with refused("args.rate: 0.1 -> 0.2"):
+        script(rate=0.2, job=2)
+
+
+@pytest.mark.only("tensorflow")
+def test_a_shuffles_seed_is_an_edit_and_the_rounding_of_adapt_is_not(tmp_path):
+    def script(seed, error=0.0):
+        scaling = layers.Normalization(mean=X.mean(0) * (1 + error), variance=X.var(0))
+        scaling.build((None, 4))
+        data = fits.dataset(seed=seed).map(lambda x, y: (scaling(x), y))
+        return train(tmp_path, None, data).resumed
+
+    script(1)
+    assert script(1, error=1e-6).finished
+    with refused(r"shuffle seed\): \[1\] -> \[2\]"):
+        script(2)
+    with refused("the function of map"):
+        script(1, error=0.1)
 
 
 @ONE_OF_EACH

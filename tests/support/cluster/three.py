@@ -35,7 +35,9 @@ def work(rank, meeting, url, stop):
     checkpoint = kerchive.Checkpoint(url, verbose=False)
     callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=maybe_stop), checkpoint]
     for _ in range(2):
-        model.fit(x, x[:, 0], 4, 2, verbose=0, callbacks=callbacks, shuffle=False)
+        model.fit(
+            x, x[:, :1], batch_size=4, epochs=2, verbose=0, callbacks=callbacks, shuffle=False
+        )
     if rank == 0:
         digest = zlib.crc32(b"".join(weight.tobytes() for weight in model.get_weights()))
         print(digest, checkpoint.resumed and checkpoint.resumed.exact, flush=True)

@@ -34,9 +34,9 @@ _OPTIONS = (
 )
 _DRAWS_IN_STEP = {
     "keras2": new_draws(
-        "the training step, as in Dropout",
-        "call keras.backend.experimental.enable_tf_random_generator() before building the model, "
-        "and have your own code draw from a tf.random.Generator",
+        "the training step",
+        "for Keras's layers, such as Dropout, call keras.backend.experimental."
+        "enable_tf_random_generator() first, and in your own code use a tf.random.Generator",
     ),
     "keras3": new_draws(
         "the training step's tf.random operations",

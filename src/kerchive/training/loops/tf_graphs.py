@@ -16,6 +16,7 @@ _STATE_OPS = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
 _RESTARTING = ("Repeat", "Cache", "Concatenate", "DirectedInterleave")
 
 _MOST_SEED_WORDS = 8
+_LEAST_DRAWN_SEED = 10_000
 
 # How many `fit`s of this process have moved each shuffle on.
 _used = collections.Counter[Shuffle]()
@@ -126,9 +127,7 @@ class Pipeline:
         return reasons + [f"the {self._name} {why}" for why, is_there in found.items() if is_there]
 
     def _advice_on_shuffle(self) -> str:
-        # Keras's functions that read a folder leave these attributes on what they return.
-        is_from_folder = any(hasattr(stage, "file_paths") for stage in self._stages)
-        if is_from_folder:
+        if self._is_from_folder():
             return "pass seed= to the function that reads the folder"
         return "call keras.utils.set_random_seed before making it, or pass seed= to shuffle"
 
@@ -173,6 +172,20 @@ class Pipeline:
             for name, _, held in self._numbered()
             for key, tensor in held.strings.items()
         }
+
+    def rounded(self) -> dict[str, str]:
+        """For the functions in `fingerprint`, digests that a little rounding leaves as they are."""
+        stages = self._numbered()
+        return {f"{name}.{k}": text for name, _, held in stages for k, text in held.rounded.items()}
+
+    def chosen_seeds(self) -> list[int]:
+        """The seeds that the script has given to its shuffles. Those that are drawn are large."""
+        seeds = [] if self._is_from_folder() else self.seeds[1::2]
+        return [seed for seed in seeds if 0 < seed < _LEAST_DRAWN_SEED]
+
+    def _is_from_folder(self) -> bool:
+        """Whether one of Keras's functions has read it from a folder, with a seed that it drew."""
+        return any(hasattr(stage, "file_paths") for stage in self._stages)
 
     def _numbered(self) -> Iterator[tuple[str, str, tf_pipelines.StageContents]]:
         """The name, the kind and the contents of each stage that changes the elements."""

@@ -81,6 +81,8 @@ class StageContents:
     settings: dict[str, Any] = field(default_factory=dict)
     # The tensors of many strings among those, of which `settings` has a digest.
     strings: dict[str, Any] = field(default_factory=dict)
+    # For its function and what that captures, digests in which arrays of floats are rounded.
+    rounded: dict[str, str] = field(default_factory=dict)
     # The variables that its own function uses.
     variables: list[Any] = field(default_factory=list)
 
@@ -105,8 +107,10 @@ class StageContents:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self.add(f"{name}.{key}", item)
         elif type(value).__name__ == "StructuredFunctionWrapper":
-            graphs = _GraphReader(self, value.function.graph.as_graph_def().library)
-            self.settings[name] = graphs.function_digest(value.function.function_def)
+            library, code = value.function.graph.as_graph_def().library, value.function.function_def
+            self.settings[name] = _GraphReader(self, library).function_digest(code)
+            roughly = _GraphReader(StageContents(), library, rounds=True)
+            self.rounded[name] = roughly.function_digest(code)
             self.add(f"{name}.captured", value.function.captured_inputs)
             self.variables += value.function.variables
         elif isinstance(value, tf.RaggedTensor | tf.SparseTensor):
@@ -118,6 +122,8 @@ class StageContents:
             self.settings[name] = _plain(value)
             if value.dtype == tf.string and value.shape.rank:
                 self.strings[name] = value
+            elif ".captured" in name and value.dtype.is_floating and value.shape.rank:
+                self.rounded[name] = _digest([_rounded(value.numpy())])
 
 
 def _plain(tensor: Any) -> Any:
@@ -130,6 +136,14 @@ def _plain(tensor: Any) -> Any:
     array = np.asarray(getattr(tensor, "_numpy", tensor.numpy)()).view()
     array.flags.writeable = False
     return array if array.ndim else array.item()
+
+
+def _rounded(array: Any) -> bytes:
+    """Floats to 8 bits of the largest. `adapt` sums in the order of a shuffle, and rounds by it."""
+    exponent = np.frexp(np.abs(array.astype(np.float64)).max(initial=0))[1]
+    step = 2.0 ** (int(exponent) - 8)
+    # Adding 0 turns -0 into 0.
+    return bytes((np.round(array.astype(np.float64) / step) * step + 0).tobytes())
 
 
 def _digest(parts: Any) -> str:
@@ -221,8 +235,8 @@ def own_shuffle(stage: Any) -> Shuffle | None:
 class _GraphReader:
     """Reads graphs that share a library of functions into a `StageContents`."""
 
-    def __init__(self, found: StageContents, library: Any) -> None:
-        self._found = found
+    def __init__(self, found: StageContents, library: Any, *, rounds: bool = False) -> None:
+        self._found, self._rounds = found, rounds
         self._functions = {function.signature.name: function for function in library.function}
         self._digests: dict[str, str] = {}
 
@@ -281,6 +295,9 @@ class _GraphReader:
             return [self._called(function.name) for function in functions]
         if value.tensor.resource_handle_val:
             return "resource"
+        is_array = self._rounds and value.tensor.tensor_shape.dim
+        if is_array and tf.as_dtype(value.tensor.dtype).is_floating:
+            return _rounded(tf.make_ndarray(value.tensor))
         return value.SerializeToString(deterministic=True)
 
     def _note(self, node: Any, by_name: dict[str, Any], *, is_shared: bool) -> None:
