@@ -189,7 +189,7 @@ def _origin_of(now: Any, drawn: Any) -> Origin:
     size, own_size = np.linalg.norm(drawn), np.linalg.norm(now)
     # Some layers and scripts scale the draw.
     scale = own_size / size if own_size and size and now.size > 1 else 1.0
-    if np.allclose(now, scale * drawn, rtol=1e-5, atol=0):
+    if np.linalg.norm(now - scale * drawn) <= 1e-5 * own_size:
         return "drawn"
     is_near = np.linalg.norm(now - drawn) < size / 2
     # Independent weights have a cosine of about 1 / sqrt(n).
