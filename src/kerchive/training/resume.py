@@ -216,9 +216,8 @@ class Resumption:
             self._put_changes()
         self.stored.close()
         reduction_order.put(self._loop.model, self.progress.reduction_order)
-        if not self.is_finished:
-            traced = self.progress.traced
-            self._live.traced.put({name: found | self._edited for name, found in traced.items()})
+        traced = self.progress.traced
+        self._live.traced.put({name: found | self._edited for name, found in traced.items()})
         randomness.put_all(self._fw, self.progress.random)
         changed = (*self.stored.states[self._live.model].values, *self._edited)
         followed = {part for path in changed for part in path.split("/")[-2:]}

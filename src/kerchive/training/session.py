@@ -414,7 +414,9 @@ class Session:
         if self._journal is not None:
             self._journal.close(wait=wait)
         if self._has_begun:
-            self._live.traced.release()
+            # A replay has traced nothing, and leaves that to the model's next `fit`.
+            if self._has_stepped:
+                self._live.traced.release()
             for log in filter(None, (other.log for other in self._live.callbacks.all)):
                 log.release()
             # In mid-step, JAX's variables have no values.

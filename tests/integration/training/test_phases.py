@@ -10,7 +10,7 @@ import kerchive
 from kerchive import Checkpoint, Keep, Run
 from training import fits, stateful
 from training.kit import ONE, ONE_OF_EACH, Crash, CrashAt, calls, fit, network, said
-from zoo.base import FLAVOUR, assert_same, keras, layers, values
+from zoo.base import FLAVOUR, IS_KERAS3, assert_same, keras, layers, values
 
 
 def arrays():
@@ -242,3 +242,18 @@ def test_a_log_that_each_fit_begins_anew_keeps_its_header_and_outlasts_a_refusal
     with pytest.raises(kerchive.MismatchError):
         script("killed", optimizer="sgd")
     assert (tmp_path / "killed.csv").read_text().startswith("epoch,loss")
+
+
+@pytest.mark.only("jax", "tf_keras")
+def test_a_step_that_an_earlier_phase_compiled_keeps_the_values_that_it_had(tmp_path):
+    def script(*checkpoint, phases=3):
+        fits.seed_everything()
+        model = stateful.tunable()
+        for _ in range(phases):
+            history = fit(model, stateful.Retuning(), *checkpoint)
+        if not IS_KERAS3:
+            keras.backend.experimental.disable_tf_random_generator()
+        return fits.outcome(model, history)
+
+    script(Checkpoint(tmp_path), phases=2)
+    assert script(Checkpoint(tmp_path)) == script()
