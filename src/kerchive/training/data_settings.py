@@ -66,7 +66,8 @@ class DataSettings:
         self._values: dict[str, Any] = {}
         # For each collection's key, the key of its rows together with those of the others.
         self._rows_of: dict[str, str] = {}
-        self._folders: set[str] = set()
+        # For each setting that is a folder of files: the key of the collection that names them.
+        self._folders: dict[str, str] = {}
         # For each setting that is one file: the file, and when it was last written.
         self._single_files: dict[str, tuple[str, int]] = {}
         self._is_repeatable = True
@@ -158,18 +159,25 @@ class DataSettings:
         texts = {key: named_files.as_path(value) for key, value in self._values.items()}
         folders = {key: path for key, path in texts.items() if path and os.path.isdir(path)}
         for key, value in self._values.items():
-            columns = named_files.columns_of_texts(value)
-            found = [f for c in columns if (f := named_files.of(c, list(folders.values())))]
+            section = key.partition("/")[0]
+            own = {k: path for k, path in folders.items() if k.partition("/")[0] == section}
+            found = [
+                files
+                for column in named_files.columns_of_texts(value)
+                for folder in ("", *own.values())
+                if (files := named_files.of(column, folder))
+            ]
             if not found:
                 continue
             self._texts[key + FILES] = ", ".join(files.content for files in found)
-            rest = named_files.without_folders(value, [files.folder for files in found])
+            rest = named_files.without_folders(value, [files.prefix for files in found])
             self._texts[key + _RELATIVE] = digests.deep(self._fw, rest)
             if (path := texts[key]) and os.path.isfile(path):
                 self._single_files[key] = path, os.stat(path).st_mtime_ns
-            else:
-                section = key.partition("/")[0]
-                self._folders.update(k for k in folders if k.partition("/")[0] == section)
+                continue
+            for other, path in own.items():
+                if any(path == x.folder or x.prefix.startswith(path.rstrip("/")) for x in found):
+                    self._folders[other] = key
 
     def forget_written_files(self) -> bool:
         """Drop the files that have changed since `fit` began, such as a log. True if any has."""
@@ -180,11 +188,10 @@ class DataSettings:
 
     def has_moved(self, key: str, old: Table) -> bool:
         """Whether a setting differs only in the folder that its files lie in."""
+        if key in self._folders:
+            return self._folders[key] + FILES in old
         keys = key + FILES, key + _RELATIVE
-        has_same_files = all(k in old and old[k] == self._texts.get(k) for k in keys)
-        section = key.partition("/")[0]
-        is_known = any(k.endswith(FILES) and k.partition("/")[0] == section for k in old)
-        return has_same_files or (key in self._folders and is_known)
+        return all(k in old and old[k] == self._texts.get(k) for k in keys)
 
     def is_rounded_otherwise(self, key: str, old: Table) -> bool:
         """Whether a pipeline's function differs only by rounding, in a script with no seed."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from kerchive import collector
 from kerchive.frameworks import Framework, randomness, reduction_order
 from kerchive.frameworks.kinds import STATEFUL, Role
 from kerchive.state import attached_data, live_codec, script_state
@@ -110,6 +111,7 @@ class FitState:
         may_reload = has_best or any(isinstance(other, writer) for other in self.loop.callbacks)
         return start.of_later_phase(self.fw, self.loop.model, left, may_reload=may_reload)
 
+    @collector.pausing
     def take(self, position: Position, *, copied: bool) -> tuple[Progress, dict[str, Any]]:
         """The progress, and the callbacks' entries. `copied`: later changes do not reach them."""
         model = self.loop.model

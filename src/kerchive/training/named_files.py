@@ -2,6 +2,7 @@
 
 import heapq
 import os
+import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,14 +22,17 @@ class Files(NamedTuple):
 
     # A digest in which their order and their common folder have no part.
     content: str
+    # The folder that the texts begin with, and the one that they were looked for in.
+    prefix: str
     folder: str
 
 
 def as_path(value: Any) -> str | None:
     """A value as a path, if it is a text that could be one."""
-    if not isinstance(value, str | bytes | os.PathLike):
+    # Not any `os.PathLike`: that of a cloud's file may download it.
+    if not isinstance(value, str | bytes | pathlib.PurePath):
         return None
-    text = os.fsdecode(value)
+    text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
     return text if 0 < len(text) < _LONGEST_PATH else None
 
 
@@ -60,11 +64,10 @@ def _field(row: Any, key: Any) -> Any:
         return None
 
 
-def of(texts: Sequence[Any], folders: Sequence[str]) -> Files | None:
-    """The files that all these texts name, by themselves or in one of the folders. Else None."""
+def of(texts: Sequence[Any], folder: str) -> Files | None:
+    """The files that all these texts name in a folder, which may be "". Else None."""
     first = as_path(texts[0]) or ""
-    folder = next((f for f in ("", *folders) if os.path.isfile(os.path.join(f, first))), None)
-    if folder is None:
+    if (folder and os.path.isabs(first)) or not os.path.isfile(os.path.join(folder, first)):
         return None
     paths = [as_path(text) or "" for text in texts]
     common = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071
@@ -79,7 +82,7 @@ def of(texts: Sequence[Any], folders: Sequence[str]) -> Files | None:
     except (OSError, ValueError):
         return None
     count = f"{len(paths):,} files" if paths[1:] else "a file"
-    return Files(f"{count} {digests.hashed(repr(found))}", common)
+    return Files(f"{count} {digests.hashed(repr(found))}", common, folder)
 
 
 def _sample(path: str, *, is_read: bool) -> tuple[int, int]:

@@ -213,6 +213,22 @@ def test_new_content_in_a_named_file_is_an_edit_and_a_new_folder_is_not(tmp_path
         train(tmp_path / "run", None, source(folder))
 
 
+@ONE
+def test_another_folder_of_masks_is_an_edit(tmp_path):
+    def source(masks):
+        found = FromFiles(tmp_path / "images", ["0.bin", "1.bin"])
+        found.masks = str(tmp_path / masks)
+        return found
+
+    for folder in "images", "masks", "better":
+        (tmp_path / folder).mkdir()
+        for name in "0.bin", "1.bin":
+            (tmp_path / folder / name).write_text(folder)
+    train(tmp_path / "run", None, source("masks"))
+    with refused("the files that the data names"):
+        train(tmp_path / "run", None, source("better"))
+
+
 @WITH_TF_DATA
 def test_a_folder_of_images_with_its_defaults_resumes_and_a_new_label_is_an_edit(tmp_path):
     import tensorflow as tf
