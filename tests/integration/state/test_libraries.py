@@ -67,6 +67,7 @@ def test_its_caches_and_ids_are_neither_saved_nor_reported(library, path, tmp_pa
         model.fit(X, Y, epochs=epochs, shuffle=False, verbose=0, callbacks=[checkpoint])
         return checkpoint.resumed
 
+    stateful.forget_seeds()
     fit(model := make(2.0), epochs=1)
     model.generate(X)
     assert kerchive.save(model, path).exact

@@ -15,6 +15,7 @@ import pytest
 import kerchive
 from servers import buckets, processes
 from stores import kit
+from training import stateful
 from zoo.base import X, Y, compiled, keras, layers, mlp
 
 pytestmark = [pytest.mark.once("jax"), pytest.mark.on("moto", "seaweedfs", "azurite", "gcs")]
@@ -196,6 +197,7 @@ def test_a_botocore_that_would_drop_the_condition_is_refused(store, monkeypatch)
 
 def test_a_run_that_keeps_all_needs_no_right_to_delete(store, relay):
     relay.spoil = lambda request: 403 if request.method == "DELETE" else None
+    stateful.forget_seeds()
     for epochs in (2, 3):
         checkpoint = kerchive.Checkpoint(store.folder, keep=None, storage_options=store.options)
         compiled(mlp()).fit(X, Y, epochs=epochs, callbacks=[checkpoint], verbose=0)
