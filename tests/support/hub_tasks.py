@@ -124,6 +124,7 @@ def restore(name, folder):
 
 
 def resume(name, folder):
+    keras.utils.set_random_seed(0)
     checkpoint = kerchive.Checkpoint(folder / name, verbose=False)
     fit(task := TASKS[name](), epochs=2, callbacks=[checkpoint])
     return {"weights": weights(task), "reasons": checkpoint.resumed.reasons}

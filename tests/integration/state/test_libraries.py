@@ -7,6 +7,7 @@ import pytest
 
 import flavours
 import kerchive
+from training import stateful
 from zoo.base import X, Y, assert_same, compiled, functional, layers
 
 LIBRARY = """

@@ -319,7 +319,7 @@ def test_a_finished_run_is_not_passed_off_as_that_of_another_fold(tmp_path, sour
 
     fold(range(30))
     assert fold(range(30)).finished
-    with pytest.raises(kerchive.MismatchError, match=r"(?s)has finished.*the data \(x\."):
+    with pytest.raises(kerchive.MismatchError, match=r"(?s)has finished.*the data \(x[.,]"):
         fold(range(10, 40))
     assert "hunter2" not in repr(kerchive.open(tmp_path).state)
 
