@@ -7,12 +7,19 @@ import pytest
 from golden import interface
 
 pytestmark = pytest.mark.only("torch")
+# The breaks whose upgrade steps are in the changelog.
+ANNOUNCED = {
+    "core": [
+        "kerchive.Checkpoint: on_change was ['keyword_only', \"'warn'\"], "
+        "and is ['keyword_only', 'None']"
+    ]
+}
 
 
 # Only the cluster suite has pyspark.
 @pytest.mark.parametrize("part", ["core", pytest.param("spark", marks=pytest.mark.cluster)])
 def test_nothing_of_the_released_interface_is_removed_or_changed(part):
-    assert interface.broken_since_release(part) == []
+    assert interface.broken_since_release(part) == ANNOUNCED.get(part, [])
 
 
 def ours(name, *bases, **members):

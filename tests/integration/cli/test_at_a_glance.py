@@ -208,10 +208,11 @@ class Scoring(keras.callbacks.Callback):
             logs["val_score"] = self.scores[epoch]
 
 
-def train(folder, scores, **options):
+def train(folder, scores, on_change=None, **options):
+    keras.utils.set_random_seed(0)
     calls = keras.callbacks
     watching = calls.ReduceLROnPlateau("loss"), calls.EarlyStopping("val_score", 0, 9, mode="min")
-    callbacks = [Scoring(*scores), *watching, kerchive.Checkpoint(folder)]
+    callbacks = [Scoring(*scores), *watching, kerchive.Checkpoint(folder, on_change=on_change)]
     model = compiled(functional(layers.Dense(2)))
     model.fit(X, Y, validation_data=(X, Y), verbose=0, callbacks=callbacks, **options)
 
@@ -236,5 +237,5 @@ def test_a_validation_stays_at_its_epoch_when_the_frequency_changes(tmp_path):
     scores = (9, 1, 9, 9, 9, 5)
     train(tmp_path / "run", scores, epochs=3, validation_freq=2)
     with pytest.warns(kerchive.CheckpointWarning, match="validation_freq"):
-        train(tmp_path / "run", scores, epochs=6, validation_freq=3)
+        train(tmp_path / "run", scores, "warn", epochs=6, validation_freq=3)
     assert re.fullmatch("a run .* 5 1 2 not kept", rows("ls", tmp_path)[1])
