@@ -1,6 +1,5 @@
 """A KerasTuner search. `python -m training.search TUNER FOLDER KILL` dies before step KILL."""
 
-import itertools
 import json
 import os
 import signal
@@ -19,12 +18,14 @@ def build(hp):
 
 
 def main(kind, folder, kill):
-    steps, resumes = itertools.count(), []
+    # This process's own steps, where a Checkpoint does not take them for the run's state.
+    os.environ["STEPS"], resumes = "0", []
 
     class Watch(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
-            if next(steps) == int(kill):
+            if os.environ["STEPS"] == kill:
                 os.kill(os.getpid(), signal.SIGKILL)
+            os.environ["STEPS"] = str(int(os.environ["STEPS"]) + 1)
 
     class Noting(kerchive.Checkpoint):
         def on_train_end(self, logs=None):
@@ -46,7 +47,7 @@ def main(kind, folder, kill):
         "scores": {name: trial.score for name, trial in tuner.oracle.trials.items()},
         "best": [array.tolist() for array in values(tuner.get_best_models()[0].weights)],
     }
-    print(json.dumps({"found": found, "steps": next(steps), "resumes": resumes}))
+    print(json.dumps({"found": found, "steps": int(os.environ["STEPS"]), "resumes": resumes}))
 
 
 if __name__ == "__main__":
