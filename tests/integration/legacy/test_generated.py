@@ -13,7 +13,7 @@ pytestmark = [
 SEEDS = {"torch": range(14), "jax": range(14, 17), "tensorflow": range(17, 20)}
 
 
-@pytest.mark.thorough("tensorflow")
+@pytest.mark.thorough("jax", "tensorflow")
 def test_they_predict_evaluate_and_train_alike_also_after_saving(tmp_path):
     seeds = SEEDS[FLAVOUR]
     assert differential.outcomes(tmp_path, seeds) == [differential.RIGHT] * len(seeds)

@@ -28,7 +28,7 @@ def sample(names, alone=True, **shares):
     ]
 
 
-NAMES = sample(CASES, jax=2, tensorflow=2)
+NAMES = sample(CASES, jax=2, tensorflow=2, tf_keras=2)
 PORTABLE = sample([name for name in NAMES if CASES[name].portable], torch=8, tensorflow=4)
 SHARE = sample(NAMES, jax=3, tensorflow=3, tf_keras=4)
 CALLED = sample(CASES, jax=12, tensorflow=16, tf_keras=12, alone=False)

@@ -14,7 +14,7 @@ from servers import hadoop
 from zoo.base import X, Y, assert_same, compiled, data, keras, layers, mlp, ops, values
 
 pytestmark = [pytest.mark.cluster, pytest.mark.only("jax", "torch", "tf_keras")]
-pytestmark.append(pytest.mark.thorough("tf_keras"))
+pytestmark.append(pytest.mark.thorough("jax", "tf_keras"))
 ROWS = 203
 IMAGES, EXTRA = data(ROWS, 2, 3), data(ROWS, 5, seed=1).round().clip(0)
 SUMS = IMAGES.sum((1, 2)) + EXTRA[:, 0]
