@@ -28,6 +28,7 @@ from kerchive.formats.base import NATIVE, RawFile
 from kerchive.frameworks import patching
 from kerchive.integrations import stock_checks, weights
 from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock
+from kerchive.integrations.rollback import all_or_nothing
 from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
 from kerchive.loading import sources
 from kerchive.loading.load import load
@@ -147,7 +148,7 @@ class KerasLoads(KerasCalls):
             raise MissingModelError(f"There is no file at {locations.label(filepath)}.")
         if kind != "ours":
             try:
-                with weights.all_or_nothing(model):
+                with all_or_nothing(model):
                     return self._fill_with_keras(read, filepath, kind)
             except FormatError as error:
                 raise _as_keras_raises(error) from error.__cause__

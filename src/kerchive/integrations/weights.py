@@ -16,10 +16,10 @@ from kerchive.distributed import WorkerGroup
 from kerchive.errors import FormatWarning, MismatchError
 from kerchive.formats.base import ModelFile
 from kerchive.frameworks.kinds import Role
+from kerchive.integrations.rollback import all_or_nothing
 from kerchive.legacy import importing
 from kerchive.loading.restore import restore_snapshot
 from kerchive.snapshot import paths, rank_view
-from kerchive.state import slots
 from kerchive.state.locate import Locator
 from kerchive.state.restore.apply import RestoreOptions
 from kerchive.state.walk import Walk, synchronising
@@ -38,19 +38,6 @@ class WeightsMismatchError(MismatchError, ValueError):
 def _walk(model: Any, locator: Locator | None = None) -> Walk:
     fw = frameworks.of(model)
     return Walk(fw, locate=locator, enter=synchronising(fw)).visit({"": model})
-
-
-@contextlib.contextmanager
-def all_or_nothing(model: Any) -> Iterator[None]:
-    """Put the model's variables back if the block fails, as Keras leaves them half set."""
-    walk = _walk(model)
-    resets = [walk.fw.variables.resetter(each) for each in slots.variables_and_slots(walk)]
-    try:
-        yield
-    except BaseException:
-        for reset in resets:
-            reset()
-        raise
 
 
 @contextlib.contextmanager

@@ -1,0 +1,23 @@
+"""Put a model's variables back when Keras's own `load_weights` fails half-way."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from kerchive import frameworks
+from kerchive.state import slots
+from kerchive.state.walk import Walk, synchronising
+
+
+@contextlib.contextmanager
+def all_or_nothing(model: Any) -> Iterator[None]:
+    """Put the model's variables back if the block fails, as Keras leaves them half set."""
+    fw = frameworks.of(model)
+    walk = Walk(fw, enter=synchronising(fw)).visit({"": model})
+    resets = [fw.variables.resetter(each) for each in slots.variables_and_slots(walk)]
+    try:
+        yield
+    except BaseException:
+        for reset in resets:
+            reset()
+        raise
