@@ -16,7 +16,7 @@ PYTHONS := python-3.11 python-3.12.1 python-3.13 python-3.14
 # What CI leaves out for time, unless KERCHIVE_THOROUGH is set.
 REPEATS := $(if $(KERCHIVE_THOROUGH),,on-spark-3.5 on-keras-3.15.1 python-3.13)
 SESSIONS := demo lint faults bench test-fast $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS) $(PYTHONS) \
-	test-services test-lowest test-windows test-hub test-ecosystem test-ray test-others on-spark-3.5
+	test-services test-lowest test-windows test-hub test-ecosystem test-readers test-ray test-others on-spark-3.5
 
 .DEFAULT_GOAL := demo
 .PHONY: $(SESSIONS) test test-cluster test-versions test-pythons other-checks
@@ -39,7 +39,7 @@ test-pythons: .venv-nox/ready
 # All that CI runs besides `test`: in one pool, the slowest first, so that no core waits.
 other-checks: .venv/spark-ready
 	$(SIDE_BY_SIDE) cluster-torch test-services cluster-jax cluster-tf_keras cluster-tensorflow \
-		test-ecosystem test-ray test-hub $(filter-out $(REPEATS),on-spark-3.5 $(VERSIONS) $(PYTHONS)) \
+		test-ecosystem test-ray test-hub test-readers $(filter-out $(REPEATS),on-spark-3.5 $(VERSIONS) $(PYTHONS)) \
 		test-lowest faults demo lint QUICK=1
 
 .venv/ready: pyproject.toml | .venv-nox/ready

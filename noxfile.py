@@ -41,6 +41,7 @@ SAMPLE = (
 )
 LEG = [*shlex.split(os.environ.get("LEG", SAMPLE)), *CORE]
 AS_INSTALLED = "tests/integration/test_pythons.py"
+READERS = "tests/integration/readers"
 ECOSYSTEM = "tests/integration/ecosystem"
 
 # Nothing is compiled as it is installed, and the tests start hundreds of processes.
@@ -240,6 +241,15 @@ def in_ecosystem(session: nox.Session) -> None:
         pytest(session, "--keras", flavour, ECOSYSTEM, ahead=(ecosystem(session),))
 
 
+@nox.session(name="test-readers")
+def readers(session: nox.Session) -> None:
+    """Netron, TensorFlow.js's converter and h5dump."""
+    tools = from_conda(session, "hdf5", "hdf5=1.14") / "bin"
+    session.env["PATH"] = f"{os.environ['PATH']}{os.pathsep}{tools}"
+    for flavour in "tf_keras", "torch":
+        pytest(session, "--keras", flavour, READERS, ahead=(overlay(session, "readers"),))
+
+
 @nox.session(name="test-ray")
 def on_ray(session: nox.Session) -> None:
     """Ray Train and Tune. Ray probes the network as it starts, so it runs where there is none."""
@@ -323,7 +333,7 @@ def on_tensorflow_2_15(session: nox.Session) -> None:
 @for_each("python-{}", PYTHONS)
 def on_python(session: nox.Session, version: str) -> None:
     """The unit tests, and an install with the newest releases that this Python takes."""
-    base = conda_python(session, f"python-{version}", version) / "bin" / "python"
+    base = from_conda(session, f"python-{version}", f"python={version}") / "bin" / "python"
     folder, uv = BUILD / f"python-{version}-venv", Path(sys.executable).with_name("uv")
     python = folder / "bin" / "python"
     package = "--reinstall-package", "kerchive", *group("test")
@@ -337,11 +347,11 @@ def on_python(session: nox.Session, version: str) -> None:
     pytest(session, "--keras", "jax", AS_INSTALLED, python=python)
 
 
-def conda_python(session: nox.Session, name: str, version: str, *options: str) -> Path:
-    """The folder of a CPython from conda-forge."""
+def from_conda(session: nox.Session, name: str, package: str, *options: str) -> Path:
+    """The folder of a package from conda-forge."""
     if not (folder := BUILD / name).joinpath("conda-meta").exists():
         create = "micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"
-        run(session, *create, "--prefix", folder, *options, f"python={version}")
+        run(session, *create, "--prefix", folder, *options, package)
     return folder
 
 
@@ -359,7 +369,7 @@ def lowest(session: nox.Session) -> None:
 @nox.session(name="test-windows")
 def windows(session: nox.Session) -> None:
     """Windows's own CPython, under Wine."""
-    folder = conda_python(session, "windows", "3.11", "--platform", "win-64")
+    folder = from_conda(session, "windows", "python=3.11", "--platform", "win-64")
     platform = "--python-version", "3.11", "--python-platform", "windows", "--only-binary", ":all:"
     packages = "--requirements", "pyproject.toml", *group("windows")
     target = "--target", folder / "Lib" / "site-packages"

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from kerchive.distributed import ALONE
 from kerchive.errors import FormatError
 from kerchive.formats.base import ModelFile
 from kerchive.formats.statistics import TensorStats
+from kerchive.legacy.readers import stock_needs
 from kerchive.legacy.readers.file import joined
 from kerchive.legacy.readers.stored import ARCHITECTURE_JSON
 from kerchive.loading import sources
@@ -75,7 +77,7 @@ def inspect(
         require_matches(only, outline)
         chosen = outline.matching(only, [*outline.layers, *outline.tensors]) if only else None
         tensors = [path for path in outline.tensors if chosen is None or path in chosen]
-        facts, found = _facts(archive), _stats(archive, tensors) if stats else {}
+        facts, found = _facts(archive, file), _stats(archive, tensors) if stats else {}
         items = file_contents.of(file)
         if as_json:
             facts["contents"] = contents.as_json(items, with_source=with_source)
@@ -153,7 +155,7 @@ def _iterations(archive: kerchive.Archive, optimizer: str) -> int | None:
     return None
 
 
-def _facts(archive: kerchive.Archive) -> dict[str, Any]:
+def _facts(archive: kerchive.Archive, file: ModelFile) -> dict[str, Any]:
     """All that is shown of a file but its layers and tensors, as `--json` gives it."""
     try:
         needs: Any = vars(archive.needs_trust)
@@ -175,6 +177,7 @@ def _facts(archive: kerchive.Archive) -> dict[str, Any]:
         "metadata": archive.metadata,
         "needs_trust": needs,
         "stock_view": archive.stock_view,
+        "stock_needs": _stock_needs(file),
     } | ({"bases": bases} if (bases := _bases(archive)) else {})
 
 
@@ -200,11 +203,23 @@ def _written_by(facts: dict[str, Any]) -> str:
     return ", ".join(parts) or "a Keras that did not say"
 
 
-def _stock(facts: dict[str, Any]) -> str:
+def _stock_needs(file: ModelFile) -> list[str]:
+    """What stock `load_model` must be given."""
+    if file.stock_view() != "model":
+        return []
+    version = tuple(map(int, re.findall(r"\d{1,9}", file.manifest.writer.keras)[:2]))
+    return stock_needs.arguments(file.stock_configs(), version)
+
+
+def _stock(facts: dict[str, Any]) -> list[Cell]:
     opens = _STOCK.get(facts["stock_view"], "cannot open it")
+    if facts["format"] == ARCHITECTURE_JSON:
+        opens = "builds the model with model_from_json"
+    elif facts["stock_needs"]:
+        opens = "opens the model with help"
     if facts["stock_view"] and facts["writer"].framework == "keras2":
-        return f"the Keras that wrote it {opens}, and Keras 3 may not"
-    return opens
+        opens = f"the Keras that wrote it {opens}, and Keras 3 may not"
+    return [opens, *(f"needs {argument}" for argument in facts["stock_needs"])]
 
 
 def _ports(ports: list[signature.Port]) -> list[Cell]:
@@ -261,7 +276,7 @@ def _summary(facts: dict[str, Any], model: dict[str, list[Cell]]) -> Iterator[tu
         ]
         or ["nothing"],
         "Loading": _loading(facts),
-        "Stock Keras": [_stock(facts)],
+        "Stock Keras": _stock(facts),
     }
     for title, cells in rows.items():
         for number, cell in enumerate(cells):

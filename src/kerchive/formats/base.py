@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -21,6 +21,15 @@ NATIVE = "kerchive"
 # A whole number of the native format's checksum blocks, whatever the dtype.
 PIECE_ELEMENTS = 4 << 20
 _HEAD_BYTES = 1024
+
+
+class StockConfigs(NamedTuple):
+    """The parsed JSON from which stock Keras builds a model and compiles it, if there is any."""
+
+    model: Any = None
+    training: Any = None
+    # False for a `.keras` archive, which another loader of Keras's reads.
+    is_classic: bool = True
 
 
 class ModelFile(Tensors):
@@ -91,6 +100,10 @@ class ModelFile(Tensors):
     def stock_view(self) -> StockSupport:
         """How much of the file stock Keras can open."""
         return None
+
+    def stock_configs(self) -> StockConfigs:
+        """What stock Keras would read, if `stock_view` says that it opens the model."""
+        return StockConfigs()
 
     def raw(self, offset: int, count: int) -> bytearray:
         """The file's own bytes, unchecked, for a worker that cannot see the file."""

@@ -9,6 +9,7 @@ from kerchive.frameworks.base.layers import Layers
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.base.optimizers import Optimizers
 from kerchive.frameworks.base.seeds import Seeds
+from kerchive.frameworks.base.stock import Stock
 from kerchive.frameworks.base.symbols import Symbols
 from kerchive.frameworks.base.variables import Variables
 
@@ -26,5 +27,6 @@ class Framework:
     graphs: Graphs
     optimizers: Optimizers
     configs: Configs
+    stock: Stock
     seeds: Seeds
     symbols: Symbols

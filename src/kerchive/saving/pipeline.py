@@ -153,9 +153,10 @@ class _Save:
             assert isinstance(content, Snapshot)
             count, notes = len(content.manifest.tensors), [*content.notes, *plan.notes]
             exact = content.is_exact and not self._notes and not (change and change.path)
-            is_embedded = isinstance(self._target.destination, embedded.Group)
-            if content.stock_view is not None and not is_embedded:
-                stock_view = "weights" if content.stock_view.model_config is None else "model"
+            place = self._target.destination
+            is_shown = not isinstance(place, embedded.Group) or embedded.has_stock_view(place)
+            if content.stock_view is not None and is_shown:
+                stock_view = content.stock_view.support()
         else:
             count = len(export.weights if isinstance(content, Path) else content.manifest.tensors)
             notes, stock_view, exact = [*export.notes], export.stock_view, False

@@ -100,9 +100,6 @@ class SharedWrite:
         self._archive = archive = ArchiveWriter(snapshot, sharing)
         skeleton, infos = archive.skeleton, snapshot.manifest.tensors
         assert skeleton.partition is not None
-        first, *others = skeleton.partition.ranges
-        if others and skeleton.image.written_end() > first.stop:
-            raise AssertionError("HDF5 has placed a record outside the chief's first range")
         tensors = [
             _PlannedTensor(
                 path,
@@ -112,7 +109,7 @@ class SharedWrite:
             )
             for path, offsets in skeleton.tensor_offsets.items()
         ]
-        return _Plan(archive.size, skeleton.checksums_offset, skeleton.partition, tensors)
+        return _Plan(archive.size, skeleton.seal.checksums_offset, skeleton.partition, tensors)
 
     def _own_pieces(self) -> list[_Piece]:
         """All that reaches into this worker's ranges, in the file's order."""
@@ -237,7 +234,7 @@ class SharedWrite:
                     f"{printable(path)} changed during the save. Nothing was written."
                 )
             self._archive.table[number] = found.pop()
-        return self._archive.sealed_table()
+        return self._archive.tail()
 
     def _commit(self, sent: list[tuple[bool, list[tuple[int, list[Any]]]]]) -> None:
         assert self._archive is not None

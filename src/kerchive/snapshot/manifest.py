@@ -173,9 +173,17 @@ class StockView(msgspec.Struct, frozen=True):
     layers: list[tuple[str, list[tuple[str, str]]]]
     top_level: list[tuple[str, str]]
     model_config: str | None = None
+    training_config: str | None = None
+    optimizer: list[tuple[str, str]] = []
+    # False for a config that other tools can show, and that stock Keras fails to build from.
+    builds: bool = True
 
     def paths(self) -> list[str]:
-        return [path for _, members in (*self.layers, ("", self.top_level)) for _, path in members]
+        groups = (*(members for _, members in self.layers), self.top_level, self.optimizer)
+        return [path for members in groups for _, path in members]
+
+    def support(self) -> StockSupport:
+        return "model" if self.model_config is not None and self.builds else "weights"
 
 
 class Reference(msgspec.Struct, array_like=True, frozen=True):

@@ -17,15 +17,30 @@ from kerchive.stores.base import Reader, ReadPolicy, Writer, exists_error
 from kerchive.stores.local import FileReader, sync_if_supported
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-HEAD_BYTES = 48
+# kerchive's header starts with this, right behind the superblock. So does its footer.
+MARK = b"kerchive"
+FOOTER_BYTES = 16
+HEAD_BYTES = 112
 _CHUNK_BYTES = 4 << 20
 
 
+def hdf5_end(head: bytes | bytearray) -> int:
+    """Where an HDF5 file ends, as its superblock says."""
+    start = 40 if head[8:9] == b"\0" else 28
+    return int.from_bytes(head[start : start + 8], "little")
+
+
 def declared_size(head: bytes | bytearray) -> int | None:
-    """The size of an HDF5 file by its first bytes. Superblocks give it from version 2 on."""
-    if len(head) < HEAD_BYTES or not head.startswith(HDF5_SIGNATURE) or head[8] < 2:
+    """The size of an archive by its first bytes. None for other files, such as Keras's own."""
+    if len(head) < HEAD_BYTES or not head.startswith(HDF5_SIGNATURE):
         return None
-    return max(HEAD_BYTES, int.from_bytes(head[28:36], "little"))
+    end = hdf5_end(head)
+    if head[96:104] == MARK:
+        # An edit that has moved the end has also cut the footer off.
+        has_footer = int.from_bytes(head[104:112], "little") == end
+        return max(HEAD_BYTES, end + FOOTER_BYTES * has_footer)
+    # Formats 1 and 2 have a later superblock than Keras's files.
+    return max(HEAD_BYTES, end) if head[8] >= 2 else None
 
 
 class Stream:

@@ -137,10 +137,8 @@ def test_the_second_file_has_the_name_that_a_users_class_is_registered_under(mon
 
 def test_an_unchanged_model_is_described_to_stock_keras_once_and_is_not_kept_alive(monkeypatch):
     model, calls = functional(layers.Dense(2)), []
-    configs = frameworks.of(model).configs
-    monkeypatch.setattr(
-        configs, "stock", lambda m, stock=configs.stock: calls.append(1) or stock(m)
-    )
+    stock = frameworks.of(model).stock
+    monkeypatch.setattr(stock, "config", lambda m, own=stock.config: calls.append(1) or own(m))
     assert saved(model) == saved(model)
     assert len(calls) == 1
     gone, key = weakref.ref(model), id(model)

@@ -129,6 +129,12 @@ def test_stock_keras_opens_what_the_report_promises(journeys, name):
     if name == "positions_outside_the_graph":
         # Its random constant is in the config, and no weight.
         ways["model"].remove("load_weights")
+    if name == "graph_network":
+        # The script gives its constructor other arrays each time.
+        ways["weights"].clear()
+    if name == "stateful_rnns":
+        # Their states start from zeros, as from Keras's own file.
+        ways["model"].clear()
     for way in ways[saved["stock"]]:
         for key in (key for key in original if key.startswith("predictions")):
             np.testing.assert_array_equal(returned[key.replace("predictions", way)], original[key])

@@ -169,7 +169,7 @@ class GraphNetwork(keras.Model):
         return ops.matmul(nodes, states)
 
 
-@case(portable=False, stock=None, run_code=True)
+@case(portable=False, stock="weights", run_code=True)
 def graph_network():
     # Unseeded, so that a restore has to set them.
     rng = np.random.default_rng()
@@ -206,7 +206,7 @@ class Agent(keras.Model):
         self.target.set_weights(self.online.get_weights())
 
 
-@case(stock=None, step=Agent.learn)
+@case(stock="weights", step=Agent.learn)
 def deep_q_learning():
     agent = Agent()
     agent(X)
@@ -237,7 +237,13 @@ class Flow(keras.Model):
         return x
 
 
-@case(y=X, on=("torch", "tensorflow", "tf_keras"), portable=False, stock=None, run_code=True)
+@case(
+    y=X,
+    on=("torch", "tensorflow", "tf_keras"),
+    portable=False,
+    stock="weights" if FLAVOUR == "tf_keras" else None,
+    run_code=True,
+)
 def normalising_flow():
     return compiled(Flow(2))
 
@@ -254,7 +260,7 @@ class Quantizer(layers.Layer):
         return x + ops.stop_gradient(nearest - x)
 
 
-@case(y=X, on=KERAS3, stock="weights")
+@case(y=X, on=KERAS3)
 def vector_quantisation():
     return compiled(functional(layers.Dense(3), Quantizer(5), layers.Dense(4)))
 
@@ -315,7 +321,7 @@ class SwitchBlock(layers.Layer):
         return sum(gates[..., n : n + 1] * e(x) for n, e in enumerate(self.experts.values()))
 
 
-@case(x=TOKENS, stock="weights")
+@case(x=TOKENS)
 def mixture_of_experts():
     stack = (layers.Embedding(10, 4, mask_zero=True), SwitchBlock(2))
     stack += (layers.GlobalAveragePooling1D(), layers.Dense(2))
@@ -335,7 +341,7 @@ class Endpoint(layers.Layer):
         return predictions
 
 
-@case(x={"x": X, "targets": Y}, y=None, stock="weights")
+@case(x={"x": X, "targets": Y}, y=None)
 def endpoint_layer():
     inputs = {"x": keras.Input((4,), name="x"), "targets": keras.Input((2,), name="targets")}
     model = keras.Model(inputs, Endpoint()(inputs["targets"], layers.Dense(2)(inputs["x"])))
@@ -369,7 +375,7 @@ class Mixup(layers.Layer):
         return x * float(np.random.uniform(0.5, 1)) if training else x
 
 
-@case(on=("torch",), portable=False, stock="weights")
+@case(on=("torch",), portable=False)
 def numpy_noise_in_a_layer():
     return compiled(functional(layers.Dense(2), Mixup()))
 

@@ -52,7 +52,7 @@ def masks_and_attention():
     return compiled(keras.Model(tokens, layers.Dense(2)(layers.Bidirectional(layers.GRU(3))(x))))
 
 
-@case(y=data(8, 16), on=KERAS2, stock="weights")
+@case(y=data(8, 16), on=KERAS2)
 def tile_by_the_batch_size():
     import tensorflow as tf
 
@@ -183,7 +183,7 @@ def nested_inputs_and_outputs():
     return compiled(keras.Model(inputs, [first, {"deep": (second, third)}]))
 
 
-@case(on=KERAS2, run_code=True, stock="weights")
+@case(on=KERAS2, run_code=True)
 def losses_added_to_a_graph():
     inputs = keras.Input((4,))
     dense = layers.Dense(3)

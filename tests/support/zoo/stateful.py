@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from flavours import KERAS3
-from zoo.base import IS_KERAS3, X, case, compiled, data, functional, keras, layers
+from zoo.base import FLAVOUR, IS_KERAS3, X, case, compiled, data, functional, keras, layers
 
 WITH_STRINGS = ("tensorflow", "tf_keras")
 SENTENCES = ["the cat sat", "the dog sat down", "a naïve cat", "down down", "dog"] + ["the end"] * 3
@@ -88,13 +88,13 @@ def normalization():
     return compiled(functional(adapted(layers.Normalization(), 3 * X + 5), layers.Dense(2)))
 
 
-@case(stock=None if IS_KERAS3 else "model")
+@case(stock="model" if FLAVOUR in ("torch", "tf_keras") else None)
 def nested_normalization():
     inner = functional(adapted(layers.Normalization(), 3 * X + 5))
     return compiled(functional(inner, layers.Dense(2)))
 
 
-@case(stock=None)
+@case()
 def discretization():
     layer = adapted(layers.Discretization(num_bins=4), X)
     model = functional(layer, layers.Embedding(5, 2), layers.Flatten(), layers.Dense(2))
@@ -103,7 +103,7 @@ def discretization():
 
 
 # On JAX alone, predict_on_batch leaves the states as they were.
-@case(x=data(8, 3, 4), stock=None, trains_alike=False)
+@case(x=data(8, 3, 4), trains_alike=False)
 def stateful_rnns():
     stack = (
         layers.LSTM(3, stateful=True, return_sequences=True),

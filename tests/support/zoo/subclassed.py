@@ -247,7 +247,7 @@ class GlobalNoise(layers.Layer):
         return shape
 
 
-@case(on=("tensorflow", "torch"), portable=False, stock="weights")
+@case(on=("tensorflow", "torch"), portable=False)
 def layer_that_uses_the_global_seed():
     return compiled(functional(GlobalNoise(), layers.Dense(2)))
 
@@ -281,7 +281,7 @@ def weights_made_in_build():
 
 
 # With PyTorch, Keras never zeroes the gradient of a weight whose path is taken.
-@case(portable=False, stock="weights")
+@case(portable=False)
 def twins_with_the_same_paths():
     twins = [functional(Gate(4, name="twin")) for _ in range(2)]
     return compiled(functional(*twins, layers.Dense(2)))
@@ -522,7 +522,7 @@ class OddTensors(layers.Layer):
         return x * self.scalar + ops.sum(self.empty) + ops.sum(ops.cast(self.flags, "float32"))
 
 
-@case(stock=None)
+@case()
 def empty_and_scalar_tensors():
     return compiled(functional(OddTensors(), layers.Dense(2)))
 
@@ -582,7 +582,7 @@ def attention_inside_a_class_with_a_config():
     return compiled(functional(Attention(4), shape=(3, 4)))
 
 
-@case(x=data(8, 3, 4), on=KERAS3, stock=None)
+@case(x=data(8, 3, 4), on=KERAS3, stock="weights")
 def parts_changed_after_construction():
     block = Attention(4)
     model = functional(block, shape=(3, 4))

@@ -61,12 +61,12 @@ def quantised(mode):
     return compiled(model)
 
 
-@case(on=KERAS3, stock=None)
+@case(on=KERAS3)
 def int8():
     return quantised("int8")
 
 
-@case(on=KERAS3, stock=None)
+@case(on=KERAS3)
 def int4():
     return quantised("int4")
 
@@ -77,12 +77,12 @@ def float8_weights(model):
     return [w for x in model.layers for w in sorted(x.weights, key=lambda w: is_old and w.name)]
 
 
-@case(on=KERAS3, portable=False, stock=None, weights=float8_weights)
+@case(on=KERAS3, portable=False, weights=float8_weights)
 def float8():
     return quantised("float8")
 
 
-@case(x=TOKENS, on=KERAS3, stock=None)
+@case(x=TOKENS, on=KERAS3)
 def lora():
     stack = (layers.Embedding(10, 4), layers.Conv1D(3, 2), layers.Flatten(), layers.Dense(2))
     model = functional(*stack, shape=(5,), dtype="int32")
@@ -91,7 +91,7 @@ def lora():
     return compiled(model, optimizers.Adam(0.05))
 
 
-@case(on=KERAS3, stock=None)
+@case(on=KERAS3)
 def lora_on_int8():
     model = mlp()
     model.quantize("int8")

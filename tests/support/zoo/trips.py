@@ -121,9 +121,8 @@ def stock(case, file):
         model.load_weights(str(file))
         results["load_weights"] = case.predict(model)
     if support == "model":
-        known = {"Attention": subclassed.Attention}
-        if FLAVOUR == "tf_keras":
-            known["AccumBatchNormalization"] = training.accumulator().AccumBatchNormalization
+        own = (type(layer) for layer in model._flatten_layers())
+        known = {cls.__name__: cls for cls in own if "keras" not in cls.__module__}
         results["load_model"] = case.predict(keras.models.load_model(str(file), known))
     return results
 

@@ -1,10 +1,11 @@
-"""Files of more tensors and groups than the writer holds open, or HDF5 holds in its cache."""
+"""Files of many tensors and groups."""
 
 import h5py
 import numpy as np
 
 import kerchive
 import without_keras
+from kerchive.stores.streams import FOOTER_BYTES
 
 
 def test_all_of_hdf5s_records_come_before_the_tensors(path, monkeypatch):
@@ -21,6 +22,6 @@ def test_all_of_hdf5s_records_come_before_the_tensors(path, monkeypatch):
     with h5py.File(path) as file:
         file.visititems(blank)
         # Workers that write parts of one file leave the gaps between their tensors empty.
-        assert not rest[file["kerchive/manifest"].id.get_offset() :].any()
+        assert not rest[file["kerchive/manifest"].id.get_offset() : -FOOTER_BYTES].any()
         for name, array in state.items():
             np.testing.assert_array_equal(file[f"kerchive/tensors/@state/{name}"], array)

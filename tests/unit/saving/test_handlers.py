@@ -15,8 +15,21 @@ def read_tensors(run):
         return dict(archive.tensors)
 
 
-@pytest.mark.parametrize("package", ["h5py.", "kerchive.stores.drivers."])
-@pytest.mark.parametrize("call", [kerchive.Run.steps, kerchive.Run.latest, read_tensors])
+def verify(run):
+    return kerchive.verify(run.list()[0])
+
+
+DRIVERS = "kerchive.stores.drivers."
+
+
+@pytest.mark.parametrize(
+    ("package", "call"),
+    [
+        *((DRIVERS, call) for call in (kerchive.Run.steps, kerchive.Run.latest, read_tensors)),
+        # Only these have HDF5 read a file that has its footer.
+        *(("h5py.", call) for call in (kerchive.Run.latest, verify)),
+    ],
+)
 def test_a_save_is_refused_inside_hdf5_and_inside_a_drivers_request(model, tmp_path, package, call):
     run, outcomes, seen = kerchive.Run(f"memory://{uuid.uuid4()}"), set(), set()
     run.save(1, model, state={"array": np.ones(3)})

@@ -1,7 +1,7 @@
-"""Create the groups and the empty datasets of an archive."""
+"""Create the groups and the empty datasets of an archive in a file that h5py has open."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -31,23 +31,12 @@ class DatasetFactory:
     def group(self, parent: Any, name: str) -> Any:
         return h5g.create(parent, name.encode(), lcpl=self._links, gcpl=self._group_options)
 
-    def create(
-        self,
-        parent: Any,
-        name: str | None,
-        dtype: str,
-        shape: tuple[int, ...],
-        chunk: tuple[int, ...] | None = None,
-    ) -> Any:
-        """An empty dataset. One with no name goes when it is closed."""
+    def create(self, parent: Any, name: str, dtype: str, shape: tuple[int, ...]) -> Any:
+        """An empty dataset."""
         if shape not in self._spaces:
             self._spaces[shape] = h5s.create_simple(shape)
-        kind, space, options = layout.hdf5_type(dtype), self._spaces[shape], self._options
-        if chunk is not None:
-            options = options.copy()
-            options.set_chunk(chunk)
-            options.set_alloc_time(h5d.ALLOC_TIME_INCR)
-        dataset = h5d.create(parent, name and name.encode(), kind, space, options, self._links)
+        kind, space = layout.hdf5_type(dtype), self._spaces[shape]
+        dataset = h5d.create(parent, name.encode(), kind, space, self._options, self._links)
         if layout.is_tagged(dtype):
             h5py.Dataset(dataset).attrs[layout.DTYPE_ATTRIBUTE] = np.bytes_(dtype)
         return dataset
@@ -59,9 +48,7 @@ class DatasetFactory:
         attributes[layout.MANIFEST_CHECKSUM_ATTRIBUTE] = np.uint64(layout.checksum(manifest))
         return root
 
-    def tensors(
-        self, top: Any, tensors: dict[str, TensorInfo], chunks: Mapping[str, tuple[int, ...]]
-    ) -> Iterator[tuple[str, Any]]:
+    def tensors(self, top: Any, tensors: dict[str, TensorInfo]) -> Iterator[tuple[str, Any]]:
         made: set[str] = set()
 
         # An open group takes memory, and most are not needed again.
@@ -78,6 +65,6 @@ class DatasetFactory:
         for path, info in tensors.items():
             parent, _, name = path.rpartition("/")
             shape = layout.dataset_shape(info)
-            yield path, self.create(group_at(parent), name, info.dtype, shape, chunks.get(path))
+            yield path, self.create(group_at(parent), name, info.dtype, shape)
         # The function refers to itself, so its groups would stay open until a collection.
         group_at.cache_clear()

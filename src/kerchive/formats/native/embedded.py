@@ -15,7 +15,7 @@ from kerchive.formats.native import layout, stock_view
 from kerchive.formats.native.datasets import DatasetFactory
 from kerchive.formats.native.file import NativeFile
 from kerchive.formats.native.writer import blocks, encoded
-from kerchive.snapshot import Snapshot, buffers, part_of, regions
+from kerchive.snapshot import Snapshot, StockView, buffers, part_of, regions
 from kerchive.snapshot.regions import Region, Shape
 from kerchive.stores.base import exists_error
 from kerchive.stores.local import sync_if_supported
@@ -42,8 +42,13 @@ class EmbeddedArchive(NativeFile):
         self.name = source.name
         # The bound that the manifest is checked against.
         self.size = source.group.file.id.get_filesize()
-        self._open(source.group.id)
+        self._find_root(source.group.id)
+        self._open()
         self.size = self.manifest.tensor_bytes()
+
+    def _require_open(self) -> None:
+        self._is_closed |= not self._root.valid
+        super()._require_open()
 
     def _read_dataset(self, dataset: Any, name: str) -> memoryview:
         return self._raw(dataset, name).data
@@ -100,11 +105,11 @@ def write(snapshot: Snapshot, target: Group, *, overwrite: bool, durable: bool) 
         nbytes = _write_unfinished(snapshot, group)
         group.file.flush()
         if old is not None and layout.VIEW_CHECKSUM_ATTRIBUTE in old.attrs:
-            # Stock Keras would go on finding the old weights there.
-            _unlink(group, stock_view.GROUP)
-            group.attrs.pop(stock_view.MODEL_CONFIG, None)
+            _remove_view(group)
         _unlink(group, layout.GROUP)
         group.move(_UNFINISHED, layout.GROUP)
+        if snapshot.stock_view is not None:
+            _add_view(snapshot.stock_view, group)
         group.file.flush()
         if durable and group.file.driver == "sec2" and os.name == "posix":
             sync_if_supported(group.file.id.get_vfd_handle())
@@ -125,13 +130,51 @@ def _unlink(group: Any, name: str) -> None:
         del group[name]
 
 
+def has_stock_view(target: Group) -> bool:
+    """Whether the archive that was just written has a stock view."""
+    return layout.VIEW_CHECKSUM_ATTRIBUTE in target.group[layout.GROUP].attrs
+
+
+def _add_view(view: StockView, group: Any) -> None:
+    """Write the stock view, unless the group has one of its names already."""
+    tensors = group[layout.GROUP][layout.TENSORS]
+    root = stock_view.tree(view, tensors.__getitem__)
+    if any(name in group for name in root.members) or root.attributes.keys() & group.attrs.keys():
+        return
+    made: dict[stock_view.Tree, Any] = {}
+
+    def fill(target: Any, tree: stock_view.Tree) -> Any:
+        target.attrs.update(tree.attributes)
+        for name, member in tree.members.items():
+            if isinstance(member, stock_view.Tree) and member not in made:
+                made[member] = fill(target.create_group(name), member)
+            else:
+                target[name] = made.get(member, member)
+        return target
+
+    # First, so that the next save removes whatever a failure leaves of the view.
+    group[layout.GROUP].attrs.update(stock_view.own_attributes(view))
+    fill(group, root)
+
+
+def _remove_view(group: Any) -> None:
+    """Remove an earlier archive's view, in which stock Keras would go on finding old weights."""
+    if (weights := group.get(stock_view.WEIGHTS)) is not None:
+        for name in [name for name in weights if group.get(name) == weights[name]]:
+            del group[name]
+    for name in stock_view.WEIGHTS, stock_view.OPTIMIZER:
+        _unlink(group, name)
+    for name in [name for name in group.attrs if stock_view.ROOT_ATTRIBUTES.fullmatch(name)]:
+        del group.attrs[name]
+
+
 def _write_unfinished(snapshot: Snapshot, group: Any) -> int:
     manifest, tensors = encoded(snapshot.manifest), snapshot.manifest.tensors
     datasets = DatasetFactory()
     root = datasets.root(group.id, _UNFINISHED, snapshot.manifest.format_version, manifest)
     _fill(datasets.create(root, layout.MANIFEST, "uint8", (len(manifest),)), manifest)
     top = datasets.group(root, layout.TENSORS)
-    filled = [path for path, _ in datasets.tensors(top, tensors, {}) if tensors[path].nbytes]
+    filled = [path for path, _ in datasets.tensors(top, tensors) if tensors[path].nbytes]
     checksums = []
     for path, start, data in blocks(snapshot, filled):
         copy = bytes(data)

@@ -1,6 +1,7 @@
 """What every native file shares, wherever its bytes come from: the manifest, and its checks."""
 
 import contextlib
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,11 +17,12 @@ from kerchive.errors import (
     CorruptError,
     ForeignError,
     FormatError,
+    FormatWarning,
     KerchiveError,
     UsageError,
     VersionError,
 )
-from kerchive.formats.base import NATIVE, ModelFile
+from kerchive.formats.base import NATIVE, ModelFile, StockConfigs
 from kerchive.formats.native import layout, stock_view
 from kerchive.formats.native.bases import Bases
 from kerchive.formats.native.layout import Checksums
@@ -29,6 +31,11 @@ from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, StockSupport
 from kerchive.snapshot.regions import Region, Shape
 
 ADVICE = "Use another copy of the file, or an earlier save."
+_EDITED = (
+    "{} has been edited: its model_config, or another part that stock Keras reads, is not what "
+    "kerchive wrote. kerchive goes by its own record of the model, so the edit has no effect here. "
+    'To load the edited model, delete the group "kerchive" from a copy of the file, with h5py.'
+)
 
 
 class NativeFile(ModelFile):
@@ -56,15 +63,18 @@ class NativeFile(ModelFile):
     def _check_unchanged(self) -> None:
         """Raise `ChangedError` if the file was replaced, which would pass for damage."""
 
-    def _open(self, top: Any) -> None:
-        """Read and check the manifest and the checksums. `top` is the group that holds ours."""
+    def _find_root(self, top: Any) -> None:
+        """Open our group. `top` is the one that holds it."""
         self._top = top
         self._groups: dict[str, Any] = {}
-        self._is_closed = False
         with self._part("the HDF5 header"):
             if not top.links.exists(layout.GROUP.encode()):
                 raise ForeignError(f"{self.name} is HDF5 that kerchive did not write.")
             self._root = self._child(top, layout.GROUP)
+
+    def _open(self) -> None:
+        """Read and check the manifest and the checksums."""
+        self._is_closed = False
         self.manifest = self._read_manifest()
         self._block_spans, blocks = layout.block_spans(self.manifest)
         self._checksums = self._read_checksums(blocks)
@@ -114,17 +124,45 @@ class NativeFile(ModelFile):
             return self.manifest.unwritten_view
         with self._part("the stock view"):
             datasets = {self._dataset(path): path for path in self.manifest.stored()}
-            return stock_view.read(self._top, self._child, datasets)
+            view = stock_view.read(self._top, self._child, datasets, builds=self._builds())
+            if stock_view.checksum(view) != self._number(layout.VIEW_CHECKSUM_ATTRIBUTE):
+                raise ValueError("its model_config or one of its names has been changed")
+            return view
+
+    def has_edited_view(self) -> bool:
+        """Whether the part that stock Keras reads no longer says what kerchive wrote."""
+        try:
+            self.view()
+        except FormatError:
+            return True
+        return False
+
+    def snapshot(self) -> Snapshot:
+        if self.has_edited_view():
+            warnings.warn(_EDITED.format(self.name), FormatWarning, stacklevel=1)
+        return super().snapshot()
 
     def _require_open(self) -> None:
-        if self._is_closed or not self._root.valid:
+        if self._is_closed:
             raise UsageError(f"{self.name} is closed. Read tensors inside the `with` block.")
 
     def stock_view(self) -> StockSupport:
         if not self._has_stock_view():
             return None
         with self._part("the stock view"):
-            return "model" if h5a.exists(self._top, stock_view.MODEL_CONFIG.encode()) else "weights"
+            has_config = h5a.exists(self._top, stock_view.MODEL_CONFIG.encode())
+            return "model" if has_config and self._builds() else "weights"
+
+    def stock_configs(self) -> StockConfigs:
+        def parsed(name: str) -> Any:
+            text = "".join(stock_view.texts(self._top, name)) or "null"
+            return limits.parse_json(text.encode(errors="replace"), self.name, name)
+
+        with self._part("the stock view"):
+            return StockConfigs(parsed(stock_view.MODEL_CONFIG), parsed(stock_view.TRAINING_CONFIG))
+
+    def _builds(self) -> bool:
+        return not h5a.exists(self._root, layout.UNBUILDABLE_ATTRIBUTE.encode())
 
     def _has_stock_view(self) -> bool:
         self._require_open()

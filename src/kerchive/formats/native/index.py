@@ -6,6 +6,7 @@ that another tool has repacked or edited is read through HDF5 alone.
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,13 +30,18 @@ def encode(manifest: Manifest, offsets: Mapping[str, Sequence[int]], records: by
     return body + layout.checksum(body).to_bytes(8, "little")
 
 
-def decode(raw: memoryview, manifest: Manifest, records: memoryview) -> dict[str, list[int]]:
-    """The offsets by path. Empty if the records have changed since."""
+class Index(NamedTuple):
+    """The offsets by path, and the checksum of the bytes before the manifest."""
+
+    offsets: dict[str, list[int]]
+    records_checksum: int
+
+
+def decode(raw: memoryview, manifest: Manifest) -> Index:
     numbers: list[int] = np.frombuffer(raw, "<u8").tolist()
     counts = _counts(manifest)
     if len(numbers) != sum(counts.values()) + 2 or numbers[-1] != layout.checksum(raw[:-8]):
         raise ValueError("its own checksum does not match")
-    if numbers[-2] != layout.checksum(records):
-        return {}
     rest = iter(numbers)
-    return {path: list(itertools.islice(rest, count)) for path, count in counts.items()}
+    offsets = {path: list(itertools.islice(rest, count)) for path, count in counts.items()}
+    return Index(offsets, numbers[-2])

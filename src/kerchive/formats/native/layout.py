@@ -24,6 +24,7 @@ CHECKSUMS = "checksums"
 VERSION_ATTRIBUTE = "format_version"
 MANIFEST_CHECKSUM_ATTRIBUTE = "manifest_xxh3"
 VIEW_CHECKSUM_ATTRIBUTE = "stock_view_xxh3"
+UNBUILDABLE_ATTRIBUTE = "stock_cannot_build"
 DTYPE_ATTRIBUTE = "dtype"
 
 

@@ -111,10 +111,6 @@ class Partition(msgspec.Struct, frozen=True):
     # Where each worker's chunks start.
     extents: list[int]
 
-    @property
-    def chunk_span(self) -> range:
-        return range(self.extents[0], self.ranges[-1].stop)
-
     def largest_load(self) -> int:
         """The most bytes that one worker writes."""
         loads = collections.Counter[int]()

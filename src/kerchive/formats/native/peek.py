@@ -1,7 +1,6 @@
 """Find out quickly whether a file has references, without decoding its manifest."""
 
 import re
-from typing import Any
 
 from kerchive.formats.base import RawFile
 from kerchive.formats.native import layout
@@ -17,9 +16,8 @@ _REFERENCES = b'"references"'
 class _ManifestText(ArchiveFile):
     """A file that is opened only as far as its manifest's bytes, which is up to 25 times faster."""
 
-    def _open(self, top: Any) -> None:
+    def _open(self) -> None:
         with self._part("the manifest"):
-            self._root = self._child(top, layout.GROUP)
             self.text = self._read_whole(layout.MANIFEST).tobytes()
 
     def close(self) -> None:
@@ -28,8 +26,8 @@ class _ManifestText(ArchiveFile):
 
 def may_have_references(raw: RawFile) -> bool:
     """False only if the file has none. It raises `FormatError` for HDF5 that is not ours."""
-    # Stock Keras's files have an earlier superblock and no checksums, so HDF5 is not shown them.
-    # One of ours that was repacked has that superblock too, and its group's name just after it.
+    # Stock Keras's files have no checksums, so HDF5 is not shown them. One of ours that was
+    # repacked starts like those, and has its group's name just behind the superblock.
     if declared_size(raw.head) is None and layout.GROUP.encode() not in raw.head:
         return False
     # A small model's manifest lies in the first page, which has been read already.

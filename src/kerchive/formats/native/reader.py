@@ -1,4 +1,7 @@
-"""Read a file: h5py finds the datasets, and their bytes are read and checked without it."""
+"""Read a file. Its seal and its index say where the bytes are, or else h5py does.
+
+h5py never reads a tensor, and never sees the records of a sealed file before they are checked.
+"""
 
 import contextlib
 import functools
@@ -13,19 +16,19 @@ from numpy.typing import NDArray
 
 from kerchive import busy
 from kerchive.errors import CorruptError, FormatError
-from kerchive.formats.base import PIECE_ELEMENTS, RawFile
+from kerchive.formats.base import PIECE_ELEMENTS, RawFile, StockConfigs
 from kerchive.formats.blocks import Block, BlockReader
-from kerchive.formats.native import index, layout, stock_view
+from kerchive.formats.native import index, layout, seal
 from kerchive.formats.native.file import ADVICE, NativeFile
-from kerchive.snapshot import StockView, dtypes, regions
+from kerchive.snapshot import StockView, dtypes, limits, regions
 from kerchive.snapshot.manifest import StockSupport, TensorInfo
 from kerchive.snapshot.regions import Box, Region, Shape
 from kerchive.stores import Location, Reader
-from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size
+from kerchive.stores.streams import HDF5_SIGNATURE, HEAD_BYTES, declared_size, hdf5_end
 
 Result = TypeVar("Result")
 
-# From this many tensors on, it pays to fetch the index and all of HDF5's records.
+# Without a seal, it pays from this many tensors on to fetch the index and all of the records.
 _MANY_TENSORS = 4
 # In a repacked file, the manifest may lie behind any number of tensors.
 _INDEXED_RECORDS_LIMIT = 128 << 20
@@ -52,8 +55,11 @@ class ArchiveFile(NativeFile):
         """If this fails, a `RawFile` stays open, for another format to try."""
         self.name = source.name
         self._lock = threading.Lock()
+        # The h5py file, once something has needed it.
+        self._file: Any = None
         self._indexed: dict[str, list[int]] | None = None
         self._starts: dict[str, int] = {}
+        self._records_checksum: int | None = None
         with contextlib.ExitStack() as resources:
             if not isinstance(source, RawFile):
                 opened = resources.enter_context(contextlib.closing(source.open()))
@@ -61,22 +67,63 @@ class ArchiveFile(NativeFile):
             self.reader, self._stream = source.reader, source.pages
             self.size = self.reader.size
             self._check_signature(source.head)
-            self._file = resources.enter_context(
-                self._with_h5py("the HDF5 header", lambda: h5py.File(self._stream, "r"))
-            )
-            self._stream.fetching(lambda: self._open(self._file.id))
+            self._resources = resources
+            with self._part("the HDF5 header"):
+                self._seal = seal.read(source)
+            if self._seal is None:
+                self._with_h5py("the HDF5 header", self._open)
+            else:
+                self._open()
             self._resources = resources.pop_all()
 
     def _with_h5py(self, part: str, action: Callable[[], Result]) -> Result:
         def attempt() -> Result:
+            if self._file is None:
+                self._open_with_h5py()
             with self._part(part):
                 return action()
 
+        if self._file is None and self._seal is not None and not self._has_own_records():
+            self._raise_for({"the HDF5 structure": "its checksum does not match"})
         with self._lock:
             return self._stream.fetching(attempt)
 
+    def _open_with_h5py(self) -> None:
+        with contextlib.ExitStack() as opened:
+            with self._part("the HDF5 header"):
+                file = opened.enter_context(h5py.File(self._stream, "r"))
+                self._find_root(file.id)
+            self._resources.push(opened.pop_all())
+            self._file = file
+
+    def _number(self, name: str) -> int:
+        if self._seal is not None and name == layout.VERSION_ATTRIBUTE:
+            return self._seal.version
+        if self._seal is not None and name == layout.MANIFEST_CHECKSUM_ATTRIBUTE:
+            return self._seal.manifest_checksum
+        return super()._number(name)
+
+    def _read_whole(self, name: str) -> memoryview:
+        if (sealed := self._seal) is None:
+            return super()._read_whole(name)
+        if name == layout.MANIFEST:
+            start, nbytes = sealed.manifest_offset, sealed.manifest_bytes
+        elif name == layout.INDEX:
+            start, nbytes = sealed.index_offset, 8 * index.length(self.manifest)
+        else:
+            start, nbytes = sealed.checksums_offset, sealed.end - sealed.checksums_offset
+        limits.refuse(self.name, f"the {name}", limits.excess_of_size(nbytes))
+        return self._read_span(name, start, nbytes)
+
     def stock_view(self) -> StockSupport:
+        self._require_open()
         return self._with_h5py("the stock view", super().stock_view)
+
+    def stock_configs(self) -> StockConfigs:
+        return self._with_h5py("the stock view", super().stock_configs)
+
+    def has_edited_view(self) -> bool:
+        return self._seal is None and not self._index() and super().has_edited_view()
 
     def close(self) -> None:
         super().close()
@@ -104,8 +151,8 @@ class ArchiveFile(NativeFile):
 
     def _read_stored(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
         infos = self.manifest.tensors
-        is_many = len(wanted) >= _MANY_TENSORS or self.manifest.chunks
-        indexed = self._index() if is_many else self._indexed or {}
+        is_worth_it = self._seal or len(wanted) >= _MANY_TENSORS or self.manifest.chunks
+        indexed = self._index() if is_worth_it else self._indexed or {}
         # Located first: that proves the file holds the bytes before memory is taken for them.
         offsets = [indexed.get(path) or self._locate(path) for path, _ in wanted]
         reading = BlockReader(self.reader, self.name)
@@ -158,6 +205,8 @@ class ArchiveFile(NativeFile):
             self._fetch_records()
         except CorruptError:
             indexed, damage["the index"] = {}, "its checksum does not match"
+        if self._seal is not None and (damage or not self._has_own_records()):
+            self._raise_for(damage or {"the HDF5 structure": "its checksum does not match"})
         for path in self.manifest.stored():
             try:
                 offsets = self._locate(path)
@@ -169,9 +218,9 @@ class ArchiveFile(NativeFile):
                 damage[path] = "its HDF5 record and the index disagree"
         reading.run("Checking")
         try:
-            self._verify_stock_view()
+            self.view()
         except CorruptError:
-            damage["the stock view"] = "its names or its config are damaged"
+            damage["the stock view"] = "its model_config or its names are edited or damaged"
         self._raise_for(damage)
         self._with_h5py("the HDF5 structure", self._verify_structure)
         self._verify_references()
@@ -189,36 +238,44 @@ class ArchiveFile(NativeFile):
         return [(offset, offset + nbytes) for offset in offsets] if nbytes else []
 
     def _index(self) -> dict[str, list[int]]:
-        if self._indexed is None:
-            self._indexed = self._with_h5py("the index", self._read_index)
+        """The offsets by path. Empty if another tool has changed HDF5's records."""
+        if self._indexed is None and self._seal is None:
+            self._indexed = self._with_h5py("the index", self._read_index_if_valid)
+        elif self._indexed is None:
+            with self._lock, self._part("the index"):
+                self._indexed = self._read_index()
         return self._indexed
 
     def _read_index(self) -> dict[str, list[int]]:
-        # The writer puts HDF5's records in front of the manifest.
-        records_end = self._starts[layout.MANIFEST]
-        if (
-            not self._root.links.exists(layout.INDEX.encode())
-            or records_end > _INDEXED_RECORDS_LIMIT
-        ):
-            return {}
-        self._stream.read_at(0, records := memoryview(bytearray(records_end)))
-        indexed = index.decode(self._read_whole(layout.INDEX), self.manifest, records)
-        for path, offsets in indexed.items():
-            self._require_inside(path, offsets)
-        return indexed
+        offsets, self._records_checksum = index.decode(
+            self._read_whole(layout.INDEX), self.manifest
+        )
+        # Without a seal, the offsets of a file that was repacked may lie anywhere.
+        if self._seal is not None or self._records_match():
+            for path, starts in offsets.items():
+                self._require_inside(path, starts)
+            return offsets
+        return {}
+
+    def _read_index_if_valid(self) -> dict[str, list[int]]:
+        has_index = self._root.links.exists(layout.INDEX.encode())
+        is_near = self._starts[layout.MANIFEST] <= _INDEXED_RECORDS_LIMIT
+        return self._read_index() if has_index and is_near else {}
+
+    def _records_match(self) -> bool:
+        """Whether HDF5's records, which lie before the manifest, are those that the index is of."""
+        records = self._read_span("the records", 0, self._starts[layout.MANIFEST])
+        return layout.checksum(records) == self._records_checksum
+
+    def _has_own_records(self) -> bool:
+        """The same for a sealed file, whose index can be read without them."""
+        self._index()
+        with self._lock:
+            return self._records_match()
 
     def _require_inside(self, path: str, offsets: list[int]) -> None:
         if any(stop > self.size for _, stop in self._spans(path, [max(offsets)])):
             raise ValueError("it points past the end of the file")
-
-    def _verify_stock_view(self) -> None:
-        def check() -> None:
-            expected = self._number(layout.VIEW_CHECKSUM_ATTRIBUTE)
-            if stock_view.checksum(self._file.id, self._child) != expected:
-                raise ValueError("its checksum does not match")
-
-        if self.stock_view() is not None:
-            self._with_h5py("the stock view", check)
 
     def _verify_structure(self) -> None:
         kinds: dict[bytes, int] = {}
@@ -239,7 +296,9 @@ class ArchiveFile(NativeFile):
         head = head.ljust(HEAD_BYTES, b"\0")
         if not head.startswith(HDF5_SIGNATURE[: self.size]):
             raise no_signature_error(self.name)
-        if self.size < (expected := declared_size(head) or HEAD_BYTES):
+        # An edit that leaves the end where it was cuts just the footer off.
+        expected = declared_size(head) or HEAD_BYTES
+        if self.size < expected and self.size != hdf5_end(head):
             self._check_unchanged()
             raise CorruptError(
                 f"{self.name} is truncated, or its header is damaged: it has {self.size:,} bytes "
@@ -248,9 +307,13 @@ class ArchiveFile(NativeFile):
             )
 
     def _read_dataset(self, dataset: Any, name: str) -> memoryview:
-        self._starts[name], nbytes = self._extent(dataset, name)
-        buffer = memoryview(bytearray(nbytes))
-        self._stream.read_at(self._starts[name], buffer)
+        return self._read_span(name, *self._extent(dataset, name))
+
+    def _read_span(self, name: str, start: int, nbytes: int) -> memoryview:
+        if start + nbytes > self.size:
+            raise ValueError("it lies past the end of the file")
+        self._starts[name] = start
+        self._stream.read_at(start, buffer := memoryview(bytearray(nbytes)))
         return buffer
 
     def _extent(self, dataset: Any, name: str) -> tuple[int, int]:

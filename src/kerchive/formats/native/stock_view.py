@@ -1,93 +1,138 @@
 """Keras's classic HDF5 layout, as hard links to the tensors that are already in the file."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
 import numpy as np
 import xxhash
-from h5py import h5a, h5s, h5t
 
+from kerchive.formats.native import layout
 from kerchive.snapshot import StockView
 
-GROUP = "model_weights"
+WEIGHTS, OPTIMIZER = "model_weights", "optimizer_weights"
 TOP_LEVEL = "top_level_model_weights"
-MODEL_CONFIG = "model_config"
+MODEL_CONFIG, TRAINING_CONFIG = "model_config", "training_config"
+ROOT_ATTRIBUTES = re.compile(r"(model|training)_config|keras_version|backend|layer_names\d*")
+# Keras splits a list of names that is larger than this over several attributes.
+_ATTRIBUTE_BYTES = 64512
+# What HDF5 keeps in an attribute for each text.
+_REFERENCE_BYTES = 16
 
 
-def add(file: Any, view: StockView, tensors: Any, new_group: Callable[[Any, str], Any]) -> int:
-    """Write the view, and return a checksum of its attributes: HDF5 has none for large ones."""
-    digest = xxhash.xxh3_64()
+@dataclass(eq=False)
+class Tree:
+    """A group that has yet to be written. Its members are trees and datasets."""
 
-    def annotate(target: Any, name: str, text: str | list[str]) -> None:
-        # Fixed-length strings, as variable-length ones live in a heap without checksums.
-        value = np.array(
-            text.encode() if isinstance(text, str) else [t.encode() for t in text], bytes
-        )
-        space = h5s.create_simple(value.shape) if value.shape else h5s.create(h5s.SCALAR)
-        kind = h5t.py_create(value.dtype)
-        h5a.create(target, name.encode(), kind, space).write(value, mtype=kind)
-        digest.update(value.data)
+    members: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
 
-    weights = new_group(file, GROUP)
-    if view.model_config is not None:
-        annotate(file, MODEL_CONFIG, view.model_config)
-    for target in (file, weights):
-        annotate(target, "keras_version", view.keras_version)
-        annotate(target, "backend", view.backend)
-    annotate(weights, "layer_names", [name for name, _ in view.layers])
-    for layer, members in (*view.layers, (TOP_LEVEL, view.top_level)):
-        group = new_group(weights, layer)
-        annotate(group, "weight_names", [name for name, _ in members])
+    def at(self, path: str) -> "Tree":
+        """The group at a path, which is made if it is not there."""
+        group = self
+        for name in filter(None, path.split("/")):
+            if name not in group.members:
+                group.members[name] = Tree()
+            group = group.members[name]
+        return group
+
+    def put(self, path: str, dataset: Any) -> None:
+        parent, _, name = path.rpartition("/")
+        self.at(parent).members[name] = dataset
+
+
+def tree(view: StockView, dataset_at: Callable[[str], Any]) -> Tree:
+    """The root group of the file that Keras would write, with its types of attribute."""
+    root = Tree(attributes={"keras_version": view.keras_version, "backend": view.backend})
+    weights = root.at(WEIGHTS)
+    weights.attributes = {name: text.encode() for name, text in root.attributes.items()}
+    weights.attributes |= _listing("layer_names", [name for name, _ in view.layers])
+    groups = [(weights.at(name), members) for name, members in view.layers]
+    groups.append((weights.at(TOP_LEVEL), view.top_level))
+    if view.optimizer:
+        groups.append((root.at(OPTIMIZER), view.optimizer))
+    for group, members in groups:
+        group.attributes = _listing("weight_names", [name for name, _ in members])
         for name, path in members:
-            group.links.create_hard(name.encode(), tensors, path.encode())
-    return digest.intdigest()
+            group.put(name, dataset_at(path))
+    for name, text in (MODEL_CONFIG, view.model_config), (TRAINING_CONFIG, view.training_config):
+        if text is not None:
+            root.attributes[name] = text.encode()
+    if view.model_config is None and weights.members.keys().isdisjoint((layout.GROUP, WEIGHTS)):
+        # Keras's `save_weights` has the layers at the root.
+        return Tree(root.members | weights.members, weights.attributes)
+    return root
 
 
-def checksum(file: Any, child: Callable[[Any, str], Any]) -> int:
-    """Recompute what `add` returned. `child` opens a member, if it is a hard link."""
+def _listing(attribute: str, names: list[str]) -> dict[str, Any]:
+    """The attributes that hold a list of names."""
+    if not names:
+        return {attribute: np.empty(0)}
+    encoded = [name.encode() for name in names]
+    step = _ATTRIBUTE_BYTES // max(_REFERENCE_BYTES, *map(len, encoded)) or 1
+    if len(encoded) <= step:
+        return {attribute: encoded}
+    starts = range(0, len(encoded), step)
+    return {f"{attribute}{n}": encoded[start : start + step] for n, start in enumerate(starts)}
+
+
+def own_attributes(view: StockView) -> dict[str, Any]:
+    """What kerchive's group says about the view."""
+    attributes = {layout.VIEW_CHECKSUM_ATTRIBUTE: np.uint64(checksum(view))}
+    return attributes if view.builds else attributes | {layout.UNBUILDABLE_ATTRIBUTE: np.uint64(1)}
+
+
+def checksum(view: StockView) -> int:
+    """A checksum of the view's texts, each list padded with zeros to its longest name."""
+    lists = [[view.model_config or ""], *([view.keras_version], [view.backend]) * 2]
+    lists.append([name for name, _ in view.layers])
+    groups = (*(members for _, members in view.layers), view.top_level, view.optimizer)
+    lists += ([name for name, _ in members] for members in groups)
+    lists.append([view.training_config or ""])
     digest = xxhash.xxh3_64()
-    for value in _attributes(file, child):
-        digest.update(value.tobytes())
+    for texts in lists:
+        encoded = [text.encode() for text in texts]
+        width = max(map(len, encoded), default=0)
+        digest.update(b"".join(text.ljust(width, b"\0") for text in encoded))
     return digest.intdigest()
 
 
-def read(file: Any, child: Callable[[Any, str], Any], paths: Mapping[Any, str]) -> StockView:
-    """The view that `add` wrote. `paths` gives the path of each tensor's dataset."""
-    weights = child(file, GROUP)
+def read(
+    file: Any, child: Callable[[Any, str], Any], paths: Mapping[Any, str], *, builds: bool
+) -> StockView:
+    """The view in a file.
 
-    def text(name: str) -> str:
-        return str(_read(file, name).item().decode())
+    `child` opens a member if it is a hard link, and `paths` gives the path of each dataset.
+    """
 
-    def members(layer: str) -> list[tuple[str, str]]:
-        group = child(weights, layer)
-        names = [name.decode() for name in _read(group, "weight_names")]
-        return [(name, paths[child(group, name)]) for name in names]
+    def at(group: Any, path: str) -> Any:
+        for name in path.split("/"):
+            group = child(group, name)
+        return group
 
-    layers = [(name.decode(), members(name.decode())) for name in _read(weights, "layer_names")]
-    config = text(MODEL_CONFIG) if h5a.exists(file, MODEL_CONFIG.encode()) else None
-    return StockView(text("keras_version"), text("backend"), layers, members(TOP_LEVEL), config)
+    def members(group: Any) -> list[tuple[str, str]]:
+        return [(name, paths[at(group, name)]) for name in texts(group, "weight_names")]
 
-
-def _attributes(file: Any, child: Callable[[Any, str], Any]) -> Iterator[Any]:
-    weights = child(file, GROUP)
-    if h5a.exists(file, MODEL_CONFIG.encode()):
-        yield _read(file, MODEL_CONFIG)
-    for target in (file, weights):
-        yield _read(target, "keras_version")
-        yield _read(target, "backend")
-    yield (layers := _read(weights, "layer_names"))
-    for layer in (*(name.decode() for name in layers), TOP_LEVEL):
-        group = child(weights, layer)
-        yield (names := _read(group, "weight_names"))
-        for name in names:
-            child(group, name.decode())
+    weights = child(file, WEIGHTS)
+    has_optimizer = file.links.exists(OPTIMIZER.encode())
+    return StockView(
+        "".join(texts(file, "keras_version")),
+        "".join(texts(file, "backend")),
+        [(name, members(at(weights, name))) for name in texts(weights, "layer_names")],
+        members(child(weights, TOP_LEVEL)),
+        "".join(texts(file, MODEL_CONFIG)) or None,
+        "".join(texts(file, TRAINING_CONFIG)) or None,
+        members(child(file, OPTIMIZER)) if has_optimizer else [],
+        builds,
+    )
 
 
-def _read(target: Any, name: str) -> Any:
-    attribute = h5a.open(target, name.encode())
-    if h5py.check_vlen_dtype(attribute.dtype) is not None:
-        raise ValueError(f"{name} is a variable-length string")
-    value = np.empty(attribute.shape, attribute.dtype)
-    attribute.read(value)
-    return value
+def texts(group: Any, name: str) -> list[str]:
+    """The texts in an attribute of a low-level group, or in the numbered parts of a long one."""
+    attributes = h5py.Group(group).attrs
+    parts = itertools.takewhile(attributes.__contains__, (f"{name}{n}" for n in itertools.count()))
+    found = (np.ravel(attributes[part]) for part in ([name] if name in attributes else parts))
+    return [t.decode() if isinstance(t, bytes) else str(t) for part in found for t in part]

@@ -15,6 +15,7 @@ from kerchive.formats.native.skeleton import lay_out
 from kerchive.snapshot import Snapshot, buffers, limits, regions
 from kerchive.snapshot.manifest import Manifest, TensorInfo
 from kerchive.stores import Writer
+from kerchive.stores.streams import FOOTER_BYTES
 
 _MANIFEST_STEP_BYTES = 1024
 # Room for a block and for the small ones before it. A disk takes a few large writes fastest.
@@ -58,17 +59,20 @@ class ArchiveWriter:
         self.block_spans, count = layout.block_spans(described)
         self.skeleton = skeleton = lay_out(snapshot, manifest, count, sharing)
         self.table = np.zeros(count + 1, "<u8")
-        records = skeleton.image.between(0, skeleton.manifest_offset)
         self._head = [
-            (skeleton.manifest_offset, manifest),
-            (skeleton.index_offset, index.encode(described, skeleton.tensor_offsets, records)),
+            (0, skeleton.records),
+            (skeleton.seal.manifest_offset, manifest),
+            (
+                skeleton.seal.index_offset,
+                index.encode(described, skeleton.tensor_offsets, skeleton.records),
+            ),
         ]
-        self.size = max(skeleton.image.size, skeleton.checksums_offset + self.table.nbytes)
+        self.size = skeleton.seal.end + FOOTER_BYTES
 
     def start(self, sink: Writer, advance: Callable[[int], None]) -> "Cursor":
         """Write all that comes before the tensors."""
-        cursor = Cursor(sink, advance, 0, self.skeleton.image.between)
-        for offset, content in sorted(self._head):
+        cursor = Cursor(sink, advance, 0)
+        for offset, content in self._head:
             cursor.write(offset, content)
         return cursor
 
@@ -89,12 +93,12 @@ class ArchiveWriter:
         """The `identity` that the file has for a reader, once it has been written."""
         return int(self.table[-1])
 
-    def sealed_table(self) -> bytes:
-        """The checksums, once `table` has those of all the blocks that were written."""
+    def tail(self) -> bytes:
+        """The checksums and the footer, once `table` has those of all the written blocks."""
         for path in self._snapshot.manifest.references:
             self.table[self.block_spans[path]] = self._snapshot.referenced[path]
         self.table[-1] = layout.seal(self.table[:-1].tobytes(), self._manifest_checksum)
-        return self.table.tobytes()
+        return self.table.tobytes() + self.skeleton.seal.footer()
 
     def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
         """Write the whole file without seeking."""
@@ -103,22 +107,15 @@ class ArchiveWriter:
         for path, start, data in blocks(self._snapshot, in_order):
             number = self.block_spans[path].start + start // layout.BLOCK_BYTES
             self.table[number] = layout.checksum(cursor.write_block(offsets[path][0] + start, data))
-        cursor.write(self.skeleton.checksums_offset, self.sealed_table())
+        cursor.write(self.skeleton.seal.checksums_offset, self.tail())
         cursor.finish(self.size)
 
 
 class Cursor:
     """Copies pieces of a file into buffers, in order, and writes each buffer when it is full."""
 
-    def __init__(
-        self,
-        sink: Writer,
-        advance: Callable[[int], None],
-        position: int,
-        between: Callable[[int, int], bytes] = lambda start, stop: bytes(stop - start),
-    ) -> None:
-        """`between` gives the bytes of each gap, by its two ends."""
-        self._sink, self._advance, self._between = sink, advance, between
+    def __init__(self, sink: Writer, advance: Callable[[int], None], position: int) -> None:
+        self._sink, self._advance = sink, advance
         self._position = position
         self._buffer, self._used = memoryview(b""), 0
 
@@ -139,9 +136,9 @@ class Cursor:
 
     def _fill_gap(self, end: int) -> None:
         if end < self._position:
-            raise AssertionError("HDF5 placed two datasets out of order")
+            raise AssertionError("Two pieces of the file overlap")
         for start in range(self._position, end, layout.BLOCK_BYTES):
-            self._append(self._between(start, min(end, start + layout.BLOCK_BYTES)))
+            self._append(bytes(min(end - start, layout.BLOCK_BYTES)))
 
     def _append(self, data: memoryview | bytes) -> memoryview:
         size = len(data)

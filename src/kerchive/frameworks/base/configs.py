@@ -45,10 +45,10 @@ class Configs(ABC):
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._keras = objects.keras
-        self._serialise, self._deserialise = Hook(), Hook()
+        self.serialise, self._deserialise = Hook(), Hook()
         for name in self.serialisers:
             module = objects.private(name)
-            self._serialise.attach_to_function(module.serialize_keras_object)
+            self.serialise.attach_to_function(module.serialize_keras_object)
             self._deserialise.attach_to_function(module.deserialize_keras_object)
 
     def embed(self, value: Any) -> dict[str, Any]:
@@ -93,9 +93,9 @@ class Configs(ABC):
         """The config of `obj`, or of its part that belongs to the Keras class `base`."""
         cls: Any = base or type(obj)
         # Not `handled_by`, which takes longer than most objects' `get_config`.
-        previous = self._serialise.handler
+        previous = self.serialise.handler
         try:
-            self._serialise.handler = self._embed_objects
+            self.serialise.handler = self._embed_objects
             if cls in self._objects.cores:
                 return self.core_config(obj)
             if cls is self._keras.layers.Lambda:
@@ -107,7 +107,7 @@ class Configs(ABC):
                     raise
                 config = self._arguments_from_attributes(obj, cls)
         finally:
-            self._serialise.handler = previous
+            self.serialise.handler = previous
         if not isinstance(config, dict):
             raise TypeError(f"get_config returned a {type(config).__name__}")
         return preprocessing.without_state(self._objects, obj, dict(config))
@@ -181,24 +181,6 @@ class Configs(ABC):
     def default_policy(self, name: str | None) -> AbstractContextManager[None]:
         """A context in which layers that are made without a dtype get the policy `name`."""
 
-    @abstractmethod
-    def stock(self, model: Any) -> str:
-        """The JSON that stock Keras expects as the `model_config` of a classic HDF5 file."""
-
-    def _stock_json(self, model: Any, config: dict[str, Any], module: str) -> str:
-        """A model's class and config, as the encoder in a private module of Keras's writes them."""
-        encode = self._objects.private(module).Encoder().encode
-
-        def text(key: str, value: Any) -> str:
-            if key == "layers" and type(value) is list:
-                # One by one, as the encoder copies all that it is given, twice.
-                return f'"layers": [{", ".join(map(encode, value))}]'
-            return str(encode({key: value})[1:-1])
-
-        name = encode(self._keras.saving.get_registered_name(type(model)))
-        fields = ", ".join(text(key, value) for key, value in config.items())
-        return f'{{"class_name": {name}, "config": {{{fields}}}}}'
-
 
 def named_parameters(cls: type) -> list[str]:
     """The names of a constructor's parameters, without `*args` and `**kwargs`."""
@@ -207,14 +189,15 @@ def named_parameters(cls: type) -> list[str]:
 
 
 @functools.cache
-def _parameters_anywhere(cls: type) -> frozenset[str]:
+def parameters_anywhere(cls: type) -> frozenset[str]:
+    """The named parameters of the constructors of a class and its ancestors."""
     ancestors = (ancestor for ancestor in cls.__mro__[:-1] if "__init__" in vars(ancestor))
     return frozenset(name for ancestor in ancestors for name in named_parameters(ancestor))
 
 
 def without_unknown_unset(cls: type, config: dict[str, Any]) -> dict[str, Any]:
     """A later Keras's config, without the arguments that `cls` lacks and that were not in use."""
-    known = _parameters_anywhere(cls)
+    known = parameters_anywhere(cls)
     unset = {key for key, value in config.items() if value is None or value is False} - known
     # So are the settings of what is switched off, as `renorm_momentum` is with `renorm`.
     prefixes = tuple(f"{key}_" for key in unset)

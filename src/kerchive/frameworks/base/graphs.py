@@ -88,10 +88,6 @@ class Graphs(ABC):
     def initialise(self, model: Any, graph: LiveGraph | None, internals: dict[str, Any]) -> None:
         """Run Keras's constructor on an allocated model, from `graph` and `internals`' results."""
 
-    def breaks_stock_config(self, call: LiveCall) -> bool:
-        """Whether stock Keras writes a config for this call that it then cannot read."""
-        return False
-
     def _in_order(self, nodes_by_depth: dict[int, list[Any]]) -> list[Any]:
         """A graph's nodes, each after those that feed it."""
         return [

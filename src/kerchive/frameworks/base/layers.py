@@ -209,24 +209,9 @@ class Layers(ABC):
         """Why a layer's random state cannot be saved, if it cannot."""
         return None
 
-    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
-        """Why stock `load_weights` would not bring this layer back exactly, if it would not.
-
-        `depth` is 0 for the model, 1 for its own layers, and 2 for anything deeper.
-        """
-        if self.accessors(layer) and not preprocessing.is_in_stock_config(layer):
-            return "has adapted state that is not in its weights"
-        return None
-
     def stored_order(self, obj: Any, own: list[Any]) -> list[Any]:
         """Those of an object's `own` variables that a `.keras` file numbers, in that order."""
         return own
-
-    def stock_weights(self, model: Any) -> tuple[list[tuple[Any, list[Any]]], list[Any]]:
-        """Each layer's weights and the model's own, in the order of a classic HDF5 file."""
-        lists = self._objects.tracked(model)
-        own = lists["trainable"] + lists["non_trainable"]
-        return [(x, x.trainable_weights + x.non_trainable_weights) for x in model.layers], own
 
     def forget_traces(self, *, constants_changed: bool) -> None:
         """Drop compiled functions that would go on using values from before a restore."""

@@ -9,6 +9,7 @@ from kerchive.frameworks.keras2.layers import Keras2Layers
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.frameworks.keras2.optimizers import Keras2Optimizers
 from kerchive.frameworks.keras2.seeds import Keras2Seeds
+from kerchive.frameworks.keras2.stock import Keras2Stock
 from kerchive.frameworks.keras2.symbols import Keras2Symbols
 from kerchive.frameworks.keras2.variables import Keras2Variables
 
@@ -16,6 +17,7 @@ from kerchive.frameworks.keras2.variables import Keras2Variables
 def create(keras: Any) -> Framework:
     """The adapters for an imported Keras 2."""
     objects = Keras2Objects(keras)
+    configs = Keras2Configs(objects)
     return Framework(
         name="keras2",
         version=keras.__version__,
@@ -25,7 +27,8 @@ def create(keras: Any) -> Framework:
         layers=Keras2Layers(objects),
         graphs=Keras2Graphs(objects),
         optimizers=Keras2Optimizers(objects),
-        configs=Keras2Configs(objects),
+        configs=configs,
+        stock=Keras2Stock(objects, configs.serialise),
         seeds=Keras2Seeds(objects),
         symbols=Keras2Symbols(objects),
     )

@@ -50,21 +50,3 @@ class Keras2Configs(Configs):
             yield
         finally:
             policies._global_policy = previous
-
-    def stock(self, model: Any) -> str:
-        config = model.get_config()
-        _drop_compile_configs({"config": config})
-        return self._stock_json(model, config, "saving.legacy.saved_model.json_utils")
-
-
-def _drop_compile_configs(config: Any) -> None:
-    """Remove nested models' compile settings, whose loading needs the user's losses."""
-    pending = [config]
-    while pending:
-        current = pending.pop()
-        if isinstance(current, dict):
-            current.pop("compile_config", None)
-            inner = current.get("config")
-            if isinstance(inner, dict):
-                pending += inner.get("layers", ())
-                pending.append(inner.get("layer"))

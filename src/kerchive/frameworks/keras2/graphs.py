@@ -8,7 +8,7 @@ import tensorflow as tf
 from kerchive.frameworks.base.graphs import Graphs, room_for
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.frameworks.keras2.shapes import plain_shapes
-from kerchive.frameworks.kinds import LiveCall, LiveGraph, Role
+from kerchive.frameworks.kinds import LiveCall, LiveGraph
 
 
 class Keras2Graphs(Graphs):
@@ -111,14 +111,6 @@ class Keras2Graphs(Graphs):
         if absent:
             called = {id(call.operation) for call in absent}
             model._insert_layers([x for x in layers if id(x) in called], [c.key for c in absent])
-
-    def breaks_stock_config(self, call: LiveCall) -> bool:
-        # A tuple that holds a tensor comes back as something else, as in tf.tile(a, (1, n)).
-        return any(
-            isinstance(argument, tuple)
-            and any(self._objects.role(x) is Role.WIRE for x in tf.nest.flatten(argument))
-            for argument in (*call.args[1:], *call.kwargs.values())
-        )
 
 
 def _spec_of(tensor: Any) -> Any:

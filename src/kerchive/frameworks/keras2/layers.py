@@ -192,8 +192,3 @@ class Keras2Layers(Layers):
                 "keras.backend.experimental.enable_tf_random_generator() before building the model"
             )
         return None
-
-    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
-        if isinstance(layer, self._keras.layers.Discretization):
-            return None if layer.num_bins is None else "has a weight whose shape changes"
-        return super().stock_obstacle(layer, depth)

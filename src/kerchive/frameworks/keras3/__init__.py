@@ -9,6 +9,7 @@ from kerchive.frameworks.keras3.layers import Keras3Layers
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.keras3.optimizers import Keras3Optimizers
 from kerchive.frameworks.keras3.seeds import Keras3Seeds
+from kerchive.frameworks.keras3.stock import Keras3Stock
 from kerchive.frameworks.keras3.symbols import Keras3Symbols
 from kerchive.frameworks.keras3.variables import Keras3Variables
 
@@ -16,6 +17,7 @@ from kerchive.frameworks.keras3.variables import Keras3Variables
 def create(keras: Any) -> Framework:
     """The adapters for an imported Keras 3."""
     objects = Keras3Objects(keras)
+    configs = Keras3Configs(objects)
     return Framework(
         name="keras3",
         version=keras.__version__,
@@ -25,7 +27,8 @@ def create(keras: Any) -> Framework:
         layers=Keras3Layers(objects),
         graphs=Keras3Graphs(objects),
         optimizers=Keras3Optimizers(objects),
-        configs=Keras3Configs(objects),
+        configs=configs,
+        stock=Keras3Stock(objects, configs.serialise),
         seeds=Keras3Seeds(objects),
         symbols=Keras3Symbols(objects),
     )

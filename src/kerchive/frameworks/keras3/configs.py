@@ -6,15 +6,8 @@ from typing import Any
 
 from kerchive.frameworks.base.configs import Configs
 from kerchive.frameworks.keras3.objects import Keras3Objects
-from kerchive.frameworks.keras3.shortcuts import PLAIN_TYPES, Shortcuts
+from kerchive.frameworks.keras3.shortcuts import Shortcuts
 from kerchive.frameworks.kinds import Role
-
-
-class _UnsharedConfig(dict[str, Any]):
-    """A config that nothing else holds. Keras would spend half of `get_config` on copying it."""
-
-    def __deepcopy__(self, _: Any) -> dict[str, Any]:
-        return dict(self)
 
 
 class Keras3Configs(Configs):
@@ -71,31 +64,3 @@ class Keras3Configs(Configs):
             yield
         finally:
             config.set_dtype_policy(previous)
-
-    def _serialise_for_stock(self, original: Any, obj: Any) -> Any:
-        """Keras's own form, but without compile settings, and without importing TensorFlow."""
-        cls = type(obj)
-        if cls in PLAIN_TYPES:
-            return obj
-        # Keras would come back through the hook for each item.
-        again = self._serialise_for_stock
-        if cls is dict or cls is _UnsharedConfig:
-            return {k: v if type(v) in PLAIN_TYPES else again(original, v) for k, v in obj.items()}
-        if cls is list or cls is tuple:
-            return cls([v if type(v) in PLAIN_TYPES else again(original, v) for v in obj])
-        if not hasattr(obj, "get_config"):
-            return original(obj)
-        library = self._objects.private("saving.serialization_lib")
-        config = library.serialize_with_public_class(cls, again(original, obj.get_config()))
-        if self._objects.role(obj) is Role.LAYER and (build := obj.get_build_config()) is not None:
-            config["build_config"] = again(original, build)
-        return _UnsharedConfig(config)
-
-    def stock(self, model: Any) -> str:
-        with self._serialise.handled_by(self._serialise_for_stock):
-            config = model.get_config()
-        if isinstance(model, self._keras.Sequential):
-            # The classic loader builds a Sequential only if a layer is in the classic form.
-            first = config["layers"][0]
-            config["layers"][0] = {"class_name": first["class_name"], "config": first["config"]}
-        return self._stock_json(model, config, "legacy.saving.json_utils")

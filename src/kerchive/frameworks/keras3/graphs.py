@@ -35,11 +35,6 @@ class Keras3Graphs(Graphs):
                 # In place, as a model may have kept a reference to it.
                 old.__init__(*args, **kwargs)
 
-    def breaks_stock_config(self, call: LiveCall) -> bool:
-        # The classic loader decodes these twice.
-        arguments = call.key.arguments._flat_arguments
-        return any(argument is ... or isinstance(argument, bytes) for argument in arguments)
-
     def _call(self, node: Any) -> LiveCall:
         if isinstance(node.operation, self._keras.layers.InputLayer):
             return LiveCall(node, node.operation, (), {}, node.outputs, None)

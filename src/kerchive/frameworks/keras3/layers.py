@@ -219,23 +219,6 @@ class Keras3Layers(Layers):
                 return order
         return []
 
-    def stock_obstacle(self, layer: Any, depth: int) -> str | None:
-        if getattr(layer, "lora_enabled", False):
-            return "has LoRA adapters that are not merged"
-        if layer.quantization_mode is not None:
-            return "is quantised"
-        if depth == 0 and _has_incomparable_weights(layer):
-            return "has several weights of its own, on which the classic loader fails"
-        if depth != 1 and self.derives_constants(layer):
-            return "is adapted, and stock Keras applies that only to top-level layers"
-        return super().stock_obstacle(layer, depth)
-
-
-def _has_incomparable_weights(model: Any) -> bool:
-    """Whether the model's own weights are ones that the classic loader fails to compare."""
-    own = model._trainable_variables + model._non_trainable_variables
-    return len(own) > 1 and any(len(weight.shape) for weight in own)
-
 
 def _has_unseeded_dropout(layer: Any) -> bool:
     """Whether a layer drops out without a seed, which on PyTorch uses the global generator."""

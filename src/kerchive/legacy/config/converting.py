@@ -1,7 +1,6 @@
 """From an old file to a Snapshot of its architecture. Its weights are placed once that is built."""
 
 import contextlib
-import importlib.resources
 import platform
 import warnings
 from collections.abc import Hashable, Iterator
@@ -15,6 +14,7 @@ from kerchive.legacy.config.from_tf_keras import ArchitectureReader
 from kerchive.legacy.config.ir import Network, ObjectSpec, TargetKeras
 from kerchive.legacy.config.parser import Parser
 from kerchive.legacy.config.to_records import SpecRecorder
+from kerchive.legacy.readers.stock_needs import keras_names
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import Snapshot, tensors
 from kerchive.snapshot.manifest import WriterInfo
@@ -144,10 +144,9 @@ class _AnyName:
 
 def without_keras(stored: KerasContent) -> Snapshot:
     """The architecture as far as a list of Keras's names can tell. It is not fit to be built."""
-    names = set((importlib.resources.files(__package__) / "keras_names.txt").read_text().split())
 
     def has(module: str, name: str) -> bool:
-        return module == STAND_INS or name in names
+        return module == STAND_INS or name in keras_names()
 
     target = TargetKeras("keras3", "", has, lambda _: False, _AnyName())
     with _explaining(stored.name), warnings.catch_warnings(action="ignore"):

@@ -9,9 +9,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from kerchive.errors import UsageError
-from kerchive.formats.base import ModelFile
+from kerchive.formats.base import ModelFile, StockConfigs
 from kerchive.formats.in_memory import InMemoryFile
-from kerchive.legacy.readers import summary
+from kerchive.legacy.readers import stock_needs, summary
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import StockSupport, WriterInfo
@@ -73,7 +73,12 @@ class KerasFile(InMemoryFile):
         return survey(converting.without_keras(self.stored).manifest)
 
     def stock_view(self) -> StockSupport:
-        return "model" if self.has_architecture else "weights"
+        is_of_keras3 = self.stored.groups is not None and self.stored.version >= (3,)
+        fails = is_of_keras3 and not stock_needs.keras3_builds_classic(self.stored.config)
+        return "model" if self.has_architecture and not fails else "weights"
+
+    def stock_configs(self) -> StockConfigs:
+        return StockConfigs(self.stored.config, self.stored.training, self.stored.tree is None)
 
 
 def joined(architecture: ModelFile, weights: ModelFile) -> KerasFile:

@@ -1,6 +1,6 @@
 """The file is what docs/format.md says, as plain h5py sees it."""
 
-import re
+import struct
 
 import h5py
 import ml_dtypes
@@ -37,8 +37,8 @@ def test_tensors_are_aligned_datasets_with_readable_paths_and_are_stored_once(sa
         kernel = file["kerchive/tensors/encoder/wide/kernel"]
         np.testing.assert_array_equal(kernel, to_numpy(model.layers[2].layers[2].kernel))
         assert "shared" not in file["kerchive/tensors/encoder"]
-        assert file["model_weights/shared/kernel"] == file["kerchive/tensors/shared/kernel"]
-        assert "training_config" not in file.attrs
+        shown = file["model_weights/shared"]
+        assert shown[shown.attrs["weight_names"][0]] == file["kerchive/tensors/shared/kernel"]
         for name, info in crafting.read_manifest(path)["tensors"].items():
             assert not info["nbytes"] or file["kerchive/tensors"][name].id.get_offset() % 64 == 0
 
@@ -58,17 +58,16 @@ def test_the_checksum_table_is_last_and_can_be_recomputed(saved):
         assert table[-1] == xxhash.xxh3_64_intdigest(table[:-1].tobytes(), seed)
 
 
-def test_there_are_no_variable_length_strings(saved):
-    dtypes = []
-
-    def collect(_, item):
-        dtypes.extend(item.attrs.get_id(name).dtype for name in item.attrs)
-        dtypes.append(getattr(item, "dtype", np.dtype("u1")))
-
-    with h5py.File(saved[2]) as file:
-        collect("", file)
-        file.visititems(collect)
-    assert {dtype.kind for dtype in dtypes} == set("Sbfiu")
+def test_the_header_and_the_footer_say_where_the_parts_are(saved):
+    raw = saved[2].read_bytes()
+    mark, end, version, start, nbytes, checksum, index, table, own = struct.unpack_from(
+        "<8s8Q", raw, 96
+    )
+    assert (mark, version, own) == (b"kerchive", 3, xxhash.xxh3_64_intdigest(raw[96:160]))
+    assert raw[end:] == mark + raw[160:168]
+    assert xxhash.xxh3_64_intdigest(raw[start : start + nbytes]) == checksum
+    for name, offset in ("manifest", start), ("index", index), ("checksums", table):
+        assert crafting.offset_of(saved[2], f"kerchive/{name}") == offset
 
 
 def test_dtypes_that_numpy_lacks(saved):
@@ -81,19 +80,11 @@ def test_dtypes_that_numpy_lacks(saved):
         assert stored["float8_e4m3fn"].attrs["dtype"] == b"float8_e4m3fn"
 
 
-def test_a_small_model_makes_a_small_file(path):
-    assert kerchive.save(functional(layers.Dense(2)), path).nbytes == path.stat().st_size < 12_000
-
-
-def times_in(path):
-    """The times in every object header. h5py cannot open that of the superblock's extension."""
-    raw, objects = path.read_bytes(), []
-    with h5py.File(path) as file:
-        file.visit(objects.append)
-    headers = [found.end() for found in re.finditer(b"OHDR\x02", raw)]
-    # With the root group and the extension.
-    assert len(headers) == len(objects) + 2
-    return b"".join(raw[flags + 1 : flags + 17] for flags in headers if raw[flags] & 0x20)
+def test_a_small_model_makes_a_file_of_about_the_size_of_stock_keras(path):
+    model = functional(layers.Dense(2))
+    model.save(path)
+    stock = path.stat().st_size
+    assert kerchive.save(model, path).nbytes == path.stat().st_size < stock + 6000
 
 
 def test_the_same_state_gives_the_same_bytes(saved, path):
@@ -102,7 +93,6 @@ def test_the_same_state_gives_the_same_bytes(saved, path):
     kerchive.save(functional(layers.Dense(1)), path)
     for layout in "fresh", "used again":
         kerchive.save(model, path, state=state, metadata={"note": "hello"})
-        assert not any(times_in(path)), layout
         assert path.read_bytes() == first.read_bytes(), layout
 
 

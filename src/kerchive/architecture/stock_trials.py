@@ -1,0 +1,194 @@
+"""Try what stock Keras would make of a config, where only running a constructor can tell.
+
+A table of sines comes back as it is, and one of random numbers does not. A trial makes no weights'
+values and changes no random state, and its result is kept for as long as the config is the same.
+"""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from kerchive.frameworks import Framework, randomness
+from kerchive.frameworks.base.configs import named_parameters
+from kerchive.frameworks.kinds import Role
+from kerchive.snapshot import paths
+from kerchive.state import digests, live_codec, live_settings
+from kerchive.state.edges import Edge, EdgeFinder
+from kerchive.state.walk import StateNode
+
+
+class Outcome(NamedTuple):
+    """In what a new layer equals the live one."""
+
+    # In its arrays, and in the variables that are not weights.
+    state: bool = False
+    # In all else but its weights' values.
+    settings: bool = False
+    # If not, it was made from its attributes, as a script that calls `load_weights` would.
+    is_from_config: bool = False
+
+
+class _Outline(NamedTuple):
+    """A layer and all under it, in digests that do not depend on generated names."""
+
+    state: list[str]
+    settings: list[Any]
+    layers: list[Any]
+
+
+# By a live object's id: what its last trial was made from, and what that gave.
+_last_trials: dict[int, tuple[object, Any]] = {}
+
+
+def _once(obj: Any, inputs: object, trial: Callable[[], Any]) -> Any:
+    """The result of `trial`, which runs only if the object's last one had other inputs."""
+    if id(obj) not in _last_trials:
+        weakref.finalize(obj, _last_trials.pop, id(obj), None)
+    if id(obj) not in _last_trials or _last_trials[id(obj)][0] != inputs:
+        _last_trials[id(obj)] = inputs, trial()
+    return _last_trials[id(obj)][1]
+
+
+def serves_predictions(fw: Framework, edge: Edge) -> bool:
+    """False for an edge to an optimizer, a metric, a loss or one of Keras's seeds."""
+    role = fw.objects.role(edge.child)
+    if role in (Role.OPTIMIZER, Role.METRIC) or edge.name == paths.LOSS:
+        return False
+    return role is not Role.HOLDER or not fw.objects.is_keras(type(edge.child))
+
+
+def is_recurrent_state(fw: Framework, layer: Any, variable: Any) -> bool:
+    """Whether a variable is a state of a stateful RNN, which stock Keras starts from zeros."""
+    if not isinstance(layer, fw.objects.keras.layers.RNN):
+        return False
+    return any(state is variable for state, _ in live_codec.leaves(fw, layer.states))
+
+
+@contextlib.contextmanager
+def _aside(fw: Framework) -> Iterator[None]:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        fw.objects.backend.eagerly(),
+        fw.stock.aside(),
+        fw.seeds.drawn_aside(),
+        fw.variables.without_initialisers(lambda shape: None),
+    ):
+        yield
+
+
+def try_compile_settings(
+    fw: Framework, model: Any, training_config: str, *, with_custom_objects: bool
+) -> None:
+    """Raise what stock Keras would, as it reads a model's compile settings."""
+
+    def trial() -> str | None:
+        given = [leaf for leaf, _ in live_codec.leaves(fw, fw.layers.compile_arguments(model))]
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        # One of the optimizer's attributes may be a schedule.
+        known = fw.stock.by_name([*given, optimizer, *filter(callable, vars(optimizer).values())])
+        try:
+            with _aside(fw):
+                fw.stock.try_compile_settings(training_config, known if with_custom_objects else {})
+        except Exception as error:
+            return str(error) or type(error).__name__
+        return None
+
+    # The learning rate may change from save to save, and makes no difference.
+    inputs = training_config.partition('"optimizer_config"')[0], with_custom_objects
+    if fw.stock.can_make_aside() and (failure := _once(model.optimizer, inputs, trial)):
+        raise ValueError(failure)
+
+
+def run(fw: Framework, layer: Any) -> Outcome:
+    """Make a layer again, and compare the two."""
+    if not fw.stock.can_make_aside():
+        return Outcome()
+    live = _outline(fw, layer, iter(()))
+    is_own = not all(fw.objects.is_keras(type(part)) for part in live.layers)
+    # Its constructor may download one of keras.applications.
+    if is_own and any(_is_functional(fw, part) for part in live.layers):
+        return Outcome()
+    config = None
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        config = fw.stock.config(layer)
+    builds = [fw.layers.settings(part) for part in live.layers]
+    inputs = config or live.state, [(repr(each.build), each.built) for each in builds]
+    new, is_from_config = _once(layer, inputs, lambda: _made_again(fw, live, config, builds))
+    if new is None:
+        return Outcome()
+    return Outcome(new.state == live.state, new.settings == live.settings, is_from_config)
+
+
+def _is_functional(fw: Framework, layer: Any) -> bool:
+    return fw.graphs.is_network(layer) and not isinstance(layer, fw.objects.keras.Sequential)
+
+
+def _made_again(
+    fw: Framework, live: _Outline, config: str | None, builds: list[Any]
+) -> tuple[_Outline | None, bool]:
+    """The outline of a new layer, if one can be made, and whether its config was enough."""
+    layer = live.layers[0]
+    attributes = (value for part in live.layers for value in vars(part).values())
+    custom_objects = fw.stock.by_name([*live.layers, *filter(callable, attributes)])
+    ways: dict[bool, Callable[[], Any]] = {
+        True: lambda: fw.stock.layer_from(config or "", custom_objects),
+        False: lambda: _from_attributes(fw, layer),
+    }
+    states = [(each, each.get()) for each in randomness.accessors(fw, may_make=False).values()]
+    try:
+        for is_from_config, make in ways.items():
+            with contextlib.suppress(Exception), _aside(fw):
+                return _outline(fw, make(), iter(builds))._replace(layers=[]), is_from_config
+        return None, False
+    finally:
+        for generator, state in states:
+            if not live_codec.same(fw, generator.get(), state):
+                generator.set(state)
+
+
+def _from_attributes(fw: Framework, layer: Any) -> Any:
+    """A layer that is given the data which the live one keeps under its parameters' names."""
+    names = set(named_parameters(type(layer))) - {"name", "dtype"}
+    arguments = {name: getattr(layer, name) for name in names}
+    running = fw.objects.facts(type(layer)).user.running
+    if names & running or not live_codec.is_data(fw, arguments):
+        raise TypeError("its arguments are not all plain data that stays as it is")
+    return type(layer)(**arguments)
+
+
+def _outline(fw: Framework, root: Any, builds: Iterator[Any]) -> _Outline:
+    """Describe a layer. Each layer that is met is first built as the next of `builds` says."""
+    found, finder, seen = _Outline([], [], []), EdgeFinder(fw, compiled=False), dict[Any, Any]()
+
+    def visit(name: str, obj: Any, owner: Any) -> None:
+        role = fw.objects.role(obj)
+        if (key := fw.variables.key(obj)) in seen:
+            return
+        seen[key] = obj
+        if role is Role.LAYER:
+            owner, wanted = obj, next(builds, None)
+            if wanted is not None and wanted.built and not obj.built:
+                fw.layers.build(obj, wanted)
+            found.layers.append(obj)
+            table = live_settings.of(fw, [StateNode("", obj, role, None)])
+            found.settings.append((type(obj), obj.trainable, obj.dtype_policy.name, table))
+        elif role is Role.VARIABLE and not is_recurrent_state(fw, owner, obj):
+            found.settings.append((fw.variables.spec(obj), fw.variables.is_trainable(obj)))
+            if key not in map(fw.variables.key, owner.weights):
+                found.state.append(digests.of(fw, obj))
+        elif name == paths.ATTRIBUTES:
+            for attribute, value in sorted(obj.get().items()):
+                kind = found.state if live_codec.has_arrays(fw, value) else found.settings
+                kind.append(f"{attribute} {digests.of(fw, value)}")
+        edges = finder.of(obj)
+        # A network's layers have an order, and names that may have been generated.
+        if role is not Role.LAYER or not fw.graphs.is_network(obj):
+            edges.sort(key=lambda edge: edge.name)
+        for edge in edges:
+            if serves_predictions(fw, edge):
+                visit(edge.name, edge.child, owner)
+
+    visit("", root, root)
+    return found
