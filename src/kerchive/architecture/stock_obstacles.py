@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from kerchive.architecture import stock_trials
 from kerchive.display import printable
 from kerchive.frameworks.kinds import Role
-from kerchive.introspection.assignments import functions_in
+from kerchive.introspection import named_parts, origins
+from kerchive.introspection.assignments import closure_of, functions_in
 from kerchive.introspection.mentions import Mentions
 from kerchive.snapshot import dtypes, paths
 from kerchive.snapshot.manifest import Manifest
@@ -141,6 +142,8 @@ def to_config(walk: Walk, records: list[Record], inside: list[StateNode]) -> Con
         is_layer = node.role is Role.LAYER
         if is_layer and fw.graphs.is_network(node.obj) and (obstacle := _in_network(walk, node)):
             return ConfigObstacles(f"{_label(node)} {obstacle}")
+        if is_layer and any(map(_holds_unused_data, vars(node.obj).values())):
+            return ConfigObstacles(f"{_label(node)} has a function that holds data it does not use")
         if node.path in unconfigured or (is_layer and _has_changed_weights(walk, node)):
             maker = _maker(walk, node)
             if maker is None or maker is root:
@@ -153,6 +156,23 @@ def to_config(walk: Walk, records: list[Record], inside: list[StateNode]) -> Con
         if not outcome.is_from_config:
             loud = loud or f"it cannot make {_label(maker)} from a config"
     return ConfigObstacles(loud=loud)
+
+
+def _holds_unused_data(function: Any) -> bool:
+    """Whether a function has more in its closure and defaults than a save takes along.
+
+    Keras would write all of it into the config, and it may be private.
+    """
+    if not isinstance(function, types.FunctionType) or origins.is_framework(
+        function.__module__ or ""
+    ):
+        return False
+    named = named_parts.of(function)
+    kept = [named[name] for name in closure_of(function)] + [
+        *named_parts.defaults(function).values()
+    ]
+    whole = (*closure_of(function).values(), *(function.__defaults__ or ()))
+    return any(part is not value for part, value in zip(kept, whole, strict=False))
 
 
 def _has_changed_weights(walk: Walk, node: StateNode) -> bool:

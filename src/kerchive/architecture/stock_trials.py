@@ -5,6 +5,7 @@ values and changes no random state, and its result is kept for as long as the co
 """
 
 import contextlib
+import json
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ class Outcome(NamedTuple):
     state: bool = False
     # In all else but its weights' values.
     settings: bool = False
-    # If not, it was made from its attributes, as a script that calls `load_weights` would.
+    # If not, its constructor was called, as by a script that then calls `load_weights`.
     is_from_config: bool = False
 
 
@@ -134,7 +135,7 @@ def _made_again(
     custom_objects = fw.stock.by_name([*live.layers, *filter(callable, attributes)])
     ways: dict[bool, Callable[[], Any]] = {
         True: lambda: fw.stock.layer_from(config or "", custom_objects),
-        False: lambda: _from_attributes(fw, layer),
+        False: lambda: _from_arguments(fw, layer, config),
     }
     states = [(each, each.get()) for each in randomness.accessors(fw, may_make=False).values()]
     try:
@@ -148,14 +149,15 @@ def _made_again(
                 generator.set(state)
 
 
-def _from_attributes(fw: Framework, layer: Any) -> Any:
-    """A layer that is given the data which the live one keeps under its parameters' names."""
+def _from_arguments(fw: Framework, layer: Any, config: str | None) -> Any:
+    """A layer whose arguments are in the config, or else are the live one's attributes."""
+    given = json.loads(config)["config"] if config else {}
     names = set(named_parameters(type(layer))) - {"name", "dtype"}
-    arguments = {name: getattr(layer, name) for name in names}
+    kept = {name: getattr(layer, name) for name in names - given.keys()}
     running = fw.objects.facts(type(layer)).user.running
-    if names & running or not live_codec.is_data(fw, arguments):
+    if kept.keys() & running or not live_codec.is_data(fw, kept):
         raise TypeError("its arguments are not all plain data that stays as it is")
-    return type(layer)(**arguments)
+    return type(layer)(**kept, **{name: given[name] for name in names & given.keys()})
 
 
 def _outline(fw: Framework, root: Any, builds: Iterator[Any]) -> _Outline:

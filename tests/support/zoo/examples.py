@@ -169,7 +169,7 @@ class GraphNetwork(keras.Model):
         return ops.matmul(nodes, states)
 
 
-@case(portable=False, stock="weights", run_code=True)
+@case(portable=False, stock="weights" if FLAVOUR == "torch" else None, run_code=True)
 def graph_network():
     # Unseeded, so that a restore has to set them.
     rng = np.random.default_rng()
@@ -321,7 +321,7 @@ class SwitchBlock(layers.Layer):
         return sum(gates[..., n : n + 1] * e(x) for n, e in enumerate(self.experts.values()))
 
 
-@case(x=TOKENS)
+@case(x=TOKENS, stock="model" if FLAVOUR == "tf_keras" else "weights")
 def mixture_of_experts():
     stack = (layers.Embedding(10, 4, mask_zero=True), SwitchBlock(2))
     stack += (layers.GlobalAveragePooling1D(), layers.Dense(2))

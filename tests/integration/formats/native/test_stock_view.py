@@ -147,8 +147,17 @@ def test_an_argument_that_is_a_credential_stays_out_of_the_config(path):
         def __init__(self, api_key, **options):
             super().__init__(**options)
 
+        def call(self, x):
+            return x
+
     kerchive.save(functional(Client(api_key="sk-0123456789abcdefghij")), path)
     assert b"0123456789abcdefghij" not in path.read_bytes()
+
+
+def test_what_a_lambda_holds_and_does_not_use_stays_out_of_the_config(path):
+    settings = {"gain": 2.0, "patients": ["Ada Example"]}
+    kerchive.save(functional(layers.Lambda(lambda x: x * settings["gain"], (4,))), path)
+    assert b"Ada Example" not in path.read_bytes()
 
 
 @pytest.mark.only("torch", "tf_keras")
