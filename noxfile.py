@@ -40,6 +40,7 @@ SAMPLE = (
     " or (ends_the_same and arrays_and)'"
 )
 LEG = [*shlex.split(os.environ.get("LEG", SAMPLE)), *CORE]
+WITH_THREADS = [f"tests/unit/{name}" for name in ("introspection", "runs", "saving")]
 AS_INSTALLED = "tests/integration/test_pythons.py"
 READERS = "tests/integration/readers"
 ECOSYSTEM = "tests/integration/ecosystem"
@@ -230,7 +231,7 @@ def hub(session: nox.Session) -> None:
     folder, tests = overlay(session, "hub"), "tests/integration/others"
     # KerasHub feeds its tasks through Grain if that is installed, and otherwise through tf.data.
     pytest(session, "--keras", "jax", tests, ahead=(folder, ecosystem(session)))
-    for flavour in "torch", "tensorflow":
+    for flavour in ("torch", "tensorflow") if IS_THOROUGH else ("tensorflow",):
         pytest(session, "--keras", flavour, tests, ahead=(folder,))
 
 
@@ -341,7 +342,8 @@ def on_python(session: nox.Session, version: str) -> None:
     if version != "3.11":
         run(session, uv, "--quiet", "venv", "--clear", "--python", base, folder)
         uv_install(session, python, *pinned(), *package, ".")
-        pytest(session, "tests/unit", python=python)
+        is_for_threads = version == "3.12.1" and not IS_THOROUGH
+        pytest(session, *(WITH_THREADS if is_for_threads else ["tests/unit"]), python=python)
     run(session, uv, "--quiet", "venv", "--clear", "--python", base, folder)
     uv_install(session, python, *package, ".[jax]")
     pytest(session, "--keras", "jax", AS_INSTALLED, python=python)

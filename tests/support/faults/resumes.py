@@ -26,11 +26,13 @@ SAID = "said not exact"
 CAUTIOUS = "said not exact, but was"
 # The stop came before the first checkpoint or after the last, so the script does not count.
 NO_RESUME = "did not resume"
+_FEW = 10
 
 
 def generated_runs(folder, saver, count):
     outcomes = collections.Counter()
-    for flavour in flavours.ALL:
+    # A few scripts are not worth the start of each Keras, whose resumes the tests cover.
+    for flavour in flavours.ALL if count >= _FEW or flavours.IS_THOROUGH else ["torch"]:
         for phase in ("train", "resume"):
             arguments = "-m", "faults.resumes", phase, folder / flavour, 0, count
             with flavours.start(*arguments, flavour=flavour) as process:
