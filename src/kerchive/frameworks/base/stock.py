@@ -70,6 +70,10 @@ class Stock(ABC):
     def _described(self, obj: Any) -> dict[str, Any]:
         """The config of a model or a layer, with all that is in it in the classic form."""
 
+    @abstractmethod
+    def _serialised(self, original: Any, obj: Any) -> Any:
+        """What stands in for Keras's serialiser, which is `original`."""
+
     def config(self, obj: Any) -> str:
         """The `model_config` of a model, or the same for one layer."""
         name = self._keras.saving.get_registered_name(type(obj))
@@ -78,7 +82,8 @@ class Stock(ABC):
     def training_config(self, model: Any) -> str | None:
         """The `training_config` of a model. None if it is not compiled."""
         saving = self._objects.private(self.saving_module)
-        found = saving.model_metadata(_WithoutConfig(model)).get("training_config")
+        with self._serialise.handled_by(self._serialised):
+            found = saving.model_metadata(_WithoutConfig(model)).get("training_config")
         return None if found is None else self._json(self._for_any_release(found))
 
     def _for_any_release(self, settings: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +94,8 @@ class Stock(ABC):
         return json.dumps(value, default=self._objects.private(self.json_module).get_json_type)
 
     def _decoded(self, text: str) -> Any:
-        return self._objects.private(self.json_module).decode(text)
+        # Not with Keras's decoder, which imports TensorFlow.
+        return json.loads(text, object_hook=_unmarked)
 
     def _keeping_tuples(self, obj: Any, config: dict[str, Any]) -> dict[str, Any]:
         """A config in which the tuples that Keras's layers do not take are marked as tuples.
@@ -126,6 +132,10 @@ class Stock(ABC):
         own = (symbol for symbol in symbols if not self._objects.is_keras(symbol))
         named = {self._keras.saving.get_registered_name(symbol): symbol for symbol in own}
         return {name: symbol for name, symbol in named.items() if name != "<lambda>"}
+
+
+def _unmarked(found: dict[str, Any]) -> Any:
+    return tuple(found["items"]) if found.get("class_name") == "__tuple__" else found
 
 
 def _marked(value: Any) -> Any:

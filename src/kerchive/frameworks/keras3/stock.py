@@ -84,7 +84,7 @@ class Keras3Stock(Stock):
     def _described(self, obj: Any) -> dict[str, Any]:
         with (
             self._objects.private("legacy.saving.saving_options").keras_option_scope(),
-            self._serialise.handled_by(self._modern),
+            self._serialise.handled_by(self._serialised),
             self._serialise_classic.handled_by(self._classic),
         ):
             return self._keeping_tuples(obj, dict(obj.get_config()))
@@ -97,7 +97,7 @@ class Keras3Stock(Stock):
         namesake = getattr(self._keras.layers, cls.__name__, None)
         package = cls.__module__.partition(".")[0]
         if cls is namesake or cls is self._keras.Sequential or cls.__name__ == "Functional":
-            config = self._modern(None, dict(obj.get_config()))
+            config = self._serialised(None, dict(obj.get_config()))
             found = {"class_name": cls.__name__, "config": config}
         elif namesake is None and package not in ("keras", "keras_hub", "keras_cv", "keras_nlp"):
             found = original(obj)
@@ -111,13 +111,13 @@ class Keras3Stock(Stock):
                 return _UnsharedConfig(found)
         return self._keras.saving.serialize_keras_object(obj)
 
-    def _modern(self, original: Any, obj: Any) -> Any:
+    def _serialised(self, original: Any, obj: Any) -> Any:
         """Keras's usual form, but without compile settings, and without importing TensorFlow."""
         cls = type(obj)
         if cls in PLAIN_TYPES or cls is _UnsharedConfig:
             return obj
         # Keras would come back through the hook for each item.
-        again = self._modern
+        again = self._serialised
         if cls is dict:
             return {k: v if type(v) in PLAIN_TYPES else again(original, v) for k, v in obj.items()}
         if cls is list or cls is tuple:

@@ -142,6 +142,19 @@ def test_a_table_is_compared_again_at_each_save(path):
     assert kerchive.save(model, path).stock_view is None
 
 
+@pytest.mark.only("torch")
+def test_the_view_is_made_without_importing_tensorflow(path):
+    program = """if True:
+        import sys, kerchive
+        from zoo.base import compiled, functional, keras
+        optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 5))
+        model = functional(keras.layers.Dense(2, "relu"))
+        compiled(model, optimizer, metrics=["mae", keras.metrics.AUC()])
+        print(kerchive.save(model, sys.argv[1]).notes, "tensorflow" in sys.modules)
+    """
+    assert forks.run("-c", program, path).strip() == "() False"
+
+
 def test_an_argument_that_is_a_credential_stays_out_of_the_config(path):
     class Client(layers.Layer):
         def __init__(self, api_key, **options):
