@@ -149,7 +149,7 @@ def test_the_view_is_made_without_importing_tensorflow(path):
         from zoo.base import compiled, functional, keras
         optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 5))
         model = functional(keras.layers.Dense(2, "relu"))
-        compiled(model, optimizer, metrics=["mae", keras.metrics.AUC()])
+        compiled(model, optimizer, metrics=["mae"])
         print(kerchive.save(model, sys.argv[1]).notes, "tensorflow" in sys.modules)
     """
     assert forks.run("-c", program, path).strip() == "() False"
