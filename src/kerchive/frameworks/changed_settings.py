@@ -102,7 +102,8 @@ def _changed(objects: Objects, obj: Any) -> str | None:
         return _changed_direction(objects, obj)
     if type(obj).__name__ in _ATTENTION:
         parts = (part for part in obj._flatten_layers() if hasattr(part, "activation"))
-        is_linear = all(part.activation is keras.activations.linear for part in parts)
+        gate = getattr(obj, "_gate_dense", None)
+        is_linear = all(p.activation is keras.activations.linear for p in parts if p is not gate)
         return None if is_linear else "projection's activation"
     return None
 
