@@ -11,6 +11,8 @@ from kerchive.frameworks.base.objects import Objects
 from kerchive.snapshot.trust_requirements import RISKY_LAYERS
 
 _FUNCTION_MODULES = ("activations", "losses", "metrics", "ops", "backend", "random")
+# Functions of `applications` and `utils`, whose other functions download or open files.
+_PREPARING = frozenset({"preprocess_input", "normalize", "to_categorical"})
 _NOT_COMPUTATION = frozenset({"get", "serialize", "deserialize", "clear_session"})
 _TENSORFLOW_MODULES = frozenset(
     {
@@ -131,7 +133,7 @@ class Symbols(ABC):
         if isinstance(found, type):
             return found if issubclass(found, self.kinds) else None
         path = (self._exported_name(found) or "").split(".")
-        computes = len(path) > 2 and path[1] in _FUNCTION_MODULES
+        computes = len(path) > 2 and (path[1] in _FUNCTION_MODULES or path[-1] in _PREPARING)
         if computes and path[1] == "backend":
             computes = hasattr(found, "_tf_fallback_dispatchers")
         return found if computes and path[-1] not in _NOT_COMPUTATION else None

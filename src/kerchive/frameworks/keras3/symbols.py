@@ -17,6 +17,7 @@ class Keras3Symbols(Symbols):
         optional = [
             getattr(keras.quantizers, "QuantizationConfig", None),
             getattr(keras.optimizers, "OptimizerMap", None),
+            getattr(getattr(keras, "distillation", None), "DistillationLoss", None),
         ]
         self.kinds = (
             *(
