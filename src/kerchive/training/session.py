@@ -1,6 +1,7 @@
 """One `fit` under a Checkpoint: resume it, save it, and end it."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import sys
@@ -156,6 +157,16 @@ class Session:
     def _is_finite(self) -> bool:
         """Whether the model is. Some hold an infinity on purpose, as the script makes them."""
         snapshot = SaveRequest(self._loop.model, architecture=False).snapshot()
+        tensors = snapshot.tensors
+        # Each worker looks at its own shards, as reading a whole tensor would take them all.
+        found = frozenset(
+            path
+            for path, is_trainable in snapshot.manifest.state.variables.items()
+            if finite.is_float(tensors.infos[path].dtype)
+            for part in tensors.read_regions(tensors.local_regions(path))
+            if finite.has_diverged(part, is_trainable=is_trainable)
+        )
+        snapshot = dataclasses.replace(snapshot, non_finite=found)
         return bool(self._workers.exchange(not finite.first_non_finite(snapshot), all))
 
     def _check_owner(self) -> None:
