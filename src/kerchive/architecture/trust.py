@@ -1,16 +1,14 @@
 """Check all that a file would build before any of it is built."""
 
 import importlib
-import inspect
 import sys
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kerchive.architecture import factories
 from kerchive.display import printable, table
-from kerchive.errors import FormatError, FormatWarning, RebuildError, TrustError
+from kerchive.errors import FormatError, RebuildError, TrustError
 from kerchive.frameworks import Framework
 from kerchive.introspection import origins
 from kerchive.snapshot import Snapshot
@@ -104,24 +102,13 @@ class Audit:
                 'renamed, pass custom_objects={"OldName": NewName}. A file saved with code=True '
                 "carries its own code."
             )
-        self._warn_of_kept_functions()
         return self
 
-    def _warn_of_kept_functions(self) -> None:
-        """Warn if the caller replaces a function of Keras's that a config has as a text."""
-        for label, given in self._consent.custom_objects.items():
-            symbol = Symbol(*label.rpartition(".")[::2])
-            is_replaced = _is_keras(symbol) and not self._fw.objects.is_keras(given)
-            if not is_replaced or self._twins(symbol):
-                continue
-            own = self._fw.symbols.harmless(symbol.module, symbol.name)
-            if inspect.isfunction(own) and repr(symbol.name) in repr(self._records):
-                warnings.warn(
-                    f"{self._snapshot.name} was saved with Keras's own {symbol.name!r}, and the "
-                    "model keeps that. To use yours, set it on the layer, or compile again.",
-                    FormatWarning,
-                    stacklevel=1,
-                )
+    def replacements(self) -> dict[str, Any]:
+        """What the caller has given in place of Keras's own, by full name."""
+        symbols = (Symbol(*label.rpartition(".")[::2]) for label in self._consent.custom_objects)
+        given = {symbol.label: self._given(symbol) for symbol in symbols if _is_keras(symbol)}
+        return {label: found for label, found in given.items() if found is not None}
 
     def _is_code(self, index: int, record: Record) -> bool:
         """Whether the record's object will be made by running stored code."""

@@ -5,8 +5,9 @@ import importlib
 from typing import Any
 
 from kerchive.architecture import factories
-from kerchive.architecture.building import new_attributes
+from kerchive.architecture.building import new_attributes, replacements
 from kerchive.architecture.building.code import CodeRunner
+from kerchive.architecture.trust import Audit
 from kerchive.display import printable
 from kerchive.errors import FormatError, KerchiveError, RebuildError
 from kerchive.frameworks import Framework, changed_settings, releases
@@ -43,7 +44,7 @@ class Builder(live_codec.LiveDecoder):
         fw: Framework,
         snapshot: Snapshot,
         records: list[Record],
-        resolved: dict[int, Any],
+        audit: Audit,
         *,
         compile: bool,
     ) -> None:
@@ -52,13 +53,14 @@ class Builder(live_codec.LiveDecoder):
         self._name = snapshot.name
         self._records = records
         self._compile = compile
+        self._replacements = audit.replacements()
         self._stored_release = releases.numbers(snapshot.manifest.writer.keras)
         self._is_from_newer_keras = self._stored_release > releases.numbers(fw.version)
         self._code = CodeRunner(self.decode, snapshot.manifest.writer.python)
         self._under_way: set[int] = set()
         # Objects whose Keras base has still to be built, which a part of them may need first.
         self._unbuilt: set[int] = set()
-        self.built: dict[int, Any] = dict(resolved)
+        self.built: dict[int, Any] = dict(audit.resolved)
         self.locator = Locator(snapshot.manifest.state)
         self.layer_setup = LayerSetup(fw, snapshot.manifest.state, self.decode)
 
@@ -161,12 +163,15 @@ class Builder(live_codec.LiveDecoder):
             raise FormatError(f"{self._name} has an object whose class is not a class.")
         return cls
 
+    def _arguments(self, value: Value) -> Any:
+        return replacements.in_arguments(self.decode(value), self._replacements)
+
     def _from_config(self, index: int, record: Instance) -> None:
         """Make an object by `from_config`, and build it."""
         fw, cls = self.fw, self._class(record.cls)
         if not isinstance(cls, type) and fw.objects.is_keras(cls):
             raise FormatError(f"{self._name} has an object whose class is a function.")
-        config = self.decode(record.config)
+        config = self._arguments(record.config)
         settings = self.layer_setup.settings(record.place)
         is_users = not fw.objects.is_keras(cls)
         if self._is_from_newer_keras and not is_users and isinstance(cls, type):
@@ -205,7 +210,12 @@ class Builder(live_codec.LiveDecoder):
                 )
             fw.graphs.initialise(obj, graph, self.decode(record.config))
         elif base is not None:
-            fw.configs.initialise(obj, base, self.decode(record.config))
+            config = self._arguments(record.config)
+            if fw.name == "keras2" and "fn" in config:
+                # Its wrapper of a metric's function would drop that from a subclass's config.
+                base.__init__(obj, **config)
+            else:
+                fw.configs.initialise(obj, base, config)
         # What the user's `build` made is among the attributes; what Keras's makes is not.
         has_own_build = facts.defines("build") or facts.defines("build_from_config")
         if base not in fw.objects.cores and not has_own_build:
@@ -269,7 +279,8 @@ class Builder(live_codec.LiveDecoder):
             return
         if attached.compile is not None:
             same_backend = self._manifest.writer.backend == self.fw.backend
-            self.fw.layers.compile(obj, self.decode(attached.compile), same_backend=same_backend)
+            arguments = self._arguments(attached.compile)
+            self.fw.layers.compile(obj, arguments, same_backend=same_backend)
         for name, value in attached.compiled_attributes.items():
             self._set(obj, name, self.decode(value))
 

@@ -74,9 +74,9 @@ def load(
     `generators`, the process's random generators are set too.
     """
     architecture = architecture_of(snapshot)
-    resolved = Audit(fw, snapshot, architecture, consent).run(compiled=compile).resolved
+    audit = Audit(fw, snapshot, architecture, consent).run(compiled=compile)
     on_cleared()
-    builder = Builder(fw, snapshot, architecture.records, resolved, compile=compile)
+    builder = Builder(fw, snapshot, architecture.records, audit, compile=compile)
     with contextlib.ExitStack() as scopes:
         names = _names_for_keras(fw, builder, architecture, consent)
         scopes.enter_context(fw.configs.loading(names, run_code=consent.run_code))

@@ -123,9 +123,19 @@ class InstanceRecorder:
             if "get_config" in vars(cls) and not fw.layers.is_lambda(obj):
                 return [self._by_whole_config, self._by_attributes, self._by_config]
             if "__init__" in vars(cls) and not _inherits_library_config(facts, cls):
+                if self._left_to_subclass(obj):
+                    return [self._by_whole_config, self._by_attributes]
                 return [self._by_attributes]
         inherits_config = facts.base not in (None, facts.core) and not fw.layers.is_lambda(obj)
         return [self._by_config if inherits_config else self._by_attributes]
+
+    def _left_to_subclass(self, obj: Any) -> dict[str, Any]:
+        """The function of Keras 2's wrapper of a loss or a metric, which its config leaves out."""
+        base = self._fw.objects.facts(type(obj)).base
+        if base is None or self._fw.name != "keras2" or "fn" not in named_parameters(base):
+            return {}
+        attributes = self._fw.objects.every_attribute(obj)
+        return {"fn": attributes.get("fn", attributes.get("_fn"))}
 
     def _config(self, obj: Any, base: type | None, where: str) -> dict[str, Any]:
         if reason := changed_settings.obstacle(self._fw.objects, obj):
@@ -169,11 +179,8 @@ class InstanceRecorder:
                 "lose. Have its constructor give them",
             )
         config = self._config(obj, None, where)
-        if (
-            not facts.is_keras
-            and not facts.defines("from_config")
-            and facts.base in (None, facts.core)
-        ):
+        takes_config_as_is = facts.base in (None, facts.core) or self._left_to_subclass(obj)
+        if not facts.is_keras and not facts.defines("from_config") and takes_config_as_is:
             try:
                 inspect.signature(cls.__init__).bind(obj, **config)
             except TypeError as error:
@@ -221,7 +228,7 @@ class InstanceRecorder:
             record.config = recorder.encode(fw.graphs.internals(obj), where)
         elif base is not None:
             record.base = recorder.code.symbol(base, where).id
-            config = self._config(obj, base, where)
+            config = self._config(obj, base, where) | self._left_to_subclass(obj)
             record.config = self._encode_config(obj, config, where)
             if base is not facts.core or fw.objects.role(obj) is Role.OPTIMIZER:
                 attributes |= self._claim_parts(obj, record, index, set(attributes))

@@ -239,7 +239,11 @@ class Parser:
             value = value.name
         if not isinstance(value, str):
             return value
-        if self.target.is_given(value):
+        # Keras 3 looks a text up among the caller's functions in a classic file alone.
+        is_fixed = not self.is_old and self.stored.groups is None
+        if self.target.is_given(value) and not (
+            is_fixed and self.target.has("keras.activations", value)
+        ):
             return self.name(value, "")
         value = keras2.ACTIVATIONS.get(value, value)
         self._warn_of_namesake(value)
