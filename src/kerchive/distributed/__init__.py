@@ -3,8 +3,10 @@
 from kerchive.distributed.group import (
     ALONE,
     TIMEOUT_SECONDS,
+    Apart,
     ClusterChoice,
     WorkerGroup,
+    apart,
     require_one_writer,
     worker_group,
 )
@@ -13,9 +15,11 @@ from kerchive.distributed.transports import Cluster
 __all__ = [
     "ALONE",
     "TIMEOUT_SECONDS",
+    "Apart",
     "Cluster",
     "ClusterChoice",
     "WorkerGroup",
+    "apart",
     "require_one_writer",
     "worker_group",
 ]

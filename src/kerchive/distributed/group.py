@@ -8,6 +8,7 @@ import msgspec
 
 from kerchive import busy, errors
 from kerchive.display import printable
+from kerchive.distributed.board import Board
 from kerchive.distributed.transports import (
     AllGatherTransport,
     Cluster,
@@ -18,7 +19,7 @@ from kerchive.errors import ClusterError, KerchiveError, UsageError
 
 Answer = TypeVar("Answer")
 # None detects the cluster, and False works on this process alone.
-ClusterChoice: TypeAlias = Cluster | Literal[False] | None
+ClusterChoice: TypeAlias = "Cluster | Literal[False] | Apart | None"
 
 TIMEOUT_SECONDS = 600.0
 # The chief must time out first, as it alone knows who is missing.
@@ -59,6 +60,8 @@ class WorkerGroup:
         self.heartbeat_seconds = min(timeout / 10, 5)
         self.rank, self.size = (0, 1) if transport is None else (transport.rank, transport.size)
         self.is_chief = self.rank == 0
+        # The rank and the size by which this worker finds its own state in a file.
+        self.seat = self.rank, self.size
         self._task = ""
         # The latest error that the other workers know of.
         self._shared: BaseException | None = None
@@ -213,10 +216,21 @@ class WorkerGroup:
             ) from error
 
 
+class Apart(WorkerGroup):
+    """A worker of a cluster, in a call that the others may or may not make. It waits for none."""
+
+    def __init__(self, board: Board, place: str, timeout: float) -> None:
+        """`place` names the call's file, in the same way on every worker."""
+        super().__init__(None, timeout)
+        self.board, self.place = board, place
+        self.seat = board.store.rank, board.store.size
+
+
 ALONE = WorkerGroup(None)
 # Alone because no cluster was found, and not because the caller said so.
 _NONE_FOUND = WorkerGroup(None)
 _detected: KeyValueTransport | None = None
+_board: Board | None = None
 
 
 def worker_group(cluster: ClusterChoice, timeout: float = TIMEOUT_SECONDS) -> WorkerGroup:
@@ -226,6 +240,8 @@ def worker_group(cluster: ClusterChoice, timeout: float = TIMEOUT_SECONDS) -> Wo
         raise UsageError(f"timeout= takes a positive number of seconds, but got {timeout!r}.")
     if cluster is False:
         return ALONE
+    if isinstance(cluster, Apart):
+        return cluster
     if cluster is not None:
         if not isinstance(cluster, Cluster) or not 0 <= cluster.rank < cluster.size:
             raise UsageError(
@@ -239,6 +255,18 @@ def worker_group(cluster: ClusterChoice, timeout: float = TIMEOUT_SECONDS) -> Wo
     if _detected is None or _detected.store.client is not store.client:
         _detected = KeyValueTransport(store)
     return WorkerGroup(_detected, timeout)
+
+
+def apart(place: str, timeout: float) -> Apart | Literal[False]:
+    """The `cluster=` of a call that the detected workers may make without each other."""
+    global _board
+    from kerchive.frameworks import kv_store
+
+    if (store := kv_store.detect()) is None:
+        return False
+    if _board is None or _board.store.client is not store.client:
+        _board = Board(store)
+    return Apart(_board, place, timeout)
 
 
 def require_one_writer(workers: WorkerGroup) -> None:

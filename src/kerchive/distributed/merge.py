@@ -99,20 +99,26 @@ def summarise(manifest: Manifest, tensors: LiveTensors) -> WorkerSummary:
     return WorkerSummary(variables, state.values, state.entries, digests)
 
 
-def _chiefs_names(chief: WorkerSummary, other: WorkerSummary, rank: int) -> dict[str, str]:
-    """The chief's path for each of another worker's, by position, as made-up names differ."""
+def obstacle(chief: WorkerSummary, other: WorkerSummary) -> str | None:
+    """Why another worker's snapshot cannot be merged into the chief's. It follows "Worker 1"."""
     ours, theirs = ([v for v in o.variables if not _is_extra(v.path)] for o in (chief, other))
     if [(v.dtype, v.shape) for v in ours] != [(v.dtype, v.shape) for v in theirs]:
-        raise MismatchError(
-            f"Worker {rank} has another model than worker 0, with {len(theirs)} variables against "
+        return (
+            f"has another model than worker 0, with {len(theirs)} variables against "
             f"{len(ours)}, or other shapes. Build and compile the same model on every worker."
         )
     for variable in other.variables:
         if _is_extra(variable.path) and variable not in chief.variables:
-            raise MismatchError(
-                f"Worker {rank} has the variable {printable(variable.path)}, and worker 0 does "
-                "not. Pass the same models, optimizers and metrics in state= on every worker."
+            return (
+                f"has the variable {printable(variable.path)}, and worker 0 does not. Pass the "
+                "same models, optimizers and metrics in state= on every worker."
             )
+    return None
+
+
+def chiefs_names(chief: WorkerSummary, other: WorkerSummary) -> dict[str, str]:
+    """The chief's path for each of another worker's, by position, as made-up names differ."""
+    ours, theirs = ([v for v in o.variables if not _is_extra(v.path)] for o in (chief, other))
     names = {mine.path: chiefs.path for mine, chiefs in zip(theirs, ours, strict=True)}
     value_paths = [[path for path in o.values if not _is_extra(path)] for o in (other, chief)]
     if len(value_paths[0]) == len(value_paths[1]):
@@ -121,6 +127,7 @@ def _chiefs_names(chief: WorkerSummary, other: WorkerSummary, rank: int) -> dict
 
 
 def _is_extra(path: str) -> bool:
+    """Whether a path is of state beside the model, whose names are the same on every worker."""
     return path.startswith((paths.STATE, paths.RANDOM))
 
 
@@ -133,14 +140,22 @@ class Merger:
         self._names: list[dict[str, str]] = [{}]
         self._ranks = [Rank()]
 
-    def compare(self, summaries: list[WorkerSummary]) -> list[Answer]:
-        """Note what differs on each worker, and ask for its tensors that do."""
-        chief = summaries[0]
-        answers = [Answer()]
-        for rank, other in enumerate(summaries[1:], 1):
-            self._names.append(names := _chiefs_names(chief, other, rank))
+    def compare(
+        self, summaries: list[WorkerSummary], base: WorkerSummary | None = None
+    ) -> list[Answer]:
+        """Note what differs on each worker, and ask for its tensors that do.
+
+        `base` is the summary of the manifest, if that is not worker 0's.
+        """
+        chief, answers = base or summaries[0], []
+        self._names, self._ranks = [], []
+        for rank, other in enumerate(summaries):
+            if (reason := obstacle(chief, other)) is not None:
+                raise MismatchError(f"Worker {rank} {reason}")
+            self._names.append(names := chiefs_names(chief, other))
             values = {names.get(path, path): value for path, value in other.values.items()}
-            differing = {p: v for p, v in values.items() if chief.values.get(p, ...) != v}
+            # In lists, a NaN equals itself.
+            differing = {p: v for p, v in values.items() if [chief.values.get(p, ...)] != [v]}
             absent = [path for path in chief.values if path not in values]
             entries = None if other.entries == chief.entries else other.entries
             self._ranks.append(Rank(values=differing, absent=absent, entries=entries))

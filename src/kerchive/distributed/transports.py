@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kerchive.frameworks.kv_store import KeyValueStore
 
 # PyTorch's store refuses values of more than 8 MB.
-_PIECE_BYTES = 3 << 20
+PIECE_BYTES = 3 << 20
 _PARTING_SECONDS = 10.0
 
 
@@ -64,10 +64,10 @@ class KeyValueTransport(Transport):
 
     def _put(self, name: str, message: bytes) -> list[str]:
         keys: list[str] = []
-        for start in range(0, len(message) or 1, _PIECE_BYTES):
+        for start in range(0, len(message) or 1, PIECE_BYTES):
             keys.append(f"{self._prefix}-{self._round}-{name}-{len(keys)}")
-            more = b"+" if start + _PIECE_BYTES < len(message) else b"."
-            self.store.put(keys[-1], more + message[start : start + _PIECE_BYTES])
+            more = b"+" if start + PIECE_BYTES < len(message) else b"."
+            self.store.put(keys[-1], more + message[start : start + PIECE_BYTES])
         return keys
 
     def _get(self, name: str, deadline: float, *, consume: bool) -> bytes | None:

@@ -30,13 +30,21 @@ class KeyValueStore(ABC):
 
     def put_if_absent(self, key: str, value: bytes) -> bytes:
         """Set a key unless another worker was first, and return the value that it then has."""
-        try:
-            self.put(key, value)
-        except Exception:
-            if (first := self.get(key)) is None:
-                raise
-            return first
-        return value
+        while True:
+            try:
+                self.put(key, value)
+            except Exception as error:
+                if "already exists" not in str(error):
+                    raise
+                # It may have been deleted since.
+                if (first := self.get(key)) is not None:
+                    return first
+            else:
+                return value
+
+    def collectives(self) -> int:
+        """A number that grows with each of this worker's collectives. 0 if none are counted."""
+        return 0
 
 
 class _JaxStore(KeyValueStore):
@@ -67,6 +75,7 @@ class _TorchStore(KeyValueStore):
     def __init__(self, distributed: Any) -> None:
         super().__init__(distributed.distributed_c10d._get_default_store())
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._group = distributed.group.WORLD
 
     def put(self, key: str, value: bytes) -> None:
         self.client.set(key, value)
@@ -84,6 +93,13 @@ class _TorchStore(KeyValueStore):
 
     def put_if_absent(self, key: str, value: bytes) -> bytes:
         return bytes(self.client.compare_set(key, b"", value))
+
+    def collectives(self) -> int:
+        try:
+            return int(self._group._get_sequence_number_for_group())
+        except (AttributeError, RuntimeError):
+            # Only gloo, NCCL and their like count.
+            return 0
 
 
 class _TensorFlowStore(KeyValueStore):

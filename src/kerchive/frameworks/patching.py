@@ -65,6 +65,31 @@ class KerasPackage:
         ambient = self._private("saving.serialization_lib").in_safe_mode()
         return ambient is not False and safe_mode is not False
 
+    def safe_mode(self, is_safe: bool) -> Any:
+        """A context that sets Keras's safe mode, for a function that has no such argument."""
+        return self._private("saving.serialization_lib").SafeModeScope(is_safe)
+
+    def is_in_graph_mode(self) -> bool:
+        """Whether variables have their values in a session, where only Keras 2 reaches them."""
+        if not self.is_keras2:
+            return False
+        return not sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions()
+
+    def ambient_objects(self) -> dict[str, Any]:
+        """The custom objects that are registered, or given by a `custom_object_scope`."""
+        registration = self._private("saving.object_registration")
+        if self.is_keras2:
+            scoped = vars(registration._THREAD_LOCAL_CUSTOM_OBJECTS)
+        else:
+            state = self._private("backend.common.global_state")
+            scoped = state.get_global_attribute("custom_objects_scope_dict", {})
+        return {**registration.get_custom_objects(), **scoped}
+
+    def build_metrics(self, model: Any) -> None:
+        """Make a model's metrics, as Keras 2's save and load do, for `metrics_names` to list."""
+        if self.is_keras2 and getattr(model, "optimizer", None) is not None:
+            self._private("saving.legacy.saving_utils").try_build_compiled_arguments(model)
+
     def download_from_hub(self, url: str) -> str:
         """The local folder of an `hf://` model, fetched as Keras 3 fetches it."""
         if (hub := self._private("saving.saving_lib").huggingface_hub) is None:
@@ -79,14 +104,13 @@ class KerasPackage:
     def patch(
         self,
         functions: Mapping[str, hooks.Handler],
-        model_methods: Mapping[str, Callable[..., Any]],
+        model_methods: Mapping[str, hooks.Handler],
         checkpoint_methods: Mapping[str, hooks.Handler],
     ) -> Undo:
-        """Send Keras's functions to handlers, which get the original first, and add methods."""
+        """Send Keras's functions to handlers, which get the original first."""
         with contextlib.ExitStack() as undo:
-            api = self._private("saving.saving_api")
             for name, handler in functions.items():
-                undo.callback(_replace(getattr(api, name), handler))
+                undo.callback(_replace(getattr(self._home_of(name), name), handler))
             for name, method in model_methods.items():
                 undo.callback(_set_method(self.keras.Model, name, method))
             for name, handler in checkpoint_methods.items():
@@ -94,6 +118,11 @@ class KerasPackage:
             for function, answer in self._folder_functions():
                 undo.callback(_replace(function, _answering_in_checkpoint(answer)))
             return undo.pop_all().close
+
+    def _home_of(self, function: str) -> Any:
+        if function != "model_from_json":
+            return self._private("saving.saving_api")
+        return self._private("saving.legacy.model_config" if self.is_keras2 else "models.model")
 
     def _folder_functions(self) -> list[tuple[Any, Callable[..., Any]]]:
         """What ModelCheckpoint prepares folders with, each with what makes it do nothing."""
@@ -140,8 +169,15 @@ def _caller() -> str:
     return frame.f_back.f_code.co_name if frame.f_back else ""
 
 
-def _set_method(cls: type, name: str, method: Callable[..., Any]) -> Undo:
-    own = vars(cls).get(name)
+def _set_method(cls: type, name: str, handler: hooks.Handler) -> Undo:
+    """Give a class a method. The handler's original is None if the class has had none."""
+    own, original = vars(cls).get(name), getattr(cls, name, None)
+
+    @functools.wraps(handler)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs)
+
+    del method.__wrapped__
     setattr(cls, name, method)
     return functools.partial(delattr, cls, name) if own is None else lambda: setattr(cls, name, own)
 

@@ -6,53 +6,39 @@ A refusal of kerchive's is final. Keras reads a file only under the checks of `s
 import contextlib
 import errno
 import functools
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kerchive import background, frameworks, locations, registry
+import h5py
+
+from kerchive import background, detect, frameworks, locations, registry
 from kerchive.architecture.building import model as loader
 from kerchive.architecture.trust import Consent
 from kerchive.distributed import WorkerGroup, calls, worker_group
 from kerchive.errors import (
-    ClusterError,
-    CorruptError,
+    ForeignError,
     FormatError,
     KerchiveError,
     NotFoundError,
     StoreError,
-    TrustError,
     UsageError,
 )
 from kerchive.formats.base import NATIVE, RawFile
-from kerchive.frameworks import patching
-from kerchive.integrations import stock_checks, weights
-from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock
+from kerchive.frameworks import gfile, patching
+from kerchive.integrations import keras_errors, keras_json, local_copies, stock_checks, weights
+from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, filename_of
+from kerchive.integrations.keras_errors import MissingModelError, as_keras_raises
 from kerchive.integrations.rollback import all_or_nothing
+from kerchive.legacy import importing
+from kerchive.legacy.readers.file import KerasFile
 from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
-from kerchive.loading import sources
+from kerchive.loading import checks, sources
 from kerchive.loading.load import load
 from kerchive.locations import is_url, name_of
 from kerchive.runs.directory import discover
 from kerchive.stores import resolve
 
 _AREAS = ("layers", "activations", "losses", "metrics", "optimizers", "regularizers", "constraints")
-
-
-class MissingModelError(NotFoundError, ValueError):
-    """Keras raises a ValueError for a missing `.keras` file, and an OSError for others."""
-
-
-class NoModelError(FormatError, OSError, ValueError):
-    """Keras raises an OSError or a ValueError for a file that it cannot read."""
-
-
-class DamagedModelError(CorruptError, NoModelError):
-    """The same, for one that was a model's file."""
-
-
-class UnsafeModelError(TrustError, ValueError):
-    """Keras raises a ValueError for what `safe_mode` forbids."""
 
 
 class KerasLoads(KerasCalls):
@@ -67,91 +53,150 @@ class KerasLoads(KerasCalls):
         safe_mode: bool | None = None,
         **kw: Any,
     ) -> Any:
-        options = self._options()
-        is_safe = self._package.is_safe(safe_mode) and not options.run_code
+        consent = self._consent(custom_objects, safe_mode)
         read = functools.partial(
-            stock, custom_objects=custom_objects, compile=compile, safe_mode=is_safe, **kw
+            stock,
+            custom_objects=custom_objects,
+            compile=compile,
+            safe_mode=not consent.run_code,
+            **kw,
         )
-        consent = Consent(dict(custom_objects or {}), options.trusted, run_code=not is_safe)
         if name_of(filepath).startswith("hf://") and not self._package.is_keras2:
             filepath = self._package.download_from_hub(name_of(filepath))
         try:
-            return self._load_model(read, filepath, consent, compile=bool(compile))
+            if self._package.is_keras2 and self._is_tensorflows(filepath):
+                url = resolve.text_of(filepath)
+                if gfile.exists(f"{url.rstrip('/')}/{GRAPH_FILE}"):
+                    return self._load_saved_model(read, url, name_of(filepath), consent)
+            with self._within_reach(filepath) as source:
+                model = self._load_model(read, source, consent, compile=bool(compile))
         except KerchiveError as error:
-            raise _as_keras_raises(error) from error.__cause__
+            raise as_keras_raises(error) from error.__cause__
+        self._package.build_metrics(model)
+        return model
+
+    @contextlib.contextmanager
+    def _within_reach(self, source: Any) -> Iterator[Any]:
+        """The source, or a local copy of one that only Keras would read where it is."""
+        with contextlib.ExitStack() as copies:
+            if self._is_tensorflows(source):
+                source = copies.enter_context(gfile.local_copy(resolve.text_of(source)))
+            elif isinstance(source, h5py.File) and (
+                self._package.is_in_graph_mode() or _is_foreign(source)
+            ):
+                source = copies.enter_context(local_copies.of_open_file(source))
+            yield source
 
     def _load_model(self, read: Stock, source: Any, consent: Consent, *, compile: bool) -> Any:
-        options, given = self._options(), consent.custom_objects
-        cluster = self._cluster("load", source)
+        options, cluster = self._options(), self._cluster(source)
         kind = self._kind(worker_group(cluster, options.timeout), source)
         if kind == "saved_model" and self._package.is_keras2:
-            return self._load_saved_model(read, source, consent)
+            address = self._address(source)
+            copy = SavedModelFolder(address).local_copy()
+            with copy if is_url(source) else self._local_path(source) as path:
+                return self._load_saved_model(read, path, address.name, consent)
+        if kind in ("ours", "other") and self._package.is_in_graph_mode():
+            with self._local_path(source) as path:
+                return self._read_checked(read, path, locations.label(source), consent)
+        given = dict(consent.custom_objects)
+        if kind == "ours":
+            given |= _in_place_of_keras(self._package.ambient_objects() | given)
         try:
             model = load(
                 source,
-                custom_objects=_also_for_keras(given) if kind == "ours" else given,
+                custom_objects=given,
                 trusted=consent.trusted,
                 run_code=consent.run_code,
                 compile=compile,
-                into="tf_keras" if self._package.is_keras2 else "keras3",
+                into=self._framework().name,
                 storage_options=self._storage_options(source),
                 cluster=cluster,
                 timeout=options.timeout,
             )
         except KerchiveError as error:
-            is_refusal = isinstance(error, TrustError | FormatError | ClusterError)
-            is_readable = kind == "other" or (kind == "folder" and not is_url(source))
-            if is_refusal or not is_readable:
+            if keras_errors.is_refusal(error):
                 raise
-            return self._build_with_keras(read, source, consent, error)
+            if kind == "ours" and resolve.has_path(source):
+                return self._load_stock_view(read, source, consent, error, compile=compile)
+            if kind != "other" and (kind != "folder" or is_url(source)):
+                raise
+            with self._local_path(source) as path:
+                return self._build_with_keras(read, path, locations.label(source), consent, error)
         if kind == "ours":
             loader.draw_new_seeds(frameworks.of(model), model)
         return model
 
+    def _load_stock_view(
+        self, read: Stock, source: Any, consent: Consent, failure: KerchiveError, *, compile: bool
+    ) -> Any:
+        """Load a kerchive file as if Keras had written it, since its own architecture failed."""
+        with contextlib.closing(sources.open_file(source, self._storage_options(source))) as file:
+            if file.stock_view() != "model":
+                raise failure
+            with (
+                local_copies.of_archive(file) as path,
+                keras_errors.in_place_of(failure, f"The model from {file.name}"),
+            ):
+                try:
+                    with stock_checks.as_keras_file(path, file.name) as view:
+                        assert view is not None
+                        with checks.explaining_failures(view):
+                            into = self._framework().name
+                            return importing.load_foreign(view, into, consent, compile=compile)
+                except KerchiveError as error:
+                    if keras_errors.is_refusal(error):
+                        raise
+                return self._build_with_keras(read, path, file.name, consent, failure)
+
     def _build_with_keras(
-        self, read: Stock, source: Any, consent: Consent, failure: KerchiveError
+        self, read: Stock, path: str, name: str, consent: Consent, failure: KerchiveError
     ) -> Any:
         """Have Keras build what kerchive could not. If Keras cannot either, raise `failure`."""
-        fw = frameworks.named("keras2" if self._package.is_keras2 else "keras3")
-        name = self._address(source).name
-        with self._local_path(source) as path:
-            stock_checks.check_file(path)
-            try:
-                with stock_checks.checking_configs(fw, name, consent), patching.unpatched():
-                    model = read(path)
-            except TrustError:
+        try:
+            model = self._read_checked(read, path, name, consent)
+        except Exception as error:
+            if isinstance(error, KerchiveError) and keras_errors.is_refusal(error):
                 raise
-            except Exception:
-                raise failure from failure.__cause__
-            if not stock_checks.holds_all_weights(fw, model, path):
-                raise failure
+            raise keras_errors.also_like(failure, error) from failure.__cause__
+        if not stock_checks.holds_all_weights(self._framework(), model, path):
+            raise failure
         return model
 
-    def _load_saved_model(self, read: Stock, source: Any, consent: Consent) -> Any:
-        address = self._address(source)
-        folder = SavedModelFolder(address)
-        with folder.local_copy() if is_url(source) else self._local_path(source) as path:
-            if not consent.run_code:
-                stock_checks.check_graph(path, address.name)
-            fw = frameworks.named("keras2")
-            with stock_checks.checking_configs(fw, address.name, consent), patching.unpatched():
-                return read(path)
+    def _read_checked(self, read: Stock, path: str, name: str, consent: Consent) -> Any:
+        with stock_checks.checking_configs(self._framework(), name, consent):
+            return _check_and_read(read, path)
+
+    def _load_saved_model(self, read: Stock, folder: str, name: str, consent: Consent) -> Any:
+        if not consent.run_code:
+            stock_checks.check_graph(folder, name)
+        with stock_checks.checking_configs(self._framework(), name, consent), patching.unpatched():
+            return read(folder)
 
     def load_weights(
         self, stock: Stock, model: Any, filepath: Any, skip_mismatch: bool = False, **kw: Any
     ) -> Any:
         read = functools.partial(stock, model, skip_mismatch=skip_mismatch, **kw)
-        workers = worker_group(self._cluster("load", filepath), self._options().timeout)
-        kind = self._kind(workers, filepath)
-        is_one_file = name_of(filepath).endswith((*HDF5_EXTENSIONS, ".keras", ".json"))
-        if kind == "missing" and is_url(filepath) and is_one_file:
-            raise MissingModelError(f"There is no file at {locations.label(filepath)}.")
-        if kind != "ours":
-            try:
-                with all_or_nothing(model):
-                    return self._fill_with_keras(read, filepath, kind)
-            except FormatError as error:
-                raise _as_keras_raises(error) from error.__cause__
+        try:
+            if self._is_tensorflows(filepath) and not _is_one_file(filepath):
+                return self._fill_with_keras(model, read, filepath, "folder")
+            with self._within_reach(filepath) as source:
+                return self._load_weights(read, model, source, skip_mismatch, kw)
+        except (FormatError, NotFoundError) as error:
+            raise as_keras_raises(error) from error.__cause__
+
+    def _load_weights(
+        self, read: Stock, model: Any, source: Any, skip_mismatch: bool, kw: Mapping[str, Any]
+    ) -> Any:
+        workers = worker_group(self._cluster(source), self._options().timeout)
+        kind = self._kind(workers, source)
+        is_named_as_file = _is_one_file(source) or name_of(source).endswith(".json")
+        if kind == "missing" and is_url(source) and is_named_as_file:
+            raise MissingModelError(f"There is no file at {locations.label(source)}.")
+        if kind == "ours" and self._package.is_in_graph_mode():
+            kind = "other"
+        is_pair = kind == "other" and id(model) in keras_json.converted and not any(kw.values())
+        if kind != "ours" and not (is_pair and self._is_from_earlier_keras(source)):
+            return self._fill_with_keras(model, read, source, kind)
         if unknown := {name for name in kw.keys() - {"by_name", "options"} if kw[name]}:
             raise UsageError(f"{min(unknown)}= does not apply to this file. Use kerchive.restore.")
         fill = functools.partial(
@@ -162,11 +207,21 @@ class KerasLoads(KerasCalls):
             by_name=bool(kw.get("by_name")),
             skip_mismatch=skip_mismatch,
         )
-        with calls.on_all_workers(workers, f"load weights from {locations.label(filepath)}"):
-            found = sources.find(workers, filepath, self._storage_options(filepath))
+        with calls.on_all_workers(workers, f"load weights from {locations.label(source)}"):
+            found = sources.find(workers, source, self._storage_options(source))
             return sources.use(workers, found, fill)
 
-    def _fill_with_keras(self, read: Stock, source: Any, kind: str) -> Any:
+    def _is_from_earlier_keras(self, source: Any) -> bool:
+        with contextlib.closing(sources.open_file(source, self._storage_options(source))) as file:
+            return isinstance(file, KerasFile) and self._is_earlier(file)
+
+    def _fill_with_keras(self, model: Any, read: Stock, source: Any, kind: str) -> Any:
+        # In graph mode, a value is in a session, where the rollback cannot keep it.
+        is_graph = self._package.is_in_graph_mode()
+        with contextlib.nullcontext() if is_graph else all_or_nothing(model):
+            return self._read_weights(read, source, kind)
+
+    def _read_weights(self, read: Stock, source: Any, kind: str) -> Any:
         if kind != "other":
             # TensorFlow's and Orbax's checkpoints, which hold arrays alone.
             return self._leave_to_keras(read, source)
@@ -207,8 +262,20 @@ class KerasLoads(KerasCalls):
         return "folder" if is_folder else "missing"
 
     def _local_path(self, source: Any) -> contextlib.AbstractContextManager[str]:
-        filename = os.path.basename(locations.label(source).partition("?")[0])
-        return weights.local_path(self._address(source), filename)
+        return local_copies.of_address(self._address(source), filename_of(source))
+
+
+def _is_one_file(source: Any) -> bool:
+    return name_of(source).endswith((*HDF5_EXTENSIONS, ".keras", ".safetensors"))
+
+
+def _is_foreign(file: h5py.File) -> bool:
+    """Whether an open file holds no archive of kerchive's."""
+    try:
+        detect.detect(file, None)
+    except ForeignError:
+        return True
+    return False
 
 
 def _check_and_read(read: Stock, path: str) -> Any:
@@ -218,21 +285,6 @@ def _check_and_read(read: Stock, path: str) -> Any:
         return read(path)
 
 
-def _also_for_keras(custom_objects: Mapping[str, Any]) -> dict[str, Any]:
-    """`custom_objects`, in which a name also replaces Keras's own class of that name."""
-    given = dict(custom_objects)
-    return given | {f"keras.{area}.{name}": given[name] for name in given for area in _AREAS}
-
-
-def _as_keras_raises(error: KerchiveError) -> KerchiveError:
-    """The error, as a kind that a handler for Keras's own also catches."""
-    if isinstance(error, NotFoundError):
-        return MissingModelError(str(error))
-    if isinstance(error, CorruptError):
-        return DamagedModelError(str(error), error.damaged)
-    if type(error) is FormatError:
-        return NoModelError(str(error))
-    if isinstance(error, TrustError):
-        advice = "Give trusted= and run_code= to patch_keras. safe_mode=False allows everything."
-        return UnsafeModelError(f"{error}\n{advice}", error.trusted, error.run_code)
-    return error
+def _in_place_of_keras(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Custom objects under the full names by which they replace Keras's own."""
+    return {f"keras.{area}.{name}": given[name] for name in given for area in _AREAS}

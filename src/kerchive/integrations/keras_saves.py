@@ -4,19 +4,25 @@ import contextlib
 import functools
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks, locations, registry
-from kerchive.distributed import worker_group
-from kerchive.errors import NotFoundError, UsageError
+from kerchive.distributed import ClusterChoice, worker_group
+from kerchive.errors import NotFoundError, UnsavableError
 from kerchive.formats.base import NATIVE
-from kerchive.frameworks import exporting, patching
-from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, in_checkpoint
+from kerchive.frameworks import exporting, gfile, kv_store, patching
+from kerchive.integrations import keras_errors, local_copies
+from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, filename_of
 from kerchive.legacy.saved_model import GRAPH_FILE
 from kerchive.locations import is_url, name_of
 from kerchive.saving.save import save
+from kerchive.saving.target import SaveTarget, destination_of
 from kerchive.stores import resolve
 from kerchive.training.manager import as_number
+
+# The formats for whose names Keras has a single file of its own.
+_FILES_OF_KERAS = (NATIVE, "keras", "weights")
 
 
 class KerasSaves(KerasCalls):
@@ -37,6 +43,8 @@ class KerasSaves(KerasCalls):
         if format == "keras":
             # Keras 3 ignores the other arguments for this format, and Keras 2 refuses them.
             write = functools.partial(stock, model)
+        elif format == NATIVE:
+            self._package.build_metrics(model)
         return self._save(
             model, filepath, format, write, overwrite=overwrite, include_optimizer=has_optimizer
         )
@@ -95,27 +103,80 @@ class KerasSaves(KerasCalls):
     def _save(
         self, model: Any, target: Any, format: str, write: Stock, *, overwrite: bool, **more: Any
     ) -> None:
-        options = self._options()
-        cluster = self._cluster("save", target, needs_all=self._needs_all(model, format))
+        is_tensorflows = self._is_tensorflows(target)
+        cluster = self._cluster(target, needs_all=self._needs_all(model))
+        is_for_keras = self._package.is_in_graph_mode() or self._differ(cluster, target)
+        if format == "saved_model" and (is_for_keras or is_tensorflows):
+            self._leave_to_keras(write, target, overwrite=overwrite)
+            return
+        is_for_keras &= format in _FILES_OF_KERAS
+        if is_for_keras or is_tensorflows:
+            cluster = False
         if not overwrite and resolve.has_path(target):
-            workers = worker_group(cluster, options.timeout)
+            workers = worker_group(cluster, self._options().timeout)
             with workers.together(f"ask about {locations.label(target)}"):
                 if not workers.from_chief(lambda: self._may_write(target, format), bool):
                     return
+        with contextlib.ExitStack() as staging:
+            if is_tensorflows:
+                target = staging.enter_context(gfile.staged(resolve.text_of(target)))
+            if is_for_keras:
+                self._write_with_keras(write, target)
+            else:
+                self._write(model, target, format, write, cluster, more)
 
+    def _write(
+        self,
+        model: Any,
+        target: Any,
+        format: str,
+        write: Stock,
+        cluster: ClusterChoice,
+        more: Mapping[str, Any],
+    ) -> None:
+        """Save through kerchive if that can be done, and otherwise have Keras write its file."""
         is_of_stock = format in ("keras", "weights", "saved_model")
-        with exporting.written_by(write) if is_of_stock else contextlib.nullcontext():
-            save(
-                model,
-                target,
-                format=format,
-                storage_options=self._storage_options(target),
-                cluster=cluster,
-                timeout=options.timeout,
-                **more,
-            )
+        try:
+            with exporting.written_by(write) if is_of_stock else contextlib.nullcontext():
+                save(
+                    model,
+                    target,
+                    format=format,
+                    storage_options=self._storage_options(target),
+                    cluster=cluster,
+                    timeout=self._options().timeout,
+                    **more,
+                )
+        except UnsavableError as error:
+            if is_of_stock and error.__cause__ is not None:
+                # That is what Keras raised.
+                raise keras_errors.also_like(error, error.__cause__) from error.__cause__
+            if format not in _FILES_OF_KERAS:
+                raise
+            with keras_errors.in_place_of(error, locations.label(target)):
+                self._write_with_keras(write, target)
+
+    def _write_with_keras(self, write: Stock, target: Any) -> None:
+        """Have Keras write one file by itself, and publish that."""
+        if not resolve.has_path(target):
+            self._leave_to_keras(write, target)
+            return
+        where = destination_of(target, self._storage_options(target))
+        with local_copies.temporary(filename_of(target)) as path:
+            self._leave_to_keras(write, path)
+            SaveTarget(locations.label(target), lambda: where).send(Path(path))
+
+    def _differ(self, cluster: ClusterChoice, target: Any) -> bool:
+        """Whether workers that all save give other names, as TensorFlow's guides have them do."""
+        if cluster is not None or self._options().cluster is not None:
+            return False
+        workers, label = worker_group(cluster, self._options().timeout), locations.label(target)
+        return bool(workers.poll("save a model", label, lambda sent: len(set(sent)) > 1))
 
     def _may_write(self, target: Any, format: str) -> bool:
+        if self._is_tensorflows(target):
+            is_taken = gfile.exists(resolve.text_of(target))
+            return not is_taken or self._package.may_overwrite(name_of(target))
         address = self._address(target)
         try:
             (address.child(GRAPH_FILE) if format == "saved_model" else address).open().close()
@@ -123,44 +184,31 @@ class KerasSaves(KerasCalls):
             return True
         return self._package.may_overwrite(address.name)
 
-    def begin_checkpoints(self, stock: Stock, callback: Any, logs: Any = None) -> None:
-        """Keras 2's `ModelCheckpoint.on_train_begin`. It refuses what would fail later."""
-        name = name_of(target := callback.filepath)
-        is_one_remote_name = is_url(target) and "{" not in name and not callback.save_weights_only
-        if is_one_remote_name and self._model_format(target, {}) == "saved_model":
-            raise UsageError(
-                f"ModelCheckpoint would replace the SavedModel at {name}, which a remote store "
-                'cannot do safely. End the name in ".h5", or put "{epoch}" into it.'
-            )
-        stock(callback, logs)
-
     def save_checkpoint(
         self, stock: Stock, callback: Any, epoch: int, batch: Any, logs: Any
     ) -> None:
-        """`ModelCheckpoint._save_model`, with the chief's logs, so that all decide alike."""
+        """`ModelCheckpoint._save_model`. Workers that save together go by the chief's logs."""
         target = callback.filepath
         choose = self._weights_format if callback.save_weights_only else self._model_format
-        if (format := choose(target, {})) is None:
+        if choose(target, {}) is None or self._is_tensorflows(target):
             self._require_reachable_by_keras(target)
             stock(callback, epoch, batch, logs)
             return
-        needs_all = self._needs_all(callback.model, format)
-        cluster = self._cluster("checkpoint", target, needs_all=needs_all)
+        cluster = self._cluster(target, needs_all=self._needs_all(callback.model))
         workers = worker_group(cluster, self._options().timeout)
         if workers.size > 1:
             numbers = {name: as_number(value) for name, value in (logs or {}).items()}
             chiefs = workers.poll("run ModelCheckpoint", numbers, lambda sent: sent[0])
             logs = (logs or {}) | {name: n for name, n in chiefs.items() if n is not None}
-        token = in_checkpoint.set(cluster)
-        try:
-            with patching.without_folders():
-                stock(callback, epoch, batch, logs)
-        finally:
-            in_checkpoint.reset(token)
+        with patching.without_folders():
+            stock(callback, epoch, batch, logs)
 
-    def _needs_all(self, model: Any, format: str) -> bool:
-        """Whether no worker could save the model alone."""
-        fw = frameworks.of(model)
-        if fw.backend == "tensorflow":
-            return format == NATIVE
-        return any(map(fw.variables.is_sharded, getattr(model, "weights", ())))
+    def _needs_all(self, model: Any) -> bool:
+        """Whether a weight's value takes every worker to read, so that none saves alone."""
+        if kv_store.detect() is None or self._package.is_in_graph_mode():
+            return False
+        variables = frameworks.of(model).variables
+        return any(
+            variables.is_sharded(weight) or variables.replicas(weight) is not None
+            for weight in getattr(model, "weights", ())
+        )

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, worker_group
+from kerchive.distributed import TIMEOUT_SECONDS, Cluster, worker_group
 from kerchive.errors import UsageError
 from kerchive.frameworks import patching
 from kerchive.integrations import pickling
 from kerchive.integrations.keras_calls import PatchOptions
+from kerchive.integrations.keras_json import KerasJson
 from kerchive.integrations.keras_loads import KerasLoads
 from kerchive.integrations.keras_saves import KerasSaves
 from kerchive.loading import checks
@@ -36,10 +37,9 @@ def _install(package: patching.KerasPackage) -> None:
         "save_weights": saves.save_weights,
         "load_model": loads.load_model,
         "load_weights": loads.load_weights,
+        "model_from_json": KerasJson(package, options).model_from_json,
     }
     of_checkpoint: dict[str, Any] = {"_save_model": saves.save_checkpoint}
-    if package.is_keras2:
-        of_checkpoint["on_train_begin"] = saves.begin_checkpoints
     _installed.callback(package.patch(functions, _MODEL_METHODS, of_checkpoint))
 
 
@@ -77,19 +77,21 @@ def patch_keras(
     trusted: str | Iterable[str] = (),
     run_code: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    cluster: ClusterChoice = None,
+    cluster: Cluster | bool | None = None,
     timeout: float = TIMEOUT_SECONDS,
 ) -> KerasPatch:
     """Have Keras's own calls save and load through kerchive, in this process, from now on.
 
-    That covers `model.save`, `save_weights`, `load_model`, `load_weights`, `ModelCheckpoint`,
-    `pickle` and `copy`, in Keras 3 and tf_keras, whether they are imported before or after.
+    That covers `model.save`, `save_weights`, `load_model`, `load_weights`, `model_from_json`,
+    `ModelCheckpoint`, `pickle` and `copy`, in Keras 3 and tf_keras, whether they are imported
+    before or after.
 
     Args:
         trusted: Modules from which `load_model` may import classes and functions.
         run_code: Let `load_model` run a file's code, as `safe_mode=False` does for one call.
         storage_options: Options for the driver of each URL's store. Local paths ignore them.
-        cluster: As for `save`. By default, workers that make the same call make it together.
+        cluster: By default, any of several workers may make a call, and none waits for the others.
+            True says that all make every call, as they do `save`. Otherwise as for `save`.
         timeout: Seconds to wait for another worker.
 
     Returns:
@@ -99,6 +101,6 @@ def patch_keras(
         raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")
     if not isinstance(storage_options, Mapping | None):
         raise UsageError("storage_options= takes a dict of options for the store's driver.")
-    worker_group(cluster, timeout)
+    worker_group(None if cluster is True else cluster, timeout)
     names = checks.names_in(trusted, "trusted")
     return KerasPatch(PatchOptions(names, run_code, storage_options, cluster, timeout))

@@ -1,13 +1,15 @@
 """Pickle and copy a model as the bytes of a kerchive file. Pickles hold the name `rebuild`."""
 
 import collections
-import inspect
 import io
 import pickle
 from typing import Any
 
-from kerchive.errors import UnsavableError
-from kerchive.integrations import own_code
+from kerchive import frameworks
+from kerchive.errors import UnsavableError, UsageError
+from kerchive.frameworks import patching
+from kerchive.integrations import keras_errors, own_code
+from kerchive.integrations.keras_calls import Stock
 from kerchive.introspection import origins
 from kerchive.loading.load import load
 from kerchive.saving.save import save
@@ -33,8 +35,17 @@ def _classes_of(model: Any) -> tuple[dict[str, Any], bool]:
     return classes, len(classes) < len(needed)
 
 
-def reduce(model: Any) -> tuple[Any, ...]:
-    """`Model.__reduce__`. The pickler takes the classes along in its own way, if it can."""
+def reduce(stock: Stock, model: Any) -> Any:
+    """`Model.__reduce__`. What kerchive cannot record, Keras may."""
+    try:
+        return _reduce(model)
+    except (UnsavableError, UsageError) as error:
+        with keras_errors.in_place_of(error, "The pickle"), patching.unpatched():
+            return stock(model)
+
+
+def _reduce(model: Any) -> tuple[Any, ...]:
+    """The pickler takes the classes along in its own way, if it can."""
     classes, has_twins = _classes_of(model)
     importable = {label: live for label, live in classes.items() if origins.importable_name(live)}
     if has_twins or len(importable) < len(classes):
@@ -47,10 +58,15 @@ def reduce(model: Any) -> tuple[Any, ...]:
     return rebuild, (_content(model, code=False), classes)
 
 
-def deepcopy(model: Any, memo: dict[int, Any] | None = None) -> Any:
+def deepcopy(_stock: Stock | None, model: Any, memo: dict[int, Any] | None = None) -> Any:
     """`Model.__deepcopy__`. The copy has the very same classes."""
-    if inspect.getattr_static(model, "__reduce__") is not reduce:
-        # Its class says how it is to be copied.
-        return pickle.loads(pickle.dumps(model))
-    classes, has_twins = _classes_of(model)
-    return rebuild(_content(model, code=has_twins), classes)
+    # Its class may say how it is to be copied.
+    if type(model).__reduce__ is frameworks.of(model).objects.keras.Model.__reduce__:
+        try:
+            classes, has_twins = _classes_of(model)
+            content = _content(model, code=has_twins)
+        except (UnsavableError, UsageError):
+            pass
+        else:
+            return rebuild(content, classes)
+    return pickle.loads(pickle.dumps(model))

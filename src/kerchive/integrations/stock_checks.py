@@ -13,7 +13,7 @@ from kerchive import detect, locations, stores
 from kerchive.architecture.trust import Consent
 from kerchive.display import printable
 from kerchive.errors import FormatError, TrustError
-from kerchive.formats.base import ModelFile, reporting_damage
+from kerchive.formats.base import ModelFile, RawFile, reporting_damage
 from kerchive.formats.native.layout import block_checksums
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -21,6 +21,7 @@ from kerchive.legacy import stock_configs
 from kerchive.legacy.binding import pairing
 from kerchive.legacy.readers import hdf5
 from kerchive.legacy.readers.file import KerasFile
+from kerchive.legacy.readers.formats import KerasWeights
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import paths
 from kerchive.snapshot.tensors import AnyArray
@@ -33,6 +34,20 @@ def check_readable(source: Any, storage_options: locations.StorageOptions = None
         with contextlib.closing(file):
             if isinstance(file, KerasFile) and file.stored.check is not None:
                 file.stored.check()
+            elif file.is_native:
+                file.verify()
+
+
+@contextlib.contextmanager
+def as_keras_file(path: str, name: str) -> Iterator[KerasFile | None]:
+    """What Keras would read from a local path, which of a kerchive file is the stock view."""
+    file = detect.detect(path, None)
+    if isinstance(file, ModelFile) and file.is_native:
+        file.close()
+        reader = stores.address(path, None).open()
+        file = KerasWeights().open(RawFile(name, reader)) or file
+    with contextlib.closing(file) if isinstance(file, ModelFile) else contextlib.nullcontext():
+        yield file if isinstance(file, KerasFile) else None
 
 
 def check_file(path: str) -> None:
@@ -86,15 +101,14 @@ def checking_configs(fw: Framework, name: str, consent: Consent) -> Iterator[Non
 
 def holds_all_weights(fw: Framework, model: Any, path: str) -> bool:
     """Whether each weight in a file is the value of a variable of its own in the model."""
-    file = detect.detect(path, None)
-    if not isinstance(file, KerasFile):
-        # Orbax's checkpoint, whose reader fills every variable or fails.
-        return True
-    variables = Walk(fw).visit({"": model}).having(Role.VARIABLE)
-    live = collections.Counter(_digest(fw.variables.read(node.obj)) for node in variables)
-    with contextlib.closing(file):
+    with as_keras_file(path, printable(path, 400)) as file:
+        if file is None:
+            # Orbax's checkpoint, whose reader fills every variable or fails.
+            return True
         arrays = map(np.asarray, _weights_in(file.stored))
         stored = collections.Counter(_digest(a) for a in arrays if a.dtype.kind not in "OSU")
+    variables = Walk(fw).visit({"": model}).having(Role.VARIABLE)
+    live = collections.Counter(_digest(fw.variables.read(node.obj)) for node in variables)
     return stored <= live
 
 

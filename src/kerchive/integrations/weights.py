@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-import os
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
-from kerchive import frameworks, stores
+from kerchive import frameworks
 from kerchive.display import table
 from kerchive.distributed import WorkerGroup
 from kerchive.errors import FormatWarning, MismatchError
 from kerchive.formats.base import ModelFile
 from kerchive.frameworks.kinds import Role
+from kerchive.integrations import local_copies
 from kerchive.integrations.rollback import all_or_nothing
 from kerchive.legacy import importing
 from kerchive.loading.restore import restore_snapshot
@@ -23,9 +22,6 @@ from kerchive.snapshot import paths, rank_view
 from kerchive.state.locate import Locator
 from kerchive.state.restore.apply import RestoreOptions
 from kerchive.state.walk import Walk, synchronising
-from kerchive.stores import download
-from kerchive.stores.local import LocalFile
-from kerchive.stores.upload import CHUNK_BYTES
 
 # Keras's own function, with the caller's arguments, on a local path.
 StockLoad = Callable[[str], Any]
@@ -38,19 +34,6 @@ class WeightsMismatchError(MismatchError, ValueError):
 def _walk(model: Any, locator: Locator | None = None) -> Walk:
     fw = frameworks.of(model)
     return Walk(fw, locate=locator, enter=synchronising(fw)).visit({"": model})
-
-
-@contextlib.contextmanager
-def local_path(address: stores.Address, filename: str) -> Iterator[str]:
-    """The path of a local file, or of a temporary copy of a remote one."""
-    if isinstance(address, LocalFile):
-        yield str(address.path)
-        return
-    with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
-        path = os.path.join(folder, filename)
-        with contextlib.closing(address.open()) as reader, open(path, "wb") as copy:
-            download.copy(reader, address.name, copy)
-        yield path
 
 
 def load_from(
@@ -80,13 +63,8 @@ def load_from(
                 if is_reordered:
                     _warn(f"{file.name} has its layers in another order. They went by name.")
                 return
-        file.verify()
-        with tempfile.TemporaryDirectory(prefix="kerchive-") as folder:
-            with open(path := os.path.join(folder, "model.h5"), "wb") as copy:
-                for start in range(0, file.size, CHUNK_BYTES):
-                    copy.write(file.raw(start, min(CHUNK_BYTES, file.size - start)))
-            with all_or_nothing(model):
-                stock(path)
+        with local_copies.of_archive(file) as path, all_or_nothing(model):
+            stock(path)
 
 
 def _warn(message: str) -> None:
@@ -107,7 +85,7 @@ def _restore(
 ) -> None:
     """Restore all but the optimizers, the metrics and the seed generators."""
     if file.is_native:
-        snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
+        snapshot = rank_view.view(file.snapshot(), *workers.seat)
     else:
         snapshot = importing.snapshot_for(model, file, None, None)
     state = snapshot.manifest.state

@@ -64,8 +64,13 @@ class SavedModelFolder:
             yield copy
 
 
-def publish(source: Path, target: Address, uploader: Uploader) -> int:
-    """Put a local SavedModel at `target`, and return its size. Only a disk replaces one."""
+def publish(source: Path, target: Address, uploader: Uploader, *, in_place: bool) -> int:
+    """Put a local SavedModel at `target`, and return its size.
+
+    Only a disk replaces one in one step. `in_place` writes over a remote one, as Keras does.
+    """
+    if in_place and not isinstance(target, LocalFile):
+        return _send_all(source, target, uploader)
     names = target.names()
     if GRAPH_FILE in names and not uploader.overwrite and isinstance(target, LocalFile):
         raise exists_error(target.name)

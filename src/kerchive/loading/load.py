@@ -184,7 +184,7 @@ def _load_native(
         contextlib.closing(file),
     ):
         tensors = _ReadAhead(file, pool, compile=compile)
-        snapshot = rank_view.view(file.snapshot().with_tensors(tensors), workers.rank, workers.size)
+        snapshot = rank_view.view(file.snapshot().with_tensors(tensors), *workers.seat)
         loader.architecture_of(snapshot)
         written_by = file.manifest.writer.framework
         if (written_by, generation) == ("keras2", "keras3"):

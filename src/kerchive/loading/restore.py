@@ -104,7 +104,7 @@ def restorer(
     def action(file: ModelFile) -> RestoreReport:
         with checks.explaining_failures(file), contextlib.closing(file):
             if file.is_native:
-                snapshot = rank_view.view(file.snapshot(), workers.rank, workers.size)
+                snapshot = rank_view.view(file.snapshot(), *workers.seat)
             else:
                 snapshot = importing.snapshot_for(frameworks.unwrapped(obj), file, state, rename)
             left_to_rename = None if isinstance(file, KerasFile) else rename

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kerchive import background, collector, frameworks
 from kerchive.background import BackgroundWriter, Write
 from kerchive.display import size
-from kerchive.distributed import WorkerGroup, calls, gather, require_one_writer
+from kerchive.distributed import Apart, WorkerGroup, calls, gather, require_one_writer
 from kerchive.formats.base import NATIVE
 from kerchive.formats.native import embedded
 from kerchive.frameworks import interruptions
@@ -19,6 +19,7 @@ from kerchive.reports import SaveReport
 from kerchive.saving.plan import Plan
 from kerchive.saving.request import SaveRequest, explaining_walk_failures
 from kerchive.saving.target import Content, SaveTarget, Written
+from kerchive.saving.turns import Turn
 from kerchive.snapshot import Snapshot, rounding, tensors
 from kerchive.snapshot.manifest import StockSupport
 from kerchive.state import narrowing
@@ -71,6 +72,8 @@ def _publish(
         # Before the snapshot, which may gather tensors and would wait for ever for the absent.
         workers.exchange()
         save.take_snapshot()
+        if isinstance(workers, Apart):
+            return background.finished(save.write_in_turn(Turn(workers, target)))
         later = workers.branch() if in_background else None
         if later is not None:
             # A hook of the user's may have started a write while the snapshot was taken.
@@ -130,7 +133,8 @@ class _Save:
             self._change = workers.exchange(
                 change, max, sends=rounding.Change, returns=rounding.Change
             )
-        self._renamed = gather.merge_workers(workers, live)
+        if self._export is not None or not isinstance(workers, Apart):
+            self._renamed = gather.merge_workers(workers, live)
         if self._export is not None:
             self._content = tensors.numeric_subset(live, self._export.weights)
 
@@ -144,6 +148,20 @@ class _Save:
         """Write the file and commit it."""
         written = plan.write(workers, quiet=quiet)
         return workers.from_chief(lambda: self._finish(plan, written), SaveReport)
+
+    def write_in_turn(self, turn: Turn) -> SaveReport:
+        """Write the file as a worker that is apart from the others, in place of `write`."""
+        plan = self.plan()
+
+        def write() -> Written:
+            written = plan.write(self._workers, quiet=False)
+            assert written is not None
+            return written
+
+        if self._export is not None:
+            return self._finish(plan, turn.write_own(write))
+        assert self._live is not None
+        return self._finish(plan, turn.write_merged(self._live, write))
 
     def _finish(self, plan: Plan, written: Written | None) -> SaveReport:
         assert written is not None

@@ -174,4 +174,5 @@ class Plan:
                 self._bases.has_written(self._new_base)
         if not results:
             return None
-        return Written(sum(w.nbytes for w in results), max(w.writers for w in results))
+        nbytes, writers = sum(w.nbytes for w in results), max(w.writers for w in results)
+        return Written(nbytes, writers, results[-1].archive)

@@ -15,6 +15,7 @@ from kerchive.formats.base import NATIVE, Format, RawFile
 from kerchive.formats.native import ArchiveFile, Native, embedded
 from kerchive.formats.native.delta import Bases
 from kerchive.formats.native.writer import ArchiveWriter
+from kerchive.frameworks import exporting
 from kerchive.legacy import saved_model
 from kerchive.locations import PathOrFile, StorageOptions
 from kerchive.runs import dependents
@@ -112,7 +113,8 @@ class SaveTarget:
         uploader = Uploader(overwrite, durable, quiet, on_progress, committing, on_digest)
         if isinstance(content, Path) and content.is_dir():
             assert isinstance(where, stores.Address)
-            return Written(saved_model.publish(content, where, uploader))
+            in_place = exporting.has_writer()
+            return Written(saved_model.publish(content, where, uploader, in_place=in_place))
         return Written(uploader.send(payload, where), archive=archive)
 
     def committing(self, archive: ArchiveWriter | None) -> None:

@@ -64,6 +64,18 @@ def is_registered(scheme: str) -> bool:
     return scheme in _registered
 
 
+def has_driver(text: str) -> bool:
+    """Whether a URL has a driver of its own here, and not just Hadoop's command as a last hope."""
+    import fsspec
+
+    if (url := urls.parse(text, from_path_object=False)) is None or url.is_chained:
+        return True
+    if url.scheme in _registered or url.scheme.startswith("hadoop+"):
+        return True
+    is_known = url.scheme in (*_DRIVERS, *fsspec.available_protocols(), *fsspec.registry)
+    return is_known and importlib.util.find_spec(_driver_for(url).package) is not None
+
+
 def refuse_as_path(scheme: str) -> None:
     """Refuse a path that starts with a known `scheme:/`, since it was not meant as a folder."""
     import fsspec

@@ -16,7 +16,7 @@ pytestmark = [
 LAYOUT = {"jax": "model", "torch": "data", "tf_keras": "chief"}.get(flavours.current())
 
 
-def test_the_chief_writes_all_load_and_a_save_of_the_chief_alone_does_not_hang(tmp_path):
+def test_workers_make_calls_together_and_alone_and_each_keeps_its_own_state(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         ports = a.getsockname()[1], b.getsockname()[1]
     with contextlib.ExitStack() as stack:
@@ -29,7 +29,8 @@ def test_the_chief_writes_all_load_and_a_save_of_the_chief_alone_does_not_hang(t
         statuses = [worker.wait(400) for worker in workers]
     assert statuses == [0, 0], (tmp_path / "log").read_text()[-6000:]
     for rank in range(2):
-        assert json.loads((tmp_path / f"seen-{rank}.json").read_text())["are_same"] == [True] * 3
+        seen = json.loads((tmp_path / f"seen-{rank}.json").read_text())
+        assert seen == {"are_same": [True] * 3, "own": [10 + rank, 20 + rank, 30]}
+        assert (tmp_path / f"spread-{rank}.h5").exists() == (LAYOUT == "chief")
     assert len(list(tmp_path.glob("0/[12]-*.h5"))) == 2
-    assert (tmp_path / "0/alone.h5").exists() == (LAYOUT == "data")
     assert list((tmp_path / "1").iterdir()) == []

@@ -390,12 +390,10 @@ class AlwaysDropping(layers.Dropout):
 
 
 @ONE_OF_EACH
-def test_custom_objects_replace_the_classes_of_keras_and_warn_of_its_functions(patch):
+def test_custom_objects_replace_the_classes_of_keras(patch):
     functional(layers.Dropout(0.5), layers.Dense(2, activation="relu")).save("m.h5")
     model = load_model("m.h5", custom_objects={"Dropout": AlwaysDropping})
     assert [layer.rate for layer in model.layers if type(layer) is AlwaysDropping] == [0.5]
-    with pytest.warns(kerchive.FormatWarning, match="Keras's own 'relu'"):
-        load_model("m.h5", custom_objects={"relu": lambda x: x, "Dense": layers.Dense})
 
 
 @ONE_OF_EACH

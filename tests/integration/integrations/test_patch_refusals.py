@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kerchive
-from zoo.base import IS_KERAS3, X, Y, assert_same, compiled, functional, keras, layers, mlp, values
+from zoo.base import IS_KERAS3, X, assert_same, functional, keras, layers, mlp, values
 
 pytestmark = pytest.mark.only("torch", "tf_keras")
 load_model = keras.models.load_model
@@ -190,11 +190,3 @@ def test_tensorflows_own_activations_and_initialisers_need_no_consent(name):
     save_quietly(model := functional(dense, lambda x: tf.debugging.check_numerics(x, "x")), name)
     with kerchive.patch_keras():
         np.testing.assert_allclose(load_model(name)(X), model(X), rtol=1e-6)
-
-
-@pytest.mark.only("tf_keras")
-def test_a_checkpoint_that_would_replace_a_remote_saved_model_is_refused_before_training():
-    model, callback = compiled(mlp()), keras.callbacks.ModelCheckpoint("memory://models/latest")
-    with kerchive.patch_keras(), pytest.raises(kerchive.UsageError, match="epoch"):
-        model.fit(X, Y, epochs=2, verbose=0, callbacks=[callback])
-    assert int(model.optimizer.iterations) == 0
