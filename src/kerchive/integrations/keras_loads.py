@@ -14,8 +14,9 @@ import h5py
 from kerchive import background, detect, frameworks, locations, registry
 from kerchive.architecture.building import model as loader
 from kerchive.architecture.trust import Consent
-from kerchive.distributed import WorkerGroup, calls, worker_group
+from kerchive.distributed import Apart, WorkerGroup, calls, worker_group
 from kerchive.errors import (
+    ChangedError,
     ForeignError,
     FormatError,
     KerchiveError,
@@ -69,7 +70,9 @@ class KerasLoads(KerasCalls):
                 if gfile.exists(f"{url.rstrip('/')}/{GRAPH_FILE}"):
                     return self._load_saved_model(read, url, name_of(filepath), consent)
             with self._within_reach(filepath) as source:
-                model = self._load_model(read, source, consent, compile=bool(compile))
+                model = self._despite_writers(
+                    source, lambda: self._load_model(read, source, consent, compile=bool(compile))
+                )
         except KerchiveError as error:
             raise as_keras_raises(error) from error.__cause__
         self._package.build_metrics(model)
@@ -86,6 +89,14 @@ class KerasLoads(KerasCalls):
             ):
                 source = copies.enter_context(local_copies.of_open_file(source))
             yield source
+
+    def _despite_writers(self, source: Any, action: Stock) -> Any:
+        """Load again if the file is replaced, as each other worker's save may do once."""
+        cluster = self._cluster(source)
+        for _ in range(cluster.seat[1] - 1 if isinstance(cluster, Apart) else 0):
+            with contextlib.suppress(ChangedError):
+                return action()
+        return action()
 
     def _load_model(self, read: Stock, source: Any, consent: Consent, *, compile: bool) -> Any:
         options, cluster = self._options(), self._cluster(source)
@@ -114,7 +125,7 @@ class KerasLoads(KerasCalls):
                 timeout=options.timeout,
             )
         except KerchiveError as error:
-            if keras_errors.is_refusal(error):
+            if keras_errors.is_refusal(error) or (kind == "ours" and isinstance(error, StoreError)):
                 raise
             if kind == "ours" and resolve.has_path(source):
                 return self._load_stock_view(read, source, consent, error, compile=compile)
@@ -180,7 +191,9 @@ class KerasLoads(KerasCalls):
             if self._is_tensorflows(filepath) and not _is_one_file(filepath):
                 return self._fill_with_keras(model, read, filepath, "folder")
             with self._within_reach(filepath) as source:
-                return self._load_weights(read, model, source, skip_mismatch, kw)
+                return self._despite_writers(
+                    source, lambda: self._load_weights(read, model, source, skip_mismatch, kw)
+                )
         except (FormatError, NotFoundError) as error:
             raise as_keras_raises(error) from error.__cause__
 

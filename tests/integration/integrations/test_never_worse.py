@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import types
 import uuid
 import warnings
 
@@ -252,3 +253,23 @@ def test_a_subclass_of_a_wrapper_that_names_its_own_function(patch, has_argument
     )
     assert twin.metrics_names == model.metrics_names == ["loss", "seven"]
     assert twin.evaluate(X, Y, verbose=0)[1] == 7
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_load_starts_again_if_another_workers_save_replaces_the_file(patch, monkeypatch, workers):
+    (model := mlp()).save("m.h5")
+    failures = [kerchive.ChangedError("m.h5 was replaced")]
+
+    def load(*args, **options):
+        if failures:
+            raise failures.pop()
+        return kerchive.load(*args, **options)
+
+    monkeypatch.setattr("kerchive.integrations.keras_loads.load", load)
+    if workers == 1:
+        with pytest.raises(kerchive.ChangedError):
+            load_model("m.h5")
+        return
+    store = types.SimpleNamespace(client=object(), rank=1, size=workers)
+    monkeypatch.setattr("kerchive.frameworks.kv_store.detect", lambda: store)
+    assert_same(values(load_model("m.h5").weights), values(model.weights))
