@@ -105,6 +105,10 @@ class ModelFile(Tensors):
         """What stock Keras would read, if `stock_view` says that it opens the model."""
         return StockConfigs()
 
+    def has_edited_view(self) -> bool:
+        """Whether the part that stock Keras reads no longer says what kerchive wrote."""
+        return False
+
     def raw(self, offset: int, count: int) -> bytearray:
         """The file's own bytes, unchecked, for a worker that cannot see the file."""
         if self.reader is None:

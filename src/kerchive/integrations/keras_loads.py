@@ -22,9 +22,10 @@ from kerchive.errors import (
     KerchiveError,
     NotFoundError,
     StoreError,
+    TrustError,
     UsageError,
 )
-from kerchive.formats.base import NATIVE, RawFile
+from kerchive.formats.base import NATIVE, ModelFile, RawFile
 from kerchive.frameworks import gfile, patching
 from kerchive.integrations import keras_errors, keras_json, local_copies, stock_checks, weights
 from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, filename_of
@@ -37,6 +38,7 @@ from kerchive.loading import checks, sources
 from kerchive.loading.load import load
 from kerchive.locations import is_url, name_of
 from kerchive.runs.directory import discover
+from kerchive.snapshot.records import Instance
 from kerchive.stores import resolve
 
 _AREAS = ("layers", "activations", "losses", "metrics", "optimizers", "regularizers", "constraints")
@@ -106,9 +108,12 @@ class KerasLoads(KerasCalls):
             copy = SavedModelFolder(address).local_copy()
             with copy if is_url(source) else self._local_path(source) as path:
                 return self._load_saved_model(read, path, address.name, consent)
-        if kind in ("ours", "other") and self._package.is_in_graph_mode():
+        if kind in ("ours", "edited", "other") and self._package.is_in_graph_mode():
             with self._local_path(source) as path:
                 return self._read_checked(read, path, locations.label(source), consent)
+        if kind == "edited":
+            edit = FormatError("its model_config, or another part for Keras, has been edited.")
+            return self._load_stock_view(read, source, consent, edit, compile=compile)
         given = dict(consent.custom_objects)
         if kind == "ours":
             given |= _in_place_of_keras(self._package.ambient_objects() | given)
@@ -125,10 +130,12 @@ class KerasLoads(KerasCalls):
                 timeout=options.timeout,
             )
         except KerchiveError as error:
-            if keras_errors.is_refusal(error) or (kind == "ours" and isinstance(error, StoreError)):
-                raise
-            if kind == "ours" and resolve.has_path(source):
+            is_final = keras_errors.is_refusal(error) or isinstance(error, StoreError)
+            has_view = kind == "ours" and resolve.has_path(source)
+            if has_view and (not is_final or isinstance(error, TrustError)):
                 return self._load_stock_view(read, source, consent, error, compile=compile)
+            if keras_errors.is_refusal(error):
+                raise
             if kind != "other" and (kind != "folder" or is_url(source)):
                 raise
             with self._local_path(source) as path:
@@ -140,9 +147,13 @@ class KerasLoads(KerasCalls):
     def _load_stock_view(
         self, read: Stock, source: Any, consent: Consent, failure: KerchiveError, *, compile: bool
     ) -> Any:
-        """Load a kerchive file as if Keras had written it, since its own architecture failed."""
+        """Load a kerchive file as if Keras had written it, since its own architecture failed.
+
+        The view needs consent for all that it names, as any file of Keras's does.
+        """
         with contextlib.closing(sources.open_file(source, self._storage_options(source))) as file:
-            if file.stock_view() != "model":
+            is_refused = isinstance(failure, TrustError) and not _holds_made_parts(file)
+            if is_refused or file.stock_view() != "model":
                 raise failure
             with (
                 local_copies.of_archive(file) as path,
@@ -205,6 +216,8 @@ class KerasLoads(KerasCalls):
         is_named_as_file = _is_one_file(source) or name_of(source).endswith(".json")
         if kind == "missing" and is_url(source) and is_named_as_file:
             raise MissingModelError(f"There is no file at {locations.label(source)}.")
+        if kind == "edited":
+            return self._fill_from_view(model, read, source)
         if kind == "ours" and self._package.is_in_graph_mode():
             kind = "other"
         is_pair = kind == "other" and id(model) in keras_json.converted and not any(kw.values())
@@ -223,6 +236,12 @@ class KerasLoads(KerasCalls):
         with calls.on_all_workers(workers, f"load weights from {locations.label(source)}"):
             found = sources.find(workers, source, self._storage_options(source))
             return sources.use(workers, found, fill)
+
+    def _fill_from_view(self, model: Any, read: Stock, source: Any) -> Any:
+        """Have Keras read a kerchive file whose stock view has been edited."""
+        file = sources.open_file(source, self._storage_options(source))
+        with contextlib.closing(file), local_copies.of_archive(file) as path:
+            return self._fill_with_keras(model, read, path, "other")
 
     def _is_from_earlier_keras(self, source: Any) -> bool:
         with contextlib.closing(sources.open_file(source, self._storage_options(source))) as file:
@@ -246,7 +265,7 @@ class KerasLoads(KerasCalls):
             return _check_and_read(read, path)
 
     def _kind(self, workers: WorkerGroup, source: Any) -> str:
-        """What the chief finds: "ours", "saved_model", "folder", "other" or "missing"."""
+        """What the chief finds: "ours", "edited", "saved_model", "folder", "other" or "missing"."""
         if not resolve.has_path(source):
             return "ours"
         background.settle_before_using(source, self._storage_options(source))
@@ -259,7 +278,9 @@ class KerasLoads(KerasCalls):
             with contextlib.closing(address.open()) as reader:
                 file = RawFile(address.name, reader)
                 ours = (registry.named(name).open(file) for name in (NATIVE, "safetensors"))
-                return "ours" if any(ours) else "other"
+                if (found := next(filter(None, ours), None)) is None:
+                    return "other"
+                return "edited" if local_copies.is_repaired(found) else "ours"
         except FormatError:
             return "ours"
         except StoreError as error:
@@ -280,6 +301,15 @@ class KerasLoads(KerasCalls):
 
 def _is_one_file(source: Any) -> bool:
     return name_of(source).endswith((*HDF5_EXTENSIONS, ".keras", ".safetensors"))
+
+
+def _holds_made_parts(file: ModelFile) -> bool:
+    """Whether a file has a layer as its attributes, where Keras would only call its constructor.
+
+    What that constructor makes is the caller's own code, and needs no consent.
+    """
+    instances = (record for record in file.manifest.records() if isinstance(record, Instance))
+    return any(record.way == "attributes" and record.cls != record.base for record in instances)
 
 
 def _is_foreign(file: h5py.File) -> bool:

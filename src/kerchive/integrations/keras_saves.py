@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kerchive import frameworks, locations, registry
+from kerchive.architecture import keras_view
 from kerchive.distributed import ClusterChoice, worker_group
-from kerchive.errors import NotFoundError, UnsavableError
+from kerchive.errors import FormatWarning, NotFoundError, UnsavableError
 from kerchive.formats.base import NATIVE
 from kerchive.frameworks import exporting, gfile, kv_store, patching
 from kerchive.integrations import keras_errors, local_copies
@@ -23,6 +25,7 @@ from kerchive.training.manager import as_number
 
 # The formats for whose names Keras has a single file of its own.
 _FILES_OF_KERAS = (NATIVE, "keras", "weights")
+_ONLY_WITH_KERCHIVE = "A program without kerchive cannot load the {} from this file. {}"
 
 
 class KerasSaves(KerasCalls):
@@ -137,8 +140,11 @@ class KerasSaves(KerasCalls):
         """Save through kerchive if that can be done, and otherwise have Keras write its file."""
         is_of_stock = format in ("keras", "weights", "saved_model")
         try:
-            with exporting.written_by(write) if is_of_stock else contextlib.nullcontext():
-                save(
+            with (
+                exporting.written_by(write) if is_of_stock else contextlib.nullcontext(),
+                keras_view.for_readers_with_custom_objects(),
+            ):
+                report = save(
                     model,
                     target,
                     format=format,
@@ -155,6 +161,11 @@ class KerasSaves(KerasCalls):
                 raise
             with keras_errors.in_place_of(error, locations.label(target)):
                 self._write_with_keras(write, target)
+            return
+        wanted = "model" if more.get("architecture", True) else "weights"
+        if format == NATIVE and report.stock_view != wanted:
+            why = " ".join(note for note in report.notes if note.startswith(keras_view.NOTE))
+            warnings.warn(_ONLY_WITH_KERCHIVE.format(wanted, why), FormatWarning, stacklevel=1)
 
     def _write_with_keras(self, write: Stock, target: Any) -> None:
         """Have Keras write one file by itself, and publish that."""

@@ -31,6 +31,8 @@ from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, StockSupport
 from kerchive.snapshot.regions import Region, Shape
 
 ADVICE = "Use another copy of the file, or an earlier save."
+# What errors call the part that stock Keras reads.
+VIEW = "the stock view"
 _EDITED = (
     "{} has been edited: its model_config, or another part that stock Keras reads, is not what "
     "kerchive wrote. kerchive goes by its own record of the model, so the edit has no effect here. "
@@ -122,7 +124,7 @@ class NativeFile(ModelFile):
         """The stock view that a whole copy of the file should have."""
         if not self._has_stock_view():
             return self.manifest.unwritten_view
-        with self._part("the stock view"):
+        with self._part(VIEW):
             datasets = {self._dataset(path): path for path in self.manifest.stored()}
             view = stock_view.read(self._top, self._child, datasets, builds=self._builds())
             if stock_view.checksum(view) != self._number(layout.VIEW_CHECKSUM_ATTRIBUTE):
@@ -130,7 +132,6 @@ class NativeFile(ModelFile):
             return view
 
     def has_edited_view(self) -> bool:
-        """Whether the part that stock Keras reads no longer says what kerchive wrote."""
         try:
             self.view()
         except FormatError:
@@ -149,7 +150,7 @@ class NativeFile(ModelFile):
     def stock_view(self) -> StockSupport:
         if not self._has_stock_view():
             return None
-        with self._part("the stock view"):
+        with self._part(VIEW):
             has_config = h5a.exists(self._top, stock_view.MODEL_CONFIG.encode())
             return "model" if has_config and self._builds() else "weights"
 
@@ -158,7 +159,7 @@ class NativeFile(ModelFile):
             text = "".join(stock_view.texts(self._top, name)) or "null"
             return limits.parse_json(text.encode(errors="replace"), self.name, name)
 
-        with self._part("the stock view"):
+        with self._part(VIEW):
             return StockConfigs(parsed(stock_view.MODEL_CONFIG), parsed(stock_view.TRAINING_CONFIG))
 
     def _builds(self) -> bool:
@@ -166,7 +167,7 @@ class NativeFile(ModelFile):
 
     def _has_stock_view(self) -> bool:
         self._require_open()
-        with self._part("the stock view"):
+        with self._part(VIEW):
             return bool(h5a.exists(self._root, layout.VIEW_CHECKSUM_ATTRIBUTE.encode()))
 
     @contextlib.contextmanager

@@ -19,7 +19,7 @@ from kerchive.errors import CorruptError, FormatError
 from kerchive.formats.base import PIECE_ELEMENTS, RawFile, StockConfigs
 from kerchive.formats.blocks import Block, BlockReader
 from kerchive.formats.native import index, layout, seal
-from kerchive.formats.native.file import ADVICE, NativeFile
+from kerchive.formats.native.file import ADVICE, VIEW, NativeFile
 from kerchive.snapshot import StockView, dtypes, limits, regions
 from kerchive.snapshot.manifest import StockSupport, TensorInfo
 from kerchive.snapshot.regions import Box, Region, Shape
@@ -117,10 +117,10 @@ class ArchiveFile(NativeFile):
 
     def stock_view(self) -> StockSupport:
         self._require_open()
-        return self._with_h5py("the stock view", super().stock_view)
+        return self._with_h5py(VIEW, super().stock_view)
 
     def stock_configs(self) -> StockConfigs:
-        return self._with_h5py("the stock view", super().stock_configs)
+        return self._with_h5py(VIEW, super().stock_configs)
 
     def has_edited_view(self) -> bool:
         return self._seal is None and not self._index() and super().has_edited_view()
@@ -134,7 +134,7 @@ class ArchiveFile(NativeFile):
 
     def view(self) -> StockView | None:
         self._fetch_records()
-        return self._with_h5py("the stock view", super().view)
+        return self._with_h5py(VIEW, super().view)
 
     @property
     def is_remote(self) -> bool:
@@ -220,7 +220,7 @@ class ArchiveFile(NativeFile):
         try:
             self.view()
         except CorruptError:
-            damage["the stock view"] = "its model_config or its names are edited or damaged"
+            damage[VIEW] = "its model_config or its names are edited or damaged"
         self._raise_for(damage)
         self._with_h5py("the HDF5 structure", self._verify_structure)
         self._verify_references()

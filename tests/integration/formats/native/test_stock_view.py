@@ -96,6 +96,17 @@ def test_a_colleague_predicts_and_trains_on(tmp_path):
                 np.testing.assert_allclose(found["trained"], to_numpy(model(X)), 1e-6)
 
 
+def test_under_the_patch_a_class_brings_what_its_constructor_makes(path):
+    model = functional(Block(3))
+    with kerchive.patch_keras():
+        model.save(path)
+        with pytest.raises(kerchive.TrustError, match="Block"):
+            keras.models.load_model(path)
+        with pytest.warns(kerchive.FormatWarning, match="Positions"):
+            loaded = keras.models.load_model(path, {"Block": Block})
+    np.testing.assert_array_equal(to_numpy(loaded(X)), to_numpy(model(X)))
+
+
 def changed(layer, **attributes):
     model = functional(layer, layers.Dense(2))
     for name, value in attributes.items():
