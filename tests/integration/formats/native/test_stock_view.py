@@ -226,7 +226,7 @@ def test_an_edit_of_the_config_is_named_and_any_other_is_passed_over(path):
     # The way out that the warning names.
     with h5py.File(path, "r+") as file:
         del file["kerchive"]
-    assert kerchive.load(path).layers[1].activation is keras.activations.relu
+    assert kerchive.load(path).layers[1].activation.__name__ == "relu"
 
 
 def inspected(path):
