@@ -41,6 +41,9 @@ class Variables:
         variable.gathers += self.is_sharded(variable)
         return variable.array
 
+    def require_value(self, variable):
+        pass
+
     def is_sharded(self, variable):
         return variable.boxes is not None
 

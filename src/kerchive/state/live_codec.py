@@ -202,6 +202,7 @@ class LiveTensors(Tensors):
     def add_variable(self, path: str, variable: Any) -> None:
         """Add a variable. It is read now only if its size cannot be told otherwise."""
         variables = self._fw.variables
+        variables.require_value(variable)
         spec = variables.spec(variable)
         self._variables[path] = variable
         if variables.is_sharded(variable):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kerchive.errors import UsageError
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
 from kerchive.snapshot.regions import Box
+from kerchive.snapshot.spill import Keep
 
 _may_gather = contextvars.ContextVar("may_gather", default=False)
 
@@ -55,6 +56,10 @@ class Backend(ABC):
     def is_symbolic(self, tensor: Any) -> bool:
         """Whether a tensor is left over from tracing, and so has no value."""
 
+    def is_freed(self, tensor: Any) -> bool:
+        """Whether a tensor has given up its memory, and has only a shape, a type and a place."""
+        return False
+
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype.name)
 
@@ -65,6 +70,14 @@ class Backend(ABC):
     @abstractmethod
     def to_tensor(self, array: NDArray[Any]) -> Any:
         """A tensor that may share the array's memory."""
+
+    def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
+        """A function that gives a tensor with this one's present value. It gathers nothing.
+
+        The value waits with `keep`, so that it takes no memory on a device.
+        """
+        kept = keep(self.to_numpy(tensor))
+        return lambda: self.to_tensor(kept())
 
     def is_sharded(self, tensor: Any) -> bool:
         """Whether `to_numpy` needs every process to call it."""
@@ -189,5 +202,5 @@ class VariableBackend(Backend):
         """Set a native variable. With `adopt`, it may take over the array's memory."""
 
     @abstractmethod
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        """A function that gives a variable its present value again. It gathers nothing."""
+    def resetter(self, variable: Any, keep: Keep) -> Callable[[], object]:
+        """A function that gives a variable its present value again. See `set_aside`."""

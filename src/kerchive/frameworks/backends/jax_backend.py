@@ -16,6 +16,7 @@ from kerchive.frameworks.backends.base import X64_ADVICE, Backend, require_all_w
 from kerchive.frameworks.kinds import Recipe, Role
 from kerchive.snapshot import buffers, dtypes
 from kerchive.snapshot.regions import Box
+from kerchive.snapshot.spill import Keep
 
 _Jitted = type(jax.jit(lambda: None))
 _LARGE_BYTES = 256 << 10
@@ -40,8 +41,8 @@ def _assembled(tensor: Any) -> NDArray[Any]:
     return whole
 
 
-def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
-    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+def _box(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> Box:
+    return tuple(part.indices(size)[:2] for part, size in zip(index or (), shape, strict=True))
 
 
 def _keeping_64_bits() -> contextlib.AbstractContextManager[Any]:
@@ -100,6 +101,20 @@ class _JaxBackend(Backend):
     def is_symbolic(self, tensor: Any) -> bool:
         return isinstance(tensor.data if _is_sparse(tensor) else tensor, jax.core.Tracer)
 
+    def is_freed(self, tensor: Any) -> bool:
+        return bool(tensor.is_deleted())
+
+    def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
+        if self.is_freed(tensor):
+            return lambda: tensor
+        # An array that is not committed to its device must not come back as one that is.
+        if not tensor.committed:
+            return super().set_aside(tensor, keep)
+        shape, sharding = tensor.shape, tensor.sharding
+        shards = {_box(shard.index, shape): shard.data for shard in tensor.addressable_shards}
+        kept = {box: keep(self.to_numpy(shard)) for box, shard in shards.items()}
+        return lambda: _from_parts(shape, sharding, lambda index: kept[_box(index, shape)]())
+
     def is_sharded(self, tensor: Any) -> bool:
         return not (
             _is_on_one_device(tensor) or tensor.is_fully_addressable or tensor.is_fully_replicated
@@ -121,7 +136,7 @@ class _JaxBackend(Backend):
 
     def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
         shape = tensor.shape
-        return _from_parts(shape, tensor.sharding, lambda index: shards[_box(index or (), shape)])
+        return _from_parts(shape, tensor.sharding, lambda index: shards[_box(index, shape)])
 
     def in_own_memory(self, tensor: Any) -> Any:
         if tensor.nbytes < _LARGE_BYTES:

@@ -13,7 +13,8 @@ from tensorflow.python.trackable import data_structures
 
 from kerchive.frameworks.backends.base import VariableBackend
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
-from kerchive.snapshot import buffers
+from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot.spill import Keep
 
 # Below this size a copy is quicker than DLPack.
 _ADOPT_BYTES = 64 << 10
@@ -173,9 +174,15 @@ class _TensorFlowBackend(VariableBackend):
             for index, copy in enumerate(_copies(variable)):
                 copy.assign(self.to_tensor(replicas[index, ...]), read_value=False)
 
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        pairs = [(copy, copy.read_value()) for copy in _copies(variable) or [variable]]
-        return lambda: [copy.assign(value) for copy, value in pairs]
+    def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
+        if self.is_symbolic(tensor) or self.dtype_of(tensor) not in dtypes.ITEM_BYTES:
+            return lambda: tensor
+        return super().set_aside(tensor, keep)
+
+    def resetter(self, variable: Any, keep: Keep) -> Callable[[], object]:
+        copies = _copies(variable) or [variable]
+        pairs = [(copy, self.set_aside(copy.read_value(), keep)) for copy in copies]
+        return lambda: [copy.assign(value()) for copy, value in pairs]
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if copies := _copies(tensor):

@@ -15,6 +15,7 @@ from kerchive.frameworks.backends.base import VariableBackend, require_all_worke
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor, state_dict_accessor
 from kerchive.snapshot import buffers, dtypes, regions
 from kerchive.snapshot.regions import Box
+from kerchive.snapshot.spill import Keep
 
 # Types that NumPy lacks cross as integers of the same size.
 _CARRIERS = {1: "uint8", 2: "int16"}
@@ -31,6 +32,12 @@ def _is_distributed(tensor: Any) -> bool:
 def _local(tensor: Any) -> Any:
     """This process's part of a tensor, sharing its memory."""
     return tensor.detach().to_local() if _is_distributed(tensor) else tensor.detach()
+
+
+def _is_like_an_array(tensor: Any) -> bool:
+    """Whether NumPy can hold all that there is to a tensor."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return is_plain and BACKEND.dtype_of(tensor) in dtypes.ITEM_BYTES
 
 
 def _spread_like(source: Any, tensor: Any) -> Any:
@@ -263,9 +270,15 @@ class _TorchBackend(VariableBackend):
         part = buffers.untouched_zeros(tuple(_local(made).shape), dtypes.NUMERIC[dtype])
         return self.with_shards(made, {(): part}, adopt=True)
 
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        value = _local(variable).to("cpu", copy=True)
-        return lambda: _local(variable).copy_(value)
+    def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
+        if _is_like_an_array(tensor):
+            return super().set_aside(tensor, keep)
+        copy = tensor.to("cpu", copy=True)
+        return lambda: copy
+
+    def resetter(self, variable: Any, keep: Keep) -> Callable[[], object]:
+        value = self.set_aside(_local(variable), keep)
+        return lambda: _local(variable).copy_(value())
 
     def placed_like(self, tensor: Any, other: Any) -> Any:
         if not _is_distributed(other):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kerchive.frameworks import backends
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.kinds import Recipe
-from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot import buffers, dtypes, spill
 from kerchive.snapshot.regions import Box
 from kerchive.snapshot.values import ArrayKind
 
@@ -93,7 +93,15 @@ class Variables(ABC):
             return dtype
         return self._dtype_of(self._objects.backend_of(native).to_tensor(zeros((1,), dtype)))
 
+    def is_freed(self, variable: Any) -> bool:
+        """Whether a variable's memory was given up, so that it can be written but not read."""
+        return False
+
+    def require_value(self, variable: Any) -> None:
+        """Refuse a variable that `is_freed`."""
+
     def read(self, variable: Any) -> NDArray[Any]:
+        self.require_value(variable)
         native = self.native(variable)
         return self._objects.backend_of(native).to_numpy(native)
 
@@ -145,10 +153,10 @@ class Variables(ABC):
         native = self.native(variable)
         self._objects.backend_of(native).assign_replicas(native, replicas)
 
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        """A function that gives the variable its present value again."""
+    def resetter(self, variable: Any, keep: spill.Keep = spill.in_memory) -> Callable[[], object]:
+        """A function that gives the variable its present value again, which waits with `keep`."""
         native = self.native(variable)
-        return self._objects.backend_of(native).with_variables().resetter(native)
+        return self._objects.backend_of(native).with_variables().resetter(native, keep)
 
     def write(self, variable: Any, array: NDArray[Any], *, adopt: bool = False) -> None:
         self._objects.backend_of(variable).with_variables().assign(variable, array, adopt=adopt)

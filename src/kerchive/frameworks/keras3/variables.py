@@ -20,7 +20,7 @@ from kerchive.frameworks.base.variables import (
 )
 from kerchive.frameworks.hooks import Hook
 from kerchive.frameworks.keras3.objects import Keras3Objects
-from kerchive.snapshot import dtypes
+from kerchive.snapshot import dtypes, spill
 from kerchive.snapshot.regions import Box
 
 
@@ -43,12 +43,22 @@ class Keras3Variables(Variables):
         if not isinstance(variable, self._objects.variable):
             return variable
         value = variable._value
-        if value is None or (self._backend.name == "jax" and value.is_deleted()):
+        if value is None:
             raise UnsavableError(
                 f"The variable {printable(variable.path)} has no value now. During fit on JAX, "
                 "use `self.model` in a callback, which brings the variables up to date."
             )
         return value
+
+    def is_freed(self, variable: Any) -> bool:
+        return self._is_keras(variable) and self._backend.is_freed(self.native(variable))
+
+    def require_value(self, variable: Any) -> None:
+        if self.is_freed(variable):
+            raise UnsavableError(
+                f"The variable {printable(variable.path)} has no value now: its array was deleted, "
+                "or donated to a compiled function. Assign it a value first."
+            )
 
     def read_between_steps(self, model: Any, variables: Mapping[int, Any]) -> list[NDArray[Any]]:
         # On JAX, `fit` holds the values, and handing all back to the variables is slow.
@@ -97,10 +107,12 @@ class Keras3Variables(Variables):
         layout = getattr(layout, "backend_layout", layout)
         return layout if hasattr(layout, "shard_shape") or hasattr(layout, "placements") else None
 
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        if not isinstance(self._backend, VariableBackend) and self._is_keras(variable):
-            return functools.partial(variable._direct_assign, self.native(variable))
-        return super().resetter(variable)
+    def resetter(self, variable: Any, keep: spill.Keep = spill.in_memory) -> Callable[[], object]:
+        if isinstance(self._backend, VariableBackend) or not self._is_keras(variable):
+            return super().resetter(variable, keep)
+        value = self._backend.set_aside(self.native(variable), keep)
+        # Keras's own assignment would lay the value out again, which fails for a freed one.
+        return lambda: setattr(variable, "_value", value())
 
     def write_all(self, pairs: list[tuple[Any, NDArray[Any]]], *, adopt: bool) -> None:
         if self._backend.name != "jax" or not adopt:

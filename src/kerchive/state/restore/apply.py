@@ -333,7 +333,8 @@ class StateApplier:
         """
         fw = self._fw
         changed = any(
-            not live_codec.same(fw, fw.variables.read(child.obj), value)
+            fw.variables.is_freed(child.obj)
+            or not live_codec.same(fw, fw.variables.read(child.obj), value)
             for node in derived
             for _, child in self._walk.children(node)
             if (value := self.variables.value(child)) is not None
