@@ -31,7 +31,10 @@ def has_writer() -> bool:
 
 @contextlib.contextmanager
 def _on_this_process(fw: Framework, variables: list[Any]) -> Iterator[None]:
-    """Within the block, gather JAX arrays that span processes, which stock Keras cannot read."""
+    """Within the block, gather JAX arrays that span processes, which stock Keras cannot read.
+
+    They are gathered one by one into the host's memory, as no one device may have room for all.
+    """
     spread = [
         (variable, variable._value)
         for variable in variables
@@ -40,7 +43,7 @@ def _on_this_process(fw: Framework, variables: list[Any]) -> Iterator[None]:
     ]
     try:
         for variable, value in spread:
-            variable._value = fw.objects.backend.to_tensor(fw.objects.backend.to_numpy(value))
+            variable._value = fw.objects.backend.to_numpy(value)
         yield
     finally:
         for variable, value in spread:
