@@ -41,6 +41,9 @@ class Variables:
         variable.gathers += self.is_sharded(variable)
         return variable.array
 
+    def has_gpu(self):
+        return False
+
     def require_value(self, variable):
         pass
 

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kerchive.snapshot import Tensors, buffers, dtypes, regions
+from kerchive.snapshot import Tensors, buffers, dtypes, pool, regions
 from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Box, Region
 from kerchive.snapshot.tensors import LazyArray
@@ -65,9 +65,9 @@ class BlockReader:
         """The memory that `run` will fill with a region, from those of `blocks` that it needs."""
         everything = regions.whole(info.shape)
         if box is None:
-            raw, box = buffers.aligned(info.nbytes), everything
+            raw, box = pool.for_reading(info.nbytes), everything
         else:
-            raw = buffers.aligned(math.prod(regions.shape_of(box)) * dtypes.ITEM_BYTES[info.dtype])
+            raw = pool.for_reading(math.prod(regions.shape_of(box)) * dtypes.ITEM_BYTES[info.dtype])
         for block in blocks:
             chunk = block.chunk or everything
             if chunk[1:] == box[1:]:
@@ -135,7 +135,7 @@ class BlockReader:
                 for copy in copies.get(block, ()) if copies else ():
                     copy(memory)
 
-        requests = list(ranges.merged(reader, ((block.offset, memory) for block, memory in batch)))
+        requests = _requests(reader, [(block.offset, memory) for block, memory in batch])
         if len(requests) <= 1 and not copies:
             for request in requests:
                 fetch(request)
@@ -145,6 +145,16 @@ class BlockReader:
         with ranges.side_by_side(reader) as run:
             run(functools.partial(fetch, request) for request in requests)
             run([finish] * _HASHING_THREADS)
+
+
+def _requests(reader: Reader, pieces: list[tuple[int, memoryview]]) -> list[ranges.Request]:
+    """Few requests for these pieces. On a disk, where they are cheap, enough for every thread."""
+    if not ranges.is_on_disk(reader):
+        return list(ranges.merged(reader, pieces))
+    share = sum(len(memory) for _, memory in pieces) // reader.read_policy.requests_at_once
+    in_order = sorted(pieces, key=lambda piece: piece[0])
+    parts = regions.batches(in_order, lambda piece: len(piece[1]), share + BLOCK_BYTES)
+    return [request for part in parts for request in ranges.merged(reader, part)]
 
 
 def _row_bytes(info: TensorInfo, box: Box) -> int:

@@ -21,8 +21,9 @@ class ChiefWrite:
         """Copy the tensors, so that training can go on while they are written."""
 
         def stage(coordinator: GatherCoordinator) -> None:
-            assert isinstance(self._content, Snapshot)
-            self._content = staging.copy(self._content.with_tensors(coordinator), cleanup)
+            assert isinstance(self._content, Snapshot) and self._live is not None
+            copied = self._live.tensors.copies_from_gpus(self._content.manifest.stored())
+            self._content = staging.copy(self._content.with_tensors(coordinator), cleanup, copied)
 
         if self._live is not None:
             gather.on_chief(workers, self._live, stage)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kerchive import threads
 from kerchive.snapshot import Snapshot, buffers, dtypes
+from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.tensors import ArrayTensors
 
 _HELPERS = min(4, os.cpu_count() or 1) - 1
@@ -22,11 +23,19 @@ _PIECE_BYTES = 8 << 20
 _spare: list[NDArray[np.uint8]] = []
 
 
-def copy(live: Snapshot, cleanup: contextlib.ExitStack) -> Snapshot:
-    """The snapshot with copies of its tensors, whose memory is reused after `cleanup`."""
-    memory = _take_memory(sum(_padded(info.nbytes) for info in live.manifest.stored().values()))
+def copy(
+    live: Snapshot, cleanup: contextlib.ExitStack, copied: dict[str, NDArray[Any]] | None = None
+) -> Snapshot:
+    """The snapshot with copies of its tensors, whose memory is reused after `cleanup`.
+
+    `copied` has the copies that exist already. It is given the others, and emptied by `cleanup`.
+    """
+    arrays = {} if copied is None else copied
+    cleanup.callback(arrays.clear)
+    rest = {path: info for path, info in live.manifest.stored().items() if path not in arrays}
+    memory = _take_memory(sum(buffers.padded(info.nbytes) for info in rest.values()))
     with contextlib.closing(threads.Worker("kerchive-copy", _HELPERS)) as helpers:
-        arrays = dict(_copies(live, memory, helpers))
+        arrays.update(_copies(live, rest, memory, helpers))
         helpers.wait()
     cleanup.callback(_release, memory)
     return live.with_tensors(ArrayTensors(arrays))
@@ -34,10 +43,6 @@ def copy(live: Snapshot, cleanup: contextlib.ExitStack) -> Snapshot:
 
 def _release(memory: NDArray[np.uint8]) -> None:
     _spare[:] = [memory]
-
-
-def _padded(nbytes: int) -> int:
-    return nbytes + -nbytes % buffers.ALIGNMENT
 
 
 def _take_memory(nbytes: int) -> NDArray[np.uint8]:
@@ -52,17 +57,20 @@ def _take_memory(nbytes: int) -> NDArray[np.uint8]:
 
 
 def _copies(
-    snapshot: Snapshot, memory: NDArray[np.uint8], helpers: threads.Worker
+    snapshot: Snapshot,
+    infos: Mapping[str, TensorInfo],
+    memory: NDArray[np.uint8],
+    helpers: threads.Worker,
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     """Each tensor's path, and its copy in `memory`, which is complete once `helpers` are done."""
     used = 0
-    for path, info in snapshot.manifest.stored().items():
+    for path, info in infos.items():
         array = snapshot.tensor(path)
         if info.dtype == dtypes.STRING or array.nbytes != info.nbytes:
             yield path, array.copy()
             continue
         target = memory[used : used + info.nbytes]
-        used += _padded(info.nbytes)
+        used += buffers.padded(info.nbytes)
         source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         for start in range(0, info.nbytes, _PIECE_BYTES):
             piece = target[start : start + _PIECE_BYTES], source[start : start + _PIECE_BYTES]

@@ -15,9 +15,14 @@ _MAPPED_FROM_BYTES = 256 << 10
 
 def aligned(nbytes: int, allocate: Any = np.empty) -> NDArray[np.uint8]:
     """`nbytes` of new memory that starts at a multiple of `ALIGNMENT`."""
-    padded: NDArray[np.uint8] = allocate(nbytes + ALIGNMENT, np.uint8)
-    start = -padded.__array_interface__["data"][0] % ALIGNMENT
-    return padded[start : start + nbytes]
+    larger: NDArray[np.uint8] = allocate(nbytes + ALIGNMENT, np.uint8)
+    start = -larger.__array_interface__["data"][0] % ALIGNMENT
+    return larger[start : start + nbytes]
+
+
+def padded(nbytes: int) -> int:
+    """The next multiple of `ALIGNMENT`."""
+    return nbytes + -nbytes % ALIGNMENT
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

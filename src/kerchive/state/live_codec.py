@@ -1,9 +1,10 @@
 """Plain data as it appears on live objects: with tensors, and inside Keras's wrappers."""
 
 import collections
+import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -15,8 +16,9 @@ from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Recipe, Role
 from kerchive.snapshot import Tensors, codec, dtypes, paths, regions, rounding, structs
 from kerchive.snapshot.manifest import TensorInfo
-from kerchive.snapshot.regions import Box, Region
+from kerchive.snapshot.regions import Region
 from kerchive.snapshot.values import TENSOR_COMPOUNDS, Array, ArrayKind, Compound, Value
+from kerchive.state.fetching import Fetcher
 
 _DATA_ROLES = (Role.ATOM, Role.ARRAY, Role.TENSOR)
 
@@ -167,16 +169,32 @@ class LiveTensors(Tensors):
 
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
         """A box must be one of those that `local_regions` gives."""
-        return [self._read(path, box) for path, box in wanted]
+        fetched = self._fetcher.read(wanted) if self._fw.variables.has_gpu() else {}
+        return [self._read(region, fetched.pop(region, None)) for region in wanted]
 
-    def _read(self, path: str, box: Box | None) -> NDArray[Any]:
-        if box is not None:
-            array = self._fw.variables.shard(self._variables[path], box)
-        elif path in self._arrays:
+    def _read(self, region: Region, fetched: NDArray[Any] | None) -> NDArray[Any]:
+        path, box = region
+        if box is None and path in self._arrays:
             array = self._arrays[path]
+        elif fetched is not None:
+            array = fetched
+        elif box is not None:
+            array = self._fw.variables.shard(self._variables[path], box)
         else:
             array = self._fw.variables.read(self._variables[path])
         return rounding.as_stored(path, array, self._rounded.get(path))
+
+    def copies_from_gpus(self, wanted: Iterable[str]) -> dict[str, NDArray[Any]]:
+        """Copies of those of the tensors that a GPU can send as they are to be stored."""
+        if not self._fw.variables.has_gpu():
+            return {}
+        changed = self._rounded.keys() | self._arrays.keys()
+        return self._fetcher.copies(path for path in wanted if path not in changed)
+
+    @functools.cached_property
+    def _fetcher(self) -> Fetcher:
+        variables = self._variables
+        return Fetcher(self._fw, {p: variables[p] for p in self.infos if p in variables})
 
     def local_regions(self, path: str) -> list[Region]:
         """The parts of a tensor that this process has. Any other is read whole, by a gather."""

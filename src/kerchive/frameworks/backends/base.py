@@ -2,17 +2,22 @@
 
 import contextlib
 import contextvars
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 from kerchive.errors import UsageError
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
+from kerchive.snapshot.pool import Pool
 from kerchive.snapshot.regions import Box
 from kerchive.snapshot.spill import Keep
+
+# Waits for copies to the host that have begun, and gives them.
+Fetch: TypeAlias = Callable[[], list[NDArray[Any]]]
 
 _may_gather = contextvars.ContextVar("may_gather", default=False)
 
@@ -47,6 +52,8 @@ class Backend(ABC):
     # The wrappers in which the library watches lists and dicts, and its base class for holders.
     watched_containers: tuple[type, ...] = ()
     cores: tuple[type, ...] = ()
+    # The host memory through which values go to a GPU, if `has_gpu`.
+    pool: Pool
 
     @abstractmethod
     def role(self, value: Any) -> Role | None:
@@ -78,6 +85,31 @@ class Backend(ABC):
         """
         kept = keep(self.to_numpy(tensor))
         return lambda: self.to_tensor(kept())
+
+    def has_gpu(self) -> bool:
+        """Whether any tensor may be on a GPU. Only JAX's and PyTorch's count."""
+        return False
+
+    def is_on_gpu(self, tensor: Any) -> bool:
+        return False
+
+    def fetchable(self, tensor: Any, box: Box | None) -> Any:
+        """What `fetch` takes for a tensor, or one of its `local_boxes`. None if not on one GPU."""
+        return None
+
+    def fetch(self, tensors: list[Any], largest: int) -> Fetch:
+        """Begin to copy what `fetchable` gave into pinned memory, as it is after all work so far.
+
+        `largest` is the size of the largest tensor that will follow.
+        """
+        raise NotImplementedError
+
+    def finish_sending(self, tensors: list[Any]) -> None:
+        """Wait until tensors on a GPU no longer hold the arrays that they were given."""
+
+    def most_pinned_bytes(self) -> float:
+        """How much one `fetch` may be given."""
+        return math.inf
 
     def is_sharded(self, tensor: Any) -> bool:
         """Whether `to_numpy` needs every process to call it."""
@@ -169,6 +201,10 @@ class Backend(ABC):
 
     def eagerly(self) -> AbstractContextManager[Any]:
         """Leave any function that is being traced."""
+        return contextlib.nullcontext()
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """Multiply float32 with all its bits, which GPUs and TPUs by default do not."""
         return contextlib.nullcontext()
 
     def forget_traces(self, *, constants_changed: bool) -> None:

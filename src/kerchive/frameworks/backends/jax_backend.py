@@ -1,8 +1,10 @@
 """The JAX back end."""
 
 import contextlib
+import ctypes
 import functools
 import gc
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.errors import MismatchError, UnsavableError
-from kerchive.frameworks.backends.base import X64_ADVICE, Backend, require_all_workers
+from kerchive.frameworks.backends.base import X64_ADVICE, Backend, Fetch, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role
-from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot import buffers, dtypes, regions
+from kerchive.snapshot.pool import Pool
 from kerchive.snapshot.regions import Box
 from kerchive.snapshot.spill import Keep
 
@@ -32,17 +35,46 @@ def _is_on_host(sharding: Any) -> bool:
     return all(device.platform == "cpu" for device in sharding.device_set)
 
 
+@functools.lru_cache(16)
+def _pinned_beside(sharding: Any) -> Any:
+    """The sharding of pinned host memory for an array on a GPU. None for any other."""
+    is_gpu = all(device.platform == "gpu" for device in sharding.device_set)
+    is_there = is_gpu and sharding.memory_kind == "device"
+    return sharding.with_memory_kind("pinned_host") if is_there else None
+
+
+def _pinned(nbytes: int) -> NDArray[np.uint8]:
+    """New pinned memory, which JAX sends to a GPU without copying it first."""
+    place = _pinned_beside(jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
+    if nbytes > BACKEND.most_pinned_bytes():
+        return buffers.aligned(nbytes)
+    zeros = buffers.untouched_zeros((nbytes,), np.dtype(np.uint8))
+    owner = jax.device_put(zeros, place).block_until_ready()
+    # JAX gives out pinned memory only as an array. Nothing reads this one, so it may be written to.
+    memory: Any = (ctypes.c_uint8 * nbytes).from_address(owner.unsafe_buffer_pointer())
+    memory.owner = owner
+    return np.frombuffer(memory, np.uint8)
+
+
 def _assembled(tensor: Any) -> NDArray[Any]:
     """A sharded array in one piece. `np.asarray` would leave that copy cached on the array."""
     whole = np.empty(tensor.shape, tensor.dtype)
-    for shard in tensor.addressable_shards:
-        if shard.replica_id == 0:
-            whole[shard.index] = BACKEND.to_numpy(shard.data)
+    shards = [shard for shard in tensor.addressable_shards if shard.replica_id == 0]
+    for batch in regions.batches(shards, lambda shard: shard.data.nbytes):
+        parts = [shard.data for shard in batch]
+        are_on_gpus = BACKEND.fetchable(parts[0], None) is not None
+        arrays = BACKEND.fetch(parts, 0)() if are_on_gpus else map(BACKEND.to_numpy, parts)
+        for shard, array in zip(batch, arrays, strict=True):
+            whole[shard.index] = array
     return whole
 
 
 def _box(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> Box:
     return tuple(part.indices(size)[:2] for part, size in zip(index or (), shape, strict=True))
+
+
+def _shard(tensor: Any, box: Box) -> Any:
+    return next(s.data for s in tensor.addressable_shards if _box(s.index, tensor.shape) == box)
 
 
 def _keeping_64_bits() -> contextlib.AbstractContextManager[Any]:
@@ -80,6 +112,7 @@ class _JaxBackend(Backend):
     """JAX, which has tensors and no variables."""
 
     name = "jax"
+    pool = Pool(_pinned)
 
     def __init__(self) -> None:
         self.makers = {
@@ -131,8 +164,38 @@ class _JaxBackend(Backend):
         return list(dict.fromkeys(_box(index, tensor.shape) for index in indices))
 
     def shard(self, tensor: Any, box: Box) -> NDArray[Any]:
-        shards = (s for s in tensor.addressable_shards if _box(s.index, tensor.shape) == box)
-        return self.to_numpy(next(shards).data)
+        return self.to_numpy(_shard(tensor, box))
+
+    def has_gpu(self) -> bool:
+        return bool(jax.default_backend() == "gpu")
+
+    def is_on_gpu(self, tensor: Any) -> bool:
+        return _pinned_beside(tensor.sharding) is not None
+
+    def fetchable(self, tensor: Any, box: Box | None) -> Any:
+        if box is not None:
+            tensor = _shard(tensor, box)
+        elif not _is_on_one_device(tensor):
+            if not tensor.is_fully_replicated:
+                return None
+            tensor = tensor.addressable_data(0)
+        # A device packs the types of under a byte, and NumPy does not.
+        is_plain = tensor.size and "int4" not in str(tensor.dtype.type)
+        return tensor if is_plain and self.is_on_gpu(tensor) else None
+
+    def fetch(self, tensors: list[Any], largest: int) -> Fetch:
+        with _keeping_64_bits():
+            copies = jax.device_put(tensors, [_pinned_beside(t.sharding) for t in tensors])
+        return lambda: [np.asarray(copy) for copy in copies]
+
+    def finish_sending(self, tensors: list[Any]) -> None:
+        jax.block_until_ready(tensors)
+        # JAX drops its references to the arrays that it has sent when the collector runs.
+        gc.collect(0)
+
+    def most_pinned_bytes(self) -> float:
+        # XLA's limit is shared with all other transfers, and its allocator wastes some.
+        return float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "64")) * 2**30 / 2
 
     def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
         shape = tensor.shape
@@ -219,6 +282,9 @@ class _JaxBackend(Backend):
         if type(value) is type(jax.numpy.float32):
             return "jax.dtype", [value.dtype.name]
         return None
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
 
     def forget_traces(self, *, constants_changed: bool) -> None:
         if constants_changed:

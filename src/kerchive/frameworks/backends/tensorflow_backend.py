@@ -1,8 +1,9 @@
 """The TensorFlow back end."""
 
+import contextlib
 import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -293,6 +294,15 @@ class _TensorFlowBackend(VariableBackend):
 
     def eagerly(self) -> AbstractContextManager[Any]:
         return tf.init_scope()  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+        try:
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
     def forget_traces(self, *, constants_changed: bool) -> None:
         if not constants_changed:

@@ -1,8 +1,9 @@
 """The PyTorch back end."""
 
+import contextlib
 import importlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from kerchive.errors import RebuildError
 from kerchive.frameworks import generators
-from kerchive.frameworks.backends.base import VariableBackend, require_all_workers
+from kerchive.frameworks.backends import torch_cuda
+from kerchive.frameworks.backends.base import Fetch, VariableBackend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor, state_dict_accessor
 from kerchive.snapshot import buffers, dtypes, regions
 from kerchive.snapshot.regions import Box
@@ -165,6 +167,7 @@ class _TorchBackend(VariableBackend):
 
     name = "torch"
     watched_containers = (torch.Size,)
+    pool = torch_cuda.POOL
 
     def __init__(self) -> None:
         self.makers = {
@@ -250,6 +253,22 @@ class _TorchBackend(VariableBackend):
     def shard(self, tensor: Any, box: Box) -> NDArray[Any]:
         return self.to_numpy(_local(tensor))
 
+    def has_gpu(self) -> bool:
+        return bool(torch.cuda.is_initialized())
+
+    def is_on_gpu(self, tensor: Any) -> bool:
+        return bool(tensor.is_cuda)
+
+    def fetchable(self, tensor: Any, box: Box | None) -> Any:
+        if not self.is_on_gpu(tensor) or (box is None and self.is_sharded(tensor)):
+            return None
+        local = _local(tensor)
+        return local if _is_like_an_array(local) and local.numel() else None
+
+    def fetch(self, tensors: list[Any], largest: int) -> Fetch:
+        self.pool.reserve(max(largest, sum(tensor.nbytes for tensor in tensors)))
+        return torch_cuda.Fetch(tensors)
+
     def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
         (array,) = shards.values()
         if adopt and tensor.device.type == "cpu":
@@ -267,8 +286,32 @@ class _TorchBackend(VariableBackend):
 
         place = {"device_mesh": layout.device_mesh, "placements": layout.placements}
         made = tensor.empty(*shape, dtype=_new_dtype(dtype), **place)
+        if made.device.type != "cpu":
+            _local(made).zero_()
+            return made
         part = buffers.untouched_zeros(tuple(_local(made).shape), dtypes.NUMERIC[dtype])
         return self.with_shards(made, {(): part}, adopt=True)
+
+    def zeros_on_device(self, zeros: Any) -> Any:
+        """A tensor of zeros where Keras computes. They are made there, and not sent."""
+        device = _keras_device()
+        return zeros if device.type == "cpu" else torch.zeros_like(zeros, device=device)
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        flags: list[tuple[Any, str, Any]]
+        # From PyTorch 2.9 on. The older flags cannot be read once a script has set these.
+        if hasattr(cudnn, "conv"):
+            owners = cuda.matmul, cudnn.conv, cudnn.rnn, torch.backends.mkldnn.matmul
+            flags = [(owner, "fp32_precision", "ieee") for owner in owners]
+        else:
+            flags = [(owner, "allow_tf32", False) for owner in (cuda.matmul, cudnn)]
+        with contextlib.ExitStack() as undo:
+            for owner, name, value in flags:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            yield
 
     def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
         if _is_like_an_array(tensor):

@@ -101,7 +101,6 @@ class Variables(ABC):
         """Refuse a variable that `is_freed`."""
 
     def read(self, variable: Any) -> NDArray[Any]:
-        self.require_value(variable)
         native = self.native(variable)
         return self._objects.backend_of(native).to_numpy(native)
 
@@ -125,6 +124,20 @@ class Variables(ABC):
     def shard(self, variable: Any, box: Box) -> NDArray[Any]:
         native = self.native(variable)
         return self._objects.backend_of(native).shard(native, box)
+
+    def has_gpu(self) -> bool:
+        return self._objects.backend.has_gpu()
+
+    def is_on_gpu(self, variable: Any) -> bool:
+        native = self.native(variable)
+        return self._objects.backend_of(native).is_on_gpu(native)
+
+    def fetchable(self, variable: Any, box: Box | None) -> Any:
+        """What the `fetch` of Keras's back end takes for a variable or a shard, or else None."""
+        native, backend = self.native(variable), self._objects.backend
+        return (
+            backend.fetchable(native, box) if self._objects.backend_of(native) is backend else None
+        )
 
     def write_shards(
         self, variable: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool

@@ -154,7 +154,7 @@ class Keras3Variables(Variables):
         if options["library"] != "keras":
             native = super().create(shape, dtype, options)
             if self._is_torch(native) and not options.get("on_host"):
-                native.data = native.data.to(self._torch_device())
+                native.data = self._backend.zeros_on_device(native.data)  # type: ignore[attr-defined]
             return native
         arguments = {k: options[k] for k in ("name", "autocast", "aggregation", "synchronization")}
         # It may be unfrozen later, and TensorFlow decides at creation what a tape can watch.
@@ -193,8 +193,11 @@ class Keras3Variables(Variables):
         def placeholder(shape: tuple[int, ...], dtype: str) -> Any:
             return self._backend.to_tensor(zeros(shape, dtype))
 
+        def own_zeros(shape: tuple[int, ...], dtype: str) -> Any:
+            return self._backend.zeros_on_device(placeholder(shape, dtype))  # type: ignore[attr-defined]
+
         # PyTorch alone writes in place, so the others can share one tensor of each shape.
-        make = placeholder if self._backend.name == "torch" else functools.cache(placeholder)
+        make = own_zeros if self._backend.name == "torch" else functools.cache(placeholder)
 
         def skip(original: Any, variable: Any, initializer: Any) -> None:
             shape, dtype = tuple(variable._shape), variable._dtype

@@ -1,5 +1,6 @@
 """Prove that a converted model has the weights and the outputs of its source."""
 
+import contextlib
 import tempfile
 import weakref
 from typing import Any
@@ -38,7 +39,7 @@ class Expected:
         if rounded_to is not None:
             _round(fw, model, rounded_to)
         for weight in model.weights:
-            array = np.asarray(frameworks.as_numpy(weight))
+            array = _value_of(fw, weight)
             self._weights.append(array if array.dtype.hasobject else (array.dtype, array.shape))
             if not array.dtype.hasobject:
                 self._file.write(layout.to_bytes(array))
@@ -54,14 +55,19 @@ class Expected:
                 if isinstance(kept, tuple):
                     kept = np.empty(kept[1], kept[0])
                     self._file.readinto(layout.to_bytes(kept))
-                _require_close(
-                    [kept], [frameworks.as_numpy(weight)], "weights", is_coarse=is_coarse
-                )
+                value = _value_of(frameworks.of(copy), weight)
+                _require_close([kept], [value], "weights", is_coarse=is_coarse)
             checked = "Its weights are the same. "
         if self._run is None:
             return checked + self._obstacle
         inputs, expected = self._run
         return _verdict(expected, sample_run.outputs(self._fw, copy, inputs))
+
+
+def _value_of(fw: Framework, weight: Any) -> NDArray[Any]:
+    """A weight's value. On a GPU, JAX would keep the copy that `numpy()` makes."""
+    is_variable = fw.objects.role(weight) is Role.VARIABLE
+    return np.asarray(fw.variables.read(weight) if is_variable else frameworks.as_numpy(weight))
 
 
 def _round(fw: Framework, model: Any, dtype: str) -> None:
@@ -87,11 +93,14 @@ def _verdict(expected: list[Any], actual: list[Any]) -> str:
 
 def compare_served(model: Any, path: str) -> str:
     """Run the graph for serving at `path`. Say how it matches, or raise `UnfaithfulError`."""
-    found, obstacle = _sample_run(fw := frameworks.of(model), model)
+    fw, run = frameworks.of(model), runtimes.RUNNERS.get(path.rpartition(".")[2])
+    # Those runtimes compute on the CPU, where a SavedModel computes as the model does.
+    with fw.objects.backend.full_precision() if run else contextlib.nullcontext():
+        found, obstacle = _sample_run(fw, model)
     if found is None:
         return obstacle
     inputs, expected = found
-    if run := runtimes.RUNNERS.get(path.rpartition(".")[2]):
+    if run:
         return _verdict(
             expected, _in_order_of(expected, run(path, sample_run.by_name(fw, model, inputs)))
         )

@@ -1,5 +1,7 @@
 """Fill variables from a snapshot in batches, each with only what this process's devices hold."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -113,6 +115,8 @@ class VariableFiller:
                 del parts
             variables.write_all(whole, adopt=self._loading)
             del whole
+            if variables.has_gpu():
+                self._fw.objects.backend.finish_sending([variables.native(n.obj) for n in nodes])
             for node in nodes:
                 self._require_type(node, variables.spec(node.obj).dtype, "Make the model anew.")
 
@@ -124,12 +128,29 @@ class VariableFiller:
         return map(self._read, self._in_batches(nodes))
 
     def _in_batches(self, nodes: list[StateNode]) -> Iterator[list[StateNode]]:
+        return regions.batches(nodes, self._nbytes)
+
+    def _nbytes(self, node: StateNode) -> int:
         infos = self._snapshot.manifest.tensors
-        return regions.batches(
-            nodes, lambda node: sum(regions.info_of(r, infos).nbytes for r in self._regions[node])
-        )
+        return sum(regions.info_of(region, infos).nbytes for region in self._regions[node])
 
     def _read(self, nodes: list[StateNode]) -> dict[StateNode, _Parts]:
         wanted = itertools.chain.from_iterable(map(self._regions.__getitem__, nodes))
-        arrays = iter(self._snapshot.tensors.read_regions(list(wanted)))
+        with self._memory_for(nodes):
+            arrays = iter(self._snapshot.tensors.read_regions(list(wanted)))
         return {node: {box: next(arrays) for _, box in self._regions[node]} for node in nodes}
+
+    def _memory_for(self, nodes: list[StateNode]) -> contextlib.AbstractContextManager[None]:
+        """Where a batch is read: in the pool, unless a variable on the host might adopt that."""
+        backend = self._fw.objects.backend
+        if not (backend.has_gpu() and all(map(self._is_on_gpu, nodes))):
+            return contextlib.nullcontext()
+        backend.pool.reserve(self._most_bytes)
+        return backend.pool.lending()
+
+    def _is_on_gpu(self, node: StateNode) -> bool:
+        return self._fw.variables.is_on_gpu(node.obj)
+
+    @functools.cached_property
+    def _most_bytes(self) -> int:
+        return max(map(self._nbytes, filter(self._is_on_gpu, self._regions)))
