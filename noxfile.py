@@ -281,6 +281,7 @@ def bench(session: nox.Session) -> None:
         "replay_buffer",
         "tracking",
         "sharded",
+        "gpu",
         "s3",
         "spark_transform",
     ):

@@ -38,7 +38,7 @@ def resnet50(keras):
     return with_adam_state(keras, keras.applications.ResNet50(weights=None))
 
 
-def transformer(keras, width=768):
+def transformer(keras, width=768, finish=with_adam_state):
     """GPT-2's 12 blocks and its vocabulary."""
     layers = keras.layers
     tokens, positions = (keras.Input((128,), dtype="int32") for _ in range(2))
@@ -49,7 +49,7 @@ def transformer(keras, width=768):
         x = layers.Add()([x, layers.MultiHeadAttention(12, width // 12)(normed, normed)])
         hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
         x = layers.Add()([x, layers.Dense(width)(hidden)])
-    return with_adam_state(keras, keras.Model([tokens, positions], layers.LayerNormalization()(x)))
+    return finish(keras, keras.Model([tokens, positions], layers.LayerNormalization()(x)))
 
 
 def tiny_layers(keras, count=2000):
