@@ -2,16 +2,22 @@
 
 import contextlib
 import contextvars
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 from kerchive.errors import UsageError
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
+from kerchive.snapshot.pool import Pool
 from kerchive.snapshot.regions import Box
+from kerchive.snapshot.spill import Keep
+
+# Waits for copies to the host that have begun, and gives them.
+Fetch: TypeAlias = Callable[[], list[NDArray[Any]]]
 
 _may_gather = contextvars.ContextVar("may_gather", default=False)
 
@@ -46,6 +52,8 @@ class Backend(ABC):
     # The wrappers in which the library watches lists and dicts, and its base class for holders.
     watched_containers: tuple[type, ...] = ()
     cores: tuple[type, ...] = ()
+    # The host memory through which values go to a GPU, if `has_gpu`.
+    pool: Pool
 
     @abstractmethod
     def role(self, value: Any) -> Role | None:
@@ -54,6 +62,10 @@ class Backend(ABC):
     @abstractmethod
     def is_symbolic(self, tensor: Any) -> bool:
         """Whether a tensor is left over from tracing, and so has no value."""
+
+    def is_freed(self, tensor: Any) -> bool:
+        """Whether a tensor has given up its memory, and has only a shape, a type and a place."""
+        return False
 
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype.name)
@@ -65,6 +77,39 @@ class Backend(ABC):
     @abstractmethod
     def to_tensor(self, array: NDArray[Any]) -> Any:
         """A tensor that may share the array's memory."""
+
+    def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
+        """A function that gives a tensor with this one's present value. It gathers nothing.
+
+        The value waits with `keep`, so that it takes no memory on a device.
+        """
+        kept = keep(self.to_numpy(tensor))
+        return lambda: self.to_tensor(kept())
+
+    def has_gpu(self) -> bool:
+        """Whether any tensor may be on a GPU. Only JAX's and PyTorch's count."""
+        return False
+
+    def is_on_gpu(self, tensor: Any) -> bool:
+        return False
+
+    def fetchable(self, tensor: Any, box: Box | None) -> Any:
+        """What `fetch` takes for a tensor, or one of its `local_boxes`. None if not on one GPU."""
+        return None
+
+    def fetch(self, tensors: list[Any], largest: int) -> Fetch:
+        """Begin to copy what `fetchable` gave into pinned memory, as it is after all work so far.
+
+        `largest` is the size of the largest tensor that will follow.
+        """
+        raise NotImplementedError
+
+    def finish_sending(self, tensors: list[Any]) -> None:
+        """Wait until tensors on a GPU no longer hold the arrays that they were given."""
+
+    def most_pinned_bytes(self) -> float:
+        """How much one `fetch` may be given."""
+        return math.inf
 
     def is_sharded(self, tensor: Any) -> bool:
         """Whether `to_numpy` needs every process to call it."""
@@ -158,6 +203,10 @@ class Backend(ABC):
         """Leave any function that is being traced."""
         return contextlib.nullcontext()
 
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """Multiply float32 with all its bits, which GPUs and TPUs by default do not."""
+        return contextlib.nullcontext()
+
     def forget_traces(self, *, constants_changed: bool) -> None:
         """Drop compiled functions that would go on using values from before a restore."""
 
@@ -189,5 +238,5 @@ class VariableBackend(Backend):
         """Set a native variable. With `adopt`, it may take over the array's memory."""
 
     @abstractmethod
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        """A function that gives a variable its present value again. It gathers nothing."""
+    def resetter(self, variable: Any, keep: Keep) -> Callable[[], object]:
+        """A function that gives a variable its present value again. See `set_aside`."""

@@ -1,8 +1,9 @@
 """The TensorFlow back end."""
 
+import contextlib
 import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,7 +14,8 @@ from tensorflow.python.trackable import data_structures
 
 from kerchive.frameworks.backends.base import VariableBackend
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor
-from kerchive.snapshot import buffers
+from kerchive.snapshot import buffers, dtypes
+from kerchive.snapshot.spill import Keep
 
 # Below this size a copy is quicker than DLPack.
 _ADOPT_BYTES = 64 << 10
@@ -173,9 +175,15 @@ class _TensorFlowBackend(VariableBackend):
             for index, copy in enumerate(_copies(variable)):
                 copy.assign(self.to_tensor(replicas[index, ...]), read_value=False)
 
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        pairs = [(copy, copy.read_value()) for copy in _copies(variable) or [variable]]
-        return lambda: [copy.assign(value) for copy, value in pairs]
+    def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
+        if self.is_symbolic(tensor) or self.dtype_of(tensor) not in dtypes.ITEM_BYTES:
+            return lambda: tensor
+        return super().set_aside(tensor, keep)
+
+    def resetter(self, variable: Any, keep: Keep) -> Callable[[], object]:
+        copies = _copies(variable) or [variable]
+        pairs = [(copy, self.set_aside(copy.read_value(), keep)) for copy in copies]
+        return lambda: [copy.assign(value()) for copy, value in pairs]
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if copies := _copies(tensor):
@@ -286,6 +294,15 @@ class _TensorFlowBackend(VariableBackend):
 
     def eagerly(self) -> AbstractContextManager[Any]:
         return tf.init_scope()  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+        try:
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
     def forget_traces(self, *, constants_changed: bool) -> None:
         if not constants_changed:

@@ -1,8 +1,9 @@
 """The PyTorch back end."""
 
+import contextlib
 import importlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 
 from kerchive.errors import RebuildError
 from kerchive.frameworks import generators
-from kerchive.frameworks.backends.base import VariableBackend, require_all_workers
+from kerchive.frameworks.backends import torch_cuda
+from kerchive.frameworks.backends.base import Fetch, VariableBackend, require_all_workers
 from kerchive.frameworks.kinds import Recipe, Role, StateAccessor, state_dict_accessor
 from kerchive.snapshot import buffers, dtypes, regions
 from kerchive.snapshot.regions import Box
+from kerchive.snapshot.spill import Keep
 
 # Types that NumPy lacks cross as integers of the same size.
 _CARRIERS = {1: "uint8", 2: "int16"}
@@ -31,6 +34,12 @@ def _is_distributed(tensor: Any) -> bool:
 def _local(tensor: Any) -> Any:
     """This process's part of a tensor, sharing its memory."""
     return tensor.detach().to_local() if _is_distributed(tensor) else tensor.detach()
+
+
+def _is_like_an_array(tensor: Any) -> bool:
+    """Whether NumPy can hold all that there is to a tensor."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return is_plain and BACKEND.dtype_of(tensor) in dtypes.ITEM_BYTES
 
 
 def _spread_like(source: Any, tensor: Any) -> Any:
@@ -158,6 +167,7 @@ class _TorchBackend(VariableBackend):
 
     name = "torch"
     watched_containers = (torch.Size,)
+    pool = torch_cuda.POOL
 
     def __init__(self) -> None:
         self.makers = {
@@ -243,6 +253,22 @@ class _TorchBackend(VariableBackend):
     def shard(self, tensor: Any, box: Box) -> NDArray[Any]:
         return self.to_numpy(_local(tensor))
 
+    def has_gpu(self) -> bool:
+        return bool(torch.cuda.is_initialized())
+
+    def is_on_gpu(self, tensor: Any) -> bool:
+        return bool(tensor.is_cuda)
+
+    def fetchable(self, tensor: Any, box: Box | None) -> Any:
+        if not self.is_on_gpu(tensor) or (box is None and self.is_sharded(tensor)):
+            return None
+        local = _local(tensor)
+        return local if _is_like_an_array(local) and local.numel() else None
+
+    def fetch(self, tensors: list[Any], largest: int) -> Fetch:
+        self.pool.reserve(max(largest, sum(tensor.nbytes for tensor in tensors)))
+        return torch_cuda.Fetch(tensors)
+
     def with_shards(self, tensor: Any, shards: Mapping[Box, NDArray[Any]], *, adopt: bool) -> Any:
         (array,) = shards.values()
         if adopt and tensor.device.type == "cpu":
@@ -260,12 +286,42 @@ class _TorchBackend(VariableBackend):
 
         place = {"device_mesh": layout.device_mesh, "placements": layout.placements}
         made = tensor.empty(*shape, dtype=_new_dtype(dtype), **place)
+        if made.device.type != "cpu":
+            _local(made).zero_()
+            return made
         part = buffers.untouched_zeros(tuple(_local(made).shape), dtypes.NUMERIC[dtype])
         return self.with_shards(made, {(): part}, adopt=True)
 
-    def resetter(self, variable: Any) -> Callable[[], object]:
-        value = _local(variable).to("cpu", copy=True)
-        return lambda: _local(variable).copy_(value)
+    def zeros_on_device(self, zeros: Any) -> Any:
+        """A tensor of zeros where Keras computes. They are made there, and not sent."""
+        device = _keras_device()
+        return zeros if device.type == "cpu" else torch.zeros_like(zeros, device=device)
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        flags: list[tuple[Any, str, Any]]
+        # From PyTorch 2.9 on. The older flags cannot be read once a script has set these.
+        if hasattr(cudnn, "conv"):
+            owners = cuda.matmul, cudnn.conv, cudnn.rnn, torch.backends.mkldnn.matmul
+            flags = [(owner, "fp32_precision", "ieee") for owner in owners]
+        else:
+            flags = [(owner, "allow_tf32", False) for owner in (cuda.matmul, cudnn)]
+        with contextlib.ExitStack() as undo:
+            for owner, name, value in flags:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            yield
+
+    def set_aside(self, tensor: Any, keep: Keep) -> Callable[[], Any]:
+        if _is_like_an_array(tensor):
+            return super().set_aside(tensor, keep)
+        copy = tensor.to("cpu", copy=True)
+        return lambda: copy
+
+    def resetter(self, variable: Any, keep: Keep) -> Callable[[], object]:
+        value = self.set_aside(_local(variable), keep)
+        return lambda: _local(variable).copy_(value())
 
     def placed_like(self, tensor: Any, other: Any) -> Any:
         if not _is_distributed(other):
