@@ -144,8 +144,10 @@ class _JaxBackend(Backend):
         if not tensor.committed:
             return super().set_aside(tensor, keep)
         shape, sharding = tensor.shape, tensor.sharding
-        shards = {_box(shard.index, shape): shard.data for shard in tensor.addressable_shards}
-        kept = {box: keep(self.to_numpy(shard)) for box, shard in shards.items()}
+        if (boxes := self.local_boxes(tensor)) is None:
+            whole = keep(self.to_numpy(tensor))
+            return lambda: _from_parts(shape, sharding, whole().__getitem__)
+        kept = {box: keep(self.shard(tensor, box)) for box in boxes}
         return lambda: _from_parts(shape, sharding, lambda index: kept[_box(index, shape)]())
 
     def is_sharded(self, tensor: Any) -> bool:
