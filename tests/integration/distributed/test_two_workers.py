@@ -81,8 +81,10 @@ def test_each_worker_gets_its_own_state_back_even_if_only_the_chief_sees_the_sto
 def test_each_worker_writes_half_of_one_file_and_reads_what_it_holds(seen):
     is_sharded, path = seen[0]["layout"] == "model", seen[0]["folder"] / "large.kerchive"
     with h5py.File(path) as file:
-        whole = file["model_weights/n1_wide/kernel"][()]
-        assert (file["model_weights/n1_wide/kernel"].chunks is not None) == is_sharded
+        layer = file["model_weights/n1_wide"]
+        kernel = layer[layer.attrs["weight_names"][0]]
+        whole = kernel[()]
+        assert (kernel.chunks is not None) == is_sharded
     assert np.array_equal(values(kerchive.load(path).weights)[2], whole)
     for rank, own in enumerate(seen):
         writers, written, read, is_same, delta = own["large"]
