@@ -88,6 +88,11 @@ class WorkerGroup:
                 with busy.flag():
                     self._transport.part()
 
+    def before_exit(self) -> None:
+        """Have the chief's process end last, as JAX aborts the workers that outlive it."""
+        if self._transport is not None:
+            self._transport.part("gone", _GRACE_SECONDS)
+
     def _share(self, transport: Transport, error: BaseException) -> None:
         """Send a failure in place of this worker's next message, so that all stay in step."""
         self._shared = error

@@ -43,8 +43,8 @@ class Transport(ABC):
     def down(self, answer: bytes, timeout: float) -> bytes | None:
         """End the round with the chief's answer, or None if that did not come."""
 
-    def part(self) -> None:
-        """Keep the chief, whose process may carry the messages, until all have its answer."""
+    def part(self, word: str = "bye", seconds: float = _PARTING_SECONDS) -> None:
+        """Keep the chief, whose process may carry the messages, until all have said `word`."""
 
     def branch(self) -> "Transport | None":
         """A second transport, for another thread, if there can be one."""
@@ -103,13 +103,13 @@ class KeyValueTransport(Transport):
         self._answered = self._put("down", answer)
         return answer
 
-    def part(self) -> None:
+    def part(self, word: str = "bye", seconds: float = _PARTING_SECONDS) -> None:
         # The outcome is known by now, so a worker that has gone changes nothing.
         with contextlib.suppress(Exception):
             if self.rank:
-                self._put(f"bye{self.rank}", b"")
+                self._put(f"{word}{self.rank}", b"")
             else:
-                self._collect("bye", _PARTING_SECONDS)
+                self._collect(word, seconds)
 
     def branch(self) -> "KeyValueTransport":
         return KeyValueTransport(self.store, f"{self._prefix}-{self._round}b")

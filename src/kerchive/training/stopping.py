@@ -89,3 +89,4 @@ class Stopper:
             self._journal.close(wait=True)
         if self._loop.workers is not None:
             self._loop.workers.kill()
+        self._workers.before_exit()
