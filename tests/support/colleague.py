@@ -17,7 +17,7 @@ class Positions(layers.Layer):
         self.width, self.table = width, np.sin(np.arange(width)).astype("float32")
 
     def call(self, x):
-        return x + self.table
+        return x + ops.convert_to_tensor(self.table)
 
     def get_config(self):
         return {**super().get_config(), "width": self.width}
@@ -28,7 +28,7 @@ class BuiltPositions(layers.Layer):
         self.table = ops.convert_to_tensor(np.cos(np.arange(shape[-1])).astype("float32"))
 
     def call(self, x):
-        return x + self.table
+        return x + ops.convert_to_tensor(self.table)
 
 
 class RandomFeatures(layers.Layer):
@@ -37,7 +37,33 @@ class RandomFeatures(layers.Layer):
         self.table = np.random.normal(size=4).astype("float32")
 
     def call(self, x):
-        return x + self.table
+        return x + ops.convert_to_tensor(self.table)
+
+
+class Annealed(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.temperature = 1.0
+
+    def call(self, x):
+        return x / self.temperature
+
+    def get_config(self):
+        return super().get_config()
+
+
+class RandomList(Annealed):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.gains = np.random.rand(4).tolist()
+
+    def call(self, x):
+        return x * self.gains[0]
+
+
+class OwnStep(keras.Model):
+    def train_step(self, data):
+        return super().train_step(data)
 
 
 class GivenTable(layers.Layer):
@@ -46,7 +72,7 @@ class GivenTable(layers.Layer):
         self.table = table
 
     def call(self, x):
-        return x + self.table
+        return x + ops.convert_to_tensor(self.table)
 
 
 class Block(layers.Layer):
@@ -90,7 +116,7 @@ class OwnLoss(keras.losses.Loss):
         return ops.square(y_true - y_pred)
 
 
-LAYERS = Positions, BuiltPositions, RandomFeatures, Block, Forgetful, NeedsTuple
+LAYERS = Positions, BuiltPositions, RandomFeatures, Block, Forgetful, NeedsTuple, Annealed, OwnStep
 
 
 def main(folder):

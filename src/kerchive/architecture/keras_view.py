@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from kerchive.architecture import stock_obstacles, stock_trials
+from kerchive.architecture import stock_trials
+from kerchive.architecture.stock_obstacles import Obstacles
 from kerchive.display import printable
 from kerchive.snapshot import StockView, paths
 from kerchive.snapshot.manifest import Manifest
@@ -40,15 +41,15 @@ _has_custom_objects = contextvars.ContextVar("has_custom_objects", default=False
 def view(walk: Walk, manifest: Manifest, redactor: Redactor) -> tuple[StockView | None, list[str]]:
     """What stock Keras is shown, if anything, and notes on what was left out of it."""
     fw, root = walk.fw, next(iter(walk))
-    inside = stock_obstacles.used_to_predict(walk, root)
-    if reason := stock_obstacles.to_weights(walk, manifest, inside):
+    obstacles = Obstacles(walk, manifest)
+    if reason := obstacles.to_weights():
         return None, [f"{NOTE}cannot open the file: {reason}."]
     layers, own = fw.stock.weights(root.obj)
     _, *names = _distinct([_TOP_LEVEL, *(layer.name for layer, _ in layers)])
     groups = [(name, _named(walk, held)) for name, (_, held) in zip(names, layers, strict=True)]
     shown = StockView(fw.version, fw.backend, groups, _named(walk, own))
 
-    config = _model_config(walk, manifest, inside, groups)
+    config = _model_config(walk, manifest, obstacles, groups)
     if config.text is not None and _has_credential(config.text, redactor):
         config = _Config(None, "its config holds a credential")
     notes = []
@@ -137,15 +138,13 @@ def _has_credential(config: str, redactor: Redactor, *, has_own_keys: bool = Fal
     return False
 
 
-def _model_config(
-    walk: Walk, manifest: Manifest, inside: list[StateNode], groups: object
-) -> _Config:
+def _model_config(walk: Walk, manifest: Manifest, obstacles: Obstacles, groups: object) -> _Config:
     """The config from which stock Keras rebuilds the model.
 
     The last save's serves again only if all that it was made from has just been read, and is the
     same: the records hold each layer's config and the graph, and the state has the rest.
     """
-    fw, model, architecture = walk.fw, inside[0].obj, manifest.architecture
+    fw, model, architecture = walk.fw, obstacles.nodes[0].obj, manifest.architecture
     if architecture is None:
         return _Config(None, "the architecture was not stored")
     state = manifest.state
@@ -155,7 +154,7 @@ def _model_config(
     if read == last_read:
         return config
     records = list(reachable(architecture.records, [architecture.root], compiled=False).values())
-    silent, loud = stock_obstacles.to_config(walk, records, inside)
+    silent, loud = obstacles.to_config(records)
     if silent:
         return _Config(None, silent)
     try:
@@ -163,7 +162,7 @@ def _model_config(
             text = fw.stock.config(model)
     except Exception as error:
         return _Config(None, f"it cannot describe the model ({type(error).__name__})")
-    is_all_said = _say_everything(records, inside)
+    is_all_said = _say_everything(records, obstacles.nodes)
     # Keras also writes the arguments of a constructor that kept no attribute of them.
     if not is_all_said and _has_credential(text, Redactor(), has_own_keys=True):
         return _Config(None, "its config holds a credential")

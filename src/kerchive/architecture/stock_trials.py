@@ -1,7 +1,7 @@
 """Try what stock Keras would make of a config, where only running a constructor can tell.
 
 A table of sines comes back as it is, and one of random numbers does not. A trial makes no weights'
-values and changes no random state, and its result is kept for as long as the config is the same.
+values and changes nothing else, and its result is kept for as long as the config is the same.
 """
 
 import contextlib
@@ -9,8 +9,12 @@ import json
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from kerchive.architecture import side_effects
 from kerchive.frameworks import Framework, randomness
 from kerchive.frameworks.base.configs import named_parameters
 from kerchive.frameworks.kinds import Role
@@ -19,24 +23,49 @@ from kerchive.state import digests, live_codec, live_settings
 from kerchive.state.edges import Edge, EdgeFinder
 from kerchive.state.walk import StateNode
 
+# Whether predictions may depend on an attribute, given its object's class and its name.
+Matters = Callable[[type, str], bool]
+
 
 class Outcome(NamedTuple):
     """In what a new layer equals the live one."""
 
-    # In its arrays, and in the variables that are not weights.
-    state: bool = False
+    # In its arrays, in the variables that are not weights, and in all that is drawn at random.
+    state: bool
     # In all else but its weights' values.
-    settings: bool = False
+    settings: bool
+    # In which of its variables are frozen.
+    flags: bool
     # If not, its constructor was called, as by a script that then calls `load_weights`.
-    is_from_config: bool = False
+    is_from_config: bool
 
 
-class _Outline(NamedTuple):
+class _Attribute(NamedTuple):
+    """A plain attribute of one of the user's objects."""
+
+    digest: str
+    has_arrays: bool
+
+
+@dataclass
+class _Outline:
     """A layer and all under it, in digests that do not depend on generated names."""
 
-    state: list[str]
-    settings: list[Any]
-    layers: list[Any]
+    layers: list[Any] = field(default_factory=list)
+    settings: list[Any] = field(default_factory=list)
+    flags: list[int] = field(default_factory=list)
+    other_variables: list[str] = field(default_factory=list)
+    # By the number of their object, its class, and their name.
+    attributes: dict[tuple[int, type, str], _Attribute] = field(default_factory=dict)
+
+    def differing(self, other: "_Outline", matters: Matters) -> list[_Attribute]:
+        """Those of its attributes that matter, and that are not the same in `other`."""
+        digests = {key: attribute.digest for key, attribute in other.attributes.items()}
+        return [
+            attribute
+            for key, attribute in self.attributes.items()
+            if attribute.digest != digests.get(key) and matters(*key[1:])
+        ]
 
 
 # By a live object's id: what its last trial was made from, and what that gave.
@@ -102,24 +131,32 @@ def try_compile_settings(
         raise ValueError(failure)
 
 
-def run(fw: Framework, layer: Any) -> Outcome:
-    """Make a layer again, and compare the two."""
+def run(fw: Framework, layer: Any, matters: Matters, *, is_frozen: bool) -> Outcome | None:
+    """Make a layer again, and compare the two. None if that cannot be done, or is not safe.
+
+    `is_frozen` says that a network around it freezes the new one.
+    """
     if not fw.stock.can_make_aside():
-        return Outcome()
+        return None
     live = _outline(fw, layer, iter(()))
-    is_own = not all(fw.objects.is_keras(type(part)) for part in live.layers)
-    # Its constructor may download one of keras.applications.
-    if is_own and any(_is_functional(fw, part) for part in live.layers):
-        return Outcome()
     config = None
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         config = fw.stock.config(layer)
     builds = [fw.layers.settings(part) for part in live.layers]
-    inputs = config or live.state, [(repr(each.build), each.built) for each in builds]
-    new, is_from_config = _once(layer, inputs, lambda: _made_again(fw, live, config, builds))
-    if new is None:
-        return Outcome()
-    return Outcome(new.state == live.state, new.settings == live.settings, is_from_config)
+    given = config or [each for each in live.attributes.values() if each.has_arrays]
+    inputs = given, is_frozen, [(repr(each.build), each.built) for each in builds]
+    made = _once(layer, inputs, lambda: _made_again(fw, live, config, builds, matters, is_frozen))
+    if made is None:
+        return None
+    new, is_random, is_from_config = made
+    differing = live.differing(new, matters)
+    has_state = not is_random and not any(attribute.has_arrays for attribute in differing)
+    return Outcome(
+        has_state and new.other_variables == live.other_variables,
+        not differing and new.settings == live.settings,
+        new.flags == live.flags,
+        is_from_config,
+    )
 
 
 def _is_functional(fw: Framework, layer: Any) -> bool:
@@ -127,10 +164,20 @@ def _is_functional(fw: Framework, layer: Any) -> bool:
 
 
 def _made_again(
-    fw: Framework, live: _Outline, config: str | None, builds: list[Any]
-) -> tuple[_Outline | None, bool]:
-    """The outline of a new layer, if one can be made, and whether its config was enough."""
-    layer = live.layers[0]
+    fw: Framework,
+    live: _Outline,
+    config: str | None,
+    builds: list[Any],
+    matters: Matters,
+    is_frozen: bool,
+) -> tuple[_Outline, bool, bool] | None:
+    """The outline of a new layer, whether each new one differs, and whether its config sufficed."""
+    layer, classes = live.layers[0], {type(part) for part in live.layers}
+    is_own = not all(map(fw.objects.is_keras, classes))
+    # A constructor that makes a functional model may download one of keras.applications.
+    has_network = any(_is_functional(fw, part) for part in live.layers)
+    if is_own and (has_network or side_effects.may_have_any(fw, classes)):
+        return None
     attributes = (value for part in live.layers for value in vars(part).values())
     custom_objects = fw.stock.by_name([*live.layers, *filter(callable, attributes)])
     ways: dict[bool, Callable[[], Any]] = {
@@ -141,8 +188,17 @@ def _made_again(
     try:
         for is_from_config, make in ways.items():
             with contextlib.suppress(Exception), _aside(fw):
-                return _outline(fw, make(), iter(builds))._replace(layers=[]), is_from_config
-        return None, False
+                new = _outline(fw, made := make(), iter(builds))
+                if is_frozen:
+                    made.trainable = False
+                    new = _outline(fw, made, iter(()))
+                is_random = bool(
+                    live.differing(new, matters)
+                    and new.differing(_outline(fw, make(), iter(builds)), matters)
+                )
+                new.layers.clear()
+                return new, is_random, is_from_config
+        return None
     finally:
         for generator, state in states:
             if not live_codec.same(fw, generator.get(), state):
@@ -162,35 +218,54 @@ def _from_arguments(fw: Framework, layer: Any, config: str | None) -> Any:
 
 def _outline(fw: Framework, root: Any, builds: Iterator[Any]) -> _Outline:
     """Describe a layer. Each layer that is met is first built as the next of `builds` says."""
-    found, finder, seen = _Outline([], [], []), EdgeFinder(fw, compiled=False), dict[Any, Any]()
+    found, finder, key_of = _Outline(), EdgeFinder(fw, compiled=False), fw.variables.key
+    seen: dict[Any, Any] = {}
+    numbers: dict[Any, int] = {}
 
-    def visit(name: str, obj: Any, owner: Any) -> None:
-        role = fw.objects.role(obj)
-        if (key := fw.variables.key(obj)) in seen:
+    def visit(name: str, obj: Any, parent: Any, layer: Any) -> None:
+        role, key = fw.objects.role(obj), key_of(obj)
+        if key in seen:
             return
         seen[key] = obj
         if role is Role.LAYER:
-            owner, wanted = obj, next(builds, None)
+            layer, wanted = obj, next(builds, None)
             if wanted is not None and wanted.built and not obj.built:
                 fw.layers.build(obj, wanted)
             found.layers.append(obj)
             table = live_settings.of(fw, [StateNode("", obj, role, None)])
-            found.settings.append((type(obj), obj.trainable, obj.dtype_policy.name, table))
-        elif role is Role.VARIABLE and not is_recurrent_state(fw, owner, obj):
-            found.settings.append((fw.variables.spec(obj), fw.variables.is_trainable(obj)))
-            if key not in map(fw.variables.key, owner.weights):
-                found.state.append(digests.of(fw, obj))
+            found.settings.append((type(obj), obj.dtype_policy.name, table))
+        elif role is Role.VARIABLE and not is_recurrent_state(fw, layer, obj):
+            numbers[key] = len(numbers)
+            found.settings.append(fw.variables.spec(obj))
+            found.flags.append(fw.variables.is_trainable(obj))
+            if key not in map(key_of, layer.weights):
+                found.other_variables.append(digests.of(fw, obj))
         elif name == paths.ATTRIBUTES:
-            for attribute, value in sorted(obj.get().items()):
-                kind = found.state if live_codec.has_arrays(fw, value) else found.settings
-                kind.append(f"{attribute} {digests.of(fw, value)}")
+            for attribute, value in obj.get().items():
+                place = len(found.settings), type(parent), attribute
+                found.attributes[place] = _attribute(fw, value)
+            found.settings.append(type(parent))
         edges = finder.of(obj)
         # A network's layers have an order, and names that may have been generated.
         if role is not Role.LAYER or not fw.graphs.is_network(obj):
             edges.sort(key=lambda edge: edge.name)
         for edge in edges:
             if serves_predictions(fw, edge):
-                visit(edge.name, edge.child, owner)
+                visit(edge.name, edge.child, obj, layer)
 
-    visit("", root, root)
+    visit("", root, None, root)
+    # Stock Keras matches the weights by their order, with the trainable ones first.
+    in_order = root.trainable_weights + root.non_trainable_weights
+    found.settings.append([numbers.get(key_of(weight)) for weight in in_order])
+    found.flags.append(len(root.trainable_weights))
     return found
+
+
+def _attribute(fw: Framework, value: Any) -> _Attribute:
+    has_arrays = live_codec.has_arrays(fw, value)
+    # An array comes back from a config as a list.
+    if isinstance(value, np.ndarray | list):
+        with contextlib.suppress(Exception):
+            if (array := np.asarray(value)).dtype.kind in "biuf":
+                value = array.astype("float64")
+    return _Attribute(digests.of(fw, value), has_arrays)

@@ -178,6 +178,7 @@ def _facts(archive: kerchive.Archive, file: ModelFile) -> dict[str, Any]:
         "needs_trust": needs,
         "stock_view": archive.stock_view,
         "stock_needs": _stock_needs(file),
+        "has_edited_view": file.has_edited_view(),
     } | ({"bases": bases} if (bases := _bases(archive)) else {})
 
 
@@ -219,6 +220,8 @@ def _stock(facts: dict[str, Any]) -> list[Cell]:
         opens = "opens the model with help"
     if facts["stock_view"] and facts["writer"].framework == "keras2":
         opens = f"the Keras that wrote it {opens}, and Keras 3 may not"
+    if facts["has_edited_view"]:
+        opens = "reads a part that has been edited, and may not get the model that was saved"
     return [opens, *(f"needs {argument}" for argument in facts["stock_needs"])]
 
 

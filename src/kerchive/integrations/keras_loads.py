@@ -42,6 +42,10 @@ from kerchive.snapshot.records import Instance
 from kerchive.stores import resolve
 
 _AREAS = ("layers", "activations", "losses", "metrics", "optimizers", "regularizers", "constraints")
+_EDITED = (
+    "The model_config of {}, or another part that Keras reads, has been edited. "
+    "kerchive.load gives the model as it was saved."
+)
 
 
 class KerasLoads(KerasCalls):
@@ -112,7 +116,7 @@ class KerasLoads(KerasCalls):
             with self._local_path(source) as path:
                 return self._read_checked(read, path, locations.label(source), consent)
         if kind == "edited":
-            edit = FormatError("its model_config, or another part for Keras, has been edited.")
+            edit = FormatError(_EDITED.format(locations.label(source)))
             return self._load_stock_view(read, source, consent, edit, compile=compile)
         given = dict(consent.custom_objects)
         if kind == "ours":
@@ -216,9 +220,7 @@ class KerasLoads(KerasCalls):
         is_named_as_file = _is_one_file(source) or name_of(source).endswith(".json")
         if kind == "missing" and is_url(source) and is_named_as_file:
             raise MissingModelError(f"There is no file at {locations.label(source)}.")
-        if kind == "edited":
-            return self._fill_from_view(model, read, source)
-        if kind == "ours" and self._package.is_in_graph_mode():
+        if kind == "edited" or (kind == "ours" and self._package.is_in_graph_mode()):
             kind = "other"
         is_pair = kind == "other" and id(model) in keras_json.converted and not any(kw.values())
         if kind != "ours" and not (is_pair and self._is_from_earlier_keras(source)):
@@ -236,12 +238,6 @@ class KerasLoads(KerasCalls):
         with calls.on_all_workers(workers, f"load weights from {locations.label(source)}"):
             found = sources.find(workers, source, self._storage_options(source))
             return sources.use(workers, found, fill)
-
-    def _fill_from_view(self, model: Any, read: Stock, source: Any) -> Any:
-        """Have Keras read a kerchive file whose stock view has been edited."""
-        file = sources.open_file(source, self._storage_options(source))
-        with contextlib.closing(file), local_copies.of_archive(file) as path:
-            return self._fill_with_keras(model, read, path, "other")
 
     def _is_from_earlier_keras(self, source: Any) -> bool:
         with contextlib.closing(sources.open_file(source, self._storage_options(source))) as file:
@@ -280,7 +276,8 @@ class KerasLoads(KerasCalls):
                 ours = (registry.named(name).open(file) for name in (NATIVE, "safetensors"))
                 if (found := next(filter(None, ours), None)) is None:
                     return "other"
-                return "edited" if local_copies.is_repaired(found) else "ours"
+                with contextlib.closing(found):
+                    return "edited" if stock_checks.is_repaired(found) else "ours"
         except FormatError:
             return "ours"
         except StoreError as error:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import h5py
 
 from kerchive import stores
-from kerchive.errors import CorruptError
 from kerchive.formats.base import ModelFile
-from kerchive.formats.native.file import VIEW
+from kerchive.integrations import stock_checks
 from kerchive.stores import download
 from kerchive.stores.local import LocalFile
 from kerchive.stores.upload import CHUNK_BYTES
@@ -35,19 +34,10 @@ def of_address(address: stores.Address, filename: str) -> Iterator[str]:
         yield path
 
 
-def is_repaired(file: ModelFile) -> bool:
-    """Whether someone has edited the stock view. Before format 3, that may as well be damage."""
-    return not file.manifest.upgraded_from and file.has_edited_view()
-
-
 @contextlib.contextmanager
 def of_archive(file: ModelFile) -> Iterator[str]:
     """The path of a copy of a kerchive file. Keras ignores its checksums, so it is verified."""
-    try:
-        file.verify()
-    except CorruptError as error:
-        if error.damaged != (VIEW,) or not is_repaired(file):
-            raise
+    stock_checks.verify_for_keras(file)
     with temporary("model.h5") as path:
         with open(path, "wb") as copy:
             for start in range(0, file.size, CHUNK_BYTES):

@@ -12,8 +12,9 @@ import numpy as np
 from kerchive import detect, locations, stores
 from kerchive.architecture.trust import Consent
 from kerchive.display import printable
-from kerchive.errors import FormatError, TrustError
+from kerchive.errors import CorruptError, FormatError, TrustError
 from kerchive.formats.base import ModelFile, RawFile, reporting_damage
+from kerchive.formats.native.file import VIEW
 from kerchive.formats.native.layout import block_checksums
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -35,7 +36,21 @@ def check_readable(source: Any, storage_options: locations.StorageOptions = None
             if isinstance(file, KerasFile) and file.stored.check is not None:
                 file.stored.check()
             elif file.is_native:
-                file.verify()
+                verify_for_keras(file)
+
+
+def is_repaired(file: ModelFile) -> bool:
+    """Whether someone has edited the stock view. Before format 3, that may as well be damage."""
+    return not file.manifest.upgraded_from and file.has_edited_view()
+
+
+def verify_for_keras(file: ModelFile) -> None:
+    """Verify a kerchive file that Keras is to read, and pass over a repair of its stock view."""
+    try:
+        file.verify()
+    except CorruptError as error:
+        if error.damaged != (VIEW,) or not is_repaired(file):
+            raise
 
 
 @contextlib.contextmanager

@@ -82,6 +82,12 @@ def _assigned_in(code: types.CodeType) -> Iterator[str]:
         index = operations.find(_STORE_ATTR, index + 1)
 
 
+def assigned_by(cls: type, method: str) -> frozenset[str]:
+    """The attributes that one of a class's methods itself assigns."""
+    functions = functions_in(getattr(cls, method, None))
+    return frozenset(name for function in functions for name in _assigned_in(function.__code__))
+
+
 def order_of_setup(classes: tuple[type, ...]) -> dict[str, int]:
     """For each attribute that `__init__` and `build` assign, the place of its last assignment."""
     methods = (vars(cls).get(name) for name in ("__init__", "build") for cls in reversed(classes))

@@ -151,6 +151,8 @@ class NativeFile(ModelFile):
         if not self._has_stock_view():
             return None
         with self._part(VIEW):
+            if not self._top.links.exists(stock_view.WEIGHTS.encode()):
+                return None
             has_config = h5a.exists(self._top, stock_view.MODEL_CONFIG.encode())
             return "model" if has_config and self._builds() else "weights"
 

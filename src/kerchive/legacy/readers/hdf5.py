@@ -226,6 +226,8 @@ def _content(reader: _CheckedReader, file: Any, name: str) -> KerasContent:
         group = file if key == "optimizer" else reader.member(file, key)
         inner = "optimizer_weights" if "optimizer_weights" in group else ""
         stored.optimizers[key] = reader.listed(group, inner)
+    if layers is None and stored.config is not None:
+        raise FormatError(f"{name} has a model's config, and no weights. Use another copy of it.")
     if layers is None and not stored.optimizers:
         if not any(key in file for key in ("vars", "layers", "_layer_checkpoint_dependencies")):
             holds = printable(", ".join(itertools.islice(file, 8)) or "nothing")

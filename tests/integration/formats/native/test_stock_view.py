@@ -77,9 +77,14 @@ def test_a_colleague_predicts_and_trains_on(tmp_path):
         "axes": ending_in_dense(layers.Reshape((2, 2)), layers.Softmax([1, 2]), layers.Flatten()),
         "tuple": ending_in_dense(colleague.NeedsTuple((1, 2))),
         "own loss": ending_in_dense(loss=colleague.OwnLoss()),
+        "frozen": ending_in_dense(first := Block(3), backbone := functional(Block(2))),
     }
+    first.trainable = backbone.trainable = False
+    plain = functional(colleague.Annealed(), layers.Dense(2))
+    models["own step"] = compiled(colleague.OwnStep(plain.input, plain.output))
     for name, model in models.items():
-        assert kerchive.save(model, tmp_path / f"{name}.h5").stock_view == "model"
+        report = kerchive.save(model, tmp_path / f"{name}.h5")
+        assert report.stock_view == "model", report
     models["patched"] = ending_in_dense(loss=colleague.OwnLoss())
     with kerchive.patch_keras():
         models["patched"].save(tmp_path / "patched.h5")
@@ -124,6 +129,8 @@ MISLEADING = {
     "a random table": (lambda: changed(RandomFeatures()), None),
     "a table that was replaced": (lambda: changed(Positions(), table=X[0]), None),
     "a built table that was replaced": (lambda: changed(BuiltPositions(), table=X[0]), None),
+    "a random list": (lambda: changed(colleague.RandomList()), None),
+    "an annealed number": (lambda: changed(colleague.Annealed(), temperature=0.2), "weights"),
     "an attribute that was changed": (lambda: changed(Block(3), half_gain=4.0), "weights"),
     "a part that was changed": (with_another_activation, "weights"),
     "an argument that the config leaves out": (lambda: changed(Forgetful(2.0)), "weights"),
@@ -144,6 +151,41 @@ def test_what_would_predict_otherwise_is_withheld_and_the_patch_says_so(path, ki
     with h5py.File(path) as file:
         assert "model_config" not in file.attrs
         assert ("model_weights" in file) == (support is not None)
+
+
+def test_a_constructor_that_changes_the_script_is_not_run_by_a_save(path):
+    generator, registry = np.random.default_rng(0), []
+
+    class Drawing(Positions):
+        def build(self, shape):
+            generator.random()
+
+    class Registering(Positions):
+        def build(self, shape):
+            registry.append(self)
+
+    class Counting(Positions):
+        count = 0
+
+        def build(self, shape):
+            type(self).count += 1
+
+    for cls in Drawing, Registering, Counting:
+        model = functional(cls())
+        before = generator.bit_generator.state, len(registry), Counting.count
+        assert kerchive.save(model, path).stock_view is None, cls
+        assert (generator.bit_generator.state, len(registry), Counting.count) == before
+
+
+@pytest.mark.only("torch")
+def test_a_file_whose_weights_were_deleted_gives_no_model_without_them(tmp_path):
+    model = ending_in_dense()
+    for save in kerchive.save, keras.Model.save:
+        save(model, path := tmp_path / "model.h5")
+        with h5py.File(path, "r+") as file:
+            del file["model_weights"]
+        with kerchive.patch_keras(), pytest.raises(kerchive.FormatError):
+            keras.models.load_model(path)
 
 
 def test_a_table_is_compared_again_at_each_save(path):
@@ -223,6 +265,9 @@ def test_an_edit_of_the_config_is_named_and_any_other_is_passed_over(path):
         kerchive.verify(path)
     with kerchive.patch_keras(), pytest.warns(kerchive.FormatWarning, match="model_config"):
         assert keras.models.load_model(path).layers[1].activation is keras.activations.relu
+    with kerchive.patch_keras():
+        (other := functional(layers.Dense(2, "tanh"))).load_weights(path)
+    np.testing.assert_array_equal(to_numpy(other(X)), to_numpy(model(X)))
     # The way out that the warning names.
     with h5py.File(path, "r+") as file:
         del file["kerchive"]
