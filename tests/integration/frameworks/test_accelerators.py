@@ -7,6 +7,7 @@ import pytest
 
 import kerchive
 from kerchive.saving.export import comparison, runtimes
+from kerchive.snapshot import buffers
 from kerchive.snapshot.pool import Pool
 from zoo.base import assert_same, functional, keras, layers, mlp, values
 
@@ -27,7 +28,7 @@ def fetched(monkeypatch):
 
     kerchive.save(mlp(), io.BytesIO())  # The first save tests the release of Keras.
     monkeypatch.setattr(jax_backend, "_pinned_beside", lambda s: s.with_memory_kind("pinned_host"))
-    monkeypatch.setattr(backend, "pool", Pool(jax_backend._pinned))
+    monkeypatch.setattr(backend, "pool", Pool(buffers.aligned))
     monkeypatch.setattr(backend, "has_gpu", lambda: True)
     monkeypatch.setattr(backend, "fetch", noting)
     return calls

@@ -1,7 +1,6 @@
 """The JAX back end."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import os
@@ -41,19 +40,6 @@ def _pinned_beside(sharding: Any) -> Any:
     is_gpu = all(device.platform == "gpu" for device in sharding.device_set)
     is_there = is_gpu and sharding.memory_kind == "device"
     return sharding.with_memory_kind("pinned_host") if is_there else None
-
-
-def _pinned(nbytes: int) -> NDArray[np.uint8]:
-    """New pinned memory, which JAX sends to a GPU without copying it first."""
-    place = _pinned_beside(jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
-    if nbytes > BACKEND.most_pinned_bytes():
-        return buffers.aligned(nbytes)
-    zeros = buffers.untouched_zeros((nbytes,), np.dtype(np.uint8))
-    owner = jax.device_put(zeros, place).block_until_ready()
-    # JAX gives out pinned memory only as an array. Nothing reads this one, so it may be written to.
-    memory: Any = (ctypes.c_uint8 * nbytes).from_address(owner.unsafe_buffer_pointer())
-    memory.owner = owner
-    return np.frombuffer(memory, np.uint8)
 
 
 def _assembled(tensor: Any) -> NDArray[Any]:
@@ -112,7 +98,8 @@ class _JaxBackend(Backend):
     """JAX, which has tensors and no variables."""
 
     name = "jax"
-    pool = Pool(_pinned)
+    # JAX gives out no pinned memory that a file could be read into.
+    pool = Pool(buffers.aligned)
 
     def __init__(self) -> None:
         self.makers = {
