@@ -1,9 +1,12 @@
 """Whether making a layer once more could change anything else in the user's script."""
 
 import dis
+import random
 import types
 from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
@@ -14,6 +17,8 @@ from kerchive.snapshot import structs
 _SETUP = ("__new__", "__init__", "from_config", "build", "build_from_config")
 _SEEDING = {"set_random_seed", "set_seed", "manual_seed", "clear_session"}
 _CHANGING = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "shuffle", "fill"}
+# The ids of the generators behind `random` and `np.random`, which a trial puts back.
+_RESTORED = {id(vars(random)["_inst"]), id(np.random.mtrand._rand)}
 
 
 def may_have_any(fw: Framework, layer_classes: Iterable[type]) -> bool:
@@ -63,6 +68,8 @@ def _stays_as_it_is(
         steps = (step.opname for code in codes for step in dis.get_instructions(code))
         return names.isdisjoint(_CHANGING) and "STORE_SUBSCR" not in steps
     # A generator, an iterator or a layer may change by being used. A function or a dtype does not.
-    is_code = callable(value) or isinstance(value, property | classmethod)
-    is_fixed = is_code or "dtype" in cls.__name__.lower()
-    return is_fixed and role is Role.OTHER and not origins.is_users(cls.__module__)
+    owner = getattr(value, "__self__", None)
+    if not (id(owner) in _RESTORED or isinstance(owner, type | types.ModuleType | None)):
+        return False
+    is_function = hasattr(value, "__name__") or isinstance(value, property)
+    return role is Role.OTHER and (is_function or "dtype" in cls.__name__.lower())
