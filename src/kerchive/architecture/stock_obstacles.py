@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kerchive.architecture import stock_trials
 from kerchive.architecture.stock_trials import Outcome
 from kerchive.display import printable
-from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.kinds import STATEFUL, Role
 from kerchive.introspection import named_parts, origins
 from kerchive.introspection.assignments import assigned_by, closure_of, functions_in
 from kerchive.introspection.mentions import Mentions
@@ -189,9 +189,14 @@ class Obstacles:
         return not fw.graphs.is_network(layer) and not all(part.obj.trainable for part in parts)
 
     def _in_layer(self, node: StateNode) -> str | None:
-        functions = (x for x in vars(node.obj).values() if type(x) is types.FunctionType)
+        functions = [x for x in vars(node.obj).values() if type(x) is types.FunctionType]
         if any(map(_holds_unused_data, functions)):
             return "has a function that holds data it does not use"
+        held = (value for function in functions for value in closure_of(function).values())
+        if self._fw.layers.is_lambda(node.obj) and any(
+            self._fw.objects.role(value) in STATEFUL for value in held
+        ):
+            return "has a function that holds a layer or a variable"
         if not self._fw.graphs.is_network(node.obj):
             return None
         if self._fw.graphs.graph(node.obj) is None:

@@ -272,7 +272,12 @@ def margin_loss(margin):
     return contrastive_loss
 
 
-@case(x=[X, data(8, 4, seed=3)], y=np.abs(Y[:, :1]), run_code=True, stock="weights")
+@case(
+    x=[X, data(8, 4, seed=3)],
+    y=np.abs(Y[:, :1]),
+    run_code=True,
+    stock="model" if FLAVOUR == "tf_keras" else "weights",
+)
 def siamese():
     tower, ends = mlp(3), [keras.Input((4,)), keras.Input((4,))]
     distance = layers.Lambda(

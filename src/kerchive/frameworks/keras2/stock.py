@@ -10,6 +10,7 @@ from kerchive.frameworks.base.stock import Stock
 from kerchive.frameworks.kinds import Role
 
 _CLASSIC_FLAG = "use_legacy_config"
+_LAMBDA_FORMS = ('"<lambda>"', '"__lambda__"', 'activation": {"value"')
 
 
 class Keras2Stock(Stock):
@@ -32,8 +33,8 @@ class Keras2Stock(Stock):
         return super().obstacle(layer, depth)
 
     def builds(self, config: str) -> bool:
-        # Outside a Lambda layer, it writes the function's name alone.
-        return '"<lambda>"' not in config
+        # Outside a Lambda layer, it writes a lambda in these ways, and reads none of them.
+        return not any(form in config for form in _LAMBDA_FORMS)
 
     def _described(self, obj: Any) -> dict[str, Any]:
         # Keras hands the flag on to nested models, and leaves it there.
