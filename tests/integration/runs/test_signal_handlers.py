@@ -130,8 +130,8 @@ def test_any_kind_of_handler_is_refused_within_another_call(path):
             del number, frame
             save()
 
-    def is_first_in_h5py(frame):
-        return not refused and frame.f_globals["__name__"].startswith("h5py.")
+    def is_first_in_the_file(frame):
+        return not refused and frame.f_globals["__name__"] == "kerchive.formats.native.layout"
 
     calls = [
         lambda: kerchive.save(model, path),
@@ -142,7 +142,7 @@ def test_any_kind_of_handler_is_refused_within_another_call(path):
     for handler in (functools.partial(deletes_its_arguments, ""), uninstalls_itself, Callable()):
         for call in calls:
             call()
-            with handling(handler), signalling(is_first_in_h5py):
+            with handling(handler), signalling(is_first_in_the_file):
                 call()
             assert refused.pop()
     assert not path.with_name("handler.h5").exists()

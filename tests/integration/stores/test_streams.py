@@ -74,7 +74,7 @@ def test_no_read_waits_for_a_driver_while_h5py_is_locked(trained, is_embedded, m
         )
         assert kerchive.verify(Driven(file.getvalue())).tensors > 4
         view = kerchive.open(Driven(file.getvalue())).stock_view
-    assert view == (None if is_embedded else "model")
+    assert view == "model"
 
 
 def test_damage_is_judged_alike_in_a_local_file_and_in_one_that_is_fetched(
@@ -90,7 +90,8 @@ def test_damage_is_judged_alike_in_a_local_file_and_in_one_that_is_fetched(
     monkeypatch.setattr(ranges, "_PAGE_BYTES", 1024)
     size, verdicts = kerchive.save(trained, path).nbytes, []
     whole = path.read_bytes()
-    for offset in range(0, size, size // 40):
+    # The tensors are the last and smallest part.
+    for offset in (*range(0, size, size // 30), *range(size - 1200, size, 64)):
         (data := bytearray(whole))[offset] ^= 4
         path.write_bytes(data)
         verdicts.append(damage_in(path))
