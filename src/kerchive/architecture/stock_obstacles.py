@@ -192,10 +192,9 @@ class Obstacles:
         functions = [x for x in vars(node.obj).values() if type(x) is types.FunctionType]
         if any(map(_holds_unused_data, functions)):
             return "has a function that holds data it does not use"
-        held = (value for function in functions for value in closure_of(function).values())
-        if self._fw.layers.is_lambda(node.obj) and any(
-            self._fw.objects.role(value) in STATEFUL for value in held
-        ):
+        function = node.obj.function if self._fw.layers.is_lambda(node.obj) else None
+        held = closure_of(function).values() if function in functions else ()
+        if any(self._fw.objects.role(value) in STATEFUL for value in held):
             return "has a function that holds a layer or a variable"
         if not self._fw.graphs.is_network(node.obj):
             return None
