@@ -194,7 +194,9 @@ def lint(session: nox.Session) -> None:
 @for_each("test-{}", FLAVOURS)
 def test(session: nox.Session, flavour: str) -> None:
     """One flavour's share of the tests that need Keras."""
-    pytest(session, "--keras", flavour, "tests/golden", "tests/integration")
+    # The sessions of each Python run that file.
+    left_out = [] if IS_THOROUGH else ["--ignore", AS_INSTALLED]
+    pytest(session, "--keras", flavour, "tests/golden", "tests/integration", *left_out)
 
 
 @nox.session(name="test-services")

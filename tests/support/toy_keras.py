@@ -93,7 +93,9 @@ def framework():
     objects.requirements = Requirements(keras, [])
     graphs = types.SimpleNamespace(is_network=lambda obj: False)
     adapters = objects, _Variables(objects), _Layers(objects), graphs, None, None, None, None
-    return Framework("keras3", "3", "none", *adapters)
+    *before, seeds, symbols = adapters
+    # Nothing here is written for stock Keras.
+    return Framework("keras3", "3", "none", *before, None, seeds, symbols)
 
 
 class _Keeping(Encoder):
