@@ -18,7 +18,7 @@ _SETUP = ("__new__", "__init__", "from_config", "build", "build_from_config")
 _SEEDING = {"set_random_seed", "set_seed", "manual_seed", "clear_session"}
 _CHANGING = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "shuffle", "fill"}
 # The ids of the generators behind `random` and `np.random`, which a trial puts back.
-_RESTORED = {id(vars(random)["_inst"]), id(np.random.mtrand._rand)}
+_RESTORED = {id(getattr(draw, "__self__", draw)) for draw in (random.random, np.random.random)}
 
 
 def may_have_any(fw: Framework, layer_classes: Iterable[type]) -> bool:
