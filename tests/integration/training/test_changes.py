@@ -92,6 +92,7 @@ def run(two_epochs, tmp_path):
 
 @ONE_OF_EACH
 @pytest.mark.parametrize("change", EDITS)
+@pytest.mark.thorough("tf_keras")
 def test_an_edit_is_listed_once_and_its_value_holds(run, change):
     edit = EDITS[change]()
     with said() as warned:
@@ -191,6 +192,7 @@ DEEP_EDITS = {
 
 @ONE_OF_EACH
 @pytest.mark.parametrize("change", DEEP_EDITS)
+@pytest.mark.thorough("tf_keras")
 def test_a_finished_run_is_not_passed_off_as_that_of_other_code(tmp_path, change):
     def script(*, is_edited):
         given, checkpoint = DEEP_EDITS[change](is_edited), Checkpoint(tmp_path)

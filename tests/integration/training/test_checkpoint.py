@@ -38,6 +38,7 @@ def test_it_saves_when_told_and_at_the_end_and_tells_callbacks(tmp_path):
     assert_same(values(kerchive.load(checkpoint.run.latest()).weights), values(model.weights))
 
 
+@pytest.mark.thorough("tensorflow")
 def test_a_finished_run_trains_no_more_and_more_epochs_go_on(tmp_path, capsys):
     def train(folder, epochs, averages=True):
         model = network(keras.optimizers.Adam(0.3, use_ema=averages, ema_momentum=0.8))

@@ -106,6 +106,7 @@ def many_kinds():
 
 
 @pytest.mark.only("torch", "tf_keras")
+@pytest.mark.thorough("tf_keras")
 def test_what_an_unseeded_script_draws_is_no_edit(tmp_path):
     for _ in range(2):
         began = {"at": time.time(), "on": datetime.datetime.now().isoformat()}
@@ -262,6 +263,7 @@ def test_a_folder_of_images_with_its_defaults_resumes_and_a_new_label_is_an_edit
         (("bias = 1", "bias = 2"), "Own.call.Options.bias: 1 -> 2"),
     ],
 )
+@pytest.mark.thorough("tf_keras")
 def test_the_functions_that_call_uses_are_compared(tmp_path, edit, change):
     code = """if True:
         SCALE = 2

@@ -27,6 +27,7 @@ def run_until(folder, step, end):
             process.kill()
 
 
+@pytest.mark.thorough("tensorflow")
 def test_a_script_that_is_killed_again_and_again_ends_as_one_left_alone(tmp_path):
     (alone := tmp_path / "alone").mkdir()
     (folder := tmp_path / "killed").mkdir()

@@ -50,6 +50,7 @@ DATA = [arrays, sequence, *([pipeline] if FLAVOUR != "torch" else [])]
 
 
 @pytest.mark.parametrize("data", DATA)
+@pytest.mark.thorough("tensorflow")
 def test_phases_end_alike_without_the_callback_with_it_and_after_a_kill(tmp_path, data):
     expected = fine_tune(None, data)
     assert fine_tune(Checkpoint(tmp_path / "whole"), data) == expected
