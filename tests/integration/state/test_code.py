@@ -97,8 +97,7 @@ NOTEBOOK = """
 
 
 @pytest.mark.parametrize("kind", ["script", "notebook"])
-@pytest.mark.thorough("jax", "tensorflow")
-@pytest.mark.thorough("tf_keras")
+@pytest.mark.thorough("jax", "tensorflow", "tf_keras")
 def test_code_true_loads_where_the_code_is_not(tmp_path, path, kind, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     (project := tmp_path / "project").mkdir()

@@ -6,6 +6,8 @@ import random
 import signal
 import time
 
+import pytest
+
 import flavours
 import forks
 import kerchive

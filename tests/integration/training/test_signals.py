@@ -37,7 +37,6 @@ def ended(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-@pytest.mark.thorough("tensorflow")
 def test_it_saves_and_exits_and_leaves_no_process(ended, name):
     folder, statuses = ended
     status, steps, words = SCRIPTS[name]
