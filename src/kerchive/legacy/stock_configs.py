@@ -4,13 +4,14 @@ kerchive's own load checks records, which hold only the parts of a config that i
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kerchive.architecture.trust import Consent
 from kerchive.display import printable, table
 from kerchive.errors import TrustError
 from kerchive.frameworks import Framework
+from kerchive.legacy.readers.stock_needs import dicts_in
 from kerchive.snapshot.trust_requirements import RISKY_LAYERS
 
 _STORED_CODE = ("__lambda__", "__torch__")
@@ -26,22 +27,12 @@ _HOMES = {
 def refusal(fw: Framework, consent: Consent, name: str, config: Any) -> TrustError | None:
     """The error for a config of which any part needs more consent. `name` is the file's."""
     needs = {}
-    for part in _dicts_in(config):
+    for part in dicts_in(config):
         if reason := _stored_code(part) or _risk(fw, part) or _import(fw, consent, part):
             needs[str(part.get("class_name") or part.get("name"))] = reason
     if not needs:
         return None
     return TrustError(f"{name} needs your consent.\n{table(needs)}", consent.trusted, True)
-
-
-def _dicts_in(config: Any) -> Iterator[Mapping[Any, Any]]:
-    pending = [config]
-    while pending:
-        if isinstance(part := pending.pop(), Mapping):
-            yield part
-            pending += part.values()
-        elif isinstance(part, list | tuple):
-            pending += part
 
 
 def _stored_code(part: Mapping[Any, Any]) -> str | None:

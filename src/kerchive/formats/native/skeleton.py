@@ -95,11 +95,8 @@ class _Placer:
     def __init__(self, records: Records) -> None:
         self._records, self.end = records, len(records.image)
 
-    def aligned_end(self) -> int:
-        return self.end + -self.end % buffers.ALIGNMENT
-
     def place(self, dataset: Node, nbytes: int) -> int:
-        start = self.aligned_end()
+        start = buffers.padded(self.end)
         self._records.place(dataset, [start])
         self.end = start + nbytes
         return start
@@ -143,7 +140,7 @@ def _afresh(
     placed |= place_all([path for path in whole if path in common])
     partition = None
     if sharing is not None:
-        partition = sharing.partition(tensors, chiefs_end, placer.aligned_end())
+        partition = sharing.partition(tensors, chiefs_end, buffers.padded(placer.end))
         for path, starts in partition.chunk_offsets(sharing.tilings, tensors).items():
             records.place(datasets[path], starts)
             placed[path] = starts

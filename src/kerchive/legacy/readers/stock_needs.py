@@ -2,7 +2,7 @@
 
 import functools
 import importlib.resources
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kerchive.display import printable
@@ -31,22 +31,22 @@ def keras_names() -> frozenset[str]:
     return frozenset(listed.read_text().split())
 
 
-def _dicts(value: Any) -> Iterator[dict[str, Any]]:
-    """Each dict in parsed JSON."""
-    pending = [value]
+def dicts_in(config: Any) -> Iterator[Mapping[Any, Any]]:
+    """Each dict in a config, at any depth."""
+    pending = [config]
     while pending:
-        if isinstance(current := pending.pop(), dict):
-            yield current
-            pending += current.values()
-        elif isinstance(current, list):
-            pending += current
+        if isinstance(part := pending.pop(), Mapping):
+            yield part
+            pending += part.values()
+        elif isinstance(part, list | tuple):
+            pending += part
 
 
 def keras3_builds_classic(config: Any) -> bool:
     """Whether Keras 3 builds the model again from a `model_config` that it has written."""
-    if not any("layers" in found for found in _dicts(config)):
+    if not any("layers" in found for found in dicts_in(config)):
         return False
-    for entry in _dicts(config):
+    for entry in dicts_in(config):
         match entry:
             case {"class_name": "__ellipsis__" | "__bytes__"}:
                 return False
@@ -65,7 +65,7 @@ def keras3_builds_classic(config: Any) -> bool:
 
 def _named(config: Any) -> Iterator[Any]:
     """The classes and functions that a config names, apart from those of Keras's own packages."""
-    for entry in _dicts(config):
+    for entry in dicts_in(config):
         if str(entry.get("module")).partition(".")[0] in _KERAS_PACKAGES:
             continue
         if "config" in entry:
@@ -105,7 +105,7 @@ def arguments(configs: StockConfigs, version: tuple[int, ...]) -> list[str]:
     of_model = _unknown(_named(configs.model))
     if of_model:
         found.append(f"custom_objects for {_listed(of_model)}")
-    if any(entry.get("class_name") == "__lambda__" for entry in _dicts(configs.model)):
+    if any(entry.get("class_name") == "__lambda__" for entry in dicts_in(configs.model)):
         found.append("safe_mode=False, on the Python that wrote its lambdas")
     of_compile = _unknown(iter([*_named(configs.training), *by_name]))
     if configs.is_classic and (3,) <= version < (3, 16) and _ALIASES & {*map(str.lower, by_name)}:
