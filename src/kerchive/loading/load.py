@@ -15,7 +15,7 @@ from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, ca
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile
 from kerchive.frameworks import Framework
-from kerchive.legacy import importing
+from kerchive.legacy import importing, running
 from kerchive.legacy.readers.file import KerasFile
 from kerchive.legacy.saved_model import SavedModelFolder
 from kerchive.loading import checks, sources
@@ -146,7 +146,7 @@ def load(
                 "the model with whole weights, and then pass it to restore()."
             )
         if isinstance(found, SavedModelFolder):
-            model = importing.load_saved_model(found, generation, consent, compile=compile)
+            model = running.load_saved_model(found, generation, consent, compile=compile)
         else:
             model = sources.use(workers, found, build)
         if filling is not None:
