@@ -9,11 +9,8 @@ import numpy as np
 
 from kerchive.display import printable, table
 from kerchive.errors import RebuildError, TrustError
-from kerchive.introspection import lambdas
-from kerchive.legacy.config import bytecode, graphs, keras1, keras2, operations
+from kerchive.legacy.config import graphs, keras1, keras2, lambdas, operations
 from kerchive.legacy.config.ir import (
-    BACKEND_NAMES,
-    Bytecode,
     CallSpec,
     Name,
     Network,
@@ -72,11 +69,11 @@ class Parser:
         self.layers: dict[str, Any] = {}
         # The author's losses that the caller has not given.
         self.missing_losses: list[str] = []
+        self.lambdas = lambdas.LambdaParser(self)
         self._shared: dict[Any, Any] = {}
         self._names: dict[str, str] = {}
         self._unknown: dict[str, str] = {}
         self._unsupported: dict[str, str] = {}
-        self._foreign_lambdas: list[str] = []
         self._graph_classes: list[str] = []
 
     def name(
@@ -154,6 +151,8 @@ class Parser:
             return ... if kind == "__ellipsis__" else content["value"].encode()
         if kind in ("__typespec__", "TypeSpec"):
             return None
+        if kind == "__lambda__":
+            return self.lambdas.elsewhere(raw, area)
         if kind == "function":
             return self.name(content, area, raw.get("module"))
         if isinstance(kind, str) and isinstance(content, dict | list):
@@ -192,7 +191,7 @@ class Parser:
                 is_ours = cls in keras1.SURVIVORS or self._is_known(keras1.layer(cls, config)[0])
                 cls, config = keras1.layer(cls, config) if is_ours else (cls, config)
             if cls == "Lambda":
-                config = self._lambda(config)
+                return self.lambdas.layer(raw | {"class_name": cls}, config, stored_name)
             if not self.is_old and "trainable" not in config and cls != "InputLayer":
                 area = "src.ops.numpy"
         return self.made(raw | {"class_name": cls}, self.fields(config), area, stored_name)
@@ -275,43 +274,6 @@ class Parser:
             spec = keras2.for_keras3(spec, self.stored)
         self.layers.setdefault(spec.stored_name, spec)
         return spec
-
-    def _function(self, config: dict[str, Any], key: str, given_as: str) -> Any:
-        """A Lambda's "function" or its "mask". The caller's comes under the name `given_as`."""
-        function = config[key]
-        if isinstance(function, dict) and function.get("class_name") == "__lambda__":
-            function = [function["config"].get(key) for key in ("code", "defaults", "closure")]
-        function = self.value(function)
-        if self.target.is_given(given_as):
-            return Name("", given_as)
-        if isinstance(function, str) and config.get(f"{key}_type") != "lambda":
-            module = config.get("module" if key == "function" else f"{key}_module")
-            function = self.name(function, "activations", module)
-        if isinstance(function, Name):
-            return function
-        code, defaults, closure = (function, None, None) if isinstance(function, str) else function
-        raw, ended_masks = lambdas.decoded(code), False
-        if not lambdas.is_of_this_python(raw):
-            self._foreign_lambdas.append(given_as)
-        elif self.converts and self.target.runs_code:
-            for name in bytecode.attributes_read(raw, BACKEND_NAMES):
-                if f"keras.backend.{name}" not in self.target.operations:
-                    self._unsupported[f"K.{name}"] = f"has no stand-in; {given_as} uses it"
-            raw, ended_masks = bytecode.for_keras3(raw), bytecode.may_return_its_input(raw)
-        is_old = self.is_old or bytecode.OLD_MARK.encode() in raw
-        return Bytecode(given_as, raw, defaults, list(closure or ()), is_old, ended_masks)
-
-    def _lambda(self, config: dict[str, Any]) -> dict[str, Any]:
-        kept = ("name", "trainable", "dtype", "arguments", "batch_input_shape", "input_dtype")
-        found = {key: config[key] for key in kept if key in config}
-        function = self._function(config, "function", config["name"])
-        if config.get("mask") is not None:
-            found["mask"] = self._function(config, "mask", f"{config['name']}_mask")
-        shape = config.get("output_shape")
-        is_code = config.get("output_shape_type", "raw") != "raw" or "__lambda__" in str(shape)
-        if not is_code and not isinstance(shape := self.value(shape), Name) and shape is not None:
-            found["output_shape"] = tuple(shape) if all(map(np.isscalar, shape)) else shape
-        return found | {"function": function}
 
     def _sequential(self, config: Any) -> Any:
         config = {"layers": config} if isinstance(config, list) else config
@@ -435,17 +397,9 @@ class Parser:
             raise RebuildError(
                 f"{self.stored.name} uses what Keras 3 does not have.\n"
                 f"{table(self._unsupported | self._unknown)}\n"
-                'Load it with into="tf_keras", or build the model yourself and use restore(). A '
-                "Lambda's function can be given in custom_objects=, under its layer's name."
+                'Load it with into="tf_keras", or build the model yourself and use restore().'
             )
-        if self._foreign_lambdas:
-            reasons = dict.fromkeys(self._foreign_lambdas, "is bytecode of another Python version")
-            pairs = ", ".join(f"{printable(ascii(name))}: ..." for name in self._foreign_lambdas)
-            raise TrustError(
-                f"{self.stored.name} has Lambda layers that cannot be run, even with run_code=True."
-                f"\n{table(reasons | self._unknown)}\n"
-                f"Pass each one's function under its layer's name: custom_objects={{{pairs}}}"
-            )
+        self.lambdas.check(self._unknown)
         if self._graph_classes:
             name = printable(self._graph_classes[0])
             raise TrustError(

@@ -8,6 +8,7 @@ from kerchive.legacy.stand_ins import (
     cropping,
     dense,
     expressions,
+    lambdas,
     layers,
     locally_connected,
     masks,
@@ -23,5 +24,6 @@ BY_NAME: dict[str, Any] = {
         *(expressions.TensorOperation, layers.Keras1BatchNormalization, *masks.LAYERS),
         *(scoring.crossentropy, scoring.MissingLoss, scoring.MeanOverAllSteps),
         *(scoring.MaskedMetric, cropping.Keras2RandomCrop),
+        *lambdas.STAND_INS,
     )
 }
