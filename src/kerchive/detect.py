@@ -1,4 +1,4 @@
-"""Find out what a source is, by its content and never by its name."""
+"""Find out what a source is, by its content. A name counts only among the files of one model."""
 
 import contextlib
 import errno
@@ -16,28 +16,26 @@ from kerchive.errors import FormatError, NotFoundError, StoreError
 from kerchive.formats.base import ModelFile, RawFile
 from kerchive.formats.native import ArchiveFile, embedded
 from kerchive.formats.native.reader import no_signature_error
+from kerchive.legacy.readers import folders
 from kerchive.legacy.readers import formats as keras_formats
-from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
+from kerchive.legacy.readers.parts import LFS_ADVICE, LFS_POINTER
 from kerchive.stores import Address, Reader, resolve
 from kerchive.stores.local import LocalFile
 
-_TF_CHECKPOINT = (
-    "a TensorFlow checkpoint, which has no architecture. Build the model with tf_keras, fill it "
-    "with tf.train.Checkpoint(model).read(prefix), and save it with kerchive"
-)
 # Files that people mistake for a model, by their first bytes.
 _NOT_MODELS = {
-    rb"version https?://git-lfs": "a git-LFS pointer. Run `git lfs pull` to fetch the file itself",
+    LFS_POINTER: LFS_ADVICE,
     rb"(?is)(\xef\xbb\xbf)?\s*(<!doctype html|<html|<head|<body|<!--)": (
         "an HTML page. Download the raw file, and not the page that shows it"
     ),
     rb"\s*<\?xml": "XML, perhaps a server's error message. Download the file again",
-    rb"\x80[\x02-\x05]": "a pickle, which kerchive never runs",
+    rb"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it first",
     rb"\x1f\x8b": "compressed with gzip. Unpack it first",
     rb"(?s)....TFL3": "a TensorFlow Lite model, which cannot become a Keras model again",
     rb"\x93NUMPY": "a NumPy array. Use numpy.load",
-    rb"model_checkpoint_path": "the index of a folder of TensorFlow checkpoints",
-    rb"(?s).*(_CHECKPOINTABLE_OBJECT_GRAPH|\.ATTRIBUTES/VARIABLE_VALUE)": _TF_CHECKPOINT,
+    rb"(?s)model_checkpoint_path|.*(_CHECKPOINTABLE_OBJECT_GRAPH|\.ATTRIBUTES/VARIABLE_VALUE)": (
+        "one file of a TensorFlow checkpoint. Give its path, with the names that TensorFlow wrote"
+    ),
 }
 
 
@@ -47,11 +45,21 @@ class NotAFile:
 
     # What opening it as a file gave.
     error: StoreError
+    address: Address
+    # The files in the folder. None if the store cannot list it.
+    names: list[str] | None
+
+    def other_model(self) -> ModelFile:
+        """The TensorFlow checkpoint or TensorFlow.js model that it stands for. Else it raises."""
+        found = folders.by_prefix_or_folder(self.address, self.names)
+        if found is None:
+            raise self.error
+        if isinstance(found, ModelFile):
+            return found
+        return open_file(found.name, found.open(), self.address.child)
 
 
-def detect(
-    source: Any, storage_options: Mapping[str, Any] | None
-) -> ModelFile | SavedModelFolder | NotAFile:
+def detect(source: Any, storage_options: Mapping[str, Any] | None) -> ModelFile | NotAFile:
     """What a path, a URL, an open file or an h5py group is. A file comes back open.
 
     It raises only for a store that fails, and for a file that no format can read.
@@ -79,11 +87,19 @@ def detect(
 
     try:
         return open_file(location.name, location.open(), sibling)
+    except FormatError:
+        # Only their names tie TensorFlow's files together.
+        if (found := folders.by_member(stores.address(url, options))) is None:
+            raise
+        return found
     except StoreError as error:
         if not (isinstance(error, NotFoundError) or error.errno == errno.EISDIR):
             raise
-        not_a_file = NotAFile(error)
-    return _detect_folder(url, options) or not_a_file
+        failure = error
+    address, names = stores.address(url, options), None
+    with contextlib.suppress(StoreError):
+        names = address.names()
+    return folders.as_whole_folder(address, names or ()) or NotAFile(failure, address, names)
 
 
 def open_file(
@@ -100,6 +116,12 @@ def open_file(
                     file.bases.opener = functools.partial(_open_base, sibling)
                 on_failure.pop_all()
                 return file
+        # Only now, so that a command starts quickly.
+        from kerchive.legacy.readers import pickles
+
+        if (file := pickles.open_file(raw)) is not None:
+            on_failure.pop_all()
+            return file
     for pattern, what in _NOT_MODELS.items():
         if re.match(pattern, raw.head):
             raise FormatError(f"{raw.name} is {what}.")
@@ -125,27 +147,3 @@ def _open_base(sibling: Callable[[str], Address], name: str) -> ModelFile:
         if not is_no_file or (found := keras_formats.open_folder(address, address.names())) is None:
             raise
         return found
-
-
-def _detect_folder(
-    url: str, options: Mapping[str, Any] | None
-) -> ModelFile | SavedModelFolder | None:
-    """One of the folders that Keras and TensorFlow write, or None."""
-    folder, names = stores.address(url, options), []
-    with contextlib.suppress(StoreError):
-        names = folder.names()
-    if GRAPH_FILE in names:
-        return SavedModelFolder(folder)
-    if not names and _is_checkpoint_prefix(url, options):
-        raise FormatError(f"{folder.name} is {_TF_CHECKPOINT}.")
-    return keras_formats.open_folder(folder, names)
-
-
-def _is_checkpoint_prefix(url: str, options: Mapping[str, Any] | None) -> bool:
-    if "?" in url:
-        return False
-    try:
-        stores.address(f"{url}.index", options).open().close()
-    except StoreError:
-        return False
-    return True

@@ -96,6 +96,30 @@ def stock_vocabulary(
     return StockVocabulary(layer, state)
 
 
+def table_vocabulary(
+    objects: Objects, layer: Any, keys: Any, values: Any, idf_weights: Any
+) -> StockVocabulary | None:
+    """A layer's vocabulary, from a TensorFlow table. None if the layer would number it otherwise.
+
+    With no `values`, the keys are the lines of a vocabulary's file.
+    """
+    layer = layer if is_opaque(objects, layer) else layer._lookup_layer
+    start = layer._token_start_index()
+    if not len(values):
+        tokens = keys if layer.vocabulary_dtype == "string" else keys.astype(np.int64)
+    else:
+        indices, tokens = (keys, values) if layer.invert else (values, keys)
+        # Some releases have the mask in the table too.
+        order = np.argsort(indices)[np.count_nonzero(indices < start) :]
+        if not np.array_equal(indices[order], start + np.arange(len(order))):
+            return None
+        tokens = tokens[order]
+    state = {"tokens": tokens, "size": start + len(tokens)}
+    if idf_weights is not None:
+        state["idf_weights"] = idf_weights
+    return StockVocabulary(layer, state)
+
+
 def _boundaries(layer: Any) -> Any:
     boundaries = layer.bin_boundaries
     return None if boundaries is None else np.array(list(boundaries), np.float64)

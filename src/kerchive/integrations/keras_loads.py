@@ -31,9 +31,9 @@ from kerchive.integrations import keras_errors, keras_json, local_copies, stock_
 from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, filename_of
 from kerchive.integrations.keras_errors import MissingModelError, as_keras_raises
 from kerchive.integrations.rollback import all_or_nothing
-from kerchive.legacy import importing
+from kerchive.legacy import importing, saved_model
 from kerchive.legacy.readers.file import KerasFile
-from kerchive.legacy.saved_model import GRAPH_FILE, SavedModelFolder
+from kerchive.legacy.readers.stored import GRAPH_FILE
 from kerchive.loading import checks, sources
 from kerchive.loading.load import load
 from kerchive.locations import is_url, name_of
@@ -109,7 +109,7 @@ class KerasLoads(KerasCalls):
         kind = self._kind(worker_group(cluster, options.timeout), source)
         if kind == "saved_model" and self._package.is_keras2:
             address = self._address(source)
-            copy = SavedModelFolder(address).local_copy()
+            copy = saved_model.local_copy(address)
             with copy if is_url(source) else self._local_path(source) as path:
                 return self._load_saved_model(read, path, address.name, consent)
         if kind in ("ours", "edited", "other") and self._package.is_in_graph_mode():

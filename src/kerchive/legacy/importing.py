@@ -15,11 +15,11 @@ from kerchive.display import printable
 from kerchive.errors import KerchiveError, RebuildError, UsageError, missing_loss_error
 from kerchive.formats.base import ModelFile
 from kerchive.frameworks import Framework
-from kerchive.legacy import binding, completing
+from kerchive.legacy import binding, completing, unconfigured
 from kerchive.legacy.config import converting
 from kerchive.legacy.config.ir import TargetKeras
 from kerchive.legacy.readers.file import KerasFile
-from kerchive.legacy.readers.stored import KerasContent
+from kerchive.legacy.readers.stored import SAVED_MODEL, KerasContent
 from kerchive.legacy.settings import SettingsComparison
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
@@ -93,6 +93,11 @@ def load_foreign(
                 f"{file.name} holds an optimizer's state alone, with no architecture. Make the "
                 "model in code, and pass it to restore()."
             )
+        if file.format == SAVED_MODEL:
+            raise UsageError(
+                f"{file.name} is a SavedModel for serving, with no Keras model in it. Use "
+                "tf.saved_model.load, or keras.layers.TFSMLayer."
+            )
         raise UsageError(
             f"{file.name} holds weights alone, with no architecture. If that is in a JSON file, "
             'give both: load("model.json", weights=...), or on the command line `kerchive convert '
@@ -139,6 +144,7 @@ def load_keras(
     compile: bool,
     file_bytes: int = 0,
 ) -> Any:
+    stored = unconfigured.with_empty_configs(stored, consent.custom_objects)
     converted = converting.from_keras(stored, weights, _target(fw, consent), compiled=compile)
 
     def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:

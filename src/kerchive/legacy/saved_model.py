@@ -1,4 +1,4 @@
-"""TensorFlow's SavedModel: a folder that only TensorFlow reads and writes, so we copy it whole."""
+"""Copy a SavedModel between a store and the local folder that TensorFlow writes or loads."""
 
 import contextlib
 import dataclasses
@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kerchive.errors import ExistsError, FormatError, StoreError
+from kerchive.errors import ExistsError, StoreError
 from kerchive.formats.base import Format, RawFile
+from kerchive.legacy.readers.stored import GRAPH_FILE
 from kerchive.stores import Address, download
 from kerchive.stores.base import exists_error
 from kerchive.stores.local import LocalFile
 from kerchive.stores.upload import FilePayload, Uploader
 
-GRAPH_FILE = "saved_model.pb"
 _SUBFOLDERS = ("variables", "assets")
 # What a save replaces. Any other file in its folder stays, such as warm-up data for a server.
 _OWN = (GRAPH_FILE, "saved_model.pbtxt", "keras_metadata.pb", "fingerprint.pb", "variables")
@@ -33,35 +33,20 @@ class SavedModel(Format):
         """No single file is a SavedModel."""
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedModelFolder:
-    """A SavedModel on some store. It is no `ModelFile`, as it cannot be read without running it."""
-
-    address: Address
-
-    def refusal(self) -> FormatError:
-        """The error for any use but a `load` that may run code."""
-        return FormatError(
-            f"{self.address.name} is a TensorFlow SavedModel, whose graph can run anything. If "
-            "Keras 2 wrote it and you trust it, install kerchive[tf-keras] and pass run_code=True "
-            'to load, on one worker. Add into="keras3" for a Keras 3 model. On the command line, '
-            "use `kerchive convert --run-code`."
-        )
-
-    @contextlib.contextmanager
-    def local_copy(self) -> Iterator[str]:
-        """The path of a temporary copy."""
-        with tempfile.TemporaryDirectory(prefix="kerchive-") as copy:
-            for part in ("", *_SUBFOLDERS):
-                inner = self.address.child(part) if part else self.address
-                os.makedirs(os.path.join(copy, part), exist_ok=True)
-                for name in inner.names():
-                    with (
-                        contextlib.closing(inner.child(name).open()) as reader,
-                        open(os.path.join(copy, part, name), "wb") as target,
-                    ):
-                        download.copy(reader, name, target)
-            yield copy
+@contextlib.contextmanager
+def local_copy(folder: Address) -> Iterator[str]:
+    """The path of a temporary copy of a SavedModel."""
+    with tempfile.TemporaryDirectory(prefix="kerchive-") as copy:
+        for part in ("", *_SUBFOLDERS):
+            inner = folder.child(part) if part else folder
+            os.makedirs(os.path.join(copy, part), exist_ok=True)
+            for name in inner.names():
+                with (
+                    contextlib.closing(inner.child(name).open()) as reader,
+                    open(os.path.join(copy, part, name), "wb") as target,
+                ):
+                    download.copy(reader, name, target)
+        yield copy
 
 
 def publish(source: Path, target: Address, uploader: Uploader, *, in_place: bool) -> int:

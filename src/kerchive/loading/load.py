@@ -17,7 +17,6 @@ from kerchive.formats.base import ModelFile
 from kerchive.frameworks import Framework
 from kerchive.legacy import importing, running
 from kerchive.legacy.readers.file import KerasFile
-from kerchive.legacy.saved_model import SavedModelFolder
 from kerchive.loading import checks, sources
 from kerchive.loading.restore import restorer
 from kerchive.locations import PathOrFile, label, options_for_each
@@ -100,7 +99,8 @@ def load(
         generators: Also set the process's random generators that the file holds, so that training
             goes on bit for bit where it draws from them.
         into: "keras3" or "tf_keras". By default, a kerchive file loads into the Keras that wrote
-            it, a SavedModel into tf_keras, and any other file of Keras's into Keras 3.
+            it, and any other file into Keras 3. With `run_code=True`, a SavedModel loads into
+            tf_keras if that is installed.
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
         timeout: Seconds to wait for another worker.
@@ -123,6 +123,8 @@ def load(
                     workers, file, generation, consent, compile=compile, generators=generators
                 )
             with contextlib.closing(file):
+                if running.applies(file, generation, consent):
+                    return running.load(file, consent, compile=compile)
                 return importing.load_foreign(
                     file, generation, consent, compile=compile, weights=beside
                 )
@@ -145,10 +147,7 @@ def load(
                 f"{filling.name} holds only a part of a model, and the rest would be random. Load "
                 "the model with whole weights, and then pass it to restore()."
             )
-        if isinstance(found, SavedModelFolder):
-            model = running.load_saved_model(found, generation, consent, compile=compile)
-        else:
-            model = sources.use(workers, found, build)
+        model = sources.use(workers, found, build)
         if filling is not None:
             fill = restorer(
                 workers,

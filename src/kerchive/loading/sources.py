@@ -18,7 +18,6 @@ from kerchive.errors import (
 )
 from kerchive.formats.base import ModelFile
 from kerchive.formats.native.file import NativeFile
-from kerchive.legacy.saved_model import SavedModelFolder
 from kerchive.locations import Folder, PathOrFile, StorageOptions, options_for_each
 from kerchive.reports import Saved
 from kerchive.runs import newest
@@ -26,7 +25,7 @@ from kerchive.runs.directory import ATTEMPTS, RunDirectory, discover
 from kerchive.runs.naming import FilenameTemplate
 
 Result = TypeVar("Result")
-Source: TypeAlias = ModelFile | RunDirectory | SavedModelFolder
+Source: TypeAlias = ModelFile | RunDirectory
 
 
 def find(workers: WorkerGroup, source: PathOrFile, options: StorageOptions) -> Source:
@@ -37,8 +36,6 @@ def find(workers: WorkerGroup, source: PathOrFile, options: StorageOptions) -> S
     with contextlib.ExitStack() as on_failure:
         with workers.together(f"open {locations.label(source)}"):
             found = _find_alone(source, options) if workers.is_chief else None
-            if isinstance(found, SavedModelFolder):
-                raise found.refusal()
             if isinstance(found, ModelFile):
                 on_failure.callback(found.close)
             template = workers.from_chief(
@@ -48,7 +45,7 @@ def find(workers: WorkerGroup, source: PathOrFile, options: StorageOptions) -> S
                 return RunDirectory(Folder(source, options), FilenameTemplate(template))
 
             def own_view() -> ModelFile | None:
-                seen = found if workers.is_chief else _detect(source, options)
+                seen = found if workers.is_chief else _find_alone(source, options)
                 return seen if isinstance(seen, ModelFile) else None
 
             file = relay.open_everywhere(workers, own_view)
@@ -112,27 +109,24 @@ def _set_base(file: NativeFile, base: "PathOrFile | None", options: StorageOptio
     file.bases.opener = open_base
 
 
-def _detect(source: PathOrFile, options: StorageOptions) -> ModelFile | SavedModelFolder | NotAFile:
-    if isinstance(source, Saved):
-        return detect.detect(source.url, options or source.storage_options)
-    return detect.detect(source, options)
-
-
 def _find_alone(source: PathOrFile, options: StorageOptions) -> Source:
-    found = _detect(source, options)
+    if isinstance(source, Saved):
+        found = detect.detect(source.url, options or source.storage_options)
+        if isinstance(found, NotAFile):
+            raise found.error
+        return found
+    found = detect.detect(source, options)
     if not isinstance(found, NotAFile):
         return found
-    if not isinstance(source, Saved):
-        with contextlib.suppress(StoreError):
-            if (run := discover(Folder(source, options))) is not None:
-                return run
-    raise found.error
+    # A run comes first: its folder may still hold the checkpoints of TensorFlow's own callback.
+    with contextlib.suppress(StoreError):
+        if (run := discover(Folder(source, options))) is not None:
+            return run
+    return found.other_model()
 
 
 def use(workers: WorkerGroup, source: Source, action: Callable[[ModelFile], Result]) -> Result:
     """Run `action` on a file, or on a run's latest checkpoint. The action closes the file."""
-    if isinstance(source, SavedModelFolder):
-        raise source.refusal()
     if isinstance(source, RunDirectory):
         found = newest.use_newest(workers, source, action)
         if found is None:

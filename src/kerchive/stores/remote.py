@@ -74,7 +74,7 @@ class RemoteFile:
         return self.driver.reads_in_ranges
 
     def places(self) -> list[tuple[Address, str]]:
-        (folder, name), shown = split(self._path), split(self.name)[0]
+        (folder, name), shown = self.driver.split(self._path), split(self.name)[0]
         return [(RemoteFile(self._connection, folder, shown, self._redact), name)]
 
     def open(self) -> Reader:

@@ -21,7 +21,6 @@ from kerchive.formats.base import NATIVE, Format, ModelFile
 from kerchive.formats.native.file import NativeFile
 from kerchive.formats.native.layout import block_checksums
 from kerchive.legacy import importing
-from kerchive.legacy.saved_model import SavedModelFolder
 from kerchive.loading import sources
 from kerchive.loading.load import load
 from kerchive.loading.restore import restore
@@ -111,11 +110,9 @@ def convert(source: str, target: str, options: ConvertOptions, *, overwrite: boo
         found = sources.find_with_base(
             source, options.base, options.storage_options if options.base else for_source
         )
-        file = None
-        if not isinstance(found, SavedModelFolder):
-            file = sources.use(ALONE, found, lambda file: file)
-            resources.callback(file.close)
-        name = file.name if file else locations.label(source)
+        file = sources.use(ALONE, found, lambda file: file)
+        resources.callback(file.close)
+        name = file.name
         inputs, model = [name], None
         if isinstance(file, NativeFile):
             inputs += (base.name for base in file.bases.files())
@@ -153,8 +150,8 @@ class _Conversion:
     """Writes the converted file to `staged`, and checks it."""
 
     source: _Input
-    # The source, open. None for a SavedModel.
-    file: ModelFile | None
+    # The source, open.
+    file: ModelFile
     # The file with the architecture, if the source has none.
     model: _Input | None
     staged: Path
@@ -165,7 +162,7 @@ class _Conversion:
     def stage(self) -> str:
         """Write the file, and say what was compared."""
         file, is_native = self.file, self.format.name == NATIVE
-        if file is None or self.model is not None:
+        if self.model is not None:
             return self._through_keras()
         if (
             isinstance(file, NativeFile)
@@ -269,7 +266,7 @@ class _Conversion:
     def _beside_the_model(self) -> dict[str, Any]:
         """The arguments of `save` that carry the source's metadata and plain state over."""
         file = self.file
-        if file is None or not file.is_native:
+        if not file.is_native:
             return {}
         archive = Archive(file, closes=False)
         has_metadata = self.options.keeps_metadata and file.manifest.metadata is not None

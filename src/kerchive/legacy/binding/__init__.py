@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kerchive.frameworks import Framework
-from kerchive.legacy.binding import classic, from_tf_keras, optimizers, trees
+from kerchive.legacy.binding import checkpoints, classic, from_tf_keras, optimizers, trees
 from kerchive.legacy.binding.binder import Binder
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import Snapshot
@@ -27,6 +27,9 @@ def bind(
     if stored.check is not None:
         stored.check()
     binder = Binder(fw, stored, roots, is_loading=known is not None)
+    if stored.tracked is not None:
+        checkpoints.bind(binder, stored.tracked.root, rename or {})
+        return binder.snapshot()
     placed = []
     if stored.tree is not None:
         trees.bind(binder, stored.tree)

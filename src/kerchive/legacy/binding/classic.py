@@ -43,7 +43,7 @@ def _has_generated_name(binder: Binder, layer: Any) -> bool:
     return binder.fw.graphs.has_generated_name(layer) or _stem(layer.name) == _stem(replaced)
 
 
-def _pair_up(
+def pair_up(
     binder: Binder, names: list[str], layers: list[Any], rename: Mapping[str, str]
 ) -> dict[str, Any]:
     """The live layer for each stored name: by the names that the user gave, or else by order."""
@@ -127,7 +127,7 @@ def bind(
         layers = [model]
         if hasattr(model, "layers"):
             layers = binder.layers_of(model, is_keras2=stored.version < (3,))
-        known = _pair_up(binder, list(groups), [x for x in layers if x.weights], rename)
+        known = pair_up(binder, list(groups), [x for x in layers if x.weights], rename)
     placed = []
     for name, weights in groups.items():
         if name in known:

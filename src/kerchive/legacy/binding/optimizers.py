@@ -220,6 +220,16 @@ def _is_other(binder: Binder, optimizer: Any, cls: str | None, weights: list[Nam
     return True
 
 
+def bind_listed(
+    binder: Binder, optimizer: Any, weights: list[NamedArray], orders: list[Order], *, is_new: bool
+) -> None:
+    """Bind an optimizer's named weights, unless they are those of another class."""
+    is_own = binder.path_of(optimizer) == paths.OPTIMIZER
+    cls = (_stored_class(binder)[0] if is_own else None) or tables.class_in(weights)
+    if not _is_other(binder, optimizer, cls, weights):
+        _bind(binder, optimizer, weights, orders, is_new=is_new)
+
+
 def bind_tree(binder: Binder, optimizer: Any, tree: WeightTree) -> None:
     if not tree.variables and (inner := tree.children.get("_optimizer")):
         tree = inner

@@ -19,6 +19,18 @@ def _first_weights(config: Any, weights: KerasContent) -> dict[str, Shape]:
     names = [str(entry.get("name")) if isinstance(entry, dict) else "" for entry, _ in entries]
     if weights.tree is not None:
         groups = [list(weights.tree.find(path).arrays()) for _, path in entries]
+    elif weights.tracked is not None:
+        # An input layer that Keras made by itself is in the config, and not in a checkpoint.
+        names = [
+            n
+            for n, (entry, _) in zip(names, summary.members(config), strict=True)
+            if entry["class_name"] != "InputLayer"
+        ]
+        stored = weights.tracked.root.children
+        groups = [
+            stored[f"layer-{n}"].weights() if f"layer-{n}" in stored else []
+            for n in range(len(names))
+        ]
     else:
         listed = weights.groups or {}
         is_by_order = len(listed) == len(names) and listed.keys() != set(names)

@@ -31,11 +31,11 @@ class KerasFile(InMemoryFile):
             reader,
             stored.format,
             stored.arrays(),
-            has_checksums=stored.check is not None,
+            has_checksums=stored.check is not None or stored.tracked is not None,
             writer=WriterInfo("", framework, stored.keras, stored.backend, ""),
         )
         self.stored = stored
-        # The other open files that its weights are read from.
+        # The open files that it is read from.
         self.parts = contextlib.ExitStack()
 
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
@@ -45,7 +45,6 @@ class KerasFile(InMemoryFile):
 
     def close(self) -> None:
         self.parts.close()
-        super().close()
 
     @property
     def identity(self) -> int:

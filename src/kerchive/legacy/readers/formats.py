@@ -9,9 +9,10 @@ from typing import IO, Any
 from kerchive.display import printable
 from kerchive.errors import FormatError
 from kerchive.formats import safetensors
-from kerchive.formats.base import Format, RawFile, reporting_damage
-from kerchive.legacy.readers import hdf5
+from kerchive.formats.base import Format, RawFile
+from kerchive.legacy.readers import hdf5, tfjs
 from kerchive.legacy.readers.file import KerasFile
+from kerchive.legacy.readers.parts import Parts
 from kerchive.legacy.readers.stored import KerasContent, WeightTree
 from kerchive.legacy.readers.zip_member import ZipMember
 from kerchive.snapshot import limits
@@ -19,9 +20,12 @@ from kerchive.stores import Address, Reader, download
 from kerchive.stores.streams import HDF5_SIGNATURE
 
 _WEIGHTS, _ASSETS = "model.weights.h5", "assets"
+# What Keras 2.11 called the weights.
+_VARIABLES = "variables.h5"
 _ARCHIVE_MEMBERS = {"config.json", _WEIGHTS}
 # Many an architecture was written as `json.dump(model.to_json())`, and so is a JSON string.
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*"?\{')
+_YAML = re.compile(rb"(\xef\xbb\xbf)?(\s|#.*\n|---)*(backend|class_name|config|keras_version):\s")
 _OpenMember = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -35,38 +39,27 @@ class KerasArchive(Format):
     def open(self, file: RawFile) -> KerasFile | None:
         if not file.head.startswith(b"PK\x03\x04"):
             return None
-        return _opened(file.name, file.reader, lambda opened: _read_zip(file, opened))
+        parts = Parts(file.name, None)
+        return parts.as_file(file.reader, lambda: _read_zip(file, parts.opened))
 
 
 class KerasWeights(Format):
-    """Writes `.weights.h5`. Reads that, its shards, classic `.h5` files and architecture JSON."""
+    """Writes `.weights.h5`. Reads that, its shards, classic `.h5` files, JSON and YAML."""
 
     name = "weights"
     extension = ".weights.h5"
     is_written_by_keras = True
 
     def open(self, file: RawFile) -> KerasFile | None:
+        parts = Parts.beside(file)
         if _is_hdf5(file):
-            return _opened(file.name, file.reader, lambda _: hdf5.read(file.reader, file.name))
+            return parts.as_file(file.reader, lambda: hdf5.read(file.reader, file.name))
         # safetensors begins with a length of 8 bytes, whose first may be a brace by chance.
         if _JSON.match(file.head) and file.head[4:8] != bytes(4):
-            return _opened(file.name, file.reader, lambda opened: _read_json(file, opened))
+            return parts.as_file(file.reader, lambda: _read_json(file, parts))
+        if _YAML.match(file.head):
+            return parts.as_file(file.reader, lambda: _read_yaml(file))
         return None
-
-
-def _opened(
-    name: str, reader: Reader | None, read: Callable[[contextlib.ExitStack], KerasContent]
-) -> KerasFile:
-    """The file that `read` parses. It closes what `read` has put on the stack, with `reader`."""
-    with contextlib.ExitStack() as opened, reporting_damage(name):
-        try:
-            stored = read(opened)
-        finally:
-            if reader is not None:
-                reader.check_unchanged()
-        file = KerasFile(stored, reader)
-        file.parts = opened.pop_all()
-    return file
 
 
 def _is_hdf5(file: RawFile) -> bool:
@@ -83,24 +76,23 @@ def open_folder(folder: Address, names: Collection[str]) -> KerasFile | None:
     if not _ARCHIVE_MEMBERS.issubset(names):
         return None
 
-    def read(opened: contextlib.ExitStack) -> KerasContent:
-        files = {name: folder.child(name) for name in names}
-        files |= _files_under(folder.child(_ASSETS), _ASSETS)
+    parts = Parts.in_folder(folder.name, folder.child)
 
-        def member(name: str) -> Reader:
-            return opened.enter_context(contextlib.closing(files[name].open()))
+    def read() -> KerasContent:
+        members = [*names, *_paths_under(folder.child(_ASSETS), _ASSETS)]
+        weights = parts.open(_WEIGHTS)
+        return _read_members(
+            lambda n: download.as_stream(parts.open(n)), weights, members, folder.name
+        )
 
-        weights = member(_WEIGHTS)
-        return _read_members(lambda n: download.as_stream(member(n)), weights, files, folder.name)
-
-    return _opened(folder.name, None, read)
+    return parts.as_file(None, read)
 
 
-def _files_under(folder: Address, path: str) -> dict[str, Address]:
-    """The files in a folder and below it, by their paths, which start with `path`."""
-    found = {f"{path}/{name}": folder.child(name) for name in folder.names()}
+def _paths_under(folder: Address, path: str) -> list[str]:
+    """The paths of the files in a folder and below it, which start with `path`."""
+    found = [f"{path}/{name}" for name in folder.names()]
     for name in folder.folders():
-        found |= _files_under(folder.child(name), f"{path}/{name}")
+        found += _paths_under(folder.child(name), f"{path}/{name}")
     return found
 
 
@@ -112,6 +104,8 @@ def _read_zip(file: RawFile, opened: contextlib.ExitStack) -> KerasContent:
     name, stream = file.name, download.as_stream(file.reader)
     with zipfile.ZipFile(stream) as archive:
         members = {info.filename.replace("\\", "/"): info for info in archive.infolist()}
+        if _VARIABLES in members:
+            members.setdefault(_WEIGHTS, members.pop(_VARIABLES))
         if not _ARCHIVE_MEMBERS.issubset(members):
             kind = "PyTorch's" if any(m.endswith("data.pkl") for m in members) else "not a Keras"
             holds = printable(", ".join(list(members)[:8]))
@@ -151,32 +145,40 @@ def _read_members(
     return stored
 
 
-def _read_json(file: RawFile, opened: contextlib.ExitStack) -> KerasContent:
-    """A model's architecture, or the weights in the shards that an index lists."""
+def _read_json(file: RawFile, parts: Parts) -> KerasContent:
+    """A model's architecture, a TensorFlow.js model, or the weights in an index's shards."""
     found = _json(download.as_stream(file.reader), file.name, "the JSON")
     if isinstance(found, str):
         found = limits.parse_json(found.encode(errors="replace"), file.name, "the JSON")
     if "weight_map" in found:
-        return _read_shards(found, file, opened)
+        return _read_shards(found, parts)
+    if "modelTopology" in found:
+        return tfjs.read(found, parts)
+    return _architecture(found, file.name, "JSON")
+
+
+def _read_yaml(file: RawFile) -> KerasContent:
+    # Only now, so that a command starts quickly.
+    from kerchive.legacy.readers import yaml_config
+
+    text = download.as_stream(file.reader).read(yaml_config.MOST_BYTES + 1)
+    stored = _architecture(yaml_config.parse(text, file.name), file.name, "YAML")
+    stored.kind = "Keras architecture YAML"
+    return stored
+
+
+def _architecture(found: dict[str, Any], name: str, language: str) -> KerasContent:
     if "class_name" not in found:
-        raise FormatError(f"{file.name} is JSON, and not a model.")
+        raise FormatError(f"{name} is {language}, and not a model.")
     if "config" not in found:
-        raise FormatError(f"{file.name} names a model's class, without weights or a config.")
+        raise FormatError(f"{name} names a model's class, without weights or a config.")
     keras, backend = (str(found.get(key) or "") for key in ("keras_version", "backend"))
-    return KerasContent(file.name, keras, backend, found, found.get("compile_config"))
+    return KerasContent(name, keras, backend, found, found.get("compile_config"))
 
 
-def _read_shards(
-    index: dict[str, Any], file: RawFile, opened: contextlib.ExitStack
-) -> KerasContent:
-    name = file.name
+def _read_shards(index: dict[str, Any], parts: Parts) -> KerasContent:
     listed = ([v] if isinstance(v, str) else v for v in index["weight_map"].values())
     tree = WeightTree()
     for shard in sorted({shard for shards in listed for shard in shards}):
-        if re.search(r"[/\\]|^\.\.?$", shard):
-            raise FormatError(f"{name} names the shard {printable(shard)}, outside its folder.")
-        if file.sibling is None:
-            raise FormatError(f"{name} lists shards. Give its path, so that they can be found.")
-        content = opened.enter_context(contextlib.closing(file.sibling(shard).open()))
-        hdf5.read_tree(content, f"{printable(shard)} of {name}", tree)
-    return KerasContent(name, tree=tree)
+        hdf5.read_tree(parts.open(shard), f"{printable(shard)} of {parts.name}", tree)
+    return KerasContent(parts.name, tree=tree)

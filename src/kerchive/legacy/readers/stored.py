@@ -4,15 +4,23 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kerchive.snapshot import paths
 from kerchive.snapshot.tensors import AnyArray
+from kerchive.stores import Address
+
+if TYPE_CHECKING:
+    from kerchive.legacy.readers.tracked import TrackedWeights
 
 ARCHITECTURE_JSON = "Keras architecture JSON"
+SAVED_MODEL = "TensorFlow SavedModel"
+GRAPH_FILE = "saved_model.pb"
+# What Keras 2 puts into a SavedModel as the config of a class that has no `get_config`.
+WITHOUT_CONFIG = "layer was saved without config"
 
 
 class NamedArray(NamedTuple):
@@ -92,10 +100,18 @@ class KerasContent:
     own: list[NamedArray] = field(default_factory=list)
     optimizers: dict[str, list[NamedArray]] = field(default_factory=dict)
     tree: WeightTree | None = None
+    tracked: "TrackedWeights | None" = None
+    # The format in words, where the layout of the weights does not tell it.
+    kind: str = ""
+    # A SavedModel's folder, from which tf_keras can load it too.
+    saved_model: Address | None = None
 
     @property
     def version(self) -> tuple[int, ...]:
         """The Keras that wrote it. The oldest files, and the newest weights, do not say."""
+        if self.keras.startswith("tfjs"):
+            # The layers of TensorFlow.js are a port of this release.
+            return (2, 2, 4)
         numbers = tuple(map(int, re.findall(r"\d{1,6}", self.keras)[:3]))
         if numbers or self.groups is not None:
             return numbers or (1,)
@@ -114,14 +130,16 @@ class KerasContent:
     @property
     def is_standalone(self) -> bool:
         """Whether Keras wrote it before it became a part of TensorFlow."""
-        return self.version < (2, 4) and "tf" not in self.keras
+        return self.version < (2, 4) and not self.keras.endswith("tf")
 
     @property
     def has_weights(self) -> bool:
-        return self.groups is not None or self.tree is not None
+        return any(found is not None for found in (self.groups, self.tree, self.tracked))
 
     @property
     def format(self) -> str:
+        if self.kind:
+            return self.kind
         if self.config is not None and not self.has_weights:
             return ARCHITECTURE_JSON
         if self.tree is not None:
@@ -147,6 +165,8 @@ class KerasContent:
 
     def arrays(self) -> dict[str, AnyArray]:
         """All arrays, under paths like those that kerchive would give them."""
+        if self.tracked is not None:
+            return self.tracked.arrays
         found = dict(self.tree.arrays() if self.tree else ())
         groups = (self.groups or {}) | {"top_level_model_weights": self.own} | self.optimizers
         for group, weights in groups.items():

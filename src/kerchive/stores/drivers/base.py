@@ -58,6 +58,10 @@ class Driver(ABC):
     def child(self, folder: str, name: str) -> str:
         return join(folder, name)
 
+    def split(self, path: str) -> tuple[str, str]:
+        """The folder and the name of which `child` makes this path."""
+        return split(path)
+
     @abstractmethod
     def entries(self, folder: str) -> dict[str, bool]:
         """The names in a folder, and whether each is a folder. Empty if there is no such folder."""

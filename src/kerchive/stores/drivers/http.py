@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import aiohttp
 import yarl
@@ -184,6 +184,11 @@ class _HttpDriver(Driver):
     def child(self, folder: str, name: str) -> str:
         base, mark, query = folder.partition("?")
         return join(base, quote(name)) + mark + query
+
+    def split(self, path: str) -> tuple[str, str]:
+        base, mark, query = path.partition("?")
+        folder, name = super().split(base)
+        return folder + mark + query, unquote(name)
 
     def _refuse(self) -> NoReturn:
         raise io.UnsupportedOperation("http(s) URLs are read-only, and name single files")
