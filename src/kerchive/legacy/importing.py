@@ -144,7 +144,7 @@ def load_keras(
     compile: bool,
     file_bytes: int = 0,
 ) -> Any:
-    stored = unconfigured.with_empty_configs(stored, consent.custom_objects)
+    unconfigured.require_no_arguments(stored, consent.custom_objects)
     converted = converting.from_keras(stored, weights, _target(fw, consent), compiled=compile)
 
     def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:

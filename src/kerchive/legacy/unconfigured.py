@@ -1,7 +1,5 @@
 """The classes in a SavedModel that had no `get_config`, and whose arguments it therefore lacks."""
 
-import copy
-import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -23,14 +21,11 @@ def _own_arguments(cls: Any) -> list[str]:
     return [name for name in named if name not in _OF_ANY_LAYER]
 
 
-def with_empty_configs(stored: KerasContent, given: Mapping[str, Any]) -> KerasContent:
-    """The file, with an empty config for each such class. One that takes arguments is refused."""
-    if WITHOUT_CONFIG not in repr(stored.config):
-        return stored
-    config = copy.deepcopy(stored.config)
-    for entry in [
-        entry for entry in dicts_in(config) if WITHOUT_CONFIG in (entry.get("config") or ())
-    ]:
+def require_no_arguments(stored: KerasContent, given: Mapping[str, Any]) -> None:
+    """Refuse such a class if it takes arguments, as the author may not have used the defaults."""
+    for entry in dicts_in(stored.config):
+        if not (isinstance(config := entry.get("config"), dict) and WITHOUT_CONFIG in config):
+            continue
         name = str(entry.get("class_name"))
         cls = given.get(name, given.get(name.rpartition(">")[2]))
         if isinstance(cls, type) and (arguments := _own_arguments(cls)):
@@ -39,5 +34,3 @@ def with_empty_configs(stored: KerasContent, given: Mapping[str, Any]) -> KerasC
                 f"({', '.join(arguments)}), as that had no get_config. Make the model in code, and "
                 "pass it to restore()."
             )
-        del entry["config"][WITHOUT_CONFIG]
-    return dataclasses.replace(stored, config=config)

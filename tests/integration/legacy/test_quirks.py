@@ -281,15 +281,14 @@ def test_a_model_has_the_settings_of_its_own_file(folder, name):
 
 @pytest.mark.parametrize("name", ["saved", "saved_legacy"])
 def test_a_saved_model_moves_to_keras_3(folder, name):
-    with pytest.raises(kerchive.TrustError, match="run_code=True"):
-        kerchive.load(folder / name, into="keras3")
-    model = kerchive.load(folder / name, run_code=True, into="keras3")
-    assert isinstance(model, keras.Model)
-    assert_as_recorded(model, folder / name)
+    for options in {}, {"run_code": True, "into": "keras3"}:
+        model = kerchive.load(folder / name, **options)
+        assert isinstance(model, keras.Model)
+        assert_as_recorded(model, folder / name)
 
 
-def test_a_subclassed_saved_model_stays_in_tf_keras(folder):
-    with pytest.raises(kerchive.RebuildError, match=r'subclassed.*into="tf_keras"'):
+def test_tf_keras_runs_a_subclassed_saved_model_without_its_class(folder):
+    with pytest.raises(kerchive.TrustError, match="custom_objects="):
         kerchive.load(folder / "saved_subclass", run_code=True, into="keras3")
-    model = kerchive.load(folder / "saved_subclass", run_code=True, into="tf_keras")
+    model = kerchive.load(folder / "saved_subclass", run_code=True)
     assert model(np.ones((1, 3), "float32")).numpy().tolist() == [[2, 2, 2]]

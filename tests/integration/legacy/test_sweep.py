@@ -62,11 +62,3 @@ def test_what_is_lacking_is_listed_at_once(folder):
     assert type(kerchive.load(folder / "own.h5", custom_objects=[Own]).layers[1]) is Own
     with pytest.raises(kerchive.RebuildError, match=r"(?s)digamma.*lgamma.*Own"):
         kerchive.load(folder / "unsupported.h5")
-
-
-def test_tensorflows_own_formats_are_named(folder):
-    for prefix in "prefix", "prefix.h5":
-        with pytest.raises(kerchive.FormatError, match="TensorFlow checkpoint"):
-            kerchive.load(folder / prefix)
-    with pytest.raises(kerchive.TrustError, match=r"SavedModel.*run_code=True"):
-        kerchive.load(folder / "saved_model")

@@ -270,10 +270,6 @@ def others(folder):
 
     keras.Model(x, Own(2, name="own")(x)).save(folder / "own.h5")
     keras.Model(x, tf.math.lgamma(tf.math.digamma(Own(2)(x)))).save(folder / "unsupported.h5")
-    model = side_by_side((4,), L.Dense(2))
-    model.save(folder / "saved_model")
-    model.save_weights(folder / "prefix")
-    tf.train.Checkpoint(model).write(str(folder / "prefix.h5"))
 
 
 if __name__ == "__main__":

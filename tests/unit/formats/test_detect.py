@@ -13,7 +13,6 @@ import pytest
 import kerchive
 from kerchive import registry
 from kerchive.detect import NotAFile, detect
-from kerchive.legacy.saved_model import SavedModelFolder
 from places import GOLDEN_MODELS, OLD_FILES
 
 NATIVE_FILE = min(GOLDEN_MODELS.rglob("*.h5"))
@@ -95,11 +94,10 @@ def test_an_unzipped_archive_is_one_file(tmp_path):
     assert not kerchive.diff(tmp_path, OLD_FILES / "tf215_adam_zip.keras")
 
 
-def test_a_saved_model_is_a_value_that_readers_refuse(tmp_path):
+def test_a_saved_model_without_its_variables_is_refused(tmp_path):
     (tmp_path / "saved_model.pb").touch()
-    assert isinstance(detect(tmp_path, None), SavedModelFolder)
     for read in (kerchive.open, kerchive.verify):
-        with pytest.raises(kerchive.FormatError, match="is a TensorFlow SavedModel"):
+        with pytest.raises(kerchive.FormatError, match=r"variables/variables\.index is missing"):
             read(tmp_path)
 
 

@@ -22,7 +22,7 @@ from kerchive.legacy.config.ir import (
     mapped,
     outputs_in,
 )
-from kerchive.legacy.readers.stored import KerasContent
+from kerchive.legacy.readers.stored import WITHOUT_CONFIG, KerasContent
 from kerchive.snapshot import dtypes
 from kerchive.snapshot.records import STAND_INS
 
@@ -173,6 +173,9 @@ class Parser:
 
     def _new(self, raw: dict[str, Any], area: str) -> Any:
         cls, config = raw["class_name"], raw["config"]
+        if WITHOUT_CONFIG in config:
+            # It is the author's, even if Keras has a class of that name.
+            return ObjectSpec(self.name(cls, "", areas=()), {})
         if cls == "Sequential":
             return self._sequential(config)
         if "input_layers" in config and "layers" in config:

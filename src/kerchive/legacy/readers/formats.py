@@ -23,9 +23,11 @@ _WEIGHTS, _ASSETS = "model.weights.h5", "assets"
 # What Keras 2.11 called the weights.
 _VARIABLES = "variables.h5"
 _ARCHIVE_MEMBERS = {"config.json", _WEIGHTS}
-# Many an architecture was written as `json.dump(model.to_json())`, and so is a JSON string.
+# Many an architecture was written as `json.dump(model.to_json())`, and so is one long string.
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*"?\{')
-_YAML = re.compile(rb"(\xef\xbb\xbf)?(\s|#.*\n|---)*(backend|class_name|config|keras_version):\s")
+_YAML = re.compile(
+    rb"(\xef\xbb\xbf)?(\s|#.*\n|---)*[\"']?(backend|class_name|config|keras_version):[\s\\]"
+)
 _OpenMember = Callable[[str], contextlib.AbstractContextManager[IO[bytes]]]
 
 

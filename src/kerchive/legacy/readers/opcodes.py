@@ -10,6 +10,7 @@ from kerchive.snapshot import limits
 from kerchive.stores import Reader, download
 from kerchive.stores.ranges import Slice
 
+ZIP_SIGNATURE = b"PK\x03\x04"
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _MOST_OPCODES = 20_000_000
 _HEAD_BYTES = 512
@@ -36,6 +37,8 @@ class Machine:
     def __init__(self, reader: Reader, name: str) -> None:
         self._reader, self._name, self._stream = reader, name, _Bounded(reader)
         self._opcodes_left = _MOST_OPCODES
+        # A script that never closed its file may have written all but the last few opcodes.
+        self._ends_with_archive = False
         # All that it has met: long runs of bytes, and the objects that were given a state.
         self.blobs: list[Blob] = []
         self.built: list[Call] = []
@@ -52,6 +55,8 @@ class Machine:
         marks: list[int] = []
         memo: dict[int, Any] = {}
         while True:
+            if self._ends_with_archive:
+                return None
             opcode, argument = self._next()
             name, before = opcode.name, opcode.stack_before
             if name == "STOP":
@@ -94,7 +99,8 @@ class Machine:
         head = self._stream.read(min(size, _HEAD_BYTES))
         if size <= _HEAD_BYTES:
             return head
-        self._stream.seek(start + size)
+        is_last = self._stream.seek(start + size) == self._reader.size
+        self._ends_with_archive = is_last and head.startswith(ZIP_SIGNATURE)
         self.blobs.append(Blob(Slice(self._reader, start, size), head))
         return self.blobs[-1]
 

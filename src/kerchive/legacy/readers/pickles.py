@@ -19,7 +19,7 @@ from kerchive.formats.native import Native
 from kerchive.legacy.readers import inert
 from kerchive.legacy.readers.formats import KerasArchive, KerasWeights
 from kerchive.legacy.readers.inert import Blob, Call
-from kerchive.legacy.readers.opcodes import Machine
+from kerchive.legacy.readers.opcodes import ZIP_SIGNATURE, Machine
 from kerchive.legacy.readers.parts import Parts
 from kerchive.legacy.readers.stock_needs import keras_names
 from kerchive.legacy.readers.stored import KerasContent, NamedArray
@@ -93,7 +93,7 @@ def _is_tar(blob: Blob) -> bool:
 
 def _is_model(blob: Blob, name: str) -> bool:
     """Whether some bytes are a saved model. Keras 3 pickles an optimizer in the same way."""
-    if not blob.head.startswith(b"PK\x03\x04"):
+    if not blob.head.startswith(ZIP_SIGNATURE):
         return _is_tar(blob) or blob.head.startswith(HDF5_SIGNATURE)
     with zipfile.ZipFile(download.as_stream(blob.reader)) as archive:
         if "config.json" not in archive.namelist():

@@ -79,4 +79,6 @@ def parse(text: bytes, name: str) -> Any:
     """The data in a YAML file. `text` may be a byte longer than the limit."""
     if len(text) > MOST_BYTES:
         limits.refuse(name, "the YAML", f"has over {MOST_BYTES:,} bytes")
-    return _Flattener(name).plain(yaml.load(text, _Loader))
+    found = yaml.load(text, _Loader)
+    # `yaml.dump(model.to_yaml())` writes it all as one string.
+    return _Flattener(name).plain(yaml.load(found, _Loader) if isinstance(found, str) else found)

@@ -36,9 +36,9 @@ class _Graph:
         """The keys and values that a fixed lookup table is filled with, if it has any."""
         objects = self._meta.object_graph_def
         edges = {edge.local_name: edge.node_id for edge in objects.nodes[number].children}
-        (name,) = objects.nodes[edges["_initialize"]].function.concrete_functions
-        filler = next(found.value for found in objects.concrete_functions if found.key == name)
-        inputs = [objects.nodes[captured] for captured in filler.bound_inputs]
+        names = objects.nodes[edges["_initialize"]].function.concrete_functions
+        fillers = (found.value for found in objects.concrete_functions if found.key in names)
+        inputs = [objects.nodes[captured] for found in fillers for captured in found.bound_inputs]
         constants = [self._constant(x.constant.operation) for x in inputs if x.HasField("constant")]
         if len(constants) == 2:
             return constants[0], constants[1]
@@ -87,7 +87,8 @@ def _model_config(root: dict[str, Any], version: tuple[int, ...]) -> dict[str, A
     shape = _as_in_hdf5(root.get("build_input_shape"))
     found: dict[str, Any] = _as_in_hdf5({"class_name": root["class_name"], "config": config})
     if root["class_name"] == "Sequential" and shape:
-        found["config"].setdefault("build_input_shape", shape)
+        if all(entry["class_name"] != "InputLayer" for entry in config.get("layers", ())):
+            found["config"].setdefault("build_input_shape", shape)
     elif shape and "layers" not in config:
         found["build_config"] = {"input_shape": shape}
     return found
@@ -115,13 +116,13 @@ def _lookup_tables(nodes: list[Trackable]) -> list[int]:
 def read(parts: Parts) -> KerasContent:
     """A SavedModel. One that was exported for serving has weights alone."""
     graph, name = _Graph(parts), parts.name
+    arrays = bundle.read(parts, "variables/variables", name)
     if (file := parts.find("keras_metadata.pb")) is not None:
         listed = messages.parse("KerasMetadata", whole(file)).nodes
         texts = {node.node_id: node.metadata for node in listed}
     else:
         texts = graph.metadata()
     metadata = {n: limits.parse_json(text, name, "the metadata") for n, text in texts.items()}
-    arrays = bundle.read(parts, "variables/variables", name)
     nodes = trackables.read(arrays)
     for number in _lookup_tables(nodes):
         nodes[number].table = graph.table(number)

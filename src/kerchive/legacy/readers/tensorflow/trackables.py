@@ -54,7 +54,7 @@ def _by_names(arrays: Mapping[str, AnyArray]) -> list[Trackable]:
 
 def _fill(node: Trackable, attribute: Any, arrays: Mapping[str, AnyArray]) -> None:
     key = attribute.checkpoint_key
-    if attribute.name == "VARIABLE_VALUE":
+    if attribute.name == "VARIABLE_VALUE" and key in arrays:
         node.variable = NamedArray(attribute.full_name, arrays[key])
     elif f"{key}-keys" in arrays:
         node.table = np.asarray(arrays[f"{key}-keys"]), np.asarray(arrays[f"{key}-values"])
