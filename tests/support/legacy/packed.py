@@ -74,6 +74,14 @@ def _quantised(array, dtype):
     return codes, {"dtype": dtype, "min": lowest, "scale": scale}, meant
 
 
+def _with_unset_arguments():
+    """The config as TensorFlow.js itself writes it."""
+    unset = {"scale": 1, "mode": None, "distribution": None}
+    first = _HIDDEN | {"kernel_initializer": {"class_name": "VarianceScaling", "config": unset}}
+    dropout = {"class_name": "Dropout", "config": {"name": "drop", "rate": None}}
+    return CONFIG | {"config": [LAYERS[0] | {"config": first}, dropout, *LAYERS[1:]]}
+
+
 def write_tfjs(folder, dtype=None, shard_bytes=101, keras="2.15.0"):
     """Write a layers model, and return the weights that it stands for."""
     entries, data, meant = [], b"", dict(WEIGHTS)
@@ -89,7 +97,7 @@ def write_tfjs(folder, dtype=None, shard_bytes=101, keras="2.15.0"):
     for name, start in zip(names, starts, strict=True):
         (folder / name).write_bytes(data[start : start + shard_bytes])
     is_own = keras.startswith("tfjs")
-    topology = (CONFIG if is_own else {"model_config": CONFIG}) | {"keras_version": keras}
+    topology = (_with_unset_arguments() if is_own else {"model_config": CONFIG}) | {"keras_version": keras}
     manifest = [{"paths": names, "weights": entries}]
     text = json.dumps({"modelTopology": topology, "weightsManifest": manifest})
     (folder / "model.json").write_text(text)

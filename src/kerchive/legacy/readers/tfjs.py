@@ -130,6 +130,16 @@ def _owner(weight: str, owners: dict[str, set[str]]) -> str:
     return weight
 
 
+def _drop_unset(config: dict[str, Any]) -> None:
+    """TensorFlow.js itself writes null for an argument that was not given."""
+    for entry in list(dicts_in(config)):
+        if "class_name" in entry and isinstance(own := entry.get("config"), dict):
+            for key in [key for key in own if own[key] is None and key != "merge_mode"]:
+                del own[key]
+            if entry["class_name"] == "Dropout":
+                own.setdefault("rate", 0)
+
+
 def read(found: dict[str, Any], parts: Parts) -> KerasContent:
     """The model that the parsed `model.json` describes."""
     topology = found["modelTopology"]
@@ -140,6 +150,8 @@ def read(found: dict[str, Any], parts: Parts) -> KerasContent:
             "file that it was converted from."
         )
     keras = str(topology.get("keras_version") or "tfjs")
+    if keras.startswith("tfjs"):
+        _drop_unset(config)
     stored = KerasContent(parts.name, keras, "tensorflow", config, topology.get("training_config"))
     stored.kind = "TensorFlow.js layers model"
     if "weightsManifest" not in found:
