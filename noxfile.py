@@ -296,6 +296,7 @@ def bench(session: nox.Session) -> None:
         "sharded",
         "gpu",
         "s3",
+        "network",
         "spark_transform",
     ):
         run(session, MAIN_PYTHON, f"bench/{script}.py")

@@ -20,8 +20,8 @@ WIDTH = 2048
 TARGET = 1.3
 
 
-def build(megabytes):
-    os.environ["KERAS_BACKEND"] = "jax"
+def build(megabytes, backend="jax"):
+    os.environ["KERAS_BACKEND"] = backend
     import keras
 
     depth = max(1, round(megabytes * 1e6 / (4 * WIDTH * WIDTH)))

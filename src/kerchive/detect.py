@@ -45,14 +45,15 @@ class NotAFile:
 
     # What opening it as a file gave.
     error: StoreError
-    address: Address
+    # None for a signed URL, which is good for no other file.
+    address: Address | None
     # The files in the folder. None if the store cannot list it.
     names: list[str] | None
 
     def other_model(self) -> ModelFile:
         """The TensorFlow checkpoint or TensorFlow.js model that it stands for. Else it raises."""
-        found = folders.by_prefix_or_folder(self.address, self.names)
-        if found is None:
+        found = self.address and folders.by_prefix_or_folder(self.address, self.names)
+        if self.address is None or found is None:
             raise self.error
         if isinstance(found, ModelFile):
             return found
@@ -99,7 +100,8 @@ def detect(source: Any, storage_options: Mapping[str, Any] | None) -> ModelFile 
     address, names = stores.address(url, options), None
     with contextlib.suppress(StoreError):
         names = address.names()
-    return folders.as_whole_folder(address, names or ()) or NotAFile(failure, address, names)
+    not_a_file = NotAFile(failure, None if is_remote and "?" in url else address, names)
+    return folders.as_whole_folder(address, names or ()) or not_a_file
 
 
 def open_file(

@@ -1,5 +1,7 @@
 """The program that wrote v2/, with the released source on its path. v1/ is from an earlier form.
 
+Its partitioned.h5 is the `network(2)` of `test_partitioned.py`, with the weights that it expects.
+
 Never rewrite those files: they stand for what users have on their disks. If a test of one fails,
 the package has to change. A later release adds a folder of its own, from the repository's root:
 

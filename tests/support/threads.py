@@ -1,7 +1,10 @@
-"""Several workers as threads that share a user's `Cluster`."""
+"""Several workers as threads, which share a user's `Cluster` or a key-value store."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+
+from kerchive.frameworks.kv_store import KeyValueStore
 
 SIZE = 3
 
@@ -18,6 +21,29 @@ class Threads:
         gathered = list(self._messages)
         self._barrier.wait(60)
         return gathered
+
+
+class Store(KeyValueStore):
+    """A dict that, like JAX's store, refuses to set a key twice."""
+
+    def __init__(self, keys, rank):
+        super().__init__(keys)
+        self.rank, self.size, self.count = rank, SIZE, 0
+
+    def put(self, key, value):
+        if self.client.setdefault(key, held := [value]) is not held:
+            raise RuntimeError(f"{key} already exists")
+
+    def get(self, key):
+        if key not in self.client:
+            time.sleep(0.001)
+        return self.client.get(key, [None])[0]
+
+    def delete(self, key):
+        self.client.pop(key, None)
+
+    def collectives(self):
+        return self.count
 
 
 def on_workers(work, size=SIZE):

@@ -43,6 +43,8 @@ class Board:
     def __init__(self, store: "KeyValueStore") -> None:
         self.store = store
         self._own: dict[str, Note] = {}
+        # How each of this process's claims to a turn begins.
+        self._token = f"{store.rank} {os.urandom(8).hex()} ".encode()
         # The subject and the moment of each note that this worker has pinned lately, by name.
         self._history = collections.deque[tuple[str, str, int]](maxlen=1000)
 
@@ -68,10 +70,13 @@ class Board:
     @contextlib.contextmanager
     def turn(self, name: str, timeout: float) -> Iterator[None]:
         """Wait while another worker is in this block under the same name."""
-        key, token = _key(name, "turn"), os.urandom(8).hex().encode()
+        key, token = _key(name, "turn"), self._token + os.urandom(8).hex().encode()
         last, deadline = b"", 0.0
         while (holder := self.store.put_if_absent(key, token)) != token:
-            if holder != last:
+            if holder.split()[0] == token.split()[0] and not holder.startswith(self._token):
+                # An earlier process of this rank has died with the turn.
+                self.store.delete(key)
+            elif holder != last:
                 last, deadline = holder, time.monotonic() + timeout
             elif time.monotonic() > deadline:
                 warnings.warn(

@@ -36,6 +36,8 @@ class _Failure(msgspec.Struct, array_like=True):
     # The name of a class in `kerchive.errors`.
     kind: str
     message: str
+    # For a call that others did not come to: `Transport.moment` when it was made.
+    missed_at: int | None = None
 
 
 class _Message(msgspec.Struct, array_like=True):
@@ -67,6 +69,8 @@ class WorkerGroup:
         self._shared: BaseException | None = None
         # Once a worker has gone silent, there is no use in waiting for it again.
         self._is_broken = False
+        # The latest error for a wait that was in vain.
+        self._missed: ClusterError | None = None
 
     @contextlib.contextmanager
     def together(self, task: str) -> Iterator[None]:
@@ -75,18 +79,19 @@ class WorkerGroup:
             yield
             return
         outer, self._task = self._task, task
-        try:
-            yield
-            self.exchange()
-        except BaseException as error:
-            if error is not self._shared:
-                self._share(self._transport, error)
-            raise
-        finally:
-            self._task = outer
-            if not (outer or self._is_broken or isinstance(self._shared, KeyboardInterrupt)):
-                with busy.flag():
-                    self._transport.part()
+        with self._transport.call():
+            try:
+                yield
+                self.exchange()
+            except BaseException as error:
+                if error is not self._shared:
+                    self._share(self._transport, error)
+                raise
+            finally:
+                self._task = outer
+                if not (outer or self._is_broken or isinstance(self._shared, KeyboardInterrupt)):
+                    with busy.flag():
+                        self._transport.part()
 
     def before_exit(self) -> None:
         """Have the chief's process end last, as JAX aborts the workers that outlive it."""
@@ -107,7 +112,10 @@ class WorkerGroup:
         said = str(error).encode(errors="replace").decode()
         if kind is None:
             said = f"{type(error).__name__}: {printable(said, 600)}"
-        return _Failure((kind or ClusterError).__name__, f"On worker {self.rank}: {said}")
+        failure = _Failure((kind or ClusterError).__name__, f"On worker {self.rank}: {said}")
+        if self._transport is not None and error is self._missed:
+            failure.missed_at = self._transport.moment()
+        return failure
 
     def exchange(
         self,
@@ -129,7 +137,7 @@ class WorkerGroup:
             return decide(msgspec.convert(contents, list[sends])) if decide else None
 
         try:
-            with busy.flag():
+            with busy.flag(), self._transport.call():
                 return msgspec.convert(self._round(self._transport, content, answer), returns)
         except BaseException as error:
             self._shared = error
@@ -162,9 +170,17 @@ class WorkerGroup:
         if own is not None:
             raise own
         if raw is None:
-            raise self._silence("the chief (worker 0)")
+            silence = self._silence("the chief (worker 0)")
+            left = _Message(self._task, failure=self._describe(silence))
+            transport.give_up(msgspec.msgpack.encode(left))
+            raise silence
         answer = msgspec.msgpack.decode(raw, type=_Message)
         if answer.failure is not None:
+            if answer.failure.missed_at not in (None, transport.moment()):
+                # This worker was not late for that call, but has trained on without making it.
+                transport.skip_call()
+                return self._round(transport, content, decide)
+            self._is_broken |= answer.failure.missed_at is not None
             kind: type[KerchiveError] = getattr(errors, answer.failure.kind, ClusterError)
             raise kind(answer.failure.message)
         if answer.task != self._task:
@@ -199,10 +215,11 @@ class WorkerGroup:
 
     def _silence(self, who: str) -> ClusterError:
         self._is_broken = True
-        return ClusterError(
+        self._missed = ClusterError(
             f"Timed out after {self.timeout:g} s waiting for {who} to {self._task}: it has died, "
             f"is stuck, or never made the call. {_ADVICE} If it is only slow, raise timeout=."
         )
+        return self._missed
 
     def _disagreement(self, chiefs: str, rank: int, theirs: str) -> ClusterError:
         return ClusterError(

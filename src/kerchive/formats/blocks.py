@@ -148,7 +148,9 @@ class BlockReader:
 
 
 def _requests(reader: Reader, pieces: list[tuple[int, memoryview]]) -> list[ranges.Request]:
-    """Few requests for these pieces. On a disk, where they are cheap, enough for every thread."""
+    """Few requests for these pieces, but enough for every connection or thread that helps."""
+    if reader.read_policy.smallest_part:
+        return ranges.spread(reader, pieces)
     if not ranges.is_on_disk(reader):
         return list(ranges.merged(reader, pieces))
     share = sum(len(memory) for _, memory in pieces) // reader.read_policy.requests_at_once

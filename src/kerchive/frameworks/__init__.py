@@ -13,13 +13,27 @@ from kerchive.frameworks.kinds import Role
 
 __all__ = ["Framework", "as_numpy", "imported", "named", "of", "unwrapped"]
 
+# The modules that derive classes from Keras 3's when they are imported, or hold those that do.
+_TIED_TO_KERAS = ("kerchive.legacy.stand_ins", "kerchive.frameworks.keras3.symbols")
 _lock = threading.RLock()
 _by_package: dict[str, Framework] = {}
+
+
+def _forget(package: str) -> None:
+    """Drop all that is tied to a Keras which `keras.config.set_backend` has replaced."""
+    del _by_package[package]
+    for name in [name for name in sys.modules if name.startswith(_TIED_TO_KERAS)]:
+        parent, _, child = name.rpartition(".")
+        vars(sys.modules.get(parent, sys.modules[name])).pop(child, None)
+        del sys.modules[name]
 
 
 def _framework(package: str) -> Framework:
     """The adapters for an installed package, made once because making them hooks Keras."""
     with _lock:
+        known = _by_package.get(package)
+        if known is not None and known.objects.keras is not importlib.import_module(package):
+            _forget(package)
         if package not in _by_package:
             keras = importlib.import_module(package)
             releases.require_supported(package, version := keras.__version__)
@@ -36,6 +50,11 @@ def of(obj: Any) -> Framework:
     for cls in type(obj).__mro__:
         package = cls.__module__.partition(".")[0]
         if package in ("keras", "tf_keras") and sys.modules.get(package):
+            if getattr(sys.modules.get(cls.__module__), cls.__name__, cls) is not cls:
+                raise UsageError(
+                    f"This {type(obj).__name__} was made before keras.config.set_backend, which "
+                    "leaves it unusable. Save before that call, and load after it."
+                )
             return _framework(package)
     raise UsageError(
         f"Expected a Keras model or optimizer, but got a {type(obj).__name__}. "

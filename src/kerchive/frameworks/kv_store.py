@@ -53,6 +53,9 @@ class _JaxStore(KeyValueStore):
     def __init__(self, state: Any) -> None:
         super().__init__(state.client)
         self.rank, self.size = state.process_id, state.num_processes
+        # On TPUs, JAX numbers the processes by their devices, and scripts go by that number.
+        if _may_ask_jax() and sys.modules["jax"].process_count() == self.size:
+            self.rank = sys.modules["jax"].process_index()
 
     def put(self, key: str, value: bytes) -> None:
         self.client.key_value_set_bytes(key, value)
@@ -131,11 +134,15 @@ class _TensorFlowStore(KeyValueStore):
         self.client.delete_config_key_value(key)
 
 
+def _may_ask_jax() -> bool:
+    """Asking starts JAX, which would take the memory of another back end's devices."""
+    keras = sys.modules.get("keras")
+    return keras is None or keras.backend.backend() == "jax"
+
+
 def jax_processes() -> int:
     """How many processes share the devices that Keras computes on, if its back end is JAX."""
-    keras = sys.modules.get("keras")
-    # Asking starts JAX, which would take the memory of another back end's devices.
-    is_jax = keras is not None and keras.backend.backend() == "jax"
+    is_jax = sys.modules.get("keras") is not None and _may_ask_jax()
     return int(sys.modules["jax"].process_count()) if is_jax else 1
 
 

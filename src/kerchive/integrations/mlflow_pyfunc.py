@@ -36,8 +36,10 @@ class Predictor:
             names = getattr(self._model, "output_names", None) or ()
             if len(set(names)) != len(results):
                 names = [f"output_{position}" for position in range(len(results))]
-            return dict(zip(names, results, strict=True))
-        return results
+            results = dict(zip(names, results, strict=True))
+        if isinstance(results, dict):
+            return {name: _with_numpys_type(result) for name, result in results.items()}
+        return _with_numpys_type(results)
 
     def _for_model(self, data: Any) -> Any:
         declared = sample_run.declared_inputs(self._fw, self._model)
@@ -60,6 +62,12 @@ class Predictor:
         raise UsageError(f"The model takes the inputs {names}, but got {printable([*arrays])}.")
 
 
+def _with_numpys_type(array: Any) -> Any:
+    """An array of a type such as bfloat16 as float32, which holds it. MLflow knows no such type."""
+    is_foreign = isinstance(array, np.ndarray) and array.dtype.type.__module__ == "ml_dtypes"
+    return array.astype(np.float32) if is_foreign else array
+
+
 def _as_array(value: Any) -> Any:
     array = np.asarray(value)
     # Keras takes text as objects alone.
@@ -73,7 +81,7 @@ def _schema(first: Any, second: Any) -> Any:
         sizes = [
             size if size == twin else -1 for size, twin in zip(one.shape, other.shape, strict=True)
         ]
-        dtype = np.dtype(str) if one.dtype.kind in "OU" else one.dtype
+        dtype = np.dtype(str) if one.dtype.kind in "OU" else _with_numpys_type(one).dtype
         return TensorSpec(dtype, (-1, *sizes[1:]), name)
 
     if isinstance(first, dict):

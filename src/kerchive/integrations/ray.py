@@ -1,6 +1,7 @@
 """A `Checkpoint` whose run is Ray's: Ray stores the files, prunes them, and picks the latest."""
 
 import dataclasses
+import functools
 import os
 import shutil
 import tempfile
@@ -25,6 +26,8 @@ _RAYS_OWN = {
     "incremental": "Ray prunes each checkpoint by itself, so they can share no file.",
     "background": "Ray needs all workers to report at the same step.",
 }
+_SCRATCH = ".kerchive-scratch-"
+_OWN_SCRATCH = f"{_SCRATCH}{os.urandom(4).hex()}-"
 # For each model: this worker's scratch folder, and the folder of its run.
 _folders: weakref.WeakKeyDictionary[Any, tuple[Path, str]] = weakref.WeakKeyDictionary()
 
@@ -55,11 +58,47 @@ class _Worker:
             )
         return cls(tune)
 
+    def shared_folder(self) -> Path | None:
+        """Ray Train's folder for this run, if that is on a disk, which all nodes must then see."""
+        if self.api is not ray.train:
+            return None
+        storage = self.api.get_context().get_storage()
+        is_on_disk = storage.storage_filesystem.type_name == "local"
+        return Path(storage.experiment_fs_path) if is_on_disk else None
+
     def run_id(self, best: Any) -> str:
         """A name for this run or trial and its `best=`, which a restart keeps."""
         context = self.api.get_context()
         name = context.get_experiment_name() if self.api is ray.train else context.get_trial_id()
         return xxhash.xxh64_hexdigest(f"{name} {best}".encode(errors="replace"))
+
+
+def _new_scratch(shared: Path | None) -> Path:
+    """A folder for a model's run. In `shared`, workers on other nodes can write their parts."""
+    if shared is None:
+        return Path(tempfile.mkdtemp(prefix="kerchive-ray-"))
+    for earlier in shared.glob(f"{_SCRATCH}*"):
+        if not earlier.name.startswith(_OWN_SCRATCH):
+            # A chief that was killed has left it.
+            shutil.rmtree(earlier, ignore_errors=True)
+    (own := shared / f"{_OWN_SCRATCH}{os.urandom(4).hex()}").mkdir(parents=True)
+    return own
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        # A bucket's mount has no links.
+        shutil.copyfile(source, target)
+
+
+def _link_into(shared: Path, given: Any, name: str) -> Any:
+    """Store a checkpoint as Ray would, but without passing its bytes through the chief."""
+    (shared / name).mkdir(exist_ok=True)
+    for file in Path(given.path).iterdir():
+        _link_or_copy(file, shared / name / file.name)
+    return ray.train.Checkpoint.from_directory(shared / name)
 
 
 class Checkpoint(checkpoint.Checkpoint):
@@ -95,7 +134,8 @@ class Checkpoint(checkpoint.Checkpoint):
         self._part = f"rank-{worker.rank}" if is_apart and worker.rank else ""
         self._has_files = workers.is_chief
         if self.model not in _folders:
-            scratch = Path(tempfile.mkdtemp(prefix="kerchive-ray-"))
+            is_shared = workers.is_chief and workers.size > 1
+            scratch = _new_scratch(worker.shared_folder() if is_shared else None)
             weakref.finalize(self.model, shutil.rmtree, scratch, True)
             with workers.together("fetch Ray's checkpoint"):
                 found = workers.from_chief(lambda: self._fetch(worker, scratch), str)
@@ -134,10 +174,13 @@ class Checkpoint(checkpoint.Checkpoint):
                 Path(folder, self._part).mkdir(exist_ok=True)
                 # Beside it, the run has the last checkpoint of each earlier phase.
                 for file in Path(saved.url).parent.glob("step-*.h5"):
-                    os.link(file, Path(folder, self._part, file.name))
-            api.report(
-                metrics, checkpoint=api.Checkpoint.from_directory(folder) if is_given else None
-            )
+                    _link_or_copy(file, Path(folder, self._part, file.name))
+            options = {"checkpoint": api.Checkpoint.from_directory(folder) if is_given else None}
+            if is_given and self._scratch.name.startswith(_SCRATCH):
+                options["checkpoint_upload_fn"] = functools.partial(
+                    _link_into, self._scratch.parent
+                )
+            api.report(metrics, **options)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # Not a copy, as later callbacks may add metrics.

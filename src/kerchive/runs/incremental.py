@@ -23,6 +23,8 @@ _WORTHWHILE_SHARE = 0.25
 # Unchanged tensors get a base once they are this share of what a checkpoint would store.
 _NEW_BASE_SHARE = 0.05
 _NEW_BASE_BYTES = 16 << 10
+# How many of the oldest and of the newest bases a save looks in, beside the last checkpoint's.
+_AT_EACH_END = 3
 
 
 class RunBases(delta.Bases):
@@ -43,7 +45,7 @@ class RunBases(delta.Bases):
         held: contextlib.ExitStack,
     ) -> dict[str, delta.Match]:
         matches: dict[str, delta.Match] = {}
-        for name in sorted(self._directory.bases() - self._damaged):
+        for name in self._likely_bases():
             rest = {path: found for path, found in checksums.items() if path not in matches}
             try:
                 with contextlib.closing(self._directory.open(name)) as base:
@@ -69,6 +71,16 @@ class RunBases(delta.Bases):
                 matches |= found
         self._has_matched = bool(matches)
         return matches
+
+    def _likely_bases(self) -> list[str]:
+        """The bases to look in, oldest first. A run that keeps all has more with each save.
+
+        The oldest hold what is frozen. A tensor that lies in another is merely stored again.
+        """
+        bases = sorted(self._directory.bases() - self._damaged)
+        newest = max(self._directory.marks.values(), key=lambda mark: mark.time, default=None)
+        likely = {*bases[:_AT_EACH_END], *bases[-_AT_EACH_END:], *(newest.bases if newest else ())}
+        return [name for name in bases if name in likely]
 
     def _hold(self, name: str, held: contextlib.ExitStack) -> bool:
         return held.enter_context(dependents.relying_on(self._directory.folder.at, name))

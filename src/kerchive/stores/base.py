@@ -1,5 +1,6 @@
 """What every store offers."""
 
+import collections
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -19,6 +20,8 @@ class ReadPolicy:
     request_bytes: int
     requests_at_once: int
     is_remote: bool = False
+    # If not 0, a read is cut into parts of at least this size, so that all requests have one.
+    smallest_part: int = 0
 
 
 class Writer(Protocol):
@@ -144,14 +147,23 @@ class SharedUpload(ABC):
         """On the first process: discard whatever is not the committed file."""
 
 
-def scatter(data: memoryview | bytes, buffers: Sequence[memoryview]) -> int:
-    """Copy `data` into the buffers in turn, and return how many bytes were copied."""
-    source, filled = memoryview(data), 0
-    for buffer in buffers:
-        piece = source[filled : filled + len(buffer)]
-        buffer[: len(piece)] = piece
-        filled += len(piece)
-    return filled
+class Filler:
+    """Copies an answer into some buffers as it arrives, so that no second copy of it is held."""
+
+    def __init__(self, buffers: Sequence[memoryview]) -> None:
+        self._rest = collections.deque(buffers)
+        # How many bytes it has been given.
+        self.count = 0
+
+    def add(self, data: memoryview | bytes) -> None:
+        source = memoryview(data)
+        self.count += len(source)
+        while source and self._rest:
+            buffer = self._rest.popleft()
+            piece, source = source[: len(buffer)], source[len(buffer) :]
+            buffer[: len(piece)] = piece
+            if len(piece) < len(buffer):
+                self._rest.appendleft(buffer[len(piece) :])
 
 
 def clipped(buffers: Iterable[memoryview], nbytes: int) -> list[memoryview]:

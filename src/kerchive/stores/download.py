@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from kerchive.stores import progress_bar
+from kerchive.stores import progress_bar, ranges
 from kerchive.stores.base import Address, Reader
 from kerchive.stores.local import FileReader
 
-_CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 32 << 20
 
 
 class _Stream(io.RawIOBase):
@@ -34,7 +34,8 @@ class _Stream(io.RawIOBase):
         return super().read(left if size < 0 else min(size, left)) or b""
 
     def readinto(self, buffer: Any) -> int:
-        count = self._reader.read_into(self._position, [memoryview(buffer).cast("B")])
+        target = memoryview(buffer).cast("B")[: max(0, self._reader.size - self._position)]
+        count = ranges.read_into(self._reader, self._position, target)
         self._position += count
         return count
 
@@ -43,7 +44,7 @@ def copy(reader: Reader, name: str, into: IO[bytes]) -> None:
     """Write all of a file to `into`. `name` is for the progress bar."""
     with progress_bar.bar(f"Reading {name}", reader.size) as advance:
         stream = _Stream(reader)
-        while chunk := stream.read(_CHUNK_BYTES):
+        while chunk := stream.read(CHUNK_BYTES):
             advance(into.write(chunk))
     reader.check_unchanged()
 
@@ -73,5 +74,5 @@ def duplicate(source: Address, target: Address) -> None:
         target.publish(reader.size, overwrite=True, durable=True) as sink,
     ):
         stream = as_stream(reader)
-        while chunk := stream.read(_CHUNK_BYTES):
+        while chunk := stream.read(CHUNK_BYTES):
             sink.write(memoryview(chunk))

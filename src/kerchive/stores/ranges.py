@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -45,14 +46,20 @@ class Slice:
 
 def merged(reader: Reader, pieces: Iterable[tuple[int, memoryview]]) -> Iterator[Request]:
     """Join neighbouring pieces, and read what lies between them into a buffer that is dropped."""
-    read_policy = reader.read_policy
-    waste = memoryview(bytearray(read_policy.gap_bytes))
+    policy = reader.read_policy
+    return _joined(pieces, policy.gap_bytes, policy.request_bytes, _BUFFERS_PER_REQUEST)
+
+
+def _joined(
+    pieces: Iterable[tuple[int, memoryview]], gap_bytes: int, most_bytes: float, most_buffers: float
+) -> Iterator[Request]:
+    waste = memoryview(bytearray(gap_bytes))
     start = end = 0
     buffers: list[memoryview] = []
     for offset, buffer in sorted(pieces, key=lambda piece: piece[0]):
-        is_near = 0 <= offset - end <= read_policy.gap_bytes
-        has_room = offset + len(buffer) - start <= read_policy.request_bytes
-        if buffers and not (is_near and has_room and len(buffers) < _BUFFERS_PER_REQUEST):
+        is_near = 0 <= offset - end <= gap_bytes
+        has_room = offset + len(buffer) - start <= most_bytes
+        if buffers and not (is_near and has_room and len(buffers) < most_buffers):
             yield start, buffers
             buffers = []
         if not buffers:
@@ -63,6 +70,28 @@ def merged(reader: Reader, pieces: Iterable[tuple[int, memoryview]]) -> Iterator
         end = offset + len(buffer)
     if buffers:
         yield start, buffers
+
+
+def spread(reader: Reader, pieces: list[tuple[int, memoryview]]) -> list[Request]:
+    """Requests for these pieces, of one size, in a number that keeps all connections at work."""
+    policy = reader.read_policy
+    total = sum(len(memory) for _, memory in pieces)
+    waves = max(1, -(-total // (policy.request_bytes * policy.requests_at_once)))
+    # Gaps cut requests short, and a few spare connections take those.
+    count = waves * policy.requests_at_once - policy.requests_at_once // 8
+    size = min(max(policy.smallest_part, -(-total // count)), policy.request_bytes)
+    requests: list[Request] = []
+    for start, buffers in _joined(pieces, policy.gap_bytes, math.inf, math.inf):
+        room = 0
+        for buffer in buffers:
+            while buffer:
+                if not room:
+                    requests.append((start, []))
+                    room = size
+                piece, buffer = buffer[:room], buffer[room:]
+                requests[-1][1].append(piece)
+                start, room = start + len(piece), room - len(piece)
+    return requests
 
 
 @contextlib.contextmanager
@@ -78,6 +107,20 @@ def side_by_side(reader: Reader) -> Iterator[Callable[[Iterable[Callable[[], obj
         yield run
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def read_into(reader: Reader, offset: int, target: memoryview) -> int:
+    """`Reader.read_into` for one range within the file, over several connections if that helps."""
+    if not 0 < reader.read_policy.smallest_part < len(target):
+        return reader.read_into(offset, [target])
+    counts: list[int] = []
+
+    def fetch(request: Request) -> None:
+        counts.append(reader.read_into(*request))
+
+    with side_by_side(reader) as run:
+        run(functools.partial(fetch, request) for request in spread(reader, [(offset, target)]))
+    return sum(counts)
 
 
 class _NotFetched(Exception):
@@ -170,6 +213,6 @@ class PagedStream(io.RawIOBase):
         if absent := self._absent(start, stop):
             first, count = absent[0], absent[-1] + 1 - absent[0]
             memory = memoryview(bytearray(count * _PAGE_BYTES))
-            self._reader.read_into(first * _PAGE_BYTES, [memory])
+            read_into(self._reader, first * _PAGE_BYTES, memory)
             for index in range(count):
                 self._pages[first + index] = memory[index * _PAGE_BYTES :][:_PAGE_BYTES]

@@ -10,18 +10,18 @@ from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import remote_temp
 from kerchive.stores.base import (
     Address,
+    Filler,
     Reader,
-    ReadPolicy,
     SharedUpload,
     Writer,
     changed_error,
     exists_error,
     folder_error,
-    scatter,
 )
 from kerchive.stores.drivers.base import Driver, NoBucket, Stat, join, split
 from kerchive.stores.redaction import public_name
 from kerchive.stores.upload import write_bytes
+from kerchive.stores.window import Busy
 
 _UNCHANGED = "Whatever was there before is unchanged."
 _OLD_OR_NEW = "It holds what it held before, or else the whole new file."
@@ -243,34 +243,47 @@ class _ExplainingUpload(SharedUpload):
 class _RangeReader:
     """The `Reader` of a remote file, with one request for each range."""
 
-    read_policy = ReadPolicy(
-        gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6, is_remote=True
-    )
-
     def __init__(self, file: RemoteFile, path: str, stat: Stat) -> None:
         self._file = file
         self._path = path
         self._stat = stat
         self._is_closed = False
-        self.size = stat.size
+        self.size, self.read_policy = stat.size, file.driver.read_policy
         self.version = f"{file.name} {stat.version}"
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         stop = min(offset + sum(map(len, buffers)), self.size)
-        if self._is_closed:
-            raise StoreError(f"{self._file.name} is closed.")
+        self._require_open()
         if offset >= stop:
             return 0
         with self._file.explaining("read"):
             try:
-                data = self._file.driver.read(self._path, offset, stop)
-                if len(data) != stop - offset:
-                    raise OSError(f"it sent {len(data):,} bytes for a range of {stop - offset:,}")
+                self._request(offset, stop, filler := Filler(buffers))
+                if filler.count != stop - offset:
+                    raise OSError(
+                        f"it sent {filler.count:,} bytes for a range of {stop - offset:,}"
+                    )
             except Exception as error:
                 if self._file.driver.may_mean_changed(error):
                     self.check_unchanged()
                 raise
-        return scatter(data, buffers)
+        return filler.count
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise StoreError(f"{self._file.name} is closed.")
+
+    def _request(self, start: int, stop: int, filler: Filler) -> None:
+        """Read a range. If the store was busy with our other requests, ask again among fewer."""
+        driver, width = self._file.driver, 1
+        while True:
+            try:
+                with driver.window.place() as width:
+                    self._require_open()
+                    return driver.read_into(self._path, start, stop, filler)
+            except Busy:
+                if width == 1:
+                    raise
 
     def check_unchanged(self) -> None:
         with self._file.explaining("read"):

@@ -127,6 +127,16 @@ def test_several_inputs_and_outputs_go_by_name(tmp_path, has_example):
 
 
 @pytest.mark.only("torch")
+def test_bfloat16_outputs_are_served_as_float32(tmp_path):
+    inputs = keras.Input(X.shape[1:])
+    model = keras.Model(inputs, layers.Dense(2, dtype="mixed_bfloat16")(inputs))
+    kerchive.mlflow.save_model(model, tmp_path / "model", pip_requirements=[])
+    served = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+    assert served.metadata.get_output_schema().numpy_types() == [np.float32]
+    expected = model.predict(X, verbose=0).astype("float32")
+    np.testing.assert_array_equal(served.predict(X), expected, strict=True)
+
+
 def test_shipped_modules_are_imported_only_if_they_are_trusted(tmp_path, monkeypatch):
     source = """
         import keras

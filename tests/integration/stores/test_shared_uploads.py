@@ -1,5 +1,8 @@
 """Several workers, here threads, write one object together."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 from threads import on_workers, succeeding
@@ -75,3 +78,19 @@ def test_a_worker_that_cannot_reach_the_store_leaves_the_writing_to_the_chief(st
     report, _ = succeeding(lambda c: save(c, nowhere if c.rank else None, timeout=4), 2)
     assert report.writers == 1 and "worker 1 cannot write" in report.notes[0]
     assert_is_whole(store)
+
+
+@pytest.mark.on("moto")
+def test_the_commit_lists_every_part_that_was_sent_as_ceph_demands(store, relay, save):
+    succeeding(save, 2)
+    sent = {m[1] for r in relay.requests if (m := re.search(r"partNumber=(\d+)", r.path))}
+    (commit,) = (r.body for r in relay.requests if b"CompleteMultipartUpload" in r.body)
+    assert set(re.findall(r"<PartNumber>(\d+)", commit.decode())) == sent
+    assert_is_whole(store)
+
+
+@pytest.mark.on("gcs")
+def test_gcs_is_asked_to_delete_what_it_composes(store, relay, save):
+    succeeding(save, 2)
+    composing = [json.loads(r.body) for r in relay.requests if "/compose" in r.path]
+    assert composing and all(body["deleteSourceObjects"] for body in composing)

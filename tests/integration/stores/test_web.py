@@ -3,6 +3,8 @@
 import gzip
 import logging
 import os
+import threading
+import time
 import traceback
 
 import numpy as np
@@ -150,3 +152,32 @@ def test_what_is_no_archive_says_so(site, path):
         path.write_bytes(content)
         with pytest.raises(kerchive.FormatError, match=said):
             kerchive.load(url_on(site))
+
+
+def test_a_large_read_is_spread_over_many_connections(site, path):
+    kit.save(path, 1, 32 * kit.MB)
+    together, arrivals = threading.Barrier(16, timeout=60), iter(range(16))
+
+    def wait_for_the_others(request):
+        first, last = map(int, request.headers["Range"][6:].split("-"))
+        if last - first > kit.MB / 2 and next(arrivals, None) is not None:
+            together.wait()
+
+    site.spoil = wait_for_the_others
+    assert kit.number_in(url_on(site)) == 1
+    assert not together.broken and next(arrivals, None) is None
+
+
+def test_a_server_that_takes_few_requests_at_a_time_is_sent_fewer(site, path, monkeypatch):
+    monkeypatch.setattr("kerchive.stores.timeouts.FIRST_PAUSE_SECONDS", 0.001)
+    kit.save(path, 1, 20 * kit.MB)
+    places = threading.Semaphore(2)
+
+    def throttle(request):
+        if not places.acquire(blocking=False):
+            return 429
+        time.sleep(0.05)
+        return places.release()
+
+    site.spoil = throttle
+    assert kit.number_in(url_on(site)) == 1

@@ -49,6 +49,13 @@ def train(config):
     if config["is_parallel"]:
         keras.distribution.set_distribution(keras.distribution.DataParallel())
     folder = Path(config["folder"])
+    seen_by_all = set()
+
+    class Noting(kerchive.ray.Checkpoint):
+        def on_checkpoint(self, saved):
+            # As if on another node, which has only Ray's storage in common with the chief's.
+            seen_by_all.add(Path(saved.url).is_relative_to(folder))
+            super().on_checkpoint(saved)
 
     def die_once(batch, logs):
         is_due = batch == 3 and int(killer.model.optimizer.iterations.numpy()) > 5
@@ -57,10 +64,9 @@ def train(config):
             os.kill(os.getpid(), signal.SIGKILL)
 
     killer = keras.callbacks.LambdaCallback(on_train_batch_begin=die_once)
-    checkpoint = kerchive.ray.Checkpoint(
-        best=folder / "best.h5", monitor="loss", **config["options"]
-    )
+    checkpoint = Noting(best=folder / "best.h5", monitor="loss", **config["options"])
     resumed = _fit(rank, checkpoint, killer, is_parallel=config["is_parallel"])
+    assert seen_by_all == {config["is_parallel"]}
     found = {
         "is_same": resumed == _fit(rank, is_parallel=config["is_parallel"]),
         "step": checkpoint.resumed and checkpoint.resumed.step,

@@ -97,7 +97,9 @@ def write_tfjs(folder, dtype=None, shard_bytes=101, keras="2.15.0"):
     for name, start in zip(names, starts, strict=True):
         (folder / name).write_bytes(data[start : start + shard_bytes])
     is_own = keras.startswith("tfjs")
-    topology = (_with_unset_arguments() if is_own else {"model_config": CONFIG}) | {"keras_version": keras}
+    topology = (_with_unset_arguments() if is_own else {"model_config": CONFIG}) | {
+        "keras_version": keras
+    }
     manifest = [{"paths": names, "weights": entries}]
     text = json.dumps({"modelTopology": topology, "weightsManifest": manifest})
     (folder / "model.json").write_text(text)

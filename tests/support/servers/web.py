@@ -79,6 +79,8 @@ class Request:
     headers: http.client.HTTPMessage
     sent: int
     received: int = 0
+    # Only that of a small request.
+    body: bytes = b""
 
 
 @dataclasses.dataclass
@@ -98,6 +100,7 @@ def relay(port):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             state.requests.append(seen := Request(self.command, self.path, self.headers, len(body)))
+            seen.body = body if len(body) < 1 << 16 else b""
             if isinstance(fault := state.spoil(seen), int):
                 return self.answer(fault)
             if isinstance(fault, tuple):

@@ -6,38 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threads import SIZE, Store
 
 import kerchive
 from kerchive.distributed import ALONE, Apart, own_state
 from kerchive.distributed.board import Board
-from kerchive.frameworks.kv_store import KeyValueStore
 from kerchive.loading import sources
 from kerchive.saving.target import SaveTarget
 from kerchive.snapshot import rank_view
 from without_keras import Variable
-
-SIZE = 3
-
-
-class Store(KeyValueStore):
-    """A dict that, like JAX's store, refuses to set a key twice."""
-
-    def __init__(self, keys, rank):
-        super().__init__(keys)
-        self.rank, self.size, self.count = rank, SIZE, 0
-
-    def put(self, key, value):
-        if self.client.setdefault(key, held := [value]) is not held:
-            raise RuntimeError(f"{key} already exists")
-
-    def get(self, key):
-        return self.client.get(key, [None])[0]
-
-    def delete(self, key):
-        self.client.pop(key, None)
-
-    def collectives(self):
-        return self.count
 
 
 class Workers:
@@ -149,6 +126,11 @@ def test_a_turn_that_is_never_given_back_is_taken(workers):
         living.turn("file", 0.01),
     ):
         pass
+
+
+def test_a_restarted_worker_takes_back_the_turn_that_it_died_with(workers, recwarn):
+    with workers.boards[1].turn("file", 60), Board(Store(workers.keys, 1)).turn("file", 60):
+        assert not recwarn
 
 
 def test_old_notes_are_taken_down(workers):

@@ -157,6 +157,26 @@ def test_a_run_stores_what_is_frozen_once_through_restarts(model, tmp_path, file
     assert os.listdir(tmp_path) == []
 
 
+def test_a_save_looks_in_few_bases_however_many_the_run_has(model, tmp_path, monkeypatch):
+    def state(step):
+        return {
+            "frozen": numbers(0),
+            "target": numbers(1 + step // 3),
+            "online": numbers(99 + step),
+        }
+
+    opened, original = [], LocalFile.open
+    monkeypatch.setattr(LocalFile, "open", lambda file: opened.append(file.name) or original(file))
+    for steps in range(60), range(60, 63):
+        run = kerchive.Run(tmp_path, incremental=True, keep=None)
+        for step in steps:
+            opened.clear()
+            saved = run.save(step, model, state=state(step))
+            assert sum(name.endswith(".kerchive-base") for name in opened) < 10
+    assert len(bases(tmp_path)) > 20 and saved.nbytes < 1.1 * numbers(0).nbytes
+    assert held(tmp_path) == raw(state(62))
+
+
 def test_a_base_goes_with_the_last_checkpoint_that_needs_it(model, tmp_path):
     run = kerchive.Run(tmp_path, incremental=True, keep=kerchive.Keep(last=2))
     counts = []

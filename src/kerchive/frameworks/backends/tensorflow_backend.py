@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
 from tensorflow.python.trackable import data_structures
 
 from kerchive.frameworks.backends.base import VariableBackend
@@ -37,6 +38,21 @@ def _copies(variable: Any) -> tuple[Any, ...]:
     """A distributed variable's copy on each of this process's devices. Empty for any other."""
     is_distributed = isinstance(variable, tf.distribute.DistributedValues)
     return tuple(variable._values) if is_distributed else ()
+
+
+def whole(variable: Any) -> Any:
+    """The variable that a partitioner has cut this one from, or else itself.
+
+    We store the whole, so that a file suits any partitioner, and none.
+    """
+    container = getattr(variable, "_sharded_container", None)
+    found = container() if container is not None and isinstance(variable, tf.Variable) else None
+    return variable if found is None else found
+
+
+def parts_of(variable: Any) -> list[Any]:
+    """The variables that a partitioner has cut this one into, along its first axis."""
+    return list(variable.variables) if isinstance(variable, ShardedVariable) else [variable]
 
 
 def _is_synced_on_read(variable: Any) -> bool:
@@ -107,7 +123,7 @@ class _TensorFlowBackend(VariableBackend):
         }
 
     def role(self, value: Any) -> Role | None:
-        if isinstance(value, tf.Variable):
+        if isinstance(value, tf.Variable | ShardedVariable):
             return Role.VARIABLE
         if isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor):
             return Role.TENSOR
@@ -181,7 +197,7 @@ class _TensorFlowBackend(VariableBackend):
         return super().set_aside(tensor, keep)
 
     def resetter(self, variable: Any, keep: Keep) -> Callable[[], object]:
-        copies = _copies(variable) or [variable]
+        copies = _copies(variable) or parts_of(variable)
         pairs = [(copy, self.set_aside(copy.read_value(), keep)) for copy in copies]
         return lambda: [copy.assign(value()) for copy, value in pairs]
 
@@ -191,6 +207,8 @@ class _TensorFlowBackend(VariableBackend):
             if _is_synced_on_read(tensor):
                 return self.combined(tensor, np.stack([self.to_numpy(copy) for copy in copies]))
             tensor = copies[0]
+        if isinstance(tensor, ShardedVariable):
+            return np.concatenate([self.to_numpy(part) for part in tensor.variables])
         value = tf.convert_to_tensor(tensor)
         if value.dtype == tf.string:
             return np.array(value.numpy(), dtype=object)
@@ -247,9 +265,10 @@ class _TensorFlowBackend(VariableBackend):
         return {}
 
     def variable_options(self, variable: Any) -> dict[str, Any]:
+        shape, variable = variable.shape, parts_of(variable)[0]
         return {
             "name": variable.name.rpartition(":")[0],
-            "shape": _dimensions(variable.shape),
+            "shape": _dimensions(shape),
             "trainable": variable.trainable,
             "constraint": variable.constraint,
             "synchronization": variable.synchronization.name,
@@ -268,13 +287,18 @@ class _TensorFlowBackend(VariableBackend):
         )
 
     def is_trainable(self, variable: Any) -> bool:
-        return bool(variable.trainable)
+        return bool(parts_of(variable)[0].trainable)
 
     def assign(self, variable: Any, array: NDArray[Any], *, adopt: bool) -> None:
         # TensorFlow copies a buffer that it does not own before it writes, so sharing is safe.
         copies = _copies(variable)
         if copies and _is_synced_on_read(variable) and variable.aggregation.name == "SUM":
             variable.assign(self.to_tensor(array), read_value=False)  # Each takes a share.
+            return
+        if isinstance(variable, ShardedVariable):
+            ends = np.cumsum([part.shape[0] for part in variable.variables])
+            for part, rows in zip(variable.variables, np.split(array, ends[:-1]), strict=True):
+                self.assign(part, rows, adopt=adopt)
             return
         for copy in copies or [variable]:
             copy.assign(self.to_tensor(array), read_value=False)

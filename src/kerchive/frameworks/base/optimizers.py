@@ -46,7 +46,9 @@ class Optimizers(ABC):
         return []
 
     def contents(self, optimizer: Any) -> OptimizerContents:
-        keys = self.keys(optimizer)
+        return self._contents_for(optimizer, self.keys(optimizer))
+
+    def _contents_for(self, optimizer: Any, keys: list[Any] | None) -> OptimizerContents:
         slots, attributes = {}, {}
         for name, value in vars(optimizer).items():
             if name in _REGISTRIES or name.startswith(("_self_", "_kerchive_")):

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerchive.frameworks import backends
+from kerchive.frameworks.backends.tensorflow_backend import parts_of, whole
 from kerchive.frameworks.base.objects import Objects, swapped
 from kerchive.frameworks.keras2 import required
 from kerchive.frameworks.kinds import Role
@@ -71,11 +72,12 @@ class Keras2Objects(Objects):
         lists = {ours: list(vars(obj).get(name, ())) for ours, name in _LISTS.items()}
         # Beside variables, the lists may hold handlers that stand for a vocabulary.
         for name in ("trainable", "non_trainable"):
-            lists[name] = [item for item in lists[name] if isinstance(item, tf.Variable)]
+            found = (whole(item) for item in lists[name] if isinstance(item, tf.Variable))
+            lists[name] = list({id(variable): variable for variable in found}.values())
         return lists
 
     def set_tracked(self, obj: Any, tracked: dict[str, list[Any]]) -> None:
         for ours, name in _LISTS.items():
             if ours in tracked and name in vars(obj):
                 kept = [x for x in vars(obj)[name] if self.role(x) is Role.OTHER]
-                vars(obj)[name] = [*kept, *tracked[ours]]
+                vars(obj)[name] = [*kept, *(p for x in tracked[ours] for p in parts_of(x))]

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerchive.frameworks.backends.tensorflow_backend import whole
 from kerchive.frameworks.base.variables import Admit, PendingInitialisers, Variables, zeros
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.snapshot import dtypes
@@ -21,7 +22,7 @@ class Keras2Variables(Variables):
 
     def native(self, variable: Any) -> Any:
         is_wrapped = isinstance(variable, self._autocast.AutoCastVariable)
-        return variable._variable if is_wrapped else variable
+        return whole(variable._variable if is_wrapped else variable)
 
     def key(self, variable: Any) -> Any:
         return id(self.native(variable))
@@ -31,7 +32,8 @@ class Keras2Variables(Variables):
 
     def options(self, variable: Any) -> dict[str, Any]:
         native = self.native(variable)
-        return super().options(native) | {"autocast": native is not variable}
+        is_wrapped = isinstance(variable, self._autocast.AutoCastVariable)
+        return super().options(native) | {"autocast": is_wrapped}
 
     def create(self, shape: tuple[int, ...], dtype: str, options: dict[str, Any]) -> Any:
         variable = super().create(shape, dtype, options)
@@ -54,7 +56,8 @@ class Keras2Variables(Variables):
             admit(tuple(shape))
             with tf.init_scope():
                 value = placeholder(tuple(shape), tf.as_dtype(dtype).name)
-            variable = create(**arguments | {"initial_value": value})
+            # Still a function, as a partitioner may call it.
+            variable = create(**arguments | {"initial_value": lambda: value})
             pending.add(variable, lambda: variable.assign(initialiser()))  # type: ignore[misc]
             return variable
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile, StockConfigs
 from kerchive.formats.in_memory import InMemoryFile
-from kerchive.legacy.readers import stock_needs, summary
+from kerchive.legacy.readers import optimizers, stock_needs, summary
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import StockSupport, WriterInfo
@@ -59,6 +59,10 @@ class KerasFile(InMemoryFile):
 
     def optimizers(self) -> dict[str, str]:
         found = dict.fromkeys(self.stored.optimizers, "unnamed") | super().optimizers()
+        if (tracked := self.stored.tracked) is not None:
+            for node, path in tracked.root.paths().items():
+                if node.is_optimizer:
+                    found[path] = optimizers.class_in(node.named_weights()) or "unnamed"
         if self.stored.optimizer is not None:
             found[paths.OPTIMIZER] = self.stored.optimizer.cls
         return found
@@ -72,6 +76,8 @@ class KerasFile(InMemoryFile):
         return survey(converting.without_keras(self.stored).manifest)
 
     def stock_view(self) -> StockSupport:
+        if self.stored.kind and self.stored.tracked is None:
+            return None
         is_of_keras3 = self.stored.groups is not None and self.stored.version >= (3,)
         fails = is_of_keras3 and not stock_needs.keras3_builds_classic(self.stored.config)
         return "model" if self.has_architecture and not fails else "weights"

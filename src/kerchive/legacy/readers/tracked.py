@@ -74,6 +74,12 @@ class Trackable:
                     pending.append((child, depth + 1))
         return found
 
+    def named_weights(self) -> list[NamedArray]:
+        """Its slots and the variables under it that have a full name, such as `Adam/iter`."""
+        slots = (slot for by_variable in self.slots.values() for slot in by_variable.values())
+        found = (node.variable for node in (*slots, *self.paths()))
+        return [weight for weight in found if weight and "/" in weight.name]
+
     def weights(self) -> list[NamedArray]:
         """The variables under it, by their paths from here."""
         found = self.paths().items()

@@ -42,7 +42,9 @@ class ZipMember:
             archive = stack.enter_context(zipfile.ZipFile(download.as_stream(source)))
             member = stack.enter_context(archive.open(self._info))
             advance = stack.enter_context(progress_bar.bar(f"Reading {name}", self.size))
-            while chunk := member.read(_CHUNK_BYTES):
+            while chunk := member.read(
+                download.CHUNK_BYTES if source.read_policy.is_remote else _CHUNK_BYTES
+            ):
                 advance(len(chunk) if copy is None else copy.write(chunk))
             if copy is not None:
                 self._reader = FileReader.of_temporary(copy, name)

@@ -16,6 +16,7 @@ from kerchive.display import printable, table
 from kerchive.errors import KerchiveError, MismatchError, RebuildError, UsageError
 from kerchive.frameworks import Framework, first_call
 from kerchive.frameworks.kinds import Role
+from kerchive.migrations import partitions
 from kerchive.snapshot import Snapshot, paths
 from kerchive.snapshot.structs import UnknownClass
 from kerchive.snapshot.values import Value, array_paths
@@ -81,6 +82,8 @@ def restore(
     `agree` gives what all workers have passed to it. Its last call comes just before anything
     changes, and may still call that off.
     """
+    if snapshot.manifest.upgraded_from and (counts := _counts_of_parts(fw, obj)):
+        snapshot = partitions.joined(snapshot, counts)
     stored = replace(snapshot.manifest.state, values=dict(snapshot.manifest.state.values))
     snapshot = dataclasses.replace(snapshot, manifest=replace(snapshot.manifest, state=stored))
     manifest, rename, strict = snapshot.manifest, options.rename, options.strict
@@ -164,6 +167,12 @@ def restore(
     except BaseException:
         backup.roll_back()
         raise
+
+
+def _counts_of_parts(fw: Framework, obj: Any) -> dict[str, int]:
+    """How many parts each of a model's partitioned variables has, by its path."""
+    nodes = Walk(fw).visit({"": obj}).having(Role.VARIABLE)
+    return {n.path: len(n.obj.variables) for n in nodes if hasattr(n.obj, "variables")}
 
 
 def decoder(fw: Framework, snapshot: Snapshot) -> live_codec.LiveDecoder:

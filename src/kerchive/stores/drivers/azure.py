@@ -1,5 +1,6 @@
 """Azure Blob Storage and Data Lake Gen2, through the client that adlfs sets up."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -113,12 +114,12 @@ class _BlockUpload(Upload):
         self._blob = blob
         self._overwrite = overwrite
 
-    async def whole(self, data: bytes) -> None:
-        await self._blob.upload_blob(data, overwrite=self._overwrite, metadata=self.tag)
+    async def whole(self, data: io.BytesIO) -> None:
+        await self._blob.upload_blob(data.getvalue(), overwrite=self._overwrite, metadata=self.tag)
 
-    async def send(self, number: int, offset: int, data: bytes) -> Any:
+    async def send(self, number: int, offset: int, data: io.BytesIO) -> Any:
         # Writers of one blob share its blocks, so numbered ids would mix their files.
-        await self._blob.stage_block(block := os.urandom(16).hex(), data)
+        await self._blob.stage_block(block := os.urandom(16).hex(), data.getvalue())
         return block
 
     async def commit(self, receipts: list[Any]) -> None:

@@ -4,13 +4,24 @@ A driver says what went wrong with Python's own errors: `FileNotFoundError`, `Fi
 `PermissionError` and `IsADirectoryError`.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from kerchive.display import printable
-from kerchive.stores.base import Reader, SharedUpload, Writer
+from kerchive.stores.base import Filler, Reader, ReadPolicy, SharedUpload, Writer
 from kerchive.stores.timeouts import NoAnswer
+from kerchive.stores.window import WIDEST, Window
+
+# For a store that is slow for each connection, and takes many.
+OVER_MANY_CONNECTIONS = ReadPolicy(
+    gap_bytes=256 << 10,
+    request_bytes=16 << 20,
+    requests_at_once=WIDEST,
+    is_remote=True,
+    smallest_part=3 << 19,
+)
 
 
 class NoBucket(Exception):
@@ -32,12 +43,15 @@ class Stat:
 
 
 class Driver(ABC):
-    """One kind of store. It implements `stat` and `read`, or else a `fetch` that downloads."""
+    """One kind of store. It has `stat` with `read` or `read_into`, or a `fetch` that downloads."""
 
     # If False, the old file is first set aside, and readers look for it there.
     replaces_atomically = True
     # If False, `fetch` downloads the whole file.
     reads_in_ranges = True
+    read_policy = ReadPolicy(
+        gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6, is_remote=True
+    )
 
     def stat(self, path: str) -> Stat:
         """A file's size and version."""
@@ -50,6 +64,14 @@ class Driver(ABC):
     def read(self, path: str, start: int, stop: int) -> bytes:
         """A file's bytes from `start` up to `stop`."""
         raise NotImplementedError
+
+    def read_into(self, path: str, start: int, stop: int, filler: Filler) -> None:
+        """Give `filler` the bytes of a range that it does not have yet."""
+        filler.add(self.read(path, start + filler.count, stop))
+
+    @functools.cached_property
+    def window(self) -> Window:
+        return Window()
 
     def may_mean_changed(self, error: Exception) -> bool:
         """Whether it is worth asking the store again, after a read has failed."""

@@ -13,17 +13,19 @@ from typing import Any, TypeVar
 
 from kerchive.errors import UsageError
 from kerchive.stores.base import SharedUpload, Writer
-from kerchive.stores.drivers.base import Driver, split
+from kerchive.stores.drivers.base import OVER_MANY_CONNECTIONS, Driver, split
 from kerchive.stores.timeouts import NoAnswer, TimedCalls
 from kerchive.stores.urls import Url
 
 Result = TypeVar("Result")
 
-_PART_BYTES = 8 << 20
+# The smallest that S3 takes, so that the memory is spread over the most connections.
+_PART_BYTES = 5 << 20
+# Parts that go one at a time are larger, to spend less time between them.
+_LONE_PART_BYTES = 16 << 20
 TAG = "kerchiveupload"
 MOST_PARTS = 10_000
-# The drivers copy each part once more on its way out.
-_BYTES_IN_FLIGHT = 64 << 20
+_BYTES_IN_FLIGHT = 140 << 20
 
 
 class Upload(ABC):
@@ -32,14 +34,14 @@ class Upload(ABC):
     in_order = False
 
     @abstractmethod
-    async def whole(self, data: bytes) -> None:
+    async def whole(self, data: io.BytesIO) -> None:
         """Store a small file in one request."""
 
     async def begin(self) -> None:
         """Prepare for the first part."""
 
     @abstractmethod
-    async def send(self, number: int, offset: int, data: bytes) -> Any:
+    async def send(self, number: int, offset: int, data: io.BytesIO) -> Any:
         """Send a part, and return what `commit` needs to know of it."""
 
     @abstractmethod
@@ -61,6 +63,8 @@ class Upload(ABC):
 
 class BucketDriver(Driver):
     """The base of drivers for object stores. Its paths are keys within one bucket."""
+
+    read_policy = OVER_MANY_CONNECTIONS
 
     def __init__(self, fs: Any, bucket: str, calls: TimedCalls) -> None:
         self.fs = fs
@@ -173,9 +177,8 @@ class BucketDriver(Driver):
 
 
 def _part_bytes(upload: Upload, size: int) -> int:
-    # Parts that go one at a time are larger, to spend less time between them.
-    fewest = 2 if upload.in_order else 1
-    return _PART_BYTES * max(fewest, -(-size // (_PART_BYTES * MOST_PARTS)))
+    unit = _LONE_PART_BYTES if upload.in_order else _PART_BYTES
+    return unit * max(1, -(-size // (unit * MOST_PARTS)))
 
 
 class SharedParts(SharedUpload):
@@ -218,7 +221,7 @@ class SharedParts(SharedUpload):
 
 
 class _PartWriter:
-    """Cuts what is written into parts, and keeps a few of them in flight."""
+    """Cuts what is written into parts, and keeps many of them in flight."""
 
     def __init__(
         self, driver: BucketDriver, upload: Upload, part_bytes: int, first: int | None = None
@@ -245,8 +248,9 @@ class _PartWriter:
         if not self._has_begun:
             self._driver.run(self._upload.begin())
             self._has_begun = True
-        self._settle(self._at_once - 1)
-        number, data = self._number, self._buffer.getvalue()
+        self._settle(min(self._at_once, self._driver.window.width) - 1)
+        # As a stream, of which the client makes no copy.
+        number, data = self._number, self._buffer
         self._number, self._buffer = number + 1, io.BytesIO()
         sending = self._upload.send(number, number * self._part_bytes, data)
         self._in_flight.append(self._driver.start(sending))
@@ -254,6 +258,7 @@ class _PartWriter:
     def _settle(self, allowed: int) -> None:
         while len(self._in_flight) > allowed:
             self._receipts.append(self._driver.calls.result(self._in_flight.popleft()))
+            self._driver.window.widen()
 
     def flush(self) -> list[Any]:
         """Send the last part, and return the receipts of all."""
@@ -265,7 +270,7 @@ class _PartWriter:
         if self._has_begun:
             self._driver.run(self._upload.commit(self.flush()))
         else:
-            self._driver.run(self._upload.whole(self._buffer.getvalue()))
+            self._driver.run(self._upload.whole(self._buffer))
 
     def cancel(self) -> None:
         for future in self._in_flight:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -119,19 +120,28 @@ class _ComposedUpload(SharedUpload):
     def write(self, span: range, size: int, part: int, fill: Callable[[Writer], None]) -> list[Any]:
         return [self._store(f"range-{span.start}", len(span), fill)]
 
-    def _compose(self, key: str, sources: list[str], metadata: Any, **condition: str) -> str:
+    def _compose(self, key: str, sources: list[str], metadata: Any, **condition: str) -> None:
         body = {
             "sourceObjects": [{"name": source} for source in sources],
+            # Objects that are deleted in any other way are kept, and billed, under soft delete.
+            "deleteSourceObjects": True,
             "destination": {"contentType": _CONTENT_TYPE["Content-Type"], "metadata": metadata},
         }
         gcs = self._gcs
         gcs.run(gcs.fs._call("POST", "b/{}/o/{}/compose", gcs.bucket, key, json=body, **condition))
+
+    def _joined(self, key: str, sources: list[str]) -> str:
+        try:
+            self._compose(key, sources, {})
+        except FileNotFoundError:
+            # The client repeats a request whose answer was lost, and by then the sources are gone.
+            self._gcs.stat(key)
         return key
 
     def commit(self, receipts: list[Any]) -> None:
         while (count := len(receipts)) > _MOST_COMPOSED:
             receipts = [
-                self._compose(self._hidden(f"{n}-of-{count}"), receipts[n : n + _MOST_COMPOSED], {})
+                self._joined(self._hidden(f"{n}-of-{count}"), receipts[n : n + _MOST_COMPOSED])
                 for n in range(0, count, _MOST_COMPOSED)
             ]
         upload = self._gcs.new_upload(self._key, 0, overwrite=self._overwrite)
@@ -161,21 +171,22 @@ class _ResumableUpload(Upload):
         self._size = size
         self._mode = "overwrite" if overwrite else "create"
 
-    async def whole(self, data: bytes) -> None:
-        await core.simple_upload(self._fs, *self._where, data, self.tag, mode=self._mode)
+    async def whole(self, data: io.BytesIO) -> None:
+        await core.simple_upload(self._fs, *self._where, data.getvalue(), self.tag, mode=self._mode)
 
     async def begin(self) -> None:
         self._session = await core.initiate_upload(
             self._fs, *self._where, metadata=self.tag, mode=self._mode
         )
 
-    async def send(self, number: int, offset: int, data: bytes) -> Any:
+    async def send(self, number: int, offset: int, data: io.BytesIO) -> Any:
         """Send a part until the store has it all. gcsfs takes "nothing stored" for a success."""
-        stored, stop, fruitless = offset, offset + len(data), 0
+        content = data.getvalue()
+        stored, stop, fruitless = offset, offset + len(content), 0
         while fruitless < ATTEMPTS:
             span = {"Content-Range": f"bytes {stored}-{stop - 1}/{self._size}"}
             headers, text = await self._fs._call(
-                "POST", self._session, headers=span | _CONTENT_TYPE, data=data[stored - offset :]
+                "POST", self._session, headers=span | _CONTENT_TYPE, data=content[stored - offset :]
             )
             if text and "Range" not in headers:
                 return json.loads(text)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import email.utils
-import functools
 import io
 import re
 import tempfile
@@ -19,15 +18,17 @@ import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
 from kerchive.stores import progress_bar, timeouts
-from kerchive.stores.base import Reader, Writer
-from kerchive.stores.drivers.base import Driver, Stat, join
+from kerchive.stores.base import Filler, Reader, Writer
+from kerchive.stores.drivers.base import OVER_MANY_CONNECTIONS, Driver, Stat, join
 from kerchive.stores.local import FileReader
 from kerchive.stores.timeouts import DEADLINE_OPTION, TimedCalls, retried
 from kerchive.stores.urls import Url
+from kerchive.stores.window import Busy
 
 Result = TypeVar("Result")
 
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_BUSY_STATUSES = (429, 503)
 _CHUNK_BYTES = 4 << 20
 _MOST_REDIRECTS = 10
 # The headers that do not follow a redirect to another server.
@@ -76,6 +77,8 @@ def _first_byte(answer: Any) -> int | None:
 class _HttpDriver(Driver):
     """A read-only driver, whose paths are whole URLs."""
 
+    read_policy = OVER_MANY_CONNECTIONS
+
     def __init__(self, fs: Any, calls: TimedCalls) -> None:
         self._fs = fs
         self._calls = calls
@@ -119,6 +122,7 @@ class _HttpDriver(Driver):
         answer = await self._follow(url, headers, options)
         while (pause := _asked_pause(answer)) is not None and time.monotonic() + pause < end:
             answer.close()
+            self.window.narrow()
             await asyncio.sleep(pause)
             answer = await self._follow(url, headers, options)
         if answer.status < 400 or answer.status == 416:
@@ -128,8 +132,11 @@ class _HttpDriver(Driver):
             raise OSError(
                 f"HTTP {answer.status}, and it asks to be left alone past {DEADLINE_OPTION}"
             )
+        if answer.status in _BUSY_STATUSES:
+            self.window.narrow()
         kinds: dict[int, type[OSError]] = {
             **dict.fromkeys(_TRANSIENT_STATUSES, ConnectionError),
+            **dict.fromkeys(_BUSY_STATUSES, Busy),
             **dict.fromkeys((401, 403), PermissionError),
             **dict.fromkeys((404, 410), FileNotFoundError),
         }
@@ -166,17 +173,20 @@ class _HttpDriver(Driver):
                 advance(spool.write(chunk))
             return FileReader.of_temporary(spool, name)
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
-        async def read(first: int) -> bytes:
+    def read_into(self, path: str, start: int, stop: int, filler: Filler) -> None:
+        async def read() -> None:
+            if (first := start + filler.count) >= stop:
+                return
             async with await self._get(path, f"{first}-{stop - 1}") as answer:
-                return bytes(await answer.read()) if _first_byte(answer) == first else b""
+                if _first_byte(answer) == first:
+                    async for chunk, _ in answer.content.iter_chunks():
+                        filler.add(chunk)
 
         # A server may send less than was asked for.
-        parts = []
-        while start < stop and (part := self._retried(functools.partial(read, start))):
-            parts.append(part)
-            start += len(part)
-        return b"".join(parts)
+        before = -1
+        while before < filler.count < stop - start:
+            before = filler.count
+            self._retried(read)
 
     def may_mean_changed(self, error: Exception) -> bool:
         return super().may_mean_changed(error) and not _is_transient(error)

@@ -1,6 +1,7 @@
 """Amazon S3 and its like, through s3fs."""
 
 import asyncio
+import io
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -11,10 +12,9 @@ import s3fs
 
 from kerchive.errors import UsageError
 from kerchive.stores import timeouts
-from kerchive.stores.base import SharedUpload
+from kerchive.stores.base import Filler, SharedUpload
 from kerchive.stores.drivers.base import NoBucket, Stat
 from kerchive.stores.drivers.buckets import (
-    MOST_PARTS,
     BucketDriver,
     SharedParts,
     Upload,
@@ -22,6 +22,7 @@ from kerchive.stores.drivers.buckets import (
 )
 from kerchive.stores.timeouts import TimedCalls, retried
 from kerchive.stores.urls import Url
+from kerchive.stores.window import WIDEST
 
 _VERSION = "?versionId="
 _ACCESS_POINT = re.compile(r"(arn:[^/]*(?:outpost/[^/]+/)?accesspoint[/:][^/]+)/*(.*)", re.DOTALL)
@@ -31,6 +32,7 @@ _TRY_LATER = re.compile(
     r"|ConditionalRequestConflict|OperationAborted"
 )
 _LONGEST_PAUSE_SECONDS = 20
+_CHUNK_BYTES = 256 << 10
 
 
 class _FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
@@ -47,7 +49,9 @@ class _BrokenOff(ConnectionError):
 def connect(url: Url, options: dict[str, Any], calls: TimedCalls) -> tuple["_S3Driver", str]:
     arn = _ACCESS_POINT.fullmatch(url.authority + url.path)
     bucket, key = arn.groups() if arn else bucket_and_key(url)
-    return _S3Driver(_FileSystem(**options), bucket, calls), key
+    # botocore's own default is 10 connections.
+    config = {"max_pool_connections": WIDEST} | (options.get("config_kwargs") or {})
+    return _S3Driver(_FileSystem(**options | {"config_kwargs": config}), bucket, calls), key
 
 
 def _code(error: BaseException) -> str:
@@ -68,14 +72,21 @@ class _S3Driver(BucketDriver):
         pause, end = timeouts.FIRST_PAUSE_SECONDS, time.monotonic() + self.calls.deadline
         while True:
             started = time.monotonic()
+            if "Body" in arguments:
+                arguments["Body"].seek(0)
             try:
-                return await self.fs._call_s3(
+                answer = await self.fs._call_s3(
                     method, self.fs.req_kw, Bucket=self.bucket, **arguments
                 )
             except OSError as error:
                 now = time.monotonic()
                 if not _TRY_LATER.search(_code(error)) or now + pause + (now - started) > end:
                     raise
+            else:
+                if answer.get("ResponseMetadata", {}).get("RetryAttempts"):
+                    self.window.narrow()
+                return answer
+            self.window.narrow()
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -87,18 +98,22 @@ class _S3Driver(BucketDriver):
             return EOFError("it is shorter than it was")
         return FileExistsError() if code == "PreconditionFailed" else error
 
-    async def _get(self, path: str, start: int, stop: int) -> tuple[Any, bytes]:
-        answer = await self.call("get_object", **_object(path), Range=f"bytes={start}-{stop - 1}")
+    async def _get(self, path: str, start: int, stop: int, filler: Filler) -> Any:
+        span = f"bytes={min(start + filler.count, stop - 1)}-{stop - 1}"
+        answer = await self.call("get_object", **_object(path), Range=span)
         try:
-            return answer, await answer["Body"].read()
+            while chunk := await answer["Body"].read(_CHUNK_BYTES):
+                filler.add(chunk)
         except Exception as error:
             raise _BrokenOff(str(error)) from None
         finally:
             answer["Body"].close()
+        return answer
 
-    def _range(self, key: str, start: int, stop: int) -> tuple[Any, bytes]:
+    def _range(self, key: str, start: int, stop: int, filler: Filler) -> Any:
         return retried(
-            lambda: self.run(self._get(key, start, stop)), lambda e: isinstance(e, _BrokenOff)
+            lambda: self.run(self._get(key, start, stop, filler)),
+            lambda error: isinstance(error, _BrokenOff),
         )
 
     def stat(self, path: str) -> Stat:
@@ -106,7 +121,7 @@ class _S3Driver(BucketDriver):
             raise IsADirectoryError(path)
         # Unlike HEAD, a GET says whether it is the key or the bucket that is missing.
         try:
-            answer, _ = self._range(path, 0, 1)
+            answer = self._range(path, 0, 1, Filler(()))
         except EOFError:
             return Stat(0, None)
         size = answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"]
@@ -115,8 +130,8 @@ class _S3Driver(BucketDriver):
         pinned = f"{_object(path)['Key']}{_VERSION}{version}" if version else None
         return Stat(int(size), answer.get("ETag"), pinned)
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
-        return self._range(path, start, stop)[1]
+    def read_into(self, path: str, start: int, stop: int, filler: Filler) -> None:
+        self._range(path, start, stop, filler)
 
     def objects(self, prefix: str) -> Iterator[tuple[str, object]]:
         where = {"Prefix": prefix, "Delimiter": "/"}
@@ -156,8 +171,8 @@ class _SharedMultipart(SharedParts):
 
     def join(self, ticket: str, rank: int) -> None:
         self.upload.where["UploadId"] = ticket
-        # No file has this last part, so the commit drops it.
-        self.driver.run(self.upload.send(MOST_PARTS - 1, 0, b"\0"))
+        # The file's own first part replaces it. Ceph refuses a commit that leaves a part out.
+        self.driver.run(self.upload.send(0, 0, io.BytesIO(b"\0")))
 
     def sees_probes(self, ranks: range) -> bool:
         """True, as only the store that began an upload takes a part of it."""
@@ -174,7 +189,7 @@ class _MultipartUpload(Upload):
         self._metadata = s3.fs.s3_additional_kwargs.get("Metadata", {}) | self.tag
         self._condition = {} if overwrite else {"IfNoneMatch": "*"}
 
-    async def whole(self, data: bytes) -> None:
+    async def whole(self, data: io.BytesIO) -> None:
         await self._call(
             "put_object", Body=data, Metadata=self._metadata, **self.where, **self._condition
         )
@@ -183,7 +198,7 @@ class _MultipartUpload(Upload):
         answer = await self._call("create_multipart_upload", Metadata=self._metadata, **self.where)
         self.where["UploadId"] = answer["UploadId"]
 
-    async def send(self, number: int, offset: int, data: bytes) -> Any:
+    async def send(self, number: int, offset: int, data: io.BytesIO) -> Any:
         answer = await self._call("upload_part", PartNumber=number + 1, Body=data, **self.where)
         proofs = {name: answer[name] for name in ("ETag", self._checksum) if name in answer}
         return {"PartNumber": number + 1, **proofs}

@@ -1,0 +1,95 @@
+"""Workers on a key-value store find their step again after a timeout or a restart."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from threads import SIZE, Store
+
+import kerchive
+from kerchive.distributed import WorkerGroup, group
+from kerchive.distributed.transports import KeyValueTransport
+
+SHORT, LONG = 0.1, 60
+
+
+@pytest.fixture(autouse=True)
+def _short_grace(monkeypatch):
+    monkeypatch.setattr(group, "_GRACE_SECONDS", SHORT)
+
+
+def call(transport, number, timeout=LONG):
+    """A call of three rounds. Returns the number that each worker gave it."""
+    workers = WorkerGroup(transport, timeout)
+    with workers.together("save"):
+        workers.exchange()
+        return workers.exchange(number, lambda numbers: numbers)
+
+
+def on_workers(keys, work):
+    transports = [KeyValueTransport(Store(keys, rank)) for rank in range(SIZE)]
+    with ThreadPoolExecutor(SIZE) as pool:
+        return list(pool.map(work, transports))
+
+
+@pytest.mark.parametrize("calls_before", [0, 1])
+@pytest.mark.parametrize("late", [0, 2])
+def test_the_call_after_one_that_timed_out_works(late, calls_before):
+    given_up = threading.Barrier(SIZE)
+
+    def work(transport):
+        for _ in range(calls_before):
+            call(transport, 0)
+        if transport.rank == late:
+            given_up.wait(LONG)
+        # The late one is told at once, and does not wait for its own timeout.
+        with pytest.raises(kerchive.ClusterError, match=r"Timed out after 0\.1 s"):
+            call(transport, 1, LONG if transport.rank == late else SHORT)
+        if transport.rank != late:
+            given_up.wait(LONG)
+        return [call(transport, number) for number in (2, 3)]
+
+    assert on_workers({}, work) == [[[2] * SIZE, [3] * SIZE]] * SIZE
+
+
+@pytest.mark.parametrize("alone", [0, 2])
+def test_a_call_that_one_worker_made_alone_is_passed_over_once_they_have_trained_on(alone):
+    collective = threading.Barrier(SIZE)
+
+    def work(transport):
+        call(transport, 0)
+        if transport.rank == alone:
+            with pytest.raises(kerchive.ClusterError):
+                call(transport, 1, SHORT)
+        collective.wait(LONG)
+        transport.store.count += 1
+        return call(transport, 2)
+
+    assert on_workers({}, work) == [[2] * SIZE] * SIZE
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("calls_before", [0, 2])
+def test_restarted_workers_take_no_message_of_the_dead_ones(calls_before, first):
+    keys = {}
+
+    def die(transport):
+        for _ in range(calls_before):
+            call(transport, -1)
+        if transport.rank:
+            with transport.call():
+                transport.up(b"not even a message", SHORT)
+
+    def work(transport):
+        time.sleep(0 if transport.rank == first else SHORT)
+        return [call(transport, number) for number in range(4)]
+
+    on_workers(keys, die)
+    assert keys
+    assert on_workers(keys, work) == [[[number] * SIZE for number in range(4)]] * SIZE
+
+
+def test_calls_leave_no_keys_behind():
+    on_workers(keys := {}, lambda transport: [call(transport, number) for number in range(5)])
+    assert not keys
