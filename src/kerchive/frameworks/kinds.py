@@ -90,3 +90,12 @@ class Embedded(msgspec.Struct, frozen=True):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Embedded":
         return self
+
+
+# The attribute in which a lookalike, a kind of stand-in, has its class of Keras's.
+ORIGINAL = "_kerchive_original"
+
+
+def original_of(cls: type) -> Any:
+    """The class of Keras's that a lookalike passes for. Any other class stays as it is."""
+    return vars(cls).get(ORIGINAL, cls)

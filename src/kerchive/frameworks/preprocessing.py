@@ -25,6 +25,19 @@ def is_opaque(objects: Objects, layer: Any) -> bool:
     return isinstance(layer, _lookup_class(objects))
 
 
+def has_adapted_bins(objects: Objects, layer: Any) -> bool:
+    """Whether it is a Discretization that gets its boundaries from `adapt`."""
+    return isinstance(layer, objects.keras.layers.Discretization) and layer.num_bins is not None
+
+
+def lacks_vocabulary(objects: Objects, layer: Any) -> bool:
+    """Whether it is a lookup layer, or one that has a lookup inside, with no table to look in."""
+    if not takes_vocabulary(objects, type(layer)):
+        return False
+    lookup = layer if is_opaque(objects, layer) else layer._lookup_layer
+    return not int(lookup.lookup_table.size())
+
+
 def without_state(objects: Objects, obj: Any, config: dict[str, Any]) -> dict[str, Any]:
     """A config without its vocabulary, which is stored as tensors and never as a file's name."""
     if takes_vocabulary(objects, type(obj)):
@@ -41,7 +54,7 @@ def accessors(objects: Objects, layer: Any) -> dict[str, StateAccessor]:
         return {
             "vocabulary": StateAccessor(get, put, functools.partial(_check, layer), traced=True)
         }
-    if isinstance(layer, objects.keras.layers.Discretization) and layer.num_bins is not None:
+    if has_adapted_bins(objects, layer):
         put = functools.partial(_set_boundaries, objects, layer)
         return {"bin_boundaries": StateAccessor(lambda: _boundaries(layer), put, traced=True)}
     return {}

@@ -14,7 +14,7 @@ from kerchive.architecture.trust import Consent
 from kerchive.display import printable
 from kerchive.errors import KerchiveError, RebuildError, UsageError, missing_loss_error
 from kerchive.formats.base import ModelFile
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, preprocessing
 from kerchive.legacy import binding, completing, unconfigured
 from kerchive.legacy.config import converting
 from kerchive.legacy.config.ir import TargetKeras
@@ -110,8 +110,6 @@ def load_foreign(
     )
     if weights is not None and weights.has_architecture:
         _other_settings(fw, weights.stored, {"": model}, {})
-    if weights is not None:
-        _warn_of_other_order(file.stored, weights.stored)
     return model
 
 
@@ -120,19 +118,15 @@ def _layer_name(entry: dict[str, Any]) -> Any:
     return entry.get("name") or (isinstance(entry["config"], dict) and entry["config"].get("name"))
 
 
-def _warn_of_other_order(architecture: KerasContent, weights: KerasContent) -> None:
-    """Warn if matching layers by name, as we do, and by order, as Keras does, would differ."""
+def _has_other_order(architecture: KerasContent, weights: KerasContent) -> bool:
+    """Whether another file has weights for an architecture's layers, and in another order."""
+    if weights is architecture or not weights.groups:
+        return False
     config = architecture.config["config"]
     layers = config.get("layers", []) if isinstance(config, dict) else config
     stored = [name for name, group in (weights.groups or {}).items() if group]
     listed = [name for layer in layers if (name := _layer_name(layer)) in stored]
-    if listed != stored and sorted(listed) == sorted(stored):
-        warnings.warn(
-            f"{weights.name} has its layers in another order than {architecture.name}, and they "
-            "were matched by name. If the names were generated, check that the files belong "
-            "together, or use restore() with rename=.",
-            stacklevel=2,
-        )
+    return listed != stored and sorted(listed) == sorted(stored)
 
 
 def load_keras(
@@ -150,10 +144,26 @@ def load_keras(
     def bind(model: Any, built: Mapping[int, Any]) -> Snapshot:
         completing.complete(fw, model, built, converted)
         known = {name: built[index] for name, index in converted.layers.items() if index in built}
+        if _has_other_order(stored, weights):
+            known = {}  # A generated name may stand for another layer there.
         return binding.bind(fw, weights, {"": model}, known=known)
 
     size = max(file_bytes, sum(array.nbytes for array in weights.arrays().values()))
-    return _build(fw, converted, consent, size if weights.has_weights else _BYTES_OF_JSON, bind)
+    model = _build(fw, converted, consent, size if weights.has_weights else _BYTES_OF_JSON, bind)
+    _warn_of_lost_vocabularies(fw, model, weights.name)
+    return model
+
+
+def _warn_of_lost_vocabularies(fw: Framework, model: Any, name: str) -> None:
+    """Name the lookups that a file left empty. They raise an error until the user fills them."""
+    layers = fw.layers.layers_under(model)
+    if names := [x.name for x in layers if preprocessing.lacks_vocabulary(fw.objects, x)]:
+        warnings.warn(
+            f"{name} does not hold the vocabulary of {printable(', '.join(names), 300)}, so the "
+            "model cannot predict yet. Of Keras's formats, only .keras keeps what adapt() has "
+            "learnt. Call the layer's set_vocabulary(), or its adapt() on the same data.",
+            stacklevel=2,
+        )
 
 
 def _build(

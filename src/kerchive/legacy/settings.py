@@ -113,7 +113,8 @@ class SettingsComparison:
             and spec.cls.name.startswith(masks.PREFIX)
             and spec.cls.name != cls
         ):
-            yield paths.join(path, "call" if cls == "RandomCrop" else "compute_mask")
+            is_of_images = cls in ("RandomCrop", "Resizing", "UpSampling2D")
+            yield paths.join(path, "call" if is_of_images else "compute_mask")
         inner = spec.config.get("layer")
         if isinstance(inner, ObjectSpec | Network) and _class_of(inner) == "Model":
             yield from self.of(inner, obj.layer)

@@ -69,6 +69,22 @@ def test_a_whole_model_restores_into_one_made_in_code(name):
     assert len(kerchive.restore(other, OLD_FILES / name, strict=False).restored) == 2
 
 
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(("version", "second"), [("2.13.1", "dense_2"), ("2.14.0", "dense_1")])
+def test_the_archives_of_2_13_and_2_14_count_layers_in_their_own_ways(version, second, tmp_path):
+    original, folder = OLD_FILES / "tf215_adam_zip.keras", tmp_path / "unzipped"
+    shutil.unpack_archive(original, folder, "zip")
+    (folder / "metadata.json").write_text(json.dumps({"keras_version": version}))
+    with h5py.File(weights := folder / "model.weights.h5", "r+") as file:
+        file.move("layers/dense_1", f"layers/{second}")
+        file.move("layers", "_layer_checkpoint_dependencies")
+    assert_predicts(kerchive.load(folder), recorded_for(original))
+    # The weights alone do not say which release wrote them.
+    model = functional(layers.Dense(5, "tanh"), layers.Dense(2))
+    kerchive.restore(compiled(model, keras.optimizers.Adam(0.01)), weights)
+    assert_trains_on(model, recorded_for(original))
+
+
 def test_weights_that_were_partly_frozen_restore_into_a_model_that_is_not():
     file = OLD_FILES / "tf28_partly_frozen_nested.h5"
     model = functional(functional(*(layers.Dense(4, "tanh") for _ in range(3))), layers.Dense(2))

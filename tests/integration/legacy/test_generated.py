@@ -2,6 +2,7 @@
 
 import pytest
 
+import flavours
 from legacy import differential
 from zoo.base import FLAVOUR
 
@@ -10,7 +11,11 @@ pytestmark = [
     pytest.mark.also_needs(flavour="tf_keras"),
 ]
 # JAX and TensorFlow compile each model three times over.
-SEEDS = {"torch": range(14), "jax": range(14, 17), "tensorflow": range(17, 20)}
+SEEDS = {
+    "torch": range(14 if flavours.IS_THOROUGH else 4),
+    "jax": range(14, 17),
+    "tensorflow": range(17, 20),
+}
 
 
 @pytest.mark.thorough("jax", "tensorflow")

@@ -82,6 +82,14 @@ def test_keras_1_convolutions_with_the_channels_first(path, ending):
     assert_close(model.predict_on_batch(x), np.einsum("bcyxij,fcij->bfyx", windows, applied))
 
 
+def test_a_theano_kernel_that_flipping_leaves_as_it_is(path):
+    x, kernel = data(2, 3, 3, 2), data(1, 1, 2, 4, seed=1)
+    options = {"filters": 4, "kernel_size": 1, "use_bias": False}
+    config = [layer("Conv2D", "a", **options, batch_input_shape=[None, 3, 3, 2])]
+    write(path, config, {"a": {"a/kernel": kernel}}, backend=b"theano", keras_version=b"2.1.3")
+    assert_close(kerchive.load(path).predict_on_batch(x), x @ kernel[0, 0])
+
+
 def test_a_keras_1_sequential_that_merges_others(path):
     def branch(name):
         dense = layer("Dense", name, output_dim=2, bias=False, batch_input_shape=[None, 4])

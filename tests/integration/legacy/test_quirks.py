@@ -56,7 +56,8 @@ def test_its_copies_give_them_in_a_fresh_process(folder, tmp_path):
     for number, name in enumerate(FILES):
         model = kerchive.load(folder / name)
         np.savez(tmp_path / f"{number}.npz", **recorded_for(folder / name))
-        for ending in "h5", "keras":
+        endings = ["h5", "keras"]
+        for ending in endings if flavours.IS_THOROUGH else [endings[number % 2]]:
             kerchive.save(model, copy := tmp_path / f"{number}.{ending}", durable=False)
             assert not kerchive.open(copy).needs_trust, name
             copies.append(copy)
@@ -93,9 +94,13 @@ def test_the_authors_function_is_not_taken_for_keras_3s_of_that_name(folder, nam
         "hard_swish": lambda x: 2 * x,
     }
     assert_as_recorded(kerchive.load(folder / name, custom_objects=own), folder / name)
-    with pytest.warns(UserWarning, match="which its Keras did not have") as caught:
+    with pytest.raises(kerchive.TrustError, match=r'custom_objects=\{"hard_swish": hard_swish\}'):
         kerchive.load(folder / name)
-    assert all(any(f"a {word}," in str(w.message) for w in caught) for word in own)
+    with pytest.warns(UserWarning, match="The loss dice .* can only predict"):
+        model = kerchive.load(folder / name, custom_objects={"hard_swish": own["hard_swish"]})
+    assert_predicts(model, recorded := recorded_for(folder / name))
+    with pytest.raises(kerchive.RebuildError, match="without its loss, dice"):
+        model.test_on_batch(recorded["x0"], recorded["t0"])
 
 
 def test_an_old_random_crop_trains_on_every_part_of_an_image(folder):
@@ -146,12 +151,6 @@ def test_backend_functions_without_stand_ins_are_named(folder):
         kerchive.RebuildError, match=r"(?s)K\.foldl.*K\.print_tensor.*custom_objects"
     ):
         kerchive.load(folder / "folding.h5", run_code=True)
-
-
-@pytest.mark.only("jax", "torch")
-def test_a_loss_that_took_the_wrong_logits_is_named(folder):
-    with pytest.warns(UserWarning, match="softmax output has the loss binarycrossentropy"):
-        kerchive.load(folder / "unsuited_loss.h5")
 
 
 def own_loss(wanted, found):

@@ -18,11 +18,9 @@ NAMES += ["old_sgd", "old_amsgrad", "old_rmsprop", "old_adadelta", "old_adamax"]
 NAMES += ["sgd", "adamw", "rmsprop", "adagrad"]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    found = tmp_path_factory.mktemp("sweep")
-    flavours.run("-m", "legacy.sweep", found, *NAMES, flavour="tf_keras")
-    return found
+@pytest.fixture
+def folder(written_by_tf_keras):
+    return written_by_tf_keras
 
 
 @pytest.mark.parametrize("ending", ["h5", "keras", "kerchive"])

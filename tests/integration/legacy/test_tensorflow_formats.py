@@ -109,11 +109,15 @@ def test_statistics_and_a_recurrent_state_come_along(folder):
 def test_vocabularies_come_from_the_graphs_constants_and_assets(folder):
     import tensorflow as tf
 
-    model, expected = kerchive.load(folder / "text", into=INTO), recorded(folder, "text")
+    into = INTO
+    if FLAVOUR in ("jax", "torch"):
+        with pytest.raises(kerchive.RebuildError, match=r"takes text.*KERAS_BACKEND=tensorflow"):
+            kerchive.load(folder / "text")
+        into = "tf_keras"
+    model, expected = kerchive.load(folder / "text", into=into), recorded(folder, "text")
     lookups = [layer for layer in model.layers if hasattr(layer, "get_vocabulary")]
     assert sorted(layer.get_vocabulary()[-1] for layer in lookups) == ["blue", "red", "red"]
-    if FLAVOUR in ("tensorflow", "tf_keras"):
-        assert_predicts(model, expected | {"x0": tf.constant(expected["x0"])})
+    assert_predicts(model, expected | {"x0": tf.constant(expected["x0"])})
 
 
 @pytest.mark.only(*flavours.KERAS3)

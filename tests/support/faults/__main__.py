@@ -31,8 +31,10 @@ FAULTS = {
     damage.flips: (9000, 400, 200),
     damage.truncations: (1000, 100, 30),
     graphs.generated: (100, 0, 8),
-    # Its quick part is among the tests.
+    # The quick parts of these three are among the tests.
     old_models.keras2_graphs: (2000, 0, 0),
+    old_models.keras2_layers: (1, 0, 0),
+    old_models.keras3_layers: (1, 0, 0),
     resumes.generated_runs: (150, 0, 3),
     fuzzing.manifests: (1000, 0, 60),
     fuzzing.archives: (500, 0, 40),

@@ -1,8 +1,12 @@
-"""Generated Keras 2 graphs must give tf_keras's numbers in Keras 3, or be refused."""
+"""Keras's own files must give the numbers of the Keras that wrote them, or be refused."""
 
 import collections
+import json
+import sys
 
+import flavours
 from legacy import differential
+from legacy.every_layer import checking
 
 # A process grows with each model that it builds.
 _PER_PROCESS = 250
@@ -13,3 +17,27 @@ def keras2_graphs(folder, _, count):
     for start in range(0, count, _PER_PROCESS):
         found.update(differential.outcomes(folder, range(start, min(count, start + _PER_PROCESS))))
     return found
+
+
+def _swept(generation, folder, written_on):
+    """The sweep's outcomes on all back ends. `written_on` is None if each writes its own files."""
+    found = collections.Counter()
+    for backend in flavours.KERAS3:
+        own = folder / (written_on or backend)
+        writing = "-m", "legacy.every_layer.writing", own, generation
+        flavours.run(*writing, flavour=written_on or backend)
+        lines = flavours.run("-m", "legacy.every_layer.checking", own, flavour=backend).splitlines()
+        outcomes = [checking.Outcome(*json.loads(line)) for line in lines]
+        for outcome in outcomes:
+            if outcome.verdict not in (checking.RIGHT, checking.REFUSED):
+                print(backend, *outcome, file=sys.stderr)
+        found.update(outcome.verdict for outcome in outcomes)
+    return found
+
+
+def keras2_layers(folder, *_):
+    return _swept(2, folder, "tf_keras")
+
+
+def keras3_layers(folder, *_):
+    return _swept(3, folder, None)

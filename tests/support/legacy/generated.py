@@ -300,7 +300,7 @@ def write(seed, folder, attempt=0):
     recorded = {"x": x, "t": flat, "w": [] if weights is None else [weights]}
     recorded["y"] = tf.nest.flatten(model(x))
     logs = model.test_on_batch(x, y, weights, return_dict=True)
-    # Keras 3 leaves the penalties of frozen weights out of the loss, which a load has to say.
+    # A copy for stock Keras leaves the penalties of frozen weights out of the loss.
     frozen = (
         layer for layer in model.submodules if isinstance(layer, L.Dense) and not layer.trainable
     )
@@ -309,7 +309,6 @@ def write(seed, folder, attempt=0):
         for layer in frozen
         if layer.kernel_regularizer
     )
-    logs["loss"] -= penalty
     model.train_on_batch(x, y, weights)
     recorded["next"] = tf.nest.flatten(model(x))
     arrays = {f"{key}{n}": a for key, found in recorded.items() for n, a in enumerate(found)}

@@ -310,10 +310,6 @@ def spellings():
     model.compile("sgd", "BCE")
     write("aliases.h5", model, x, version="2.2.4-tf", config=rename, t0=np.float32(x[:, :1] > 0))
 
-    model = graph(x, L.Dense(2, "softmax"))
-    model.compile("sgd", "binary_crossentropy")
-    model.save(FOLDER / "unsuited_loss.h5")
-
     sequence = floats(2, 4, 3)
     convolution = L.Conv1D(2, 2, activation=L.PReLU(shared_axes=[1]))
     model = graph(sequence, lambda x: L.TimeDistributed(L.Dense(2, L.PReLU()))(convolution(x)))

@@ -11,6 +11,8 @@ from tf_keras import layers as L
 from tf_keras import optimizers
 
 import kerchive
+from legacy import habits
+from legacy.every_layer import families, writing
 
 RNG = np.random.default_rng(0)
 
@@ -275,7 +277,10 @@ def others(folder):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     tf.config.run_functions_eagerly(True)
-    for name in sys.argv[2:]:
-        write(name, MODELS[name](), Path(sys.argv[1]))
+    for name, make in MODELS.items():
+        write(name, make(), Path(sys.argv[1]))
+    habits.write(Path(sys.argv[1], "habits"))
     tf.config.run_functions_eagerly(False)
+    writing.main(Path(sys.argv[1], "every_layer"), 2, families.WITH_STATE)
+    writing.main(Path(sys.argv[1], "every_layer"), 2, families.WITHOUT_STATE, ["h5"])
     others(Path(sys.argv[1]))

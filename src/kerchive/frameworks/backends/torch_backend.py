@@ -348,8 +348,9 @@ class _TorchBackend(VariableBackend):
         return host.numpy().view(dtypes.NUMERIC[dtype])  # type: ignore[no-any-return]
 
     def to_tensor(self, array: NDArray[Any]) -> Any:
-        if not array.flags.writeable:
-            array = np.array(array)
+        # PyTorch takes no reversed view, even along an axis of one item.
+        if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+            array = np.array(array, order="C")
         if _needs_carrier(array.dtype.name):
             carried = torch.from_numpy(array.view(_CARRIERS[array.itemsize]))
             return carried.view(_new_dtype(array.dtype.name))

@@ -14,7 +14,7 @@ import numpy as np
 
 from kerchive.frameworks import backends
 from kerchive.frameworks.backends.base import Backend
-from kerchive.frameworks.kinds import Recipe, Role
+from kerchive.frameworks.kinds import Recipe, Role, original_of
 from kerchive.frameworks.requirements import Requirements
 from kerchive.introspection import constructors, origins
 from kerchive.introspection.assignments import Assignments
@@ -144,7 +144,7 @@ class Objects(ABC):
 
     def facts(self, cls: type) -> ClassFacts:
         # By ancestry, since Keras changes a model class's bases when it is first given a graph.
-        return self._facts_by_ancestry(cls.__mro__)
+        return self._facts_by_ancestry(original_of(cls).__mro__)
 
     def _facts(self, ancestry: tuple[type, ...]) -> ClassFacts:
         cls = ancestry[0]

@@ -12,7 +12,7 @@ from kerchive.frameworks.base.stock import Stock
 from kerchive.frameworks.hooks import Hook
 from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.keras3.shortcuts import PLAIN_TYPES
-from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.kinds import Role, original_of
 
 
 class _UnsharedConfig(dict[str, Any]):
@@ -91,7 +91,7 @@ class Keras3Stock(Stock):
 
     def _classic(self, original: Any, obj: Any) -> Any:
         """An object in the classic form, unless the classic loader would misread that."""
-        cls = type(obj)
+        cls = original_of(type(obj))
         if not isinstance(obj, self._keras.Operation):
             return original(obj)
         namesake = getattr(self._keras.layers, cls.__name__, None)
@@ -129,7 +129,7 @@ class Keras3Stock(Stock):
         if isinstance(obj, self._keras.Operation):
             inner = self._keeping_tuples(obj, inner)
         library = self._objects.private("saving.serialization_lib")
-        config = library.serialize_with_public_class(cls, inner)
+        config = library.serialize_with_public_class(original_of(cls), inner)
         if is_layer and (build := obj.get_build_config()) is not None:
             config["build_config"] = again(original, build)
         return _UnsharedConfig(config)

@@ -35,7 +35,7 @@ class Keras3Symbols(Symbols):
         return stand_ins.expressions.NAMES
 
     def name_of(self, symbol: Any) -> tuple[str, str] | None:
-        name = getattr(symbol, "__name__", "")
+        name = getattr(symbol, "__qualname__", "")
         return (
             (STAND_INS, name) if stand_ins.BY_NAME.get(name) is symbol else super().name_of(symbol)
         )

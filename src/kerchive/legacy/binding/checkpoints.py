@@ -9,7 +9,7 @@ from kerchive.display import printable
 from kerchive.errors import UsageError
 from kerchive.frameworks import preprocessing
 from kerchive.frameworks.kinds import Role
-from kerchive.legacy.binding import checkpoint_optimizers, classic
+from kerchive.legacy.binding import adapted, checkpoint_optimizers, classic
 from kerchive.legacy.binding.binder import Binder
 from kerchive.legacy.readers.layouts import role_of
 from kerchive.legacy.readers.stored import NamedArray
@@ -26,6 +26,7 @@ class _Pairing:
         # Each stored object with a live one. A variable comes twice if only the file shares it.
         self.variables: list[tuple[Trackable, Any]] = []
         self.lookups: list[tuple[Trackable, Any]] = []
+        self.bins: list[tuple[Trackable, Any]] = []
         self.optimizers: list[tuple[Trackable, Any]] = []
         self._visit(root, binder.roots[""], rename)
 
@@ -49,6 +50,8 @@ class _Pairing:
             self.optimizers.append((node, obj))
         elif preprocessing.takes_vocabulary(objects, type(obj)):
             self.lookups.append((node, obj))
+        elif adapted.lacks_summary(self._fw, obj) and "summary" in node.children:
+            self.bins.append((node.children["summary"], obj))
         elif role is not Role.ATOM:
             if type(obj).__name__ == "TimeMajor":
                 obj = obj.layer
@@ -66,7 +69,8 @@ class _Pairing:
         if self._binder.is_loading and len(weighted) == len(live):
             pairs = list(zip(weighted, live, strict=True))
         else:
-            pairs = list(classic.pair_up(self._binder, weighted, live, rename).items())
+            groups = {name: stored[name].weights() for name in weighted}
+            pairs = list(classic.pair_layers(self._binder, model, groups, live, rename).items())
         tables = [name for name, layer in stored.items() if layer.has_tables]
         lookups = [layer for layer in layers if any(map(self._is_lookup, self._under(layer)))]
         pairs += classic.pair_up(self._binder, tables, lookups, {}).items()
@@ -81,7 +85,9 @@ class _Pairing:
 
     def _has_weights(self, layer: Any) -> bool:
         """Whether a layer has weights, other than those of metrics and lookups."""
-        parts = (part for part in self._under(layer) if not self._is_lookup(part))
+        parts = [part for part in self._under(layer) if not self._is_lookup(part)]
+        if any(adapted.lacks_summary(self._fw, part) for part in parts):
+            return True
         lists = map(self._fw.objects.tracked, parts)
         return any(own["trainable"] or own["non_trainable"] for own in lists)
 
@@ -122,7 +128,7 @@ def _pairing(binder: Binder, root: Trackable, rename: Mapping[str, str]) -> _Pai
         rest = {name: target for name, target in rename.items() if name != chosen[0]}
         return _Pairing(binder, root.children[chosen[0]], rest)
     whole = _Pairing(binder, root, rename)
-    if whole.variables or whole.lookups:
+    if whole.variables or whole.lookups or whole.bins:
         return whole
     models = (name for name, child in root.attributes().items() if not child.is_optimizer)
     tried = {name: _Pairing(binder, root.children[name], rename) for name in models}
@@ -154,7 +160,7 @@ def _bind_vocabulary(binder: Binder, node: Trackable, layer: Any) -> None:
 def _add_unmatched(binder: Binder, pairing: _Pairing) -> None:
     """Report the model's variables and tables that have found no place."""
     places = pairing.root.paths()
-    settled = {node for node, _ in pairing.variables}
+    settled = {node for node, _ in (*pairing.variables, *pairing.bins)}
     for node in (*(n for n, _ in pairing.lookups), *(n for n in places if n.is_optimizer)):
         # An optimizer may refer to the model's own variables.
         settled.update(
@@ -181,6 +187,9 @@ def bind(binder: Binder, root: Trackable, rename: Mapping[str, str]) -> None:
         binder.put(variable, node.variable.array)
     for node, layer in pairing.lookups:
         _bind_vocabulary(binder, node, layer)
+    for node, layer in pairing.bins:
+        if node.variable is not None:
+            adapted.bind_boundaries(binder, layer, node.variable.array)
     _add_unmatched(binder, pairing)
     placed = dict(pairing.variables)
     checkpoint_optimizers.bind(binder, root, pairing.root, pairing.optimizers, placed)

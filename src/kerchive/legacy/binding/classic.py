@@ -1,12 +1,15 @@
 """The classic layout: a group for each layer, with a list of its weights."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kerchive.display import printable
-from kerchive.errors import UsageError
+from kerchive.errors import MismatchError, UsageError
+from kerchive.frameworks import preprocessing
 from kerchive.frameworks.kinds import Role
+from kerchive.legacy.binding import adapted, orders
 from kerchive.legacy.binding.binder import Binder
 from kerchive.legacy.config import masks
 from kerchive.legacy.readers import layouts
@@ -79,6 +82,47 @@ def pair_up(
     return found
 
 
+def pair_layers(
+    binder: Binder,
+    model: Any,
+    groups: Mapping[str, list[NamedArray]],
+    layers: list[Any],
+    rename: Mapping[str, str],
+) -> dict[str, Any]:
+    """The live layer for each group of weights. Generated names go by order if that fits too.
+
+    Such names count up as layers are made, so two builds of one model can swap them.
+    """
+    by_name = pair_up(binder, list(groups), layers, rename)
+    generated = {name for name, layer in by_name.items() if _has_generated_name(binder, layer)}
+    names = [name for name in groups if name in generated and name not in rename]
+    wanted = {id(by_name[name]) for name in names}
+    found = dict(zip(names, (layer for layer in layers if id(layer) in wanted), strict=True))
+    moved = [name for name in names if found[name] is not by_name[name]]
+
+    def fits(pairs: dict[str, Any]) -> bool:
+        return all(
+            _stem(name) == _stem(pairs[name].name)
+            and sum(math.prod(w.array.shape) for w in groups[name])
+            == sum(math.prod(v.shape) for v in binder.variables_of(pairs[name].weights))
+            for name in moved
+        )
+
+    if not (moved and fits(found)):
+        return by_name
+    # The same code may give a graph another order in the other generation of Keras.
+    is_same_keras = (binder.stored.version < (3,)) == (binder.fw.name == "keras2")
+    is_sequential = isinstance(model, binder.fw.objects.keras.Sequential)
+    if fits(by_name) and not (is_same_keras or is_sequential or orders.of(model)):
+        choices = [{name: pairs[name].name for name in moved} for pairs in (by_name, found)]
+        raise MismatchError(
+            f"{binder.stored.name} has the model's generated names in another order, and its "
+            f"weights fit either way. To go by name, pass rename={printable(choices[0], 600)}. To "
+            f"go by order, as Keras does, pass rename={printable(choices[1], 600)}."
+        )
+    return by_name | found
+
+
 def _targets(binder: Binder, layer: Any, variables: list[Any]) -> list[TargetVariable]:
     fw, targets = binder.fw, []
     trained = set(map(binder.path_of, layer.trainable_weights))
@@ -100,10 +144,30 @@ def _targets(binder: Binder, layer: Any, variables: list[Any]) -> list[TargetVar
     return targets
 
 
+def _adapted_bins(binder: Binder, layer: Any) -> list[Any]:
+    """The Discretizations under a layer that had a weight in Keras 2, and have none now."""
+    parts = binder.fw.layers.layers_under(layer) if binder.is_keras2 else ()
+    return [part for part in parts if adapted.lacks_summary(binder.fw, part)]
+
+
+def _without_adapted(binder: Binder, layer: Any, weights: list[NamedArray]) -> list[NamedArray]:
+    """Bind the weights that are no variables in Keras 3, and return the others."""
+    if preprocessing.takes_vocabulary(binder.fw.objects, type(layer)) and not layer.weights:
+        # Keras 2 could write only a vocabulary that is in the config, and so are its idf weights.
+        return []
+    summaries = [weight for weight in weights if layouts.role_of(weight.name) == "summary"]
+    if not summaries or len(bins := _adapted_bins(binder, layer)) != len(summaries):
+        return weights
+    for part, summary in zip(bins, summaries, strict=True):
+        adapted.bind_boundaries(binder, part, summary.array)
+    return [weight for weight in weights if layouts.role_of(weight.name) != "summary"]
+
+
 def _fill(
     binder: Binder, layer: Any, variables: list[Any], weights: list[NamedArray], name: str
 ) -> BoundGroup:
     targets = _targets(binder, layer, variables)
+    weights = _without_adapted(binder, layer, weights)
     if len(weights) > len(targets):
         roles = {target.role for target in targets}
         totals = set(_OF_METRICS) - roles
@@ -127,7 +191,8 @@ def bind(
         layers = [model]
         if hasattr(model, "layers"):
             layers = binder.layers_of(model, is_keras2=stored.version < (3,))
-        known = pair_up(binder, list(groups), [x for x in layers if x.weights], rename)
+        layers = [layer for layer in layers if layer.weights or _adapted_bins(binder, layer)]
+        known = pair_layers(binder, model, groups, layers, rename)
     placed = []
     for name, weights in groups.items():
         if name in known:

@@ -146,6 +146,18 @@ def _with_unused_slots(
     return found
 
 
+def _bind_product(binder: Binder, nadam: Any, steps: int) -> None:
+    """Bind the product of a Nadam's momenta so far, which not every release stored."""
+    is_legacy, config = binder.fw.optimizers.is_legacy(nadam), nadam.get_config()
+    if binder.fw.name == "keras3" or is_legacy:
+        pace = config["decay"] if is_legacy else getattr(nadam, "pace", 1)
+        momenta = config["beta_1"] * (
+            1 - 0.5 * 0.96 ** (pace * np.arange(1, min(steps, 10_000) + 1))
+        )
+        path = paths.join(binder.path_of(nadam), "m_cache" if is_legacy else "u_product")
+        binder.put_at(path, np.asarray(momenta.prod(), "float32"))
+
+
 def _by_table(
     binder: Binder, optimizer: Any, arrays: Arrays, orders: list[Order], *, is_new: bool
 ) -> bool:
@@ -173,10 +185,8 @@ def _by_table(
                 binder.put_at(slot_path or "", array)
         if split.iterations is not None:
             binder.put_at(f"{path}/iterations", split.iterations)
-        if cls == "Nadam" and split.slots and binder.fw.name == "keras3":
-            steps = np.arange(1, min(int(split.iterations or 0), 10_000) + 1)
-            product = np.prod(config["beta_1"] * (1 - 0.5 * 0.96**steps))
-            binder.put_at(f"{path}/u_product", np.asarray(product, "float32"))
+        if cls == "Nadam" and split.slots:
+            _bind_product(binder, inner, int(split.iterations or 0))
         if inner is not optimizer:
             outer = OptimizerInfo(type(optimizer).__name__, info.variables)
             binder.state.optimizers[binder.path_of(optimizer)] = outer
@@ -214,7 +224,10 @@ def _stored_class(binder: Binder) -> tuple[str | None, dict[str, Any] | None]:
 
 
 def _is_other(binder: Binder, optimizer: Any, cls: str | None, weights: list[NamedArray]) -> bool:
-    if cls in (None, type(getattr(optimizer, "inner_optimizer", optimizer)).__name__):
+    live = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
+    if live == "MissingOptimizer":
+        return True
+    if cls in (None, live):
         return False
     add_unmatched(binder, binder.path_of(optimizer), weights, cls or "")
     return True

@@ -14,12 +14,24 @@ from kerchive.introspection import assignments
 from kerchive.legacy.readers.stored import KerasContent, WeightTree
 
 _ORDERS: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
+_CLASSES: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 # How the stand-ins that change a graph appear in a tree, which Keras 3 must then have written.
 _OF_STAND_INS = ("tensor_operation", "with_losses")
 
 
 def remember(model: Any, layers: list[Any]) -> None:
     _ORDERS[model] = list(map(weakref.ref, layers))
+
+
+def remember_class(layer: Any, name: str) -> None:
+    """Note the class that a layer had in its file, where layers of one class are counted."""
+    if name != type(layer).__name__:
+        _CLASSES[layer] = name
+
+
+def stored_class(layer: Any) -> str | None:
+    """The class that a layer had in its file, if that was another."""
+    return _CLASSES.get(layer)
 
 
 def _has_stand_ins(tree: WeightTree) -> bool:

@@ -21,7 +21,8 @@ from kerchive.legacy.readers.stored import WeightTree
 from kerchive.snapshot import paths
 
 _LAYER_LISTS = ("layers", "self_tracked_trackables", "operations")
-# Keras 2.13 went through this first. It lists each layer that has weights twice, and all count.
+# Keras 2.13 and 2.14 went through this first. It lists each layer that has weights twice, and in
+# 2.13 both count.
 _DEPENDENCIES = "_layer_checkpoint_dependencies"
 OF_METRICS = re.compile(r"_*(compiled?_)?(metrics|loss|loss_tracker)")
 _OTHER_NAMES = {"model": "functional"}
@@ -39,6 +40,10 @@ def pairs(binder: Binder, model: Any, tree: WeightTree) -> dict[str, Pair]:
     # A `.weights.h5` does not say which Keras wrote it, so both walks are tried.
     generations = [False, True] if binder.is_keras2 is None else [binder.is_keras2]
     walks = [_Walk(binder, model, tree, is_keras2=is_keras2) for is_keras2 in generations]
+    if True in generations and _DEPENDENCIES in tree.children:
+        # The numbers in the groups' names tell 2.13 from 2.14.
+        of_2_13 = _Walk(binder, model, tree, is_keras2=True, counts_twice=True)
+        walks[-1] = min(of_2_13, walks[-1], key=lambda walk: walk.misfits)
     fewest = min(walk.misfits for walk in walks)
     best = [walk for walk in walks if walk.misfits == fewest]
     if len(best) > 1 and (tree.is_named or binder.fw.name == "keras2"):
@@ -81,8 +86,17 @@ def _has_arrays(tree: WeightTree) -> bool:
 class _Walk:
     """Goes through a model as one generation of Keras does, and pairs its objects with groups."""
 
-    def __init__(self, binder: Binder, model: Any, tree: WeightTree, *, is_keras2: bool) -> None:
+    def __init__(
+        self,
+        binder: Binder,
+        model: Any,
+        tree: WeightTree,
+        *,
+        is_keras2: bool,
+        counts_twice: bool = False,
+    ) -> None:
         self._binder, self._fw, self.is_keras2 = binder, binder.fw, is_keras2
+        self._counts_twice = counts_twice
         self.pairs: dict[str, Pair] = {}
         # How often the file has weights where the model has none, or the other way round.
         self.misfits = 0
@@ -162,13 +176,14 @@ class _Walk:
 
     def _visit_layers(self, model: Any, name: str, tree: WeightTree, where: str) -> None:
         layers = self._binder.layers_of(model, is_keras2=self.is_keras2)
-        if name == _DEPENDENCIES:
+        counts_all = name == _DEPENDENCIES and self._counts_twice
+        if counts_all:
             layers = [x for layer in layers for x in [layer] * (2 if layer.weights else 1)]
         self._visit_members(
             layers,
             tree,
             where,
-            counts_all=name == _DEPENDENCIES,
+            counts_all=counts_all,
             # A subclass's layers have no order of their own: a new one may come in anywhere.
             may_be_partial=self._fw.graphs.is_network(model),
             is_in_order=functools.partial(
@@ -231,8 +246,11 @@ class _Walk:
             if type(member).__name__ == "TimeMajor" and not has_stand_ins:
                 member = member.layer
             cls = type(member).__name__
-            if self._fw.objects.role(member) is Role.CONTAINER:
+            role = self._fw.objects.role(member)
+            if role is Role.CONTAINER:
                 cls = "container"
+            elif role is Role.LAYER and self.is_keras2:
+                cls = orders.stored_class(member) or cls
             found.append((_letters(cls if has_stand_ins else masks.replaced_class(cls)), member))
         return found
 

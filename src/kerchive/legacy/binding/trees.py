@@ -6,7 +6,7 @@ import numpy as np
 
 from kerchive.frameworks import preprocessing
 from kerchive.frameworks.kinds import Role
-from kerchive.legacy.binding import optimizers, pairing
+from kerchive.legacy.binding import adapted, optimizers, pairing
 from kerchive.legacy.binding.binder import Binder
 from kerchive.legacy.readers.stored import NamedArray, StoredTensor, WeightTree
 from kerchive.snapshot import paths
@@ -100,6 +100,9 @@ def bind(binder: Binder, tree: WeightTree) -> None:
         elif preprocessing.takes_vocabulary(objects, type(obj)):
             if _vocabulary(binder, obj, group):
                 with_vocabulary.add(path)
+        elif adapted.lacks_summary(binder.fw, obj):
+            for summary in group.in_order():
+                adapted.bind_boundaries(binder, obj, summary)
         else:
             if group.variables:
                 _own_variables(binder, obj, group)

@@ -2,15 +2,16 @@
 
 import collections
 import json
+import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kerchive.display import printable
 from kerchive.legacy.config.ir import Name, Network, ObjectSpec, flattened, mapped, specs_in
-from kerchive.legacy.config.masks import Masked
-from kerchive.legacy.config.parser import Parser
+from kerchive.legacy.config.masks import Masked, replaced_class
+from kerchive.legacy.config.parser import OptimizerAge, Parser
 from kerchive.snapshot.records import STAND_INS
 
 _FUNCTIONS = {
@@ -33,6 +34,16 @@ _MEANS = re.compile(
     r"\w*(Accuracy|Crossentropy|Hinge)|Mean(Absolute|Squared)\w*Error|MeanMetricWrapper"
     r"|CosineSimilarity|KLDivergence|LogCoshError|Poisson"
 )
+_CROSSENTROPIES = {
+    f"{kind}Crossentropy": activation
+    for activation, kinds in (
+        ("sigmoid", "Binary BinaryFocal"),
+        ("softmax", "Categorical CategoricalFocal SparseCategorical"),
+    )
+    for kind in kinds.split()
+}
+_OLD_NADAM_PACE = 0.004
+_LAZY = ("SGD", "RMSprop", "Adadelta", "Adamax", "Ftrl", "Nadam")
 _OF_KERAS2_ALONE = ("jit_compile", "is_legacy_optimizer", "schedule_decay")
 
 
@@ -56,6 +67,17 @@ def optimizer(parser: Parser, cls: str, config: dict[str, Any], raw: dict[str, A
     if not (parser.is_old and name.is_keras):
         return ObjectSpec(name, config)
     is_old = is_of_old_kind(config)
+    parser.optimizer_age = "since 2.11"
+    if is_old:
+        parser.optimizer_age = "before 2.11" if "name" in config else "standalone"
+    if is_old and name.name == "Nadam":
+        # Its `decay` was the pace of its momentum, and never that of its learning rate.
+        config = dict(config)
+        pace = config.pop("decay", config.get("schedule_decay", _OLD_NADAM_PACE))
+        if not math.isclose(pace, _OLD_NADAM_PACE, rel_tol=1e-6):
+            parser.why_untrainable = (
+                f"its Nadam has a schedule_decay of {pace}, which Keras has dropped"
+            )
     config = {key: value for key, value in config.items() if key not in _OF_KERAS2_ALONE}
     if not config.get("adaptive_epsilon"):
         config.pop("adaptive_epsilon", None)
@@ -87,6 +109,44 @@ def _raw_optimizer(parser: Parser, raw: Any) -> Any:
         for key, value in raw["config"].items()
     }
     return optimizer(parser, raw["class_name"], parser.fields(config), raw)
+
+
+def trainable(parser: Parser, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The arguments of `compile`, with an optimizer that refuses if training would be wrong."""
+    if arguments is None:
+        return None
+    specs = specs_in(arguments["optimizer"])
+    used = [found for spec in specs for found in (spec.cls, *flattened(spec.config))]
+    unknown = [found for found in used if isinstance(found, Name) and _unknown_name(parser, found)]
+    for name in unknown:
+        parser.forget(name.name)
+    advice = "Call model.compile() with an optimizer to train"
+    if unknown:
+        why = f"its optimizer needs {printable(unknown[0].name)}, which is not one of Keras's"
+        advice += ", or load it with that in custom_objects="
+    elif (why := parser.why_untrainable) == "":
+        return arguments
+    parser.optimizer_age = None
+    reason = f"The model predicts, but does not train: {why}. {advice}."
+    warnings.warn(f"{parser.stored.name}: {reason}", stacklevel=2)
+    # Keras 2 has no stand-ins. A model that is not compiled refuses too.
+    refusing = ObjectSpec(Name(STAND_INS, "MissingOptimizer"), {"reason": reason})
+    return arguments | {"optimizer": refusing} if parser.target.framework == "keras3" else None
+
+
+def is_lazy(cls: str, config: Mapping[str, Any], age: OptimizerAge | None) -> bool:
+    """Whether an optimizer updated only the rows of an embedding that a batch used."""
+    # For the others, and for those with a momentum of 0, that makes no difference.
+    return age == "before 2.11" and cls in _LAZY and config.get("momentum") != 0
+
+
+def for_tf_keras(parser: Parser, arguments: dict[str, Any], model: Any) -> None:
+    """Choose tf_keras's optimizer of the old kind, where that of the new kind takes other steps."""
+    spec, age = arguments["optimizer"], parser.optimizer_age
+    if isinstance(spec, ObjectSpec) and age not in (None, "since 2.11"):
+        has_embedding = any(layer.cls.name == "Embedding" for layer in specs_in(model))
+        if spec.cls.name == "Nadam" or (has_embedding and is_lazy(spec.cls.name, spec.config, age)):
+            spec.cls = Name("keras.optimizers.legacy", spec.cls.name)
 
 
 def _function(parser: Parser, name: str, area: str) -> Name:
@@ -187,41 +247,29 @@ def _outputs(model: Any) -> Any:
     )
 
 
-def _warn_of_logits(parser: Parser, loss: Any, layer: Any) -> None:
-    """From 2.4 on, a cross-entropy took the logits of the last activation, even of a wrong one."""
+def _on_logits(parser: Parser, loss: Any, layer: Any) -> Any:
+    """From 2.4 on, a cross-entropy took the logits of the last activation, even of a wrong one.
+
+    Returns the loss. Where Keras 3 would compute another, it and the layer become lookalikes.
+    """
     while (inner := flattened(_outputs(layer))[0]) is not layer:
         layer = inner
-    name = loss.cls if isinstance(loss, ObjectSpec) else loss
-    name = (name.name if isinstance(name, Name) else str(name)).replace("_", "").lower()
-    activation = layer.config.get("activation") if isinstance(layer, ObjectSpec) else None
-    unsuited = {
-        "softmax": "bce|binary(focal)?crossentropy",
-        "sigmoid": r"\w*categoricalcrossentropy",
-    }
-    if isinstance(activation, str) and re.fullmatch(unsuited.get(activation, "-"), name):
-        warnings.warn(
-            f"In {parser.stored.name}, a {activation} output has the loss {name}. Keras "
-            f"{printable(parser.stored.keras)} applied that to the values before the {activation}, "
-            "so the loss and the training differ now. The predictions do not.",
-            stacklevel=2,
-        )
-
-
-def _warn_of_frozen_penalties(parser: Parser, model: Any) -> None:
-    """Keras 2 added the penalties of frozen weights to the loss, and Keras 3 does not."""
-
-    def has_penalty(spec: ObjectSpec) -> bool:
-        keys = (key for key in spec.config if key != "activity_regularizer")
-        return any(key.endswith("_regularizer") and spec.config[key] for key in keys)
-
-    frozen = (spec for spec in specs_in(model) if spec.config.get("trainable") is False)
-    if names := [spec.stored_name for spec in frozen if any(map(has_penalty, specs_in(spec)))]:
-        warnings.warn(
-            f"In {parser.stored.name}, frozen layers have regularizers: "
-            f"{printable(', '.join(names), 300)}. Keras 3 leaves those out, so it reports a loss "
-            "that is lower by a constant. The training and the predictions are the same.",
-            stacklevel=2,
-        )
+    name, config = (loss.cls, loss.config) if isinstance(loss, ObjectSpec) else (loss, {})
+    name = name.name if isinstance(name, Name) and name.is_keras else str(name)
+    letters = _FUNCTIONS.get(name.lower(), name).replace("_", "").lower()
+    cls = next((known for known in _CROSSENTROPIES if known.lower() == letters), None)
+    if cls is None or not isinstance(layer, ObjectSpec):
+        return loss
+    activation = layer.config.get("activation")
+    keeping = f"Keras2Logits{replaced_class(layer.cls.name)}"
+    is_suited = activation == _CROSSENTROPIES[cls] and not config.get("from_logits")
+    is_ours = layer.cls.is_keras or layer.cls.name == keeping
+    if is_suited or activation not in ("sigmoid", "softmax"):
+        return loss
+    if not (is_ours and parser.target.has(STAND_INS, keeping)):
+        return loss
+    layer.cls = Name(STAND_INS, keeping)
+    return ObjectSpec(Name(STAND_INS, f"Keras2Logits{cls}"), config)
 
 
 def _numbered(names: list[str]) -> list[str]:
@@ -307,17 +355,16 @@ def for_keras3(parser: Parser, arguments: dict[str, Any], model: Any, masked: Ma
                 prefix = f"{names[n]}_" if len(names) > 1 else ""
                 each[n] = _metrics_of_output(given, prefix, is_masked=masks[n])
             elif given is not None:
-                if stored.version >= (2, 4) and parser.target.backend != "tensorflow":
-                    _warn_of_logits(parser, given, layers[n])
+                if stored.version >= (2, 4):
+                    each[n] = _on_logits(parser, given, layers[n])
                 if masks[n] and counts_padding:
-                    each[n] = ObjectSpec(Name(STAND_INS, "MeanOverAllSteps"), {"loss": given})
+                    each[n] = ObjectSpec(Name(STAND_INS, "MeanOverAllSteps"), {"loss": each[n]})
         if key != "loss_weights" and not any(each):
             arguments[key] = None
         elif len(each) == 1:
             arguments[key] = each[0]
         else:
             arguments[key] = _nested_like(outputs, iter(each))
-    _warn_of_frozen_penalties(parser, model)
     if arguments["loss"] is None:
         arguments["loss_weights"] = None
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from kerchive.display import printable
 from kerchive.errors import FormatError, KerchiveError, UsageError
-from kerchive.legacy.config import compiling, masks, shapes, sharing
+from kerchive.legacy.config import compiling, masks, resizing, shapes, sharing
 from kerchive.legacy.config.from_tf_keras import ArchitectureReader
 from kerchive.legacy.config.ir import Network, ObjectSpec, TargetKeras
-from kerchive.legacy.config.parser import Parser
+from kerchive.legacy.config.parser import OptimizerAge, Parser
 from kerchive.legacy.config.to_records import SpecRecorder
 from kerchive.legacy.readers.stock_needs import keras_names
 from kerchive.legacy.readers.stored import KerasContent
@@ -36,6 +36,11 @@ class ConvertedArchitecture:
     input_shapes: dict[int, shapes.Shape] = field(default_factory=dict)
     missing_losses: tuple[str, ...] = ()
     is_compiled: bool = False
+    # Whether it moves from Keras 2 to Keras 3, and then the age of its optimizer.
+    is_converted: bool = False
+    optimizer_age: OptimizerAge | None = None
+    # The class that each layer's record had in the file.
+    classes: dict[int, str] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -58,20 +63,36 @@ def _explaining(name: str) -> Iterator[None]:
         ) from error
 
 
-def _parsed(parser: Parser, *, compiled: bool) -> tuple[Any, dict[str, Any] | None]:
+def _parsed(
+    parser: Parser, *, compiled: bool, weights: KerasContent | None = None
+) -> tuple[Any, dict[str, Any] | None]:
     """The spec of the model in one of Keras's files, and the arguments of its `compile`."""
-    model = parser.spec(sharing.with_shared_layers(parser.stored))
-    return _adapted(parser, model, compiling.arguments(parser) if compiled else None)
+    config, in_doubt = sharing.with_shared_layers(parser.stored, weights)
+    if in_doubt:
+        names = printable(", ".join(in_doubt), 300)
+        parser.why_untrainable = (
+            f"the file does not say whether its sub-models share {names}, so each has a copy that "
+            "would train apart"
+        )
+    model = parser.spec(config)
+    arguments = compiling.arguments(parser) if compiled else None
+    if in_doubt and arguments is None:
+        warnings.warn(f"In {parser.stored.name}, {parser.why_untrainable}.", stacklevel=2)
+    return _adapted(parser, model, arguments)
 
 
 def _adapted(parser: Parser, model: Any, arguments: Any) -> tuple[Any, dict[str, Any] | None]:
     """Make the changes that need the whole model."""
     if not isinstance(model, ObjectSpec | Network):
         raise ValueError("it describes no model")
+    arguments = compiling.trainable(parser, arguments)
     if parser.converts:
+        resizing.replace_layers(model)
         masked = masks.MaskFlow(parser.stored, model).through(model, (False,))
         if arguments is not None:
             compiling.for_keras3(parser, arguments, model, masked)
+    elif arguments is not None:
+        compiling.for_tf_keras(parser, arguments, model)
     return model, arguments
 
 
@@ -107,7 +128,16 @@ def _converted(
     by_index = {indices[layer]: shape for layer, shape in input_shapes.items()}
     missing = tuple(dict.fromkeys(parser.missing_losses))
     return ConvertedArchitecture(
-        snapshot, found, build, orders, by_index, missing, arguments is not None
+        snapshot,
+        found,
+        build,
+        orders,
+        by_index,
+        missing,
+        is_compiled=arguments is not None,
+        is_converted=parser.converts,
+        optimizer_age=parser.optimizer_age,
+        classes={indices[s]: cls for s, cls in parser.stored_classes.items() if s in indices},
     )
 
 
@@ -119,7 +149,7 @@ def from_keras(
         raise UsageError(f"Keras 3 wrote {stored.name}, so it does not load into tf_keras.")
     with _explaining(stored.name):
         parser = Parser(stored, target)
-        model, arguments = _parsed(parser, compiled=compiled)
+        model, arguments = _parsed(parser, compiled=compiled, weights=weights)
         parser.check()
         return _converted(parser, model, arguments, parser.layers, weights)
 

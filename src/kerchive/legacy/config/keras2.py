@@ -23,25 +23,9 @@ STOOD_IN = (
     "RandomHeight",
     "RandomWidth",
 )
-ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
-# In an old file, these names are the author's. Those of `tf.nn`, such as relu6, are left out.
-_LATER_NAMES = """
-    AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D
-    AdaptiveMaxPooling1D AdaptiveMaxPooling2D AdaptiveMaxPooling3D AugMix AutoContrast CTC
-    CategoricalGeneralizedCrossEntropy Circle ConcordanceCorrelation
-    ContrastLimitedAdaptiveHistogramEqualization CutMix Dice Equalization GroupQueryAttention
-    GroupedQueryAttention Lamb MaxNumBoundingBoxes MelSpectrogram MixUp Mosaic MultiOptimizer
-    Muon PearsonCorrelation Pipeline RMSNormalization RandAugment RandomColorDegeneration
-    RandomColorJitter RandomElasticTransform RandomErasing RandomGaussianBlur RandomGrayscale
-    RandomHue RandomInvert RandomPerspective RandomPosterization RandomSaturation
-    RandomSharpness RandomShear ReversibleEmbedding STFT STFTSpectrogram ScheduleFreeAdamW
-    Solarization SparseCategoricalFocalCrossentropy TernaryDense Tversky
-    categorical_generalized_cross_entropy celu circle concordance_correlation ctc dice glu
-    hard_shrink hard_silu hard_swish hard_tanh log_sigmoid pearson_correlation soft_shrink
-    sparse_categorical_focal_crossentropy sparse_plus sparse_sigmoid sparsemax squareplus stft
-    tanh_shrink threshold tversky
-"""
-ONLY_IN_KERAS3 = frozenset(_LATER_NAMES.split())
+ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax", "swish_f32": "swish"}
+# The count comes from a file, which must not be able to fill the memory.
+_MOST_BINS = 1 << 20
 
 _KERNELS = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _WITHOUT_EFFECT = {
@@ -116,9 +100,10 @@ def for_keras3(spec: ObjectSpec, stored: KerasContent) -> ObjectSpec:
             config.pop(key, None)
     if cls == "LeakyReLU" and "alpha" in config:
         config["negative_slope"] = config.pop("alpha")
-    elif cls == "Discretization" and "int" in str(config.get("dtype")):
-        # It was the type of the result, and now the input would be cast to it.
-        del config["dtype"]
+    elif cls == "Discretization":
+        _discretization(config)
+    elif cls == "SeparableConv1D" and config.get("padding") == "causal":
+        spec.cls = Name(STAND_INS, "Keras2SeparableConv1D")
     elif cls == "RandomCrop":
         spec.cls = Name(STAND_INS, "Keras2RandomCrop")
         config |= {"data_format": "channels_last", "resizes_first": stored.version < (2, 7)}
@@ -145,6 +130,15 @@ def for_keras3(spec: ObjectSpec, stored: KerasContent) -> ObjectSpec:
         wrapper = {"layer": spec, "name": name, "trainable": config.get("trainable", True)}
         return ObjectSpec(Name(STAND_INS, "TimeMajor"), wrapper, spec.stored_name)
     return spec
+
+
+def _discretization(config: dict[str, Any]) -> None:
+    if "int" in str(config.get("dtype")):
+        # It was the type of the result, and now the input would be cast to it.
+        del config["dtype"]
+    if config.get("bin_boundaries") is None and config.get("output_mode", "int") != "int":
+        # Their count gives the output's width. The boundaries themselves come with the weights.
+        config["bin_boundaries"] = [0.0] * min(config["num_bins"] - 1, _MOST_BINS)
 
 
 def _add_backward_layer(config: dict[str, Any]) -> None:

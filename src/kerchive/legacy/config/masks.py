@@ -32,7 +32,7 @@ _ALWAYS_REPLACED = re.compile(
 )
 _PASSING = re.compile(
     r"Dense|Activation|ELU|(Leaky|P)?ReLU|(Batch|Group|Layer|Spectral|Unit)Normalization"
-    r"|\w*Dropout(\dD)?|GaussianNoise|ActivityRegularization|Lambda|WithLosses"
+    r"|\w*Dropout(\dD)?|GaussianNoise|ActivityRegularization|Lambda|WithLosses|Contrib\w+"
 )
 
 # Whether each output of a layer may have a mask. The last stands for any further ones.
@@ -41,7 +41,7 @@ Masked = tuple[bool, ...]
 
 def replaced_class(name: str) -> str:
     """The name of the class that a replacement stands for. Any other name stays as it is."""
-    return name.removeprefix(PREFIX)
+    return re.sub(rf"^{PREFIX}(Logits)?", "", name)
 
 
 def _replace(layer: ObjectSpec, **settings: Any) -> None:

@@ -22,16 +22,22 @@ _OF_SHAPES = ("shape", "size", "rank")
 _SEVERAL = ("unstack", "split")
 _OLD_NAMES = {"keep_dims": "keepdims", "reduction_indices": "axis", "dim": "axis"}
 _OLD_NAMES |= {"squeeze_dims": "axis", "dimension": "axis"}
+# These differ from the functions that share the last part of their names.
+_OTHER_KINDS = ("raw_ops.", "strings.", "sparse.", "ragged.", "random.", "keras.", "sets.")
+_NAMESAKES = (
+    "compat.v1.image.resize",
+    "compat.v1.where",
+    "compat.v1.nn.dropout",
+    "image.transpose",
+)
 _LONGEST_EXPRESSION = 100_000
 
 
 def short_name(function: str) -> str:
     """A function's name without its module, as TensorFlow exports most under several."""
     function = function.replace("compat.v1.keras.", "keras.")
-    if function.startswith(("raw_ops.", "strings.", "sparse.", "ragged.", "random.", "keras.")):
+    if function.removeprefix("compat.v1.").startswith(_OTHER_KINDS) or function in _NAMESAKES:
         return function
-    if function in ("compat.v1.image.resize", "compat.v1.where", "compat.v1.nn.dropout"):
-        return function  # These differ from the functions of today.
     return function.rpartition(".")[2]
 
 

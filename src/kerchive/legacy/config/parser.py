@@ -2,14 +2,13 @@
 
 import functools
 import re
-import warnings
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from kerchive.display import printable, table
 from kerchive.errors import RebuildError, TrustError
-from kerchive.legacy.config import graphs, keras1, keras2, lambdas, operations
+from kerchive.legacy.config import graphs, keras1, keras2, lambdas, libraries, namesakes, operations
 from kerchive.legacy.config.ir import (
     CallSpec,
     Name,
@@ -57,6 +56,9 @@ _TUPLES = ("__tuple__", "TensorShape", "__tensor_shape__")
 _ARRAYS = ("__numpy__", "__tensor__", "ndarray")
 _SIDE_BRANCHES = ("AddLoss", "AddMetric")
 
+# Keras rewrote its optimizers when it joined TensorFlow, and again in 2.11.
+OptimizerAge = Literal["standalone", "before 2.11", "since 2.11"]
+
 
 class Parser:
     """Parses one file's configs, and collects all that cannot be built for one error."""
@@ -70,10 +72,17 @@ class Parser:
         # The author's losses that the caller has not given.
         self.missing_losses: list[str] = []
         self.lambdas = lambdas.LambdaParser(self)
+        # None unless the model has one of Keras 2's own optimizers.
+        self.optimizer_age: OptimizerAge | None = None
+        # Why training would not go on as it did, if it would not.
+        self.why_untrainable = ""
+        # The class that a layer had in the file, by which a `.keras` file names its weights.
+        self.stored_classes: dict[Any, str] = {}
         self._shared: dict[Any, Any] = {}
         self._names: dict[str, str] = {}
         self._unknown: dict[str, str] = {}
         self._unsupported: dict[str, str] = {}
+        self._text_inputs: list[str] = []
         self._graph_classes: list[str] = []
 
     def name(
@@ -94,24 +103,18 @@ class Parser:
         if not is_users and (registered or "Custom>").startswith("Custom>"):
             is_given = self.target.is_given(name) or self.target.is_given(registered or name)
             # A user's class may have a name that Keras took later.
-            if module not in (None, "", "builtins") or not is_given:
+            is_named_alone = module in (None, "", "builtins")
+            # The initializer Identity is far older than the layer.
+            is_later = area != "initializers" and namesakes.is_authors(name, self.stored)
+            if not (is_named_alone and (is_given or is_later)):
                 for found in (area, *areas):
                     if self.target.has(f"keras.{found}", name):
-                        self._warn_of_namesake(name)
                         return Name(f"keras.{found}", name)
             if module and self.target.has(module, name):
                 return Name(module, name)
         if not (self.target.is_given(name) or self.target.is_given(registered or name)):
             self._unknown[name] = "is not one of Keras's"
         return Name(module if is_users else "", name, registered)
-
-    def _warn_of_namesake(self, name: str) -> None:
-        if self.is_old and name in keras2.ONLY_IN_KERAS3:
-            warnings.warn(
-                f"{self.stored.name} uses a {name}, which its Keras did not have. Keras 3's takes "
-                "its place, and may compute something else. Pass the author's in custom_objects=.",
-                stacklevel=2,
-            )
 
     def layer_name(self, name: str) -> str:
         """A name that the target takes. Keras 3 refuses slashes, and PyTorch dots."""
@@ -154,7 +157,9 @@ class Parser:
         if kind == "__lambda__":
             return self.lambdas.elsewhere(raw, area)
         if kind == "function":
-            return self.name(content, area, raw.get("module"))
+            is_renamed = area == "activations" and not self.target.is_given(content)
+            name = keras2.ACTIVATIONS.get(content, content) if is_renamed else content
+            return self.name(name, area, raw.get("module"))
         if isinstance(kind, str) and isinstance(content, dict | list):
             return self.spec(raw, area)
         return {key: self.value(item, area) for key, item in raw.items()}
@@ -197,7 +202,23 @@ class Parser:
                 return self.lambdas.layer(raw | {"class_name": cls}, config, stored_name)
             if not self.is_old and "trainable" not in config and cls != "InputLayer":
                 area = "src.ops.numpy"
-        return self.made(raw | {"class_name": cls}, self.fields(config), area, stored_name)
+        fields = self.fields(config)
+        found = self._of_library(raw, fields, stored_name) if self.is_old else None
+        found = found or self.made(raw | {"class_name": cls}, fields, area, stored_name)
+        if isinstance(found, ObjectSpec):
+            self.stored_classes[found] = raw["class_name"].rpartition(">")[2]
+        return found
+
+    def _of_library(self, raw: dict[str, Any], config: dict[str, Any], stored_name: str) -> Any:
+        """The spec for a layer of a dead library. None for any other, or if it is the caller's."""
+        found = libraries.layer(raw, config, self.stored)
+        if found is None or not self.target.has(found[0].module, found[0].name):
+            return None
+        cls, registered = raw["class_name"].rpartition(">")[2], raw.get("registered_name") or ""
+        is_given = any(map(self.target.is_given, (raw["class_name"], cls, registered)))
+        if is_given or self.target.is_trusted(raw.get("module") or "", cls):
+            return None
+        return self._layer(ObjectSpec(*found, stored_name))
 
     def _is_known(self, cls: str) -> bool:
         is_gone = cls in (*keras2.STOOD_IN, "ThresholdedReLU")
@@ -248,7 +269,8 @@ class Parser:
         ):
             return self.name(value, "")
         value = keras2.ACTIVATIONS.get(value, value)
-        self._warn_of_namesake(value)
+        if namesakes.is_authors(value, self.stored):
+            return self.name(value, "")
         if value == "hard_sigmoid" and self.converts:
             return Name(STAND_INS, value)
         if self.target.has("keras.activations", value):
@@ -271,12 +293,24 @@ class Parser:
             if shape is not None or self.is_old:
                 key = "batch_shape" if self.target.framework == "keras3" else "batch_input_shape"
                 config[key] = shape and tuple(shape)
+            lacks_text = self.converts and self.target.backend != "tensorflow"
+            if lacks_text and config.get("dtype") == "string":
+                self._text_inputs.append(spec.stored_name or config["name"])
             if not config.get("ragged"):
                 config.pop("ragged", None)
         elif self.converts and spec.cls.is_keras:
             spec = keras2.for_keras3(spec, self.stored)
+            if spec.cls.name == "BatchNormalization":
+                self._batch_normalization(spec)
         self.layers.setdefault(spec.stored_name, spec)
         return spec
+
+    def _batch_normalization(self, spec: ObjectSpec) -> None:
+        if isinstance(spec.config.get("axis"), list | tuple):
+            self._unsupported[spec.stored_name] = "is a BatchNormalization over several axes"
+        if self.target.backend != "tensorflow":
+            # JAX takes the statistics of the whole batch anyway, and Keras refuses the flag.
+            spec.config.pop("synchronized", None)
 
     def _sequential(self, config: Any) -> Any:
         config = {"layers": config} if isinstance(config, list) else config
@@ -401,6 +435,12 @@ class Parser:
                 f"{self.stored.name} uses what Keras 3 does not have.\n"
                 f"{table(self._unsupported | self._unknown)}\n"
                 'Load it with into="tf_keras", or build the model yourself and use restore().'
+            )
+        if self._text_inputs:
+            raise RebuildError(
+                f"{self.stored.name} takes text in {printable(', '.join(self._text_inputs), 300)}, "
+                f"and {self.target.backend} has no tensors of text for layers such as "
+                "TextVectorization and StringLookup. Load it with KERAS_BACKEND=tensorflow."
             )
         self.lambdas.check(self._unknown)
         if self._graph_classes:

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from kerchive.legacy.stand_ins import (
+    convolutions,
     cropping,
     dense,
     expressions,
@@ -12,7 +13,11 @@ from kerchive.legacy.stand_ins import (
     layers,
     locally_connected,
     masks,
+    normalizations,
+    optimizers,
+    resizing,
     scoring,
+    training,
 )
 
 BY_NAME: dict[str, Any] = {
@@ -24,6 +29,16 @@ BY_NAME: dict[str, Any] = {
         *(expressions.TensorOperation, layers.Keras1BatchNormalization, *masks.LAYERS),
         *(scoring.crossentropy, scoring.MissingLoss, scoring.MeanOverAllSteps),
         *(scoring.MaskedMetric, cropping.Keras2RandomCrop),
+        *(resizing.Keras2Resizing, resizing.Keras2UpSampling2D, convolutions.Keras2SeparableConv1D),
+        normalizations.ContribInstanceNormalization,
+        normalizations.ContribGroupNormalization,
+        optimizers.MissingOptimizer,
         *lambdas.STAND_INS,
     )
+}
+# These are not registered, so that Keras writes the names of their originals.
+BY_NAME |= {
+    cls.__qualname__: cls
+    for module in (convolutions, optimizers, training)
+    for cls in module.LOOKALIKES
 }

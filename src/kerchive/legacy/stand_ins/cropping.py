@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kerchive.legacy.stand_ins.images import FUNCTIONS
+from kerchive.legacy.stand_ins.images import resize
 
 _AXES = (-3, -2)
 
@@ -26,6 +26,16 @@ def _centre(images: Any, sizes: list[Any]) -> Any:
     shape = ops.shape(images)
     starts = [(shape[axis] - size) // 2 for axis, size in zip(_AXES, sizes, strict=True)]
     return _cut(images, starts, sizes)
+
+
+def with_proportions(images: Any, sizes: list[int]) -> Any:
+    """The largest part in the centre of the images that has the proportions of `sizes`."""
+    height, width = ops.shape(images)[-3:-1]
+    part = [
+        _smaller(height, width * sizes[0] // sizes[1]),
+        _smaller(width, height * sizes[1] // sizes[0]),
+    ]
+    return _centre(images, part)
 
 
 class Keras2RandomCrop(keras.layers.RandomCrop):  # type: ignore[misc]
@@ -58,12 +68,8 @@ class Keras2RandomCrop(keras.layers.RandomCrop):  # type: ignore[misc]
         if self.resizes_first:
             covering = self.width * height // width, self.height * width // height
             larger = [-_smaller(-a, -b) for a, b in zip(covering, sizes, strict=True)]
-            return self._with_shape(_centre(FUNCTIONS["resize"](images, larger), sizes))
-        part = [
-            _smaller(height, width * self.height // self.width),
-            _smaller(width, height * self.width // self.height),
-        ]
-        return self._with_shape(FUNCTIONS["resize"](_centre(images, part), sizes))
+            return self._with_shape(_centre(resize(images, larger), sizes))
+        return self._with_shape(resize(with_proportions(images, sizes), sizes))
 
     def _with_shape(self, images: Any) -> Any:
         """The result in the layer's type, and with a size that TensorFlow knows while it traces."""

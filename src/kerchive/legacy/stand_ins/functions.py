@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from kerchive.legacy.stand_ins import images, signals
 from kerchive.legacy.stand_ins.sizes import as_tensor, index_of, is_plain, unboxed
@@ -36,7 +37,16 @@ def _axes(axis: Any) -> Any:
 
 
 def _reduction(function: Function) -> Function:
-    return lambda x, axis=None, keepdims=False: function(as_tensor(x), _axes(axis), bool(keepdims))
+    def reduce(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        x, axes = as_tensor(x), _axes(axis)
+        if axes == ():
+            # The back ends disagree about this. In TensorFlow, each item is reduced by itself.
+            x, axes, keepdims = ops.expand_dims(x, -1), -1, False
+        found = function(x, axes, bool(keepdims))
+        # TensorFlow keeps the type of integers, even for their mean.
+        return ops.cast(found, x.dtype) if keras.backend.is_int_dtype(x.dtype) else found
+
+    return reduce
 
 
 def _extreme(function: Function) -> Function:
@@ -107,8 +117,12 @@ def _gather(x: Any, indices: Any, axis: Any = None, batch_dims: int = 0, **_: An
 
 def _pad(x: Any, paddings: Any, mode: str = "CONSTANT", constant_values: Any = 0) -> Any:
     sides = unboxed(paddings)
-    if mode.upper() == "CONSTANT":
+    # Any mode has the same shape, and JAX cannot mirror along an axis of an unknown size.
+    if mode.upper() == "CONSTANT" or in_symbolic_scope():
         return ops.pad(x, sides, constant_values=unboxed(constant_values))
+    if keras.backend.backend() != "torch":
+        return ops.pad(x, sides, mode.lower())
+    # PyTorch mirrors only the last axes, and never their edges.
     for axis, side in enumerate(sides):
         if any(side):
             x = ops.take(x, np.pad(np.arange(x.shape[axis]), side, mode.lower()), axis)  # type: ignore[call-overload]
@@ -174,6 +188,17 @@ def _filled(value: int) -> Function:
 def _shape(shape: Any) -> Any:
     shape = unboxed(shape)
     return tuple(shape) if isinstance(shape, list | tuple) else (shape,)
+
+
+def _reshape(x: Any, shape: Any) -> Any:
+    x, sizes = as_tensor(x), _shape(shape)
+    try:
+        return ops.reshape(x, sizes)
+    except Exception:  # Each back end has errors of its own.
+        if not in_symbolic_scope():
+            raise
+    # To infer shapes, Keras gives all unknown sizes one value: the batch's, and its multiples too.
+    return ops.zeros([x.shape[0] if size == -1 else size for size in sizes], x.dtype)
 
 
 def _cast(x: Any, dtype: Any) -> Any:
@@ -250,7 +275,7 @@ FUNCTIONS: dict[str, Function] = {
     "zeros_like": lambda x, dtype=None, **_: ops.zeros_like(x, dtype),
     "ones_like": lambda x, dtype=None, **_: ops.ones_like(x, dtype),
     "fill": lambda dims, value, **_: ops.broadcast_to(as_tensor(value), _shape(dims)),
-    "reshape": lambda x, shape: ops.reshape(as_tensor(x), _shape(shape)),
+    "reshape": _reshape,
     "broadcast_to": lambda x, shape: ops.broadcast_to(as_tensor(x), _shape(shape)),
     "tile": lambda x, multiples: ops.tile(as_tensor(x), _shape(multiples)),
     "repeat": lambda x, repeats, axis=None: ops.repeat(as_tensor(x), unboxed(repeats), axis),

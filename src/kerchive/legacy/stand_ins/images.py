@@ -3,18 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from kerchive.legacy.stand_ins.resampling import resampled
 from kerchive.legacy.stand_ins.sizes import as_tensor, unboxed
 
 _LUMINANCE = np.array([0.2989, 0.5870, 0.1140])
+
+
+def _of_size(x: Any, axis: int, size: Any, dtype: Any) -> Any:
+    """Zeros in the shape of a resized image. JAX computes nothing with an unknown size."""
+    shape = list(x.shape)
+    shape[axis] = size
+    return ops.zeros(shape, dtype)
 
 
 def _resized_along(
     x: Any, axis: int, size: Any, *, is_nearest: bool, align_corners: bool, is_centred: bool
 ) -> Any:
     """An image resized along one axis, with samples where TensorFlow takes them."""
+    if in_symbolic_scope() and keras.backend.backend() == "jax":
+        return _of_size(x, axis, size, x.dtype if is_nearest else "float32")
     old = ops.shape(x)[axis]
     lengths = [ops.cast(as_tensor(n), "float32") - int(align_corners) for n in (old, size)]
     places = ops.cast(ops.arange(size), "float32") + 0.5 * is_centred
@@ -44,16 +56,37 @@ def _resizing(is_nearest: bool) -> Callable[..., Any]:
     return resize
 
 
-def _resize(
+def resize(
     x: Any,
     size: Any,
     method: str = "bilinear",
     preserve_aspect_ratio: bool = False,
     antialias: bool = False,
 ) -> Any:
-    if method not in ("bilinear", "nearest") or preserve_aspect_ratio or antialias:
-        raise NotImplementedError("only plain bilinear and nearest resizing have a stand-in")
-    return _resizing(method == "nearest")(x, size, half_pixel_centers=True)
+    """`tf.image.resize`."""
+    size = unboxed(size)
+    if keras.backend.backend() == "tensorflow":
+        # Only there can an image's size be unknown.
+        import tensorflow as tf
+
+        return tf.image.resize(x, size, method, preserve_aspect_ratio, antialias)
+    if preserve_aspect_ratio:
+        old = np.array(x.shape[-3:-1], "float32")
+        size = np.rint(old * (np.array(size, "float32") / old).min()).astype(int).tolist()
+    if method == "nearest" or (method == "bilinear" and not antialias):
+        return _resizing(method == "nearest")(x, size, half_pixel_centers=True)
+    for axis, length in zip((-3, -2), size, strict=True):
+        if in_symbolic_scope():
+            x = _of_size(x, axis, length, "float32")
+        else:
+            x = resampled(x, axis, length, method, antialias)
+    return x
+
+
+def _to_grey(x: Any) -> Any:
+    if not keras.backend.is_float_dtype(x.dtype):
+        raise NotImplementedError("rgb_to_grayscale has a stand-in for floats alone")
+    return ops.sum(x * as_tensor(_LUMINANCE), -1, keepdims=True)
 
 
 def _upsample_from_corner(x: Any, factors: list[int], data_format: str | None) -> Any:
@@ -87,7 +120,7 @@ def _blocks(to_space: bool) -> Callable[..., Any]:
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "resize": _resize,
+    "resize": resize,
     "resize_bilinear": _resizing(is_nearest=False),
     "resize_nearest_neighbor": _resizing(is_nearest=True),
     "upsample_from_corner": _upsample_from_corner,
@@ -95,5 +128,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "space_to_depth": _blocks(to_space=False),
     "flip_left_right": lambda x: ops.flip(x, -2),
     "flip_up_down": lambda x: ops.flip(x, -3),
-    "rgb_to_grayscale": lambda x: ops.sum(x * as_tensor(_LUMINANCE), -1, keepdims=True),
+    "rgb_to_grayscale": _to_grey,
+    "image.transpose": lambda x: ops.swapaxes(x, -3, -2),
 }

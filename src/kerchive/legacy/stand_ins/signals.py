@@ -137,12 +137,16 @@ def _shift(direction: int) -> Callable[..., Any]:
     return shift
 
 
+def _imag(x: Any) -> Any:
+    return ops.imag(x) if "complex" in str(x.dtype) else ops.zeros_like(x)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "complex": _complex,
     "real": lambda x: ops.real(x),
-    "imag": lambda x: ops.imag(x),
+    "imag": _imag,
     "conj": lambda x: ops.conj(x),
-    "angle": lambda x: ops.arctan2(ops.imag(x), ops.real(x)),
+    "angle": lambda x: ops.arctan2(_imag(x), ops.real(x)),
     "fft": lambda x: _complex(*ops.fft(_parts(x))),
     "fft2d": lambda x: _complex(*ops.fft2(_parts(x))),
     "ifft": _inverse(ops.fft, 1),

@@ -57,10 +57,21 @@ def lost(walk: Walk, model: Any, format: Format) -> list[str]:
             names[printable(optimizers[-1].path if optimizers else node.path)] = None
         elif getattr(node.obj, "lora_enabled", False) and format.name in ("keras", "weights"):
             names[f"the LoRA adapters of {printable(node.path)}, which are merged"] = None
+    if format.name == "keras":
+        names |= dict.fromkeys(f"Keras 2's way to train with {n}" for n in _lookalikes(walk))
     found = list(names)
     if len(found) > _SHOWN:
         return [*found[:_SHOWN], f"{len(found) - _SHOWN} more"]
     return found
+
+
+def _lookalikes(walk: Walk) -> list[str]:
+    """The names of Keras's classes that the model has a lookalike of."""
+    classes = {type(node.obj) for node in walk if node.role in (Role.LAYER, Role.OPTIMIZER)}
+    named = (
+        (cls, walk.fw.symbols.name_of(cls)) for cls in filter(walk.fw.objects.is_keras, classes)
+    )
+    return sorted(cls.__name__ for cls, name in named if name and name[0] == STAND_INS)
 
 
 def stand_ins(walk: Walk, model: Any) -> list[str]:
@@ -68,7 +79,9 @@ def stand_ins(walk: Walk, model: Any) -> list[str]:
     layers = [node.obj for node in walk.having(Role.LAYER)]
     keys = ("activation", "recurrent_activation")
     used = [*map(type, layers), *(getattr(layer, key, None) for layer in layers for key in keys)]
-    found = filter(None, (walk.fw.symbols.name_of(x) for x in used if hasattr(x, "__name__")))
+    # A lookalike passes for Keras's own class, which is what the file gets.
+    used = [x for x in used if hasattr(x, "__name__") and not walk.fw.objects.is_keras(x)]
+    found = filter(None, map(walk.fw.symbols.name_of, used))
     names = {name for module, name in found if module == STAND_INS}
     if walk.fw.name == "keras3":
         names.update(re.findall(r"'kerchive>(\w+)'", str(model.get_compile_config())))

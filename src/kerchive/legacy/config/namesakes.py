@@ -1,0 +1,43 @@
+"""The names that Keras took after a file was written. In that file, they were the author's own."""
+
+from kerchive.legacy.readers.stored import KerasContent
+
+# The first release that had each name. Those of `tf.nn`, such as relu6, are left out, and so are
+# swish and mish, which have only ever had one meaning.
+_NAMES_SINCE = {
+    # tf.keras had these from its start, and the Keras before it never did.
+    (2,): """
+        AdditiveAttention Attention CategoryEncoding CenterCrop Discretization EinsumDense
+        LayerNormalization Normalization RandomContrast RandomCrop RandomFlip RandomRotation
+        RandomTranslation RandomZoom Rescaling Resizing
+    """,
+    (2, 4): "MultiHeadAttention gelu",
+    (2, 9): "AdamW RandomBrightness UnitNormalization",
+    (2, 11): "Adafactor GroupNormalization",
+    (2, 12): "Identity Lion",
+    (2, 13): "SpectralNormalization",
+    (3,): """
+        AdaptiveAveragePooling1D AdaptiveAveragePooling2D AdaptiveAveragePooling3D
+        AdaptiveMaxPooling1D AdaptiveMaxPooling2D AdaptiveMaxPooling3D AugMix AutoContrast CTC
+        CategoricalGeneralizedCrossEntropy Circle ConcordanceCorrelation
+        ContrastLimitedAdaptiveHistogramEqualization CutMix Dice Equalization GroupQueryAttention
+        GroupedQueryAttention Lamb MaxNumBoundingBoxes MelSpectrogram MixUp Mosaic MultiOptimizer
+        Muon PearsonCorrelation Pipeline RMSNormalization RandAugment RandomColorDegeneration
+        RandomColorJitter RandomElasticTransform RandomErasing RandomGaussianBlur RandomGrayscale
+        RandomHue RandomInvert RandomPerspective RandomPosterization RandomSaturation
+        RandomSharpness RandomShear ReversibleEmbedding STFT STFTSpectrogram ScheduleFreeAdamW
+        Solarization SparseCategoricalFocalCrossentropy TernaryDense Tversky
+        categorical_generalized_cross_entropy celu circle concordance_correlation ctc dice glu
+        hard_shrink hard_silu hard_swish hard_tanh log_sigmoid pearson_correlation soft_shrink
+        sparse_categorical_focal_crossentropy sparse_plus sparse_sigmoid sparsemax squareplus stft
+        tanh_shrink threshold tversky
+    """,
+}
+_SINCE = {name: since for since, names in _NAMES_SINCE.items() for name in names.split()}
+
+
+def is_authors(name: str, stored: KerasContent) -> bool:
+    """Whether the Keras that wrote a file lacked a name that Keras has today."""
+    if stored.keras.startswith("tfjs"):
+        return False  # TensorFlow.js has gone on adding names, whatever release it counts as.
+    return name in _SINCE and (stored.is_standalone or stored.version < _SINCE[name])
