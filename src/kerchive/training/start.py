@@ -53,6 +53,12 @@ class Start(Struct):
         """Whether the model has training in it that no file may hold."""
         return self.steps > 0 or any(x.origin in ("trained", "changed") for x in self.layers)
 
+    def like_chiefs(self, chiefs: "Start") -> "Start":
+        """This start, where the weights that PyTorch has copied from the chief have its origin."""
+        copied = {layer.digest: layer for layer in chiefs.layers}
+        layers = [copied.get(layer.digest, layer) for layer in self.layers]
+        return Start(self.seeds, self.steps, layers)
+
 
 def _layers_of(fw: Framework, model: Any) -> list[tuple[Any, list[Any]]]:
     """Each layer that has weights of its own, with those. Seeds and metrics are none."""

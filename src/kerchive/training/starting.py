@@ -25,6 +25,7 @@ from kerchive.training.phases import LastFit
 from kerchive.training.progress import Phase
 from kerchive.training.resume import Resumption
 from kerchive.training.settings import CheckpointSettings
+from kerchive.training.start import Start
 from kerchive.training.stored_fit import StoredFit
 
 
@@ -103,6 +104,7 @@ class Finder:
         new_id = self._workers.from_chief(lambda: os.urandom(8).hex(), str)
         if last is None:
             phase, start = Phase(PhaseInfo(id=new_id)), live.first_start()
+            start = start.like_chiefs(self._workers.from_chief(lambda: start, Start))
         elif last.is_finished:
             phase = last.next_phase(new_id, live.loop.initial_epoch)
             start = live.later_start(last.weights or [], has_best=self._settings.best is not None)

@@ -24,7 +24,7 @@ if not rank:
     store.set(f"cleared-{attempt}", "1")
 store.get(f"cleared-{attempt}")
 dist.init_process_group("gloo")
-keras.utils.set_random_seed(0)
+# With no seed: each worker draws its own weights, and is then given the chief's.
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
 model.compile("sgd", "mse")
 
