@@ -16,6 +16,7 @@ from kerchive.formats.base import NATIVE
 from kerchive.formats.native import embedded
 from kerchive.frameworks import interruptions
 from kerchive.reports import SaveReport
+from kerchive.saving import head_start
 from kerchive.saving.plan import Plan
 from kerchive.saving.request import SaveRequest, explaining_walk_failures
 from kerchive.saving.target import Content, SaveTarget, Written
@@ -24,6 +25,7 @@ from kerchive.snapshot import Snapshot, rounding, tensors
 from kerchive.snapshot.manifest import StockSupport
 from kerchive.state import narrowing
 from kerchive.state.snapshot import LiveSnapshot
+from kerchive.stores.local import LocalFile
 
 if TYPE_CHECKING:
     from kerchive.saving.export.exporting import Export
@@ -71,6 +73,8 @@ def _publish(
         save = _Save(workers, request, target, cleanup.enter_context(contextlib.ExitStack()))
         # Before the snapshot, which may gather tensors and would wait for ever for the absent.
         workers.exchange()
+        if not in_background:
+            save.get_head_start()
         save.take_snapshot()
         if isinstance(workers, Apart):
             return background.finished(save.write_in_turn(Turn(workers, target)))
@@ -112,6 +116,24 @@ class _Save:
         self._live: LiveSnapshot | None = None
         self._renamed: dict[str, str] = {}
         self._change: rounding.Change | None = None
+        self._head_start: head_start.HeadStart | None = None
+
+    def get_head_start(self) -> None:
+        """Begin to write the variables, if this is a plain save of all of them to a disk."""
+        request, target = self._request, self._target
+        is_whole = request.include_optimizer and not (request.only or request.dtype or target.bases)
+        is_plain = request.mark is None and target.format.name == NATIVE
+        is_alone = self._workers.seat == (0, 1)
+        if is_whole and is_plain and is_alone and isinstance(target.destination, LocalFile):
+            model = frameworks.unwrapped(request.obj)
+            self._head_start = head_start.begin(
+                frameworks.of(model),
+                model,
+                target.destination,
+                self._cleanup,
+                overwrite=target.overwrite,
+                durable=target.durable,
+            )
 
     def take_snapshot(self) -> None:
         """Take and merge the snapshots, unless it is Keras that writes a local file."""
@@ -146,6 +168,9 @@ class _Save:
 
     def write(self, workers: WorkerGroup, plan: Plan, *, quiet: bool) -> SaveReport:
         """Write the file and commit it."""
+        begun, live = self._head_start, self._live
+        if begun and live and (archive := begun.archive(live)):
+            return self._finish(plan, self._target.complete(archive, begun))
         written = plan.write(workers, quiet=quiet)
         return workers.from_chief(lambda: self._finish(plan, written), SaveReport)
 

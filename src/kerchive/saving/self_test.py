@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 
 from kerchive import threads
-from kerchive.architecture.building import model as loader
-from kerchive.architecture.trust import Consent
 from kerchive.display import printable
 from kerchive.frameworks import Framework, randomness, releases
 from kerchive.saving.snapshot import take
@@ -77,6 +75,10 @@ def _observed(fw: Framework, model: Any) -> dict[str, Any]:
 
 
 def _differences(fw: Framework) -> list[str]:
+    # Only now, as no other save needs them.
+    from kerchive.architecture.building import model as loader
+    from kerchive.architecture.trust import Consent
+
     model = _small_model(fw)
     snapshot = take(fw, model, state=None, metadata=None, code=False, architecture=True, version="")
     size = snapshot.manifest.tensor_bytes()

@@ -117,6 +117,12 @@ class SaveTarget:
             return Written(saved_model.publish(content, where, uploader, in_place=in_place))
         return Written(uploader.send(payload, where), archive=archive)
 
+    def complete(self, archive: ArchiveWriter, begun: stores.Location) -> Written:
+        """Write what a file that has had a head start lacks, and commit it."""
+        committing = functools.partial(self.committing, archive)
+        uploader = Uploader(self.overwrite, self.durable, before_commit=committing)
+        return Written(uploader.send(archive, begun), archive=archive)
+
     def committing(self, archive: ArchiveWriter | None) -> None:
         """The last checks before a commit. `archive` is None unless it has written the file."""
         self.before_commit()

@@ -31,6 +31,11 @@ class FileWriter:
         else:
             self._write_now(data)
 
+    def skip_to(self, offset: int) -> None:
+        """Go on at an offset, behind bytes that the file has already."""
+        self._worker.wait()
+        self._written = self._handed_to_disk = self._file.seek(offset)
+
     def _write_now(self, data: memoryview | bytes) -> None:
         self._written += self._file.write(data)
         waiting = self._written - self._handed_to_disk

@@ -191,11 +191,11 @@ class LocalFile:
 
     @contextlib.contextmanager
     def publish(self, size: int, *, overwrite: bool, durable: bool) -> Iterator[FileWriter]:
-        with self.staging(overwrite=overwrite, durable=durable) as file:
-            with writing(file, size, durable=durable) as writer:
-                yield writer
-            if durable:
-                sync_if_supported(file.fileno())
+        with (
+            self.staging(overwrite=overwrite, durable=durable) as file,
+            filling(file, size, durable=durable) as writer,
+        ):
+            yield writer
 
     @contextlib.contextmanager
     def staging(self, *, overwrite: bool, durable: bool) -> Iterator[io.BufferedWriter]:
@@ -339,10 +339,8 @@ class _SharedFile(SharedUpload):
             file: io.BufferedWriter = io.BufferedWriter(io.FileIO(self._staged, "r+"), 1 << 20)
             with file:
                 file.seek(span.start)
-                with writing(file, len(span), durable=self._durable) as writer:
+                with filling(file, len(span), durable=self._durable) as writer:
                     fill(digesting := DigestingWriter(writer))
-                if self._durable:
-                    sync_if_supported(file.fileno())
         return [(span.start, span.stop, digesting.digest())]
 
     def holds(self, receipts: list[Any]) -> bool:
@@ -395,6 +393,15 @@ def _copy(source: Path, target: Path, mode: str, durable: bool) -> None:
             with contextlib.suppress(OSError):
                 target.unlink()
             raise
+
+
+@contextlib.contextmanager
+def filling(file: io.BufferedWriter, size: int, *, durable: bool) -> Iterator[FileWriter]:
+    """A writer for a file's next `size` bytes, which are on the disk after it if `durable`."""
+    with writing(file, size, durable=durable) as writer:
+        yield writer
+    if durable:
+        sync_if_supported(file.fileno())
 
 
 def sync_if_supported(descriptor: int) -> None:

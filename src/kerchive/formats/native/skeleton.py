@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -33,19 +33,36 @@ class Skeleton:
     checksum_at: int
 
 
+class Ahead(NamedTuple):
+    """The tensors that were written before the layout was known, in order from an offset."""
+
+    start: int
+    paths: tuple[str, ...]
+
+
+class NoRoom(Exception):
+    """The records and the manifest do not fit before the tensors that were written ahead."""
+
+
 # All that the latest layout depends on, and that layout. A run saves the same one again and again.
 _latest: tuple[object, Skeleton | None] = None, None
 
 
-def lay_out(snapshot: Snapshot, manifest: bytes, blocks: int, sharing: Sharing | None) -> Skeleton:
+def lay_out(
+    snapshot: Snapshot,
+    manifest: bytes,
+    blocks: int,
+    sharing: Sharing | None,
+    ahead: Ahead | None = None,
+) -> Skeleton:
     """The skeleton for a snapshot of so many blocks. It is the last one again, if that fits."""
     global _latest
     described = snapshot.manifest
     tensors = list(described.stored().items()), blocks
-    key = len(manifest), described.format_version, tensors, snapshot.stock_view, sharing
+    key = len(manifest), described.format_version, tensors, snapshot.stock_view, sharing, ahead
     latest_key, skeleton = _latest
     if skeleton is None or latest_key != key:
-        skeleton = _afresh(snapshot, len(manifest), blocks, sharing)
+        skeleton = _afresh(snapshot, len(manifest), blocks, sharing, ahead)
         _latest = key, skeleton
     sealed = skeleton.seal._replace(manifest_checksum=layout.checksum(manifest))
     records = bytearray(skeleton.records)
@@ -103,7 +120,11 @@ class _Placer:
 
 
 def _afresh(
-    snapshot: Snapshot, manifest_bytes: int, blocks: int, sharing: Sharing | None
+    snapshot: Snapshot,
+    manifest_bytes: int,
+    blocks: int,
+    sharing: Sharing | None,
+    ahead: Ahead | None,
 ) -> Skeleton:
     records, described, view = Records(seal.HEADER_BYTES), snapshot.manifest, snapshot.stock_view
     tensors, chunks = described.stored(), described.chunks
@@ -135,8 +156,15 @@ def _afresh(
     def place_all(paths: list[str]) -> dict[str, list[int]]:
         return {path: [placer.place(datasets[path], tensors[path].nbytes)] for path in paths}
 
+    placed = {}
+    if ahead is not None:
+        if placer.end > ahead.start:
+            raise NoRoom
+        placer.end = ahead.start
+        placed = place_all(list(ahead.paths))
     # What the chief alone has goes first, to be in the range that it writes.
-    placed, chiefs_end = place_all([path for path in whole if path not in common]), placer.end
+    placed |= place_all([path for path in whole if path not in common and path not in placed])
+    chiefs_end = placer.end
     placed |= place_all([path for path in whole if path in common])
     partition = None
     if sharing is not None:

@@ -11,7 +11,7 @@ from kerchive.display import printable
 from kerchive.errors import UnsavableError
 from kerchive.formats.native import index, layout
 from kerchive.formats.native.partition import Sharing
-from kerchive.formats.native.skeleton import lay_out
+from kerchive.formats.native.skeleton import Ahead, lay_out
 from kerchive.snapshot import Snapshot, buffers, limits, regions
 from kerchive.snapshot.manifest import Manifest, TensorInfo
 from kerchive.stores import Writer
@@ -51,13 +51,15 @@ def blocks(snapshot: Snapshot, paths: Iterable[str]) -> Iterator[tuple[str, int,
 class ArchiveWriter:
     """A file that is laid out, and so has a size, but whose tensors have yet to be read."""
 
-    def __init__(self, snapshot: Snapshot, sharing: Sharing | None = None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, sharing: Sharing | None = None, ahead: Ahead | None = None
+    ) -> None:
         """With `sharing`, workers write its ranges, and `write` is not used."""
         self._snapshot, described = snapshot, snapshot.manifest
         manifest = encoded(described)
         self._manifest_checksum = layout.checksum(manifest)
         self.block_spans, count = layout.block_spans(described)
-        self.skeleton = skeleton = lay_out(snapshot, manifest, count, sharing)
+        self.skeleton = skeleton = lay_out(snapshot, manifest, count, sharing, ahead)
         self.table = np.zeros(count + 1, "<u8")
         self._head = [
             (0, skeleton.records),
@@ -102,8 +104,12 @@ class ArchiveWriter:
 
     def write(self, sink: Writer, advance: Callable[[int], None]) -> None:
         """Write the whole file without seeking."""
-        cursor, offsets = self.start(sink, advance), self.skeleton.tensor_offsets
-        in_order = sorted(offsets, key=offsets.__getitem__)
+        self.write_rest(self.start(sink, advance), self.skeleton.tensor_offsets)
+
+    def write_rest(self, cursor: "Cursor", paths: Iterable[str]) -> None:
+        """Write the last tensors, which are those at `paths`, and all that comes behind them."""
+        offsets = self.skeleton.tensor_offsets
+        in_order = sorted(paths, key=offsets.__getitem__)
         for path, start, data in blocks(self._snapshot, in_order):
             number = self.block_spans[path].start + start // layout.BLOCK_BYTES
             self.table[number] = layout.checksum(cursor.write_block(offsets[path][0] + start, data))
