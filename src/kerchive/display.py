@@ -17,6 +17,12 @@ def printable(text: object, limit: int = 160) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 
 
+def source_lines(source: str, most: int = 20) -> list[str]:
+    """The first lines of some source from a file, safe and short enough for a terminal."""
+    lines = [printable(line, 400) for line in source.split("\n")]
+    return lines if len(lines) <= most else [*lines[:most], "..."]
+
+
 def on_one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 

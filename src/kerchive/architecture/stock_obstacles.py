@@ -189,7 +189,7 @@ class Obstacles:
         return not fw.graphs.is_network(layer) and not all(part.obj.trainable for part in parts)
 
     def _in_layer(self, node: StateNode) -> str | None:
-        functions = [x for x in vars(node.obj).values() if type(x) is types.FunctionType]
+        functions = [x for x in vars(node.obj).values() if isinstance(x, types.FunctionType)]
         if any(map(_holds_unused_data, functions)):
             return "has a function that holds data it does not use"
         function = node.obj.function if self._fw.layers.is_lambda(node.obj) else None

@@ -10,7 +10,8 @@ from kerchive.architecture import factories
 from kerchive.display import printable, table
 from kerchive.errors import FormatError, RebuildError, TrustError
 from kerchive.frameworks import Framework
-from kerchive.introspection import origins
+from kerchive.introspection import lambdas, origins
+from kerchive.introspection.formulas.stored import Formula, Formulas
 from kerchive.snapshot import Snapshot
 from kerchive.snapshot.records import (
     Architecture,
@@ -77,6 +78,7 @@ class Audit:
         self._needs = TrustRequirements()
         self._failures: dict[str, str] = {}
         self._has_absent_names = False
+        self._formulas = Formulas(self._records)
         # The symbols that are live objects; any other is made from its stored code.
         self.resolved: dict[int, Any] = {}
 
@@ -110,6 +112,15 @@ class Audit:
         given = {symbol.label: self._given(symbol) for symbol in symbols if _is_keras(symbol)}
         return {label: found for label, found in given.items() if found is not None}
 
+    def formula(self, index: int | None) -> Formula | None:
+        """A record's formula, if it is one and will be evaluated. With consent, most just run."""
+        found = self._formulas.at(index)
+        if found is None or not self._consent.run_code or found.needs_evaluating:
+            return found
+        writer = self._snapshot.manifest.writer
+        can_run = found.code.source is not None or lambdas.is_this_release(writer.python)
+        return None if can_run else found
+
     def _is_code(self, index: int, record: Record) -> bool:
         """Whether the record's object will be made by running stored code."""
         has_stored_code = isinstance(record, Symbol) and record.code is not None
@@ -128,8 +139,11 @@ class Audit:
             seen[index] = record = self._records[index]
             if isinstance(record, Symbol):
                 self._resolve(index, record, in_code=in_code)
-                if in_code and record.code is not None and index not in self.resolved:
+                is_needed = index not in self.resolved and (in_code or self.formula(record.code))
+                if record.code is not None and is_needed:
                     pending.append(record.code)
+            elif formula := self.formula(index):
+                pending += formula.references()
             elif isinstance(record, Import):
                 for module in (record.module, *record.submodules):
                     if not self._consent.run_code and not self._consent.trusts(module):
@@ -149,7 +163,7 @@ class Audit:
         if found is None:
             found = self._given(symbol)
         is_trusted, run_code = self._consent.trusts(symbol.module), self._consent.run_code
-        has_stored_code = symbol.code is not None and run_code
+        has_stored_code = symbol.code is not None and bool(run_code or self.formula(symbol.code))
         failure = ""
         # A file that may run code could import anything, so it needs no other consent to.
         if found is None and symbol.module and (is_trusted or (run_code and not has_stored_code)):

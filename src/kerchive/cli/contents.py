@@ -52,8 +52,11 @@ def show_source(items: list[Item]) -> None:
     for item in code:
         if item.kind == "global":
             output.verbatim([f"# {item.path} = {item.summary}"])
-        elif item.source is None:
+        elif item.texts or item.source is None:
+            # Only bytecode has texts.
             found = f"# The names and texts in it: {' '.join(item.texts)}"
-            output.verbatim(["", f"# {item.path}: {item.summary}", found])
+            lines = item.source.split("\n") if item.source else []
+            title = f"# {item.path}: {item.summary.partition(', read as')[0]}"
+            output.verbatim(["", title, found, *lines])
         else:
             output.verbatim(["", f"# {printable(item.path)}", *item.source.split("\n")])

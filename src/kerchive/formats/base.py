@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from kerchive import busy
 from kerchive.display import printable
 from kerchive.errors import CorruptError, KerchiveError, UsageError
+from kerchive.introspection.consent import survey
 from kerchive.snapshot import Snapshot, Tensors, summary
 from kerchive.snapshot.manifest import Manifest, StockSupport
-from kerchive.snapshot.trust_requirements import TrustRequirements, survey
+from kerchive.snapshot.trust_requirements import TrustRequirements
 from kerchive.stores import Address, Reader, download
 from kerchive.stores.ranges import PagedStream
 from kerchive.stores.upload import Payload

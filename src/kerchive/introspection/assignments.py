@@ -41,7 +41,9 @@ def functions_in(member: Any) -> Iterator[types.FunctionType]:
             pending.append(current.__wrapped__)
         if isinstance(current, types.FunctionType):
             yield current
-            pending += (v for v in closure_of(current).values() if type(v) is types.FunctionType)
+            pending += (
+                v for v in closure_of(current).values() if isinstance(v, types.FunctionType)
+            )
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:

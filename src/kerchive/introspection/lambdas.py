@@ -1,8 +1,9 @@
-"""Tell by its form whether a Lambda's bytecode is this Python's, which its file does not say."""
+"""A Lambda's bytecode as Keras stores it, and whether it is this Python's, which no file says."""
 
 import base64
 import binascii
 import dis
+import platform
 import sys
 
 _CODE, _BYTES, _IS_REFERENCED = ord("c"), ord("s"), 0x80
@@ -11,11 +12,19 @@ _INSTRUCTIONS_AT = 1 + 5 * 4
 
 
 def decoded(text: str) -> bytes:
-    """The bytes of a Lambda's base64 text. Empty if it is not base64."""
+    """The bytes of a Lambda's text. That is base64, and before Keras 2.1.2 the bytes themselves."""
+    # Marshalled code always has a zero byte, and base64 never.
+    if "\0" in text:
+        return text.encode("raw_unicode_escape")
     try:
         return base64.decodebytes(text.encode("ascii"))
     except (UnicodeError, binascii.Error):
-        return b""  # Before Keras 2.1.2, and so long before this Python.
+        return b""
+
+
+def is_this_release(python: str) -> bool:
+    """Whether a Python, such as "3.11.7", has the same bytecode as this one."""
+    return python.rpartition(".")[0] == platform.python_version().rpartition(".")[0]
 
 
 def _cache_entries(opcode: int) -> int:

@@ -47,6 +47,7 @@ def _target(fw: Framework, consent: Consent) -> TargetKeras:
         operations=fw.symbols.operations_with_stand_ins(),
         is_trusted=functools.partial(_is_trusted, consent),
         runs_code=consent.run_code,
+        given=consent.custom_objects,
     )
 
 

@@ -94,7 +94,8 @@ def load(
         base: The file that was `save`'s `base=`, if it is not in the same folder.
         custom_objects: Classes and functions that the model uses, by name.
         trusted: Modules and packages from which the file may import classes and functions.
-        run_code: Let the file run code that it stores: lambdas, and what `code=True` stored.
+        run_code: Let the file run code that it stores: what `code=True` stored, and lambdas
+            that do more than compute.
         compile: False leaves out the optimizer, the loss and the metrics.
         generators: Also set the process's random generators that the file holds, so that training
             goes on bit for bit where it draws from them.

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kerchive.snapshot.manifest import Manifest
-from kerchive.snapshot.records import STAND_INS, Code, Import, Symbol, reachable
+from kerchive.snapshot.records import Symbol
 
 # Layers that act on something other than tensors, whatever their config.
 RISKY_LAYERS = {
@@ -44,25 +43,3 @@ class TrustRequirements:
             self.custom_objects.append(symbol.name.rpartition(".")[2])
         else:
             self.add_module(symbol.label, symbol.module)
-
-
-def survey(manifest: Manifest) -> TrustRequirements:
-    """What `load` would ask for, as far as the manifest alone can say: without Keras."""
-    needs = TrustRequirements()
-    if manifest.architecture is None:
-        return needs
-    records, root = manifest.architecture.records, manifest.architecture.root
-    for record in reachable(records, [root], into_code=False).values():
-        if isinstance(record, Code):
-            needs.add_code(f"{record.module}.{record.name}")
-        elif isinstance(record, Import):
-            needs.add_module(record.module, record.module)
-        elif isinstance(record, Symbol):
-            if (
-                record.module.partition(".")[0] not in ("keras", "tensorflow")
-                and record.module != STAND_INS
-            ):
-                needs.add_symbol(record, importable=record.module != "__main__")
-            elif record.name in RISKY_LAYERS:
-                needs.add_code(record.label, RISKY_LAYERS[record.name])
-    return needs

@@ -15,6 +15,7 @@ from kerchive.display import counted, size
 from kerchive.errors import KerchiveError
 from kerchive.formats.base import ModelFile
 from kerchive.introspection import lambdas
+from kerchive.introspection.bytecode import reading
 from kerchive.legacy.readers.file import KerasFile
 from kerchive.legacy.readers.stored import WeightTree
 from kerchive.snapshot import codec, dtypes, paths, structs
@@ -73,7 +74,7 @@ class Item:
     # The dtype and shape of each array, by the tensor's path.
     arrays: dict[str, str] = field(default_factory=dict)
     numbers: int = 0
-    # For code. None where the file has only bytecode, whose names and constants are the `texts`.
+    # For code. Of bytecode, it is as much as can be read, and the `texts` are its names and texts.
     source: str | None = None
 
 
@@ -93,10 +94,14 @@ def _is_listed(item: Item) -> bool:
 
 def _bytecode(path: str, raw: bytes) -> Item:
     """What marshalled code shows without being loaded, which could crash the interpreter."""
-    texts = [text.decode() for text in _READABLE.findall(raw)]
+    texts, found = [text.decode() for text in _READABLE.findall(raw)], reading.read(raw)
     python = "this" if lambdas.is_of_this_python(raw) else "another"
-    summary = f"{size(len(raw))} of bytecode for {python} Python, with no source"
-    return Item("code", path, summary, texts)
+    summary = f"{size(len(raw))} of bytecode for {python} Python"
+    if found.obstacle is None:
+        summary += f", read as {' '.join(found.source.split())}"
+    else:
+        summary += f", which cannot be read in full, as {found.obstacle}"
+    return Item("code", path, summary, texts, source=found.source or None)
 
 
 class _Reader:
@@ -197,8 +202,12 @@ class _Reader:
     def _of_keras_config(self, name: str, key: str, config: dict[str, Any]) -> Iterator[Item]:
         functions = {k: v for k, v in config.items() if config.get(f"{k}_type") == "lambda"}
         if config.get("class_name") == "__lambda__" and isinstance(config.get("config"), dict):
-            functions[key] = [config["config"].get(k) for k in ("code", "defaults", "closure")]
+            parts = [config["config"].get(k) for k in ("code", "defaults", "closure")]
+            functions[key] = config["config"].get("value") or parts
         for role, function in functions.items():
+            if isinstance(function, dict):
+                # A tuple, in one of the ways in which Keras 2 marks those.
+                function = function.get("items", function.get("config"))
             code, *values = function if isinstance(function, list) and function else [function]
             raw = lambdas.decoded(str(code)) or str(code).encode(errors="replace")
             yield _bytecode(path := paths.join(name, role), raw)

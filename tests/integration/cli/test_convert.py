@@ -115,7 +115,9 @@ def test_weights_alone_need_a_model_unless_they_stay_weights(model, path, conver
 
 @ONE
 def test_consent_is_given_by_flags_and_an_unfaithful_result_is_not_published(path, convert):
-    kerchive.save(functional(Forgetful(), layers.Lambda(lambda x: 2 * x)), path)
+    kerchive.save(
+        functional(Forgetful(), layers.Lambda(lambda x: x * 2 if x is not None else x)), path
+    )
     refusal = convert(path, target := path.with_name("m.keras"), "--deploy", code=3).err
     assert f'--trust "{__name__}" --run-code' in refusal
     consent = "--trust", __name__, "--run-code"

@@ -27,7 +27,9 @@ def files(tmp_path_factory):
     model.train_on_batch(X, Y)
     kerchive.save(model, folder / "a.h5", metadata={"note": HOSTILE, "rate": float("nan")})
     model.save(folder / "a.keras")
-    other = network(layers.Lambda(lambda x: x, name=HOSTILE), activation="relu")
+    other = network(
+        layers.Lambda(lambda x: x if x is not None else x + 1, name=HOSTILE), activation="relu"
+    )
     other.set_weights(model.get_weights())
     other.get_layer("head").bias.assign_add(np.array([0.5, -2], "float32"))
     other.get_layer("body").bias.assign(np.array([np.nan, np.inf, 1], "float32"))

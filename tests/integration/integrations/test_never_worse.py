@@ -194,7 +194,10 @@ def test_tensorflows_own_file_systems(patch, name):
 
 @pytest.mark.only("tf_keras")
 def test_a_file_on_one_of_those_passes_the_same_checks():
-    model, url = functional(layers.Lambda(lambda x: x * 2)), f"ram://{uuid.uuid4()}"
+    model, url = (
+        functional(layers.Lambda(lambda x: x * 2 if x is not None else x)),
+        f"ram://{uuid.uuid4()}",
+    )
     model.save(url, save_traces=False)
     with kerchive.patch_keras(), pytest.raises(kerchive.TrustError):
         load_model(url)
@@ -214,7 +217,7 @@ def test_graph_mode(patch):
         for name in ("weights.h5", "eager.h5"):
             (other := mlp()).load_weights(name)
             assert_same(other.get_weights(), expected)
-        functional(layers.Lambda(lambda x: x * 2)).save("code.h5")
+        functional(layers.Lambda(lambda x: x * 2 if x is not None else x)).save("code.h5")
         with pytest.raises(kerchive.TrustError):
             load_model("code.h5")
 

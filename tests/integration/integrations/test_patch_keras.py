@@ -189,7 +189,7 @@ def test_the_arguments_of_save_and_load_model(patch, monkeypatch):
 @ONE_OF_EACH
 def test_trust_is_the_callers(patch):
     functional(Shift()).save("class.h5")
-    functional(layers.Lambda(lambda x: x * 2)).save("code.h5")
+    functional(layers.Lambda(lambda x: x * 2 if x is not None else x)).save("code.h5")
     for name in ("class.h5", "code.h5"):
         with pytest.raises(kerchive.TrustError, match="patch_keras"):
             load_model(name)
@@ -342,7 +342,7 @@ def test_a_layer_and_an_unbuilt_model_go_to_a_keras_file_as_before(patch):
 
 @ONE_OF_EACH
 def test_safe_mode_holds_for_a_lambda_in_a_file_of_keras():
-    functional(layers.Lambda(lambda x: x * 2)).save("stock.h5")
+    functional(layers.Lambda(lambda x: x * 2 if x is not None else x)).save("stock.h5")
     with kerchive.patch_keras():
         with pytest.raises(kerchive.TrustError):
             load_model("stock.h5", safe_mode=True)

@@ -112,12 +112,12 @@ def test_the_files_without_references():
 
 @needs_corpus
 @pytest.mark.only("torch")
-def test_foreign_bytecode_is_never_run_and_its_function_can_be_given():
-    with pytest.raises(kerchive.TrustError, match="another Python") as caught:
-        kerchive.load(CORPUS / "k209_lambda.h5", run_code=True)
-    names = [line.split()[0] for line in str(caught.value).splitlines() if "bytecode of" in line]
+def test_foreign_bytecode_is_translated_and_its_function_can_be_given():
+    model = kerchive.load(CORPUS / "k209_lambda.h5")
+    found = {x.name: x.function(2.0) for x in model.layers if isinstance(x, layers.Lambda)}
+    assert sorted(found.values()) == [4, 6]
     model = kerchive.load(
-        CORPUS / "k209_lambda.h5", custom_objects=dict.fromkeys(names, lambda x: 0 * x)
+        CORPUS / "k209_lambda.h5", custom_objects=dict.fromkeys(found, lambda x: 0 * x)
     )
     assert any(isinstance(layer, layers.Lambda) for layer in model.layers)
     with pytest.raises(kerchive.UsageError, match="weights alone"):

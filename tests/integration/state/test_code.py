@@ -175,7 +175,7 @@ def test_a_lambda_is_stored_as_source(path):
 
 
 def test_bytecode_runs_only_under_the_python_that_wrote_it(path):
-    kerchive.save(functional(layers.Lambda(eval("lambda x: x * k", {"k": 4}))), path)
+    kerchive.save(functional(layers.Lambda(eval("lambda x: x * k if k else x", {"k": 4}))), path)
     assert_same([kerchive.load(path, run_code=True).predict_on_batch(X)], [X * 4])
     as_if_from_another_python(path)
     with pytest.raises(kerchive.RebuildError, match=r"bytecode for Python 3\.4"):

@@ -29,6 +29,9 @@ PLUGIN = """
             return 2 * x
 """
 
+# A lambda that only computes would need no consent.
+WITH_A_BRANCH = lambda x: x + 1 if x is not None else x  # noqa: E731
+
 
 @pytest.fixture
 def plugin(tmp_path, monkeypatch, path):
@@ -63,7 +66,7 @@ def test_trust_does_not_extend_to_what_a_module_imports(plugin, path):
 
 
 def test_the_error_lists_everything_and_its_argument_can_be_pasted(path):
-    model = compiled(functional(Gate(4), layers.Lambda(lambda x: x + 1)), loss=Tilted(2))
+    model = compiled(functional(Gate(4), layers.Lambda(WITH_A_BRANCH)), loss=Tilted(2))
     kerchive.save(model, path)
     with pytest.raises(kerchive.TrustError) as caught:
         kerchive.load(path)
@@ -123,7 +126,7 @@ def test_one_custom_object_does_not_stand_for_two_classes(path):
 
 def test_ambient_safe_mode_changes_nothing(path):
     library = importlib.import_module(f"{keras.__name__}.src.saving.serialization_lib")
-    kerchive.save(functional(layers.Lambda(lambda x: x + 1)), path)
+    kerchive.save(functional(layers.Lambda(WITH_A_BRANCH)), path)
     with library.SafeModeScope(False), pytest.raises(kerchive.TrustError):
         kerchive.load(path)
     with library.SafeModeScope(True):

@@ -39,6 +39,8 @@ FAULTS = {
     fuzzing.manifests: (1000, 0, 60),
     fuzzing.archives: (500, 0, 40),
     fuzzing.old_files: (500, 0, 40),
+    # Its quick part is among the tests.
+    fuzzing.lambdas: (10_000, 0, 0),
 }
 
 

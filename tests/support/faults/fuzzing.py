@@ -1,5 +1,6 @@
 """Edit a file's JSON at random, and put its checksums right. Any error must be one of ours."""
 
+import collections
 import copy
 import json
 import random
@@ -11,6 +12,7 @@ from pathlib import Path
 import h5py
 
 import crafting
+import flavours
 import kerchive
 from faults.harness import REFUSED, RIGHT, tally
 from places import OLD_FILES
@@ -131,3 +133,10 @@ def old_files(folder, _, count):
                 file.attrs[name] = json.dumps(mutate(json.loads(file.attrs[name]), rng))
 
     return _fuzzed(count, path, write, model)
+
+
+def lambdas(folder, saver, count):
+    """Bytecode and formulas, in a process of their own. It ends at its first hang or error."""
+    found = json.loads(flavours.run("-m", "lambdas.fuzzing", count))
+    refused = sum(number for outcome, number in found.items() if outcome.endswith("refused"))
+    return collections.Counter({RIGHT: sum(found.values()) - refused, REFUSED: refused})

@@ -263,9 +263,9 @@ def write(name, model, folder):
 
 def others(folder):
     factor, x = 3.0, keras.Input((4,))
-    side_by_side((4,), L.Lambda(lambda x, shift=1: x * factor + shift, name="scale")).save(
-        folder / "lambda.h5"
-    )
+    # With a branch, it is no formula.
+    scale = L.Lambda(lambda x, shift=1: x * factor + shift if shift else x, name="scale")
+    side_by_side((4,), scale).save(folder / "lambda.h5")
 
     class Own(L.Dense):
         pass

@@ -7,12 +7,14 @@ from typing import Any
 from kerchive.architecture import factories
 from kerchive.architecture.building import new_attributes, replacements
 from kerchive.architecture.building.code import CodeRunner
+from kerchive.architecture.building.formulas import Libraries
 from kerchive.architecture.trust import Audit
-from kerchive.display import printable
+from kerchive.display import printable, source_lines
 from kerchive.errors import FormatError, KerchiveError, RebuildError
 from kerchive.frameworks import Framework, changed_settings, releases
 from kerchive.frameworks.base.configs import without_unknown_unset
 from kerchive.frameworks.kinds import STATEFUL, LiveGraph, Role
+from kerchive.introspection.formulas.function import FormulaFunction
 from kerchive.snapshot import Snapshot, codec, structs
 from kerchive.snapshot.records import (
     Attached,
@@ -53,6 +55,7 @@ class Builder(live_codec.LiveDecoder):
         self._name = snapshot.name
         self._records = records
         self._compile = compile
+        self._audit = audit
         self._replacements = audit.replacements()
         self._stored_release = releases.numbers(snapshot.manifest.writer.keras)
         self._is_from_newer_keras = self._stored_release > releases.numbers(fw.version)
@@ -106,6 +109,19 @@ class Builder(live_codec.LiveDecoder):
             self._under_way.discard(index)
         return self.built[index]
 
+    def check_formulas(self) -> None:
+        """Raise an error if a Lambda's formula failed when its layer was called."""
+        for index, function in self.built.items():
+            if type(function) is FormulaFunction and function.failure:
+                code = self._records[index]
+                layer = printable(getattr(code, "name", "").removesuffix(".<lambda>"))
+                shown = "\n    ".join(source_lines(getattr(code, "source", None) or ""))
+                raise RebuildError(
+                    f"The Lambda {layer} in {self._name} cannot be computed.\n    {shown}\n"
+                    f"{printable(function.failure, 600)}\nPass a function for it under the "
+                    f"layer's name: custom_objects={{{layer!r}: ...}}"
+                )
+
     def _label(self, record: Record) -> str:
         """A record as an error message names it."""
         if isinstance(record, Instance):
@@ -145,7 +161,10 @@ class Builder(live_codec.LiveDecoder):
             for name in (*record.submodules, record.module):
                 built[index] = importlib.import_module(self._library(name))
         elif isinstance(record, Code):
-            self._code.run(record, lambda obj: built.__setitem__(index, obj))
+            if formula := self._audit.formula(index):
+                built[index] = self._code.formula(formula, Libraries(fw, formula, self._library))
+            else:
+                self._code.run(record, lambda obj: built.__setitem__(index, obj))
         elif isinstance(record, Symbol) and record.code is not None:
             built[index] = self.get(record.code)
 

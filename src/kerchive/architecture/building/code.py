@@ -1,11 +1,13 @@
-"""Make functions and classes from the code stored in a file. Runs only with `run_code=True`."""
+"""Make functions and classes from the code stored in a file.
+
+Only a formula is made without `run_code=True`.
+"""
 
 import ast
 import base64
 import builtins
 import linecache
 import marshal
-import platform
 import sys
 import types
 from collections.abc import Callable
@@ -13,9 +15,13 @@ from typing import Any
 
 import xxhash
 
+from kerchive.architecture.building.formulas import Libraries
 from kerchive.display import printable
 from kerchive.errors import RebuildError
-from kerchive.introspection import origins, source
+from kerchive.introspection import lambdas, origins, source
+from kerchive.introspection.formulas import stored
+from kerchive.introspection.formulas.function import FormulaFunction
+from kerchive.introspection.formulas.stored import Formula
 from kerchive.snapshot.records import SHARED, Code
 from kerchive.snapshot.values import Value
 
@@ -31,9 +37,7 @@ class CodeRunner:
 
     def run(self, code: Code, publish: Callable[[Any], None]) -> None:
         """Make the object. `publish` gets it before its scope is filled, which may refer to it."""
-        # Under a name of its own, so that it is never taken for the installed module.
-        name = f"{origins.STORED_PACKAGE}.{code.module}"
-        sys.modules.setdefault(name, types.ModuleType(name))
+        name = _module_for(code)
         if code.kind == "module":
             publish(module := types.ModuleType(name))
             self._fill(vars(module), code.globals)
@@ -43,6 +47,29 @@ class CodeRunner:
             self._class(code, scope, publish)
         else:
             self._function(code, scope, publish)
+
+    def formula(self, formula: Formula, libraries: Libraries) -> FormulaFunction:
+        """Make a formula's function. Its source is compiled to be looked at, and never run."""
+        code, text = formula.code, ast.unparse(formula.syntax.definition)
+        values = libraries.scope() | {n: self._variable(v) for n, v in formula.values.items()}
+        # A function that it calls goes into the closure. If Keras copies the code without the
+        # globals, a name such as `eval` then cannot come to mean another.
+        called = {use.root for use in formula.syntax.uses if use.call and not use.attributes}
+        free = values.keys() & (called | code.closure.keys())
+        mark = stored.OLD_MARK if code.module == stored.OF_KERAS2 else ""
+        definition = ast.parse(text).body[0]
+        compiled = source.compile_inside(
+            getattr(definition, "value", definition), free, _register(text, mark)
+        )
+        scope = {"__name__": _module_for(code), "__builtins__": builtins}
+        scope |= {name: value for name, value in values.items() if name not in free}
+        cells = tuple(types.CellType(values[name]) for name in compiled.co_freevars)
+        # Keras stores the code of a lambda, and only the name of any other function.
+        function = types.FunctionType(compiled, scope, code.name.rpartition(".")[2], None, cells)
+        function.__qualname__ = code.name
+        function.__defaults__ = self._decode(code.defaults)
+        function.__kwdefaults__ = self._decode(code.keyword_defaults)
+        return FormulaFunction(function, formula.syntax, libraries.members(), libraries.semantics())
 
     def _fill(self, scope: dict[str, Any], values: dict[str, Value]) -> None:
         """Decode into `scope` the names that it lacks."""
@@ -91,8 +118,8 @@ class CodeRunner:
             node: Any = ast.parse(code.source).body[0]
             definition = node.value if isinstance(node, ast.Expr) else node
             return source.compile_inside(definition, code.closure, _register(code.source))
-        version = self._python.rpartition(".")[0]
-        if version != platform.python_version().rpartition(".")[0]:
+        if not lambdas.is_this_release(self._python):
+            version = self._python.rpartition(".")[0]
             raise RebuildError(
                 f"{printable(code.name)} had no source when it was saved, so it is stored as "
                 f"bytecode for Python {printable(version)}. Load it under that version, or build "
@@ -102,8 +129,15 @@ class CodeRunner:
         return loaded
 
 
-def _register(text: str) -> str:
+def _module_for(code: Code) -> str:
+    """The module of stored code. It has a name of its own, so it is not taken for the installed."""
+    name = f"{origins.STORED_PACKAGE}.{code.module}"
+    sys.modules.setdefault(name, types.ModuleType(name))
+    return name
+
+
+def _register(text: str, prefix: str = "") -> str:
     """Give source a file name under which tracebacks, AutoGraph and a later save can find it."""
-    filename = f"<kerchive {xxhash.xxh3_64_hexdigest(text.encode())}>"
+    filename = f"{prefix}<kerchive {xxhash.xxh3_64_hexdigest(text.encode())}>"
     linecache.cache[filename] = (len(text), None, f"{text}\n".splitlines(keepends=True), filename)
     return filename

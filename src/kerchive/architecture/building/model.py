@@ -91,6 +91,8 @@ def load(
             finally:
                 # Keras wraps or swallows what is raised while it builds.
                 budget.check()
+                if bind is not None:
+                    builder.check_formulas()
             roots = {"": model}
             roots |= {
                 p: builder.built[n] for p, n in architecture.captured.items() if n in builder.built

@@ -221,7 +221,8 @@ class CodeRecorder:
     def note_split_globals(self) -> None:
         """Note each global that a lambda has a copy of, and that a class's method edits."""
         objects = self._table.objects
-        lambdas = (f for f in objects if type(f) is types.FunctionType and f.__name__ == "<lambda>")
+        functions = (f for f in objects if isinstance(f, types.FunctionType))
+        lambdas = (f for f in functions if f.__name__ == "<lambda>")
         copied = {id(value) for f in lambdas for value in source.globals_of(f).values()}
         classes = (c for c in objects if isinstance(c, type) and origins.is_users(c.__module__))
         for method in (m for cls in classes for m in source.methods_of(cls)) if copied else ():

@@ -1,4 +1,4 @@
-"""What a Lambda's bytecode uses, and its form for Keras 3.
+"""What the bytecode of a Lambda that is no formula uses, and its form for Keras 3.
 
 These functions load the code, and so need the caller's consent.
 """
@@ -9,8 +9,8 @@ import marshal
 import types
 from collections.abc import Container
 
-# The file name of code that was written for Keras 2. A `.keras` file keeps it with the code.
-OLD_MARK = "<Keras 2 Lambda>"
+from kerchive.introspection.formulas.stored import OLD_MARK
+
 # The numbers of `+=` and its like follow those of `+` and its like, in the same order.
 _FIRST_IN_PLACE = 13
 _RESHAPING = {"BUILD_SLICE", "BINARY_SLICE", "reshape", "permute_dimensions", "transpose"}

@@ -59,7 +59,8 @@ class ArchitectureReader(Decoder):
 
     def _get(self, index: int) -> Any:
         if index not in self._made:
-            self._made[index] = self._make(self._records[index])
+            formula = self._parser.lambdas.of_record(self._records, index, self.decode)
+            self._made[index] = formula or self._make(self._records[index])
         return self._made[index]
 
     def _make(self, record: Any) -> Any:
@@ -80,6 +81,9 @@ class ArchitectureReader(Decoder):
             return self._network(record, cls, config)
         if cls.name in ("TFOpLambda", "SlicingOpLambda"):
             return Operation(config["function"], config["name"])
+        if cls.name == "Lambda":
+            # tf.keras paid no heed to it, so it may well be wrong.
+            config.pop("output_shape", None)
         area = next((area for area in _AREAS if area in cls.module), "layers")
         if area == "layers" and "Optimizer" in cls.name + cls.module.title():
             return compiling.optimizer(self._parser, cls.name, config, {})

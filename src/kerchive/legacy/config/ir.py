@@ -1,6 +1,6 @@
 """Specs: the intermediate form of an architecture, between a Keras config and our records."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,6 +21,8 @@ class TargetKeras:
     # Whether a module that the caller trusts has a name. An empty module stands for any.
     is_trusted: Callable[[str, str], bool] = lambda module, name: False
     runs_code: bool = False
+    # The caller's `custom_objects`.
+    given: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,25 @@ class Name:
         return self.module.partition(".")[0] == "keras"
 
 
+@dataclass(frozen=True, eq=False)
+class Translated:
+    """A Lambda's function as a formula."""
+
+    layer: str
+    source: str
+    # The module that each of its names for a library stands for.
+    libraries: dict[str, str]
+    # Its other names: data, and the `Name`s of the caller's functions.
+    values: dict[str, Any]
+    defaults: Any
+    # Whether it was written for Keras 2 or before.
+    is_old: bool
+    reads_mask: bool
+
+
 @dataclass(frozen=True)
 class Bytecode:
-    """A function of this Python version."""
+    """A function that is no formula, and that only its own Python can run."""
 
     layer: str
     code: bytes

@@ -145,7 +145,7 @@ class MaskFlow:
         if cls == "ReLU":
             # Up to TensorFlow 2.2, whose numbers end so, it passed none on. ThresholdedReLU did.
             return self._stored.keras.endswith("-tf") and "max_value" in config
-        if cls == "Lambda":
+        if cls == "Lambda" and not getattr(config["function"], "reads_mask", False):
             # Masks did not hang on the tensors then, so `lambda x: x` was the way to end one.
             ended_masks = getattr(config["function"], "ended_masks", False)
             return (self._stored.is_standalone or ended_masks) and "mask" not in config

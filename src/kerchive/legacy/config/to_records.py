@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kerchive.introspection.formulas import names, stored
 from kerchive.legacy.config import graphs
 from kerchive.legacy.config.ir import (
     BACKEND_NAMES,
@@ -18,9 +19,11 @@ from kerchive.legacy.config.ir import (
     Operation,
     Output,
     TargetKeras,
+    Translated,
     calls_behind,
     mapped,
 )
+from kerchive.legacy.config.translating import is_data
 from kerchive.legacy.readers.stored import StoredTensor
 from kerchive.snapshot import paths
 from kerchive.snapshot.codec import Encoder
@@ -42,8 +45,6 @@ _KERAS = {
     "keras2": {**dict.fromkeys(BACKEND_NAMES, "tf_keras.backend"), "keras": "tf_keras"},
     "keras3": {**dict.fromkeys((*BACKEND_NAMES, "ops"), "keras.ops"), "keras": "keras"},
 }
-_OLD_BACKEND = "kerchive.legacy.stand_ins.backend"
-_OLD_KERAS = "kerchive.legacy.stand_ins.old_keras"
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class SpecRecorder(Encoder):
             return Array(self.store(value.array, where, value), "tensor")
         if isinstance(value, Output):
             return Wire(self.index(value.call), value.index)
+        if isinstance(value, Translated):
+            return Ref(self._add(self._formula(value)))
         if isinstance(value, Bytecode):
             return Ref(self._add(self._code(value)))
         if isinstance(value, Name | ObjectSpec | Network):
@@ -143,18 +146,37 @@ class SpecRecorder(Encoder):
             record.internals = {"parameters": self._value(parameters)}
         return record
 
+    def _formula(self, function: Translated) -> Code:
+        imports = {name: Import(module) for name, module in function.libraries.items()}
+        return Code(
+            "function",
+            stored.OF_KERAS2 if function.is_old else stored.OF_KERAS3,
+            f"{function.layer}.<lambda>",
+            function.source,
+            globals={name: Ref(self._add(record)) for name, record in imports.items()},
+            # Not among the globals, as a `.keras` file keeps a closure alone.
+            closure={name: self._value(value) for name, value in function.values.items()},
+            defaults=self._value(function.defaults and tuple(function.defaults)),
+        )
+
     def _code(self, function: Bytecode) -> Code:
         libraries = _LIBRARIES | _KERAS[self._target.framework]
         if function.is_old and self._target.framework == "keras3":
-            libraries |= dict.fromkeys(BACKEND_NAMES, _OLD_BACKEND) | {"keras": _OLD_KERAS}
-        # A name in marshalled code follows its length.
-        used = {n: m for n, m in libraries.items() if bytes([len(n)]) + n.encode() in function.code}
+            libraries |= dict.fromkeys(BACKEND_NAMES, names.OLD_BACKEND)
+            libraries["keras"] = names.OLD_KERAS
+        used = {
+            name: module for name, module in libraries.items() if _is_named(name, function.code)
+        }
+        scope: dict[str, Value] = {n: Ref(self._add(Import(module))) for n, module in used.items()}
+        for name, value in self._target.given.items():
+            if name not in used and _is_named(name, function.code):
+                scope[name] = self._value(value if is_data(value) else Name("", name))
         return Code(
             "function",
-            "Lambda",
+            stored.UNTRANSLATED,
             function.layer,
             bytecode=base64.b64encode(function.code).decode(),
-            globals={name: Ref(self._add(Import(module))) for name, module in used.items()},
+            globals=scope,
             closure={f"#{n}": self._value(value) for n, value in enumerate(function.closure)},
             defaults=self._value(function.defaults and tuple(function.defaults)),
         )
@@ -166,6 +188,11 @@ class SpecRecorder(Encoder):
             extra = {"renamed": False} if self._target.framework == "keras2" else {}
             record.attached = Attached(compile=self._value(compile | extra))
         return index
+
+
+def _is_named(name: str, code: bytes) -> bool:
+    """Whether marshalled code may use a name, which there follows its length."""
+    return name.isidentifier() and bytes([min(len(name), 255)]) + name.encode() in code
 
 
 def _as_tensor(value: Any) -> Any:

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile, StockConfigs
 from kerchive.formats.in_memory import InMemoryFile
+from kerchive.introspection.consent import survey
 from kerchive.legacy.readers import optimizers, stock_needs, summary
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import paths
 from kerchive.snapshot.manifest import StockSupport, WriterInfo
 from kerchive.snapshot.regions import Region
 from kerchive.snapshot.summary import LayerSummary
-from kerchive.snapshot.trust_requirements import TrustRequirements, survey
+from kerchive.snapshot.trust_requirements import TrustRequirements
 from kerchive.stores import Reader
 
 

@@ -9,7 +9,6 @@ from kerchive.legacy.stand_ins import (
     cropping,
     dense,
     expressions,
-    lambdas,
     layers,
     locally_connected,
     masks,
@@ -33,7 +32,6 @@ BY_NAME: dict[str, Any] = {
         normalizations.ContribInstanceNormalization,
         normalizations.ContribGroupNormalization,
         optimizers.MissingOptimizer,
-        *lambdas.STAND_INS,
     )
 }
 # These are not registered, so that Keras writes the names of their originals.

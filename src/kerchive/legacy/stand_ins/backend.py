@@ -16,6 +16,7 @@ from kerchive.legacy.stand_ins.sizes import as_tensor as _tensor
 from kerchive.legacy.stand_ins.sizes import unboxed as _unboxed
 
 _EPSILON = 1e-7
+_KEYWORDS_OF_KERAS1 = {"std": "stddev", "low": "minval", "high": "maxval"}
 
 
 def _dtype(x: Any) -> str:
@@ -26,9 +27,16 @@ def _reduction(name: str, *, counts_truths: bool = False) -> Callable[..., Any]:
     def reduce(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
         x = _tensor(x)
         x = ops.cast(x, "float32") if counts_truths and _dtype(x) == "bool" else x
-        return _TF[f"reduce_{name}"](x, axis, keepdims)
+        found = _TF[f"reduce_{name}"](x, axis, keepdims)
+        # The mean of whole numbers was one too.
+        return ops.cast(found, _dtype(x)) if name == "mean" else found
 
     return reduce
+
+
+def as_indices(x: Any) -> Any:
+    """Indices as whole numbers. Keras 3 finds a Lambda's shape with floats for any input."""
+    return ops.cast(x, "int32") if ops.is_tensor(x) and "float" in _dtype(x) else x
 
 
 def _dot(x: Any, y: Any) -> Any:
@@ -82,7 +90,10 @@ def _padded(x: Any, padding: Any, data_format: str | None) -> Any:
 
 def _random(draw: Callable[..., Any], **defaults: float) -> Callable[..., Any]:
     def sample(shape: Any, *args: Any, dtype: Any = None, seed: Any = None, **kwargs: Any) -> Any:
-        values = (defaults | dict(zip(defaults, args, strict=False)) | kwargs).values()
+        given = dict(zip([*defaults, "dtype"], args, strict=False))
+        given |= {_KEYWORDS_OF_KERAS1.get(key, key): value for key, value in kwargs.items()}
+        dtype = given.pop("dtype", dtype)
+        values = (defaults | given).values()
         # Keras 3 would repeat one draw for a number as the seed, and Keras 2 did not.
         return draw(tuple(_unboxed(shape)), *values, dtype=dtype or "float32", seed=_seed())
 
@@ -100,6 +111,27 @@ def _seed() -> Any:
         return np.random.randint(1 << 31, size=2).astype("uint32")
 
     return io_callback(draw, ShapeDtypeStruct((2,), "uint32"))
+
+
+def _dropout(x: Any, level: float, noise_shape: Any = None, seed: Any = None) -> Any:
+    """Dropout that goes on when the model predicts."""
+    return keras.random.dropout(x, level, _unboxed(noise_shape), seed=_seed())
+
+
+def _bias_add(x: Any, bias: Any, data_format: str | None = None) -> Any:
+    if data_format == "channels_first" and len(_tensor(bias).shape) > 1:
+        raise NotImplementedError(
+            "K.bias_add with channels first has a stand-in for a vector alone."
+        )
+    return _TF["bias_add"](x, bias, "NC" if data_format == "channels_first" else None)
+
+
+def _ctc_batch_cost(y_true: Any, y_pred: Any, input_length: Any, label_length: Any) -> Any:
+    """The loss of each sample, from probabilities whose last class is the blank."""
+    lengths = (ops.cast(ops.reshape(x, (-1,)), "int32") for x in (label_length, input_length))
+    blank, logits = y_pred.shape[-1] - 1, ops.log(y_pred + _EPSILON)
+    labels = ops.clip(ops.cast(y_true, "int32"), 0, blank)
+    return ops.expand_dims(ops.ctc_loss(labels, logits, *lengths, mask_index=blank), 1)
 
 
 def _resize_images(
@@ -144,8 +176,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "switch": _switch,
     "identity": lambda x, name=None: ops.copy(x),
     "stop_gradient": lambda variables: keras.tree.map_structure(ops.stop_gradient, variables),
-    "gather": lambda reference, indices: _TF["gather"](reference, indices),
-    "one_hot": lambda indices, num_classes: _TF["one_hot"](indices, num_classes),
+    "gather": lambda reference, indices: _TF["gather"](reference, as_indices(indices)),
+    "one_hot": lambda indices, num_classes: _TF["one_hot"](as_indices(indices), num_classes),
     "concatenate": lambda tensors, axis=-1: _TF["concat"](tensors, axis),
     "stack": lambda x, axis=0: _TF["stack"](x, axis),
     "expand_dims": lambda x, axis=-1: _TF["expand_dims"](x, axis),
@@ -167,6 +199,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         x, padding, data_format
     ),
     "resize_images": _resize_images,
+    "dropout": _dropout,
+    "bias_add": _bias_add,
+    "ctc_batch_cost": _ctc_batch_cost,
     "constant": _constant,
     "variable": lambda value, dtype=None, name=None: _constant(value, dtype),
     "cast_to_floatx": lambda x: ops.cast(_tensor(x), "float32"),

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerchive.introspection.formulas import budget
 from kerchive.legacy.stand_ins import backend, functions, sizes
 
 FUNCTIONS = functions.FUNCTIONS | {f"keras.backend.{n}": f for n, f in backend.FUNCTIONS.items()}
@@ -17,6 +18,8 @@ _OF_SHAPES = {
     "size": lambda shape: sizes.boxed(functools.reduce(operator.mul, shape, 1)),
     "rank": lambda shape: sizes.boxed(len(shape)),
 }
+# More numbers than this are data, which NumPy could broadcast to any size.
+_MOST_SIZES = 100
 NAMES = frozenset({*FUNCTIONS, *_OF_SHAPES})
 
 
@@ -34,19 +37,24 @@ def _evaluate(term: Any, inputs: list[Any]) -> Any:
         return ...
     name, args = term["call"], _evaluate(term["args"], inputs)
     kwargs = {key: _evaluate(value, inputs) for key, value in term["kwargs"].items()}
+    found = apply(name, args, kwargs)
+    return found[term["part"]] if "part" in term else found
+
+
+def apply(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call one of the functions. What it works out from sizes alone stays an array of numbers."""
     if name in _OF_SHAPES:
         (x,) = args
         return _OF_SHAPES[name](x.shape if isinstance(x, np.ndarray) else ops.shape(x))
     given = [*args, *kwargs.values()]
     on_sizes = sizes.ON_ANY | (sizes.ON_KNOWN if sizes.is_known(given) else {})
-    if name in on_sizes and sizes.is_plain(given):
+    are_sizes = sizes.is_plain(given) and budget.weight(given) <= _MOST_SIZES
+    if name in on_sizes and are_sizes:
         found = on_sizes[name](*args, **kwargs)
-        found = found if isinstance(found, list) else sizes.boxed(found)
-    elif name == "cast" and "int" in kwargs["dtype"] and sizes.is_plain(given):
-        found = args[0]
-    else:
-        found = FUNCTIONS[name](*args, **kwargs)
-    return found[term["part"]] if "part" in term else found
+        return found if isinstance(found, list) else sizes.boxed(found)
+    if name == "cast" and "int" in kwargs["dtype"] and are_sizes:
+        return args[0]
+    return FUNCTIONS[name](*args, **kwargs)
 
 
 class TensorOperation(keras.layers.Layer):  # type: ignore[misc]

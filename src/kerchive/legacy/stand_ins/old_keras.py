@@ -9,9 +9,9 @@ from kerchive.legacy.stand_ins import backend, layers
 
 __all__ = ["activations", "backend"]
 
-activations = types.SimpleNamespace(
-    **vars(keras.activations) | {"hard_sigmoid": layers.hard_sigmoid}
-)
+activations = types.ModuleType(f"{__name__}.activations")
+vars(activations).update({n: f for n, f in vars(keras.activations).items() if n[0] != "_"})
+vars(activations).update(hard_sigmoid=layers.hard_sigmoid)
 
 
 def __getattr__(name: str) -> Any:

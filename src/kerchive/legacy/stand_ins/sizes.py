@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 from numpy.typing import NDArray
@@ -26,18 +27,28 @@ def boxed(value: Any) -> NDArray[Any]:
     return box.reshape(())
 
 
+def is_symbolic(value: Any) -> bool:
+    """Whether a value is a size that JAX keeps as a variable while it works shapes out."""
+    if keras.backend.backend() != "jax":
+        return False
+    from jax import export
+
+    return bool(export.is_symbolic_dim(value))
+
+
 def is_plain(value: Any) -> bool:
     """Whether a value is made of constants and boxed sizes, with no bare tensor."""
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
-    return value is None or isinstance(value, np.ndarray | int | float | str | slice | type(...))
+    is_constant = isinstance(value, np.ndarray | int | float | str | slice | type(...) | None)
+    return is_constant or is_symbolic(value)
 
 
 def is_known(value: Any) -> bool:
     """Whether a value has no boxed size that is still unknown."""
     if isinstance(value, list | tuple):
         return all(map(is_known, value))
-    return not (isinstance(value, np.ndarray) and value.dtype == object)
+    return not (is_symbolic(value) or (isinstance(value, np.ndarray) and value.dtype == object))
 
 
 def unboxed(value: Any) -> Any:
@@ -57,8 +68,8 @@ def as_tensor(value: Any, dtype: Any = None) -> Any:
         array = boxed(value)
         own = {"f": "float32", "b": "bool"}.get(array.dtype.kind, "int32")
         return ops.convert_to_tensor(array, dtype or own)
-    if isinstance(value, np.ndarray) and not value.ndim:
-        return ops.cast(ops.convert_to_tensor(value.item()), dtype or "int32")
+    if is_symbolic(value) or (isinstance(value, np.ndarray) and not value.ndim):
+        return ops.cast(ops.convert_to_tensor(unboxed(value)), dtype or "int32")
     parts = value if isinstance(value, list | tuple) else map(boxed, value)
     return ops.stack([as_tensor(part, dtype) for part in parts])
 

@@ -175,8 +175,8 @@ def test_objects_of_keras_own_classes_need_no_pickle(spark, tmp_path):
 @pytest.mark.parametrize(
     "params",
     [
-        {"transformation_fn": lambda rows: rows},
-        {"callbacks": [keras.callbacks.LambdaCallback(on_train_end=lambda logs: None)]},
+        {"transformation_fn": lambda rows: rows.copy()},
+        {"callbacks": [keras.callbacks.LambdaCallback(on_train_end=lambda logs: logs.copy())]},
         {"backend_env": {"PYTHONPATH": "/shared/code"}},
         {"loss": {"class_name": "function", "module": "math", "config": "dist"}},
     ],
