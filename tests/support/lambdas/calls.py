@@ -69,7 +69,7 @@ _OTHERS = """
     [tf.nn.lrn(x, alpha=0.3, beta=0.75), tf.nn.local_response_normalization(x, 1, 2.0, 0.5)]
     [tf.image.flip_left_right(x), tf.image.flip_up_down(x), tf.image.per_image_standardization(x)]
     tf.image.grayscale_to_rgb(tf.image.rgb_to_grayscale(x[..., :3]))
-    tf.image.resize(x, (7, 3))
+    tf.image.resize(x, (7, 3)) + tf.image.resize(x, (7, 3), tf.image.ResizeMethod.BICUBIC)
     tf.image.resize(images=x, size=[6, 6], method=tf.image.ResizeMethod.NEAREST_NEIGHBOR)
     tf.compat.v1.image.resize(x, (7, 3))
     tf.compat.v1.image.resize_images(x, (7, 5), 1, align_corners=True)

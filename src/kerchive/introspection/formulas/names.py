@@ -55,7 +55,7 @@ _FUNCTIONS = {
 }
 _CONSTANTS = {
     "tensorflow": f"{_DTYPES} bfloat16 complex64 newaxis",
-    "tensorflow.image.ResizeMethod": "BILINEAR NEAREST_NEIGHBOR",
+    "tensorflow.image.ResizeMethod": "AREA BICUBIC BILINEAR LANCZOS3 LANCZOS5 NEAREST_NEIGHBOR",
     "numpy": f"{_DTYPES.removeprefix('bool ')} e inf newaxis pi",
     "math": "e inf pi",
     "builtins": "Ellipsis bool float int",

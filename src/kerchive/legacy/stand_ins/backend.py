@@ -27,9 +27,7 @@ def _reduction(name: str, *, counts_truths: bool = False) -> Callable[..., Any]:
     def reduce(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
         x = _tensor(x)
         x = ops.cast(x, "float32") if counts_truths and _dtype(x) == "bool" else x
-        found = _TF[f"reduce_{name}"](x, axis, keepdims)
-        # The mean of whole numbers was one too.
-        return ops.cast(found, _dtype(x)) if name == "mean" else found
+        return _TF[f"reduce_{name}"](x, axis, keepdims)
 
     return reduce
 

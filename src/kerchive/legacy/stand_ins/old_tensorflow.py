@@ -28,7 +28,6 @@ _FIRST = (
     *("input", "input_", "input_tensor", "tensor", "images", "image", "logits", "features"),
     *("value", "t", "a", "indices", "signals", "signal"),
 )
-_METHODS = {"BILINEAR": "bilinear", "NEAREST_NEIGHBOR": "nearest"}
 _TopK = collections.namedtuple("_TopK", ["values", "indices"])
 
 
@@ -66,13 +65,6 @@ def _constant(value: Any, dtype: Any = None, shape: Any = None, name: Any = None
 def _is_whole(x: Any) -> bool:
     is_size = sizes.is_plain(x) and not sizes.is_known(x)
     return is_size or isinstance(x, int) or "int" in str(getattr(x, "dtype", ""))
-
-
-def _mean(*args: Any, **kwargs: Any) -> Any:
-    """The mean, which is a whole number for whole numbers."""
-    found = _as_written("reduce_mean")(*args, **kwargs)
-    x = as_tensor(args[0] if args else kwargs["input_tensor"])
-    return ops.cast(found, x.dtype)
 
 
 def _div(x: Any, y: Any, name: Any = None) -> Any:
@@ -150,7 +142,6 @@ _OWN: dict[str, Function] = {
     "to_int32": functools.partial(_cast, dtype="int32"),
     "constant": _constant,
     "div": _div,
-    "reduce_mean": _mean,
     "gather": _gather,
     "resize_images": _resize_images,
     "per_image_standardization": _standardized,
@@ -168,11 +159,11 @@ FUNCTIONS = {name: _as_written(name) for name in expressions.NAMES if "." not in
 
 
 def _member(name: str) -> Any:
-    """The stand-in of what has a full name. A dtype is its name."""
+    """The stand-in of what has a full name. A dtype or a way to resize is its name."""
     last = name.rpartition(".")[2]
     if name in names.FUNCTIONS:
         return FUNCTIONS[last]
-    return None if last == "newaxis" else _METHODS.get(last, last)
+    return None if last == "newaxis" else last.lower().removesuffix("_neighbor")
 
 
 @functools.cache
