@@ -9,7 +9,7 @@ from typing import Any
 from kerchive.errors import RebuildError, UsageError
 from kerchive.frameworks import backends, releases
 from kerchive.frameworks.framework import Framework
-from kerchive.frameworks.kinds import Role
+from kerchive.frameworks.kinds import Role, original_of
 
 __all__ = ["Framework", "as_numpy", "imported", "named", "of", "unwrapped"]
 
@@ -47,7 +47,7 @@ def _framework(package: str) -> Framework:
 
 def of(obj: Any) -> Framework:
     """The Keras that a live object belongs to."""
-    for cls in type(obj).__mro__:
+    for cls in original_of(type(obj)).__mro__:
         package = cls.__module__.partition(".")[0]
         if package in ("keras", "tf_keras") and sys.modules.get(package):
             if getattr(sys.modules.get(cls.__module__), cls.__name__, cls) is not cls:

@@ -161,7 +161,7 @@ def _warn_of_lost_vocabularies(fw: Framework, model: Any, name: str) -> None:
     if names := [x.name for x in layers if preprocessing.lacks_vocabulary(fw.objects, x)]:
         warnings.warn(
             f"{name} does not hold the vocabulary of {printable(', '.join(names), 300)}, so the "
-            "model cannot predict yet. Of Keras's formats, only .keras keeps what adapt() has "
+            "model cannot predict yet. Only .keras files and SavedModels keep what adapt() has "
             "learnt. Call the layer's set_vocabulary(), or its adapt() on the same data.",
             stacklevel=2,
         )

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import sys
 
 import flavours
@@ -10,6 +11,11 @@ from legacy.every_layer import checking
 
 # A process grows with each model that it builds.
 _PER_PROCESS = 250
+# The families that some back end or format refuses. Stock Keras refuses the last one too.
+_MAY_BE_REFUSED = re.compile(
+    r"(IntegerLookup|StringLookup|TextVectorization).*|BatchNormalization/axes|.*float64"
+    r"|tf/(dct|einsum|eq|gather|lgamma|rgb_to_grayscale|where)|ReversibleEmbedding/lora"
+)
 
 
 def keras2_graphs(folder, _, count):
@@ -29,9 +35,13 @@ def _swept(generation, folder, written_on):
         lines = flavours.run("-m", "legacy.every_layer.checking", own, flavour=backend).splitlines()
         outcomes = [checking.Outcome(*json.loads(line)) for line in lines]
         for outcome in outcomes:
-            if outcome.verdict not in (checking.RIGHT, checking.REFUSED):
+            is_known = _MAY_BE_REFUSED.fullmatch(outcome.family)
+            verdict = outcome.verdict
+            if verdict == checking.REFUSED and not is_known:
+                verdict = "refused, and was not before"
+            if verdict not in (checking.RIGHT, checking.REFUSED):
                 print(backend, *outcome, file=sys.stderr)
-        found.update(outcome.verdict for outcome in outcomes)
+            found[verdict] += 1
     return found
 
 

@@ -104,6 +104,9 @@ def for_keras3(spec: ObjectSpec, stored: KerasContent) -> ObjectSpec:
         _discretization(config)
     elif cls == "SeparableConv1D" and config.get("padding") == "causal":
         spec.cls = Name(STAND_INS, "Keras2SeparableConv1D")
+    elif cls == "LSTM" and config.get("dtype") == "float64":
+        # The fused loop of Keras 3 on PyTorch fails on doubles.
+        config["use_cudnn"] = False
     elif cls == "RandomCrop":
         spec.cls = Name(STAND_INS, "Keras2RandomCrop")
         config |= {"data_format": "channels_last", "resizes_first": stored.version < (2, 7)}

@@ -300,17 +300,21 @@ class Parser:
                 config.pop("ragged", None)
         elif self.converts and spec.cls.is_keras:
             spec = keras2.for_keras3(spec, self.stored)
-            if spec.cls.name == "BatchNormalization":
-                self._batch_normalization(spec)
+            self._for_backend(spec)
         self.layers.setdefault(spec.stored_name, spec)
         return spec
 
-    def _batch_normalization(self, spec: ObjectSpec) -> None:
-        if isinstance(spec.config.get("axis"), list | tuple):
+    def _for_backend(self, spec: ObjectSpec) -> None:
+        """Refuse now what Keras 3 would fail on at the first prediction, or in a long message."""
+        cls, config, backend = spec.cls.name, spec.config, self.target.backend
+        is_double = config.get("dtype") == "float64"
+        if cls == "BatchNormalization" and isinstance(config.get("axis"), list | tuple):
             self._unsupported[spec.stored_name] = "is a BatchNormalization over several axes"
-        if self.target.backend != "tensorflow":
+        elif backend == "torch" and is_double and re.fullmatch(r"Conv\dD(Transpose)?", cls):
+            self._unsupported[spec.stored_name] = f"is a {cls} of float64, which fails on PyTorch"
+        if backend != "tensorflow":
             # JAX takes the statistics of the whole batch anyway, and Keras refuses the flag.
-            spec.config.pop("synchronized", None)
+            config.pop("synchronized", None)
 
     def _sequential(self, config: Any) -> Any:
         config = {"layers": config} if isinstance(config, list) else config

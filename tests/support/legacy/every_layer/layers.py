@@ -248,6 +248,12 @@ _ON_BYTES = """
     L.Resizing(4, 6, dtype="uint8")(x)
     L.CenterCrop(4, 6, dtype="uint8")(x)
 """
+_IN_DOUBLES = """
+    [L.Dense(2, "tanh", dtype="float64")(x), L.Dense(2)(x)]
+    [L.LSTM(2, dtype="float64")(x), L.Bidirectional(L.GRU(2, dtype="float64"))(x)]
+    [L.BatchNormalization(dtype="float64")(x), L.LayerNormalization(dtype="float64")(x)]
+    L.Add()([x, L.Dense(4)(x)])
+"""
 _BROADCASTS = """
     [merge()([x, v]) for merge in (L.Add, L.Subtract, L.Multiply, L.Average, L.Maximum)]
     L.Minimum()([v, x, x])
@@ -276,4 +282,9 @@ def families(keras):
     found["wrappers"] = of_calls(grids, _WRAPPERS, L=layers)
     found["broadcasts"] = of_calls(grids | {"v": SEQUENCES[:, 0]}, _BROADCASTS, L=layers)
     found["uint8"] = of_calls({"x": BYTES}, _ON_BYTES, L=layers)
+    doubles = SEQUENCES.astype("float64")
+    found["float64"] = of_calls({"x": doubles}, _IN_DOUBLES, L=layers)
+    found["Conv1D/float64"] = of_layer(
+        layers.Conv1D, doubles, [{"dtype": "float64"}], filters=2, kernel_size=2
+    )
     return found | dict(_adapted(layers))
