@@ -1,4 +1,37 @@
-"""Which releases of Keras kerchive works with."""
+"""Which releases of Keras kerchive works with.
+
+An older Keras is refused. With a newer one, `saving/self_test.py` takes a tiny model through a
+snapshot and back before the first save. To follow a new release:
+
+1. Put it here and into the group `pins` of `pyproject.toml`. Run `KERCHIVE_THOROUGH=1 make test`.
+2. Mend what fails. Test for the attribute rather than the version, and check with
+   `make test-versions LEG=` that earlier releases go on working.
+3. Give the version that you replaced a dependency group, a session in `noxfile.py` and a place in
+   the `Makefile`'s `VERSIONS`. Add new classes and functions to `legacy/config/keras_names.txt`.
+4. For a new generation, implement each abstract class of `base/` in a package beside `keras3/`, and
+   a `Loop` in `training/loops/`.
+
+Where we use Keras's private names, and what happens if Keras changes them:
+
+- The running `fit`'s variables and data feed, in `training/loops/`. The names that a loop class
+  lists are probed when training starts, and `PublicLoop` takes over if one is missing. A write
+  through `PrivateNames` that has no effect makes the resume "not exact". Other reads are unprobed.
+- Attributes of layers, variables and optimizers. Each `required.py` lists them by class, each
+  object that a walk meets is checked, and a missing name is an error.
+- The global seed and an initializer's own (`seeds.py`), and how DDP packs its gradients
+  (`reduction_order.py`). Starting weights are compared less closely, and a resume's first step is
+  reported as different.
+- A metric's `_direction` and `_fn` (`metrics.py`). Its names decide, and doubt is an error.
+- The hooks (`hooks.py`) on variables' initialisers, on seeds and on serialising. The first save or
+  load fails if a function is gone.
+- Quicker equivalents of `Layer.__setattr__` and others during a load (`keras3/shortcuts.py`), and
+  the helpers behind a classic `.h5` (each `stock.py`). Tests compare both with Keras's own. Without
+  a helper, the stock view has no config, and the report says so.
+- PyTorch's count of collectives (`kv_store.py`). Under the patch only the weights then tell two
+  saves apart, and a call that one worker made alone is not passed over.
+- The functions that `patch_keras` replaces (`patching.py`). Nothing probes these; the tests fail.
+- `_create_slots`, which `introspection/assignments.py` counts among the methods that build.
+"""
 
 import re
 
