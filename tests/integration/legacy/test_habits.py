@@ -1,5 +1,7 @@
 """A model from Keras 2 trains as it did, or refuses to until it is compiled anew."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,20 @@ def test_stock_keras_gets_its_own_classes(folder, name, path, tmp_path):
         assert_predicts(stock, recorded_for(folder / name))
         parts = stock, stock.optimizer, stock.loss, *stock.layers
         assert not any(type(part).__qualname__.startswith("Keras2") for part in parts)
+
+
+def test_a_model_that_is_a_lookalike_can_be_pickled(folder):
+    model = kerchive.load(file := folder / "frozen_in_graph.h5")
+    assert_predicts(pickle.loads(pickle.dumps(model)), recorded_for(file))
+
+
+def test_an_optimizer_without_slots_restores_into_one_that_has_trained(folder, tmp_path):
+    model = kerchive.load(file := folder / "frozen_in_sequence.h5")
+    model.save_weights(weights := tmp_path / "a.weights.h5")
+    for source in file, weights, file:
+        assert_goes_on(model, file)
+        kerchive.restore(model, source)
+        assert int(model.optimizer.iterations) == 1
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,8 @@ def _by_twin(binder: Binder, optimizer: Any, arrays: Arrays) -> bool:
     """Bind a Keras 3 optimizer, by the order of the variables in a new one. False if it fails."""
     fw, path, model = binder.fw, binder.path_of(optimizer), _model_of(binder, optimizer)
     twin = type(optimizer).from_config(optimizer.get_config())
-    if len(twin.variables) != len(arrays):
-        if model is None:
-            return False
+    # One without slots has as many variables once it is built, so only its count of steps tells.
+    if model is not None and (len(twin.variables) != len(arrays) or np.any(arrays[0])):
         fw.optimizers.build(twin, list(model.trainable_variables))
     if [tuple(v.shape) for v in twin.variables] != [array.shape for array in arrays]:
         return False
@@ -185,6 +184,10 @@ def _by_table(
                 binder.put_at(slot_path or "", array)
         if split.iterations is not None:
             binder.put_at(f"{path}/iterations", split.iterations)
+        needs_none = binder.fw.name == "keras3" and not tables.slot_names(cls, config)
+        if split.iterations and needs_none and orders[-1].variables:
+            # It has trained, though no slot shows on what.
+            info.variables = info.variables or list(orders[-1].variables)
         if cls == "Nadam" and split.slots:
             _bind_product(binder, inner, int(split.iterations or 0))
         if inner is not optimizer:

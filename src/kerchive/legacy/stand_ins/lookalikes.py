@@ -12,7 +12,10 @@ from kerchive.frameworks.kinds import ORIGINAL
 
 def lookalike(original: type, stored_as: str, *rules: type) -> type:
     """A subclass of `original` with the methods of `rules`. `stored_as` is its name in a file."""
-    names = {"__module__": original.__module__, "__qualname__": stored_as}
+    names: dict[str, Any] = {"__module__": original.__module__, "__qualname__": stored_as}
+    if hasattr(original, "_unpickle_model"):
+        # Keras pickles a `.keras` file with this class method, and pickle looks its class up.
+        names["_unpickle_model"] = original._unpickle_model
     return type(original)(
         original.__name__,
         (*rules, original),
