@@ -158,7 +158,9 @@ def load_keras(
 def _warn_of_lost_vocabularies(fw: Framework, model: Any, name: str) -> None:
     """Name the lookups that a file left empty. They raise an error until the user fills them."""
     layers = fw.layers.layers_under(model)
-    if names := [x.name for x in layers if preprocessing.lacks_vocabulary(fw.objects, x)]:
+    lacking = [layer for layer in layers if preprocessing.lacks_vocabulary(fw.objects, layer)]
+    inner = {id(part) for layer in lacking for part in fw.layers.layers_under(layer)[1:]}
+    if names := [layer.name for layer in lacking if id(layer) not in inner]:
         warnings.warn(
             f"{name} does not hold the vocabulary of {printable(', '.join(names), 300)}, so the "
             "model cannot predict yet. Only .keras files and SavedModels keep what adapt() has "

@@ -26,7 +26,7 @@ def recorded_for(file):
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
-@pytest.mark.thorough("tensorflow")
+@pytest.mark.thorough("tensorflow", "torch")
 def test_it_predicts_and_trains_on_as_it_did(file):
     model, recorded = kerchive.load(file, into=INTO), recorded_for(file)
     assert_predicts(model, recorded)

@@ -211,14 +211,12 @@ def test_a_file_of_this_keras_loads_without_its_authors_loss(tmp_path):
 
 @pytest.mark.only("tf_keras")
 def test_the_advice_for_a_tensorflow_checkpoint_works(model, tmp_path):
-    import tensorflow as tf
-
     model.save_weights(prefix := str(tmp_path / "a"))
     for file in tmp_path.glob("a.*"):
         file.rename(tmp_path / file.name.replace("a.", "a.h5.", 1))
-    with pytest.raises(kerchive.FormatError, match=r"tf.train.Checkpoint\(model\).read"):
+    with pytest.raises(kerchive.UsageError, match=r"weights alone.*restore\(\)"):
         kerchive.load(f"{prefix}.h5")
-    tf.train.Checkpoint(fresh := network()).read(f"{prefix}.h5").expect_partial()
+    kerchive.restore(fresh := network(), f"{prefix}.h5")
     assert_same(values(fresh.weights), values(model.weights))
 
 

@@ -21,7 +21,8 @@ _MAY_BE_REFUSED = re.compile(
 def keras2_graphs(folder, _, count):
     found = collections.Counter()
     for start in range(0, count, _PER_PROCESS):
-        found.update(differential.outcomes(folder, range(start, min(count, start + _PER_PROCESS))))
+        seeds = range(start, min(count, start + _PER_PROCESS))
+        found.update(differential.outcomes(folder, seeds, flavours.current()))
     return found
 
 

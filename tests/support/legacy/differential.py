@@ -1,5 +1,6 @@
 """Compare generated Keras 2 graphs with tf_keras's results. As a program, it is Keras 3's half."""
 
+import functools
 import gc
 import json
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import flavours
+import forks
 import kerchive
 
 RIGHT, REFUSED = "right", "clear error"
@@ -20,9 +22,8 @@ def outcomes(folder, seeds, flavour=None):
     """The outcome for each of a range of seeds. Each part runs in a process of its own."""
     bounds = folder, seeds.start, seeds.stop
     flavours.run("-m", "legacy.generated", *bounds, flavour="tf_keras")
-    parts = [
-        flavours.run("-m", __name__, *bounds, *kinds, flavour=flavour) for kinds in ([OLD], COPIES)
-    ]
+    run = functools.partial(flavours.run, flavour=flavour) if flavour else forks.run
+    parts = [run("-m", __name__, *bounds, *kinds) for kinds in ([OLD], COPIES)]
     pairs = zip(*(part.splitlines() for part in parts), strict=True)
     return [copies if old == RIGHT else old for old, copies in pairs]
 

@@ -79,7 +79,9 @@ def outcomes(folder, formats=FORMATS):
     family = json.loads((folder / "family.json").read_text())
     found = []
     for key in (key for key in formats if (folder / key).exists()):
-        verdicts = _verdicts(FORMATS[key], folder / key, family["labels"], is_repeat=bool(found))
+        # Keras 3's own layers do not all give the same eagerly, and its references are traced.
+        is_repeat = bool(found) and family["generation"] == 2
+        verdicts = _verdicts(FORMATS[key], folder / key, family["labels"], is_repeat=is_repeat)
         found += (Outcome(family["name"], key, label, *verdicts[label]) for label in verdicts)
     return found
 

@@ -92,7 +92,9 @@ def write(keras, generation, name, family, folder, formats=FORMATS):
     _randomise(model)
     folder.mkdir(parents=True)
     _record(keras, model, family, folder)
-    (folder / "family.json").write_text(json.dumps({"name": name, "labels": labels}))
+    (folder / "family.json").write_text(
+        json.dumps({"name": name, "generation": generation, "labels": labels})
+    )
     for key in formats:
         if generation in FORMATS[key].generations:
             (folder / key).mkdir()
