@@ -19,7 +19,7 @@ def keep(fw: Framework, model: Any, layers: list[Any], age: OptimizerAge | None,
     for layer in layers:
         if type(layer) is fw.objects.keras.layers.BatchNormalization and _was_fused(layer):
             _become(fw, layer, "Keras2FusedBatchNormalization")
-        elif fw.backend == "tensorflow" and _needs_gpu(fw, layer):
+        elif _is_transposed_badly(fw, layer):
             _become(fw, layer, f"Keras2{type(layer).__name__}")
     if any(weight.regularizer for weight in model.non_trainable_weights):
         _count_frozen_penalties(fw, model, name)
@@ -41,12 +41,16 @@ def _was_fused(layer: Any) -> bool:
     return is_plain and rank in (4, 5) and layer.axis % rank in (1, rank - 1)
 
 
-def _needs_gpu(fw: Framework, layer: Any) -> bool:
-    """Whether it is a transposed convolution that TensorFlow's kernels for a CPU refuse."""
+def _is_transposed_badly(fw: Framework, layer: Any) -> bool:
+    """Whether it is a transposed convolution that this back end may refuse, or shift."""
     layers = fw.objects.keras.layers
     if type(layer) not in (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose):
         return False
-    return bool(layer.data_format == "channels_first" or max(layer.dilation_rate) > 1)
+    if fw.backend == "tensorflow":
+        return bool(layer.data_format == "channels_first" or max(layer.dilation_rate) > 1)
+    # Keras 3.12 does, and 3.16 does not.
+    release = tuple(map(int, fw.objects.keras.__version__.split(".")[:2]))
+    return fw.backend == "torch" and release < (3, 16) and layer.padding == "same"
 
 
 def _count_frozen_penalties(fw: Framework, model: Any, name: str) -> None:

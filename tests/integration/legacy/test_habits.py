@@ -39,6 +39,7 @@ def recorded_for(file):
 
 def assert_goes_on(model, file):
     assert_predicts(model, recorded := recorded_for(file))
+    model.reset_metrics()
     assert_close(model.test_on_batch(recorded["x0"], recorded["t0"]), recorded["loss"], "loss")
     for _ in range(2):
         model.train_on_batch(recorded["x0"], recorded["t0"])

@@ -32,7 +32,20 @@ class Keras2SeparableConv1D(keras.layers.SeparableConv1D):  # type: ignore[misc]
 
 
 class _OnAnyDevice(keras.layers.Layer):  # type: ignore[misc]
-    """Does without dilation and channels that come first, which TensorFlow lacks on a CPU."""
+    """Computes with the plainest settings alone, which every back end has and agrees on.
+
+    On a CPU, TensorFlow lacks dilation and channels that come first. On PyTorch, earlier releases
+    of Keras 3 shift the output where "same" padding is uneven.
+    """
+
+    def _beyond_same(self, sizes: Any) -> list[int]:
+        """How much "same" padding cuts off each axis of the whole output. Empty if it does not."""
+        if self.padding != "same":
+            return []
+        if self.output_padding is None:
+            return [max(size - step, 0) for size, step in zip(sizes, self.strides, strict=True)]
+        found = [size // 2 * 2 - n for size, n in zip(sizes, self.output_padding, strict=True)]
+        return found if min(found) >= 0 else []
 
     def call(self, inputs: Any) -> Any:
         kernel = ops.convert_to_tensor(self.kernel)
@@ -40,10 +53,19 @@ class _OnAnyDevice(keras.layers.Layer):  # type: ignore[misc]
             places = np.arange((size - 1) * rate + 1)
             is_real = np.reshape(places % rate == 0, (-1, *[1] * (self.rank + 1 - axis)))
             kernel = ops.where(is_real, ops.take(kernel, places // rate, axis), 0)
-        settings = {"dilation_rate": (1,) * self.rank, "data_format": "channels_last"}
+        settings: dict[str, Any] = {
+            "dilation_rate": (1,) * self.rank,
+            "data_format": "channels_last",
+        }
+        if extra := self._beyond_same(kernel.shape[: self.rank]):
+            settings |= {
+                "padding": "valid",
+                "output_padding": self.output_padding and (0,) * self.rank,
+            }
         plain = View(self, kernel=kernel, activation=None, **settings)
         channels = 1 if self.data_format == "channels_first" else -1
         outputs = original_of(type(self)).call(plain, ops.moveaxis(inputs, channels, -1))
+        outputs = outputs[:, *(slice(n // 2, (n // 2 - n) or None) for n in extra)]
         return self.activation(ops.moveaxis(outputs, -1, channels))
 
 

@@ -1,6 +1,7 @@
 """A family is one model of the sweep, with a parallel branch for each variant of a layer."""
 
 import itertools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -55,5 +56,9 @@ def of_calls(inputs, lines, **names):
     def branch(line):
         return lambda xs: eval(line, names | dict(zip(inputs, xs, strict=True)))
 
-    found = filter(None, map(str.strip, lines.splitlines() if isinstance(lines, str) else lines))
+    found = list(
+        filter(None, map(str.strip, lines.splitlines() if isinstance(lines, str) else lines))
+    )
+    # Keras 3.12 refuses a model with an input that no output needs.
+    inputs = {name: x for name, x in inputs.items() if re.search(rf"\b{name}\b", " ".join(found))}
     return Family(list(inputs.values()), {line: branch(line) for line in found})
