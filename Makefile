@@ -15,8 +15,8 @@ VERSIONS := on-tf-2.15 on-keras-3.12.0 on-keras-3.15.1
 PYTHONS := python-3.11 python-3.12.1 python-3.13 python-3.14
 # What CI leaves out for time, unless KERCHIVE_THOROUGH is set.
 REPEATS := $(if $(KERCHIVE_THOROUGH),,on-spark-3.5 on-keras-3.15.1 python-3.13)
-SESSIONS := demo lint faults bench test-fast $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS) $(PYTHONS) \
-	test-services test-lowest test-windows test-hub test-ecosystem test-readers test-ray test-others on-spark-3.5
+SESSIONS := demo docs lint faults bench test-fast $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS) $(PYTHONS) \
+	test-services test-lowest test-windows test-hub test-ecosystem test-readers test-notebook test-ray test-others on-spark-3.5
 
 .DEFAULT_GOAL := demo
 .PHONY: $(SESSIONS) test test-cluster test-versions test-pythons other-checks
@@ -40,7 +40,7 @@ test-pythons: .venv-nox/ready
 other-checks: .venv/spark-ready
 	$(SIDE_BY_SIDE) cluster-torch test-services cluster-jax cluster-tf_keras cluster-tensorflow \
 		test-ecosystem test-ray test-hub test-readers $(filter-out $(REPEATS),on-spark-3.5 $(VERSIONS) $(PYTHONS)) \
-		test-lowest faults demo lint QUICK=1
+		test-lowest faults test-notebook demo docs lint QUICK=1
 
 .venv/ready: pyproject.toml | .venv-nox/ready
 	@$(NOX) --session venv

@@ -42,6 +42,7 @@ SAMPLE = (
 LEG = [*shlex.split(os.environ.get("LEG", SAMPLE)), *CORE]
 WITH_THREADS = [f"tests/unit/{name}" for name in ("introspection", "runs", "saving")]
 AS_INSTALLED = "tests/integration/test_pythons.py"
+NOTEBOOK = "tests/integration/test_notebook.py"
 READERS = "tests/integration/readers"
 ECOSYSTEM = "tests/integration/ecosystem"
 
@@ -253,6 +254,12 @@ def readers(session: nox.Session) -> None:
         pytest(session, "--keras", flavour, READERS, ahead=(overlay(session, "readers"),))
 
 
+@nox.session(name="test-notebook")
+def notebook(session: nox.Session) -> None:
+    """The tutorial's notebook, in a Jupyter kernel."""
+    pytest(session, "--keras", "jax", NOTEBOOK, ahead=(overlay(session, "notebook"),))
+
+
 @nox.session(name="test-ray")
 def on_ray(session: nox.Session) -> None:
     """Ray Train and Tune. Ray probes the network as it starts, so it runs where there is none."""
@@ -324,6 +331,21 @@ def demo(session: nox.Session) -> None:
             pip_install(session, python, "--editable", ".[jax,demo]")
     for example in "accumulate", "resume":
         run(session, python, f"examples/{example}.py")
+
+
+@nox.session(python=PYTHON, venv_backend="uv", reuse_venv=True)
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/. A broken link fails it."""
+    python = python_of(session)
+    uv_install(session, python, *group("docs"))
+    # The pages keep their places in the repository, so that one link works there and on the site.
+    pages = BUILD / "manual"
+    shutil.rmtree(pages, ignore_errors=True)
+    for pattern in "*.md", "docs/*", "examples/*.py", "examples/tutorial/tutorial.ipynb":
+        for file in ROOT.glob(pattern):
+            (copy := pages / file.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+    run(session, python.with_name("zensical"), "build", "--clean", "--strict")
 
 
 @nox.session(name="on-tf-2.15", python=PYTHON, venv_backend="uv", reuse_venv=True)

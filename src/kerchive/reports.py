@@ -14,21 +14,35 @@ from kerchive.snapshot.manifest import StockSupport, TensorInfo
 
 @dataclass(frozen=True)
 class SaveReport:
-    """What a save wrote."""
+    """What a save wrote.
+
+    Attributes:
+        target: The file's path or URL.
+        tensors: How many tensors it holds.
+        nbytes: Its size.
+        seconds: How long the save took.
+        stock_view: What stock Keras can open: the whole "model", only its "weights", or nothing.
+        notes: What the file or its stock view lacks, why the save is not exact, and what made it
+            large.
+        exact: Whether a copy takes the same next step, as far as is known. It is False for every
+            format but kerchive's.
+        writers: How many workers wrote a part of the file.
+        largest_change: With `dtype=`, the most by which a number was rounded.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5")
+        >>> report.exact, report.notes
+        (True, ())
+    """
 
     target: str
     tensors: int
     nbytes: int
     seconds: float
-    # What stock Keras can open: the whole "model", only its "weights", or nothing.
     stock_view: StockSupport
-    # What the file or its stock view lacks, why the save is not exact, and what made it large.
     notes: tuple[str, ...] = ()
-    # Whether a copy takes the same next step, as far as is known. Never so for another format.
     exact: bool = True
-    # How many workers wrote a part of the file.
     writers: int = 1
-    # With `dtype=`, the most by which a number was rounded.
     largest_change: float | None = None
 
     def __str__(self) -> str:
@@ -47,26 +61,37 @@ class SaveReport:
 
 @dataclass(frozen=True)
 class RestoreReport:
-    """What a restore filled, and what it left out."""
+    """What a restore filled, and what it left out.
+
+    Attributes:
+        source: The file's path or URL.
+        restored: Paths in the model that were filled.
+        missing: Paths in the model that were left as they were.
+        unused: Paths in the file that were not used.
+        mismatched: Paths that both have, but which do not fit, with the reasons.
+        deferred: Paths in the file that an optimizer will take when it first gets its variables.
+        other_settings: Settings that differ from the stored ones, and were left as they are.
+        state: The entries of `state=` that were asked for and are plain data.
+        metadata: What was saved as `metadata=`.
+        step: The step, if a run saved the file.
+        notes: Why training will not go on bit for bit, such as another number of workers.
+
+    Examples:
+        >>> saved = kerchive.save(model, "head.h5", only="head")
+        >>> "body/kernel" in kerchive.restore(model, "head.h5").missing
+        True
+    """
 
     source: str
-    # Paths in the model that were filled.
     restored: tuple[str, ...]
-    # Paths in the model that were left as they were, and paths in the file that were not used.
     missing: tuple[str, ...]
     unused: tuple[str, ...]
-    # Paths that both have, but which do not fit, with the reasons.
     mismatched: dict[str, str]
-    # Paths in the file that an optimizer will take when it is first given its variables.
     deferred: tuple[str, ...]
-    # The paths of the settings that differ from the stored ones, and were left as they are.
     other_settings: tuple[str, ...]
-    # The entries of `state=` that were asked for and are plain data.
     state: dict[str, Any] = field(repr=False)
     metadata: Any = field(repr=False)
-    # The step, if a run saved the file.
     step: int | None = None
-    # Why training will not go on bit for bit, such as another number of workers.
     notes: tuple[str, ...] = ()
 
     def _left_out(self) -> dict[str, str]:
@@ -94,7 +119,28 @@ class RestoreReport:
 
 @dataclass(frozen=True)
 class Saved:
-    """One checkpoint of a run. `load`, `restore`, `open` and `verify` take it as their source."""
+    """One checkpoint of a run. `load`, `restore`, `open` and `verify` take it as their source.
+
+    Attributes:
+        step: Its step.
+        epoch: Its epoch, if one was given.
+        metrics: The metrics that were saved with it.
+        time: When it was saved.
+        nbytes: Its size, without its bases.
+        name: Its file's name.
+        url: Its path or URL.
+        best_by: The metric by which its run kept the best, and the mode.
+        bases: In an incremental run, the files in its folder that it needs.
+        directions: Which way each metric is better, as far as the live metrics said.
+
+    Examples:
+        >>> run = kerchive.Run("run")
+        >>> report = run.save(7, model, metrics={"loss": 0.5})
+        >>> saved = run.latest()
+        >>> saved.step, saved.metrics
+        (7, {'loss': 0.5})
+        >>> model = kerchive.load(saved)
+    """
 
     step: int
     epoch: int | None
@@ -104,11 +150,8 @@ class Saved:
     name: str
     url: str = field(repr=False)
     storage_options: Mapping[str, Any] | None = field(repr=False, compare=False)
-    # The metric by which its run kept the best, and the mode.
     best_by: tuple[str, Literal["auto", "min", "max"]] | None = field(default=None, repr=False)
-    # In an incremental run, the files in its folder that it needs. `nbytes` leaves them out.
     bases: tuple[str, ...] = field(default=(), repr=False)
-    # Which way each metric is better, as far as the live metrics said.
     directions: dict[str, Literal["min", "max"]] = field(default_factory=dict, repr=False)
 
 
@@ -119,13 +162,26 @@ def metric_names(checkpoints: Iterable[Saved]) -> list[str]:
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """What `verify` read and found whole."""
+    """What `verify` read and found whole.
+
+    Attributes:
+        source: The path or URL of the file or the run.
+        tensors: How many tensors were read.
+        nbytes: How many bytes were read.
+        files: How many files were read.
+        unchecked: What the format has no checksums for.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5")
+        >>> checked = kerchive.verify("model.h5")
+        >>> checked.files, checked.unchecked
+        (1, ())
+    """
 
     source: str
     tensors: int
     nbytes: int
     files: int = 1
-    # What the format has no checksums for.
     unchecked: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -163,20 +219,37 @@ def _explained(change: TensorChange) -> str:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """How two files differ. It is false if they hold the same."""
+    """How two files differ. It is false if they hold the same.
+
+    Attributes:
+        architecture: The differences in layers and their settings.
+        added: The tensors that only `b` has, by path.
+        removed: The tensors that only `a` has.
+        renamed: The tensors that have the same values under another path.
+        changed: The tensors that differ, each with `elements`, `largest`, `distance` and `norm`.
+        values: The paths of plain data that differs, such as "@metadata".
+        unchanged: How many tensors are the same.
+        training_state: Which of these paths are not weights, but an optimizer's slots, seeds or
+            plain data.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5")
+        >>> _ = model.get_layer("head").bias.assign([3.0, 4.0])
+        >>> report = kerchive.save(model, "edited.h5")
+        >>> change = kerchive.diff("model.h5", "edited.h5").changed["head/bias"]
+        >>> change.elements, change.largest, change.distance
+        (2, 4.0, 5.0)
+    """
 
     a: str
     b: str
     architecture: tuple[str, ...]
-    # Tensors, by path. `renamed` has those with the same values under another path.
     added: dict[str, TensorInfo]
     removed: dict[str, TensorInfo]
     renamed: dict[str, str]
     changed: dict[str, TensorChange]
-    # The paths of plain data that differs, such as "@metadata".
     values: tuple[str, ...]
     unchanged: int
-    # Those of the paths above that are no weights: an optimizer's slots, seeds, plain data.
     training_state: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from integration.test_docs import BLOCK
 
 import flavours
 import kerchive
+from manual import BLOCK
 from places import ROOT
 
 pytestmark = pytest.mark.only("jax")

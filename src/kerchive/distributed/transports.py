@@ -20,7 +20,23 @@ _PREFIX = "kerchive"
 
 @runtime_checkable
 class Cluster(Protocol):
-    """An engine that kerchive does not detect. Rank 0 is the chief."""
+    """An engine that kerchive does not detect. Rank 0 is the chief.
+
+    kerchive calls `all_gather` from a helper thread, one call at a time, so that it can time out.
+    Such a cluster has one channel, so `save_async` blocks until its write is done.
+
+    Examples:
+        With mpi4py, `rank` and `size` would be those of `MPI.COMM_WORLD`, and `all_gather` would
+        return `MPI.COMM_WORLD.allgather(message)`.
+
+        >>> class OneWorker:
+        ...     rank, size = 0, 1
+        ...
+        ...     def all_gather(self, message):
+        ...         return [message]
+        >>> kerchive.save(model, "model.h5", cluster=OneWorker()).writers
+        1
+    """
 
     @property
     def rank(self) -> int: ...

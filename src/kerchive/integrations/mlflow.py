@@ -34,7 +34,12 @@ _modules_read: dict[Path, bytes] = {}
 
 
 def get_default_pip_requirements(model: Any) -> list[str]:
-    """kerchive, the model's Keras and back end, and the libraries of its classes, all pinned."""
+    """kerchive, the model's Keras and back end, and the libraries of its classes, all pinned.
+
+    Examples:
+        >>> kerchive.mlflow.get_default_pip_requirements(model)[0]
+        'kerchive==...'
+    """
     fw = frameworks.of(frameworks.unwrapped(model))
     modules = {symbol.module for symbol, _ in own_code.symbols_of(model)}
     packages = {fw.objects.keras.__name__, fw.backend, "numpy"}
@@ -94,6 +99,15 @@ def save_model(
         state: As for `kerchive.save`.
 
     The other arguments are those of every MLflow flavor.
+
+    Examples:
+        >>> kerchive.mlflow.save_model(model, "flavor")
+
+    Signatures and code:
+        - A subclassed model does not record its input types, so give it an `input_example` unless
+          they are `float32`. Several inputs or outputs go by name.
+        - A process imports a module of `code_paths` only once, so it refuses a model that needs
+          another version of that module.
     """
     model = frameworks.unwrapped(model)
     fw = frameworks.of(model)
@@ -133,6 +147,12 @@ def log_model(
     """Log a model to the active run, and return MLflow's `ModelInfo`.
 
     It takes the arguments of `save_model`, and MLflow's own, such as `registered_model_name`.
+
+    Examples:
+        >>> import mlflow
+        >>> with mlflow.start_run():
+        ...     info = kerchive.mlflow.log_model(model, name="net")
+        >>> model = kerchive.mlflow.load_model(info.model_uri)
     """
     flavor = importlib.import_module(_MODULE)
     return Model.log(None, flavor, name=name or artifact_path or "model", model=model, **options)
@@ -150,6 +170,13 @@ def load_model(
     """The Keras model at any URI of MLflow's, such as "models:/name/1", ready to train on.
 
     `dst_path` is a folder to download to. The other arguments are those of `kerchive.load`.
+
+    kerchive's other functions do not take `runs:/` or `models:/` URIs.
+
+    Examples:
+        >>> kerchive.mlflow.save_model(model, "flavor")
+        >>> len(kerchive.mlflow.load_model("flavor").layers)
+        2
     """
     uri, trusted = os.fspath(model_uri), checks.names_in(trusted, "trusted")
     folder = Path(mlflow.artifacts.download_artifacts(uri, dst_path=dst_path))

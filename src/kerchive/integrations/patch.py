@@ -96,6 +96,57 @@ def patch_keras(
 
     Returns:
         The patch, which is a context manager and has an `undo` method.
+
+    Examples:
+        >>> with kerchive.patch_keras():
+        ...     model.save("model.h5")
+        ...     copy = keras.models.load_model("model.h5")
+        >>> kerchive.open("model.h5").format
+        'kerchive'
+
+    Arguments of Keras calls:
+        - `overwrite=False` asks on the terminal, as Keras does.
+        - `include_optimizer=False` also works for `.keras`, where Keras 3 ignores it.
+        - `by_name` and `skip_mismatch` work as in Keras. A file without a stock view is matched by
+          attribute names, and a warning lists what was left out.
+        - `custom_objects` also replaces Keras's own names, such as `"relu"`.
+        - `safe_mode=False` and `enable_unsafe_deserialization()` mean `run_code=True`. On tf_keras,
+          a SavedModel needs that if its graph uses files or calls Python. For `model_from_json`,
+          pass `run_code=True` here.
+        - `load_weights` of a kerchive file also sets arrays and vocabularies, and leaves the
+          optimizer and the seeds alone. For Keras's files, it keeps the old values so that it can
+          undo a failure: 48 MB in memory, and the rest in `TMPDIR` if there is room.
+
+    Where Keras takes over:
+        - Every file passes kerchive's checks first, also one from `hf://`. If kerchive then cannot
+          build it, Keras tries. Each config is checked as Keras reaches it, and the result must
+          hold every stored weight.
+        - A kerchive file is loaded from its stock view if it does not build, if its `model_config`
+          was edited, or if a constructor makes parts that have no consent.
+        - In graph mode, tf_keras writes and reads its own files, under the same checks. A failed
+          `load_weights` is not undone there.
+        - TensorFlow's file systems, such as `ram://`, serve URLs that kerchive has no driver for,
+          unless you give `storage_options`. Those saves are not atomic.
+        - Formats of several files are not atomic, and take only Keras's URLs: `zipped=False`,
+          `max_shard_size`, TensorFlow's and Orbax's checkpoints, saves to `hf://`, and a SavedModel
+          in a folder with other files. A remote SavedModel is overwritten file by file.
+
+    Pickles:
+        Loading a pickle needs kerchive, but not the patch. A joblib worker that sends a model back
+        must call `patch_keras` itself.
+
+    Several workers by default:
+        - Each caller posts its own state on the framework's key-value store. It then writes the
+          file with the posts of all workers that are saving the same weights to the same place.
+        - A post holds up to 4 MiB, and a warning says whose state is left out. A worker keeps the
+          posts for its last 16 file names.
+        - If one worker saves the same weights again, the others' states stay in the file, unless
+          PyTorch's default process group has run a collective in between.
+        - A load takes that worker's own state, or else that of the first worker that saved.
+        - Keras's formats hold the state of the last worker to write. `ModelCheckpoint` goes by each
+          worker's own logs.
+        - All workers must save a sharded model, or one with batch statistics under
+          `MultiWorkerMirroredStrategy`. If they give different names, stock Keras writes each file.
     """
     if not isinstance(run_code, bool):
         raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")

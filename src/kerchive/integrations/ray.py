@@ -107,6 +107,32 @@ class Checkpoint(checkpoint.Checkpoint):
     Every worker passes one to `fit`. It takes the arguments of `kerchive.Checkpoint`, but for the
     URL, `keep`, `filename`, `incremental` and `background`. It saves after each epoch unless
     `every_epochs` says otherwise, and reports each epoch's metrics, with the `epoch`.
+
+    Examples:
+        >>> import ray.tune
+        >>> def train(config):
+        ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        ...     model.compile(keras.optimizers.Adam(config["rate"]), "mse")
+        ...     model.fit(x, y, epochs=2, verbose=0, callbacks=[kerchive.ray.Checkpoint()])
+        >>> quiet = ray.tune.RunConfig(verbose=0)
+        >>> tuner = ray.tune.Tuner(train, param_space={"rate": 0.01}, run_config=quiet)
+        >>> tuner.fit()[0].metrics["epoch"]
+        2
+
+    Differences from the plain callback:
+        - Training waits for each write. Use it for one model. After several `fit`s, each of Ray's
+          checkpoints also has the last file of each earlier phase.
+        - A checkpoint in mid-epoch has no validation metrics. If Ray ranks or stops by one, leave
+          out `every_steps` and `every_seconds`.
+        - A checkpoint with NaN weights is not handed over, and a resume is never "confirmed by the
+          next step".
+        - Give each trial its own `best=` file. A hidden record of it lies beside it.
+        - Tune's schedulers may change a trial's settings. So there `on_change` defaults to "warn",
+          and seeds and starting weights are not compared. "new" is not offered: give the Ray run a
+          new name.
+        - Tune's `training_iteration` counts reports, so use `epoch` as a scheduler's `time_attr`.
+        - On CPUs, `JaxTrainer` does not call `jax.distributed.initialize`. Its workers then each
+          add their own state to the checkpoint, and cannot use `every_seconds`.
     """
 
     def __init__(self, *, every_epochs: int | None = 1, **options: Any) -> None:

@@ -105,6 +105,40 @@ def load(
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
         timeout: Seconds to wait for another worker.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5")
+        >>> copy = kerchive.load("model.h5")
+        >>> np.array_equal(copy.predict(x, verbose=0), model.predict(x, verbose=0))
+        True
+
+    When your code has changed:
+        - If a class has moved, put its new module in `trusted`. kerchive looks for the name in each
+          trusted module, as it does for old files, which name no module.
+        - If a class was renamed, pass `custom_objects={"Old": New}`.
+        - If `__init__` or `build` sets a new attribute, kerchive works out its value. It runs the
+          constructor on a spare instance if the arguments were plain values, and otherwise only the
+          statements that set the attribute.
+        - If that attribute has weights, or needs an argument that was not stored, you get a
+          `RebuildError`. Build the model yourself, and use `restore`.
+
+    Files from a newer Keras:
+        A file from a newer Keras 3 opens on an older one. Arguments that the older one lacks are
+        dropped if they were not in use.
+
+    Consent:
+        - Keras's own names are allowed by kind, not by module. So an application's
+          `preprocess_input` is allowed, and `keras.utils.get_file` is not.
+        - A full name in `custom_objects`, such as `"keras.layers.Dropout"`, replaces Keras's own
+          class or function in a kerchive file.
+        - What the check cannot read in advance needs `run_code=True`, or is refused.
+        - A lambda that only computes cannot make a very large number, list or NumPy array. It can
+          ask for a large tensor, as any layer can.
+
+    Random generators:
+        On PyTorch, a file holds the generators of the CPU, of the device that Keras computes on,
+        and of each CUDA or XPU device. A file from release 0.1 does not record
+        `include_optimizer=False`, so save it again if its layers should draw new seeds.
     """
     if not isinstance(run_code, bool):
         raise UsageError(f"run_code= takes True or False, but got {run_code!r}.")

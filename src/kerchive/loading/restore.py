@@ -58,6 +58,51 @@ def restore(
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`.
         timeout: Seconds to wait for another worker.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5", state={"epoch": 3})
+        >>> state = {"epoch": 0}
+        >>> report = kerchive.restore(model, "model.h5", state=state)
+        >>> state
+        {'epoch': 3}
+        >>> sorted(kerchive.restore(model, "model.h5", only="head").restored)
+        ['head/bias', 'head/kernel']
+
+    What is filled:
+        - Variables, the constants of a functional graph, and your objects' attributes that are
+          arrays or that their methods change. Functions under `jax.jit` or `tf.function` trace
+          again if they might hold old values.
+        - The model may be uncompiled, or frozen differently. The report then lists the unused
+          optimizer state. Another class of optimizer is a mismatch. An optimizer that is not built
+          takes its state when it first sees its variables.
+        - A pattern in `only` is tried on the file's paths, and then on the model's.
+        - In `state`, objects, containers, arrays, PyTorch tensors, dataclasses and namespaces are
+          filled in place. An empty container or None takes whatever was saved. A tensor keeps the
+          device and the sharding of the one that it replaces.
+        - The class of an enum or a dataclass must already be defined, and its constructor is not
+          run. For a named tuple, and in metadata, a missing class gets a stand-in.
+
+    Which settings are compared:
+        - The config of each layer and optimizer, with objects such as regularizers and schedules,
+          and the class of each of Keras's layers. An optimizer's settings are listed with no
+          warning.
+        - Your objects' other plain attributes, class attributes and functions.
+        - A lambda's source, and the numbers, arrays and functions that a lambda or a nested
+          function takes from its globals, closure and defaults.
+        - The floats in a functional graph, and the arrays in a library's object.
+        - The classes of a network's layers, in order, as `@layers`. This is skipped with `only`,
+          `rename` or `strict=False`, and between Keras 2 and 3.
+
+        Not compared are names, seeds, initialisers, dtype policies, `trainable`, input shapes, the
+        loss, a graph's operations and integers, and settings that only one side has. A file that
+        release 0.1 wrote with `architecture=False` has no settings.
+
+    Large files:
+        A file of more than 48 MB is read twice: to verify it, and then to fill the model. In
+        between, a remote file waits in `TMPDIR` if there is room. Your `set_state` methods run both
+        before and after the variables are filled. If the file is overwritten in place or the disk
+        fails during the second pass, the error says that the model is partly changed. On JAX,
+        variables whose arrays were deleted are filled too.
     """
     workers = worker_group(cluster, timeout)
     with calls.on_all_workers(workers, f"restore from {label(source)}"):

@@ -38,6 +38,28 @@ class Keep:
         monitor: The name of a metric.
         mode: Whether that is better when low ("min") or high ("max"). "auto" asks the
             metric, or else goes by its name, and raises where that leaves doubt.
+
+    Examples:
+        >>> run = kerchive.Run("run", keep=kerchive.Keep(last=1, best=1, monitor="loss"))
+        >>> for step, loss in enumerate([0.9, 0.2, 0.5, 0.4]):
+        ...     report = run.save(step, model, metrics={"loss": loss})
+        >>> run.steps()
+        [1, 3]
+
+    Which way is better:
+        Here, and for `Checkpoint(best=)` and `Run.best`, the first of these to answer decides:
+
+        - `mode`, or the mode of another callback that monitors the metric, such as Keras 3's
+          `EarlyStopping`.
+        - The metric object, in the model or in `state=`. Your class can set `_direction` to `"up"`
+          or `"down"`, as Keras's do.
+        - The words of that object's name: `Mean(name="loss_box")` is better when low.
+        - Without an object, the last word of the name, ignoring endings such as `_macro` and
+          `_at_5`: `val_error_head_accuracy` is better when high.
+
+        If doubt is left, as with `neg_loss`, a `UsageError` asks for `mode`. Each checkpoint
+        records the answer, so the command line agrees without Keras. NaN is never best. With
+        `best`, a callback that saves by steps or seconds also saves after each epoch.
     """
 
     last: int | None = None

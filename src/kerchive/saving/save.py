@@ -58,8 +58,8 @@ def save(
         base: A model file of any format. Tensors that it holds already are not stored again, and
             reading the new file then needs it.
         dtype: "bfloat16" or "float16", to which wider variables are rounded, for serving.
-        format: "kerchive", "keras", "weights", "safetensors" or "saved_model". By default, names
-            that end in .keras, .weights.h5 or .safetensors get that format, and all others ours.
+        format: "kerchive", "keras", "weights", "safetensors", "saved_model", "onnx" or "tflite".
+            By default the target's ending picks it, and an unknown ending gets kerchive's own.
         overwrite: False refuses a target that exists.
         durable: False skips waiting for the disk. The file then survives a crash of the process,
             but maybe not of the machine.
@@ -67,6 +67,55 @@ def save(
         cluster: On several workers, all make this call. False saves from this one alone, and a
             `Cluster` names an engine that is not detected.
         timeout: Seconds to wait for another worker.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5", metadata={"classes": ["cat", "dog"]})
+        >>> report.exact, report.stock_view
+        (True, 'model')
+
+    What state can hold:
+        - Data: numbers, strings, containers, arrays, any back end's tensors, dates, enums, named
+          tuples such as Optax's states, dataclasses and namespaces. `metadata` takes only these.
+          Anything else raises an `UnsavableError` with its path.
+        - A subclass of `dict` or `list` is stored as its items. Time zones of pytz and dateutil
+          come back as `ZoneInfo`, and a zone without a name as its offset.
+        - A container of about a thousand small arrays or more, such as a replay buffer, is packed
+          into a few tensors.
+
+    Signal handlers:
+        A save from a signal handler either works, or raises a `UsageError` before it touches
+        anything. Catch that error, or it ends `fit`. It is safer to give the signal to a
+        `Checkpoint`, or to set a flag and save from a callback.
+
+        - Between steps and in callbacks, the save works.
+        - During a step on PyTorch or TensorFlow, it works but is not exact.
+        - It is refused during a step on JAX, an optimizer's update, `set_weights`, building,
+          tracing, another kerchive call, and the start or end of a thread.
+
+    Other threads:
+        If another thread changes the state during a save, the file is whole, but an array may mix
+        older and newer values. Plain lists, dicts, sets and deques are stored as they were at one
+        moment. A container of other objects that changes its size may raise a `UsageError`. For a
+        consistent file, hold that thread during a `save_async` call. Python's cycle collector is
+        paused during a save or a load.
+
+    With a base:
+        - The save reads the tensors that it relies on, so a damaged base fails now and not later. A
+          process reads a kerchive base again only if it has changed or shown damage.
+        - If the base has a base, the new file needs both. `inspect` and `ls` need neither.
+        - Before it replaces or prunes a file, kerchive lists the folder to see if another file
+          needs it. It reads the header of each file with `.h5` or `.hdf5` in its name, and of up to
+          200 others that are not images, sound, video or text. On a disk, that takes 0.1 to 1 ms a
+          file, once for each process. Without the right to list or read, it cannot check.
+        - A needed base can be replaced only by a kerchive file with the same needed tensors.
+        - Several processes may save to one folder. Hidden flag files keep their bases in place, and
+          each leaves one byte behind where it may not delete. On a remote store, a save is
+          unprotected only if it begins and ends during the commit that replaces its base.
+
+    With a dtype:
+        Scalars such as the learning rate, metrics, and the statistics of `Normalization` layers
+        keep their type. An optimizer's slots always get `bfloat16`, as their small squares would be
+        zero in `float16`.
     """
     where = _target(target, base, storage_options, format, overwrite=overwrite, durable=durable)
     request = SaveRequest(
@@ -102,6 +151,23 @@ def save_async(
 
     One such write is in flight at a time, beside those of runs, and the interpreter waits for it
     at exit. A failure that nobody has taken from the future is raised by the next save.
+
+    Examples:
+        >>> future = kerchive.save_async(model, "model.h5")
+        >>> history = model.fit(x, y, verbose=0)
+        >>> future.result().exact
+        True
+
+    Waiting:
+        - Every later save or read waits for this write. `Run.wait` also raises its failure, and a
+          failure that nobody has seen by exit gives the exit status 1.
+        - A `Checkpoint` that handles SIGTERM waits for all writes. Outside `fit`, SIGTERM ends the
+          process at once, so wait for any write that must not be lost.
+        - After Ctrl-C in this call, the write either completes or never starts. Ctrl-C during a
+          wait leaves it running.
+        - The memory of the copy is kept for the next save.
+        - Python 3.12.0 to 3.12.2 start no thread once a script has ended, so there a save to a URL
+          waits for its write.
     """
     where = _target(target, base, storage_options, format, overwrite=overwrite, durable=durable)
     request = SaveRequest(

@@ -54,7 +54,49 @@ _COUNTS = (
 
 
 class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type: ignore[misc]
-    """Trains a copy of a Keras model on a DataFrame, on several workers. See `explainParams()`."""
+    """Trains a copy of a Keras model on a DataFrame, on several workers. See `explainParams()`.
+
+    Each parameter has a getter and a setter, such as `setBatchSize`.
+
+    Examples:
+        >>> from pyspark.sql import SparkSession
+        >>> rows = [([0.0, 1.0, 2.0, 3.0], [1.0, 0.0])] * 8
+        >>> frame = SparkSession.builder.getOrCreate().createDataFrame(rows, ["x", "y"])
+        >>> estimator = kerchive.spark.KerasEstimator(
+        ...     model, feature_cols=["x"], label_cols=["y"], num_proc=1, store="store", verbose=0
+        ... )
+        >>> estimator.fit(frame).transform(frame).columns
+        ['x', 'y', 'y__output']
+
+    The files of a run:
+        These lie under `<store>/runs/<run_id>/`:
+
+        - `checkpoint.h5`, or `checkpoint_filename`: the trained model, or with `monitor` its best
+          epoch. The name picks the format.
+        - `checkpoints/`: a run, saved after each epoch and every `checkpoint_every_steps`.
+        - `logs/history.csv`: each epoch's metrics.
+        - `logs/train/` and `logs/validation/`: a copy of a `TensorBoard` callback's logs.
+
+    Training:
+        - Each task writes its rows to local disk, and trains in a child process with the
+          framework's own collectives. It takes the GPU that Spark gave it, or else one of its
+          host's in turn.
+        - Classes from the driver's script travel as source. A trained optimizer keeps its state.
+        - Rows are spread evenly, to within the number of input partitions. A worker with fewer rows
+          repeats some, in validation too. With `train_steps_per_epoch`, each epoch goes on where
+          the last stopped.
+        - The workers compare their weights after each epoch's third step and at its end, and stop
+          if they differ. On PyTorch, your own `train_step` must call `self.ddp_model(x)`.
+        - Missing columns, wrong types and too few task slots fail before any job starts.
+        - `fit_on_parquet()` without a path reads the store's `intermediate_train_data`, and
+          validates on `intermediate_val_data` if that exists.
+
+    Resuming:
+        If the `run_id` had finished, `fit` warns, or raises if the rows or the settings have
+        changed. An unfinished run goes on with a warning, and starting weights are not compared. On
+        tf_keras with several workers, a resume reads the earlier batches again. In a
+        `CrossValidator`, each fit gets its own `run_id`.
+    """
 
     declared: ClassVar[dict[str, tuple[Any, str]]] = {
         "model": (None, "the Keras model, which is left as it is"),

@@ -25,7 +25,12 @@ _CHECKPOINT_NAMES = ("checkpoint", "checkpoint.h5", "checkpoint.tf")
 
 
 class Store(str):
-    """A store's URL, with the options and the folders that Horovod's `Store` has besides."""
+    """A store's URL, with the options and the folders that Horovod's `Store` has besides.
+
+    Examples:
+        >>> kerchive.spark.Store.create("hdfs://namenode/models").get_runs_path()
+        'hdfs://namenode/models/runs'
+    """
 
     storage_options: Mapping[str, Any] | None = None
     train_path: str | None = None
@@ -94,7 +99,12 @@ class Store(str):
 
 
 class SparkBackend:
-    """Horovod's `SparkBackend`. Only the number of workers and their environment have a use."""
+    """Horovod's `SparkBackend`. Only the number of workers and their environment have a use.
+
+    Examples:
+        >>> kerchive.spark.SparkBackend(num_proc=4).num_processes()
+        4
+    """
 
     def __init__(
         self, num_proc: int | None = None, env: Mapping[str, str] | None = None, **_: Any

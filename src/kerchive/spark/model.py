@@ -24,7 +24,20 @@ _OUTPUTS = "kerchive outputs"
 
 
 class KerasModel(Model, DeclaredParams, MLReadable, MLWritable):  # type: ignore[misc]
-    """Adds a Keras model's predictions to a DataFrame. See `explainParams()`."""
+    """Adds a Keras model's predictions to a DataFrame. See `explainParams()`.
+
+    It takes the consent arguments of `kerchive.load`. `getModel()` gives the Keras model, and
+    `getHistory()` its metrics.
+
+    Examples:
+        >>> from pyspark.sql import SparkSession
+        >>> rows = [([0.0, 1.0, 2.0, 3.0], [1.0, 0.0])] * 8
+        >>> frame = SparkSession.builder.getOrCreate().createDataFrame(rows, ["x", "y"])
+        >>> report = kerchive.save(model, "model.h5")
+        >>> stage = kerchive.spark.KerasModel("model.h5", feature_cols=["x"], output_cols=["out"])
+        >>> len(stage.transform(frame).first().out)
+        2
+    """
 
     declared: ClassVar[dict[str, tuple[Any, str]]] = {
         "model": (None, "a Keras model, or the path or URL of a saved one"),

@@ -52,7 +52,13 @@ _registered: dict[str, CommandStore] = {}
 
 
 def register_store(scheme: str, store: CommandStore) -> None:
-    """Have `store` serve the URLs that start with `scheme://`, in this process."""
+    """Have `store` serve the URLs that start with `scheme://`, in this process.
+
+    Examples:
+        After this, every call takes URLs such as `ofs://volume/model.h5`.
+
+        >>> kerchive.register_store("ofs", kerchive.hadoop_store(["ozone", "fs"]))
+    """
     if not isinstance(scheme, str) or not re.fullmatch(r"[A-Za-z][\w+.-]+", scheme):
         raise UsageError(f'{scheme!r} is not a URL scheme. Give a name such as "myfs".')
     if not isinstance(store, CommandStore):

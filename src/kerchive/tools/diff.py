@@ -36,6 +36,13 @@ def diff(
 
     Layers with generated names, such as `dense_7`, are paired by class and position, and are
     reported under their names in `b`. `base` is as for `load`.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5")
+        >>> _ = model.get_layer("head").bias.assign([3.0, 4.0])
+        >>> report = kerchive.save(model, "edited.h5")
+        >>> list(kerchive.diff("model.h5", "edited.h5").changed)
+        ['head/bias']
     """
     return compare(a, b, (), storage_options, base).report
 

@@ -80,7 +80,14 @@ class _Tensors(Mapping[str, NDArray[Any]]):
 
 
 class Archive:
-    """An open file. If a save replaces it, reads give the old version or `ChangedError`."""
+    """An open file. If a save replaces it, reads give the old version or `ChangedError`.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5")
+        >>> with kerchive.open("model.h5") as archive:
+        ...     archive.tensors["head/kernel"].shape, bool(archive.needs_trust)
+        ((6, 2), False)
+    """
 
     def __init__(self, file: ModelFile, *, closes: bool = True) -> None:
         self._file = file
@@ -127,6 +134,7 @@ class Archive:
 
     @property
     def nbytes(self) -> int:
+        """The file's size."""
         return self._file.size
 
     @property
@@ -151,6 +159,7 @@ class Archive:
 
     @property
     def has_architecture(self) -> bool:
+        """Whether `load` can build a model from the file. If not, use `restore`."""
         return self._file.has_architecture
 
     @property
@@ -182,6 +191,7 @@ class Archive:
         return Decoder(self.tensors.__getitem__).decode(value)
 
     def close(self) -> None:
+        """Close the file, as the end of a `with` block does."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -212,5 +222,11 @@ def open(
     """Open a file to look at its tensors, its metadata and what it needs trust for.
 
     `base` is as for `load`. It is needed only to read the tensors that are in it.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5", metadata={"note": "first try"})
+        >>> with kerchive.open("model.h5") as archive:
+        ...     archive.metadata
+        {'note': 'first try'}
     """
     return sources.use(ALONE, sources.find_with_base(source, base, storage_options), Archive)

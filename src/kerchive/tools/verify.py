@@ -20,6 +20,11 @@ def verify(
     """Check every checksum in a file or a run. `CorruptError` names all that is damaged.
 
     That takes in the tensors that it has in a base. `base` is as for `load`.
+
+    Examples:
+        >>> report = kerchive.save(model, "model.h5")
+        >>> kerchive.verify("model.h5").tensors == report.tensors
+        True
     """
     reports: list[VerifyReport] = []
 

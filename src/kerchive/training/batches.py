@@ -28,10 +28,18 @@ class Batches(LazyKerasBase):
     """A Sequence, or PyDataset, for `fit`. Unlike tf_keras's shuffle of arrays, it resumes exactly.
 
     Args:
-        x, y, sample_weight: Arrays, or lists or dicts of them, as `fit` takes.
+        x: The inputs: an array, or a list or a dict of arrays, as `fit` takes.
+        y: The targets, likewise.
+        sample_weight: The samples' weights, likewise.
         batch_size: The last batch may be smaller.
         seed: With the epoch's number, it decides the order.
         shuffle: False keeps the arrays' order.
+
+    Examples:
+        >>> batches = kerchive.Batches(x, y, batch_size=3, seed=0)
+        >>> len(batches)
+        3
+        >>> history = model.fit(batches, verbose=0, callbacks=[kerchive.Checkpoint("run")])
     """
 
     keras_base = "utils.Sequence"

@@ -69,6 +69,69 @@ class Checkpoint(LazyKerasBase):
     Attributes:
         run: The `Run` that holds the last `fit`'s checkpoints.
         resumed: Where the last `fit` went on from, and whether exactly. None if it started afresh.
+
+    Examples:
+        The second `fit` stands for a restart of the script with more epochs.
+
+        >>> checkpoint = kerchive.Checkpoint("runs/first", every_steps=500)
+        >>> history = model.fit(x, y, epochs=2, verbose=0, callbacks=[checkpoint])
+        >>> model = kerchive.load("runs/first")
+        >>> history = model.fit(x, y, epochs=3, verbose=0, callbacks=[checkpoint])
+        >>> checkpoint.resumed.epoch, len(history.history["loss"])
+        (2, 3)
+
+    Saving:
+        - When training starts, the callback checks that it can write to the folder. If two `fit`s
+          share a URL, the earlier one stops with a `TakenOverError`. That needs a store that can
+          replace files.
+        - The ten-minute saves need a `filename` that is fixed, or has `{step}` and no metric.
+        - The last checkpoint has the weights as `fit` left them, averaged or restored to the best.
+          More epochs go on from the weights before that.
+        - If the architecture cannot be recorded, the callback warns once and saves the state alone.
+        - Another callback's `on_checkpoint(self, saved)` method is called on the training thread
+          for each committed checkpoint.
+        - With a fixed `filename`, a finished phase is kept as `phase-1-<filename>`.
+
+    Signals:
+        - On a signal, it saves after the current step or validation. It takes one more step during
+          the write, for a resume to compare with. It then calls your earlier handler, and exits by
+          that signal. Ctrl-C raises `KeyboardInterrupt` instead.
+        - That step is skipped after a second signal, or if its batch or a validation takes over 5
+          seconds.
+        - If the signal has also ended the data workers, it saves the last finished step, once it
+          sees them gone or a batch is 5 seconds late.
+        - If TensorFlow is waiting for data where no handler can run, the process exits after about
+          20 seconds without calling yours.
+        - A `fit` off the main thread cannot handle signals.
+
+    The best model:
+        - Training waits for the write, and a failure ends `fit`, since that model cannot be saved
+          later. The metric may be one that another callback adds to the logs.
+        - NaN is never best, and a model with NaN weights never replaces a finite one.
+        - A file that this run did not write gives an `ExistsError`, also after `Run.clear`. A run
+          from release 0.1 cannot tell, so it first keeps a copy named `earlier-<digest>-<name>`.
+
+    Resuming:
+        - Callbacks are matched by class, `name` and `monitor`. `on_epoch_begin` is called again for
+          the resumed epoch, and its effects on the state are undone.
+        - `CSVLogger` loses the rows that this run wrote after the checkpoint, and no others.
+        - A compiled step is traced with the settings that it first had, as in a run left alone.
+        - With `on_change="warn"`, another class of optimizer starts afresh.
+        - A checkpoint with NaN weights never counts as a finished run. If `EarlyStopping` has
+          restored the best weights of such a run, it is finished, and more epochs need
+          `resume_from`.
+        - Containers and arrays in `state` stay shared with each other and with your script's names.
+          The search for them covers 2,000 objects, and 50 items at each end of a list.
+
+    Data:
+        - To find edited numbers in a data source, the callback keeps a copy of up to 48 MB.
+        - The check of `tf.data` covers Keras's random layers and `tf.random` in `map`, datasets
+          inside `interleave` and `flat_map`, and a shuffle that training and validation share. A
+          dataset that a function captures is serialised once for each `fit`. For 200 MB of tensors,
+          that takes 4.5 s and 1.9 GB.
+        - With a finite `PyDataset` that has workers, Keras first serves some leftover batches. The
+          callback drops them, so the order is that of `workers=1`.
+        - On several workers, `every_seconds` goes by the chief's clock.
     """
 
     keras_base = "callbacks.Callback"

@@ -7,24 +7,39 @@ from kerchive.training.loops.loop import NEW_DRAWS
 
 @dataclass(frozen=True)
 class Resumed:
-    """Where a `fit` went on from."""
+    """Where a `fit` went on from.
+
+    Attributes:
+        source: The checkpoint's path or URL.
+        step: Batches trained in all.
+        epoch: Whole epochs done.
+        batch: Batches done in the next epoch.
+        finished: Whether there was nothing left to train.
+        reasons: Why it does not go on bit for bit, each with what to change.
+        passed_over: Newer checkpoints that were damaged, or held NaN or infinite weights.
+        confirmed: Whether the first step equalled the one that followed the checkpoint. None if
+            that is unknown.
+        changes: The script's edits, each as "name: old -> new".
+        phase: Which of the model's `fit`s on this URL it is, from 1.
+        phases: How many phases the run has.
+
+    Examples:
+        >>> checkpoint = kerchive.Checkpoint("run")
+        >>> history = model.fit(x, y, verbose=0, callbacks=[checkpoint])
+        >>> history = kerchive.load("run").fit(x, y, verbose=0, callbacks=[checkpoint])
+        >>> checkpoint.resumed.step, checkpoint.resumed.finished
+        (1, True)
+    """
 
     source: str
-    # Batches trained in all, whole epochs done, and batches done in the next.
     step: int
     epoch: int
     batch: int
-    # Whether there was nothing left to train.
     finished: bool
-    # Why it does not go on bit for bit, each with what to change.
     reasons: tuple[str, ...]
-    # Newer checkpoints that were damaged, or held NaN or infinite weights.
     passed_over: tuple[str, ...]
-    # Whether the first step equalled the one that followed the checkpoint. None if that is unknown.
     confirmed: bool | None = None
-    # What the script now sets otherwise, each as "name: old -> new".
     changes: tuple[str, ...] = ()
-    # Which of the model's `fit`s on this URL it is, from 1, and how many the run has.
     phase: int = 1
     phases: int = 1
 

@@ -28,6 +28,35 @@ class Run:
         storage_options: Options for the driver of a URL's store.
         cluster: As for `save`. On several workers, all call each method.
         timeout: Seconds to wait for another worker.
+
+    Examples:
+        >>> run = kerchive.Run("runs/loop", keep=kerchive.Keep(last=2))
+        >>> for step in (1, 2, 3):
+        ...     report = run.save(step, model, metrics={"loss": model.train_on_batch(x, y)})
+        >>> run.steps()
+        [2, 3]
+        >>> run.restore(model).step
+        3
+
+    Sharing a folder:
+        - Several `Run` objects may save to one folder, and readers are safe beside a trainer.
+        - Pruning follows the commit, and removes only files whose header shows them to be this
+          run's. `delete` and `clear` refuse a checkpoint that another file needs as its base.
+        - Each run has one background write in flight, with its own copy of the state. Any call that
+          names its folder waits for that write. Only its own next save or `wait` raises a failure.
+          Objects with the same folder, `filename` and `storage_options` are one run.
+        - If a command or an fsspec driver finds the folder empty, and the parent folder does not
+          confirm that, kerchive writes a hidden byte there to check that listing works.
+
+    Incremental runs:
+        - Frozen tensors go into a base at the first save. Others follow once they are the same in
+          two saves in a row.
+        - A save looks for its tensors in the last checkpoint's bases, and in the three oldest and
+          the three newest bases.
+        - A base is deleted after the last file that needs it. When less than 25% of a base is still
+          needed, those tensors are written again, so that it can go.
+        - A background save lists the folder and hashes all tensors before training goes on, and
+          copies those that changed.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ import pytest
 
 import flavours
 import kerchive
+import manual
 from golden import V2, assert_goes_on, interface
 from zoo.base import X, Y, assert_same, compiled, keras, layers, mlp, ops, values
 
@@ -177,3 +178,12 @@ def test_a_model_that_the_release_saved_predicts_and_trains(monkeypatch):
 @pytest.mark.only("torch")
 def test_the_released_interface_to_mlflow_and_ray_is_kept():
     assert interface.broken_since_release("ecosystem") == []
+
+
+@pytest.mark.only("torch")
+def test_the_docstrings_examples_run(registered, tmp_path_factory):
+    names = manual.documented("kerchive.mlflow")
+    assert sorted(names) == manual.public(kerchive.mlflow)
+    mlflow.set_experiment("test")
+    for name in names:
+        manual.assert_example_runs(getattr(kerchive.mlflow, name), tmp_path_factory.mktemp(name))

@@ -9,6 +9,7 @@ import pytest
 
 import flavours
 import kerchive
+import manual
 from cluster import on_ray
 
 pytest.importorskip("ray", reason="Run `make test-ray`")
@@ -108,3 +109,9 @@ def test_tune_resumes_a_trial_and_hears_of_every_epoch(ray, tmp_path):
     assert outcomes(tmp_path) == [{"is_same": True, "step": 7, "reasons": []}]
     assert epochs == [1, 2, 2, 3, 3]
     assert kerchive.Run(Path(result.checkpoint.path)).steps() == [15]
+
+
+@pytest.mark.only("torch")
+@pytest.mark.thorough("torch")
+def test_the_docstrings_example_runs(ray, tmp_path):
+    manual.assert_example_runs(kerchive.ray.Checkpoint, tmp_path)

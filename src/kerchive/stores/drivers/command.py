@@ -59,6 +59,23 @@ class CommandStore:
         attempts: How often to try a command that fails otherwise. 1 if the tool itself retries.
         quote: Turns a URL into the tool's spelling of it.
         env: Variables to add to the tool's environment.
+
+    Examples:
+        >>> store = kerchive.CommandStore(
+        ...     get=["vaultctl", "get", "{url}", "{local}"],
+        ...     put=["vaultctl", "put", "{local}", "{url}"],
+        ...     move=["vaultctl", "mv", "{url}", "{target}"],
+        ...     delete=["vaultctl", "rm", "{url}"],
+        ...     list=["vaultctl", "ls", "{url}"],
+        ... )
+        >>> kerchive.register_store("vault", store)
+
+    Limits:
+        - A file that a command replaces gets the store's default permissions.
+        - An upload's `request_deadline` grows by a second for each MB.
+        - A command fetches whole files. So kerchive looks for files that need a base only in a
+          folder with the hidden file `.kerchive-bases`, which a save with `base=` leaves. Create
+          that file in a folder that you fill with copies.
     """
 
     get: Sequence[str]

@@ -22,7 +22,13 @@ def _escape_patterns(url: str) -> str:
 
 
 def hadoop_store(command: Sequence[str] | None = None) -> CommandStore:
-    """The store behind `hadoop fs`, or behind another `command` that takes its arguments."""
+    """The store behind `hadoop fs`, or behind another `command` that takes its arguments.
+
+    Examples:
+        >>> store = kerchive.hadoop_store(["ozone", "fs"])
+        >>> list(store.get[:2])
+        ['ozone', 'fs']
+    """
     if isinstance(command, str):
         raise UsageError('hadoop_store takes a list of arguments, such as ["hdfs", "dfs"].')
     shell = [installed() or "hadoop", "fs"] if command is None else list(command)
