@@ -39,8 +39,9 @@ FAULTS = {
     fuzzing.manifests: (1000, 0, 60),
     fuzzing.archives: (500, 0, 40),
     fuzzing.old_files: (500, 0, 40),
-    # Its quick part is among the tests.
+    # The quick parts of these two are among the tests.
     fuzzing.lambdas: (10_000, 0, 0),
+    fuzzing.artifacts: (1000, 0, 0),
 }
 
 

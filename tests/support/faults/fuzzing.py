@@ -140,3 +140,9 @@ def lambdas(folder, saver, count):
     found = json.loads(flavours.run("-m", "lambdas.fuzzing", count))
     refused = sum(number for outcome, number in found.items() if outcome.endswith("refused"))
     return collections.Counter({RIGHT: sum(found.values()) - refused, REFUSED: refused})
+
+
+def artifacts(folder, _, count):
+    """Changed bytes in each of the other tools' formats, in a process that is capped likewise."""
+    read, refused, _ = map(int, flavours.run("-m", "legacy.mutating", folder, count).split())
+    return collections.Counter({RIGHT: read, REFUSED: refused})

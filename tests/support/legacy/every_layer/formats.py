@@ -1,5 +1,6 @@
 """The formats that each family is written in. To add one, add a line to `FORMATS`."""
 
+import json
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,6 +32,22 @@ def _json_with(name, generations):
     return Format(write, load, generations)
 
 
+def _write_tfjs(model, folder):
+    """As TensorFlow.js's converter does: the config, and the weights under their HDF5 names."""
+    weights = [w for layer in model.layers for w in layer.weights if hasattr(w, "numpy")]
+    entries = [
+        {"name": w.name.removesuffix(":0"), "shape": list(w.shape), "dtype": w.dtype.name}
+        for w in weights
+    ]
+    config = json.loads(model.to_json())
+    content = {
+        "modelTopology": {"keras_version": config["keras_version"], "model_config": config},
+        "weightsManifest": [{"paths": ["weights.bin"], "weights": entries}],
+    }
+    (folder / "model.json").write_text(json.dumps(content))
+    (folder / "weights.bin").write_bytes(b"".join(w.numpy().tobytes() for w in weights))
+
+
 FORMATS = {
     "h5": _whole("model.h5"),
     "keras": _whole("model.keras"),
@@ -42,5 +59,6 @@ FORMATS = {
         lambda folder: kerchive.load(folder / "model"),
         (2,),
     ),
+    "tfjs": Format(_write_tfjs, lambda folder: kerchive.load(folder / "model.json"), (2,)),
     "json+weights.h5": _json_with("model.weights.h5", (3,)),
 }
