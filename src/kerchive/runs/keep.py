@@ -32,8 +32,8 @@ class Keep:
     """Keep the union of these, and always the latest, which a run resumes from.
 
     Args:
-        last: The newest so many.
-        best: The best so many by `monitor`.
+        last: How many of the newest to keep.
+        best: How many of the best to keep, by `monitor`.
         every: The first at or after each multiple of this many steps.
         monitor: The name of a metric.
         mode: Whether that is better when low ("min") or high ("max"). "auto" asks the
@@ -59,7 +59,8 @@ class Keep:
 
         If doubt is left, as with `neg_loss`, a `UsageError` asks for `mode`. Each checkpoint
         records the answer, so the command line agrees without Keras. NaN is never best. With
-        `best`, a callback that saves by steps or seconds also saves after each epoch.
+        `best`, a callback that saves by steps or seconds also saves after each epoch that has the
+        metric.
     """
 
     last: int | None = None

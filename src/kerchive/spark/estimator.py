@@ -96,6 +96,13 @@ class KerasEstimator(Estimator, DeclaredParams, MLReadable, MLWritable):  # type
         changed. An unfinished run goes on with a warning, and starting weights are not compared. On
         tf_keras with several workers, a resume reads the earlier batches again. In a
         `CrossValidator`, each fit gets its own `run_id`.
+
+    Arguments from Horovod:
+        `checkpoint_callback` and `data_module` are refused. These have no effect, and warn:
+        `categorical_cols`, `compress_sparse_cols`, `continuous_cols`, `gradient_compression`,
+        `inmemory_cache_all`, `label_shapes`, `mp_start_method`, `partitions_per_process`,
+        `reader_pool_type`, `shuffle_buffer_size`, `train_reader_num_workers` and
+        `val_reader_num_workers`.
     """
 
     declared: ClassVar[dict[str, tuple[Any, str]]] = {

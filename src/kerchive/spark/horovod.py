@@ -99,7 +99,9 @@ class Store(str):
 
 
 class SparkBackend:
-    """Horovod's `SparkBackend`. Only the number of workers and their environment have a use.
+    """Horovod's `SparkBackend`. Only the number of workers and their environment are used.
+
+    Variables in `env` reach the workers only if they differ from the driver's own.
 
     Examples:
         >>> kerchive.spark.SparkBackend(num_proc=4).num_processes()

@@ -124,7 +124,7 @@ class Archive:
 
     @property
     def needs_trust(self) -> TrustRequirements:
-        """What `load` would ask consent for, were nothing registered. False if nothing."""
+        """What needs consent in a load, if no class is registered. False if nothing does."""
         return self._file.trust_requirements()
 
     @property

@@ -19,7 +19,7 @@ def verify(
 ) -> VerifyReport:
     """Check every checksum in a file or a run. `CorruptError` names all that is damaged.
 
-    That takes in the tensors that it has in a base. `base` is as for `load`.
+    That includes the tensors that it takes from a base. `base` is as for `load`.
 
     Examples:
         >>> report = kerchive.save(model, "model.h5")

@@ -37,9 +37,9 @@ class Checkpoint(LazyKerasBase):
     on SIGTERM or Ctrl-C, and when training ends.
 
     Args:
-        url: The run's folder, on any store. The `fit`s of one model there are the run's phases.
-        every_steps: Save after every so many batches.
-        every_epochs: Save after every so many epochs.
+        url: The run's folder, on any store. Each `fit` of one model there is a phase of the run.
+        every_steps: The number of batches between saves.
+        every_epochs: The number of epochs between saves.
         every_seconds: Save when this long has passed since the last save.
         keep: Which checkpoints stay. None keeps all.
         best: A path or a URL for the model of the best epoch. Its name picks the format.
@@ -53,13 +53,13 @@ class Checkpoint(LazyKerasBase):
         architecture: False stores the state alone.
         background: False stalls training until each write is done, and holds no copy of the state.
         resume: False starts afresh, and refuses a folder that has checkpoints.
-        resume_from: A step of this run, or any Checkpoint's file, to go on from in place of the
-            latest. The new branch is then the run, and a restart of the same script resumes that.
+        resume_from: A step of this run, or any Checkpoint's file, to go on from instead of the
+            latest. A restart of the same script goes on from where it stopped, not from here.
         rename: Maps the old name of a class, a layer or an attribute to its new one.
-        on_change: What to do if the script is not the run's. "error" refuses it, "warn" goes on
+        on_change: What to do if the script has been edited. "error" refuses it, "warn" goes on
             from the checkpoint with the new values, and "new" gives it a run of its own below the
             URL. By default it is refused, unless `resume_from` names the checkpoint.
-        max_failures: So many failed checkpoints in a row end training. Fewer only warn.
+        max_failures: How many failed checkpoints in a row end training. Fewer only warn.
         signals: Signals to treat like SIGTERM, such as `signal.SIGUSR1`.
         verbose: False leaves out the line that says where it resumed.
         storage_options: Options for the driver of a URL's store.
