@@ -65,6 +65,11 @@ def test_contribs_groups_are_bands_of_an_image(path, tmp_path):
         ("GroupNormalization", AFFINE | {"axis": -1, "groups": 2}, "2.8.0", "GroupNormalization"),
         ("InstanceNormalization", {"epsilon": 1e-5}, "2.8.0", "InstanceNormalization"),
         ("LayerNormalization", {}, "2.2.4", "LayerNormalization"),
+        # Keras had these names, and would have written other settings.
+        ("LayerNormalization", {"epsilon": 1e-6}, "2.8.0", "LayerNormalization"),
+        ("Attention", {"return_sequences": True}, "2.8.0", "Attention"),
+        ("Softmax", {}, "2.8.0", "Softmax"),
+        ("Stack", {}, "2.15.0", "Stack"),
         ("Activation", {"activation": "gelu"}, "2.2.4-tf", "gelu"),
     ],
 )

@@ -91,8 +91,9 @@ def test_json_takes_a_checkpoint_from_any_store(folder):
 
 
 def test_the_authors_classes_are_asked_for_and_their_lost_arguments_not_guessed(folder):
-    with pytest.raises(kerchive.TrustError, match=r'custom_objects=\{"Stack": Stack\}'):
-        kerchive.load(folder / "subclass_old", into=INTO)
+    for stem in "subclass_old", "subclass_new":
+        with pytest.raises(kerchive.TrustError, match=r'custom_objects=\{"Stack": Stack\}'):
+            kerchive.load(folder / stem, into=INTO)
 
     class WithArgument(Stack):
         def __init__(self, gain=1.0):

@@ -74,7 +74,7 @@ def _parsed(
             f"the file does not say whether its sub-models share {names}, so each has a copy that "
             "would train apart"
         )
-    model = parser.spec(config)
+    model = parser.spec(config, is_layer=True)
     arguments = compiling.arguments(parser) if compiled else None
     if in_doubt and arguments is None:
         warnings.warn(f"In {parser.stored.name}, {parser.why_untrainable}.", stacklevel=2)

@@ -10,7 +10,6 @@ from kerchive.legacy.config.ir import Name
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot.records import STAND_INS
 
-_OF_ANY_LAYER = {"name", "trainable", "dtype", "batch_input_shape", "input_dtype"}
 _AFFINE = {"epsilon", "center", "scale"} | {
     f"{weight}_{kind}"
     for weight in ("gamma", "beta")
@@ -24,7 +23,7 @@ def layer(
 ) -> tuple[Name, dict[str, Any]] | None:
     """The class and the config that compute what a library's layer did. None for any other."""
     package, _, cls = (raw.get("registered_name") or raw["class_name"]).rpartition(">")
-    module, keys = raw.get("module") or "", config.keys() - _OF_ANY_LAYER
+    module, keys = raw.get("module") or "", config.keys() - namesakes.OF_ANY_LAYER
     if cls == "FixedDropout" and {"rate"} <= keys <= {"rate", "noise_shape", "seed"}:
         # What it fixed, a None in the noise's shape, works in Keras's own now.
         return Name("keras.layers", "Dropout"), config

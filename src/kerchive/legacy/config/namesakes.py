@@ -1,4 +1,6 @@
-"""The names that Keras took after a file was written. In that file, they were the author's own."""
+"""The author's classes and functions that have the name of one of Keras's."""
+
+from typing import Any
 
 from kerchive.legacy.readers.stored import KerasContent
 
@@ -35,9 +37,35 @@ _NAMES_SINCE = {
 }
 _SINCE = {name: since for since, names in _NAMES_SINCE.items() for name in names.split()}
 
+OF_ANY_LAYER = {"name", "trainable", "dtype", "batch_input_shape", "input_dtype"}
+# Keras 2 writes all of a layer's settings. These have none, or had none at first.
+_WITHOUT_SETTINGS = {
+    *("Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract"),
+    *("Flatten", "GlobalAveragePooling1D", "GlobalMaxPooling1D", "Identity", "Layer"),
+}
+# For the names that authors use most: a setting that Keras's own class has always had.
+_MARKS = {
+    "AdditiveAttention": "use_scale",
+    "Attention": "use_scale",
+    "GroupNormalization": "center",
+    "LayerNormalization": "center",
+    "MultiHeadAttention": "output_shape",
+    "Normalization": "axis",
+}
+
 
 def is_authors(name: str, stored: KerasContent) -> bool:
     """Whether the Keras that wrote a file lacked a name that Keras has today."""
     if stored.keras.startswith("tfjs"):
         return False  # TensorFlow.js has gone on adding names, whatever release it counts as.
     return name in _SINCE and (stored.is_standalone or stored.version < _SINCE[name])
+
+
+def is_authors_layer(cls: str, config: dict[str, Any], stored: KerasContent) -> bool:
+    """Whether Keras 2 would not have written this config for a layer or a model of its own."""
+    # TensorFlow.js leaves out the settings that were not given.
+    if not (2,) <= stored.version < (3,) or stored.keras.startswith("tfjs"):
+        return False
+    if cls in _MARKS:
+        return _MARKS[cls] not in config
+    return cls not in _WITHOUT_SETTINGS and config.keys() <= OF_ANY_LAYER

@@ -21,6 +21,7 @@ from kerchive.legacy.config.ir import (
     mapped,
     outputs_in,
 )
+from kerchive.legacy.readers.stock_needs import keras_names
 from kerchive.legacy.readers.stored import WITHOUT_CONFIG, KerasContent
 from kerchive.snapshot import dtypes
 from kerchive.snapshot.records import STAND_INS
@@ -168,15 +169,18 @@ class Parser:
         areas = {key: next(filter(key.endswith, _AREAS), "") for key in config}
         return {k: self.value(item, _AREAS.get(areas[k], area)) for k, item in config.items()}
 
-    def spec(self, raw: dict[str, Any], area: str = "layers") -> Any:
-        """The spec of a serialised object. One that is shared is parsed once."""
+    def spec(self, raw: dict[str, Any], area: str = "layers", *, is_layer: bool = False) -> Any:
+        """The spec of a serialised object. One that is shared is parsed once.
+
+        `is_layer` tells what the config of a subclassed model does not.
+        """
         shared = raw.get("shared_object_id")
         if shared not in self._shared:
-            found = self._new(raw, area)
+            found = self._new(raw, area, is_layer=is_layer or "trainable" in raw["config"])
             return found if shared is None else self._shared.setdefault(shared, found)
         return self._shared[shared]
 
-    def _new(self, raw: dict[str, Any], area: str) -> Any:
+    def _new(self, raw: dict[str, Any], area: str, *, is_layer: bool) -> Any:
         cls, config = raw["class_name"], raw["config"]
         if WITHOUT_CONFIG in config:
             # It is the author's, even if Keras has a class of that name.
@@ -204,10 +208,20 @@ class Parser:
                 area = "src.ops.numpy"
         fields = self.fields(config)
         found = self._of_library(raw, fields, stored_name) if self.is_old else None
+        if found is None and is_layer and self._is_namesake(raw):
+            found = self._layer(ObjectSpec(self.name(cls, "", areas=()), fields, stored_name))
         found = found or self.made(raw | {"class_name": cls}, fields, area, stored_name)
         if isinstance(found, ObjectSpec):
             self.stored_classes[found] = raw["class_name"].rpartition(">")[2]
         return found
+
+    def _is_namesake(self, raw: dict[str, Any]) -> bool:
+        """Whether a layer is the author's, though the file has it under a name of Keras's."""
+        name, module = raw["class_name"].removeprefix("Custom>"), raw.get("module")
+        # tf_keras writes its own module for any class of such a name.
+        if name not in keras_names() or (module and not _KERAS.match(module)):
+            return False
+        return namesakes.is_authors_layer(name, raw["config"], self.stored)
 
     def _of_library(self, raw: dict[str, Any], config: dict[str, Any], stored_name: str) -> Any:
         """The spec for a layer of a dead library. None for any other, or if it is the caller's."""
@@ -321,7 +335,7 @@ class Parser:
         entries, name = config["layers"], config.get("name") or "sequential"
         if entries and "layers" in entries[0]["config"] and entries[0]["class_name"] == "Merge":
             return self._merged(entries, name)
-        layers = [self.spec(entry) for entry in entries]
+        layers = [self.spec(entry, is_layer=True) for entry in entries]
         if layers and not graphs.is_input(layers[0]):
             layers[:0] = self._input_for(entries[0], config.get("build_input_shape"), name)
         return self.sequence(layers, name)
@@ -375,7 +389,9 @@ class Parser:
 
     def _functional(self, config: dict[str, Any]) -> Network:
         entries = config["layers"]
-        layers = {e.get("name") or e["config"]["name"]: self.spec(e) for e in entries}
+        layers = {
+            e.get("name") or e["config"]["name"]: self.spec(e, is_layer=True) for e in entries
+        }
         for name, layer in layers.items():
             layer.stored_name = name
             if isinstance(layer, Network):
