@@ -118,10 +118,10 @@ def archive(weights="model.weights.h5", config=CONFIG):
     return content.getvalue()
 
 
-def tar():
+def tar(without="nothing"):
     """The bytes in which Keras 2.6 to 2.10 pickle a SavedModel."""
     with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as members:
-        members.add(SAVED_MODEL, "ram://folder")
+        members.add(SAVED_MODEL, "ram://folder", filter=lambda m: None if without in m.name else m)
     return content.getvalue()
 
 

@@ -111,7 +111,11 @@ def test_a_pickle_has_one_model_or_is_refused():
     assert_holds(io.BytesIO(pickled("a scaler") + content))
     # Its file was never closed.
     assert_holds(io.BytesIO(content[: content.index(archive) + len(archive)]))
-    for broken, words in [(content[:-200], "truncated"), (content * 2, "2 Keras models")]:
+    for broken, words in [
+        (content[:-200], "truncated"),
+        (content * 2, "2 Keras models"),
+        (pickled(Reduced(packed.tar(without="variables/"))), "no weights.*on Windows"),
+    ]:
         with pytest.raises(kerchive.FormatError, match=words):
             kerchive.open(io.BytesIO(broken))
 

@@ -105,12 +105,18 @@ def _is_model(blob: Blob, name: str) -> bool:
 
 def _saved_model(reader: Reader, name: str) -> ModelFile:
     """The SavedModel in a tar archive, which is how Keras 2.6 to 2.10 pickle a model."""
-    members = {}
+    members: dict[str, Reader] = {}
     with tarfile.open(fileobj=download.as_stream(reader), mode="r:") as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):
             # Some releases put the whole path of a temporary folder first.
             path = re.search(r"(variables/|assets/)?[^/]*$", member.name.replace("\\", "/"))
-            members[path and path[0]] = Slice(reader, member.offset_data, member.size)
+            members[path[0] if path else ""] = Slice(reader, member.offset_data, member.size)
+
+    if not any(path.startswith("variables/") for path in members):
+        raise FormatError(
+            f"{name} has no weights: Keras 2.6 to 2.10 leave them out of a pickle on Windows. "
+            "No reader can bring them back. Use a file that model.save() wrote."
+        )
 
     def opener(path: str) -> Reader:
         if path not in members:
