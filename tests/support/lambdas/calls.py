@@ -54,6 +54,7 @@ _OTHERS = """
     [tf.einsum('bijk,bikl->bijl', x, x), tf.matmul(x, x, transpose_b=True), x @ x]
     [tf.tensordot(x, x[0, 0], 1), tf.linalg.band_part(x, 1, 0), tf.linalg.matrix_transpose(x)]
     [tf.expand_dims(x, -1), x[:, tf.newaxis], tf.squeeze(x[:, :1], [1]), K.squeeze(x[:, :1], 1)]
+    tf.squeeze(x[:, :1, :, :1])
     [tf.gather(x, [2, 0], axis=-1), tf.gather(x, [1, 0], 1), tf.gather(params=x, indices=1, axis=2)]
     [K.gather(x[0], K.argmax(x[:, 0, 0])), K.one_hot(K.argmax(x), 4), tf.one_hot(K.argmin(x), 4)]
     [tf.norm(x, axis=-1), tf.nn.l2_normalize(x, 1), tf.compat.v1.nn.l2_normalize(x, dim=2)]
@@ -72,6 +73,7 @@ _OTHERS = """
     tf.image.resize(x, (7, 3)) + tf.image.resize(x, (7, 3), tf.image.ResizeMethod.BICUBIC)
     tf.image.resize(images=x, size=[6, 6], method=tf.image.ResizeMethod.NEAREST_NEIGHBOR)
     tf.compat.v1.image.resize(x, (7, 3))
+    tf.compat.v1.image.resize(x, (7, 3), tf.compat.v1.image.ResizeMethod.AREA)
     tf.compat.v1.image.resize_images(x, (7, 5), 1, align_corners=True)
     tf.compat.v1.image.resize_bilinear(x, size=(6, 8), align_corners=True)
     tf.compat.v1.image.resize_nearest_neighbor(x, (K.int_shape(x)[1] * 2, 5))

@@ -11,7 +11,7 @@ from keras import ops
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from kerchive.legacy.stand_ins import images, signals
-from kerchive.legacy.stand_ins.sizes import as_tensor, index_of, is_plain, unboxed
+from kerchive.legacy.stand_ins.sizes import as_tensor, index_of, is_plain, is_symbolic, unboxed
 
 Function = Callable[..., Any]
 
@@ -34,6 +34,13 @@ def _binary(function: Function) -> Function:
 def _axes(axis: Any) -> Any:
     axis = unboxed(axis)
     return tuple(axis) if isinstance(axis, list) else axis
+
+
+def _squeeze(x: Any, axis: Any = None) -> Any:
+    if axis is None and any(map(is_symbolic, x.shape)):
+        # JAX will not say whether a size that it keeps as a variable is 1.
+        axis = [n for n, size in enumerate(x.shape) if size == 1]
+    return ops.squeeze(x, _axes(axis))
 
 
 def _reduction(function: Function) -> Function:
@@ -286,7 +293,7 @@ FUNCTIONS: dict[str, Function] = {
         _conjugate(as_tensor(x), conjugate), -1, -2
     ),
     "expand_dims": lambda x, axis: ops.expand_dims(as_tensor(x), _axes(axis)),
-    "squeeze": lambda x, axis=None: ops.squeeze(x, _axes(axis)),
+    "squeeze": _squeeze,
     "concat": lambda values, axis: ops.concatenate(_alike(*values), unboxed(axis)),
     "stack": lambda values, axis=0: ops.stack(_alike(*values), axis),
     "unstack": lambda x, num=None, axis=0: list(ops.unstack(x, num, axis)),

@@ -95,8 +95,11 @@ def _resize_images(
         return _OF_OP_LAYERS["resize_bilinear"](images, size, align_corners)
     if method in (1, "nearest"):
         return _OF_OP_LAYERS["resize_nearest_neighbor"](images, size, align_corners)
+    if method in (3, "area") and not align_corners:
+        # This way alone is the same in TensorFlow 2.
+        return _OF_OP_LAYERS["resize"](images, size, "area")
     raise NotImplementedError(
-        "tf.image.resize_images has a stand-in for bilinear and nearest alone."
+        "tf.image.resize_images has no stand-in for bicubic, or for area with align_corners."
     )
 
 
