@@ -42,6 +42,7 @@ OF_ANY_LAYER = {"name", "trainable", "dtype", "batch_input_shape", "input_dtype"
 _WITHOUT_SETTINGS = {
     *("Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract"),
     *("Flatten", "GlobalAveragePooling1D", "GlobalMaxPooling1D", "Identity", "Layer"),
+    "InputLayer",
 }
 # For the names that authors use most: a setting that Keras's own class has always had.
 _MARKS = {
