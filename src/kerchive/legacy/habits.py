@@ -4,6 +4,7 @@ Which of them it needs depends on what only the built model shows: the ranks of 
 the weights inside the author's own layers.
 """
 
+import inspect
 import warnings
 from typing import Any
 
@@ -23,6 +24,12 @@ def keep(fw: Framework, model: Any, layers: list[Any], age: OptimizerAge | None,
             _become(fw, layer, f"Keras2{type(layer).__name__}")
     if any(weight.regularizer for weight in model.non_trainable_weights):
         _count_frozen_penalties(fw, model, name)
+    if model.compiled and _is_not_told_of_training(fw, model):
+        warnings.warn(
+            f"Keras 3 trains the {printable(type(model).__name__)} in {name} without dropout and "
+            "with fixed batch statistics. Give its call() the parameter training=None.",
+            stacklevel=2,
+        )
     if age is not None:
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         if lookalike := _optimizer_lookalike(fw, model, optimizer, age):
@@ -51,6 +58,14 @@ def _is_transposed_badly(fw: Framework, layer: Any) -> bool:
     # Keras 3.12 does, and 3.16 does not.
     release = tuple(map(int, fw.objects.keras.__version__.split(".")[:2]))
     return fw.backend == "torch" and release < (3, 16) and layer.padding == "same"
+
+
+def _is_not_told_of_training(fw: Framework, model: Any) -> bool:
+    """Whether layers miss the flag that Keras 2 passed on even if `call` did not take it."""
+    if "training" in inspect.signature(model.call).parameters:
+        return False
+    kinds = fw.objects.keras.layers.BatchNormalization, fw.objects.keras.layers.Dropout
+    return any(isinstance(layer, kinds) for layer in fw.layers.layers_under(model))
 
 
 def _count_frozen_penalties(fw: Framework, model: Any, name: str) -> None:

@@ -103,6 +103,17 @@ def test_the_authors_classes_are_asked_for_and_their_lost_arguments_not_guessed(
         kerchive.load(folder / "subclass_old", custom_objects={"Stack": WithArgument}, into=INTO)
 
 
+@pytest.mark.only(*flavours.KERAS3)
+def test_a_subclass_that_would_train_without_its_dropout_gets_a_warning(folder):
+    class WithDropout(Stack):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.pool = keras.Sequential([layers.Dropout(0.5), self.pool])
+
+    with pytest.warns(UserWarning, match="without dropout.*training=None"):
+        kerchive.load(folder / "subclass_new", custom_objects={"Stack": WithDropout})
+
+
 def test_statistics_and_a_recurrent_state_come_along(folder):
     assert_predicts(kerchive.load(folder / "stateful", into=INTO), recorded(folder, "stateful"))
 
