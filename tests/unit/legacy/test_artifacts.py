@@ -16,6 +16,7 @@ import yaml
 import flavours
 import kerchive
 from kerchive.loading import sources
+from kerchive.snapshot import buffers
 from kerchive.snapshot.regions import Region, index
 from legacy import packed
 from legacy.packed import CHECKPOINT, SAVED_MODEL, WEIGHTS, Reduced, pickled
@@ -39,6 +40,9 @@ def test_tfjs_weights_are_joined_across_shards_and_dequantised(tmp_path, dtype):
     meant = packed.write_tfjs(tmp_path, dtype)
     assert tensors_of(tmp_path).keys() == meant.keys()
     assert_holds(tmp_path / "model.json", meant)
+    if dtype:
+        # Otherwise a load holds the weights twice.
+        assert all(map(buffers.is_adoptable, tensors_of(tmp_path).values()))
 
 
 def test_a_tfjs_model_that_is_not_whole_is_refused(tmp_path):

@@ -15,12 +15,14 @@ from kerchive.formats.blocks import Extents
 from kerchive.legacy.readers.parts import Parts
 from kerchive.legacy.readers.stock_needs import dicts_in
 from kerchive.legacy.readers.stored import KerasContent, NamedArray
-from kerchive.snapshot import Tensors, dtypes
+from kerchive.snapshot import Tensors, buffers, dtypes
 from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Region
 from kerchive.snapshot.tensors import LazyArray
 from kerchive.stores import Reader
 from kerchive.stores.base import clipped
+
+_CODES_AT_ONCE = 1 << 18
 
 
 class _Joined:
@@ -70,18 +72,27 @@ class _Dequantised(Tensors):
         return LazyArray(self, array.path, info)
 
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
-        found = self._stored.read_regions(wanted)
-        return [self._restored(path, array) for (path, _), array in zip(wanted, found, strict=True)]
+        # Each is let go once it is converted.
+        found = self._stored.read_regions(wanted)[::-1]
+        return [self._restored(path, found.pop()) for path, _ in wanted]
 
     def _restored(self, path: str, array: NDArray[Any]) -> NDArray[Any]:
         entry = self._entries[path]
-        if array.dtype.kind != "f":
+        dtype = dtypes.NUMERIC[entry["dtype"]]
+        # A back end takes aligned memory without a copy.
+        result = buffers.aligned(array.size * dtype.itemsize).view(dtype)
+        codes = array.reshape(-1)
+        if array.dtype.kind == "f":
+            result[:] = codes
+        else:
             scale, lowest = entry["range"]
             # A table of all codes gives the numbers of JavaScript's doubles, with little memory.
             values = np.arange(1 << 8 * array.itemsize) * scale + lowest
-            values = np.floor(values + 0.5) if entry["dtype"] == "int32" else values
-            return np.asarray(values.astype(entry["dtype"])[array])
-        return array.astype(entry["dtype"])
+            values = (np.floor(values + 0.5) if dtype == "int32" else values).astype(dtype)
+            for start in range(0, codes.size, _CODES_AT_ONCE):
+                part = slice(start, start + _CODES_AT_ONCE)
+                result[part] = values[codes[part]]
+        return result.reshape(array.shape)
 
     @property
     def is_remote(self) -> bool:
