@@ -11,6 +11,7 @@ import numpy as np
 
 from kerchive import frameworks
 from kerchive.frameworks.base.variables import VariableSpec
+from kerchive.saving import head_start
 from kerchive.saving.request import SaveRequest
 from kerchive.snapshot import regions
 from kerchive.snapshot.manifest import FORMAT_VERSION, Manifest, State, WriterInfo
@@ -83,4 +84,5 @@ def snapshot_of_state(request):
 
 def let_save_take_any_object(monkeypatch):
     monkeypatch.setattr(frameworks, "of", lambda obj: None)
+    monkeypatch.setattr(head_start, "begin", lambda *arguments, **options: None)
     monkeypatch.setattr(SaveRequest, "snapshot", snapshot_of_state)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from kerchive import busy
 from kerchive.display import printable
 from kerchive.errors import CorruptError, KerchiveError, UsageError
-from kerchive.introspection.consent import survey
 from kerchive.snapshot import Snapshot, Tensors, summary
 from kerchive.snapshot.manifest import Manifest, StockSupport
 from kerchive.snapshot.trust_requirements import TrustRequirements
@@ -96,6 +95,8 @@ class ModelFile(Tensors):
 
     def trust_requirements(self) -> TrustRequirements:
         """What `load` would ask consent for."""
+        from kerchive.introspection.consent import survey
+
         return survey(self.manifest)
 
     def stock_view(self) -> StockSupport:

@@ -9,7 +9,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from kerchive import threads
 from kerchive.formats.native import layout
@@ -17,10 +17,12 @@ from kerchive.formats.native.skeleton import Ahead, NoRoom
 from kerchive.formats.native.writer import ArchiveWriter, Cursor, blocks
 from kerchive.frameworks import Framework
 from kerchive.snapshot import buffers, dtypes
-from kerchive.state.snapshot import LiveSnapshot
 from kerchive.stores import Reader, Writer
 from kerchive.stores.file_writer import FileWriter, writing
 from kerchive.stores.local import LocalFile, filling
+
+if TYPE_CHECKING:
+    from kerchive.state.snapshot import LiveSnapshot
 
 # A smaller model is written sooner than a thread would help.
 LEAST_BYTES = 64 << 20
@@ -118,7 +120,7 @@ class HeadStart:
                 self._end = offset + len(data)
             cursor.finish(self._end)
 
-    def archive(self, snapshot: LiveSnapshot) -> ArchiveWriter | None:
+    def archive(self, snapshot: "LiveSnapshot") -> ArchiveWriter | None:
         """What completes the file. None if the guess was wrong, and the file has been removed."""
         paths = snapshot.tensors.paths_of(self._variables)
         with contextlib.suppress(NoRoom):

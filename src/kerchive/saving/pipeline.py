@@ -1,4 +1,7 @@
-"""The steps of every save: take a snapshot, merge the workers', copy it if need be, and write."""
+"""The steps of every save: take a snapshot, merge the workers', copy it if need be, and write.
+
+Each step imports its own modules, so that a process's first save is already writing meanwhile.
+"""
 
 import concurrent.futures
 import contextlib
@@ -11,24 +14,22 @@ from typing import TYPE_CHECKING
 from kerchive import background, collector, frameworks
 from kerchive.background import BackgroundWriter, Write
 from kerchive.display import size
-from kerchive.distributed import Apart, WorkerGroup, calls, gather, require_one_writer
+from kerchive.distributed import Apart, WorkerGroup, calls, require_one_writer
 from kerchive.formats.base import NATIVE
 from kerchive.formats.native import embedded
 from kerchive.frameworks import interruptions
 from kerchive.reports import SaveReport
 from kerchive.saving import head_start
-from kerchive.saving.plan import Plan
 from kerchive.saving.request import SaveRequest, explaining_walk_failures
 from kerchive.saving.target import Content, SaveTarget, Written
-from kerchive.saving.turns import Turn
 from kerchive.snapshot import Snapshot, rounding, tensors
 from kerchive.snapshot.manifest import StockSupport
-from kerchive.state import narrowing
-from kerchive.state.snapshot import LiveSnapshot
 from kerchive.stores.local import LocalFile
 
 if TYPE_CHECKING:
     from kerchive.saving.export.exporting import Export
+    from kerchive.saving.plan import Plan
+    from kerchive.state.snapshot import LiveSnapshot
 
 _log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def _publish(
             save.get_head_start()
         save.take_snapshot()
         if isinstance(workers, Apart):
-            return background.finished(save.write_in_turn(Turn(workers, target)))
+            return background.finished(save.write_in_turn(workers))
         later = workers.branch() if in_background else None
         if later is not None:
             # A hook of the user's may have started a write while the snapshot was taken.
@@ -137,6 +138,9 @@ class _Save:
 
     def take_snapshot(self) -> None:
         """Take and merge the snapshots, unless it is Keras that writes a local file."""
+        from kerchive.distributed import gather
+        from kerchive.state import narrowing
+
         workers, request, format = self._workers, self._request, self._target.format
         if format.name != NATIVE:
             from kerchive.saving.export.exporting import Export
@@ -160,13 +164,15 @@ class _Save:
         if self._export is not None:
             self._content = tensors.numeric_subset(live, self._export.weights)
 
-    def plan(self) -> Plan:
+    def plan(self) -> "Plan":
         """Decide what goes into which file, and who writes it."""
+        from kerchive.saving.plan import Plan
+
         return Plan(
             self._workers, self._live, self._renamed, self._content, self._target, self._cleanup
         )
 
-    def write(self, workers: WorkerGroup, plan: Plan, *, quiet: bool) -> SaveReport:
+    def write(self, workers: WorkerGroup, plan: "Plan", *, quiet: bool) -> SaveReport:
         """Write the file and commit it."""
         begun, live = self._head_start, self._live
         if begun and live and (archive := begun.archive(live)):
@@ -174,9 +180,11 @@ class _Save:
         written = plan.write(workers, quiet=quiet)
         return workers.from_chief(lambda: self._finish(plan, written), SaveReport)
 
-    def write_in_turn(self, turn: Turn) -> SaveReport:
+    def write_in_turn(self, workers: Apart) -> SaveReport:
         """Write the file as a worker that is apart from the others, in place of `write`."""
-        plan = self.plan()
+        from kerchive.saving.turns import Turn
+
+        turn, plan = Turn(workers, self._target), self.plan()
 
         def write() -> Written:
             written = plan.write(self._workers, quiet=False)
@@ -188,7 +196,7 @@ class _Save:
         assert self._live is not None
         return self._finish(plan, turn.write_merged(self._live, write))
 
-    def _finish(self, plan: Plan, written: Written | None) -> SaveReport:
+    def _finish(self, plan: "Plan", written: Written | None) -> SaveReport:
         assert written is not None
         content, export, change = plan.content, self._export, self._change
         stock_view: StockSupport = None

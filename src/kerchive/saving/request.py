@@ -4,16 +4,16 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kerchive import frameworks
 from kerchive.errors import UnsavableError, UsageError
 from kerchive.frameworks import releases
-from kerchive.saving import self_test
-from kerchive.saving.snapshot import take
 from kerchive.snapshot.manifest import CheckpointInfo
-from kerchive.state.snapshot import LiveSnapshot
 from kerchive.version import __version__
+
+if TYPE_CHECKING:
+    from kerchive.state.snapshot import LiveSnapshot
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class SaveRequest:
     only: tuple[str, ...] | None = None
     dtype: str | None = None
 
-    def snapshot(self) -> LiveSnapshot:
+    def snapshot(self) -> "LiveSnapshot":
         """Describe the objects as they are now. No variable is read yet."""
         try:
             return self._take(architecture=self.architecture)
@@ -55,7 +55,10 @@ class SaveRequest:
         given = {"state=": self.state, "metadata=": self.metadata is not None, "code=": self.code}
         return [name for name, is_given in given.items() if is_given]
 
-    def _take(self, *, architecture: bool) -> LiveSnapshot:
+    def _take(self, *, architecture: bool) -> "LiveSnapshot":
+        from kerchive.saving import self_test
+        from kerchive.saving.snapshot import take
+
         obj = frameworks.unwrapped(self.obj)
         self_test.require_working(fw := frameworks.of(obj))
         with explaining_walk_failures():

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from kerchive.errors import UsageError
 from kerchive.formats.base import ModelFile, StockConfigs
 from kerchive.formats.in_memory import InMemoryFile
-from kerchive.introspection.consent import survey
 from kerchive.legacy.readers import optimizers, stock_needs, summary
 from kerchive.legacy.readers.stored import KerasContent
 from kerchive.snapshot import paths
@@ -72,6 +71,7 @@ class KerasFile(InMemoryFile):
         if not self.has_architecture:
             return super().trust_requirements()
         # Here, so that a command that does not ask starts quickly.
+        from kerchive.introspection.consent import survey
         from kerchive.legacy.config import converting
 
         return survey(converting.without_keras(self.stored).manifest)

@@ -36,9 +36,11 @@ def _write_tfjs(model, folder):
     """As TensorFlow.js's converter does: the config, and the weights under their HDF5 names."""
     weights = [w for layer in model.layers for w in layer.weights if hasattr(w, "numpy")]
     entries = [
-        {"name": w.name.removesuffix(":0"), "shape": list(w.shape), "dtype": w.dtype.name}
+        {"name": w.name.removesuffix(":0"), "shape": w.numpy().shape, "dtype": w.dtype.name}
         for w in weights
     ]
+    if len({entry["name"] for entry in entries}) < len(entries):
+        raise ValueError("The converter refuses weights that share a name.")
     config = json.loads(model.to_json())
     content = {
         "modelTopology": {"keras_version": config["keras_version"], "model_config": config},
