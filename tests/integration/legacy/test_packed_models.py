@@ -2,8 +2,10 @@
 
 import functools
 import http.server
+import json
 import pickle
 import shutil
+import struct
 import threading
 
 import joblib
@@ -34,6 +36,22 @@ def test_tfjs_weights_fill_a_model_with_other_names_in_the_configs_order(tmp_pat
     parts = layers.Dense(3, "tanh"), layers.LeakyReLU(0.25), layers.Dense(2)
     kerchive.restore(model := functional(*parts, shape=(60,)), tmp_path)
     assert_close(model.predict_on_batch(WIDE), packed.predicted(WIDE))
+
+
+def test_the_statistics_of_a_tfjs_normalization_do_not_name_their_layer(tmp_path):
+    own = {"name": "n", "batch_input_shape": [None, 1], "axis": [-1], "mean": None}
+    layer = {"class_name": "Normalization", "config": own | {"variance": None, "invert": False}}
+    config = {"class_name": "Sequential", "config": {"name": "net", "layers": [layer]}}
+    entries = [{"name": name, "shape": [1], "dtype": "float32"} for name in ("mean", "variance")]
+    entries.append({"name": "count", "shape": [], "dtype": "int32"})
+    content = {
+        "modelTopology": {"keras_version": "2.15.0", "model_config": config},
+        "weightsManifest": [{"paths": ["weights.bin"], "weights": entries}],
+    }
+    (tmp_path / "model.json").write_text(json.dumps(content))
+    (tmp_path / "weights.bin").write_bytes(struct.pack("<ffi", 1, 4, 9))
+    model = kerchive.load(tmp_path / "model.json", into=INTO)
+    assert_close(model.predict_on_batch(np.array([[7.0]])), np.array([[3.0]]))
 
 
 @pytest.mark.parametrize("content", [packed.archive("variables.h5"), None], ids=["2.11", "2.2"])

@@ -141,6 +141,15 @@ def _owner(weight: str, owners: dict[str, set[str]]) -> str:
     return weight
 
 
+def _with_its_layer(weight: str, config: dict[str, Any]) -> str:
+    """A weight's name with its layer's before it, which Keras 2's Normalization leaves out."""
+    if weight not in ("mean", "variance", "count"):
+        return weight
+    found = [entry for entry in dicts_in(config) if entry.get("class_name") == "Normalization"]
+    adapted = [entry["config"] for entry in found if entry["config"].get("mean") is None]
+    return f"{adapted[0]['name']}/{weight}" if len(adapted) == 1 else weight
+
+
 def _drop_unset(config: dict[str, Any]) -> None:
     """TensorFlow.js itself writes null for an argument that was not given."""
     for entry in list(dicts_in(config)):
@@ -174,6 +183,7 @@ def read(found: dict[str, Any], parts: Parts) -> KerasContent:
             if entry.get("group") == "optimizer":
                 weights = stored.optimizers.setdefault("optimizer", [])
             else:
-                weights = stored.groups.setdefault(_owner(entry["name"], owners), [])
+                owner = _owner(_with_its_layer(entry["name"], config), owners)
+                weights = stored.groups.setdefault(owner, [])
             weights.append(NamedArray(entry["name"], array))
     return stored
