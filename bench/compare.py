@@ -18,9 +18,10 @@ from workloads import FLAVOURS, WORKLOADS, import_keras, state_of, tiny_layers
 
 import kerchive
 
-# Each ratio that has a target: what is timed, and whose time is divided by whose.
+# The ratios that are printed first: what is timed, and whose time is divided by whose.
 RATIOS = {
     "A first, default save: .keras / kerchive": ("save", ".keras, first", contenders.FIRST),
+    "A first, default save: .h5 / kerchive": ("save", ".h5, first", contenders.FIRST),
     "A first, default save: kerchive / write and fsync": (
         "save",
         contenders.FIRST,
@@ -37,7 +38,7 @@ RATIOS = {
 def field(keras, flavour, workload, model, nbytes, options):
     found = contenders.ours(model) | contenders.stock(keras, model)
     # Orbax takes minutes for the tiny layers.
-    wants_others = not options.quick and not (options.targets and workload == "tiny_layers")
+    wants_others = not options.quick and not (options.few and workload == "tiny_layers")
     if flavour == "jax" and wants_others:
         found |= contenders.tensors_alone(model)
     if not options.quick:
@@ -48,7 +49,7 @@ def field(keras, flavour, workload, model, nbytes, options):
     # It takes minutes for the tiny layers.
     if flavour == "tf_keras" and workload != "tiny_layers" and wants_others:
         found |= contenders.saved_model(keras, model)
-    wanted = {name for ratio in RATIOS.values() for name in ratio} if options.targets else found
+    wanted = {name for ratio in RATIOS.values() for name in ratio} if options.few else found
     return {name: contender for name, contender in found.items() if name in wanted}
 
 
@@ -121,7 +122,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="ResNet50, and stock Keras alone")
     parser.add_argument("--first-rounds", type=int, help="new processes; by default, --rounds")
-    parser.add_argument("--targets", action="store_true", help="only the peers that have a target")
+    parser.add_argument("--few", action="store_true", help="only the peers in the first ratios")
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     options = parser.parse_args()
     keras = import_keras(options.keras)
