@@ -17,7 +17,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from servers import buckets, processes
 
 WIDTH = 2048
-TARGET = 1.3
 
 
 def build(megabytes, backend="jax"):
@@ -71,7 +70,7 @@ def report(times):
         print(line(name, *map(spread, columns)))
     pairs = zip(*times.values(), strict=True)
     ratios = (ratio(own, plain) for own, plain in pairs)
-    print(line(f"ratio (target {TARGET}x)", *(f"{found:.2f}x" for found in ratios)))
+    print(line("ratio", *(f"{found:.2f}x" for found in ratios)))
 
 
 def main():

@@ -105,7 +105,10 @@ def _with_training(
 
 def _named(walk: Walk, variables: list[Any]) -> list[tuple[str, str]]:
     """Each variable's name in stock Keras's file, with its path in ours."""
-    nodes = [node for node in map(walk.find, variables) if node is not None]
+    # The parts of a partitioned variable have one node, which a reader without parts wants once.
+    firsts: dict[StateNode | None, Any] = {}
+    found = ((walk.find(variable), variable) for variable in variables)
+    nodes = [node for node, v in found if node is not None and firsts.setdefault(node, v) is v]
     names = _distinct(walk.fw.stock.weight_name(node.obj) for node in nodes)
     return [(name, node.path) for name, node in zip(names, nodes, strict=True)]
 

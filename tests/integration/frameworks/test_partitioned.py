@@ -51,6 +51,12 @@ def test_it_trains_on_with_another_partitioner_or_none(path, is_legacy):
         np.testing.assert_allclose(copy(X), model(X), atol=1e-6)
 
 
+def test_stock_keras_gets_each_variable_whole(path):
+    (model := network(2, keras.optimizers.Adam(0.1))).train_on_batch(X, Y)
+    assert kerchive.save(model, path).stock_view == "model"
+    np.testing.assert_array_equal(keras.models.load_model(path)(X), model(X))
+
+
 def test_the_parts_that_a_release_stored_are_joined():
     kerchive.restore(model := network(2), V2 / "partitioned.h5")
     np.testing.assert_array_equal(model.layers[0].embeddings[:], np.arange(32).reshape(8, 4))

@@ -181,3 +181,15 @@ def test_a_server_that_takes_few_requests_at_a_time_is_sent_fewer(site, path, mo
 
     site.spoil = throttle
     assert kit.number_in(url_on(site)) == 1
+
+
+def test_a_read_goes_on_while_answers_that_break_off_bring_bytes(site, path, monkeypatch):
+    monkeypatch.setattr("kerchive.stores.timeouts.FIRST_PAUSE_SECONDS", 0.001)
+    kit.save(path, 1, kit.MB)
+
+    def halve(request):
+        first, last = map(int, request.headers["Range"][6:].split("-"))
+        return "cut" if last - first > 1000 else None
+
+    site.spoil = halve
+    assert kit.number_in(url_on(site)) == 1

@@ -182,11 +182,15 @@ class _HttpDriver(Driver):
                     async for chunk, _ in answer.content.iter_chunks():
                         filler.add(chunk)
 
-        # A server may send less than was asked for.
+        # A server may send less than was asked for, or break off. Go on while bytes still come.
         before = -1
         while before < filler.count < stop - start:
             before = filler.count
-            self._retried(read)
+            try:
+                self._retried(read)
+            except Exception as error:
+                if filler.count == before or not _is_transient(error):
+                    raise
 
     def may_mean_changed(self, error: Exception) -> bool:
         return super().may_mean_changed(error) and not _is_transient(error)
