@@ -15,7 +15,7 @@ pytestmark = [
 ]
 NAMES = ["vectors", "sequences", "recurrent", "images", "tokens", "operations", "nested"]
 NAMES += ["old_sgd", "old_amsgrad", "old_rmsprop", "old_adadelta", "old_adamax"]
-NAMES += ["sgd", "adamw", "rmsprop", "adagrad"]
+NAMES += ["sgd", "adamw", "rmsprop", "adagrad", "adafactor"]
 
 
 @pytest.fixture

@@ -229,6 +229,7 @@ OPTIMIZERS = {
     "adamw": lambda: optimizers.AdamW(0.1, 0.1, use_ema=True),
     "rmsprop": lambda: optimizers.RMSprop(0.1, momentum=0.5, centered=True),
     "adagrad": lambda: optimizers.Adagrad(0.1),
+    "adafactor": lambda: optimizers.Adafactor(0.1),
 }
 LAYERS = vectors, sequences, recurrent, images, tokens, operations, nested
 MODELS = {make.__name__: make for make in LAYERS}

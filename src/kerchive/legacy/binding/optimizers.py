@@ -166,7 +166,8 @@ def _by_table(
     if not tables.is_known(cls):
         return False
     for variables, shapes, convert in orders:
-        split = tables.split(cls, config, arrays, len(shapes) if shapes else None, is_new=is_new)
+        whole = tables.with_placeholders(arrays, shapes) if cls == "Adafactor" else arrays
+        split = tables.split(cls, config, whole, len(shapes) if shapes else None, is_new=is_new)
         if split is None:
             continue
         found = ([array.shape for array in slot] for slot in split.slots.values())

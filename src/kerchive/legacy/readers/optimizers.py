@@ -1,5 +1,6 @@
 """Which of an old optimizer's arrays is which. Files list them by position alone."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,20 @@ def class_in(weights: Sequence[NamedArray]) -> str | None:
 def is_of_new_kind(weights: Sequence[NamedArray]) -> bool:
     """Whether these are the weights of an optimizer of Keras 2.11 or later."""
     return bool(weights) and bool(re.search(r"(^|/)iteration(_\d+)?(:0)?$", weights[0].name))
+
+
+def with_placeholders(
+    arrays: list[AnyArray], shapes: Sequence[tuple[Any, ...]] | None
+) -> list[AnyArray]:
+    """Adafactor's arrays, with the two unused numbers of each vector, which Keras 2 leaves out."""
+    counts = [3 if len(shape) > 1 else 1 for shape in shapes or ()]
+    if len(arrays) != 1 + sum(counts):
+        return arrays
+    rest, found = iter(arrays[1:]), arrays[:1]
+    for count in counts:
+        found += [np.zeros((), np.int32)] * (3 - count)
+        found += itertools.islice(rest, count)
+    return found
 
 
 def split(
