@@ -102,6 +102,7 @@ _OTHERS = """
     [K.spatial_2d_padding(x), K.spatial_3d_padding(x[:, None]), K.temporal_padding(x[:, 0])]
     K.ctc_batch_cost(x[:, 0, 0] * 0 + 1, K.softmax(x[:, 0]), ONES * 4, ONES * 2)
     keras.activations.hard_sigmoid(x) + tf.keras.activations.relu(x) + keras.backend.abs(x)
+    keras.activations.relu(x, alpha=0.2)
     keras.applications.mobilenet_v2.preprocess_input(x) + x
     tf.keras.applications.vgg16.preprocess_input(x[..., :3])
 """

@@ -11,7 +11,7 @@ __all__ = ["activations", "backend"]
 
 activations = types.ModuleType(f"{__name__}.activations")
 vars(activations).update({n: f for n, f in vars(keras.activations).items() if n[0] != "_"})
-vars(activations).update(hard_sigmoid=layers.hard_sigmoid)
+vars(activations).update(hard_sigmoid=layers.hard_sigmoid, relu=backend.FUNCTIONS["relu"])
 
 
 def __getattr__(name: str) -> Any:
