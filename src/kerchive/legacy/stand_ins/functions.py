@@ -11,7 +11,7 @@ from keras import ops
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from kerchive.legacy.stand_ins import images, signals
-from kerchive.legacy.stand_ins.sizes import as_tensor, index_of, is_plain, is_symbolic, unboxed
+from kerchive.legacy.stand_ins.sizes import as_tensor, index_of, is_plain, unboxed
 
 Function = Callable[..., Any]
 
@@ -37,8 +37,8 @@ def _axes(axis: Any) -> Any:
 
 
 def _squeeze(x: Any, axis: Any = None) -> Any:
-    if axis is None and any(map(is_symbolic, x.shape)):
-        # JAX will not say whether a size that it keeps as a variable is 1.
+    if axis is None and in_symbolic_scope():
+        # Keras needs the rank, so a size that is not known yet counts as more than 1.
         axis = [n for n, size in enumerate(x.shape) if size == 1]
     return ops.squeeze(x, _axes(axis))
 
