@@ -44,7 +44,7 @@ class NotAFile:
     """A path where there is nothing, or a folder of no format's. It may still be a run."""
 
     # What opening it as a file gave.
-    error: StoreError
+    error: StoreError | FormatError
     # None for a signed URL, which is good for no other file.
     address: Address | None
     # The files in the folder. None if the store cannot list it.
@@ -88,11 +88,15 @@ def detect(source: Any, storage_options: Mapping[str, Any] | None) -> ModelFile 
 
     try:
         return open_file(location.name, location.open(), sibling)
-    except FormatError:
+    except FormatError as error:
         # Only their names tie TensorFlow's files together.
-        if (found := folders.by_member(stores.address(url, options))) is None:
-            raise
-        return found
+        address = stores.address(url, options)
+        if (found := folders.by_member(address)) is not None:
+            return found
+        if url.startswith(("http://", "https://")) and "?" not in url:
+            # A web server may answer for a folder with a page that lists it.
+            return NotAFile(error, address, None).other_model()
+        raise
     except StoreError as error:
         if not (isinstance(error, NotFoundError) or error.errno == errno.EISDIR):
             raise

@@ -92,7 +92,8 @@ def test_a_web_server_serves_the_models_of_several_files(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         try:
-            for name in "model.json", "saved%20model/saved_model.pb", "weights/ckpt":
+            saved = "saved%20model", "saved%20model/", "saved%20model/saved_model.pb"
+            for name in "model.json", *saved, "weights/ckpt":
                 assert not kerchive.diff(f"{url}/{name}", tmp_path / name.replace("%20", " "))
         finally:
             server.shutdown()
