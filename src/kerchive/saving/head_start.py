@@ -1,4 +1,4 @@
-"""Write a large model's variables to a disk while the rest of its snapshot is being taken.
+"""Write a large model's variables to a disk while the rest of its first snapshot is taken.
 
 It is a guess at what the file will hold. The bytes count only if the snapshot then has the same
 variables with the same values. Otherwise they are thrown away, and the save is an ordinary one.
@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -34,6 +35,9 @@ _MOST_ROOM_SHARE = 0.02
 # By default the thread would wait 5 ms for the interpreter, after each copy, hash and write.
 _SWITCH_SECONDS = 1e-4
 
+# The models that have had a head start, by id. Later snapshots are too quick to gain from one.
+_started = weakref.WeakValueDictionary[int, Any]()
+
 
 class _Abandoned(Exception):
     """Ends the writing of a file that is not to be committed."""
@@ -49,7 +53,7 @@ def begin(
     durable: bool,
 ) -> "HeadStart | None":
     """Start to write a model's variables. None if that would gain nothing."""
-    if fw.variables.has_gpu() or not fw.objects.is_model(model):
+    if fw.variables.has_gpu() or not fw.objects.is_model(model) or id(model) in _started:
         return None
     fw.layers.synchronise(model)
     slots = getattr(getattr(model, "optimizer", None), "variables", ())
@@ -68,6 +72,7 @@ def begin(
         return None
     if any(map(fw.variables.is_sharded, chosen.values())):
         return None
+    _started[id(model)] = model
     found = HeadStart(fw, list(chosen.values()), file, durable=durable)
     cleanup.callback(found.close)
     found.start(room, total, overwrite=overwrite)

@@ -1,4 +1,4 @@
-"""A large save begins to write its variables at once, and is right whatever happens meanwhile."""
+"""A first, large save begins to write at once, and is right whatever happens meanwhile."""
 
 import errno
 import os
@@ -54,12 +54,12 @@ def has_had_head_start(path):
 
 
 def test_the_file_is_whole_for_kerchive_and_for_keras(model, path):
-    for _ in range(2):
+    for is_first in True, False:
         kerchive.save(model, path, state={"more": np.arange(9)})
-        assert has_had_head_start(path)
+        assert has_had_head_start(path) == is_first
         assert_holds(path, model)
-    stock = keras.models.load_model(path, {"Hooked": Hooked}, compile=False)
-    assert_same(values(stock.weights), values(model.weights))
+        stock = keras.models.load_model(path, {"Hooked": Hooked}, compile=False)
+        assert_same(values(stock.weights), values(model.weights))
 
 
 def test_a_variable_that_changes_during_the_snapshot_is_written_again(model, path, monkeypatch):
@@ -89,12 +89,16 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(model, path, monkeypatch
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    kerchive.save(model, path)
+    def save_as_if_first(**options):
+        head_start._started.clear()
+        kerchive.save(model, path, **options)
+
+    save_as_if_first()
     with pytest.raises(kerchive.UnsavableError):
-        kerchive.save(model, path, state={"file": sys.stdout})
+        save_as_if_first(state={"file": sys.stdout})
     with pytest.raises(kerchive.ExistsError):
-        kerchive.save(model, path, overwrite=False)
+        save_as_if_first(overwrite=False)
     with monkeypatch.context() as patch, pytest.raises(kerchive.StoreError, match="No space"):
         patch.setattr(linux_io, "reserve", full)
-        kerchive.save(model, path)
+        save_as_if_first()
     assert_holds(path, model)

@@ -141,12 +141,19 @@ class Keras3Stock(Stock):
         before = dict(kept)
         kept.clear()
         try:
-            # PyTorch would copy a tensor from "cpu" to "cpu:0", and older JAX needs the number.
-            with self._keras.device("cpu" if self._objects.backend.name == "torch" else "cpu:0"):
+            with self._on_cpu():
                 yield
         finally:
             kept.clear()
             kept.update(before)
+
+    def _on_cpu(self) -> contextlib.AbstractContextManager[Any]:
+        backend = self._objects.backend
+        if backend.name == "jax" and backend.adopts_arrays():
+            # It is there already, and would compile each operation anew for a named device.
+            return contextlib.nullcontext()
+        # PyTorch would copy a tensor from "cpu" to "cpu:0", and older JAX needs the number.
+        return self._keras.device("cpu" if backend.name == "torch" else "cpu:0")  # type: ignore[no-any-return]
 
     def layer_from(self, config: str, custom_objects: dict[str, Any]) -> Any:
         with (
