@@ -72,7 +72,8 @@ def follow_the_tutorial(python, folder, env):
     assert "exact, confirmed by the next step" in resumed.stderr
     assert "Epoch 2/2" not in resumed.stdout and "Epoch 4/4" in resumed.stdout
 
-    commands = re.findall(r"^kerchive (\w+ .*)", page, re.MULTILINE)
+    typed = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    commands = re.findall(r"^kerchive (.*)", typed, re.MULTILINE)
     shown = [call(python.with_name("kerchive"), *line.split(), **here) for line in commands]
     assert "latest" in shown[0] and "the same" in shown[1] and "backbone" in shown[2]
     colleague = "import sys; sys.modules['kerchive'] = None; import predict"

@@ -17,6 +17,7 @@ from kerchive.formats.native import layout
 from kerchive.formats.native.skeleton import Ahead, NoRoom
 from kerchive.formats.native.writer import ArchiveWriter, Cursor, blocks
 from kerchive.frameworks import Framework
+from kerchive.frameworks.kinds import Role
 from kerchive.snapshot import buffers, dtypes
 from kerchive.stores import Reader, Writer
 from kerchive.stores.file_writer import FileWriter, writing
@@ -55,10 +56,7 @@ def begin(
     """Start to write a model's variables. None if that would gain nothing."""
     if fw.variables.has_gpu() or not fw.objects.is_model(model) or id(model) in _started:
         return None
-    fw.layers.synchronise(model)
-    slots = getattr(getattr(model, "optimizer", None), "variables", ())
-    # Keras 2's older optimizers have a method of that name.
-    listed = [*model.weights, *(slots() if callable(slots) else slots)]
+    listed = _variables(fw, model)
     chosen, total = {}, 0
     for variable in listed:
         dtype, shape = fw.variables.spec(variable)
@@ -77,6 +75,20 @@ def begin(
     cleanup.callback(found.close)
     found.start(room, total, overwrite=overwrite)
     return found
+
+
+def _variables(fw: Framework, model: Any) -> list[Any]:
+    """The variables that Keras lists for a model and its optimizer."""
+    try:
+        fw.layers.synchronise(model)
+        slots = getattr(getattr(model, "optimizer", None), "variables", ())
+        # Keras 2's older optimizers have a method of that name.
+        listed = [*model.weights, *(slots() if callable(slots) else slots)]
+    except Exception:
+        # Such as a model that is not built. The snapshot will say if that matters.
+        return []
+    # Keras 2 also lists lookup tables.
+    return [found for found in listed if fw.objects.role(found) is Role.VARIABLE]
 
 
 class HeadStart:

@@ -28,6 +28,9 @@ def test_keras_2s_give_their_old_numbers(written_by_tf_keras, name):
         # It has the idf weights without the vocabulary that they belong to.
         verdict, detail = faults.pop("json+checkpoint")
         assert verdict == checking.REFUSED and "idf_weights" in detail
+    if name == "IntegerLookup":
+        # There the idf weights are called "Variable", which names no layer.
+        assert faults.pop("tfjs")[0] == checking.REFUSED
     assert faults == {}
 
 

@@ -45,8 +45,9 @@ def whole(variable: Any) -> Any:
 
     We store the whole, so that a file suits any partitioner, and none.
     """
-    container = getattr(variable, "_sharded_container", None)
-    found = container() if container is not None and isinstance(variable, tf.Variable) else None
+    # Not with `getattr`, for which a distributed variable would read its value from all workers.
+    own = vars(variable) if isinstance(variable, tf.Variable) else {}
+    found = own["_sharded_container"]() if "_sharded_container" in own else None
     return variable if found is None else found
 
 
