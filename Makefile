@@ -14,7 +14,7 @@ FLAVOURS := tf_keras jax torch tensorflow
 VERSIONS := on-tf-2.15 on-keras-3.12.0 on-keras-3.15.1
 PYTHONS := python-3.11 python-3.12.1 python-3.13 python-3.14
 # What CI leaves out for time, unless KERCHIVE_THOROUGH is set.
-REPEATS := $(if $(KERCHIVE_THOROUGH),,on-spark-3.5 on-keras-3.15.1 python-3.13)
+REPEATS := $(if $(KERCHIVE_THOROUGH),,on-spark-3.5 on-keras-3.15.1 python-3.11 python-3.13)
 SESSIONS := demo docs lint faults bench test-fast $(FLAVOURS:%=test-%) $(FLAVOURS:%=cluster-%) $(VERSIONS) $(PYTHONS) \
 	test-services test-lowest test-windows test-hub test-ecosystem test-readers test-notebook test-ray test-others on-spark-3.5
 

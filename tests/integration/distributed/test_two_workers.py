@@ -21,7 +21,7 @@ from zoo.base import FLAVOUR, values
 
 pytestmark = pytest.mark.cluster
 LAYOUTS = {
-    "jax": ["data", "model"],
+    "jax": [pytest.param("data", marks=pytest.mark.thorough("jax")), "model"],
     "torch": ["data", "model"],
     "tensorflow": ["workers"],
     "tf_keras": ["chief"],

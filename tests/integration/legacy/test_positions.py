@@ -10,7 +10,7 @@ from legacy import subclasses
 from legacy.references import assert_close
 from zoo.base import FLAVOUR, IS_KERAS3, TOKENS, X, assert_same, data, functional, keras, layers
 
-pytestmark = pytest.mark.thorough("jax", "tensorflow")
+pytestmark = pytest.mark.thorough("jax", "tensorflow", "tf_keras")
 OTHER = "tf_keras" if IS_KERAS3 else "torch"
 
 

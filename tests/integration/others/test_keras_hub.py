@@ -15,7 +15,7 @@ import hub_tasks
 
 pytestmark = pytest.mark.only("jax", "tensorflow", "torch")
 # Tracing is slow, so a plain run takes all of them on PyTorch alone.
-FEW = {"jax": ["gemma"], "tensorflow": ["gpt2_with_lora"]}
+FEW = {"jax": ["gemma"]}
 NAMES = list(hub_tasks.TASKS) if flavours.IS_THOROUGH else FEW.get(FLAVOUR, list(hub_tasks.TASKS))
 
 
@@ -29,6 +29,7 @@ def trips(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thorough("tensorflow")
 def test_a_task_answers_and_trains_the_same_after_a_load_a_restore_and_a_resume(trips, name):
     (report, went_on, left_alone), results = trips[0][name], trips[1]
     assert report.exact, report.notes

@@ -107,7 +107,7 @@ def test_it_predicts_and_trains_on_bit_for_bit(journeys, name, way):
 
 @pytest.mark.parametrize("way", ["loaded", "restored"])
 @pytest.mark.parametrize("name", CALLED)
-@pytest.mark.thorough("tensorflow")
+@pytest.mark.thorough("tensorflow", "tf_keras")
 def test_a_copy_answers_as_its_original_whatever_is_called_first(called, name, way):
     assert called.saved(name)["exact"], called.saved(name)["notes"]
     original, returned = called.results(name, way)

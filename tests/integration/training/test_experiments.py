@@ -29,6 +29,7 @@ def refused(match):
     return pytest.raises(kerchive.MismatchError, match=f"(?s){match}")
 
 
+@pytest.mark.thorough("tensorflow")
 def test_each_seed_is_refused_or_gets_a_run_of_its_own(tmp_path):
     def member(seed, folder=tmp_path, **options):
         keras.utils.set_random_seed(seed)

@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 
+import flavours
 import kerchive
 from kerchive import Checkpoint, Keep, Run
 from training import fits, stateful
@@ -49,7 +50,9 @@ def fine_tune(checkpoint, data=arrays, *, crash=None, others=(), rate=0.01):
 DATA = [arrays, sequence, *([pipeline] if FLAVOUR != "torch" else [])]
 
 
-@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize(
+    "data", DATA if flavours.IS_THOROUGH or FLAVOUR != "tf_keras" else DATA[-1:]
+)
 @pytest.mark.thorough("tensorflow")
 def test_phases_end_alike_without_the_callback_with_it_and_after_a_kill(tmp_path, data):
     expected = fine_tune(None, data)

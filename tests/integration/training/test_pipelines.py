@@ -44,6 +44,7 @@ def resumes(cases, make, folder, steps):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thorough("tf_keras")
 def test_a_seeded_shuffle_inside_a_stage_resumes_bit_for_bit(cases, tmp_path, name):
     # A seed of its own, as a shuffle that another test has read counts against those like it.
     seed = 7100 + NAMES.index(name)

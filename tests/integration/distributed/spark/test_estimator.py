@@ -126,6 +126,7 @@ def test_a_second_fit_whose_worker_is_killed_ends_the_same(fitted, frame, tmp_pa
 
 
 @ONE
+@pytest.mark.thorough("torch")
 def test_a_finished_run_gives_its_result_for_the_same_rows_alone(fitted, frame):
     again = estimator(two_of_each(), fitted[1].as_uri())
     with pytest.warns(kerchive.CheckpointWarning, match="had finished"):
@@ -193,6 +194,7 @@ class Tally(keras.Model):
 
 
 @ONE
+@pytest.mark.thorough("torch")
 def test_short_epochs_reach_every_training_row_and_no_other(frame, tmp_path):
     from pyspark.sql import functions
 
@@ -309,6 +311,7 @@ def test_a_run_of_horovods_is_refused_and_left_alone(frame, tmp_path, name):
 
 
 @ONE
+@pytest.mark.thorough("torch")
 def test_workers_whose_gradients_are_not_averaged_are_stopped(frame, tmp_path):
     class OwnStep(keras.Sequential):
         def train_step(self, data):
@@ -418,6 +421,7 @@ def test_mistakes_fail_before_any_job_starts(frame, spark, tmp_path, changes, ad
 
 
 @ONE
+@pytest.mark.thorough("torch")
 def test_nulls_name_their_column(fitted, frame, tmp_path):
     from pyspark.sql import functions
 
