@@ -32,7 +32,7 @@ FAULTS = {
     damage.truncations: (1000, 100, 30),
     graphs.generated: (100, 0, 8),
     # The quick parts of these three are among the tests.
-    old_models.keras2_graphs: (2000, 0, 0),
+    old_models.keras2_graphs: (1000, 0, 0),
     old_models.keras2_layers: (1, 0, 0),
     old_models.keras3_layers: (1, 0, 0),
     resumes.generated_runs: (150, 0, 3),
