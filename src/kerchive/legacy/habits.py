@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from kerchive.display import printable
-from kerchive.frameworks import Framework
+from kerchive.frameworks import Framework, releases
 from kerchive.legacy.config import compiling
 from kerchive.legacy.config.parser import OptimizerAge
 from kerchive.snapshot.records import STAND_INS
@@ -56,8 +56,8 @@ def _is_transposed_badly(fw: Framework, layer: Any) -> bool:
     if fw.backend == "tensorflow":
         return bool(layer.data_format == "channels_first" or max(layer.dilation_rate) > 1)
     # Keras 3.12 does, and 3.16 does not.
-    release = tuple(map(int, fw.objects.keras.__version__.split(".")[:2]))
-    return fw.backend == "torch" and release < (3, 16) and layer.padding == "same"
+    is_early = releases.numbers(fw.version) < (3, 16)
+    return fw.backend == "torch" and is_early and layer.padding == "same"
 
 
 def _is_not_told_of_training(fw: Framework, model: Any) -> bool:

@@ -81,9 +81,9 @@ def _variables(fw: Framework, model: Any) -> list[Any]:
     """The variables that Keras lists for a model and its optimizer."""
     try:
         fw.layers.synchronise(model)
-        slots = getattr(getattr(model, "optimizer", None), "variables", ())
-        # Keras 2's older optimizers have a method of that name.
-        listed = [*model.weights, *(slots() if callable(slots) else slots)]
+        listed = list(model.weights)
+        if fw.objects.role(optimizer := getattr(model, "optimizer", None)) is Role.OPTIMIZER:
+            listed += fw.stock.optimizer_weights(optimizer)
     except Exception:
         # Such as a model that is not built. The snapshot will say if that matters.
         return []
