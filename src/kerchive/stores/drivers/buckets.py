@@ -25,7 +25,8 @@ _PART_BYTES = 5 << 20
 _LONE_PART_BYTES = 16 << 20
 TAG = "kerchiveupload"
 MOST_PARTS = 10_000
-_BYTES_IN_FLIGHT = 140 << 20
+# A save may add 256 MB, of which a store's client and its own buffers take up to 110.
+_BYTES_IN_FLIGHT = 110 << 20
 
 
 class Upload(ABC):
