@@ -49,6 +49,30 @@ def test_opening_leaves_the_tensors_on_the_server(site, path):
             _ = archive.state
 
 
+@pytest.mark.parametrize("name", ["a.safetensors", "a.weights.h5", "a.h5"])
+def test_a_server_without_versions_never_mixes_two_files(tmp_path, name):
+    model = mlp()
+
+    def save(number):
+        model.set_weights([np.full_like(weight, number) for weight in model.get_weights()])
+        kerchive.save(model, tmp_path / name, state={"large": np.ones(kit.MB)} if is_ours else None)
+
+    is_ours = name == "a.h5"
+    save(1)
+    with (
+        web.files(tmp_path, versions=False) as port,
+        web.relay(port) as site,
+        kerchive.open(url_on(site, name)) as archive,
+    ):
+        save(2)
+        if is_ours:
+            # It is still read in ranges, as its checksums show the change.
+            with pytest.raises(kerchive.FormatError):
+                dict(archive.tensors)
+        else:
+            assert {n for array in archive.tensors.values() for n in array.flat} == {1}
+
+
 @both_ways
 @pytest.mark.parametrize("fault", [503, "cut"])
 def test_a_passing_failure_is_retried(site, path, fault):

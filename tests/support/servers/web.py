@@ -48,7 +48,7 @@ def _serving(handler):
 
 
 @contextlib.contextmanager
-def files(folder, *, ranges=True, most_bytes=1 << 40):
+def files(folder, *, ranges=True, versions=True, most_bytes=1 << 40):
     """Yields the port. Paths under /moved/ redirect to the same name without it."""
 
     class Files(_Handler):
@@ -58,7 +58,7 @@ def files(folder, *, ranges=True, most_bytes=1 << 40):
             file = folder / unquote(urlsplit(self.path).path).lstrip("/")
             if not file.is_file():
                 return self.answer(404)
-            data, headers = file.read_bytes(), [("ETag", f'"{file.stat().st_mtime_ns}"')]
+            data, headers = file.read_bytes(), [("ETag", f'"{file.stat().st_mtime_ns}"')] * versions
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             if not (ranges and span):
                 return self.answer(200, headers, data)

@@ -21,6 +21,7 @@ from kerchive.stores import progress_bar, timeouts
 from kerchive.stores.base import Filler, Reader, Writer
 from kerchive.stores.drivers.base import OVER_MANY_CONNECTIONS, Driver, Stat, join
 from kerchive.stores.local import FileReader
+from kerchive.stores.streams import HEAD_BYTES, declared_size
 from kerchive.stores.timeouts import DEADLINE_OPTION, TimedCalls, retried
 from kerchive.stores.urls import Url
 from kerchive.stores.window import Busy
@@ -151,7 +152,8 @@ class _HttpDriver(Driver):
                 if _first_byte(answer) is None or not size.isdigit():
                     return None
                 await answer.read()
-                return Stat(int(size), [answer.headers.get(h) for h in ("ETag", "Last-Modified")])
+                marks = map(answer.headers.get, ("ETag", "Last-Modified"))
+                return Stat(int(size), list(filter(None, marks)))
 
         return self._retried(probe)
 
@@ -159,7 +161,16 @@ class _HttpDriver(Driver):
         return self._probe(path) or Stat(0, None)
 
     def fetch(self, path: str, name: str) -> Stat | Reader:
-        return self._probe(path) or retried(lambda: self._download(path, name), _is_transient)
+        found = self._probe(path)
+        # Without a version, only checksums would show that two ranges are of different files.
+        if found and (found.version or self._has_checksums(path, found)):
+            return found
+        return retried(lambda: self._download(path, name), _is_transient)
+
+    def _has_checksums(self, path: str, found: Stat) -> bool:
+        head = bytearray(min(HEAD_BYTES, found.size))
+        self.read_into(path, 0, len(head), Filler([memoryview(head)]))
+        return declared_size(head) is not None
 
     def _download(self, url: str, name: str) -> Reader:
         answer = self._run(self._get(url, None))
