@@ -16,8 +16,7 @@ from kerchive.errors import FormatError, NotFoundError, StoreError
 from kerchive.formats.base import ModelFile, RawFile
 from kerchive.formats.native import ArchiveFile, embedded
 from kerchive.formats.native.reader import no_signature_error
-from kerchive.legacy.readers import folders
-from kerchive.legacy.readers import formats as keras_formats
+from kerchive.legacy.readers import folders, keras_files
 from kerchive.legacy.readers.parts import LFS_ADVICE, LFS_POINTER
 from kerchive.stores import Address, Reader, resolve
 from kerchive.stores.local import LocalFile
@@ -150,6 +149,6 @@ def _open_base(sibling: Callable[[str], Address], name: str) -> ModelFile:
         return open_file(address.name, address.open(), sibling)
     except StoreError as error:
         is_no_file = isinstance(error, NotFoundError) or error.errno == errno.EISDIR
-        if not is_no_file or (found := keras_formats.open_folder(address, address.names())) is None:
+        if not is_no_file or (found := keras_files.open_folder(address, address.names())) is None:
             raise
         return found

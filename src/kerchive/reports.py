@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kerchive import display
 from kerchive.display import printable, size, table
-from kerchive.formats.statistics import TensorChange
 from kerchive.snapshot.manifest import StockSupport, TensorInfo
+
+if TYPE_CHECKING:
+    from kerchive.formats.statistics import TensorChange
 
 
 @dataclass(frozen=True)
@@ -203,7 +205,7 @@ def _described(info: TensorInfo) -> str:
     return f"{info.dtype} {info.shape}"
 
 
-def _explained(change: TensorChange) -> str:
+def _explained(change: "TensorChange") -> str:
     before, after = _described(change.before), _described(change.after)
     parts = []
     if before != after:
@@ -247,7 +249,7 @@ class DiffReport:
     added: dict[str, TensorInfo]
     removed: dict[str, TensorInfo]
     renamed: dict[str, str]
-    changed: dict[str, TensorChange]
+    changed: "dict[str, TensorChange]"
     values: tuple[str, ...]
     unchanged: int
     training_state: tuple[str, ...] = ()

@@ -5,6 +5,7 @@ executor, that leaves a lock held for good. So the calling thread uses none of t
 """
 
 import _thread
+import contextlib
 import queue
 import sys
 import threading
@@ -12,6 +13,17 @@ from collections.abc import Callable
 
 # How Python refuses, for want of resources and, from 3.12 on, while it exits.
 _REFUSALS = ("can't start new thread", "can't create new thread")
+_SWITCH_SECONDS = 5e-5
+
+
+def switch_often(until: contextlib.ExitStack) -> None:
+    """Have Python change threads often, until the stack closes.
+
+    By default a helper waits 5 ms for a busy interpreter, after each copy, hash and write.
+    """
+    if (interval := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
+        until.callback(sys.setswitchinterval, interval)
+        sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 def try_start(work: Callable[[], object], name: str, *, daemon: bool = True) -> bool:

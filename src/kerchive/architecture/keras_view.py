@@ -44,7 +44,7 @@ def view(walk: Walk, manifest: Manifest, redactor: Redactor) -> tuple[StockView 
     obstacles = Obstacles(walk, manifest)
     if reason := obstacles.to_weights():
         return None, [f"{NOTE}cannot open the file: {reason}."]
-    layers, own = fw.stock.weights(root.obj)
+    layers, own = obstacles.weights
     _, *names = _distinct([_TOP_LEVEL, *(layer.name for layer, _ in layers)])
     groups = [(name, _named(walk, held)) for name, (_, held) in zip(names, layers, strict=True)]
     shown = StockView(fw.version, fw.backend, groups, _named(walk, own))

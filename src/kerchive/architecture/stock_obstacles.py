@@ -44,6 +44,11 @@ class Obstacles:
         self.nodes = _used_to_predict(walk, self._root)
         self._trials: dict[StateNode, Outcome | None] = {}
 
+    @functools.cached_property
+    def weights(self) -> tuple[list[tuple[Any, list[Any]]], list[Any]]:
+        """The layers' weights and the model's own, as `Stock.weights` gives them."""
+        return self._fw.stock.weights(self._root.obj)
+
     def _maker(self, node: StateNode) -> StateNode | None:
         """The outermost layer whose constructor makes a node. A network's config lists its own."""
         layers = (n for n in node.lineage() if n.role is Role.LAYER)
@@ -62,7 +67,7 @@ class Obstacles:
         fw, root = self._fw, self._root
         if not root.obj.built:
             return "the model is not built"
-        layers, own = fw.stock.weights(root.obj)
+        layers, own = self.weights
         top_level = {id(layer) for layer, _ in layers}
         listed = {self._walk.find(w) for w in (*own, *(w for _, held in layers for w in held))}
         if None in listed:

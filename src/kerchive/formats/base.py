@@ -3,19 +3,22 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from kerchive import busy
 from kerchive.display import printable
 from kerchive.errors import CorruptError, KerchiveError, UsageError
-from kerchive.snapshot import Snapshot, Tensors, summary
+from kerchive.snapshot import Snapshot, Tensors
 from kerchive.snapshot.manifest import Manifest, StockSupport
-from kerchive.snapshot.trust_requirements import TrustRequirements
 from kerchive.stores import Address, Reader, download
 from kerchive.stores.ranges import PagedStream
 from kerchive.stores.upload import Payload
+
+if TYPE_CHECKING:
+    from kerchive.snapshot.summary import LayerSummary
+    from kerchive.snapshot.trust_requirements import TrustRequirements
 
 NATIVE = "kerchive"
 # A whole number of the native format's checksum blocks, whatever the dtype.
@@ -85,15 +88,17 @@ class ModelFile(Tensors):
         """
         return {}
 
-    def layers(self) -> list[summary.LayerSummary]:
+    def layers(self) -> "list[LayerSummary]":
         """The model and each layer in it. Empty if the file has no architecture."""
+        from kerchive.snapshot import summary
+
         return summary.of(self.manifest)
 
     def optimizers(self) -> dict[str, str]:
         """Each optimizer's class, by path."""
         return {path: info.cls for path, info in self.manifest.state.optimizers.items()}
 
-    def trust_requirements(self) -> TrustRequirements:
+    def trust_requirements(self) -> "TrustRequirements":
         """What `load` would ask consent for."""
         from kerchive.introspection.consent import survey
 

@@ -33,7 +33,7 @@ from kerchive.integrations.keras_errors import MissingModelError, as_keras_raise
 from kerchive.integrations.rollback import all_or_nothing
 from kerchive.legacy import importing, saved_model
 from kerchive.legacy.readers.file import KerasFile
-from kerchive.legacy.readers.stored import GRAPH_FILE
+from kerchive.legacy.readers.formats import GRAPH_FILE
 from kerchive.loading import checks, sources
 from kerchive.loading.load import load
 from kerchive.locations import is_url, name_of

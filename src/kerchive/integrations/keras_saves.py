@@ -16,7 +16,7 @@ from kerchive.formats.base import NATIVE
 from kerchive.frameworks import exporting, gfile, kv_store, patching
 from kerchive.integrations import keras_errors, local_copies
 from kerchive.integrations.keras_calls import HDF5_EXTENSIONS, KerasCalls, Stock, filename_of
-from kerchive.legacy.readers.stored import GRAPH_FILE
+from kerchive.legacy.readers.formats import GRAPH_FILE
 from kerchive.locations import is_url, name_of
 from kerchive.saving.save import save
 from kerchive.saving.target import SaveTarget, destination_of

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kerchive.errors import ExistsError, StoreError
 from kerchive.formats.base import Format, RawFile
-from kerchive.legacy.readers.stored import GRAPH_FILE
+from kerchive.legacy.readers.formats import GRAPH_FILE
 from kerchive.stores import Address, download
 from kerchive.stores.base import exists_error
 from kerchive.stores.local import LocalFile

@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
-from kerchive import detect
 from kerchive.display import printable
 from kerchive.errors import ChangedError, FormatError, NotFoundError, StoreError, UsageError
 from kerchive.formats.base import RawFile
@@ -143,6 +142,9 @@ def _real_name(folder: Address, name: str) -> str:
 
 def _needs(folder: Address, name: str, base: str, successor: ArchiveWriter | None) -> bool:
     """Whether a file can be read with this base, and could not with `successor` in its place."""
+    # Only now, as it brings the readers of every format, and most folders have no base.
+    from kerchive import detect
+
     try:
         with contextlib.closing(detect.open_archive(folder, name)) as file:
             if base not in file.manifest.bases:

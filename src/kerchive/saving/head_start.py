@@ -6,7 +6,7 @@ variables with the same values. Otherwise they are thrown away, and the save is 
 
 import contextlib
 import functools
-import math
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,9 +18,9 @@ from kerchive.formats.native.skeleton import Ahead, NoRoom
 from kerchive.formats.native.writer import ArchiveWriter, Cursor, blocks
 from kerchive.frameworks import Framework
 from kerchive.frameworks.kinds import Role
-from kerchive.snapshot import buffers, dtypes
-from kerchive.stores import Reader, Writer
-from kerchive.stores.file_writer import FileWriter, writing
+from kerchive.snapshot import buffers, regions
+from kerchive.stores import Reader, Writer, linux_io
+from kerchive.stores.file_writer import FileWriter
 from kerchive.stores.local import LocalFile, filling
 
 if TYPE_CHECKING:
@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 # A smaller model is written sooner than a thread would help.
 LEAST_BYTES = 64 << 20
 # About what a disk takes while a snapshot is taken. Each of these bytes is hashed a second time.
-_MOST_BYTES = 256 << 20
+_MOST_BYTES = 384 << 20
+# Each write hands the interpreter to this thread and back, which slows the snapshot down.
+_WRITE_BYTES = 16 << 20
 # Room for the records and the manifest, which come first in the file.
 _ROOM_BYTES, _ROOM_FOR_EACH_VARIABLE = 128 << 10, 2500
 _MOST_ROOM_SHARE = 0.02
-# By default the thread would wait 5 ms for the interpreter, after each copy, hash and write.
-_SWITCH_SECONDS = 1e-4
 
 # The models that have had a head start, by id. Later snapshots are too quick to gain from one.
 _started = weakref.WeakValueDictionary[int, Any]()
@@ -54,21 +54,18 @@ def begin(
     durable: bool,
 ) -> "HeadStart | None":
     """Start to write a model's variables. None if that would gain nothing."""
-    if fw.variables.has_gpu() or not fw.objects.is_model(model) or id(model) in _started:
+    if sys.platform != "linux" or fw.variables.has_gpu():
+        return None
+    if not fw.objects.is_model(model) or id(model) in _started:
         return None
     listed = _variables(fw, model)
     chosen, total = {}, 0
     for variable in listed:
-        dtype, shape = fw.variables.spec(variable)
-        if shape and None not in shape and dtype in dtypes.NUMERIC:
-            nbytes = math.prod(cast("tuple[int, ...]", shape)) * dtypes.ITEM_BYTES[dtype]
-            key = fw.variables.key(variable)
-            if 0 < nbytes <= _MOST_BYTES - total and key not in chosen:
-                chosen[key], total = variable, total + nbytes
+        info, key = fw.variables.plain_info(variable), fw.variables.key(variable)
+        if info and info.shape and 0 < info.nbytes <= _MOST_BYTES - total and key not in chosen:
+            chosen[key], total = variable, total + info.nbytes
     room = buffers.padded(_ROOM_BYTES + _ROOM_FOR_EACH_VARIABLE * len(listed))
     if total < LEAST_BYTES or room > _MOST_ROOM_SHARE * total:
-        return None
-    if any(map(fw.variables.is_sharded, chosen.values())):
         return None
     _started[id(model)] = model
     found = HeadStart(fw, list(chosen.values()), file, durable=durable)
@@ -91,6 +88,11 @@ def _variables(fw: Framework, model: Any) -> list[Any]:
     return [found for found in listed if fw.objects.role(found) is Role.VARIABLE]
 
 
+def _weight_of(block: memoryview) -> int:
+    """What a block counts for in one write, which takes only 1,024 pieces."""
+    return max(len(block), _WRITE_BYTES // 500)
+
+
 class HeadStart:
     """A temporary file with the first variables in it, and the `Location` that commits it."""
 
@@ -102,17 +104,15 @@ class HeadStart:
         self._staging = contextlib.ExitStack()
         self._thread = threads.Worker("kerchive-head-start")
         self._is_written = self._is_abandoned = False
-        # The checksums of each variable's blocks, and where in the file they all begin and end.
-        self._checksums: list[list[int]] = []
+        # The checksums of the written blocks, and where in the file they all begin and end.
+        self._checksums: list[int] = []
         self._start = self._end = 0
 
     def start(self, room: int, nbytes: int, *, overwrite: bool) -> None:
         self._start = self._end = room
         staging = self._target.staging(overwrite=overwrite, durable=self._durable)
         self._file = self._staging.enter_context(staging)
-        if (interval := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
-            self._staging.callback(sys.setswitchinterval, interval)
-            sys.setswitchinterval(_SWITCH_SECONDS)
+        threads.switch_often(self._staging)
         self._thread.submit(functools.partial(self._try_to_write, nbytes))
 
     def _try_to_write(self, nbytes: int) -> None:
@@ -122,32 +122,39 @@ class HeadStart:
             self._is_written = True
 
     def _write(self, nbytes: int) -> None:
-        self._file.seek(self._start)
-        with writing(self._file, nbytes, durable=self._durable) as sink:
-            cursor = Cursor(sink, lambda _: None, self._start)
-            for variable in self._variables:
-                data = layout.to_bytes(self._fw.variables.read(variable))
-                offset, found = buffers.padded(self._end), []
-                for start in range(0, len(data), layout.BLOCK_BYTES):
-                    if self._is_abandoned:
-                        raise _Abandoned
-                    block = data[start : start + layout.BLOCK_BYTES]
-                    found.append(layout.checksum(cursor.write_block(offset + start, block)))
-                self._checksums.append(found)
-                self._end = offset + len(data)
-            cursor.finish(self._end)
+        linux_io.reserve(self._file.fileno(), nbytes, self._start)
+        for batch in regions.batches(self._blocks(), _weight_of, _WRITE_BYTES):
+            if self._is_abandoned:
+                raise _Abandoned
+            start, places, pieces = self._end, [], list[memoryview]()
+            for block in batch:
+                gap = buffers.padded(self._end) - self._end
+                places.append(slice(at := self._end + gap - start, at + len(block)))
+                pieces += memoryview(bytes(gap)), block
+                self._end += gap + len(block)
+            # The file's bytes are hashed, as a variable may change while it is written.
+            with linux_io.written(self._file, start, pieces) as stored:
+                self._checksums += (layout.checksum(stored[place]) for place in places)
+            if self._durable:
+                linux_io.start_write_back(self._file.fileno(), start, self._end - start)
+
+    def _blocks(self) -> Iterator[memoryview]:
+        for variable in self._variables:
+            data = layout.to_bytes(self._fw.variables.read(variable))
+            for start in range(0, len(data), layout.BLOCK_BYTES):
+                yield data[start : start + layout.BLOCK_BYTES]
 
     def archive(self, snapshot: "LiveSnapshot") -> ArchiveWriter | None:
         """What completes the file. None if the guess was wrong, and the file has been removed."""
         paths = snapshot.tensors.paths_of(self._variables)
+        now: dict[str, list[int]] = {path: [] for path in paths}
         with contextlib.suppress(NoRoom):
-            if paths is not None:
+            if all(paths):
                 archive = _Completion(snapshot, ahead=Ahead(self._start, tuple(paths)))
-                now: dict[str, list[int]] = {path: [] for path in paths}
                 for path, _, block in blocks(snapshot, paths):
                     now[path].append(layout.checksum(block))
                 self._thread.wait()
-                if self._is_written and list(now.values()) == self._checksums:
+                if self._is_written and [*itertools.chain(*now.values())] == self._checksums:
                     archive.has_written(now, range(self._start, self._end))
                     return archive
         self.close()

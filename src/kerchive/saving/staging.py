@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from kerchive import threads
 from kerchive.snapshot import Snapshot, buffers, dtypes
 from kerchive.snapshot.manifest import TensorInfo
+from kerchive.snapshot.regions import Region
 from kerchive.snapshot.tensors import ArrayTensors
 
 _HELPERS = min(4, os.cpu_count() or 1) - 1
 # Below this size, a copy takes less time than handing it over.
 _HAND_OVER_BYTES = 256 << 10
 _PIECE_BYTES = 8 << 20
+# Below this size, a copy takes less time than finding it a place.
+_SMALL_BYTES = 16 << 10
 
 # The memory of the last copy that was released. Fresh memory takes longer to write to.
 _spare: list[NDArray[np.uint8]] = []
@@ -34,7 +37,10 @@ def copy(
     cleanup.callback(arrays.clear)
     rest = {path: info for path, info in live.manifest.stored().items() if path not in arrays}
     memory = _take_memory(sum(buffers.padded(info.nbytes) for info in rest.values()))
-    with contextlib.closing(threads.Worker("kerchive-copy", _HELPERS)) as helpers:
+    with contextlib.ExitStack() as copying:
+        helpers = threads.Worker("kerchive-copy", _HELPERS)
+        copying.callback(helpers.close)
+        threads.switch_often(copying)
         arrays.update(_copies(live, rest, memory, helpers))
         helpers.wait()
     cleanup.callback(_release, memory)
@@ -64,9 +70,9 @@ def _copies(
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     """Each tensor's path, and its copy in `memory`, which is complete once `helpers` are done."""
     used = 0
-    for path, info in infos.items():
-        array = snapshot.tensor(path)
-        if info.dtype == dtypes.STRING or array.nbytes != info.nbytes:
+    for (path, _), array in snapshot.stream(map(Region, infos)):
+        info = infos[path]
+        if info.dtype == dtypes.STRING or array.nbytes != info.nbytes or info.nbytes < _SMALL_BYTES:
             yield path, array.copy()
             continue
         target = memory[used : used + info.nbytes]

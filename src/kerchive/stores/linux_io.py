@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import errno
+import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from kerchive import threads
 
@@ -35,6 +37,22 @@ def start_write_back(descriptor: int, offset: int, count: int) -> None:
     """Have the disk start on a range while we copy the next. fsync reports any failure."""
     if _sync_file_range is not None:
         _sync_file_range(descriptor, offset, count, _SYNC_FILE_RANGE_WRITE)
+
+
+@contextlib.contextmanager
+def written(file: IO[bytes], offset: int, pieces: list[memoryview]) -> Iterator[memoryview]:
+    """Write pieces with one call, which needs no interpreter, and yield the file's own bytes."""
+    nbytes = sum(map(len, pieces))
+    if os.pwritev(file.fileno(), pieces, offset) != nbytes:
+        raise OSError("the disk took only a part of a write")
+    before = offset % mmap.ALLOCATIONGRANULARITY
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+    with open(file.name, "rb") as again:
+        mapped = mmap.mmap(
+            again.fileno(), before + nbytes, flags, mmap.PROT_READ, offset=offset - before
+        )
+    with mapped, memoryview(mapped)[before:] as view:
+        yield view
 
 
 def reserve(descriptor: int, size: int, offset: int) -> None:

@@ -1,6 +1,7 @@
 """Record an object by its config or by its attributes, and find the parts it makes itself."""
 
 import contextlib
+import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _FROM_COMPILE = (paths.OPTIMIZER, paths.LOSS, paths.METRICS)
 # Makes the record of an object, given its index and its path.
 _Way = Callable[[Any, int, str], Instance]
+_parameters_of_base = functools.lru_cache(256)(named_parameters)
 
 
 class InstanceRecorder:
@@ -132,7 +134,7 @@ class InstanceRecorder:
     def _left_to_subclass(self, obj: Any) -> dict[str, Any]:
         """The function of Keras 2's wrapper of a loss or a metric, which its config leaves out."""
         base = self._fw.objects.facts(type(obj)).base
-        if base is None or self._fw.name != "keras2" or "fn" not in named_parameters(base):
+        if base is None or self._fw.name != "keras2" or "fn" not in _parameters_of_base(base):
             return {}
         attributes = self._fw.objects.every_attribute(obj)
         return {"fn": attributes.get("fn", attributes.get("_fn"))}

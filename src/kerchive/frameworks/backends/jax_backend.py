@@ -214,6 +214,8 @@ class _JaxBackend(Backend):
         return _from_parts(array.shape, tensor.sharding, array.__getitem__)
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if _is_on_one_device(tensor) and _is_on_host(tensor.sharding):
+            return np.asarray(tensor)
         if self.is_sharded(tensor):
             from jax.experimental import multihost_utils
 

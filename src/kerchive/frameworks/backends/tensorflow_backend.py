@@ -1,6 +1,7 @@
 """The TensorFlow back end."""
 
 import contextlib
+import functools
 import gc
 import re
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.trackable import data_structures
 
 from kerchive.frameworks.backends.base import VariableBackend
@@ -28,6 +30,8 @@ _SAMPLERS = re.compile(
     r"|_candidate_sampler$|^get_global_generator$"
 )
 _MutableTable = tf.lookup.experimental.MutableHashTable
+# TensorFlow's variables have abstract bases, which make `isinstance` slow.
+is_subclass: Callable[[type, type], bool] = functools.lru_cache(1024)(issubclass)
 
 
 def _dimensions(shape: Any) -> list[int | None] | None:
@@ -46,14 +50,15 @@ def whole(variable: Any) -> Any:
     We store the whole, so that a file suits any partitioner, and none.
     """
     # Not with `getattr`, for which a distributed variable would read its value from all workers.
-    own = vars(variable) if isinstance(variable, tf.Variable) else {}
-    found = own["_sharded_container"]() if "_sharded_container" in own else None
+    if not is_subclass(type(variable), tf.Variable) or "_sharded_container" not in vars(variable):
+        return variable
+    found = variable._sharded_container()
     return variable if found is None else found
 
 
 def parts_of(variable: Any) -> list[Any]:
     """The variables that a partitioner has cut this one into, along its first axis."""
-    return list(variable.variables) if isinstance(variable, ShardedVariable) else [variable]
+    return list(variable.variables) if is_subclass(type(variable), ShardedVariable) else [variable]
 
 
 def _is_synced_on_read(variable: Any) -> bool:
@@ -210,7 +215,11 @@ class _TensorFlowBackend(VariableBackend):
             tensor = copies[0]
         if isinstance(tensor, ShardedVariable):
             return np.concatenate([self.to_numpy(part) for part in tensor.variables])
-        value = tf.convert_to_tensor(tensor)
+        if type(tensor) is ResourceVariable:
+            # In half the time of the conversion below.
+            value = tf.raw_ops.ReadVariableOp(resource=tensor.handle, dtype=tensor.dtype)
+        else:
+            value = tf.convert_to_tensor(tensor)
         if value.dtype == tf.string:
             return np.array(value.numpy(), dtype=object)
         # Unlike numpy(), this does not copy. Writers copy a buffer that has other readers.

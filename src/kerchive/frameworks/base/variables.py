@@ -1,5 +1,6 @@
 """Reading, writing and making variables."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ from kerchive.frameworks import backends
 from kerchive.frameworks.base.objects import Objects
 from kerchive.frameworks.kinds import Recipe
 from kerchive.snapshot import buffers, dtypes, spill
+from kerchive.snapshot.manifest import TensorInfo
 from kerchive.snapshot.regions import Box
 from kerchive.snapshot.values import ArrayKind
 
@@ -78,6 +80,19 @@ class Variables(ABC):
         native = self.native(variable)
         shape = None if getattr(native.shape, "rank", 0) is None else tuple(native.shape)
         return VariableSpec(self._dtype_of(native), shape)
+
+    def plain_info(self, variable: Any) -> TensorInfo | None:
+        """What `read` will give, if that is numbers of a fixed shape and needs no other process."""
+        dtype, shape = self.spec(variable)
+        if (
+            shape is None
+            or None in shape
+            or dtype not in dtypes.NUMERIC
+            or self.is_sharded(variable)
+        ):
+            return None
+        shape = cast("tuple[int, ...]", shape)
+        return TensorInfo(dtype, shape, math.prod(shape) * dtypes.ITEM_BYTES[dtype])
 
     def _dtype_of(self, native: Any) -> str:
         # NumPy works a dtype's name out anew each time, in Python.

@@ -60,14 +60,17 @@ class Keras2Layers(Layers):
             layer._set_dtype_policy(self._keras.mixed_precision.Policy(settings.policy))
 
     def knows_how_to_build(self, layer: Any, settings: LayerSettings) -> bool:
-        needs_no_shape = isinstance(layer, self._keras.layers.Embedding)
-        return settings.build is not None or needs_no_shape or not self.has_own_build(layer)
+        return settings.build is not None or self._needs_no_shape(layer)
+
+    def _needs_no_shape(self, layer: Any) -> bool:
+        return isinstance(layer, self._keras.layers.Embedding) or not self.has_own_build(layer)
 
     def can_be_built_again(self, layer: Any) -> bool:
         is_builtin = self._objects.facts(type(layer)).is_keras
         if not (layer.built and is_builtin and self.has_own_build(layer)):
             return True
-        return not layer.weights or self.knows_how_to_build(layer, self.settings(layer))
+        is_known = self._build_config(layer) is not None or self._needs_no_shape(layer)
+        return is_known or not layer.weights
 
     def _run_build(self, layer: Any, settings: LayerSettings) -> None:
         scope = f"{settings.scope}/" if settings.scope else layer.name

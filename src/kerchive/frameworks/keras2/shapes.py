@@ -15,7 +15,7 @@ def plain_shapes(shapes: Any) -> Any:
             return None if shape.rank is None else tuple(shape)
         return shape
 
-    return tf.nest.map_structure(plain, shapes)
+    return tf.nest.map_structure(plain, shapes) if tf.nest.is_nested(shapes) else plain(shapes)
 
 
 def tensor_shapes(shapes: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerchive.frameworks.backends.tensorflow_backend import whole
+from kerchive.frameworks.backends.tensorflow_backend import is_subclass, whole
 from kerchive.frameworks.base.variables import Admit, PendingInitialisers, Variables, zeros
 from kerchive.frameworks.keras2.objects import Keras2Objects
 from kerchive.snapshot import dtypes
@@ -21,7 +21,7 @@ class Keras2Variables(Variables):
         self._autocast = objects.private("mixed_precision.autocast_variable")
 
     def native(self, variable: Any) -> Any:
-        is_wrapped = isinstance(variable, self._autocast.AutoCastVariable)
+        is_wrapped = is_subclass(type(variable), self._autocast.AutoCastVariable)
         return whole(variable._variable if is_wrapped else variable)
 
     def key(self, variable: Any) -> Any:

@@ -10,9 +10,10 @@ from collections.abc import Collection
 from kerchive.display import printable
 from kerchive.errors import FormatError, StoreError
 from kerchive.formats.base import ModelFile
-from kerchive.legacy.readers import formats
+from kerchive.legacy.readers import keras_files
+from kerchive.legacy.readers.formats import GRAPH_FILE
 from kerchive.legacy.readers.parts import Parts
-from kerchive.legacy.readers.stored import GRAPH_FILE, KerasContent
+from kerchive.legacy.readers.stored import KerasContent
 from kerchive.stores import Address
 
 _STATE_FILE = "checkpoint"
@@ -74,7 +75,7 @@ def by_member(file: Address) -> ModelFile | None:
 
 def as_whole_folder(folder: Address, names: Collection[str]) -> ModelFile | None:
     """A SavedModel, or a `.keras` archive that is not zipped. None for any other folder."""
-    return _saved_model(folder) if GRAPH_FILE in names else formats.open_folder(folder, names)
+    return _saved_model(folder) if GRAPH_FILE in names else keras_files.open_folder(folder, names)
 
 
 def by_prefix_or_folder(place: Address, names: list[str] | None) -> ModelFile | Address | None:

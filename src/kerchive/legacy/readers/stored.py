@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 ARCHITECTURE_JSON = "Keras architecture JSON"
 SAVED_MODEL = "TensorFlow SavedModel"
-GRAPH_FILE = "saved_model.pb"
 # What Keras 2 puts into a SavedModel as the config of a class that has no `get_config`.
 WITHOUT_CONFIG = "layer was saved without config"
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kerchive.legacy.readers.formats import GRAPH_FILE
 from kerchive.legacy.readers.parts import Parts, whole
 from kerchive.legacy.readers.stock_needs import keras_names
-from kerchive.legacy.readers.stored import GRAPH_FILE, SAVED_MODEL, WITHOUT_CONFIG, KerasContent
+from kerchive.legacy.readers.stored import SAVED_MODEL, WITHOUT_CONFIG, KerasContent
 from kerchive.legacy.readers.tensorflow import bundle, messages, trackables
 from kerchive.legacy.readers.tracked import Trackable
 from kerchive.snapshot import dtypes, limits
