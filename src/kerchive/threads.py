@@ -10,6 +10,10 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 # How Python refuses, for want of resources and, from 3.12 on, while it exits.
 _REFUSALS = ("can't start new thread", "can't create new thread")
@@ -109,6 +113,20 @@ class Worker:
             del job
             self._ended.put(None)
         self._jobs.put(None)
+
+
+class Pool(ThreadPoolExecutor):
+    """An executor that also works in an exit handler, where Python's refuses every job."""
+
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        try:
+            return super().submit(fn, *args, **kwargs)
+        except RuntimeError as error:
+            if not str(error).endswith("after interpreter shutdown"):
+                raise
+        done = Future[Result]()
+        done.set_result(fn(*args, **kwargs))
+        return done
 
 
 def run(work: Callable[[], object], name: str, timeout: float | None = None) -> bool:

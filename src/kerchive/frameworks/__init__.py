@@ -13,8 +13,8 @@ from kerchive.frameworks.kinds import Role, original_of
 
 __all__ = ["Framework", "as_numpy", "imported", "named", "of", "unwrapped"]
 
-# These modules derive classes from Keras 3's when they are imported.
-_TIED_TO_KERAS = "kerchive.legacy.stand_ins"
+# The modules that derive classes from Keras 3's when they are imported, or hold those that do.
+_TIED_TO_KERAS = ("kerchive.legacy.stand_ins", "kerchive.frameworks.keras3.symbols")
 _lock = threading.RLock()
 _by_package: dict[str, Framework] = {}
 

@@ -3,12 +3,12 @@
 import contextlib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from numpy.typing import NDArray
 
-from kerchive import collector, frameworks
+from kerchive import collector, frameworks, threads
 from kerchive.architecture.building import model as loader
 from kerchive.architecture.trust import Consent
 from kerchive.distributed import TIMEOUT_SECONDS, ClusterChoice, WorkerGroup, calls, worker_group
@@ -27,7 +27,7 @@ from kerchive.snapshot.regions import Region
 class _ReadAhead(Tensors):
     """Reads a model's tensors on other threads while its layers are being built."""
 
-    def __init__(self, file: ModelFile, pool: ThreadPoolExecutor, *, compile: bool) -> None:
+    def __init__(self, file: ModelFile, pool: threads.Pool, *, compile: bool) -> None:
         self._file = file
         self._pool = pool
         unwanted = {paths.STATE, paths.METADATA, paths.RANKS}
@@ -213,7 +213,7 @@ def _load_native(
     generators: bool,
 ) -> Any:
     with (
-        ThreadPoolExecutor(1, "kerchive-read-ahead") as pool,
+        threads.Pool(1, "kerchive-read-ahead") as pool,
         # Closed first, so that a failed load does not wait for the rest of a download.
         contextlib.closing(file),
     ):

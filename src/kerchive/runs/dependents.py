@@ -12,10 +12,10 @@ import functools
 import mimetypes
 import os
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
+from kerchive import threads
 from kerchive.display import printable
 from kerchive.errors import ChangedError, FormatError, NotFoundError, StoreError, UsageError
 from kerchive.formats.base import RawFile
@@ -184,7 +184,7 @@ def _bases_by_file(folder: Address, ignored: Callable[[str], bool]) -> dict[str,
     if isinstance(folder, LocalFile) or len(unread) < 2:
         now.update(zip(unread, map(read, unread), strict=True))
     else:
-        with ThreadPoolExecutor(_OPENED_AT_ONCE, "kerchive-read") as pool:
+        with threads.Pool(_OPENED_AT_ONCE, "kerchive-read") as pool:
             now.update(zip(unread, pool.map(read, unread), strict=True))
     seen.clear()
     seen.update(now)

@@ -5,9 +5,9 @@ import functools
 import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kerchive import threads
 from kerchive.errors import StoreError
 from kerchive.stores.base import Reader, clipped
 from kerchive.stores.local import FileReader
@@ -97,7 +97,7 @@ def spread(reader: Reader, pieces: list[tuple[int, memoryview]]) -> list[Request
 @contextlib.contextmanager
 def side_by_side(reader: Reader) -> Iterator[Callable[[Iterable[Callable[[], object]]], None]]:
     """Yield a function that runs jobs to their end. A failure does not wait for the others."""
-    pool = ThreadPoolExecutor(reader.read_policy.requests_at_once, "kerchive-read")
+    pool = threads.Pool(reader.read_policy.requests_at_once, "kerchive-read")
 
     def run(jobs: Iterable[Callable[[], object]]) -> None:
         for future in [pool.submit(job) for job in jobs]:

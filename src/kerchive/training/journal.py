@@ -6,11 +6,11 @@ Only the chief reads and writes them.
 import contextlib
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import msgspec
 
+from kerchive import threads
 from kerchive.errors import StoreError, TakenOverError
 from kerchive.runs import hidden_files
 from kerchive.runs.directory import RunDirectory
@@ -52,7 +52,7 @@ class Journal:
         self._content = hidden_files.read(directory.hidden("journal"), _Content) or _Content()
         self._is_written = True
         self._writing = threading.Lock()
-        self._writer = ThreadPoolExecutor(1, "kerchive-journal")
+        self._writer = threads.Pool(1, "kerchive-journal")
 
     def claim(self) -> None:
         """Take the run over from any earlier `fit`. This also shows the store to be writable."""

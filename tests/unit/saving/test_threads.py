@@ -156,3 +156,24 @@ def test_a_copy_that_fails_on_a_helper_thread_fails_the_save(model, tmp_path, mo
     with pytest.raises(MemoryError, match="no room"):
         kerchive.save_async(model, tmp_path / "m.h5", state={"filler": np.ones(100_000)})
     assert not os.listdir(tmp_path)
+
+
+READING_AT_EXIT = """
+import atexit, kerchive
+
+def read():
+    with kerchive.open("large.h5") as archive:
+        print(archive.state["filler"].sum())
+
+atexit.register(read)
+"""
+
+
+def test_a_large_file_is_read_in_an_exit_handler(model, tmp_path):
+    kerchive.save(model, tmp_path / "large.h5", state=STATE)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = sys.executable, "-c", READING_AT_EXIT
+    ended = subprocess.run(
+        command, cwd=tmp_path, env=environment, timeout=120, capture_output=True, text=True
+    )
+    assert (ended.stdout, ended.stderr) == (f"{STATE['filler'].sum()}\n", "")

@@ -10,12 +10,14 @@ from kerchive.frameworks.keras3.objects import Keras3Objects
 from kerchive.frameworks.keras3.optimizers import Keras3Optimizers
 from kerchive.frameworks.keras3.seeds import Keras3Seeds
 from kerchive.frameworks.keras3.stock import Keras3Stock
-from kerchive.frameworks.keras3.symbols import Keras3Symbols
 from kerchive.frameworks.keras3.variables import Keras3Variables
 
 
 def create(keras: Any) -> Framework:
     """The adapters for an imported Keras 3."""
+    # Each time, as it has the stand-ins, whose classes derive from this very Keras's.
+    from kerchive.frameworks.keras3.symbols import Keras3Symbols
+
     objects = Keras3Objects(keras)
     configs = Keras3Configs(objects)
     return Framework(

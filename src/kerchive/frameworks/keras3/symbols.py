@@ -1,18 +1,11 @@
 """The `Symbols` adapter for Keras 3."""
 
-import sys
 from typing import Any
 
 from kerchive.frameworks.base.symbols import Symbols
 from kerchive.frameworks.keras3.objects import Keras3Objects
+from kerchive.legacy import stand_ins
 from kerchive.snapshot.records import STAND_INS
-
-
-def _stand_ins() -> Any:
-    """The package of the stand-ins, which most scripts never need."""
-    from kerchive.legacy import stand_ins
-
-    return stand_ins
 
 
 class Keras3Symbols(Symbols):
@@ -39,18 +32,17 @@ class Keras3Symbols(Symbols):
         )
 
     def operations_with_stand_ins(self) -> frozenset[str]:
-        return frozenset(_stand_ins().expressions.NAMES)
+        return stand_ins.expressions.NAMES
 
     def name_of(self, symbol: Any) -> tuple[str, str] | None:
         name = getattr(symbol, "__qualname__", "")
-        is_ours = "kerchive.legacy.stand_ins" in sys.modules and (
-            _stand_ins().BY_NAME.get(name) is symbol
+        return (
+            (STAND_INS, name) if stand_ins.BY_NAME.get(name) is symbol else super().name_of(symbol)
         )
-        return (STAND_INS, name) if is_ours else super().name_of(symbol)
 
     def harmless(self, module: str, name: str) -> Any:
         is_ours = module == STAND_INS
-        return _stand_ins().BY_NAME.get(name) if is_ours else super().harmless(module, name)
+        return stand_ins.BY_NAME.get(name) if is_ours else super().harmless(module, name)
 
     def _exported_name(self, symbol: Any) -> str | None:
         name: str | None = self._objects.private("api_export").get_name_from_symbol(symbol)
