@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from kerchive import threads
 from kerchive.snapshot import Snapshot, buffers, dtypes
 from kerchive.snapshot.manifest import TensorInfo
-from kerchive.snapshot.regions import Region
 from kerchive.snapshot.tensors import ArrayTensors
 
 _HELPERS = min(4, os.cpu_count() or 1) - 1
@@ -70,8 +69,8 @@ def _copies(
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     """Each tensor's path, and its copy in `memory`, which is complete once `helpers` are done."""
     used = 0
-    for (path, _), array in snapshot.stream(map(Region, infos)):
-        info = infos[path]
+    for path, info in infos.items():
+        array = snapshot.tensor(path)
         if info.dtype == dtypes.STRING or array.nbytes != info.nbytes or info.nbytes < _SMALL_BYTES:
             yield path, array.copy()
             continue
