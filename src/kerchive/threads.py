@@ -1,7 +1,7 @@
 """The threads that kerchive starts. Where Python starts none, the caller does their work.
 
 A signal's handler can raise on the main thread after any call. Inside `Thread.start`, `Queue` or an
-executor, that leaves a lock held for good. So the calling thread uses none of them here.
+executor, that leaves a lock held for good. So `try_start` and `Worker` use none of them there.
 """
 
 import _thread

@@ -147,10 +147,10 @@ class HeadStart:
     def archive(self, snapshot: "LiveSnapshot") -> ArchiveWriter | None:
         """What completes the file. None if the guess was wrong, and the file has been removed."""
         paths = snapshot.tensors.paths_of(self._variables)
-        now: dict[str, list[int]] = {path: [] for path in paths}
         with contextlib.suppress(NoRoom):
-            if all(paths):
+            if paths is not None:
                 archive = _Completion(snapshot, ahead=Ahead(self._start, tuple(paths)))
+                now: dict[str, list[int]] = {path: [] for path in paths}
                 for path, _, block in blocks(snapshot, paths):
                     now[path].append(layout.checksum(block))
                 self._thread.wait()

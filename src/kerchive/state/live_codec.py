@@ -205,12 +205,12 @@ class LiveTensors(Tensors):
             return [Region(path)]
         return [Region(path, box) for box in boxes if math.prod(regions.shape_of(box))]
 
-    def paths_of(self, variables: Iterable[Any]) -> list[str]:
-        """The path of each variable's tensor. Empty for one that is not stored just as it reads."""
-        key, changed = self._fw.variables.key, self._rounded.keys() | self._arrays.keys()
-        stored = self.infos.keys() - changed
-        known = {key(v): path for path, v in self._variables.items() if path in stored}
-        return [known.get(key(variable), "") for variable in variables]
+    def paths_of(self, variables: Iterable[Any]) -> list[str] | None:
+        """The paths of these variables' tensors. None unless the snapshot has them all."""
+        key = self._fw.variables.key
+        known = {key(v): path for path, v in self._variables.items() if path in self.infos}
+        found = [known.get(key(variable), "") for variable in variables]
+        return found if all(found) else None
 
     def round(self, path: str, dtype: str) -> None:
         """Give a tensor as another type of float from now on."""
