@@ -90,7 +90,7 @@ class Board:
         try:
             yield
         finally:
-            # The store ends with the chief, and then nobody waits.
+            # The store ends with its process, and then nobody waits.
             with contextlib.suppress(Exception):
                 self.store.delete(key)
 

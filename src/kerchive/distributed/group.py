@@ -94,7 +94,7 @@ class WorkerGroup:
                         self._transport.part()
 
     def before_exit(self) -> None:
-        """Have the chief's process end last, as JAX aborts the workers that outlive it."""
+        """Have the store's process end last, as JAX aborts the workers that outlive it."""
         if self._transport is not None:
             self._transport.part("gone", _GRACE_SECONDS)
 

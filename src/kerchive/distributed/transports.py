@@ -78,7 +78,7 @@ class Transport(ABC):
         return 0
 
     def part(self, word: str = "bye", seconds: float = _PARTING_SECONDS) -> None:
-        """Keep the chief, whose process may carry the messages, until all have said `word`."""
+        """Keep the process that carries the messages until all have said `word`."""
 
     def branch(self) -> "Transport | None":
         """A second transport, for another thread, if there can be one."""
@@ -223,9 +223,12 @@ class KeyValueTransport(Transport):
         if not self.rank:
             self._answered += self._put("down", answer)
             return answer
+        return self._from_chief("down", timeout, consume=False)
+
+    def _from_chief(self, name: str, timeout: float, *, consume: bool) -> bytes | None:
         deadline = time.monotonic() + timeout
         while self._session.name and time.monotonic() < deadline:
-            if (found := self._get("down", deadline, consume=False)) is not None:
+            if (found := self._get(name, deadline, consume=consume)) is not None:
                 return found
         return None
 
@@ -245,8 +248,12 @@ class KeyValueTransport(Transport):
         with contextlib.suppress(Exception):
             if not self.rank:
                 self._collect(word, seconds)
+                if not self.store.is_host:
+                    self._put(f"{word}0", b"")
             elif self._session.name:
                 self._put(f"{word}{self.rank}", b"")
+                if self.store.is_host:
+                    self._from_chief(f"{word}0", seconds, consume=True)
 
     def branch(self) -> "KeyValueTransport":
         return KeyValueTransport(self.store, self._key("branch"))

@@ -16,6 +16,11 @@ class KeyValueStore(ABC):
     def __init__(self, client: Any) -> None:
         self.client = client
 
+    @property
+    def is_host(self) -> bool:
+        """Whether the store may run in this process, and so end with it."""
+        return self.rank == 0
+
     @abstractmethod
     def put(self, key: str, value: bytes) -> None:
         """Set a key, for every worker to see."""
@@ -52,10 +57,15 @@ class _JaxStore(KeyValueStore):
 
     def __init__(self, state: Any) -> None:
         super().__init__(state.client)
+        self._process_id = state.process_id
         self.rank, self.size = state.process_id, state.num_processes
         # On TPUs, JAX numbers the processes by their devices, and scripts go by that number.
         if _may_ask_jax() and sys.modules["jax"].process_count() == self.size:
             self.rank = sys.modules["jax"].process_index()
+
+    @property
+    def is_host(self) -> bool:
+        return bool(self._process_id == 0)
 
     def put(self, key: str, value: bytes) -> None:
         self.client.key_value_set_bytes(key, value)

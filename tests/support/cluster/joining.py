@@ -3,8 +3,22 @@
 import contextlib
 import json
 import os
+from unittest import mock
 
 import flavours
+
+
+def _join_jax(address, rank, process_id):
+    """`rank` becomes `jax.process_index()`, which on TPUs need not be the process id."""
+    import jax
+    from jax._src.distributed import global_state
+
+    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, 2, process_id, **options)
+    # CPUs take their number from the id as they start.
+    with mock.patch.object(global_state, "process_id", rank):
+        jax.devices()
+    assert (jax.process_index(), global_state.process_id) == (rank, process_id)
 
 
 def join(rank, ports, layout):
@@ -26,12 +40,7 @@ def join(rank, ports, layout):
 
         torch.distributed.init_process_group("gloo", f"tcp://{addresses[0]}", None, 2, rank)
     else:
-        import jax
-
-        options = {"cluster_detection_method": "deactivate"}
-        jax.distributed.initialize(
-            addresses[0], 2, rank, coordinator_bind_address=addresses[0], **options
-        )
+        _join_jax(addresses[0], rank, 1 - rank if layout == "model" else rank)
     import keras
 
     keras.utils.set_random_seed(0)

@@ -90,6 +90,23 @@ def test_restarted_workers_take_no_message_of_the_dead_ones(calls_before, first)
     assert on_workers(keys, work) == [[[number] * SIZE for number in range(4)]] * SIZE
 
 
-def test_calls_leave_no_keys_behind():
+@pytest.mark.parametrize("host", [0, 2])
+def test_the_process_with_the_store_is_the_last_to_use_it(host, monkeypatch):
+    monkeypatch.setattr(Store, "is_host", property(lambda store: store.rank == host))
+    parting = set()
+
+    def work(transport):
+        call(transport, 0)
+        time.sleep(0 if transport.rank == host else SHORT)
+        parting.add(transport.rank)
+        transport.part("gone", LONG)
+        return len(parting)
+
+    assert on_workers({}, work)[host] == SIZE
+
+
+@pytest.mark.parametrize("host", [0, 2])
+def test_calls_leave_no_keys_behind(host, monkeypatch):
+    monkeypatch.setattr(Store, "is_host", property(lambda store: store.rank == host))
     on_workers(keys := {}, lambda transport: [call(transport, number) for number in range(5)])
     assert not keys
