@@ -1,4 +1,4 @@
-"""Ray Train and Tune, with a worker that is killed. `make test-ray` runs it."""
+"""Ray Train and Tune, on two nodes, with a worker that is killed. `make test-ray` runs it."""
 
 import json
 import os
@@ -36,18 +36,19 @@ def ray():
         }
         for name, value in variables.items():
             patch.setenv(name, value)
+        import ray.cluster_utils
         import ray.train
         import ray.tune
 
-        ray.init(
-            num_cpus=2,
-            include_dashboard=False,
-            object_store_memory=100 << 20,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=home,
-        )
+        # With one CPU on each node, two workers cannot share a node.
+        node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
+        cluster = ray.cluster_utils.Cluster()
+        cluster.add_node(include_dashboard=False, **node)
+        cluster.add_node(**node)
+        ray.init(cluster.address, _node_ip_address="127.0.0.1")
         yield ray
         ray.shutdown()
+        cluster.shutdown()
 
 
 def outcomes(folder):
@@ -77,7 +78,9 @@ def test_train_ends_bit_for_bit_after_a_worker_is_killed(ray, tmp_path, is_paral
     ).fit()
     # The last reports before the kill may not have reached Ray, which then leaves their files.
     step = outcomes(tmp_path)[0]["step"]
-    assert step and outcomes(tmp_path) == [{"is_same": True, "step": step, "reasons": []}] * 2
+    expected = {"is_same": True, "step": step, "reasons": [], "writers": [2 if is_parallel else 1]}
+    assert step and outcomes(tmp_path) == [expected] * 2
+    assert len({file.read_text() for file in tmp_path.glob("node-*")}) == 2
     assert (result.metrics["epoch"], result.metrics["step"]) == (3, 15)
     assert [metrics["step"] for _, metrics in result.best_checkpoints] == [14, 15]
     assert not list(tmp_path.glob("run/checkpoint_*/*12.h5"))
@@ -106,7 +109,7 @@ def test_tune_resumes_a_trial_and_hears_of_every_epoch(ray, tmp_path):
             callbacks=[Listener()],
         ),
     ).fit()
-    assert outcomes(tmp_path) == [{"is_same": True, "step": 7, "reasons": []}]
+    assert outcomes(tmp_path) == [{"is_same": True, "step": 7, "reasons": [], "writers": [1]}]
     assert epochs == [1, 2, 2, 3, 3]
     assert kerchive.Run(Path(result.checkpoint.path)).steps() == [15]
 

@@ -5,9 +5,11 @@ import os
 import signal
 import socket
 from pathlib import Path
+from unittest import mock
 
 import flavours
 import kerchive
+from kerchive.saving import pipeline
 
 
 def _join_jax():
@@ -26,10 +28,18 @@ def _join_jax():
 
 def _fit(rank, *callbacks, is_parallel=False):
     from training import fits
-    from zoo.base import keras, values
+    from zoo.base import keras, layers, values
 
     keras.utils.set_random_seed(0)
-    model = fits.network()
+    # Large enough for the workers to share the write.
+    stack = [
+        layers.Dense(400),
+        layers.Dense(400),
+        layers.BatchNormalization(),
+        layers.Dropout(0.25),
+    ]
+    model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(2)])
+    model.compile("adam", "mse", metrics=["mae"])
     # Keras deals a dataset's batches out to parallel workers, so that each has 5 either way.
     x, y = fits.X[:40], fits.Y[:40] + (0 if is_parallel else rank)
     batches = kerchive.Batches(x, y, batch_size=4 if is_parallel else 8)
@@ -49,11 +59,17 @@ def train(config):
     if config["is_parallel"]:
         keras.distribution.set_distribution(keras.distribution.DataParallel())
     folder = Path(config["folder"])
-    seen_by_all = set()
+    (folder / f"node-{rank}").write_text(ray.get_runtime_context().get_node_id())
+    seen_by_all, writers = set(), set()
+
+    def publish(*arguments, **options):
+        write = pipeline.publish(*arguments, **options)
+        writers.add(write.result().writers)
+        return write
 
     class Noting(kerchive.ray.Checkpoint):
         def on_checkpoint(self, saved):
-            # As if on another node, which has only Ray's storage in common with the chief's.
+            # On other machines, nodes would have only Ray's storage in common.
             seen_by_all.add(Path(saved.url).is_relative_to(folder))
             super().on_checkpoint(saved)
 
@@ -65,11 +81,13 @@ def train(config):
 
     killer = keras.callbacks.LambdaCallback(on_train_batch_begin=die_once)
     checkpoint = Noting(best=folder / "best.h5", monitor="loss", **config["options"])
-    resumed = _fit(rank, checkpoint, killer, is_parallel=config["is_parallel"])
+    with mock.patch("kerchive.training.manager.publish", publish):
+        resumed = _fit(rank, checkpoint, killer, is_parallel=config["is_parallel"])
     assert seen_by_all == {config["is_parallel"]}
     found = {
         "is_same": resumed == _fit(rank, is_parallel=config["is_parallel"]),
         "step": checkpoint.resumed and checkpoint.resumed.step,
         "reasons": checkpoint.resumed and checkpoint.resumed.reasons,
+        "writers": sorted(writers),
     }
     (folder / f"rank-{rank}.json").write_text(json.dumps(found))
