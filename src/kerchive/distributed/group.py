@@ -176,11 +176,13 @@ class WorkerGroup:
             raise silence
         answer = msgspec.msgpack.decode(raw, type=_Message)
         if answer.failure is not None:
-            if answer.failure.missed_at not in (None, transport.moment()):
-                # This worker was not late for that call, but has trained on without making it.
-                transport.skip_call()
-                return self._round(transport, content, decide)
-            self._is_broken |= answer.failure.missed_at is not None
+            if (moment := answer.failure.missed_at) is not None:
+                # A late worker comes with the same task at the same moment. Any other has skipped
+                # that call. If in doubt it raises, as passing over its own call would pair two.
+                is_late = (answer.task, moment) == (self._task, transport.moment())
+                if not is_late and transport.skip_call():
+                    return self._round(transport, content, decide)
+                self._is_broken = True
             kind: type[KerchiveError] = getattr(errors, answer.failure.kind, ClusterError)
             raise kind(answer.failure.message)
         if answer.task != self._task:
@@ -217,7 +219,9 @@ class WorkerGroup:
         self._is_broken = True
         self._missed = ClusterError(
             f"Timed out after {self.timeout:g} s waiting for {who} to {self._task}: it has died, "
-            f"is stuck, or never made the call. {_ADVICE} If it is only slow, raise timeout=."
+            f"is stuck, or never made the call. {_ADVICE} If it is only slow, raise timeout=. "
+            "If it has skipped an earlier call like this one, it stays one call behind, so "
+            "restart the workers."
         )
         return self._missed
 

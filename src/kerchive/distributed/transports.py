@@ -70,8 +70,9 @@ class Transport(ABC):
     def give_up(self, message: bytes) -> None:
         """Leave a failure for a chief that did not answer, and may yet come."""
 
-    def skip_call(self) -> None:
-        """Pass over the other workers' call, which this one never made."""
+    def skip_call(self) -> bool:
+        """Pass over the other workers' call. False if this one has already taken part in it."""
+        return False
 
     def moment(self) -> int:
         """A number that grows with each of the framework's collectives, where it counts them."""
@@ -152,15 +153,20 @@ class KeyValueTransport(Transport):
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         if not self._depth:
-            self.skip_call()
+            self._next_call()
         self._depth += 1
         try:
             yield
         finally:
             self._depth -= 1
 
-    def skip_call(self) -> None:
+    def _next_call(self) -> None:
         self._calls, self._round = self._calls + 1, 0
+
+    def skip_call(self) -> bool:
+        if is_first_round := self._round == 1:
+            self._next_call()
+        return is_first_round
 
     def moment(self) -> int:
         # Training goes on beside a branch, so its moments would differ by chance.

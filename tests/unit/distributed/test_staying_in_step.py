@@ -19,10 +19,10 @@ def _short_grace(monkeypatch):
     monkeypatch.setattr(group, "_GRACE_SECONDS", SHORT)
 
 
-def call(transport, number, timeout=LONG):
+def call(transport, number, timeout=LONG, task="save"):
     """A call of three rounds. Returns the number that each worker gave it."""
     workers = WorkerGroup(transport, timeout)
-    with workers.together("save"):
+    with workers.together(task):
         workers.exchange()
         return workers.exchange(number, lambda numbers: numbers)
 
@@ -53,17 +53,52 @@ def test_the_call_after_one_that_timed_out_works(late, calls_before):
     assert on_workers({}, work) == [[[2] * SIZE, [3] * SIZE]] * SIZE
 
 
+@pytest.mark.parametrize("calls_before", [0, 1])
+@pytest.mark.parametrize("callers", [{0}, {2}, {0, 1}, {1, 2}])
+@pytest.mark.parametrize(("task", "collectives"), [("save", 1), ("save elsewhere", 0)])
+def test_skipped_calls_are_passed_over_if_they_differ_from_the_next(
+    task, collectives, callers, calls_before
+):
+    collective = threading.Barrier(SIZE)
+
+    def work(transport):
+        for _ in range(calls_before):
+            call(transport, 0)
+        for _ in range(2 * (transport.rank in callers)):
+            with pytest.raises(kerchive.ClusterError):
+                call(transport, 1, SHORT, task)
+        collective.wait(LONG)
+        transport.store.count += collectives
+        return [call(transport, number) for number in (2, 3)]
+
+    assert on_workers({}, work) == [[[2] * SIZE, [3] * SIZE]] * SIZE
+
+
 @pytest.mark.parametrize("alone", [0, 2])
-def test_a_call_that_one_worker_made_alone_is_passed_over_once_they_have_trained_on(alone):
+def test_calls_that_look_like_a_skipped_one_raise_and_say_why(alone):
     collective = threading.Barrier(SIZE)
 
     def work(transport):
         call(transport, 0)
-        if transport.rank == alone:
-            with pytest.raises(kerchive.ClusterError):
-                call(transport, 1, SHORT)
-        collective.wait(LONG)
-        transport.store.count += 1
+        for number in range(3):
+            if number or transport.rank == alone:
+                with pytest.raises(kerchive.ClusterError, match=r"one call behind.*restart"):
+                    call(transport, number, SHORT)
+            collective.wait(LONG)
+
+    on_workers({}, work)
+
+
+def test_a_chief_that_is_late_within_a_call_does_not_pass_over_it():
+    given_up = threading.Semaphore(0)
+
+    def work(transport):
+        call(transport, 0)
+        workers = WorkerGroup(transport, SHORT if transport.rank else LONG)
+        with pytest.raises(kerchive.ClusterError, match="Timed out"), workers.together("load"):
+            workers.from_chief(lambda: [given_up.acquire(timeout=LONG) for _ in range(1, SIZE)])
+            workers.poll("open", None, len)
+        given_up.release()
         return call(transport, 2)
 
     assert on_workers({}, work) == [[2] * SIZE] * SIZE
