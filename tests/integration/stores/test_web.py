@@ -158,6 +158,22 @@ def test_a_file_that_is_served_compressed_is_read(site, path, has_ranges):
     assert kit.number_in(url_on(site)) == 1
 
 
+def test_a_request_that_stalls_is_sent_again(site, path):
+    kit.save(path, 1, kit.MB)
+    has_ended = threading.Event()
+
+    def stall_once(request):
+        if request.headers["Range"] != "bytes=0-0":
+            site.spoil = lambda request: None
+            has_ended.wait()
+
+    site.spoil = stall_once
+    try:
+        kerchive.verify(url_on(site), storage_options={"request_deadline": 10})
+    finally:
+        has_ended.set()
+
+
 def test_ranges_that_are_shorter_than_was_asked_are_joined(tmp_path, path):
     kit.save(path, 1, kit.MB)
     with web.files(tmp_path, most_bytes=50_000) as port:

@@ -87,8 +87,11 @@ class _HttpDriver(Driver):
     def _run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         return self._calls.run_on(self._fs.loop, coroutine)
 
-    def _retried(self, request: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-        return retried(lambda: self._run(request()), _is_transient)
+    def _retried(self, request: Callable[[float | None], Coroutine[Any, Any, Result]]) -> Result:
+        # A connection may stall, so the first try bears only a short silence. The others have the
+        # whole deadline, in case the server is only slow.
+        silences = iter([self._calls.deadline / 10])
+        return retried(lambda: self._run(request(next(silences, None))), _is_transient)
 
     async def _follow(self, text: str, headers: dict[str, str], options: dict[str, Any]) -> Any:
         """The answer at the end of a URL's redirects. aiohttp would respell each of them."""
@@ -113,9 +116,10 @@ class _HttpDriver(Driver):
             options.pop("params", None)
         raise OSError("it redirects without end")
 
-    async def _get(self, url: str, span: str | None) -> Any:
+    async def _get(self, url: str, span: str | None, silence: float | None = None) -> Any:
+        """`silence` is for how many seconds the server may send nothing, if there is a limit."""
         # Our deadline is for each request; aiohttp's would cut a long download short.
-        options = {"timeout": aiohttp.ClientTimeout(), **self._fs.kwargs}
+        options = {"timeout": aiohttp.ClientTimeout(sock_read=silence), **self._fs.kwargs}
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span is not None:
             headers["Range"] = f"bytes={span}"
@@ -146,8 +150,8 @@ class _HttpDriver(Driver):
     def _probe(self, url: str) -> Stat | None:
         """A file's size, or None if the server has no ranges. A signed URL allows GET alone."""
 
-        async def probe() -> Stat | None:
-            async with await self._get(url, "0-0") as answer:
+        async def probe(silence: float | None) -> Stat | None:
+            async with await self._get(url, "0-0", silence) as answer:
                 size = answer.headers.get("Content-Range", "").rpartition("/")[2]
                 if _first_byte(answer) is None or not size.isdigit():
                     return None
@@ -185,10 +189,10 @@ class _HttpDriver(Driver):
             return FileReader.of_temporary(spool, name)
 
     def read_into(self, path: str, start: int, stop: int, filler: Filler) -> None:
-        async def read() -> None:
+        async def read(silence: float | None) -> None:
             if (first := start + filler.count) >= stop:
                 return
-            async with await self._get(path, f"{first}-{stop - 1}") as answer:
+            async with await self._get(path, f"{first}-{stop - 1}", silence) as answer:
                 if _first_byte(answer) == first:
                     async for chunk, _ in answer.content.iter_chunks():
                         filler.add(chunk)
