@@ -35,13 +35,15 @@ class _ReadAhead(Tensors):
             unwanted.update(file.manifest.state.optimizers)
         self._wanted = [p for p in file.manifest.tensors if unwanted.isdisjoint(paths.lineage(p))]
         self._coming: dict[Region, tuple[Future[list[NDArray[Any]]], int]] = {}
+        self._has_variables = False
 
     def start(self, fw: Framework) -> None:
         """Read the constants, and the variables too if they will keep that very memory."""
         state = self._file.manifest.state
         # Constants go first, as the layers are built from them.
         batches = [[path for path in self._wanted if path not in state.variables]]
-        if fw.variables.adopts_arrays() and not state.cast_from:
+        self._has_variables = fw.variables.adopts_arrays() and not state.cast_from
+        if self._has_variables:
             batches.append([path for path in self._wanted if path in state.variables])
         for batch in batches:
             future = self._pool.submit(self._file.read, batch)
@@ -50,11 +52,15 @@ class _ReadAhead(Tensors):
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
         rest = [region for region in wanted if region not in self._coming]
         ready = dict(zip(rest, self._file.read_regions(rest), strict=True))
-        for region in self._coming.keys() & wanted:
+        for region in set(wanted).difference(rest):
             # Each array is returned only once, as the caller may change it.
             future, index = self._coming.pop(region)
             ready[region] = future.result()[index]
         return [ready[region] for region in wanted]
+
+    @property
+    def is_remote(self) -> bool:
+        return not self._has_variables and self._file.is_remote
 
 
 def _by_name(custom_objects: Mapping[str, Any] | Iterable[Any] | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The `Snapshot`, which is all that passes between live objects and file formats."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.snapshot import regions
+from kerchive.snapshot import read_ahead, regions
 from kerchive.snapshot.manifest import Manifest, StockView
 from kerchive.snapshot.regions import Region
 
@@ -28,7 +29,10 @@ class Tensors(ABC):
 
     @property
     def is_remote(self) -> bool:
-        """Whether reading goes over a network, and so may fail where it has just worked."""
+        """Whether reading goes over a network, and so may fail where it has just worked.
+
+        Such a source is read from several threads at once.
+        """
         return False
 
 
@@ -68,10 +72,20 @@ class Snapshot:
     def stream(self, wanted: Iterable[Region]) -> Iterator[tuple[Region, NDArray[Any]]]:
         """Yield the arrays in these regions. They are read in batches, and none is kept."""
         infos = self.manifest.tensors
-        for batch in regions.batches(wanted, lambda region: regions.info_of(region, infos).nbytes):
-            arrays = self.tensors.read_regions(batch)[::-1]
-            for region in batch:
-                yield region, arrays.pop()
+
+        def nbytes_of(region: Region) -> int:
+            return regions.info_of(region, infos).nbytes
+
+        def read(batch: list[Region]) -> deque[tuple[Region, NDArray[Any]]]:
+            return deque(zip(batch, self.tensors.read_regions(batch), strict=True))
+
+        if self.tensors.is_remote:
+            batches = read_ahead.batches(wanted, nbytes_of, read)
+        else:
+            batches = map(read, regions.batches(wanted, nbytes_of))
+        for pairs in batches:
+            while pairs:
+                yield pairs.popleft()
 
     def with_tensors(self, tensors: Tensors) -> "Snapshot":
         """The same snapshot, with its arrays from another source."""

@@ -1,5 +1,6 @@
 """Memory that the back ends adopt without a copy."""
 
+import contextlib
 import ctypes
 import math
 import mmap
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 ALIGNMENT = 64
 _MAPPED_FROM_BYTES = 256 << 10
+_HUGE_FROM_BYTES = 4 << 20
 
 
 def aligned(nbytes: int, allocate: Any = np.empty) -> NDArray[np.uint8]:
@@ -18,6 +20,20 @@ def aligned(nbytes: int, allocate: Any = np.empty) -> NDArray[np.uint8]:
     larger: NDArray[np.uint8] = allocate(nbytes + ALIGNMENT, np.uint8)
     start = -larger.__array_interface__["data"][0] % ALIGNMENT
     return larger[start : start + nbytes]
+
+
+def returnable(nbytes: int) -> NDArray[np.uint8]:
+    """`aligned` memory that the system gets back when it is freed, if it is large.
+
+    glibc keeps up to 64 MB of what each thread but the main one has allocated.
+    """
+    if sys.platform != "linux" or nbytes < _HUGE_FROM_BYTES:
+        return aligned(nbytes)
+    memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(OSError):
+        # As NumPy does: large pages are quicker to fill.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def padded(nbytes: int) -> int:

@@ -94,5 +94,7 @@ class Pool:
 
 def for_reading(nbytes: int) -> NDArray[np.uint8]:
     """Aligned memory for a file's bytes: a pool's if one is `lending`, and otherwise new."""
-    pool = _current.get()
-    return pool.take(nbytes) if pool and nbytes >= _LEAST_BYTES else buffers.aligned(nbytes)
+    if (pool := _current.get()) and nbytes >= _LEAST_BYTES:
+        return pool.take(nbytes)
+    is_main = threading.current_thread() is threading.main_thread()
+    return buffers.aligned(nbytes) if is_main else buffers.returnable(nbytes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerchive.snapshot import Snapshot, Tensors, buffers, dtypes, regions
+from kerchive.snapshot import Snapshot, Tensors, dtypes, pool, regions
 from kerchive.snapshot.regions import Region
 
 
@@ -42,16 +43,24 @@ class _KeptOnDisk(Tensors):
         self._source, self._infos = snapshot.tensors, snapshot.manifest.tensors
         self._offsets: dict[Region, int] = {}
         self._file = None
+        self._lock = threading.Lock()
         with contextlib.suppress(OSError):
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lasts as long as this does.
             weakref.finalize(self, self._file.close)
 
     def read_regions(self, wanted: Sequence[Region]) -> list[NDArray[Any]]:
-        unread = [region for region in wanted if region not in self._offsets]
+        with self._lock:
+            found = {region: self._kept(region) for region in wanted if region in self._offsets}
+        unread = [region for region in wanted if region not in found]
         fresh = dict(zip(unread, self._source.read_regions(unread), strict=True))
-        for region, array in fresh.items():
-            self._keep(region, array)
-        return [fresh[region] if region in fresh else self._kept(region) for region in wanted]
+        with self._lock:
+            for region, array in fresh.items():
+                self._keep(region, array)
+        return [(found if region in found else fresh)[region] for region in wanted]
+
+    @property
+    def is_remote(self) -> bool:
+        return True
 
     def _keep(self, region: Region, array: NDArray[Any]) -> None:
         if self._file is None or array.dtype == object:
@@ -68,9 +77,8 @@ class _KeptOnDisk(Tensors):
                 full.close()
 
     def _kept(self, region: Region) -> NDArray[Any]:
-        if self._file is None:
-            return self._source.read_regions([region])[0]
+        assert self._file is not None
         info = regions.info_of(region, self._infos)
         self._file.seek(self._offsets[region])
-        self._file.readinto((raw := buffers.aligned(info.nbytes)).data)
+        self._file.readinto((raw := pool.for_reading(info.nbytes)).data)
         return raw.view(dtypes.NUMERIC[info.dtype]).reshape(info.shape)

@@ -10,6 +10,8 @@ from typing import Any
 from kerchive import threads
 
 _QUIET_SECONDS = 1.0
+# Held while a bar is shown. Two would overwrite each other.
+_line = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -24,7 +26,7 @@ def bar(label: str, total: int | None, *, quiet: bool = False) -> Iterator[Calla
         with lock:
             done += count
             is_due = is_due or time.monotonic() - started > _QUIET_SECONDS
-            if is_wanted and display is None and is_due:
+            if is_wanted and display is None and is_due and _line.acquire(blocking=False):
                 display = _start(label, total, done)
             elif is_wanted and display is not None:
                 display.update(display.task_ids[0], completed=done)
@@ -40,6 +42,7 @@ def bar(label: str, total: int | None, *, quiet: bool = False) -> Iterator[Calla
         with lock:
             is_wanted = False
             if display is not None:
+                _line.release()
                 display.stop()
 
 

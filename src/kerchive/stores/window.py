@@ -18,8 +18,8 @@ class Busy(ConnectionError):
 class Window:
     """Halves when the store is busy, and widens by one after as many successes as it is wide."""
 
-    def __init__(self) -> None:
-        self._width, self._in_flight = float(WIDEST), 0
+    def __init__(self, widest: int) -> None:
+        self._widest, self._width, self._in_flight = widest, float(widest), 0
         self._narrowed_at = -_SAME_WAVE_SECONDS
         self._changed = threading.Condition()
 
@@ -44,7 +44,7 @@ class Window:
     def widen(self) -> None:
         """Note that a request has worked."""
         with self._changed:
-            self._width = min(WIDEST, self._width + 1 / self._width)
+            self._width = min(self._widest, self._width + 1 / self._width)
 
     def narrow(self) -> None:
         """Note that the store is busy."""

@@ -1,6 +1,7 @@
 """A load or a restore holds little beside the model, and a failed one still changes nothing."""
 
 import json
+import threading
 
 import large
 import numpy as np
@@ -10,6 +11,7 @@ import crafting
 import forks
 import kerchive
 from kerchive.snapshot import regions
+from servers import web
 from zoo.base import FLAVOUR, X, Y, assert_same, compiled, functional, keras, layers, values
 
 
@@ -69,6 +71,36 @@ def test_a_restore_in_many_batches_is_all_or_nothing(path):
     kerchive.restore(target, path, state={"picky": (picky := Picky(refuses=2))})
     assert_same(state_of(target), state_of(source))
     assert picky.number == 1
+
+
+@pytest.mark.once("torch")
+@pytest.mark.usefixtures("small_batches")
+def test_a_remote_restore_asks_for_later_batches_while_it_waits_for_one(path, tmp_path):
+    source, target = network(), network()
+    kerchive.save(source, path)
+    first, later = (
+        crafting.offset_of(path, f"kerchive/tensors/d30/{n}") for n in ("kernel", "bias")
+    )
+    has_asked = {first: threading.Event(), later: threading.Event()}
+    has_met = []
+
+    def hold_back(request):
+        if (start := int(request.headers["Range"][6:].partition("-")[0])) in has_asked:
+            has_asked[start].set()
+            has_met.append(all(event.wait(30) for event in has_asked.values()))
+
+    with web.files(tmp_path) as port, web.relay(port) as site:
+        url, before = f"http://127.0.0.1:{site.port}/{path.name}", state_of(target)
+        crafting.flip(path, later)
+        with pytest.raises(kerchive.CorruptError, match="d30/bias"):
+            kerchive.restore(target, url)
+        assert_same(state_of(target), before)
+
+        crafting.flip(path, later)
+        site.spoil = hold_back
+        kerchive.restore(target, url)
+    assert has_met == [True, True]
+    assert_same(state_of(target), state_of(source))
 
 
 @pytest.mark.once("torch")

@@ -3,6 +3,7 @@
 import contextlib
 import struct
 import tempfile
+import threading
 import zipfile
 from collections.abc import Sequence
 
@@ -21,6 +22,7 @@ class ZipMember:
 
     def __init__(self, file: RawFile, info: zipfile.ZipInfo) -> None:
         self._archive, self._info, self._is_checked = file, info, False
+        self._lock = threading.Lock()
         file.pages.read_at(info.header_offset, header := memoryview(bytearray(_HEADER.size)))
         start = info.header_offset + _HEADER.size + sum(_HEADER.unpack(header))
         self.size, self.read_policy = info.file_size, file.reader.read_policy
@@ -31,8 +33,11 @@ class ZipMember:
 
     def check(self) -> None:
         """Check the archive's checksum of it, once. That leaves a copy, unless it is on a disk."""
-        if self._is_checked:
-            return
+        with self._lock:
+            if not self._is_checked:
+                self._check()
+
+    def _check(self) -> None:
         source, name = self._archive.reader, self._archive.name
         with contextlib.ExitStack() as stack, reporting_damage(name):
             stack.callback(source.check_unchanged)

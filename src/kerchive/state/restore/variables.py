@@ -1,6 +1,5 @@
 """Fill variables from a snapshot in batches, each with only what this process's devices hold."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from kerchive.display import printable
 from kerchive.errors import MismatchError
 from kerchive.frameworks import Framework
 from kerchive.frameworks.backends.base import X64_ADVICE
-from kerchive.snapshot import Snapshot, buffers, regions, rereading
+from kerchive.snapshot import Snapshot, buffers, read_ahead, regions, rereading
 from kerchive.snapshot.regions import Box, Region
 from kerchive.state.restore import compatibility
 from kerchive.state.restore.match import RestorePlan
@@ -43,7 +42,7 @@ class VariableFiller:
         )
 
     def is_one_batch(self) -> bool:
-        return len(list(self._in_batches(self._plan.variables))) <= 1
+        return len(list(regions.batches(self._plan.variables, self._nbytes))) <= 1
 
     def _boxes(self, node: StateNode) -> list[Box | None]:
         boxes = self._fw.variables.local_boxes(node.obj)
@@ -125,10 +124,10 @@ class VariableFiller:
 
     def _batches(self, nodes: list[StateNode]) -> Iterator[dict[StateNode, _Parts]]:
         """Read the variables' values. Whoever takes a batch empties it, to free its memory."""
-        return map(self._read, self._in_batches(nodes))
-
-    def _in_batches(self, nodes: list[StateNode]) -> Iterator[list[StateNode]]:
-        return regions.batches(nodes, self._nbytes)
+        if self._snapshot.tensors.is_remote:
+            # Pinned memory would gain nothing at a network's speed.
+            return read_ahead.batches(nodes, self._nbytes, self._read)
+        return map(self._read_locally, regions.batches(nodes, self._nbytes))
 
     def _nbytes(self, node: StateNode) -> int:
         infos = self._snapshot.manifest.tensors
@@ -136,17 +135,17 @@ class VariableFiller:
 
     def _read(self, nodes: list[StateNode]) -> dict[StateNode, _Parts]:
         wanted = itertools.chain.from_iterable(map(self._regions.__getitem__, nodes))
-        with self._memory_for(nodes):
-            arrays = iter(self._snapshot.tensors.read_regions(list(wanted)))
+        arrays = iter(self._snapshot.tensors.read_regions(list(wanted)))
         return {node: {box: next(arrays) for _, box in self._regions[node]} for node in nodes}
 
-    def _memory_for(self, nodes: list[StateNode]) -> contextlib.AbstractContextManager[None]:
-        """Where a batch is read: in the pool, unless a variable on the host might adopt that."""
+    def _read_locally(self, nodes: list[StateNode]) -> dict[StateNode, _Parts]:
+        """Read into the pool, unless a variable on the host might adopt that memory."""
         backend = self._fw.objects.backend
         if not (backend.has_gpu() and all(map(self._is_on_gpu, nodes))):
-            return contextlib.nullcontext()
+            return self._read(nodes)
         backend.pool.reserve(self._most_bytes)
-        return backend.pool.lending()
+        with backend.pool.lending():
+            return self._read(nodes)
 
     def _is_on_gpu(self, node: StateNode) -> bool:
         return self._fw.variables.is_on_gpu(node.obj)

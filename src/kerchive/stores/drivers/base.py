@@ -50,7 +50,7 @@ class Driver(ABC):
     # If False, `fetch` downloads the whole file.
     reads_in_ranges = True
     read_policy = ReadPolicy(
-        gap_bytes=256 << 10, request_bytes=16 << 20, requests_at_once=6, is_remote=True
+        gap_bytes=256 << 10, request_bytes=4 << 20, requests_at_once=6, is_remote=True
     )
 
     def stat(self, path: str) -> Stat:
@@ -71,7 +71,7 @@ class Driver(ABC):
 
     @functools.cached_property
     def window(self) -> Window:
-        return Window()
+        return Window(self.read_policy.requests_at_once)
 
     def may_mean_changed(self, error: Exception) -> bool:
         """Whether it is worth asking the store again, after a read has failed."""
