@@ -32,6 +32,8 @@ LEAST_BYTES = 64 << 20
 _MOST_BYTES = 384 << 20
 # Each write hands the interpreter to this thread and back, which slows the snapshot down.
 _WRITE_BYTES = 16 << 20
+# The many small variables would take more of the interpreter's time than they save.
+_LEAST_VARIABLE_BYTES = 256 << 10
 # Room for the records and the manifest, which come first in the file.
 _ROOM_BYTES, _ROOM_FOR_EACH_VARIABLE = 128 << 10, 2500
 _MOST_ROOM_SHARE = 0.02
@@ -62,7 +64,7 @@ def begin(
     chosen, total = {}, 0
     for variable in listed:
         info, key = fw.variables.plain_info(variable), fw.variables.key(variable)
-        if info and info.shape and 0 < info.nbytes <= _MOST_BYTES - total and key not in chosen:
+        if info and _LEAST_VARIABLE_BYTES <= info.nbytes <= _MOST_BYTES - total and key not in chosen:
             chosen[key], total = variable, total + info.nbytes
     room = buffers.padded(_ROOM_BYTES + _ROOM_FOR_EACH_VARIABLE * len(listed))
     if total < LEAST_BYTES or room > _MOST_ROOM_SHARE * total:
@@ -86,11 +88,6 @@ def _variables(fw: Framework, model: Any) -> list[Any]:
         return []
     # Keras 2 also lists lookup tables.
     return [found for found in listed if fw.objects.role(found) is Role.VARIABLE]
-
-
-def _weight_of(block: memoryview) -> int:
-    """What a block counts for in one write, which takes only 1,024 pieces."""
-    return max(len(block), _WRITE_BYTES // 500)
 
 
 class HeadStart:
@@ -123,7 +120,7 @@ class HeadStart:
 
     def _write(self, nbytes: int) -> None:
         linux_io.reserve(self._file.fileno(), nbytes, self._start)
-        for batch in regions.batches(self._blocks(), _weight_of, _WRITE_BYTES):
+        for batch in regions.batches(self._blocks(), len, _WRITE_BYTES):
             if self._is_abandoned:
                 raise _Abandoned
             start, places, pieces = self._end, [], list[memoryview]()
