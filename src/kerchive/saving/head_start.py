@@ -63,8 +63,10 @@ def begin(
     listed = _variables(fw, model)
     chosen, total = {}, 0
     for variable in listed:
-        info, key = fw.variables.plain_info(variable), fw.variables.key(variable)
-        if info and _LEAST_VARIABLE_BYTES <= info.nbytes <= _MOST_BYTES - total and key not in chosen:
+        info, key = fw.variables.spec(variable).info(), fw.variables.key(variable)
+        if info is None or key in chosen or fw.variables.is_sharded(variable):
+            continue
+        if _LEAST_VARIABLE_BYTES <= info.nbytes <= _MOST_BYTES - total:
             chosen[key], total = variable, total + info.nbytes
     room = buffers.padded(_ROOM_BYTES + _ROOM_FOR_EACH_VARIABLE * len(listed))
     if total < LEAST_BYTES or room > _MOST_ROOM_SHARE * total:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -234,12 +234,11 @@ class LiveTensors(Tensors):
             self.sharded.append(path)
         elif (replicas := variables.replicas(variable)) is not None:
             self.replicas[path] = replicas
-        if spec.dtype == dtypes.STRING or spec.shape is None or None in spec.shape:
-            self.add_array(path, variables.read(variable))
-        elif (width := dtypes.ITEM_BYTES.get(spec.dtype)) is not None:
-            shape = cast("tuple[int, ...]", spec.shape)
+        if (info := spec.info()) is not None:
             self._arrays.pop(path, None)
-            self._add(path, TensorInfo(spec.dtype, shape, math.prod(shape) * width))
+            self._add(path, info)
+        elif spec.dtype == dtypes.STRING or spec.dtype in dtypes.NUMERIC:
+            self.add_array(path, variables.read(variable))
         else:
             raise codec.CannotRecord(path, f"is a variable of dtype {spec.dtype}")
 

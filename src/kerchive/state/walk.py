@@ -58,6 +58,7 @@ class Walk:
         enter: Callable[[StateNode], bool | None] | None = None,
     ) -> None:
         self.fw = fw
+        self._key = fw.variables.key
         self.edges = EdgeFinder(fw, loading=loading, compiled=compiled)
         self._locate = locate
         self._enter = enter
@@ -72,7 +73,7 @@ class Walk:
         return [node for node in self._nodes.values() if node.role is role]
 
     def find(self, obj: Any) -> StateNode | None:
-        return self._nodes.get(self.fw.variables.key(obj))
+        return self._nodes.get(self._key(obj))
 
     def children(self, node: StateNode) -> Iterator[tuple[Edge, StateNode]]:
         for edge in node.edges:
@@ -81,7 +82,7 @@ class Walk:
 
     def add_leaf(self, node: StateNode) -> StateNode:
         """Add a node without listing its children. Returns the object's first node."""
-        return self._nodes.setdefault(self.fw.variables.key(node.obj), node)
+        return self._nodes.setdefault(self._key(node.obj), node)
 
     def visit(self, roots: dict[str, Any]) -> "Walk":
         """Add all that is under `roots`, given by their paths, and return this walk."""

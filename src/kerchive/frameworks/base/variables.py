@@ -28,6 +28,13 @@ class VariableSpec(NamedTuple):
     # None where TensorFlow allows any size, or any rank.
     shape: tuple[int | None, ...] | None
 
+    def info(self) -> TensorInfo | None:
+        """What reading the variable will give, if that is numbers of a fixed shape."""
+        if self.shape is None or None in self.shape or self.dtype not in dtypes.NUMERIC:
+            return None
+        shape = cast("tuple[int, ...]", self.shape)
+        return TensorInfo(self.dtype, shape, math.prod(shape) * dtypes.ITEM_BYTES[self.dtype])
+
 
 class TensorValue(NamedTuple):
     """The value of a constant tensor, and the kind of `Array` that it is stored as."""
@@ -64,6 +71,9 @@ class PendingInitialisers:
 class Variables(ABC):
     """Reads, writes and makes the back ends' own variables. Keras 3 adds `keras.Variable`."""
 
+    # Gives the same for a variable and for any wrapper around it.
+    key: Callable[[Any], Any] = id
+
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._dtype_names: dict[tuple[type, Any], str] = {}
@@ -72,27 +82,10 @@ class Variables(ABC):
         """The back end's own variable or tensor inside any wrapper of Keras's."""
         return variable
 
-    def key(self, variable: Any) -> Any:
-        """The same for a variable and for any wrapper around it."""
-        return id(variable)
-
     def spec(self, variable: Any) -> VariableSpec:
         native = self.native(variable)
         shape = None if getattr(native.shape, "rank", 0) is None else tuple(native.shape)
         return VariableSpec(self._dtype_of(native), shape)
-
-    def plain_info(self, variable: Any) -> TensorInfo | None:
-        """What `read` will give, if that is numbers of a fixed shape and needs no other process."""
-        dtype, shape = self.spec(variable)
-        if (
-            shape is None
-            or None in shape
-            or dtype not in dtypes.NUMERIC
-            or self.is_sharded(variable)
-        ):
-            return None
-        shape = cast("tuple[int, ...]", shape)
-        return TensorInfo(dtype, shape, math.prod(shape) * dtypes.ITEM_BYTES[dtype])
 
     def _dtype_of(self, native: Any) -> str:
         # NumPy works a dtype's name out anew each time, in Python.
