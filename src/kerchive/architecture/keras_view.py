@@ -117,11 +117,12 @@ def _distinct(names: Iterable[str]) -> list[str]:
     """The names as they are, apart from any that HDF5 would refuse beside the earlier ones."""
     found, taken, groups = [], set[str](), set[str]()
     for name in names:
-        parts = name.split("/")
-        above = {"/".join(parts[:count]) for count in range(1, len(parts))}
-        is_valid = "\0" not in name and not {"", "."}.intersection(parts)
+        group, framed = name.rpartition("/")[0], f"/{name}/"
+        # A group that is known has been checked, with all those above it.
+        above = [] if group in groups else list(paths.lineage(group))
+        is_valid = "\0" not in name and "//" not in framed and "/./" not in framed
         if is_valid and name not in taken and name not in groups and taken.isdisjoint(above):
-            groups |= above
+            groups.update(above)
         else:
             name = paths.unique(paths.escape(name) or "_", taken | groups)
         taken.add(name)
@@ -152,7 +153,7 @@ def _model_config(walk: Walk, manifest: Manifest, obstacles: Obstacles, groups: 
         return _Config(None, "the architecture was not stored")
     state = manifest.state
     described = architecture, state.layers, state.variables, state.links, groups
-    read = xxhash.xxh3_128_digest(msgspec.json.encode(described))
+    read = xxhash.xxh3_128_digest(msgspec.msgpack.encode(described))
     last_read, config = _last_configs.get(id(model), (None, _Config(None)))
     if read == last_read:
         return config

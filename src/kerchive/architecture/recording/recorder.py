@@ -119,7 +119,7 @@ class Recorder(LiveEncoder):
         if (
             type(obj) in self.object_types
             and role is not Role.WIRE
-            and not self.code.goes_by_name(obj, has_recipe=False)
+            and (role is Role.LAYER or not self.code.goes_by_name(obj, has_recipe=False))
         ):
             return self.instances.record(obj, where)
         public = self.redactor.partial(obj, where) if type(obj) is functools.partial else obj
@@ -183,7 +183,9 @@ class Recorder(LiveEncoder):
                 path = paths.join(where, paths.escape(call.operation.name))
                 node = Node(self.reference(call.operation, path).id)
                 if call.output_specs is not None:
-                    node.args = self.public(call.args, path)
+                    # Most calls take only tensors, among which there is no credential to look for.
+                    are_wires = all(id(argument) in self._wires for argument in call.args)
+                    node.args = (self.encode if are_wires else self.public)(call.args, path)
                     node.kwargs = self.public(call.kwargs, path) if call.kwargs else None
                     node.outputs = self.encode(call.output_specs, path)
                 self.table.put(index, node)

@@ -144,10 +144,10 @@ class Objects(ABC):
 
     def facts(self, cls: type) -> ClassFacts:
         # By ancestry, since Keras changes a model class's bases when it is first given a graph.
-        return self._facts_by_ancestry(original_of(cls).__mro__)
+        return self._facts_by_ancestry(cls.__mro__)
 
     def _facts(self, ancestry: tuple[type, ...]) -> ClassFacts:
-        cls = ancestry[0]
+        cls = original_of(ancestry[0])
         theirs = [c for c in cls.__mro__ if origins.package_of(c) in _FRAMEWORK_PACKAGES]
         mine = tuple(c for c in cls.__mro__ if c not in theirs)
         core = [c for c in theirs if any(issubclass(bare, c) for bare in self.cores)]
