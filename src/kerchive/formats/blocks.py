@@ -24,7 +24,7 @@ _SCRATCH_BYTES = 16 << 20
 _REMOTE_SCRATCH_BYTES = 48 << 20
 
 
-def checksum(data: memoryview | bytes) -> int:
+def checksum(data: memoryview | bytes | bytearray) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 

@@ -24,7 +24,7 @@ def length(manifest: Manifest) -> int:
     return sum(_counts(manifest).values()) + 2
 
 
-def encode(manifest: Manifest, offsets: Mapping[str, Sequence[int]], records: bytes) -> bytes:
+def encode(manifest: Manifest, offsets: Mapping[str, Sequence[int]], records: bytearray) -> bytes:
     listed = itertools.chain.from_iterable(offsets.get(path, (0,)) for path in manifest.stored())
     body = np.array([*listed, layout.checksum(records)], "<u8").tobytes()
     return body + layout.checksum(body).to_bytes(8, "little")

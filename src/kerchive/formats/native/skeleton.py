@@ -23,7 +23,7 @@ class Skeleton:
     """A file without its datasets' bytes, and where those belong."""
 
     # All that lies before the manifest.
-    records: bytes
+    records: bytearray
     seal: Seal
     # One for each chunk of a tensor that has chunks. Empty tensors have no bytes, and so none.
     tensor_offsets: dict[str, list[int]]
@@ -65,10 +65,10 @@ def lay_out(
         skeleton = _afresh(snapshot, len(manifest), blocks, sharing, ahead)
         _latest = key, skeleton
     sealed = skeleton.seal._replace(manifest_checksum=layout.checksum(manifest))
-    records = bytearray(skeleton.records)
+    records = skeleton.records.copy()
     records[SUPERBLOCK_BYTES : SUPERBLOCK_BYTES + seal.HEADER_BYTES] = sealed.header()
     struct.pack_into("<Q", records, skeleton.checksum_at, sealed.manifest_checksum)
-    return dataclasses.replace(skeleton, records=bytes(records), seal=sealed)
+    return dataclasses.replace(skeleton, records=records, seal=sealed)
 
 
 @functools.cache
@@ -178,5 +178,5 @@ def _afresh(
     records.finish(root_node, placer.end)
     places = manifest_offset, manifest_bytes, 0, index_offset, checksums_offset
     sealed = Seal(placer.end, described.format_version, *places)
-    image = bytes(records.image.ljust(manifest_offset, b"\0"))
-    return Skeleton(image, sealed, placed, partition, made[id(own)].end - 8)
+    records.image += bytes(manifest_offset - len(records.image))
+    return Skeleton(records.image, sealed, placed, partition, made[id(own)].end - 8)

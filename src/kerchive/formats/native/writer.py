@@ -61,7 +61,7 @@ class ArchiveWriter:
         self.block_spans, count = layout.block_spans(described)
         self.skeleton = skeleton = lay_out(snapshot, manifest, count, sharing, ahead)
         self.table = np.zeros(count + 1, "<u8")
-        self._head = [
+        self._head: list[tuple[int, bytes | bytearray]] = [
             (0, skeleton.records),
             (skeleton.seal.manifest_offset, manifest),
             (
@@ -125,7 +125,7 @@ class Cursor:
         self._position = position
         self._buffer, self._used = memoryview(b""), 0
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | bytearray) -> None:
         for start in range(0, len(data), layout.BLOCK_BYTES):
             self.write_block(offset + start, memoryview(data)[start : start + layout.BLOCK_BYTES])
 
