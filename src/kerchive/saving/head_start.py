@@ -38,8 +38,8 @@ _LEAST_VARIABLE_BYTES = 256 << 10
 _ROOM_BYTES, _ROOM_FOR_EACH_VARIABLE = 128 << 10, 2500
 _MOST_ROOM_SHARE = 0.02
 
-# The models that have had a head start, by id. Later snapshots are too quick to gain from one.
-_started = weakref.WeakValueDictionary[int, Any]()
+# The models that have been saved before, by id. Later snapshots are too quick to gain anything.
+_saved = weakref.WeakValueDictionary[int, Any]()
 
 
 class _Abandoned(Exception):
@@ -58,20 +58,20 @@ def begin(
     """Start to write a model's variables. None if that would gain nothing."""
     if sys.platform != "linux" or fw.variables.has_gpu():
         return None
-    if not fw.objects.is_model(model) or id(model) in _started:
+    if not fw.objects.is_model(model) or id(model) in _saved:
         return None
+    _saved[id(model)] = model
     listed = _variables(fw, model)
     chosen, total = {}, 0
     for variable in listed:
         info, key = fw.variables.spec(variable).info(), fw.variables.key(variable)
-        if info is None or key in chosen or fw.variables.is_sharded(variable):
+        if info is None or not _LEAST_VARIABLE_BYTES <= info.nbytes <= _MOST_BYTES - total:
             continue
-        if _LEAST_VARIABLE_BYTES <= info.nbytes <= _MOST_BYTES - total:
+        if key not in chosen and not fw.variables.is_sharded(variable):
             chosen[key], total = variable, total + info.nbytes
     room = buffers.padded(_ROOM_BYTES + _ROOM_FOR_EACH_VARIABLE * len(listed))
     if total < LEAST_BYTES or room > _MOST_ROOM_SHARE * total:
         return None
-    _started[id(model)] = model
     found = HeadStart(fw, list(chosen.values()), file, durable=durable)
     cleanup.callback(found.close)
     found.start(room, total, overwrite=overwrite)
@@ -148,10 +148,7 @@ class HeadStart:
         paths = snapshot.tensors.paths_of(self._variables)
         with contextlib.suppress(NoRoom):
             if paths is not None:
-                archive = _Completion(snapshot, ahead=Ahead(self._start, tuple(paths)))
-                now: dict[str, list[int]] = {path: [] for path in paths}
-                for path, _, block in blocks(snapshot, paths):
-                    now[path].append(layout.checksum(block))
+                archive, now = _lay_out_and_hash(snapshot, Ahead(self._start, tuple(paths)))
                 self._thread.wait()
                 if self._is_written and [*itertools.chain(*now.values())] == self._checksums:
                     archive.has_written(now, range(self._start, self._end))
@@ -194,3 +191,18 @@ class _Completion(ArchiveWriter):
         advance(len(self._span))
         rest = (path for path in self.skeleton.tensor_offsets if path not in self._written)
         self.write_rest(Cursor(sink, advance, self._span.stop), rest)
+
+
+def _lay_out_and_hash(
+    snapshot: "LiveSnapshot", ahead: Ahead
+) -> tuple[_Completion, dict[str, list[int]]]:
+    """The rest of the file, and the checksums that the tensors ahead of it have now."""
+    laid_out: list[_Completion] = []
+    checksums: dict[str, list[int]] = {path: [] for path in ahead.paths}
+    with contextlib.closing(threads.Worker("kerchive-layout")) as helper:
+        helper.submit(lambda: laid_out.append(_Completion(snapshot, ahead=ahead)))
+        # On the caller's thread, as a session or a scope of that thread may decide what is read.
+        for path, _, block in blocks(snapshot, ahead.paths):
+            checksums[path].append(layout.checksum(block))
+        helper.wait()
+    return laid_out[0], checksums

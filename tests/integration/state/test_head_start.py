@@ -90,7 +90,7 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(model, path, monkeypatch
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def save_as_if_first(**options):
-        head_start._started.clear()
+        head_start._saved.clear()
         kerchive.save(model, path, **options)
 
     save_as_if_first()
