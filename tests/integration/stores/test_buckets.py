@@ -118,8 +118,8 @@ def test_lasting_failures_get_one_series_of_retries(store, relay, no_back_off):
         assert 2 <= len(relay.requests) <= 6
 
 
-def s3_error(status, code):
-    return status, [], f"<Error><Code>{code}</Code><Message>Try later</Message></Error>".encode()
+def s3_error(status, code, message="Try later"):
+    return status, [], f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
 
 
 @pytest.mark.on("moto")
@@ -131,6 +131,14 @@ def test_s3_is_tried_under_throttling_until_the_deadline(store, relay, no_back_o
     store.options["request_deadline"] = 1
     with pytest.raises(kerchive.StoreError, match=r"Try later|503|request_deadline"):
         store.save(2)
+
+
+@pytest.mark.on("moto")
+@pytest.mark.parametrize(("status", "code"), [(403, "SignatureDoesNotMatch"), (400, "InvalidPart")])
+def test_an_s3_error_without_a_message_is_named_by_its_code(store, relay, status, code):
+    relay.spoil = lambda request: s3_error(status, code, message="")
+    with pytest.raises(kerchive.StoreError, match=code):
+        store.save(1)
 
 
 def is_commit(request):

@@ -96,7 +96,10 @@ class _S3Driver(BucketDriver):
             return NoBucket(self.bucket)
         if code == "InvalidRange":
             return EOFError("it is shorter than it was")
-        return FileExistsError() if code == "PreconditionFailed" else error
+        if code == "PreconditionFailed":
+            return FileExistsError()
+        # Ceph sends a code and no message, which s3fs gives as None.
+        return type(error)(code) if code and error.args[-1:] == (None,) else error
 
     async def _get(self, path: str, start: int, stop: int, filler: Filler) -> Any:
         span = f"bytes={min(start + filler.count, stop - 1)}-{stop - 1}"
