@@ -1,9 +1,7 @@
 """Write to a file on a second thread, while the caller prepares what comes next."""
 
-import contextlib
 import functools
 import io
-from collections.abc import Iterator
 from pathlib import Path
 
 from kerchive import threads
@@ -42,14 +40,3 @@ class FileWriter:
         if self._durable and waiting >= linux_io.LARGE_BYTES:
             linux_io.start_write_back(self._file.fileno(), self._handed_to_disk, waiting)
             self._handed_to_disk = self._written
-
-
-@contextlib.contextmanager
-def writing(file: io.BufferedWriter, nbytes: int, *, durable: bool) -> Iterator[FileWriter]:
-    """A writer for a file's next `nbytes`. The operating system has them all after the block."""
-    linux_io.reserve(file.fileno(), nbytes, file.tell())
-    # After a failure, closing the file waits for the write that is under way.
-    with contextlib.closing(threads.Worker("kerchive-disk")) as worker:
-        yield FileWriter(file, worker, durable)
-        worker.wait()
-    file.flush()

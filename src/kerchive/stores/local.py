@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
+from kerchive import threads
 from kerchive.display import printable
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
 from kerchive.stores import linux_io, local_temp, remote_temp, windows_io
@@ -28,7 +29,7 @@ from kerchive.stores.base import (
     folder_error,
 )
 from kerchive.stores.digests import DigestingWriter, digest_of
-from kerchive.stores.file_writer import FileWriter, writing
+from kerchive.stores.file_writer import FileWriter
 
 # What file systems answer when they do not have an operation at all.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY, errno.EPERM, errno.EACCES}
@@ -398,8 +399,12 @@ def _copy(source: Path, target: Path, mode: str, durable: bool) -> None:
 @contextlib.contextmanager
 def filling(file: io.BufferedWriter, size: int, *, durable: bool) -> Iterator[FileWriter]:
     """A writer for a file's next `size` bytes, which are on the disk after it if `durable`."""
-    with writing(file, size, durable=durable) as writer:
-        yield writer
+    linux_io.reserve(file.fileno(), size, file.tell())
+    # After a failure, closing the file waits for the write that is under way.
+    with contextlib.closing(threads.Worker("kerchive-disk")) as worker:
+        yield FileWriter(file, worker, durable)
+        worker.wait()
+    file.flush()
     if durable:
         sync_if_supported(file.fileno())
 
