@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import crafting
+import flavours
 import forks
 import kerchive
 from kerchive.snapshot import regions
@@ -22,6 +23,14 @@ def test_reading_a_large_model_adds_at_most_a_tensor_and_128_mb(tmp_path):
     assert max(added.values()) < large.TENSOR_MB + 122, added
 
 
+@pytest.mark.once("tensorflow")
+def test_the_bound_on_memory_holds_with_the_allocator_of_onednn(tmp_path):
+    with_onednn = {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    said = flavours.run("-m", "large", tmp_path, "m.h5", variables=with_onednn)
+    added = json.loads(said.splitlines()[-1])
+    assert max(added.values()) < large.TENSOR_MB + 122, added
+
+
 def network():
     model = compiled(functional(*(layers.Dense(n, name=f"d{n}") for n in (30, 40, 2))))
     model.train_on_batch(X, Y)
@@ -31,6 +40,22 @@ def network():
 def state_of(model):
     variables = model.optimizer.variables
     return values([*model.weights, *(variables() if callable(variables) else variables)])
+
+
+@pytest.mark.once("tensorflow")
+def test_large_variables_of_each_type_are_restored_on_tensorflow(path):
+    import tensorflow as tf
+
+    kinds = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    kinds += "bfloat16", "float16", "float32", "float64", "complex64", "bool"
+
+    def variables(numbers):
+        return {k: tf.Variable(numbers.astype(tf.as_dtype(k).as_numpy_dtype)) for k in kinds}
+
+    source, target = variables(np.arange(70_000) % 100), variables(np.zeros(70_000))
+    kerchive.save(network(), path, state=source)
+    kerchive.restore(network(), path, state=target)
+    assert_same(values(target.values()), values(source.values()))
 
 
 class Picky:

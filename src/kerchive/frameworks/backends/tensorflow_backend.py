@@ -38,6 +38,14 @@ def _dimensions(shape: Any) -> list[int | None] | None:
     return None if shape.rank is None else list(shape)
 
 
+def _can_share(array: NDArray[Any]) -> bool:
+    """Whether a tensor is made over the array's own memory."""
+    if array.nbytes < _ADOPT_BYTES or not buffers.is_adoptable(array):
+        return False
+    is_plain = array.dtype.kind in "fiu" and array.dtype.isbuiltin == 1
+    return is_plain or array.dtype.name == "bfloat16"
+
+
 def _copies(variable: Any) -> tuple[Any, ...]:
     """A distributed variable's copy on each of this process's devices. Empty for any other."""
     is_distributed = isinstance(variable, tf.distribute.DistributedValues)
@@ -235,13 +243,11 @@ class _TensorFlowBackend(VariableBackend):
     def to_tensor(self, array: NDArray[Any]) -> Any:
         if array.dtype == object:
             return tf.constant(array, tf.string)
-        if array.nbytes < _ADOPT_BYTES or not buffers.is_adoptable(array):
+        if not _can_share(array):
             return tf.constant(array)
-        if array.dtype.kind in "fiu" and array.dtype.isbuiltin == 1:
-            return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
         if array.dtype.name == "bfloat16":
             return tf.bitcast(self.to_tensor(array.view(np.int16)), tf.bfloat16)
-        return tf.constant(array)
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
     def recipe(self, value: Any) -> Recipe | None:
         cls = type(value)
@@ -311,7 +317,11 @@ class _TensorFlowBackend(VariableBackend):
                 self.assign(part, rows, adopt=adopt)
             return
         for copy in copies or [variable]:
-            copy.assign(self.to_tensor(array), read_value=False)
+            value = self.to_tensor(array)
+            if not adopt and _can_share(array) and self.adopts_arrays():
+                # oneDNN's allocator keeps the old value's memory, which only its own tensors reuse.
+                value = tf.raw_ops.DeepCopy(x=value)
+            copy.assign(value, read_value=False)
 
     def adopts_arrays(self) -> bool:
         return not (tf.config.get_visible_devices("GPU") or tf.distribute.has_strategy())
