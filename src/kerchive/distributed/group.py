@@ -36,7 +36,7 @@ class _Failure(msgspec.Struct, array_like=True):
     # The name of a class in `kerchive.errors`.
     kind: str
     message: str
-    # For a call that others did not come to: `Transport.moment` when it was made.
+    # For a call that others did not come to: the count of collectives when it was made.
     missed_at: int | None = None
 
 
@@ -114,7 +114,7 @@ class WorkerGroup:
             said = f"{type(error).__name__}: {printable(said, 600)}"
         failure = _Failure((kind or ClusterError).__name__, f"On worker {self.rank}: {said}")
         if self._transport is not None and error is self._missed:
-            failure.missed_at = self._transport.moment()
+            failure.missed_at = self._transport.note_miss()
         return failure
 
     def exchange(
@@ -176,11 +176,13 @@ class WorkerGroup:
             raise silence
         answer = msgspec.msgpack.decode(raw, type=_Message)
         if answer.failure is not None:
-            if (moment := answer.failure.missed_at) is not None:
-                # A late worker comes with the same task at the same moment. Any other has skipped
-                # that call. If in doubt it raises, as passing over its own call would pair two.
-                is_late = (answer.task, moment) == (self._task, transport.moment())
-                if not is_late and transport.skip_call():
+            if (missed_at := answer.failure.missed_at) is not None:
+                # A worker has skipped that call if it comes with another task, or has trained on.
+                # If in doubt it counts as late, as passing over its own call would pair two.
+                has_skipped = answer.task != self._task or transport.has_trained_since(
+                    missed_at, self.timeout
+                )
+                if has_skipped and transport.skip_call():
                     return self._round(transport, content, decide)
                 self._is_broken = True
             kind: type[KerchiveError] = getattr(errors, answer.failure.kind, ClusterError)

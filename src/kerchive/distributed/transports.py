@@ -74,9 +74,13 @@ class Transport(ABC):
         """Pass over the other workers' call. False if this one has already taken part in it."""
         return False
 
-    def moment(self) -> int:
-        """A number that grows with each of the framework's collectives, where it counts them."""
+    def note_miss(self) -> int:
+        """Note that others have not come to this call. Returns the count of collectives so far."""
         return 0
+
+    def has_trained_since(self, missed_at: int, timeout: float) -> bool:
+        """Whether this worker has run collectives with the one that noted a miss, since then."""
+        return False
 
     def part(self, word: str = "bye", seconds: float = _PARTING_SECONDS) -> None:
         """Keep the process that carries the messages until all have said `word`."""
@@ -149,6 +153,8 @@ class KeyValueTransport(Transport):
         self._answered: list[str] = []
         # What this worker has to leave for the calls that it gave up before it knew the session.
         self._unsent: dict[int, bytes] = {}
+        # The counts of collectives at which others did not come, since all were last in step.
+        self._misses: set[int] = set()
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
@@ -168,9 +174,33 @@ class KeyValueTransport(Transport):
             self._next_call()
         return is_first_round
 
-    def moment(self) -> int:
-        # Training goes on beside a branch, so its moments would differ by chance.
+    def _collectives(self) -> int:
+        # Training goes on beside a branch, so its counts would differ by chance.
         return self.store.collectives() if self._prefix == _PREFIX else 0
+
+    def _progress_key(self, missed_at: int) -> str:
+        return f"{self._prefix}-{self._session.name}-from-{missed_at}-to-{self._collectives()}"
+
+    def note_miss(self) -> int:
+        self._misses.add(count := self._collectives())
+        return count
+
+    def _tell_progress(self) -> None:
+        if self._round > 1:
+            self._misses.clear()
+        for missed_at in self._misses - {self._collectives()}:
+            self.store.put_if_absent(self._progress_key(missed_at), b".")
+
+    def has_trained_since(self, missed_at: int, timeout: float) -> bool:
+        if self._collectives() <= missed_at:
+            return False
+        # A higher count proves nothing, as sends and receives count too and differ by worker.
+        # So the other worker must say that its own count has since risen to the same number.
+        deadline = time.monotonic() + timeout
+        while self.store.get(self._progress_key(missed_at)) is None:
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def _key(self, name: str, piece: int = 0, at: tuple[int, int] | None = None) -> str:
         call, round = at or (self._calls, self._round)
@@ -217,8 +247,10 @@ class KeyValueTransport(Transport):
     def up(self, message: bytes, timeout: float) -> list[bytes | None]:
         self._round += 1
         if not self.rank:
+            self._tell_progress()
             return [message, *self._collect("up", timeout)]
         if self._session.join(time.monotonic() + timeout):
+            self._tell_progress()
             while self._unsent:
                 call, failure = self._unsent.popitem()
                 self.store.put(self._key(f"up{self.rank}", at=(call, 1)), b"." + failure)

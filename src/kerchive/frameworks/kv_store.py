@@ -48,7 +48,7 @@ class KeyValueStore(ABC):
                 return value
 
     def collectives(self) -> int:
-        """A number that grows with each of this worker's collectives. 0 if none are counted."""
+        """How many collectives, sends and receives this worker has run. 0 if none are counted."""
         return 0
 
 

@@ -74,6 +74,24 @@ def test_skipped_calls_are_passed_over_if_they_differ_from_the_next(
     assert on_workers({}, work) == [[[2] * SIZE, [3] * SIZE]] * SIZE
 
 
+@pytest.mark.parametrize("counts", [(2, 1, 1), (1, 2, 2), (1, 1, 2), (1, 2, 1), (1, 2, 3)])
+@pytest.mark.parametrize("late", [0, 2])
+def test_uneven_sends_and_receives_do_not_pair_two_calls(late, counts):
+    given_up = threading.Event()
+
+    def work(transport):
+        call(transport, 0)
+        transport.store.count = counts[transport.rank]
+        if transport.rank == late:
+            given_up.wait(LONG)
+        with pytest.raises(kerchive.ClusterError, match="Timed out"):
+            call(transport, 1, SHORT)
+        given_up.set()
+        return call(transport, 2)
+
+    assert on_workers({}, work) == [[2] * SIZE] * SIZE
+
+
 @pytest.mark.parametrize("alone", [0, 2])
 def test_calls_that_look_like_a_skipped_one_raise_and_say_why(alone):
     collective = threading.Barrier(SIZE)
