@@ -7,7 +7,7 @@ from typing import Any
 
 from kerchive import busy
 from kerchive.errors import KerchiveError, NotFoundError, StoreError
-from kerchive.stores import remote_temp
+from kerchive.stores import remote_temp, timeouts
 from kerchive.stores.base import (
     Address,
     Filler,
@@ -256,7 +256,8 @@ class _RangeReader:
         self._require_open()
         if offset >= stop:
             return 0
-        with self._file.explaining("read"):
+        # Reads end with the file. A stalled one would hold up Ctrl-C, and Python's exit.
+        with self._file.explaining("read"), timeouts.checking(self._require_open):
             try:
                 self._request(offset, stop, filler := Filler(buffers))
                 if filler.count != stop - offset:

@@ -1,9 +1,11 @@
-"""Calls to a store that end: by a deadline, on Ctrl-C, or after a few tries."""
+"""Calls to a store that end: by a deadline, on Ctrl-C, with their file, or after a few tries."""
 
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from kerchive import threads
@@ -14,8 +16,10 @@ DEADLINE_OPTION = "request_deadline"
 DEADLINE_SECONDS = 300.0
 ATTEMPTS = 4
 FIRST_PAUSE_SECONDS = 0.25
+_CHECK_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
+_check: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
 
 
 class NoAnswer(Exception):
@@ -26,6 +30,19 @@ class NoAnswer(Exception):
             f"no answer in {seconds:g} s (if it is only slow, raise {DEADLINE_OPTION} in "
             "storage_options)"
         )
+
+
+@contextlib.contextmanager
+def checking(check: Callable[[], None]) -> Iterator[None]:
+    """Run `check` now and then while this thread awaits a coroutine, and cancel that if it raises.
+
+    A blocking call cannot be cancelled, and would go on using its driver's only connection.
+    """
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
 
 
 class TimedCalls:
@@ -51,9 +68,12 @@ class TimedCalls:
         return self.result(asyncio.run_coroutine_threadsafe(coroutine, loop))
 
     def result(self, future: Future[Result]) -> Result:
+        end = time.monotonic() + self.deadline
         try:
-            if not wait([future], self.deadline).done:
-                raise NoAnswer(self.deadline)
+            while not wait([future], min(_CHECK_SECONDS, self.deadline)).done:
+                _check.get()()
+                if time.monotonic() >= end:
+                    raise NoAnswer(self.deadline)
             return future.result()
         finally:
             future.cancel()

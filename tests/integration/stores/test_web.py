@@ -3,6 +3,9 @@
 import gzip
 import logging
 import os
+import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -158,6 +161,7 @@ def test_a_file_that_is_served_compressed_is_read(site, path, has_ranges):
     assert kit.number_in(url_on(site)) == 1
 
 
+@both_ways
 def test_a_request_that_stalls_is_sent_again(site, path):
     kit.save(path, 1, kit.MB)
     has_ended = threading.Event()
@@ -172,6 +176,32 @@ def test_a_request_that_stalls_is_sent_again(site, path):
         kerchive.verify(url_on(site), storage_options={"request_deadline": 10})
     finally:
         has_ended.set()
+
+
+@pytest.mark.parametrize("call", ["load", "verify"])
+def test_ctrl_c_ends_a_process_whose_reads_have_stalled(site, path, call):
+    kerchive.save(mlp(inputs=kit.MB // 3), path)
+    has_stalled, has_ended = threading.Event(), threading.Event()
+
+    def stall(request):
+        start, stop = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        if start <= 4 * kit.MB <= stop:
+            has_stalled.set()
+            has_ended.wait()
+
+    site.spoil = stall
+    code = (
+        "import signal, sys, kerchive; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        f"kerchive.{call}(sys.argv[1], storage_options={{'request_deadline': 3000}})"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, url_on(site)]) as process:
+        try:
+            assert has_stalled.wait(120)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == -signal.SIGINT
+        finally:
+            process.kill()
+            has_ended.set()
 
 
 def test_ranges_that_are_shorter_than_was_asked_are_joined(tmp_path, path):

@@ -87,11 +87,11 @@ class _HttpDriver(Driver):
     def _run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         return self._calls.run_on(self._fs.loop, coroutine)
 
-    def _retried(self, request: Callable[[float | None], Coroutine[Any, Any, Result]]) -> Result:
+    def _retried(self, attempt: Callable[[float | None], Result]) -> Result:
         # A connection may stall, so the first try bears only a short silence. The others have the
         # whole deadline, in case the server is only slow.
         silences = iter([self._calls.deadline / 10])
-        return retried(lambda: self._run(request(next(silences, None))), _is_transient)
+        return retried(lambda: attempt(next(silences, None)), _is_transient)
 
     async def _follow(self, text: str, headers: dict[str, str], options: dict[str, Any]) -> Any:
         """The answer at the end of a URL's redirects. aiohttp would respell each of them."""
@@ -116,7 +116,7 @@ class _HttpDriver(Driver):
             options.pop("params", None)
         raise OSError("it redirects without end")
 
-    async def _get(self, url: str, span: str | None, silence: float | None = None) -> Any:
+    async def _get(self, url: str, span: str | None, silence: float | None) -> Any:
         """`silence` is for how many seconds the server may send nothing, if there is a limit."""
         # Our deadline is for each request; aiohttp's would cut a long download short.
         options = {"timeout": aiohttp.ClientTimeout(sock_read=silence), **self._fs.kwargs}
@@ -159,7 +159,7 @@ class _HttpDriver(Driver):
                 marks = map(answer.headers.get, ("ETag", "Last-Modified"))
                 return Stat(int(size), list(filter(None, marks)))
 
-        return self._retried(probe)
+        return self._retried(lambda silence: self._run(probe(silence)))
 
     def stat(self, path: str) -> Stat:
         return self._probe(path) or Stat(0, None)
@@ -169,15 +169,15 @@ class _HttpDriver(Driver):
         # Without a version, only checksums would show that two ranges are of different files.
         if found and (found.version or self._has_checksums(path, found)):
             return found
-        return retried(lambda: self._download(path, name), _is_transient)
+        return self._retried(lambda silence: self._download(path, name, silence))
 
     def _has_checksums(self, path: str, found: Stat) -> bool:
         head = bytearray(min(HEAD_BYTES, found.size))
         self.read_into(path, 0, len(head), Filler([memoryview(head)]))
         return declared_size(head) is not None
 
-    def _download(self, url: str, name: str) -> Reader:
-        answer = self._run(self._get(url, None))
+    def _download(self, url: str, name: str, silence: float | None) -> Reader:
+        answer = self._run(self._get(url, None, silence))
         with contextlib.ExitStack() as resources:
             resources.callback(self._fs.loop.call_soon_threadsafe, answer.close)
             spool = resources.enter_context(tempfile.TemporaryFile())
@@ -202,7 +202,7 @@ class _HttpDriver(Driver):
         while before < filler.count < stop - start:
             before = filler.count
             try:
-                self._retried(read)
+                self._retried(lambda silence: self._run(read(silence)))
             except Exception as error:
                 if filler.count == before or not _is_transient(error):
                     raise
