@@ -36,8 +36,8 @@ class _Failure(msgspec.Struct, array_like=True):
     # The name of a class in `kerchive.errors`.
     kind: str
     message: str
-    # For a call that others did not come to: the count of collectives when it was made.
-    missed_at: int | None = None
+    # For a call that others did not come to: who made it, and at which count of collectives.
+    miss: tuple[int, int] | None = None
 
 
 class _Message(msgspec.Struct, array_like=True):
@@ -114,7 +114,7 @@ class WorkerGroup:
             said = f"{type(error).__name__}: {printable(said, 600)}"
         failure = _Failure((kind or ClusterError).__name__, f"On worker {self.rank}: {said}")
         if self._transport is not None and error is self._missed:
-            failure.missed_at = self._transport.note_miss()
+            failure.miss = self.rank, self._transport.note_miss()
         return failure
 
     def exchange(
@@ -176,12 +176,11 @@ class WorkerGroup:
             raise silence
         answer = msgspec.msgpack.decode(raw, type=_Message)
         if answer.failure is not None:
-            if (missed_at := answer.failure.missed_at) is not None:
+            if (miss := answer.failure.miss) is not None:
                 # A worker has skipped that call if it comes with another task, or has trained on.
                 # If in doubt it counts as late, as passing over its own call would pair two.
-                has_skipped = answer.task != self._task or transport.has_trained_since(
-                    missed_at, self.timeout
-                )
+                is_other = answer.task != self._task
+                has_skipped = is_other or transport.has_trained_with(*miss, self.timeout)
                 if has_skipped and transport.skip_call():
                     return self._round(transport, content, decide)
                 self._is_broken = True

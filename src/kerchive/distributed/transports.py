@@ -78,8 +78,8 @@ class Transport(ABC):
         """Note that others have not come to this call. Returns the count of collectives so far."""
         return 0
 
-    def has_trained_since(self, missed_at: int, timeout: float) -> bool:
-        """Whether this worker has run collectives with the one that noted a miss, since then."""
+    def has_trained_with(self, rank: int, missed_at: int, timeout: float) -> bool:
+        """Whether this worker has run collectives with `rank`, since that one noted a miss."""
         return False
 
     def part(self, word: str = "bye", seconds: float = _PARTING_SECONDS) -> None:
@@ -178,8 +178,10 @@ class KeyValueTransport(Transport):
         # Training goes on beside a branch, so its counts would differ by chance.
         return self.store.collectives() if self._prefix == _PREFIX else 0
 
-    def _progress_key(self, missed_at: int) -> str:
-        return f"{self._prefix}-{self._session.name}-from-{missed_at}-to-{self._collectives()}"
+    def _progress_key(self, rank: int, missed_at: int) -> str:
+        return (
+            f"{self._prefix}-{self._session.name}-{rank}-from-{missed_at}-to-{self._collectives()}"
+        )
 
     def note_miss(self) -> int:
         self._misses.add(count := self._collectives())
@@ -189,15 +191,15 @@ class KeyValueTransport(Transport):
         if self._round > 1:
             self._misses.clear()
         for missed_at in self._misses - {self._collectives()}:
-            self.store.put_if_absent(self._progress_key(missed_at), b".")
+            self.store.put_if_absent(self._progress_key(self.rank, missed_at), b".")
 
-    def has_trained_since(self, missed_at: int, timeout: float) -> bool:
+    def has_trained_with(self, rank: int, missed_at: int, timeout: float) -> bool:
         if self._collectives() <= missed_at:
             return False
         # A higher count proves nothing, as sends and receives count too and differ by worker.
         # So the other worker must say that its own count has since risen to the same number.
         deadline = time.monotonic() + timeout
-        while self.store.get(self._progress_key(missed_at)) is None:
+        while self.store.get(self._progress_key(rank, missed_at)) is None:
             if time.monotonic() > deadline:
                 return False
         return True

@@ -92,6 +92,27 @@ def test_uneven_sends_and_receives_do_not_pair_two_calls(late, counts):
     assert on_workers({}, work) == [[2] * SIZE] * SIZE
 
 
+def test_an_earlier_timeout_does_not_vouch_for_a_late_chief():
+    given_up = threading.Barrier(SIZE)
+
+    def work(transport):
+        call(transport, 0)
+        # After the first collective, the others have the count that the chief had before it.
+        transport.store.count = 2 if transport.rank == 0 else 1
+        for late in (2, 0):
+            if transport.rank == late:
+                given_up.wait(LONG)
+            with pytest.raises(kerchive.ClusterError, match="Timed out"):
+                call(transport, 1, SHORT)
+            if transport.rank != late:
+                given_up.wait(LONG)
+            given_up.wait(LONG)
+            transport.store.count += 1
+        return call(transport, 2)
+
+    assert on_workers({}, work) == [[2] * SIZE] * SIZE
+
+
 @pytest.mark.parametrize("alone", [0, 2])
 def test_calls_that_look_like_a_skipped_one_raise_and_say_why(alone):
     collective = threading.Barrier(SIZE)
